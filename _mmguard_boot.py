@@ -1,0 +1,73 @@
+"""Register mmguard's names with a host framework as soon as that framework is imported.
+
+``mmguard.pth`` runs this in every Python process of the environment. It therefore lives outside
+the package, and imports only what the interpreter has loaded anyway.
+"""
+
+import os
+import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from importlib.machinery import ModuleSpec
+    from types import ModuleType
+    from typing import Any
+
+# The module whose import sets off registration, and the adapter that registers.
+_ADAPTERS = {"mmengine.hooks": "mmguard.hosts.engine"}
+
+
+def at_startup() -> None:
+    if os.environ.get("MMGUARD_AUTOLOAD", "1").lower() not in ("0", "false", "no", "off"):
+        register()
+
+
+def register() -> None:
+    """Register with the hosts that are loaded now, and with the others when they load."""
+    if not any(isinstance(finder, _Finder) for finder in sys.meta_path):
+        sys.meta_path.insert(0, _Finder())
+    for trigger in _ADAPTERS:
+        if trigger in sys.modules:
+            _load_adapter(trigger)
+
+
+def _load_adapter(trigger: str) -> None:
+    try:
+        __import__(_ADAPTERS[trigger])
+    except Exception as error:  # never break a program that may not even use mmguard
+        print(f"mmguard could not register with {trigger}: {error!r}", file=sys.stderr)
+
+
+class _Finder:
+    """Lets the other finders find a trigger, and has its loader load the adapter afterwards."""
+
+    def __init__(self) -> None:
+        self._searching = False  # another delegating finder may ask this one in turn
+
+    def find_spec(self, name: str, path: "Any", target: "Any" = None) -> "ModuleSpec | None":
+        if name not in _ADAPTERS or self._searching:
+            return None
+        from importlib.util import find_spec
+
+        self._searching = True
+        try:
+            spec: Any = None if name in sys.modules else find_spec(name)
+        finally:
+            self._searching = False
+        if spec is not None and spec.loader is not None:
+            spec.loader = _Loader(spec.loader)
+        return spec
+
+
+class _Loader:
+    def __init__(self, loader: "Any") -> None:
+        self._loader = loader
+
+    def __getattr__(self, name: str) -> "Any":
+        return getattr(self._loader, name)
+
+    def exec_module(self, module: "ModuleType") -> None:
+        spec: Any = module.__spec__
+        module.__loader__ = spec.loader = self._loader
+        self._loader.exec_module(module)
+        _load_adapter(module.__name__)

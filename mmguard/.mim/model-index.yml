@@ -1,0 +1,2 @@
+# `mim list` shows the packages that have this file.
+Import: []

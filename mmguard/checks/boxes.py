@@ -1,0 +1,84 @@
+"""What makes a box unusable. The rule is the same for a batch and for an annotation."""
+
+from __future__ import annotations
+
+from enum import Enum
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mmguard.findings import Code
+
+
+class BoxFormat(Enum):
+    XYXY = "x1, y1, x2, y2"
+    ROTATED = "centre x, centre y, width, height, angle"
+    QUAD = "four corners"
+    CUBOID = "position, three sizes, yaw, then anything"
+    UNKNOWN = "can only be checked for being finite"
+
+
+class BoxFault(NamedTuple):
+    row: int
+    code: Code
+    problem: str  # "its width is 0"
+
+
+def find_box_faults(boxes: np.ndarray, form: BoxFormat, image_size: Any = None) -> list[BoxFault]:
+    """Give the first fault of each faulty row of ``boxes``, shape (N, K).
+
+    ``image_size`` is (width, height), or an (N, 2) array of them. Without it nothing is outside.
+    A box that is only partly outside is sound.
+    """
+    if form is BoxFormat.CUBOID:
+        boxes = boxes[:, :7]  # a velocity may be unknown, which nuScenes writes as NaN
+    with np.errstate(all="ignore"):
+        sizes, low, high = _geometry(boxes, form)
+        sound = np.isfinite(boxes).all(1) & (sizes > 0).all(1)
+        if low is not None and image_size is not None:
+            sound &= ((high > 0) & (low < image_size)).all(1)
+    if sound.all():
+        return []
+    return [_explain(int(row), boxes[row], sizes[row], form) for row in np.flatnonzero(~sound)]
+
+
+def show_box(box: np.ndarray) -> str:
+    return str([float(f"{value:.6g}") for value in box.tolist()])
+
+
+def _geometry(boxes: np.ndarray, form: BoxFormat) -> tuple[np.ndarray, Any, Any]:
+    """Give the sizes that must be positive, and the two corners of the upright envelope."""
+    if form is BoxFormat.XYXY:
+        return boxes[:, 2:] - boxes[:, :2], boxes[:, :2], boxes[:, 2:]
+    if form is BoxFormat.ROTATED:
+        centre, size, angle = boxes[:, :2], boxes[:, 2:4], boxes[:, 4:]
+        reach = (size * np.abs(np.cos(angle)) + size[:, ::-1] * np.abs(np.sin(angle))) / 2
+        return size, centre - reach, centre + reach
+    if form is BoxFormat.QUAD:
+        corners = boxes.reshape(-1, 4, 2)
+        rays = corners[:, 1:] - corners[:, :1]
+        turned = np.roll(rays, 1, axis=1)
+        # Unlike the shoelace sum, this is 0 only if the corners are in line, in whatever order.
+        spread = np.abs(rays[..., 0] * turned[..., 1] - rays[..., 1] * turned[..., 0])
+        return spread.max(1, keepdims=True), corners.min(1), corners.max(1)
+    if form is BoxFormat.CUBOID:
+        return boxes[:, 3:6], None, None
+    return boxes[:, :0], None, None
+
+
+_SIZE_NAMES = {BoxFormat.QUAD: ("area",), BoxFormat.CUBOID: ("x size", "y size", "z size")}
+
+
+def _explain(row: int, box: np.ndarray, sizes: np.ndarray, form: BoxFormat) -> BoxFault:
+    def its(which: np.ndarray) -> str:
+        names = _SIZE_NAMES.get(form, ("width", "height"))
+        hit = [name for name, is_hit in zip(names, which) if is_hit]
+        return f"its {' and '.join(hit)} {'is' if len(hit) == 1 else 'are'}"
+
+    if not np.isfinite(box).all():
+        return BoxFault(row, Code.BOX_NONFINITE, "it has a coordinate that is not finite")
+    if (sizes < 0).any():
+        return BoxFault(row, Code.BOX_INVERTED, f"{its(sizes < 0)} negative")
+    if not (sizes > 0).all():
+        return BoxFault(row, Code.BOX_DEGENERATE, f"{its(~(sizes > 0))} 0")
+    return BoxFault(row, Code.BOX_OUTSIDE, "it lies wholly outside the image")

@@ -1,0 +1,89 @@
+"""Say what a series of faults had in common, when there were too many to go on."""
+
+from __future__ import annotations
+
+import os
+from collections import Counter
+from typing import Iterable, Iterator, Sequence
+
+from mmguard.findings import NUMERIC_CODES, Action, Code, Finding, counted, listing
+
+
+def explain_limit(
+    overdraft: str, faults: Sequence[Finding], ever_stepped: bool, rate: float | None
+) -> Finding:
+    """Describe the stop. ``faults`` are those that used up the budget, oldest first."""
+    kinds = Counter(fault.code for fault in faults).most_common()
+    commonest = kinds[0][0]
+    numeric = commonest in NUMERIC_CODES
+    alike = [f for f in faults if f.code is commonest or (numeric and f.code in NUMERIC_CODES)]
+    latest = alike[-1]
+    details = [
+        f"{overdraft}.",
+        f"The faults: {listing((f'{code.value} ({n})' for code, n in kinds), 8)}.",
+    ]
+    if numeric:
+        files = _shared(fault.batch for fault in alike) if len(alike) > 1 else ()
+        cause, fix = _numeric_cause(alike, files, ever_stepped, rate)
+        details += [*_shared_facts(alike), cause, f"The latest: {' '.join(latest.details)}"]
+    else:
+        files = tuple(dict.fromkeys(file for fault in alike for file in fault.files))
+        details += [*_shared_place(files), *_shared_facts(alike)]
+        details += [f"The latest, {latest.subject}:", *(f"  {line}" for line in latest.details)]
+        fix = latest.fix
+    return Finding(
+        Code.SKIP_LIMIT,
+        Action.STOP,
+        "the limit of what may be skipped",
+        tuple(details),
+        fix,
+        files,
+        facts={"codes": {code.value: n for code, n in kinds}},
+    )
+
+
+def _numeric_cause(
+    faults: Sequence[Finding], shared_files: Sequence[str], ever_stepped: bool, rate: float | None
+) -> tuple[str, str]:
+    batches = {frozenset(fault.batch) for fault in faults}
+    if not ever_stepped:
+        return (
+            "No iteration has succeeded yet, so the cause is probably the set-up, not a file.",
+            "Check the preprocessor's std for a 0, the loss settings and the loaded weights.",
+        )
+    if shared_files and len(batches) > 1:
+        return (
+            f"Each of these batches held {listing(shared_files)}, which is probably the cause.",
+            "Inspect that file and its annotation.",
+        )
+    now = "" if rate is None else f" (now {rate:.3g})"
+    return (
+        "The batches passed the data checks and no one file stands out, so the weights have "
+        "probably diverged.",
+        f"Lower the learning rate{now}, lengthen the warm-up or set clip_grad, and resume from "
+        "an earlier checkpoint.",
+    )
+
+
+def _shared_place(files: Sequence[str]) -> Iterator[str]:
+    if len(files) == 1:
+        yield f"All come from {files[0]}."
+    elif files:
+        folder = os.path.dirname(os.path.commonprefix(list(files)))
+        yield f"They come from {counted(len(files), 'file')}{f' in {folder}' if folder else ''}."
+
+
+def _shared_facts(faults: Sequence[Finding]) -> Iterator[str]:
+    if terms := _shared(fault.facts.get("terms", ()) for fault in faults):
+        yield f"Not finite each time: {listing(terms)}."
+    if labels := _shared(fault.facts.get("labels", ()) for fault in faults):
+        yield f"Out of range each time: label {listing(labels)}."
+    failures = {(fault.facts.get("transform"), fault.facts.get("error")) for fault in faults}
+    transform, error = failures.pop()
+    if transform and not failures:
+        yield f"Each time, {transform} raised {error}."
+
+
+def _shared(groups: Iterable[Sequence[str]]) -> tuple[str, ...]:
+    first, *others = groups
+    return tuple(item for item in dict.fromkeys(first) if all(item in other for other in others))

@@ -1,0 +1,82 @@
+"""Read the file and the transform out of an error that a data pipeline raised.
+
+All of it comes from the traceback, so that no transform is wrapped and healthy samples pay nothing.
+"""
+
+from __future__ import annotations
+
+import os
+import traceback
+from types import FrameType
+from typing import Any, Mapping
+
+from mmguard.findings import Action, Code, Finding
+
+
+def file_of(record: Mapping[str, Any]) -> str | None:
+    """Give the file that a sample's record, or the dict in its pipeline, stands for."""
+    lidar = record.get("lidar_points")
+    nested = lidar.get("lidar_path") if isinstance(lidar, Mapping) else None
+    for path in (record.get("lidar_path"), nested, record.get("img_path")):
+        if isinstance(path, (list, tuple)) and path:  # several views or frames
+            path = path[0]
+        if isinstance(path, (str, os.PathLike)):
+            return os.fspath(path)
+    return None
+
+
+def describe_failure(error: Exception, index: object) -> Finding:
+    """Describe why the sample at ``index`` could not be loaded."""
+    transform, record = _innermost_transform(error)
+    file = file_of(record)
+    origin = traceback.extract_tb(error.__traceback__)[-1]
+    message = " ".join(str(error).split())[:300]
+    details = [
+        f"{transform or 'The data set'} raised {type(error).__name__}: {message}",
+        f"Raised at {origin.filename}:{origin.lineno}, in {origin.name}.",
+    ]
+    shape = getattr(record.get("img"), "shape", ())
+    if isinstance(error, FileNotFoundError):
+        fix = "Restore the file or remove its annotation. If many fail, check data_prefix."
+    elif 0 in shape:
+        details.append(f"The image that it was given is empty: its shape is {tuple(shape)}.")
+        fix = "Make the crop before it keep at least one pixel."
+    elif transform and transform.startswith("LoadImage"):
+        fix = "The file could not be read as an image. Replace it or remove its annotation."
+    else:
+        fix = "Fix the sample or the transform."
+    return Finding(
+        Code.PIPELINE_ERROR,
+        Action.REPLACE,
+        file or f"sample {index} of the data set",
+        tuple(details),
+        fix,
+        () if file is None else (file,),
+        facts={
+            "transform": transform,
+            "error": type(error).__name__,
+            "traceback": "".join(traceback.format_tb(error.__traceback__)),
+        },
+    )
+
+
+def _innermost_transform(error: Exception) -> tuple[str | None, Mapping[str, Any]]:
+    """Find the last transform in the traceback, and the record that it worked on."""
+    name: str | None = None
+    record: Mapping[str, Any] = {}
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        records = [v for v in frame.f_locals.values() if isinstance(v, dict) and file_of(v)]
+        if records:
+            record = records[0]
+            name = _transform_name(frame) or name
+    return name, record
+
+
+def _transform_name(frame: FrameType) -> str | None:
+    variables = frame.f_locals
+    if "self" not in variables:  # a plain function is a transform if a pipeline called it
+        caller = frame.f_back.f_locals.get("self") if frame.f_back else None
+        return frame.f_code.co_name if type(caller).__name__ == "Compose" else None
+    # A mixing data set raises in its own frame when a transform keeps leaving nothing.
+    owner = variables["self"] if callable(variables["self"]) else variables.get("transform")
+    return None if owner is None or type(owner).__name__ == "Compose" else type(owner).__name__

@@ -1,0 +1,109 @@
+"""The shared vocabulary: what can be found, what is done about it, and the error that stops."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from enum import Enum
+from typing import Any, Iterable, NamedTuple
+
+
+class Code(str, Enum):
+    """Kinds of finding. The values are public and stable; each has a section in the docs."""
+
+    BOX_NONFINITE = "box-nonfinite"
+    BOX_INVERTED = "box-inverted"
+    BOX_DEGENERATE = "box-degenerate"
+    BOX_OUTSIDE = "box-outside"
+    BOX_CLIPPED = "box-clipped"
+    LABEL_RANGE = "label-range"
+    NUM_CLASSES = "num-classes"
+    COUNT_MISMATCH = "count-mismatch"
+    INPUT_NONFINITE = "input-nonfinite"
+    INPUT_EMPTY = "input-empty"
+    PIPELINE_ERROR = "pipeline-error"
+    FORWARD_NUMERIC = "forward-numeric"
+    LOSS_NONFINITE = "loss-nonfinite"
+    GRAD_NONFINITE = "grad-nonfinite"
+    BUFFER_NONFINITE = "buffer-nonfinite"
+    STATE_NONFINITE = "state-nonfinite"
+    SKIP_LIMIT = "skip-limit"
+    STEP_ERROR = "step-error"
+    GUARD_LIMITED = "guard-limited"
+
+
+BOX_CODES = frozenset(code for code in Code if code.value.startswith("box-"))
+
+# Faults seen in the model's numbers. No single sample is known to be the cause.
+NUMERIC_CODES = frozenset(
+    {Code.FORWARD_NUMERIC, Code.LOSS_NONFINITE, Code.GRAD_NONFINITE, Code.BUFFER_NONFINITE}
+)
+
+
+class Action(str, Enum):
+    """What the guard did, from the least loss to the most."""
+
+    NONE = "none"
+    DROP = "drop"  # left instances out of a sample
+    REPLACE = "replace"  # loaded another sample in place of one that raised
+    SKIP = "skip"  # undid the iteration
+    STOP = "stop"
+
+
+class Position(NamedTuple):
+    """A place in a run, counted from 1. ``iteration`` runs on across epochs."""
+
+    epoch: int | None  # None in an iteration-based run
+    iteration: int
+
+    def __str__(self) -> str:
+        epoch = "" if self.epoch is None else f"epoch {self.epoch}, "
+        return f"{epoch}iteration {self.iteration}"
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One thing that is wrong.
+
+    Attributes:
+        subject: What was hit, to follow the action's verb: "1 of 12 boxes in a.jpg".
+        details: Found against expected, a sentence each.
+        fix: What to change.
+        files: Files that the evidence points at.
+        batch: Files that were merely in the batch.
+        facts: The same evidence for programs, in JSON types.
+    """
+
+    code: Code
+    action: Action
+    subject: str
+    details: tuple[str, ...] = ()
+    fix: str = ""
+    files: tuple[str, ...] = ()
+    batch: tuple[str, ...] = ()
+    facts: dict[str, Any] = field(default_factory=dict)
+
+
+class GuardError(RuntimeError):
+    """The base of all that mmguard raises. ``code`` is the finding's code, if there is one."""
+
+    def __init__(self, message: str, code: str | None = None) -> None:
+        super().__init__(message)
+        self.code = code
+
+
+def listing(items: Iterable[object], most: int = 4) -> str:
+    """Join items for a message: "a, b, c and 5 more"."""
+    words = [str(item) for item in items]
+    if len(words) > most:
+        words[most:] = [f"{len(words) - most} more"]
+    return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
+
+
+def counted(number: int, one: str, many: str = "") -> str:
+    """Put a number before its noun: "1 box", "2 boxes"."""
+    return f"{number:,} {one if number == 1 else many or one + 's'}"
+
+
+def limited(subject: str, *details: str, fix: str = "") -> Finding:
+    """A finding about the guard itself: something that it cannot do in this run."""
+    return Finding(Code.GUARD_LIMITED, Action.NONE, subject, details, fix)

@@ -1,0 +1,1 @@
+"""Findings out: to the log and to JSON Lines."""

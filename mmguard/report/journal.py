@@ -1,0 +1,107 @@
+"""Tell each finding at once: in the run's log and in ``findings.jsonl``."""
+
+from __future__ import annotations
+
+import json
+import logging
+from collections import Counter
+from datetime import datetime
+from pathlib import Path
+from typing import Any, Collection, Mapping
+
+from mmguard.findings import Action, Code, Finding, Position, counted, limited
+from mmguard.report.tally import Tally
+from mmguard.report.text import render
+
+FORMAT_VERSION = 1
+_MOST_TOLD_PER_CODE = 10
+
+
+class Journal:
+    """The record of one rank's run.
+
+    A silenced code stays out of the log, but is still written to the file and counted.
+    """
+
+    def __init__(
+        self, folder: Path, logger: logging.Logger, silence: Collection[Code] = (), rank: int = 0
+    ) -> None:
+        self.path = folder / ("findings.jsonl" if rank == 0 else f"findings.rank{rank}.jsonl")
+        self._logger = logger
+        self._silence = silence
+        self._rank = rank
+        self._told: Counter[Code] = Counter()
+        self._limits: set[str] = set()
+
+    def report(self, finding: Finding, position: Position | None) -> None:
+        if finding.code is Code.GUARD_LIMITED:
+            if finding.subject in self._limits:
+                return
+            self._limits.add(finding.subject)
+        self._tell(finding, position)
+        self._write(
+            "finding",
+            epoch=position and position.epoch,
+            iteration=position and position.iteration,
+            code=finding.code.value,
+            action=finding.action.value,
+            files=finding.files,
+            batch=finding.batch,
+            message=render(finding, position),
+            facts=finding.facts,
+        )
+
+    def summarise(self, counters: Mapping[str, int], tally: Tally) -> None:
+        """Close the run with what happened, if anything did."""
+        if not tally:
+            return
+        lines = [
+            f"mmguard summary: in {counted(counters['iterations'], 'iteration')}, "
+            f"skipped {counted(counters['skipped'], 'batch', 'batches')}, "
+            f"replaced {counted(counters['replaced'], 'sample')} and "
+            f"dropped {counted(counters['dropped'], 'box', 'boxes')}",
+            *tally.lines(),
+            f"Each is described in {self.path}",
+        ]
+        entries = tally.entries()
+        quiet = {Code.BOX_CLIPPED, *self._silence}
+        routine = all(Code(entry["code"]) in quiet for entry in entries)
+        self._log(logging.INFO if routine else logging.WARNING, "\n  ".join(lines))
+        self._write("summary", counters=dict(counters), faults=entries)
+
+    def _tell(self, finding: Finding, position: Position | None) -> None:
+        code, text = finding.code, render(finding, position)
+        if finding.action is Action.STOP or code is Code.STEP_ERROR:
+            self._log(logging.ERROR, text)
+        elif code not in self._silence and self._told[code] < _MOST_TOLD_PER_CODE:
+            self._told[code] += 1
+            if self._told[code] == _MOST_TOLD_PER_CODE:
+                text += f"\n  Further {code.value} findings go only to {self.path}"
+            self._log(logging.INFO if code is Code.BOX_CLIPPED else logging.WARNING, text)
+
+    def _log(self, level: int, text: str) -> None:
+        if self._rank:  # hosts show nothing but errors from the other ranks
+            text = f"rank {self._rank}: {text}"
+            level = logging.ERROR if level >= logging.WARNING else level
+        self._logger.log(level, text)
+
+    def _write(self, kind: str, **fields: Any) -> None:
+        time = datetime.now().astimezone().isoformat(timespec="seconds")
+        record = {
+            "format": FORMAT_VERSION,
+            "kind": kind,
+            "time": time,
+            "rank": self._rank,
+            **fields,
+        }
+        line = json.dumps(record, ensure_ascii=False) + "\n"
+        try:
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            # A file name that is not valid UTF-8 comes out as a JSON escape.
+            with open(self.path, "a", encoding="utf-8", errors="backslashreplace") as file:
+                file.write(line)
+        except OSError as error:
+            subject = f"cannot write {self.path}"
+            if subject not in self._limits:
+                self._limits.add(subject)
+                self._tell(limited(subject, f"{error}. Findings still go to this log."), None)

@@ -1,0 +1,87 @@
+"""The checks inside one training step, and its undoing."""
+
+from __future__ import annotations
+
+from contextlib import contextmanager, nullcontext
+from typing import Any, Iterator, Mapping, Sequence
+
+import torch
+
+from mmguard.checks import numbers
+from mmguard.findings import Finding
+from mmguard.guard.bce import BceFence
+from mmguard.guard.buffers import Buffers
+from mmguard.guard.screen import look_sound
+
+
+class Veto(Exception):
+    """Leaves the host's training step, from wherever the fault was seen."""
+
+    def __init__(self, finding: Finding) -> None:
+        super().__init__(finding.code.value)
+        self.finding = finding
+
+
+class StepChecks:
+    """Checks for the host to call at the right moments. Each reads from the device once."""
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        self._model = model
+        self._fence = BceFence()
+        self._needs_fence = any(parameter.is_cuda for parameter in model.parameters())
+        self.buffers = Buffers(model)
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Enclose the step. After it, ``buffers.restore()`` undoes its forward pass."""
+        self.buffers.save()
+        with self._fence if self._needs_fence else nullcontext():
+            yield
+
+    def before_backward(self, loss: torch.Tensor, terms: Mapping[str, torch.Tensor]) -> None:
+        """Veto a loss that is not finite. It is the sum of ``terms``, so it speaks for each."""
+        breach = self._fence.breach()
+        if look_sound([loss]) if breach is None else look_sound([], [loss, breach]):
+            return
+        if breach is not None and breach.isnan():
+            raise Veto(numbers.forward_fault(numbers.BCE_RANGE))
+        _veto(numbers.check_loss(loss, terms))
+
+    def after_backward(self, parameters: Sequence[torch.Tensor]) -> None:
+        """Veto bad buffers, and bad gradients of ``parameters``."""
+        if not self._look_sound(parameters):
+            _veto(numbers.check_gradients(self._gradients(parameters)))
+
+    def after_scaled_backward(self, parameters: Sequence[torch.Tensor], scaler: Any) -> bool:
+        """Do the same under a GradScaler, and say whether the gradients overflowed.
+
+        An overflow is no fault: the scaler must see it, to leave out the step and lower its scale.
+        """
+        if self._look_sound(parameters):
+            return False
+        gradients = self._gradients(parameters)
+        if numbers.nonfinite_names(gradients):
+            return True
+        _veto(numbers.check_gradients(gradients, scaler.get_scale()))
+        return False
+
+    def _look_sound(self, parameters: Sequence[torch.Tensor]) -> bool:
+        """Screen gradients and buffers together. If that fails, veto the buffers or clear them."""
+        gradients = [gradient for p in parameters if (gradient := p.grad) is not None]
+        if look_sound(gradients, [buffer for _, buffer in self.buffers.checked()]):
+            return True
+        _veto(numbers.check_buffers(self.buffers.checked()))
+        return False
+
+    def _gradients(self, parameters: Sequence[torch.Tensor]) -> list[tuple[str, torch.Tensor]]:
+        names = {id(parameter): name for name, parameter in self._model.named_parameters()}
+        return [
+            (names.get(id(parameter), f"parameter {place}"), parameter.grad)
+            for place, parameter in enumerate(parameters)
+            if parameter.grad is not None
+        ]
+
+
+def _veto(finding: Finding | None) -> None:
+    if finding is not None:
+        raise Veto(finding)

@@ -1,0 +1,61 @@
+"""Check a batch and mend it with the least loss."""
+
+from __future__ import annotations
+
+from typing import Callable, NamedTuple, Sequence
+
+import numpy as np
+
+from mmguard.checks.annotations import AnnotationIndex
+from mmguard.checks.batch import Sample, check_instances, check_sample, counts_agree
+from mmguard.checks.blame import describe_drops
+from mmguard.checks.labels import LabelSpace
+from mmguard.findings import Action, Code, Finding
+
+
+class Triage(NamedTuple):
+    findings: Sequence[Finding] = ()
+    dropped: int = 0
+    cost: float = 0.0  # the share of the batch's instances that faults took
+
+
+def triage(
+    samples: Sequence[Sample], space: LabelSpace, annotations: Callable[[], AnnotationIndex]
+) -> Triage:
+    """Drop the bad instances from the host's batch, and give all findings.
+
+    ``annotations`` may be slow. It is called only if there is an instance to drop.
+    """
+    findings: list[Finding] = []
+    total = dropped = 0
+    for sample in samples:
+        findings += check_sample(sample)
+        kinds = [instances for instances in sample.instances if counts_agree(instances)]
+        # Rows to keep, by count: 2D and 3D instances that are equally many describe the same
+        # objects, and monocular heads rely on it.
+        masks: dict[int, np.ndarray] = {}
+        for instances in kinds:
+            if faults := check_instances(instances, space):
+                findings += describe_drops(sample, instances, faults, space, annotations())
+                mask = masks.setdefault(len(instances), np.ones(len(instances), dtype=bool))
+                mask[[fault.row for fault in faults]] = False
+        total += sum({len(instances) for instances in kinds})
+        dropped += sum(int((~mask).sum()) for mask in masks.values())
+        for instances in kinds:
+            if len(instances) in masks:
+                findings += _keep(sample, instances.keep, masks[len(instances)])
+    if not dropped:
+        return Triage(findings)
+    # What an augmentation cropped away is no loss, unless it left nothing to learn from.
+    clipped = sum(f.facts["count"] for f in findings if f.code is Code.BOX_CLIPPED)
+    return Triage(findings, dropped, 1.0 if dropped == total else (dropped - clipped) / total)
+
+
+def _keep(sample: Sample, keep: Callable[[np.ndarray], None], mask: np.ndarray) -> list[Finding]:
+    try:
+        keep(mask)
+    except Exception as error:  # a field of the user's own that cannot be indexed
+        detail = f"Its bad instances could not be taken out: {error!r}"
+        subject = f"the batch with {sample.name}"
+        return [Finding(Code.GUARD_LIMITED, Action.SKIP, subject, (detail,), files=sample.files)]
+    return []

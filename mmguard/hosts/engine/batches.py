@@ -1,0 +1,126 @@
+"""Read the batch layouts of MMDetection 3.x and its relatives into plain samples."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, Iterator
+
+import numpy as np
+import torch
+
+from mmguard.checks.batch import Instances, Sample
+from mmguard.checks.boxes import BoxFormat
+from mmguard.checks.pipeline import file_of
+
+_FORMAT_BY_COLUMNS = {4: BoxFormat.XYXY, 5: BoxFormat.ROTATED, 8: BoxFormat.QUAD}
+_BOX_TYPES = {"HorizontalBoxes", "RotatedBoxes", "QuadriBoxes"}
+_DONT_CARE_3D = frozenset({-1})
+
+
+def read_batch(batch: Any) -> list[Sample]:
+    """Give a view of each sample. Raises TypeError for a layout that it does not know."""
+    if not isinstance(batch, Mapping) or "inputs" not in batch or "data_samples" not in batch:
+        found = list(batch) if isinstance(batch, Mapping) else type(batch).__name__
+        raise TypeError(f"expected a dict with 'inputs' and 'data_samples', found {found}")
+    inputs, truths = batch["inputs"], batch["data_samples"]
+    if not isinstance(truths, Mapping):
+        return list(_read_samples(inputs, truths))
+    if "bboxes_labels" in truths:
+        return list(_read_yolo(inputs, truths))
+    # Semi-supervised: a batch for each branch, with None where a sample is not in the branch.
+    return [sample for key in truths for sample in _read_samples(inputs[key], truths[key])]
+
+
+def _read_samples(inputs: Any, truths: Any) -> Iterator[Sample]:
+    by_kind = inputs if isinstance(inputs, Mapping) else {"img": inputs}
+    for place, truth in enumerate(truths):
+        if truth is None:
+            continue
+        if not hasattr(truth, "metainfo_keys"):
+            raise TypeError(f"expected MMEngine data samples, found {type(truth).__name__}")
+        frames = getattr(truth, "video_data_samples", None) or [truth]
+        file = file_of(vars(frames[0]))
+        sample = Sample(file or f"sample {place} of the batch", file)
+        for kind, values in by_kind.items():
+            (sample.clouds if kind == "points" else sample.images).extend(_tensors(values[place]))
+        size = _image_size(sample.images)
+        for frame in frames:
+            in_3d = hasattr(type(frame), "gt_instances_3d")
+            if hasattr(frame, "gt_instances"):
+                sample.instances.append(_read_instances(frame, "", size, in_3d))
+            if hasattr(frame, "gt_instances_3d"):
+                sample.instances.append(_read_instances(frame, "_3d", None, in_3d))
+        yield sample
+
+
+def _read_instances(truth: Any, suffix: str, size: Any, in_3d: bool) -> Instances:
+    attribute = f"gt_instances{suffix}"
+    data = getattr(truth, attribute)
+    fields = dict(data.items())
+
+    def keep(mask: np.ndarray) -> None:
+        kept = type(data)(metainfo=data.metainfo)
+        for name, value in fields.items():
+            kept.set_field(_select(value, mask), name)
+        setattr(truth, attribute, kept)
+
+    instances = Instances({name: len(value) for name, value in fields.items()}, keep)
+    instances.image_size = size
+    instances.ignored = _DONT_CARE_3D if in_3d else frozenset()
+    boxes, labels = fields.get(f"bboxes{suffix}"), fields.get(f"labels{suffix}")
+    if boxes is not None:
+        instances.boxes = _array(getattr(boxes, "tensor", boxes))
+        instances.form = BoxFormat.CUBOID if suffix else _format(boxes, instances.boxes)
+    if labels is not None and (array := _array(labels)).ndim == 1:  # not multi-hot or text
+        instances.labels = array
+    return instances
+
+
+def _read_yolo(inputs: Any, truths: Any) -> Iterator[Sample]:
+    """Read MMYOLO's ``yolov5_collate``: one table of (image, label, box) for the whole batch."""
+    table = _array(truths["bboxes_labels"])
+    fields = {key: value for key, value in truths.items() if len(value) == len(table)}
+    kept = np.ones(len(table), dtype=bool)
+    for place, image in enumerate(inputs):
+        rows = np.flatnonzero(table[:, 0] == place)
+
+        def keep(mask: np.ndarray, rows: np.ndarray = rows) -> None:
+            kept[rows] = mask
+            truths.update({key: _select(value, kept) for key, value in fields.items()})
+
+        boxes = table[rows, 2:]
+        form, size = _format(boxes, boxes), _image_size([image])
+        instances = Instances({"bboxes": len(rows)}, keep, boxes, form, table[rows, 1], size)
+        yield Sample(f"sample {place} of the batch", images=[image], instances=[instances])
+    counts = {key: len(value) for key, value in truths.items()}
+    if len(fields) < len(counts):
+        yield Sample("unequal fields", instances=[Instances(counts, lambda mask: None)])
+
+
+def _format(boxes: Any, array: np.ndarray) -> BoxFormat:
+    if hasattr(boxes, "tensor") and not any(c.__name__ in _BOX_TYPES for c in type(boxes).__mro__):
+        return BoxFormat.UNKNOWN
+    return _FORMAT_BY_COLUMNS.get(array.shape[-1], BoxFormat.UNKNOWN)
+
+
+def _image_size(images: list[torch.Tensor]) -> tuple[int, int] | None:
+    if len(images) != 1 or images[0].dim() < 3 or not images[0].numel():
+        return None
+    return images[0].shape[-1], images[0].shape[-2]
+
+
+def _tensors(value: Any) -> list[torch.Tensor]:
+    items = value if isinstance(value, (list, tuple)) else [value]
+    return [item for item in items if isinstance(item, torch.Tensor)]
+
+
+def _array(value: Any) -> np.ndarray:
+    return value.detach().cpu().numpy() if isinstance(value, torch.Tensor) else np.asarray(value)
+
+
+def _select(value: Any, mask: np.ndarray) -> Any:
+    if isinstance(value, (list, tuple)):
+        return type(value)(item for item, wanted in zip(value, mask) if wanted)
+    rows = np.flatnonzero(mask)
+    is_tensor = isinstance(getattr(value, "tensor", value), torch.Tensor)
+    return value[torch.from_numpy(rows) if is_tensor else rows]

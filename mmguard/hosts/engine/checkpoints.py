@@ -1,0 +1,54 @@
+"""Keep non-finite state out of checkpoints."""
+
+from __future__ import annotations
+
+from typing import Any, Callable
+
+import torch
+from mmengine.hooks import CheckpointHook
+
+from mmguard.guard.run import Guard
+from mmguard.hosts.patches import Patch, around
+
+_PARTS = ("state_dict", "ema_state_dict", "optimizer")
+
+
+def live_state(runner: Any, model: torch.nn.Module) -> dict[str, Any]:
+    """Give what a checkpoint would hold now, without copying it."""
+    averages = [hook.ema_model.state_dict() for hook in runner.hooks if hasattr(hook, "ema_model")]
+    wrapper = runner.optim_wrapper
+    wrappers = getattr(wrapper, "optim_wrappers", {"": wrapper}).values()
+    names = {id(parameter): name for name, parameter in model.named_parameters()}
+    moments = {
+        names.get(id(parameter), str(id(parameter))): state
+        for item in wrappers
+        for parameter, state in getattr(item.optimizer, "state", {}).items()
+    }
+    # Not state_dict(): under FSDP that is a collective.
+    weights = dict([*model.named_parameters(), *model.named_buffers()])
+    average = {name: value for state in averages for name, value in state.items()}
+    return {"weights": weights, "EMA": average, "optimizer state": moments}
+
+
+def saved_state(checkpoint: dict[str, Any]) -> dict[str, Any]:
+    return {f"checkpoint's {key}": checkpoint[key] for key in _PARTS if key in checkpoint}
+
+
+def guard_checkpoint_hooks(runner: Any, model: torch.nn.Module, guard: Guard) -> list[Patch]:
+    """Make patches that check before a CheckpointHook does anything.
+
+    ``before_save_checkpoint`` alone is too late: by then the hook has deleted the oldest file,
+    which with ``max_keep_ckpts=1`` is the only good one.
+    """
+
+    def checked(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        guard.require_finite(live_state(runner, model), "checkpoint")
+        return stock(*args, **kwargs)
+
+    return [
+        around(hook, name, checked)
+        for hook in runner.hooks
+        if isinstance(hook, CheckpointHook)
+        for name in ("_save_checkpoint", "_save_best_checkpoint")
+        if name == "_save_checkpoint" or hook.save_best
+    ]

@@ -1,0 +1,72 @@
+"""Find out which labels a model takes."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, Iterator
+
+import torch
+
+from mmguard.checks.labels import LabelSpace
+from mmguard.guard.options import Options
+
+# Heads that are trained on the labels of the instances. An RPN or a semantic head is not.
+_HEADS = ("bbox_head", "pts_bbox_head", "mask_head", "panoptic_head", "track_head")
+_HOLDERS = ("student", "detector", "roi_head")
+
+
+def find_label_space(
+    model: torch.nn.Module, config: Mapping[str, Any], dataset: Any, options: Options
+) -> LabelSpace:
+    """Take the class count from the option, else the heads, else the config, else the data set.
+
+    Where heads disagree the smallest counts, since that is the one that would fail.
+    """
+    classes = (getattr(dataset, "metainfo", None) or {}).get("classes") or ()
+    names = (classes,) if isinstance(classes, str) else tuple(map(str, classes))
+    heads = list(_heads(model, "model"))
+    ignored = frozenset({*options.ignore_labels, *_ignore_indices(heads)})
+    if options.num_classes is not None:
+        return LabelSpace(options.num_classes, "NanGuardHook's num_classes", names, ignored)
+    if not heads or hasattr(model, "language_model"):  # there, labels are places in a prompt
+        return LabelSpace(None, names=names, ignored=ignored)
+    counts = list(_counts(heads)) or list(_counts(list(_heads(config, "model"))))
+    count, source = min(counts) if counts else (len(names) or None, "the length of the class list")
+    return LabelSpace(count, source, names, ignored)
+
+
+def _heads(owner: Any, path: str) -> Iterator[tuple[str, Any]]:
+    """Walk a model or its config alike."""
+    for name in _HOLDERS:
+        if (holder := _get(owner, name)) is not None:
+            yield from _heads(holder, f"{path}.{name}")
+    for name in _HEADS:
+        head = _get(owner, name)
+        if isinstance(head, (list, tuple, torch.nn.ModuleList)):
+            yield from ((f"{path}.{name}[{stage}]", item) for stage, item in enumerate(head))
+        elif head is not None and not _is_rpn(head):
+            yield f"{path}.{name}", head
+
+
+def _counts(heads: list[tuple[str, Any]]) -> Iterator[tuple[int, str]]:
+    for path, head in heads:
+        count = _get(head, "num_classes")
+        if isinstance(count, (list, tuple)):  # CenterHead has a count for each task
+            count = sum(count)
+        if isinstance(count, int) and count > 0 and not _get(head, "class_agnostic"):
+            yield count, f"{path}.num_classes"
+
+
+def _ignore_indices(heads: list[tuple[str, Any]]) -> set[int]:
+    """Give the ``ignore_index`` of the classification losses, if all have the same."""
+    losses = [loss for _, head in heads if (loss := _get(head, "loss_cls")) is not None]
+    indices = {getattr(loss, "ignore_index", None) for loss in losses}
+    return {index for index in indices if index is not None} if len(indices) == 1 else set()
+
+
+def _is_rpn(head: Any) -> bool:
+    return any("RPN" in base.__name__ for base in type(head).__mro__)
+
+
+def _get(owner: Any, name: str) -> Any:
+    return owner.get(name) if isinstance(owner, Mapping) else getattr(owner, name, None)

@@ -1,0 +1,78 @@
+"""Read an MMEngine data set's annotations, through its wrappers, without loading an image."""
+
+from __future__ import annotations
+
+import math
+import time
+from typing import Any, Iterator
+
+from mmguard.checks.annotations import Annotation, AnnotationIndex
+from mmguard.checks.labels import LabelSpace
+from mmguard.checks.pipeline import file_of
+
+_SECONDS = 60
+
+
+class AnnotationReader:
+    """Builds the index when it is first called, which a healthy run never does."""
+
+    def __init__(self, dataset: Any, space: LabelSpace) -> None:
+        self._dataset = dataset
+        self._space = space
+        self._index: AnnotationIndex | None = None
+
+    def __call__(self) -> AnnotationIndex:
+        datasets = list(_unwrap(self._dataset))
+        if self._index is None:
+            self._index = AnnotationIndex()
+            leaves = {id(dataset): dataset for dataset in datasets if not _parts(dataset)}
+            try:
+                self._index.add(_annotations(leaves.values()), self._space)
+                self._index.complete = True
+            except Exception:  # records of another form, or too many: nothing is proved then
+                pass
+        self._index.mixes_images = any(map(_mixes_images, datasets))  # hooks switch Mosaic off
+        return self._index
+
+
+def _parts(dataset: Any) -> list[Any]:
+    inner = getattr(dataset, "dataset", None)
+    return [inner] if hasattr(inner, "__getitem__") else list(getattr(dataset, "datasets", ()))
+
+
+def _unwrap(dataset: Any) -> Iterator[Any]:
+    yield dataset
+    for part in _parts(dataset):
+        yield from _unwrap(part)
+
+
+def _annotations(datasets: Any) -> Iterator[Annotation]:
+    deadline = time.monotonic() + _SECONDS
+    for dataset in datasets:
+        for place in range(len(dataset)):
+            if time.monotonic() > deadline:
+                raise TimeoutError
+            record = dataset.get_data_info(place)
+            instances = [item for item in record["instances"] if not item.get("ignore_flag")]
+            yield Annotation(
+                file_of(record) or f"sample {place}",
+                (record.get("width") or math.inf, record.get("height") or math.inf),
+                [item["bbox"] for item in instances],
+                [item["bbox_label"] for item in instances],
+            )
+
+
+def _mixes_images(dataset: Any) -> bool:
+    pipeline = getattr(dataset, "pipeline", ())
+    switched_off = getattr(dataset, "_skip_type_keys", None) or ()
+    return any(
+        hasattr(transform, "get_indexes") and type(transform).__name__ not in switched_off
+        for transform in _transforms(pipeline)
+    )
+
+
+def _transforms(node: Any) -> Iterator[Any]:
+    yield node
+    children = node if isinstance(node, (list, tuple)) else getattr(node, "transforms", None)
+    for child in children if isinstance(children, (list, tuple)) else filter(None, [children]):
+        yield from _transforms(child)

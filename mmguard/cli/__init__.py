@@ -1,0 +1,24 @@
+"""The ``mmguard`` command. Exit status 0: fine; 1: errors found; 2: could not run."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from typing import Sequence
+
+from mmguard import GuardError, __version__
+from mmguard.cli import demo
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser("mmguard", description="Guards MMDetection training.")
+    parser.add_argument("--version", action="version", version=f"mmguard {__version__}")
+    demo.add_command(parser.add_subparsers(required=True, metavar="COMMAND"))
+    options = parser.parse_args(arguments)
+    try:
+        return int(options.run(options))
+    except (GuardError, OSError) as error:
+        print(f"mmguard: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130

@@ -60,7 +60,7 @@ def _describe_labels(
         Action.DROP,
         _subject(sample, instances, faults, index),
         (f"Found label {shown}, but {space.expectation()}.", *origin.evidence),
-        "Look for a transform that changes labels." if origin.pipeline else fix,
+        fix,
         origin.files,
         facts={"count": len(faults), "labels": [f"{label:g}" for label in labels]},
     )

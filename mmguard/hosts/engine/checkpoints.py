@@ -8,6 +8,7 @@ import torch
 from mmengine.hooks import CheckpointHook
 
 from mmguard.guard.run import Guard
+from mmguard.hosts.engine.optimizers import members
 from mmguard.hosts.patches import Patch, around
 
 _PARTS = ("state_dict", "ema_state_dict", "optimizer")
@@ -16,12 +17,10 @@ _PARTS = ("state_dict", "ema_state_dict", "optimizer")
 def live_state(runner: Any, model: torch.nn.Module) -> dict[str, Any]:
     """Give what a checkpoint would hold now, without copying it."""
     averages = [hook.ema_model.state_dict() for hook in runner.hooks if hasattr(hook, "ema_model")]
-    wrapper = runner.optim_wrapper
-    wrappers = getattr(wrapper, "optim_wrappers", {"": wrapper}).values()
     names = {id(parameter): name for name, parameter in model.named_parameters()}
     moments = {
         names.get(id(parameter), str(id(parameter))): state
-        for item in wrappers
+        for item in members(runner.optim_wrapper)
         for parameter, state in getattr(item.optimizer, "state", {}).items()
     }
     # Not state_dict(): under FSDP that is a collective.

@@ -105,7 +105,7 @@ class NanGuardHook(Hook):
     ) -> None:
         if not self._guard:
             return
-        self._step.disarm()
+        self._step.settle()
         self._guard.settle(lambda: max(map(max, runner.optim_wrapper.get_lr().values())))
         # The logger repeats a scalar's latest value, so only changes need a place in its history.
         for name, count in vars(self._guard.state.counters).items():

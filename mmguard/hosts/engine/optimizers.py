@@ -1,108 +1,121 @@
-"""Check around one OptimWrapper's backward and step, and take a skipped batch back out of it."""
+"""Check around MMEngine's backward and step, and take a skipped batch back out of them."""
 
 from __future__ import annotations
 
-from typing import Any, Callable, Mapping
+from typing import Any, Callable, Iterable, Mapping
 
 import torch
 
 from mmguard.guard.run import Guard
 
 
+def members(optim_wrapper: Any) -> list[Any]:
+    """Give the wrappers in an OptimWrapperDict, or the one wrapper."""
+    return list(getattr(optim_wrapper, "optim_wrappers", {"": optim_wrapper}).values())
+
+
 class OptimizerWatch:
-    """Follows one wrapper through an iteration.
+    """Follows a run's optimizer wrappers through an iteration.
+
+    They are checked and undone together, as one's backward may leave gradients with another.
 
     With gradient accumulation, a skipped batch takes no place in its window: the next batch does.
     Every update thus averages as many batches as configured, and no good batch is lost.
 
     Attributes:
-        busy: Whether backward or the step has begun and not returned.
+        busy: Whether backward or a step has begun and not returned.
         checked: Whether any check ran in this iteration.
-        stepped: Whether the weights changed in this iteration.
+        stepped: The wrappers that changed their weights in this iteration.
     """
 
-    def __init__(self, wrapper: Any, guard: Guard, terms: Mapping[str, torch.Tensor]) -> None:
-        self.wrapper = wrapper
+    def __init__(self, wrappers: list[Any], guard: Guard, terms: Mapping[str, Any]) -> None:
+        self.wrappers = wrappers
         self._guard = guard
         self._terms = terms
-        self.begin()
+        self.reset()
 
-    def begin(self) -> None:
-        self.busy = self.checked = self.stepped = False
-        self._count = getattr(self.wrapper, "_inner_count", 0)
-        self._pending = self._count % getattr(self.wrapper, "_accumulative_counts", 1) != 0
-        self._ran_backward = False
+    def reset(self) -> None:
+        self.busy = self.checked = self._has_gradients = False
+        self.stepped: list[Any] = []
+        self._counts = [getattr(wrapper, "_inner_count", 0) for wrapper in self.wrappers]
         self._earlier: list[tuple[torch.Tensor, torch.Tensor | None]] = []
 
-    def backward(self, stock: Callable[..., Any], loss: torch.Tensor, *args: Any, **kw: Any) -> Any:
+    def backward(
+        self, wrapper: Any, stock: Callable[..., Any], loss: torch.Tensor, *args: Any, **kwargs: Any
+    ) -> Any:
         self.checked = True
         self._guard.checks.before_backward(loss, self._terms)
-        if self._pending and not self._ran_backward:
-            self._earlier = [(p, _clone(p.grad)) for p in self._parameters()]
-        self._ran_backward = self.busy = True
-        result = stock(loss, *args, **kw)
-        self.busy = False
-        if hasattr(self.wrapper, "_inner_count") and not self.wrapper.should_update():
-            # A scaler judges the gradients at the end of the window.
-            self._guard.checks.after_backward([] if self._scaler() else self._parameters())
+        if not self._has_gradients:
+            accumulated = _parameters(filter(_mid_window, self.wrappers))
+            self._earlier = [(p, None if p.grad is None else p.grad.clone()) for p in accumulated]
+        self._has_gradients = True
+        result = self._call(stock, loss, *args, **kwargs)
+        if _mid_window(wrapper):  # a scaler judges the gradients at the end of the window
+            self._guard.checks.after_backward([] if _scaler(wrapper) else _parameters([wrapper]))
         return result
 
-    def step(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        self.checked = self._ran_backward = True  # a model may call loss.backward() by itself
-        if scaler := self._scaler():
-            overflowed = self._guard.checks.after_scaled_backward(self._parameters(), scaler)
+    def step(self, wrapper: Any, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self.checked = self._has_gradients = True  # a model may call loss.backward() by itself
+        checks = self._guard.checks
+        if scaler := _scaler(wrapper):
+            overflowed = checks.after_scaled_backward(_parameters([wrapper]), scaler)
             self._guard.state.counters.overflows += overflowed
         else:
-            self._guard.checks.after_backward(self._parameters())
-        self.stepped = self.busy = True
+            checks.after_backward(_parameters(w for w in self.wrappers if not _scaler(w)))
+        self.stepped.append(wrapper)
+        return self._call(stock, *args, **kwargs)
+
+    def undo(self) -> None:
+        """Leave the wrappers as if this batch had never come, as far as they have not stepped."""
+        for wrapper, count in zip(self.wrappers, self._counts):
+            if self._has_gradients:
+                wrapper.zero_grad()
+            if wrapper not in self.stepped:
+                wrapper._inner_count = count
+            if getattr(wrapper, "_global_step", 0) < 0:
+                wrapper._global_step = 0  # or the scheduler warns that it was stepped too early
+        applied = {id(parameter) for parameter in _parameters(self.stepped)}
+        for parameter, gradient in self._earlier:
+            if id(parameter) not in applied:
+                parameter.grad = gradient
+
+    def shorten_run(self) -> None:
+        """Plan for one batch less, so that the last window is still averaged and applied."""
+        for wrapper in self.wrappers:
+            if wrapper in self.stepped or getattr(wrapper, "_max_counts", -1) <= 0:
+                continue
+            pending, old_size = _mid_window(wrapper), _window_size(wrapper)
+            wrapper._max_counts -= 1
+            wrapper._remainder_counts = wrapper._max_counts % wrapper._accumulative_counts
+            if pending and _window_size(wrapper) != old_size:
+                for parameter in _parameters([wrapper]):
+                    if parameter.grad is not None:
+                        parameter.grad.mul_(old_size / _window_size(wrapper))
+            if pending and wrapper.should_update():
+                wrapper.step()
+                wrapper.zero_grad()
+
+    def _call(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self.busy = True
         result = stock(*args, **kwargs)
         self.busy = False
         return result
 
-    def undo(self) -> None:
-        """Leave the wrapper as if this batch had never come."""
-        if self.stepped:
-            return
-        if self._earlier:
-            for parameter, gradient in self._earlier:
-                parameter.grad = gradient
-        elif self._ran_backward:
-            self.wrapper.zero_grad()
-        self.wrapper._inner_count = self._count
-        if getattr(self.wrapper, "_global_step", 0) < 0:
-            self.wrapper._global_step = 0  # or the scheduler warns that it was stepped too early
 
-    def shorten_run(self) -> None:
-        """Plan for one batch less, so that the last window is still averaged and applied."""
-        wrapper = self.wrapper
-        if self.stepped or getattr(wrapper, "_max_counts", -1) <= 0:
-            return
-        old_size = self._window_size()
-        wrapper._max_counts -= 1
-        wrapper._remainder_counts = wrapper._max_counts % wrapper._accumulative_counts
-        if not self._pending:
-            return
-        for parameter in self._parameters():
-            if parameter.grad is not None and old_size != self._window_size():
-                parameter.grad.mul_(old_size / self._window_size())
-        if wrapper.should_update():
-            wrapper.step()
-            wrapper.zero_grad()
-
-    def release(self) -> None:
-        self._earlier = []
-
-    def _window_size(self) -> int:
-        full, end = self.wrapper._accumulative_counts, self.wrapper._max_counts
-        return min(full, end - self._count // full * full)
-
-    def _parameters(self) -> list[torch.Tensor]:
-        return [p for group in self.wrapper.optimizer.param_groups for p in group["params"]]
-
-    def _scaler(self) -> Any:
-        scaler = getattr(self.wrapper, "loss_scaler", None)
-        return scaler if scaler is not None and scaler.is_enabled() else None
+def _mid_window(wrapper: Any) -> bool:
+    """Say whether the wrapper holds gradients that wait for further batches."""
+    return getattr(wrapper, "_accumulative_counts", 1) > 1 and not wrapper.should_update()
 
 
-def _clone(gradient: torch.Tensor | None) -> torch.Tensor | None:
-    return None if gradient is None else gradient.clone()
+def _window_size(wrapper: Any) -> int:
+    full = wrapper._accumulative_counts
+    return min(full, wrapper._max_counts - wrapper._inner_count // full * full)
+
+
+def _parameters(wrappers: Iterable[Any]) -> list[torch.Tensor]:
+    return [p for w in wrappers for group in w.optimizer.param_groups for p in group["params"]]
+
+
+def _scaler(wrapper: Any) -> Any:
+    scaler = getattr(wrapper, "loss_scaler", None)
+    return scaler if scaler is not None and scaler.is_enabled() else None

@@ -10,6 +10,7 @@ from __future__ import annotations
 import importlib
 import re
 from contextlib import ExitStack
+from functools import partial
 from typing import Any, Callable
 
 import torch
@@ -18,11 +19,15 @@ from mmguard.checks.numbers import check_error
 from mmguard.findings import Finding, limited
 from mmguard.guard.run import Guard
 from mmguard.guard.step import Veto
-from mmguard.hosts.engine.optimizers import OptimizerWatch
+from mmguard.hosts.engine.optimizers import OptimizerWatch, members
 from mmguard.hosts.patches import Patch, around
 
 # Hooks that must not see a skipped iteration: those that average weights, and one that asserts.
 _SITS_OUT = re.compile(r"EMA(?![A-Z]{2})|Ema(?![a-z])|MeanTeacher|CheckInvalidLoss")
+
+_NO_TRAIN_STEP = "cannot check or skip steps: the loop does not call the model's train_step"
+_NO_WRAPPER = "cannot check losses and gradients: train_step does not use the optimizer wrapper"
+_PARTIAL = "cannot undo all of a skipped batch: one optimizer had stepped before the fault"
 
 
 class _NoOutputs(dict):
@@ -39,78 +44,69 @@ class GuardedStep:
         self._guard = guard
         self._terms: dict[str, torch.Tensor] = {}
         self._entry: Patch | None = None
-        self._watches: list[OptimizerWatch] = []
-        self._seams: list[Patch] = []
+        self._watch_optimizers()
 
     def arm(self) -> None:
         """Take over the next call of ``train_step``."""
-        wrapper = self._runner.optim_wrapper
-        wrappers = list(getattr(wrapper, "optim_wrappers", {"": wrapper}).values())
-        if wrappers != [watch.wrapper for watch in self._watches]:
-            self._watch(wrappers)
-        for watch in self._watches:
-            watch.begin()
+        if members(self._runner.optim_wrapper) != self._watch.wrappers:
+            self._watch_optimizers()
+        self._watch.reset()
         self._entry = around(self._runner.model, "train_step", self._train_step)
         self._entry.apply()
 
-    def disarm(self) -> None:
-        """Step aside, and say so if the loop or the model went past the guard."""
-        if self._entry is not None:
-            self._entry.remove()
-            self._entry = None
+    def settle(self) -> None:
+        """Let go of the step's tensors, and say so if the loop went past the guard."""
+        self._terms.clear()
+        self._watch.reset()
+        if self._step_aside():
             self._guard.iteration.skipped = False
-            self._guard.report(limited("cannot skip or check steps: the loop calls no train_step"))
+            self._guard.report(limited(_NO_TRAIN_STEP))
 
-    def _watch(self, wrappers: list[Any]) -> None:
+    def _step_aside(self) -> bool:
+        entry, self._entry = self._entry, None
+        if entry is not None:
+            entry.remove()
+        return entry is not None
+
+    def _watch_optimizers(self) -> None:
         def eager(function: Callable[..., Any]) -> Callable[..., Any]:
             if self._runner.cfg.get("compile") in (None, False):
                 return function
             return importlib.import_module("torch._dynamo").disable(function)
 
-        self._watches = [OptimizerWatch(item, self._guard, self._terms) for item in wrappers]
+        self._watch = OptimizerWatch(members(self._runner.optim_wrapper), self._guard, self._terms)
         self._seams = [
-            around(watch.wrapper, name, eager(getattr(watch, name)))
-            for watch in self._watches
+            around(wrapper, name, partial(eager(getattr(self._watch, name)), wrapper))
+            for wrapper in self._watch.wrappers
             for name in ("backward", "step")
         ]
         if hasattr(self._model, "parse_losses"):
-            self._seams.append(around(self._model, "parse_losses", eager(self._parse_losses)))
+            self._seams.append(around(self._model, "parse_losses", eager(self._note_terms)))
 
-    def _parse_losses(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        result = stock(*args, **kwargs)
-        self._terms.clear()
-        self._terms.update((k, v) for k, v in result[1].items() if "loss" in k and k != "loss")
+    def _note_terms(self, parse_losses: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        result = parse_losses(*args, **kwargs)
+        if isinstance(result, tuple) and isinstance(result[-1], dict):
+            self._terms.update((k, v) for k, v in result[-1].items() if "loss" in k and k != "loss")
         return result
 
     def _train_step(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        assert self._entry is not None
-        self._entry.remove()
-        self._entry = None
-        guard = self._guard
-        try:
-            if not guard.iteration.skipped:
-                outputs, fault = self._attempt(stock, *args, **kwargs)
-                if fault is None:
-                    if not any(watch.checked for watch in self._watches):
-                        guard.report(limited(_BYPASSED))
-                    return outputs
-                guard.checks.buffers.restore()
-            else:
-                fault = None
-            for watch in self._watches:
-                watch.undo()
-            if any(watch.stepped for watch in self._watches):
-                guard.report(limited(_PARTIAL))
-            if fault is not None:
-                guard.skip(fault)
-            for watch in self._watches:
-                watch.shorten_run()
-            self._excuse_hooks()
-            return _NoOutputs()
-        finally:
-            self._terms.clear()
-            for watch in self._watches:
-                watch.release()
+        self._step_aside()
+        guard, watch, fault = self._guard, self._watch, None
+        if not guard.iteration.skipped:
+            outputs, fault = self._attempt(stock, *args, **kwargs)
+            if fault is None:
+                if not watch.checked:
+                    guard.report(limited(_NO_WRAPPER))
+                return outputs
+            guard.checks.buffers.restore()
+        watch.undo()
+        if watch.stepped:
+            guard.report(limited(_PARTIAL))
+        if fault is not None:
+            guard.skip(fault)
+        watch.shorten_run()
+        self._excuse_hooks()
+        return _NoOutputs()
 
     def _attempt(
         self, stock: Callable[..., Any], *args: Any, **kwargs: Any
@@ -124,8 +120,8 @@ class GuardedStep:
         except Veto as veto:
             return None, veto.finding
         except Exception as error:
-            fault = check_error(error)
-            if fault is None or any(watch.busy for watch in self._watches):
+            fault = None if self._watch.busy else check_error(error)
+            if fault is None:
                 self._guard.note_error(error)
                 raise
             return None, fault
@@ -134,10 +130,6 @@ class GuardedStep:
         for hook in self._runner.hooks:
             if any(_SITS_OUT.search(base.__name__) for base in type(hook).__mro__):
                 _skip_once(hook, "after_train_iter")
-
-
-_BYPASSED = "cannot check losses and gradients: train_step does not use the optimizer wrapper"
-_PARTIAL = "cannot undo all of a skipped batch: one optimizer had stepped before the fault"
 
 
 def _skip_once(target: object, name: str) -> None:

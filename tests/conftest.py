@@ -1,0 +1,76 @@
+import os
+
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+import json
+import shutil
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+from hypothesis import settings
+
+from mmguard.demo.drawn import CLASSES, SIZE, draw_data_set
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+ROOT = Path(__file__).parent.parent
+
+
+@pytest.fixture(scope="session")
+def clean(tmp_path_factory):
+    """Twelve drawn images with two boxes each, in VOC format. Do not change them."""
+    root = tmp_path_factory.mktemp("clean")
+    draw_data_set(root, train=12, val=4)
+    return root
+
+
+@pytest.fixture
+def data(clean, tmp_path):
+    """A copy of those to plant faults in."""
+    return Path(shutil.copytree(clean, tmp_path / "data"))
+
+
+@pytest.fixture(scope="session")
+def coco(clean):
+    """The same images as a COCO data set, with the boxes as polygons."""
+    images, annotations = [], []
+    for number, path in enumerate(sorted(clean.glob("Annotations/train_*.xml"))):
+        images.append(dict(id=number, file_name=f"{path.stem}.jpg", width=SIZE[0], height=SIZE[1]))
+        for item in ElementTree.parse(path).findall("object"):
+            x, y, r, b = (int(corner.text) - 1 for corner in item.find("bndbox"))
+            annotation = dict(id=len(annotations), image_id=number, area=(r - x) * (b - y))
+            annotation.update(bbox=[x, y, r - x, b - y], segmentation=[[x, y, r, y, r, b, x, b]])
+            annotations.append({**annotation, "category_id": CLASSES.index(item.findtext("name"))})
+    categories = [dict(id=number, name=name) for number, name in enumerate(CLASSES)]
+    path = clean / "coco.json"
+    path.write_text(json.dumps(dict(images=images, annotations=annotations, categories=categories)))
+    return dict(
+        type="CocoDataset",
+        metainfo=dict(classes=CLASSES),
+        ann_file=str(path),
+        data_prefix=dict(img=str(clean / "JPEGImages")),
+    )
+
+
+@pytest.fixture
+def run(tmp_path):
+    """Make runs, each in a work folder of its own."""
+    from tests.support.runs import Run
+
+    made = []
+
+    def make(*args, folder=None, **kwargs):
+        made.append(Run(folder or tmp_path / f"run{len(made)}", *args, **kwargs))
+        return made[-1]
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def bccd():
+    root = Path(os.environ.get("MMGUARD_BCCD") or ROOT.parent / "shared/data/bccd")
+    if not root.is_dir():
+        pytest.skip("needs the BCCD data set: set MMGUARD_BCCD to its VOC folder")
+    return root

@@ -1,0 +1,87 @@
+"""Stock MMDetection configs, shrunk until they train in a fraction of a second."""
+
+import copy
+import functools
+from pathlib import Path
+
+import mmdet
+from mmengine.config import Config
+
+from mmguard.hosts.engine.demo import small_ssd
+
+STOCK = Path(mmdet.__file__).parent / ".mim" / "configs"
+
+FILES = {
+    "tood": "tood/tood_r50_fpn_1x_coco.py",
+    "ssd": "ssd/ssd300_coco.py",
+    "retinanet": "retinanet/retinanet_r50_fpn_1x_coco.py",
+    "fcos": "fcos/fcos_r50-caffe_fpn_gn-head_1x_coco.py",
+    "atss": "atss/atss_r50_fpn_1x_coco.py",
+    "gfl": "gfl/gfl_r50_fpn_1x_coco.py",
+    "vfnet": "vfnet/vfnet_r50_fpn_1x_coco.py",
+    "faster_rcnn": "faster_rcnn/faster-rcnn_r50_fpn_1x_coco.py",
+    "cascade_rcnn": "cascade_rcnn/cascade-rcnn_r50_fpn_1x_coco.py",
+    "mask_rcnn": "mask_rcnn/mask-rcnn_r50_fpn_1x_coco.py",
+    "yolox": "yolox/yolox_s_8xb8-300e_coco.py",
+    "rtmdet": "rtmdet/rtmdet_l_8xb32-300e_coco.py",
+    "detr": "detr/detr_r50_8xb2-150e_coco.py",
+    "dino": "dino/dino-4scale_r50_8xb2-12e_coco.py",
+}
+
+SMALL_RESNET = dict(depth=18, stem_channels=8, base_channels=8, frozen_stages=-1, norm_eval=False)
+
+
+@functools.lru_cache(maxsize=None)
+def _read(file):
+    return Config.fromfile(STOCK / file).to_dict()
+
+
+def stock(name):
+    """Give a stock config as a dict, by its name above or its path."""
+    return copy.deepcopy(_read(FILES.get(name, name)))
+
+
+def nodes(config):
+    """Give every dict in a config."""
+    if isinstance(config, dict):
+        yield config
+    if isinstance(config, (dict, list, tuple)):
+        for child in list(config.values() if isinstance(config, dict) else config):
+            yield from nodes(child)
+
+
+def small_model(name):
+    return small_ssd(3) if name == "ssd" else shrink(stock(name)["model"])
+
+
+def shrink(model, num_classes=3):
+    """Make a ResNet-18 of 8 base channels, or an eighth of the own backbone, with a narrow head."""
+    backbone = model["backbone"]
+    transformer = "encoder" in model
+    width = 256 if model["type"] == "DINO" else 32
+    sizes = dict(feat_channels=width, out_channels=width, fc_out_channels=32, conv_out_channels=32)
+    for node in nodes(model):
+        node.pop("init_cfg", None)
+        node.pop("batch_augments", None)
+        node.update({key: size for key, size in sizes.items() if isinstance(node.get(key), int)})
+        if node.get("in_channels") == 256:
+            node["in_channels"] = width
+        if "num_classes" in node:
+            node["num_classes"] = num_classes
+        if node.get("type") == "RandomSampler":
+            node["num"] = 32
+        if "max_per_img" in node:
+            node["max_per_img"] = 20 if transformer else 50
+        if "widen_factor" in node:
+            node.update(widen_factor=0.125, deepen_factor=0.33)
+        if transformer:
+            small = dict(embed_dims=width, feedforward_channels=32, num_layers=2, num_queries=20)
+            small.update(num_feats=width // 2, num_dn_queries=8)
+            node.update({key: size for key, size in small.items() if key in node})
+    if "widen_factor" in backbone:
+        model["neck"].update(in_channels=[32, 64, 128], num_csp_blocks=1)
+        model["bbox_head"]["in_channels"] = width
+    else:
+        backbone.update(SMALL_RESNET, norm_cfg=dict(type="BN"))
+        model["neck"]["in_channels"] = [8 * 2**stage for stage in backbone["out_indices"]]
+    return model

@@ -1,0 +1,87 @@
+"""What only a GPU shows. These need MMDetection with mmcv's CUDA ops, and skip without CUDA."""
+
+import subprocess
+import sys
+import warnings
+
+import pytest
+import torch
+from mmengine.hooks import Hook
+
+from tests.conftest import ROOT
+from tests.support import faults
+from tests.support.runs import ADAMW, GUARD, At, differences, voc
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
+
+
+@pytest.fixture(autouse=True)
+def deterministic(monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
+
+
+UNGUARDED = """
+import sys, pathlib
+from tests.support.faults import *
+from tests.support.runs import At, Run, voc
+Run(sys.argv[1], voc(pathlib.Path(sys.argv[2])), [At(2, {})], model={!r}).train()
+"""
+
+
+@pytest.mark.parametrize(
+    ("model", "fault", "code"),
+    [("tood", "nan_activations", "forward-numeric"), ("ssd", "set_label(9)", "label-range")],
+)
+def test_device_side_assert_is_prevented(model, fault, code, run, clean, tmp_path):
+    command = [sys.executable, "-c", UNGUARDED.format(fault, model), tmp_path / "stock", clean]
+    stock = subprocess.run(command, capture_output=True, text=True, cwd=ROOT)
+    assert stock.returncode and "device-side assert" in stock.stderr
+
+    guarded = run(voc(clean), [At(2, eval(fault, vars(faults))), GUARD], model=model).train()
+    assert guarded.codes == [code] and not guarded.poisoned
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.parametrize("window", [1, 2])
+def test_mixed_precision(dtype, window, run, clean):
+    """The scaler's overflows are left to it, and a NaN loss is kept from it."""
+    wrapper = dict(type="AmpOptimWrapper", dtype=dtype, accumulative_counts=window)
+    wrapper.update(loss_scale=dict(init_scale=2.0**20), clip_grad=dict(max_norm=35))
+    settings = dict(wrapper=wrapper, optimizer=ADAMW, epochs=4)
+    reference = run(voc(clean, indices=8), [], **settings).train()
+
+    healthy = run(voc(clean, indices=8), **settings).train()
+    assert differences(healthy, reference) == [] and healthy.logged() == []
+    overflowed = "train/guard/overflows" in healthy.runner.message_hub.log_scalars
+    assert overflowed == (dtype == "float16")
+
+    hooks = [At([5, 10, 15, 20], faults.nan_activations)]
+    assert run(voc(clean, indices=10), hooks, **settings).train().poisoned
+    guarded = run(voc(clean, indices=10), [*hooks, GUARD], **settings).train()
+    assert differences(guarded, reference) == []
+    scales = {r.runner.optim_wrapper.loss_scaler.get_scale() for r in (guarded, reference)}
+    assert len(scales) == 1
+
+
+@pytest.mark.parametrize("model", ["ssd", "tood"])
+def test_two_host_syncs_an_iteration(model, run, clean):
+    class Count(Hook):
+        priority = "HIGHEST"
+
+        def before_train_iter(self, runner, batch_idx, data_batch=None):
+            torch.cuda.set_sync_debug_mode("warn" if runner.iter else "default")
+
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        try:
+            run(voc(clean), [Count(), GUARD], model=model).train()
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    ours = [w for w in caught if w.filename.startswith(str(ROOT / "mmguard"))]
+    assert len([w for w in ours if "synchroniz" in str(w.message)]) == 2 * 5
+
+
+def test_pinned_batches_carry_their_failures(run, data):
+    (data / "JPEGImages/train_004.jpg").unlink()
+    guarded = run(voc(data), loader=dict(num_workers=2, pin_memory=True)).train()
+    assert guarded.codes == ["pipeline-error"]

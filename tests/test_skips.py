@@ -1,0 +1,219 @@
+"""A run that skipped a batch equals the run that never saw it."""
+
+import warnings
+
+import pytest
+import torch
+from mmdet.models.detectors import SingleStageDetector
+from mmengine.config import ConfigDict
+from mmengine.hooks import Hook
+from mmengine.optim import OptimWrapper, OptimWrapperDict
+from mmengine.registry import DefaultScope
+
+from mmguard import GuardError
+from tests.support import faults
+from tests.support.detectors import small_model
+from tests.support.runs import ADAMW, GUARD, At, differences, image, voc
+
+EMA = dict(type="EMAHook", momentum=0.1, update_buffers=True, priority=49)
+
+
+def without(root, *iterations):
+    """The data set less the batches of these iterations."""
+    return voc(root, indices=[i for i in range(12) if i // 2 + 1 not in iterations])
+
+
+def harm(unguarded):
+    """Train, and give the error or the tensors that ended non-finite."""
+    try:
+        return unguarded.train().poisoned
+    except (RuntimeError, ValueError) as error:
+        return str(error)
+
+
+@pytest.mark.parametrize(
+    ("model", "fault", "code"),
+    [
+        ("retinanet", faults.nan_pixel, "input-nonfinite"),
+        ("retinanet", faults.nan_activations, "loss-nonfinite"),
+        ("ssd", faults.nan_gradient, "grad-nonfinite"),
+        ("ssd", faults.scale_gradient(1e25), "grad-nonfinite"),
+        ("ssd", faults.scale_activations(1e20), "buffer-nonfinite"),
+        ("tood", faults.nan_activations, "forward-numeric"),
+        ("yolox", faults.nan_activations, "forward-numeric"),
+        ("detr", faults.nan_activations, "forward-numeric"),
+    ],
+)
+def test_skip_is_exact(model, fault, code, run, clean):
+    model = small_model(model)
+    for layer in ("encoder", "decoder"):  # no random layers
+        for settings in model.get(layer, {}).get("layer_cfg", {}).values():
+            settings.update({key: 0.0 for key in ("dropout", "ffn_drop") if key in settings})
+    settings = dict(model=model, optimizer=ADAMW)
+    assert harm(run(voc(clean), [At(3, fault), EMA], **settings))
+
+    guarded = run(voc(clean), [At(3, fault), EMA, GUARD], **settings).train()
+    assert differences(guarded, run(without(clean, 3), [EMA], **settings).train()) == []
+    (finding,) = guarded.findings
+    assert (finding["code"], finding["action"], finding["iteration"]) == (code, "skip", 3)
+    if code == "input-nonfinite":
+        assert finding["files"] == [image(clean, 5)]
+    else:  # nothing shows that either image is to blame
+        assert (finding["files"], finding["batch"]) == ([], [image(clean, 4), image(clean, 5)])
+
+
+@pytest.mark.parametrize("iteration", [1, 6])
+def test_first_or_last_batch(iteration, run, clean):
+    schedule = dict(param_scheduler=[dict(type="ConstantLR", factor=1.0, by_epoch=False)])
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", message=".*optimizer.step.*")
+        guarded = run(voc(clean), [At(iteration, faults.nan_gradient), GUARD], **schedule).train()
+    assert differences(guarded, run(without(clean, iteration), [], **schedule).train()) == []
+
+
+def test_gradients_are_checked_before_clipping(run, clean):
+    """Clipping turns an overflowing norm into gradients of 0, which look healthy."""
+    settings = dict(wrapper=dict(clip_grad=dict(max_norm=35)), optimizer=ADAMW)
+    fault = faults.scale_gradient(1e25)
+    reference = run(without(clean, 3), [], **settings).train()
+    unguarded = run(voc(clean), [At(3, fault)], **settings).train()
+    assert not unguarded.poisoned and differences(unguarded, reference)
+
+    guarded = run(voc(clean), [At(3, fault), GUARD], **settings).train()
+    assert differences(guarded, reference) == []
+    assert "The largest is backbone.conv1.weight" in guarded.findings[0]["message"]
+
+
+def test_the_bad_loss_term_is_named(run, clean):
+    def fault(runner, batch):
+        head = faults.detector(runner).bbox_head
+        return head.loss_bbox.register_forward_hook(lambda m, i, loss: loss + float("inf"))
+
+    guarded = run(voc(clean), [At(2, fault), GUARD], model="retinanet").train()
+    assert guarded.findings[0]["facts"] == {"terms": ["loss_bbox"]}
+    assert "loss_bbox is inf; loss_cls is " in guarded.logged()[0]
+
+
+def test_buffers_that_a_loss_rebinds_are_restored(run, clean):
+    model = small_model("faster_rcnn")
+    model["roi_head"]["bbox_head"]["loss_cls"] = dict(type="EQLV2Loss", num_classes=3)
+    seen = {}
+
+    class Watch(Hook):
+        priority = "LOW"
+
+        def after_train_iter(self, runner, batch_idx, data_batch=None, outputs=None):
+            loss = runner.model.roi_head.bbox_head.loss_cls
+            seen[runner.iter + 1] = torch.cat([buffer.clone() for buffer in loss.buffers()])
+
+    run(voc(clean), [At(3, faults.nan_gradient), GUARD, Watch()], model=model).train()
+    assert not torch.equal(seen[1], seen[2])
+    assert torch.equal(seen[2], seen[3])
+
+
+@pytest.mark.parametrize("fault", [faults.nan_activations, faults.nan_gradient])
+@pytest.mark.parametrize(
+    ("window", "skipped"), [(2, [1]), (2, [2]), (2, [6]), (3, [2, 3]), (4, [3]), (4, [6])]
+)
+def test_accumulation(window, skipped, fault, run, clean):
+    settings = dict(wrapper=dict(accumulative_counts=window), optimizer=ADAMW)
+    guarded = run(voc(clean), [At(skipped, fault), GUARD], **settings).train()
+    assert differences(guarded, run(without(clean, *skipped), [], **settings).train()) == []
+
+
+def test_accumulation_averages_a_last_window_that_a_skip_shortened(run, clean):
+    settings = dict(wrapper=dict(accumulative_counts=3))
+    guarded = run(voc(clean), [At(5, faults.nan_gradient), GUARD], **settings).train()
+    reference = run(without(clean, 5), [], **settings).train()
+    torch.testing.assert_close(guarded.state, reference.state, rtol=0, atol=5e-4)
+
+
+def test_compiled_train_step(run, clean, monkeypatch):
+    # torch 2.1 cannot trace MMEngine's data preprocessor, with or without the guard.
+    monkeypatch.setattr(pytest.importorskip("torch._dynamo").config, "suppress_errors", True)
+    compiled = dict(cfg=dict(compile=dict(backend="eager")))
+    guarded = run(voc(clean, indices=6), [At(2, faults.nan_gradient), GUARD], **compiled).train()
+    assert guarded.codes == ["grad-nonfinite"]
+    assert differences(guarded, run(voc(clean, indices=[0, 1, 4, 5]), []).train()) == []
+
+
+def test_hooks_that_read_the_loss_survive_a_skip(run, clean):
+    losses = []
+
+    class Reader(Hook):
+        def after_train_iter(self, runner, batch_idx, data_batch=None, outputs=None):
+            losses.append(float(outputs["loss"]))
+
+    check = dict(type="CheckInvalidLossHook", interval=1)
+    with pytest.raises(AssertionError):
+        run(voc(clean), [At(2, faults.nan_pixel), check]).train()
+    guarded = run(voc(clean), [At(2, faults.nan_pixel), check, Reader(), GUARD]).train()
+    assert torch.tensor(losses).isnan().tolist() == [False, True, False, False, False, False]
+    logged = guarded.runner.message_hub.get_scalar("train/loss").data[0]
+    assert logged.tolist() == [losses[0], *losses[2:]]
+
+
+def test_other_errors_pass_through_with_the_files_in_the_log(run, clean):
+    bug = RuntimeError("shapes do not match")
+
+    def raise_bug(*args):
+        raise bug
+
+    def fault(runner, batch):
+        return runner.model.backbone.register_forward_hook(raise_bug)
+
+    guarded = run(voc(clean), [At(2, fault), GUARD])
+    with pytest.raises(RuntimeError) as caught:
+        guarded.train()
+    assert caught.value is bug
+    assert guarded.codes == ["step-error"]
+    assert f"{image(clean, 2)} and {image(clean, 3)}" in guarded.logged()[0]
+    assert "train_step" not in vars(guarded.runner.model)
+    assert "backward" not in vars(guarded.runner.optim_wrapper)
+
+
+@pytest.mark.parametrize(
+    ("fault", "code"),
+    [
+        (faults.set_box([9, 9, 5, 20]), "box-inverted"),
+        (faults.nan_pixel, "input-nonfinite"),
+        (faults.nan_activations, "loss-nonfinite"),
+        (faults.nan_gradient, "grad-nonfinite"),
+    ],
+)
+def test_raise_stops_at_the_first_fault_with_clean_state(fault, code, run, clean):
+    guarded = run(voc(clean), [At(3, fault), dict(GUARD, on_fault="raise")], model="retinanet")
+    with pytest.raises(GuardError, match="iteration 3: stopped at") as caught:
+        guarded.train()
+    assert caught.value.code == code
+    assert [(f["code"], f["action"]) for f in guarded.findings] == [(code, "stop")]
+    assert differences(guarded, run(voc(clean, indices=4), [], model="retinanet").train()) == []
+
+
+class TwoOptimizers(SingleStageDetector):
+    def train_step(self, data, optim_wrapper):
+        loss, log = self.parse_losses(self(**self.data_preprocessor(data, True), mode="loss"))
+        optim_wrapper["backbone"].backward(loss)
+        for name in self.order:
+            optim_wrapper[name].step()
+        optim_wrapper.zero_grad()
+        return log
+
+
+def two_optimizer_run(run, dataset, hooks, order):
+    torch.manual_seed(0)
+    config = ConfigDict(small_model("ssd"))
+    del config["type"]
+    with DefaultScope.overwrite_default_scope("mmdet"):
+        model = TwoOptimizers(**config)
+    model.order = order
+    wrappers = {n: OptimWrapper(torch.optim.AdamW(getattr(model, n).parameters())) for n in order}
+    return run(dataset, hooks, model=model, optim_wrapper=OptimWrapperDict(**wrappers)).train()
+
+
+@pytest.mark.parametrize("order", [("backbone", "bbox_head"), ("bbox_head", "backbone")])
+def test_several_optimizers(order, run, clean):
+    assert two_optimizer_run(run, voc(clean), [At(3, faults.nan_gradient)], order).poisoned
+    guarded = two_optimizer_run(run, voc(clean), [At(3, faults.nan_gradient), GUARD], order)
+    assert guarded.codes == ["grad-nonfinite"]
+    assert differences(guarded, two_optimizer_run(run, without(clean, 3), [], order)) == []

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from enum import Enum
 from typing import Any, NamedTuple
 
@@ -24,12 +25,16 @@ class BoxFault(NamedTuple):
     problem: str  # "its width is 0"
 
 
-def find_box_faults(boxes: np.ndarray, form: BoxFormat, image_size: Any = None) -> list[BoxFault]:
+def find_box_faults(
+    boxes: np.ndarray, form: BoxFormat, image_size: tuple[float, float] | None = None
+) -> list[BoxFault]:
     """Give the first fault of each faulty row of ``boxes``, shape (N, K).
 
-    ``image_size`` is (width, height), or an (N, 2) array of them. Without it nothing is outside.
-    A box that is only partly outside is sound.
+    ``image_size`` is (width, height). Without it nothing is outside. A box that is only partly
+    outside is sound.
     """
+    if form is BoxFormat.XYXY and _plainly_sound(boxes, *(image_size or (math.inf, math.inf))):
+        return []
     if form is BoxFormat.CUBOID:
         boxes = boxes[:, :7]  # a velocity may be unknown, which nuScenes writes as NaN
     with np.errstate(all="ignore"):
@@ -37,13 +42,19 @@ def find_box_faults(boxes: np.ndarray, form: BoxFormat, image_size: Any = None) 
         sound = np.isfinite(boxes).all(1) & (sizes > 0).all(1)
         if low is not None and image_size is not None:
             sound &= ((high > 0) & (low < image_size)).all(1)
-    if sound.all():
-        return []
     return [_explain(int(row), boxes[row], sizes[row], form) for row in np.flatnonzero(~sound)]
 
 
 def show_box(box: np.ndarray) -> str:
     return str([float(f"{value:.6g}") for value in box.tolist()])
+
+
+def _plainly_sound(boxes: np.ndarray, width: float, height: float) -> bool:
+    """A short cut for the usual sample, whose few boxes Python checks faster than NumPy."""
+    return all(
+        0 <= x1 < x2 < math.inf and 0 <= y1 < y2 < math.inf and x1 < width and y1 < height
+        for x1, y1, x2, y2 in boxes.tolist()
+    )
 
 
 def _geometry(boxes: np.ndarray, form: BoxFormat) -> tuple[np.ndarray, Any, Any]:

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from typing import Collection
-
-import numpy as np
 
 from mmguard.findings import Action, Code, Finding, counted, listing
 
@@ -26,7 +25,7 @@ class LabelSpace:
     ignored: frozenset[int] = frozenset()
 
     def accepts(self, label: float) -> bool:
-        return 0 <= label < (np.inf if self.num_classes is None else self.num_classes)
+        return 0 <= label < (self.num_classes or math.inf)
 
     def name(self, label: float) -> str:
         return self.names[int(label)] if 0 <= label < len(self.names) else f"label {label:g}"
@@ -73,7 +72,7 @@ def advise_on_labels(space: LabelSpace, bad: Collection[float], seen: Collection
             "Fix the label. To have an object ignored, set its ignore_flag; if your head itself "
             f"ignores this label, give NanGuardHook ignore_labels=[{min(bad):g}]."
         )
-    highest = max((label for label in (*bad, *seen) if np.isfinite(label)), default=None)
+    highest = max((label for label in (*bad, *seen) if math.isfinite(label)), default=None)
     if highest is None:
         return "Fix the label."
     return (

@@ -16,11 +16,11 @@ from mmguard.findings import Action, Code, Finding
 def file_of(record: Mapping[str, Any]) -> str | None:
     """Give the file that a sample's record, or the dict in its pipeline, stands for."""
     lidar = record.get("lidar_points")
-    nested = lidar.get("lidar_path") if isinstance(lidar, Mapping) else None
+    nested = lidar.get("lidar_path") if isinstance(lidar, dict) else None
     for path in (record.get("lidar_path"), nested, record.get("img_path")):
         if isinstance(path, (list, tuple)) and path:  # several views or frames
             path = path[0]
-        if isinstance(path, (str, os.PathLike)):
+        if path and isinstance(path, (str, os.PathLike)):
             return os.fspath(path)
     return None
 

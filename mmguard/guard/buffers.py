@@ -6,14 +6,41 @@ update their statistics in forward.
 
 from __future__ import annotations
 
+from itertools import chain
+from operator import is_
 from typing import Any, Iterator
 
 import torch
 from torch._utils import _flatten_dense_tensors
 
 
+class _Group:
+    """Buffers alike in data type, device and dimensions, which one kernel can copy."""
+
+    def __init__(self, buffers: list[torch.Tensor], checked: bool) -> None:
+        self.buffers = buffers
+        self.checked = checked
+        self.shapes = [buffer.shape for buffer in buffers]
+        self.flat_shape = (sum(shape.numel() for shape in self.shapes),)
+        self._dimensions = len(self.shapes[0])
+
+    def copy(self) -> torch.Tensor:
+        if self._dimensions < 2:
+            return torch.cat(self.buffers) if self._dimensions else torch.stack(self.buffers)
+        flat = _flatten_dense_tensors(self.buffers)
+        return flat.clone() if len(self.buffers) == 1 else flat  # one tensor comes back as a view
+
+    def fill(self, flat: torch.Tensor) -> None:
+        values = flat.split([shape.numel() for shape in self.shapes])
+        for buffer, shape, value in zip(self.buffers, self.shapes, values):
+            if buffer.shape != shape:
+                buffer.resize_(shape)
+            if not torch.equal(buffer, value.view(shape)):  # an expanded constant cannot be set
+                buffer.copy_(value.view(shape))
+
+
 class Buffers:
-    """All buffers of a model. They are looked up by name each time, since modules may rebind them.
+    """All buffers of a model. Modules may rebind them, so their slots are looked at each time.
 
     Attributes:
         unbounded: Buffers that hold infinities on purpose, such as attention masks, as judged by
@@ -30,54 +57,64 @@ class Buffers:
             and buffer.isinf().any()
             and not buffer.isnan().any()
         )
-        self._saved: list[tuple[list[Any], torch.Tensor]] = []
-        self._empty_slots: list[tuple[dict[str, Any], str]] = []
+        self._saved: list[torch.Tensor] = []
+        self._saves = 0
         self.rescan()
 
     def rescan(self) -> None:
-        """Take note of modules that were added or replaced."""
+        """Take note of the modules that have buffers, and of what their slots hold."""
         modules = self._model.named_modules()
         self._owners = [(f"{name}." if name else "", module._buffers) for name, module in modules]
+        self._views = [slots.values() for _, slots in self._owners if slots]
+        self._slots = [(slots, *item) for _, slots in self._owners for item in slots.items()]
+        self._held = [buffer for *_, buffer in self._slots]
+        checked = {id(buffer) for _, buffer in self.named()}
+        groups: dict[Any, list[torch.Tensor]] = {}
+        for buffer in self._held:
+            if buffer is not None and not buffer.is_sparse:
+                kind = (id(buffer) in checked, buffer.dtype, buffer.device, min(buffer.dim(), 2))
+                groups.setdefault(kind, []).append(buffer)
+        self._groups = [_Group(buffers, checked=kind[0]) for kind, buffers in groups.items()]
 
     def save(self) -> None:
-        """Copy the buffers, with one kernel for each data type."""
-        groups: dict[Any, list[Any]] = {}
-        self._empty_slots = []
-        for _, slots in self._owners:
-            for name, buffer in slots.items():
-                if buffer is None:
-                    self._empty_slots.append((slots, name))
-                elif not buffer.is_sparse:
-                    entry = (slots, name, buffer, buffer.shape)
-                    groups.setdefault((buffer.dtype, buffer.device), []).append(entry)
-        self._saved = [(group, _copy([entry[2] for entry in group])) for group in groups.values()]
+        # Modules may register their first buffer in their first forward pass.
+        if self._saves > 1 and (copies := self._copy(self._groups)) is not None:
+            self._saved = copies
+            return
+        self._saves += 1
+        self.rescan()
+        self._saved = [group.copy() for group in self._groups]
 
     @torch.no_grad()
     def restore(self) -> None:
-        for group, flat in self._saved:
-            values = flat.split([shape.numel() for *_, shape in group])
-            for (slots, name, buffer, shape), value in zip(group, values):
-                if buffer.shape != shape:
-                    buffer.resize_(shape)
-                if not torch.equal(buffer, value.view(shape)):  # an expanded constant can't be set
-                    buffer.copy_(value.view(shape))
-                slots[name] = buffer
-        for slots, name in self._empty_slots:
-            slots[name] = None
+        for group, flat in zip(self._groups, self._saved):
+            group.fill(flat)
+        for slots, name, buffer in self._slots:
+            slots[name] = buffer
 
-    def checked(self) -> Iterator[tuple[str, torch.Tensor]]:
+    def values(self) -> list[torch.Tensor]:
+        """Give the values that must stay finite, in as few tensors as is cheap."""
+        copies = self._copy([group for group in self._groups if group.checked])
+        return [buffer for _, buffer in self.named()] if copies is None else copies
+
+    def named(self) -> Iterator[tuple[str, torch.Tensor]]:
         """Give the buffers that must stay finite, with their names."""
         for prefix, slots in self._owners:
             for name, buffer in slots.items():
                 if _is_float(buffer) and prefix + name not in self.unbounded:
                     yield prefix + name, buffer
 
+    def _copy(self, groups: list[_Group]) -> list[torch.Tensor] | None:
+        """Copy the groups, unless a buffer was rebound or resized since they were formed."""
+        held = list(chain.from_iterable(self._views))
+        if len(held) != len(self._held) or not all(map(is_, held, self._held)):
+            return None
+        try:
+            copies = [group.copy() for group in groups]
+        except RuntimeError:
+            return None
+        return copies if all(c.shape == g.flat_shape for c, g in zip(copies, groups)) else None
+
 
 def _is_float(buffer: torch.Tensor | None) -> bool:
     return buffer is not None and buffer.is_floating_point() and not buffer.is_sparse
-
-
-@torch.no_grad()
-def _copy(tensors: list[torch.Tensor]) -> torch.Tensor:
-    flat = _flatten_dense_tensors(tensors)
-    return flat.clone() if len(tensors) == 1 else flat  # a single tensor comes back as a view

@@ -3,37 +3,30 @@
 from __future__ import annotations
 
 import math
-from typing import Sequence
 
 import torch
 from torch._utils import _flatten_dense_tensors
 
-# On a CPU, copying a tensor below this size costs less than a call of its own.
-_SMALL = 16384
+# Up to this many values, copying them into one tensor costs less than a call for each tensor.
+FEW_VALUES = 1_000_000
 
 
-@torch.no_grad()
-def look_sound(large: Sequence[torch.Tensor], small: Sequence[torch.Tensor] = ()) -> bool:
+def look_sound(tensors: list[torch.Tensor], few_values: bool) -> bool:
     """Say whether the sum of squares of all values is finite in float32.
 
     True proves that they are finite. False is a reason to look closer, no more: it is also the
     answer for huge values, and for tensors that are sparse or on several devices.
     """
-    if large and not large[0].is_cuda:
-        small = [*small, *(tensor for tensor in large if tensor.numel() < _SMALL)]
-        large = [tensor for tensor in large if tensor.numel() >= _SMALL]
+    if not tensors:
+        return True
     try:
-        tensors = [*large, _flatten_dense_tensors(small)] if small else list(large)
-        if not tensors:
-            return True
-        norms = _norms(tensors)
-        total = norms[0] if len(norms) == 1 else torch.stack(norms).float().square().sum()
+        vector = (_flatten_dense_tensors(tensors) if few_values else _norms(tensors)).float()
+        squares = vector.dot(vector)
     except RuntimeError:
         return False
-    return math.isfinite(total.item())  # host sync
+    return math.isfinite(squares.item())  # host sync
 
 
-def _norms(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
-    if hasattr(torch, "_foreach_norm"):
-        return list(torch._foreach_norm(tensors))
-    return [tensor.norm() for tensor in tensors]
+def _norms(tensors: list[torch.Tensor]) -> torch.Tensor:
+    fused = hasattr(torch, "_foreach_norm")
+    return torch.stack(torch._foreach_norm(tensors) if fused else [t.norm() for t in tensors])

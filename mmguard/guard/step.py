@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from contextlib import contextmanager, nullcontext
 from typing import Any, Iterator, Mapping, Sequence
 
@@ -11,7 +12,7 @@ from mmguard.checks import numbers
 from mmguard.findings import Finding
 from mmguard.guard.bce import BceFence
 from mmguard.guard.buffers import Buffers
-from mmguard.guard.screen import look_sound
+from mmguard.guard.screen import FEW_VALUES, look_sound
 
 
 class Veto(Exception):
@@ -29,6 +30,7 @@ class StepChecks:
         self._model = model
         self._fence = BceFence()
         self._needs_fence = any(parameter.is_cuda for parameter in model.parameters())
+        self._small = sum(parameter.numel() for parameter in model.parameters()) < FEW_VALUES
         self.buffers = Buffers(model)
 
     @contextmanager
@@ -41,7 +43,8 @@ class StepChecks:
     def before_backward(self, loss: torch.Tensor, terms: Mapping[str, torch.Tensor]) -> None:
         """Veto a loss that is not finite. It is the sum of ``terms``, so it speaks for each."""
         breach = self._fence.breach()
-        if look_sound([loss]) if breach is None else look_sound([], [loss, breach]):
+        total = loss if breach is None else loss.detach() + breach
+        if math.isfinite((total.sum() if total.dim() else total).item()):  # host sync
             return
         if breach is not None and breach.isnan():
             raise Veto(numbers.forward_fault(numbers.BCE_RANGE))
@@ -68,9 +71,9 @@ class StepChecks:
     def _look_sound(self, parameters: Sequence[torch.Tensor]) -> bool:
         """Screen gradients and buffers together. If that fails, veto the buffers or clear them."""
         gradients = [gradient for p in parameters if (gradient := p.grad) is not None]
-        if look_sound(gradients, [buffer for _, buffer in self.buffers.checked()]):
+        if look_sound(gradients + self.buffers.values(), self._small):
             return True
-        _veto(numbers.check_buffers(self.buffers.checked()))
+        _veto(numbers.check_buffers(self.buffers.named()))
         return False
 
     def _gradients(self, parameters: Sequence[torch.Tensor]) -> list[tuple[str, torch.Tensor]]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from typing import Any, Iterator
 
 import numpy as np
@@ -19,11 +18,11 @@ _DONT_CARE_3D = frozenset({-1})
 
 def read_batch(batch: Any) -> list[Sample]:
     """Give a view of each sample. Raises TypeError for a layout that it does not know."""
-    if not isinstance(batch, Mapping) or "inputs" not in batch or "data_samples" not in batch:
-        found = list(batch) if isinstance(batch, Mapping) else type(batch).__name__
+    if not isinstance(batch, dict) or "inputs" not in batch or "data_samples" not in batch:
+        found = list(batch) if isinstance(batch, dict) else type(batch).__name__
         raise TypeError(f"expected a dict with 'inputs' and 'data_samples', found {found}")
     inputs, truths = batch["inputs"], batch["data_samples"]
-    if not isinstance(truths, Mapping):
+    if not isinstance(truths, dict):
         return list(_read_samples(inputs, truths))
     if "bboxes_labels" in truths:
         return list(_read_yolo(inputs, truths))
@@ -32,31 +31,31 @@ def read_batch(batch: Any) -> list[Sample]:
 
 
 def _read_samples(inputs: Any, truths: Any) -> Iterator[Sample]:
-    by_kind = inputs if isinstance(inputs, Mapping) else {"img": inputs}
+    by_kind = inputs if isinstance(inputs, dict) else {"img": inputs}
     for place, truth in enumerate(truths):
         if truth is None:
             continue
         if not hasattr(truth, "metainfo_keys"):
             raise TypeError(f"expected MMEngine data samples, found {type(truth).__name__}")
-        frames = getattr(truth, "video_data_samples", None) or [truth]
-        file = file_of(vars(frames[0]))
+        if hasattr(truth, "video_data_samples"):  # a clip: its frames are a batch of their own
+            yield from _read_samples(inputs[place], truth.video_data_samples)
+            continue
+        file = file_of(vars(truth))
         sample = Sample(file or f"sample {place} of the batch", file)
         for kind, values in by_kind.items():
             (sample.clouds if kind == "points" else sample.images).extend(_tensors(values[place]))
-        size = _image_size(sample.images)
-        for frame in frames:
-            in_3d = hasattr(type(frame), "gt_instances_3d")
-            if hasattr(frame, "gt_instances"):
-                sample.instances.append(_read_instances(frame, "", size, in_3d))
-            if hasattr(frame, "gt_instances_3d"):
-                sample.instances.append(_read_instances(frame, "_3d", None, in_3d))
+        in_3d = hasattr(type(truth), "gt_instances_3d")
+        if hasattr(truth, "gt_instances"):
+            sample.instances.append(_read_instances(truth, "", _image_size(sample.images), in_3d))
+        if in_3d and hasattr(truth, "gt_instances_3d"):
+            sample.instances.append(_read_instances(truth, "_3d", None, in_3d))
         yield sample
 
 
 def _read_instances(truth: Any, suffix: str, size: Any, in_3d: bool) -> Instances:
     attribute = f"gt_instances{suffix}"
     data = getattr(truth, attribute)
-    fields = dict(data.items())
+    fields = {name: getattr(data, name) for name in data._data_fields}
 
     def keep(mask: np.ndarray) -> None:
         kept = type(data)(metainfo=data.metainfo)
@@ -104,9 +103,8 @@ def _format(boxes: Any, array: np.ndarray) -> BoxFormat:
 
 
 def _image_size(images: list[torch.Tensor]) -> tuple[int, int] | None:
-    if len(images) != 1 or images[0].dim() < 3 or not images[0].numel():
-        return None
-    return images[0].shape[-1], images[0].shape[-2]
+    shape = images[0].shape if len(images) == 1 else ()
+    return (shape[-1], shape[-2]) if len(shape) >= 3 and 0 not in shape else None
 
 
 def _tensors(value: Any) -> list[torch.Tensor]:
@@ -115,7 +113,9 @@ def _tensors(value: Any) -> list[torch.Tensor]:
 
 
 def _array(value: Any) -> np.ndarray:
-    return value.detach().cpu().numpy() if isinstance(value, torch.Tensor) else np.asarray(value)
+    if not isinstance(value, torch.Tensor):
+        return np.asarray(value)
+    return (value.detach().cpu() if value.is_cuda or value.requires_grad else value).numpy()
 
 
 def _select(value: Any, mask: np.ndarray) -> Any:

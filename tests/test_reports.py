@@ -1,0 +1,105 @@
+"""Nothing is hidden, and trouble in reporting never costs the run."""
+
+import json
+import logging
+import re
+
+import pytest
+from mmengine.hooks import Hook
+
+from mmguard import GuardError, NanGuardHook
+from mmguard.demo.drawn import add_box
+from mmguard.findings import Action, Code, Finding, Position
+from mmguard.report.journal import Journal
+from tests.conftest import ROOT
+from tests.support import faults
+from tests.support.runs import GUARD, At, image, read_journal, voc
+
+
+def test_counters_reach_the_log_and_the_visualizer(run, data):
+    add_box(data, "train_002", "disc", (9, 9, 9, 9))
+    guarded = run(voc(data), [At([3, 5], faults.nan_gradient), GUARD]).train()
+    (path,) = guarded.folder.glob("*/vis_data/scalars.json")
+    scalars = [json.loads(line) for line in path.read_text().splitlines()]
+    assert [row.get("guard/dropped") for row in scalars] == [None, 1, 1, 1, 1, 1]
+    assert [row.get("guard/skipped") for row in scalars] == [None, None, 1, 1, 2, 2]
+    (log,) = guarded.folder.glob("*/*.log")
+    assert re.search(r"guard/dropped: 1\S*  guard/skipped: 2", log.read_text())
+    assert "WARNING - mmguard summary: in 6 iterations, skipped 2 batches" in log.read_text()
+
+
+def test_a_finding_is_on_disk_before_its_iteration_ends(run, data):
+    class Peek(Hook):
+        def after_train_iter(self, runner, batch_idx, data_batch=None, outputs=None):
+            seen.append(len(guarded.journal))
+
+    add_box(data, "train_002", "disc", (9, 9, 9, 9))
+    seen, guarded = [], run(voc(data), [Peek(), GUARD])
+    record = guarded.train().findings[0]
+    assert seen == [0, 1, 1, 1, 1, 1]
+    assert record.pop("message") == guarded.logged()[0]
+    assert re.fullmatch(r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d[+-]\d\d:\d\d", record.pop("time"))
+    assert record == {
+        "format": 1,
+        "kind": "finding",
+        "rank": 0,
+        "epoch": 1,
+        "iteration": 2,
+        "code": "box-degenerate",
+        "action": "drop",
+        "files": [image(data, 2)],
+        "batch": [],
+        "facts": {"count": 1, "rows": [2]},
+    }
+
+
+def test_a_silenced_code_is_still_acted_on_and_recorded(run, data):
+    add_box(data, "train_002", "disc", (9, 9, 9, 9))
+    guarded = run(voc(data), [dict(GUARD, silence=["box-degenerate"])]).train()
+    assert guarded.logged() == []
+    assert guarded.codes == ["box-degenerate"] and not guarded.poisoned
+
+
+def test_a_full_disk_costs_one_warning(run, clean):
+    guarded = run(voc(clean), [At([2, 4], faults.nan_pixel), GUARD])
+    (guarded.folder / "mmguard").mkdir()
+    (guarded.folder / "mmguard/findings.jsonl").symlink_to("/dev/full")
+    logged = guarded.train().logged()
+    assert sum("No space left on device" in line for line in logged) == 1
+    assert sum("[input-nonfinite]" in line for line in logged) == 2
+
+
+def test_a_hook_given_twice_guards_once(run, clean):
+    guarded = run(voc(clean), [At(2, faults.nan_gradient), GUARD, GUARD]).train()
+    assert "given twice" in guarded.logged()[0]
+    assert guarded.codes == ["grad-nonfinite"]
+
+
+@pytest.mark.parametrize("name", ["画像 1.jpg", "caf\udce9.jpg", 'a"\n.jpg'])
+def test_any_file_name_reads_back(name, tmp_path):
+    journal = Journal(tmp_path, logging.Logger("quiet", logging.CRITICAL))
+    journal.report(Finding(Code.INPUT_EMPTY, Action.SKIP, name, files=(name,)), Position(None, 1))
+    assert read_journal(journal.path)[0]["files"] == [name]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (dict(on_fault="ignore"), "on_fault is 'ignore'; expected 'skip' or 'raise'"),
+        (dict(num_classes=0), "num_classes is 0"),
+        (dict(num_classes="3"), "num_classes is '3'"),
+        (dict(ignore_labels=-1), "a list such as"),
+        (dict(max_consecutive_skips=-1), "max_consecutive_skips is -1"),
+        (dict(max_skip_share=25), "from 0 to 1"),
+        (dict(silence="box-outside"), "a list such as"),
+        (dict(silence=["box_outside"]), "Did you mean 'box-outside'"),
+    ],
+)
+def test_bad_options_are_named(options, message):
+    with pytest.raises(GuardError, match=message):
+        NanGuardHook(**options)
+
+
+def test_every_code_has_a_section_in_the_docs():
+    sections = re.findall(r"^### `(.+)`$", (ROOT / "docs/findings.md").read_text(), re.MULTILINE)
+    assert sorted(sections) == sorted(code.value for code in Code)

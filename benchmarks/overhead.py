@@ -1,8 +1,9 @@
 """The cost of a healthy iteration under each guard, as a ratio to no guard in the same run.
 
-One real runner takes each batch once under every variant, in a shuffled order, at a learning
-rate of 0, so that all do the same work. A figure is the median of those paired ratios, with a 95%
-bootstrap interval. Data loading is left out, which counts against the guards.
+One real runner takes each batch under every variant, in a shuffled order, at a learning rate of 0,
+so that all do the same work. A timed iteration follows an untimed one of the same variant, as it
+would in training, unless iterations take over a second. A figure is the median of the paired
+ratios, with a 95% bootstrap interval. Data loading is left out, which counts against the guards.
 """
 
 from __future__ import annotations
@@ -25,7 +26,7 @@ from mmguard.demo.drawn import draw_data_set
 from tests.support.detectors import small_model, stock
 from tests.support.runs import GUARD, LOAD, PACK, SGD, build_runner, voc
 
-ROUNDS = {"tood": 300, "ssd": 300, "faster_rcnn": 300, "tood_r50": 12}
+ROUNDS = {"tood": 200, "ssd": 200, "faster_rcnn": 200, "tood_r50": 20}
 
 
 def build(name: str, folder: Path):
@@ -70,6 +71,10 @@ def measure(name: str, rounds: int) -> tuple[float, dict[str, list[float]]]:
                 runner.hooks[:] = base + variants[variant]
                 fresh = copy.deepcopy(batch)
                 torch.set_anomaly_enabled(variant == "detect_anomaly")
+                if not times[variant] or times[variant][-1] < 1:
+                    runner.train_loop.run_iter(copy.deepcopy(batch))
+                if cuda:
+                    torch.cuda.synchronize()
                 start = clock()
                 runner.train_loop.run_iter(fresh)
                 if cuda:

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 from collections import deque
-from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, replace
-from typing import Any, Callable, Iterator, Mapping, NoReturn, Sequence
+from typing import Any, Callable, Mapping, NoReturn, Sequence
 
 import torch
 
@@ -15,7 +14,6 @@ from mmguard.checks.common_cause import explain_limit
 from mmguard.checks.labels import LabelSpace
 from mmguard.checks.numbers import check_state
 from mmguard.findings import Action, Code, Finding, GuardError, Position, limited
-from mmguard.guard.budget import WINDOW
 from mmguard.guard.options import Options
 from mmguard.guard.state import State
 from mmguard.guard.step import StepChecks
@@ -60,7 +58,7 @@ class Guard:
         self._journal = journal
         self._annotations = annotations
         self._cannot_skip = cannot_skip
-        self._recent: deque[Iteration] = deque(maxlen=WINDOW)
+        self._recent: deque[Iteration] = deque()  # those that the budget still counts
 
     def open(
         self,
@@ -72,10 +70,14 @@ class Guard:
         now = self.iteration = Iteration(position)
         samples: Sequence[Sample] = ()
         result = Triage()
-        with self.surviving("check this batch", "Its loss and gradients are still checked."):
+        try:
             samples = read_batch()
             now.batch = tuple(file for sample in samples for file in sample.files)
             result = triage(samples, self._space, self._annotations)
+        except Exception as error:
+            self.shrug(error, "check this batch", "Its loss and gradients are still checked.")
+        if not (failures or result.findings):
+            return
         now.dropped = result.dropped
         now.cost = max(result.cost, len(failures) / (len(samples) + len(failures) or 1))
         findings = [*failures, *result.findings]
@@ -96,12 +98,16 @@ class Guard:
         state.counters.iterations += 1
         state.counters.skipped += now.skipped
         state.counters.dropped += 0 if now.skipped else now.dropped
-        state.counters.replaced += sum(f.action is Action.REPLACE for f in now.findings)
+        for finding in now.findings:
+            state.counters.replaced += finding.action is Action.REPLACE
         cost = 1.0 if now.skipped else now.cost
-        state.budget = state.budget.spend(now.position.iteration, cost)
+        if cost or state.budget.recent:
+            state.budget = state.budget.spend(now.position.iteration, cost)
         if not cost:
             return
         self._recent.append(now)
+        while len(self._recent) > len(state.budget.recent):
+            self._recent.popleft()
         limits = self._options.max_consecutive_skips, self._options.max_skip_share
         if overdraft := state.budget.overdraft(*limits):
             how, since = overdraft
@@ -138,15 +144,9 @@ class Guard:
         self.report(finding)
         raise GuardError(render(finding, self.iteration.position), finding.code.value)
 
-    @contextmanager
-    def surviving(self, task: str, consequence: str) -> Iterator[None]:
+    def shrug(self, error: Exception, task: str, consequence: str) -> None:
         """Make the guard's own trouble cost one warning, never the run."""
-        try:
-            yield
-        except GuardError:
-            raise
-        except Exception as error:
-            self.report(limited(f"cannot {task}", f"{type(error).__name__}: {error}", consequence))
+        self.report(limited(f"cannot {task}", f"{type(error).__name__}: {error}", consequence))
 
     def _act(self, finding: Finding) -> None:
         if finding.action is Action.STOP:

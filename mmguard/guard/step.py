@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from contextlib import contextmanager, nullcontext
-from typing import Any, Iterator, Mapping, Sequence
+from contextlib import nullcontext
+from typing import Any, ContextManager, Mapping, Sequence
 
 import torch
 
@@ -33,12 +33,10 @@ class StepChecks:
         self._small = sum(parameter.numel() for parameter in model.parameters()) < FEW_VALUES
         self.buffers = Buffers(model)
 
-    @contextmanager
-    def running(self) -> Iterator[None]:
+    def running(self) -> ContextManager[None]:
         """Enclose the step. After it, ``buffers.restore()`` undoes its forward pass."""
         self.buffers.save()
-        with self._fence if self._needs_fence else nullcontext():
-            yield
+        return self._fence if self._needs_fence else nullcontext()
 
     def before_backward(self, loss: torch.Tensor, terms: Mapping[str, torch.Tensor]) -> None:
         """Veto a loss that is not finite. It is the sum of ``terms``, so it speaks for each."""

@@ -7,8 +7,6 @@ from pathlib import Path
 import mmdet
 from mmengine.config import Config
 
-from mmguard.hosts.engine.demo import small_ssd
-
 STOCK = Path(mmdet.__file__).parent / ".mim" / "configs"
 
 FILES = {
@@ -51,7 +49,22 @@ def nodes(config):
 
 
 def small_model(name):
-    return small_ssd(3) if name == "ssd" else shrink(stock(name)["model"])
+    model = stock(name)["model"]
+    return _shrink_ssd(model) if name == "ssd" else shrink(model)
+
+
+def _shrink_ssd(model):
+    """Swap the VGG for the small ResNet, and keep the four levels that fit a 128 x 96 image."""
+    model["data_preprocessor"]["std"] = [58, 57, 57]
+    model["backbone"] = dict(SMALL_RESNET, type="ResNet", out_indices=(2, 3))
+    channels = (32, 64, 32, 32)
+    model["neck"].update(in_channels=channels[:2], out_channels=channels)
+    model["neck"].update(level_strides=(2, 2), level_paddings=(1, 1))
+    model["bbox_head"].update(in_channels=channels, num_classes=3)
+    anchors = dict(strides=[16, 32, 64, 128], ratios=[[2], [2, 3], [2, 3], [2]])
+    anchors.update(min_sizes=[20, 40, 64, 96], max_sizes=[40, 64, 96, 128])
+    model["bbox_head"]["anchor_generator"].update(anchors)
+    return model
 
 
 def shrink(model, num_classes=3):

@@ -153,8 +153,10 @@ class NanGuardHook(Hook):
     def _resume(self, runner: Any, guard: Guard) -> None:
         # load_from also passes through after_load_checkpoint, but starts at iteration 0.
         if "mmguard" in self._loaded_meta and 0 < runner.iter == self._loaded_meta.get("iter"):
-            with guard.surviving("read its state in the checkpoint", "The counters start at 0."):
+            try:
                 guard.state = State.load(self._loaded_meta["mmguard"])
+            except Exception as error:
+                guard.shrug(error, "read its state in the checkpoint", "The counters start at 0.")
 
     def _watch_loader(self, loader: Any) -> None:
         if self._loader and self._loader.loader is loader:

@@ -40,6 +40,9 @@ class OptimizerWatch:
         self._counts = [getattr(wrapper, "_inner_count", 0) for wrapper in self.wrappers]
         self._earlier: list[tuple[torch.Tensor, torch.Tensor | None]] = []
 
+    def release(self) -> None:
+        self._earlier = []
+
     def backward(
         self, wrapper: Any, stock: Callable[..., Any], loss: torch.Tensor, *args: Any, **kwargs: Any
     ) -> Any:

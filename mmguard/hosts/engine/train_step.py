@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import importlib
 import re
-from contextlib import ExitStack
 from functools import partial
 from typing import Any, Callable
 
@@ -57,7 +56,7 @@ class GuardedStep:
     def settle(self) -> None:
         """Let go of the step's tensors, and say so if the loop went past the guard."""
         self._terms.clear()
-        self._watch.reset()
+        self._watch.release()
         if self._step_aside():
             self._guard.iteration.skipped = False
             self._guard.report(limited(_NO_TRAIN_STEP))
@@ -112,10 +111,10 @@ class GuardedStep:
         self, stock: Callable[..., Any], *args: Any, **kwargs: Any
     ) -> tuple[Any, Finding | None]:
         """Give the outputs or the fault. The error ends here, and with it the failed graph."""
+        for seam in self._seams:
+            seam.apply()
         try:
-            with self._guard.checks.running(), ExitStack() as stack:
-                for seam in self._seams:
-                    stack.enter_context(seam)
+            with self._guard.checks.running():
                 return stock(*args, **kwargs), None
         except Veto as veto:
             return None, veto.finding
@@ -125,6 +124,9 @@ class GuardedStep:
                 self._guard.note_error(error)
                 raise
             return None, fault
+        finally:
+            for seam in self._seams:
+                seam.remove()
 
     def _excuse_hooks(self) -> None:
         for hook in self._runner.hooks:

@@ -50,10 +50,11 @@ class Action(str, Enum):
 
 
 class Position(NamedTuple):
-    """A place in a run, counted from 1. ``iteration`` runs on across epochs."""
+    """A place in a run, counted from 1."""
 
     epoch: int | None  # None in an iteration-based run
-    iteration: int
+    iteration: int  # within the epoch, as the runner's log shows it
+    step: int  # since the start, as curves show it
 
     def __str__(self) -> str:
         epoch = "" if self.epoch is None else f"epoch {self.epoch}, "

@@ -108,12 +108,24 @@ def test_weights_that_go_bad_stop_at_the_first_fault(run, clean):
         run(voc(clean), [At(3, fault), GUARD]).train()
 
 
-def test_a_mask_of_infinities_is_no_fault(run, clean):
-    guarded = run(voc(clean), [At(2, faults.nan_gradient), GUARD], checkpoint={})
-    guarded.runner.model.backbone.register_buffer("mask", torch.tensor([0, -float("inf")]))
-    guarded.runner.model.backbone.register_buffer("grid", torch.ones(1).expand(3), persistent=False)
+@pytest.mark.parametrize("made", ["at the start", "in forward"])
+def test_a_mask_of_infinities_is_no_fault(made, run, clean):
+    def make_mask(module, *args):
+        if not hasattr(module, "mask"):
+            module.register_buffer("mask", torch.tensor([0, -float("inf")]))
+
+    guarded = run(voc(clean), [At(4, faults.nan_gradient), GUARD], checkpoint={})
+    backbone = guarded.runner.model.backbone
+    backbone.register_buffer("grid", torch.ones(1).expand(3), persistent=False)
+    make_mask(backbone) if made == "at the start" else backbone.register_forward_hook(make_mask)
     assert guarded.train().codes == ["grad-nonfinite"]
     assert (guarded.folder / "epoch_1.pth").exists()
+
+
+def test_an_ema_copied_from_uninitialised_weights_is_no_fault(run, clean):
+    guarded = run(voc(clean), [EMA, GUARD], checkpoint={})
+    guarded.runner.model.neck.l2_norm.weight.data.fill_(float("nan"))  # as torch.empty may leave it
+    assert last_checkpoint(guarded.train()) == ("epoch_1.pth", [])
 
 
 @pytest.mark.parametrize("by_epoch", [True, False])
@@ -141,7 +153,7 @@ def test_counters_survive_a_resume(by_epoch, run, data):
 def test_limits_count_across_a_resume(run, clean):
     hooks = [At(range(5, 99), faults.nan_pixel), dict(GUARD, max_consecutive_skips=3)]
     first = run(voc(clean), hooks, checkpoint={}).train()
-    with pytest.raises(GuardError, match="iteration 8: "):
+    with pytest.raises(GuardError, match="epoch 2, iteration 2: "):
         run(voc(clean), hooks, epochs=2, folder=first.folder, resume=True).train()
 
 

@@ -85,3 +85,10 @@ def test_pinned_batches_carry_their_failures(run, data):
     (data / "JPEGImages/train_004.jpg").unlink()
     guarded = run(voc(data), loader=dict(num_workers=2, pin_memory=True)).train()
     assert guarded.codes == ["pipeline-error"]
+
+
+@pytest.mark.parametrize("model", ["ssd", "yolox"])
+def test_healthy_run_is_untouched_and_a_skip_exact(model, run, clean):
+    """YOLOX calls binary cross-entropy, so it goes through the fence."""
+    guarded = run(voc(clean), [At(6, faults.nan_activations), GUARD], model=model).train()
+    assert differences(guarded, run(voc(clean, indices=10), [], model=model).train()) == []

@@ -43,7 +43,7 @@ def test_std_of_zero_is_put_down_to_the_set_up(run, clean):
     model = small_model("tood")
     model["data_preprocessor"]["std"] = [0, 0, 0]
     message = stop_of(run(voc(clean), model=model, epochs=3))
-    assert "iteration 11: " in message and "11 iterations in a row" in message
+    assert "epoch 2, iteration 5: " in message and "11 iterations in a row" in message
     assert "No iteration has succeeded yet" in message and "std" in message
 
 

@@ -138,3 +138,10 @@ def test_workers_that_started_before_the_hook_was_made_cost_one_warning(run, cle
     late.runner.register_hook(dict(GUARD))
     (warning,) = late.train().logged()
     assert "[guard-limited]" in warning and "cannot replace failing samples" in warning
+
+
+def test_a_data_set_that_filters_out_everything_fails_as_fast_as_stock(run, clean):
+    calls = []
+    with pytest.raises(Exception, match="Cannot find valid image after 5"):
+        run(voc(clean, [lambda results: calls.append(1)], max_refetch=5)).train()
+    assert len(calls) == 6

@@ -24,7 +24,7 @@ def test_counters_reach_the_log_and_the_visualizer(run, data):
     assert [row.get("guard/dropped") for row in scalars] == [None, 1, 1, 1, 1, 1]
     assert [row.get("guard/skipped") for row in scalars] == [None, None, 1, 1, 2, 2]
     (log,) = guarded.folder.glob("*/*.log")
-    assert re.search(r"guard/dropped: 1\S*  guard/skipped: 2", log.read_text())
+    assert re.search(r"guard/dropped: 1  guard/skipped: 2", log.read_text())
     assert "WARNING - mmguard summary: in 6 iterations, skipped 2 batches" in log.read_text()
 
 
@@ -44,7 +44,9 @@ def test_a_finding_is_on_disk_before_its_iteration_ends(run, data):
         "kind": "finding",
         "rank": 0,
         "epoch": 1,
+        "run": guarded.runner.timestamp,
         "iteration": 2,
+        "step": 2,
         "code": "box-degenerate",
         "action": "drop",
         "files": [image(data, 2)],
@@ -77,8 +79,10 @@ def test_a_hook_given_twice_guards_once(run, clean):
 
 @pytest.mark.parametrize("name", ["画像 1.jpg", "caf\udce9.jpg", 'a"\n.jpg'])
 def test_any_file_name_reads_back(name, tmp_path):
-    journal = Journal(tmp_path, logging.Logger("quiet", logging.CRITICAL))
-    journal.report(Finding(Code.INPUT_EMPTY, Action.SKIP, name, files=(name,)), Position(None, 1))
+    journal = Journal(tmp_path, logging.Logger("quiet", logging.CRITICAL), "run")
+    journal.report(
+        Finding(Code.INPUT_EMPTY, Action.SKIP, name, files=(name,)), Position(None, 1, 1)
+    )
     assert read_journal(journal.path)[0]["files"] == [name]
 
 

@@ -6,7 +6,7 @@ device-side assert, after which nothing in the process can use the GPU again.
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Callable
 
 import torch
 import torch.nn.functional as F
@@ -19,12 +19,13 @@ class BceFence:
     """
 
     def __init__(self) -> None:
+        self.stand_in: Callable[..., Any] = self._fenced
         self._extremes: list[torch.Tensor] = []
         self._stock = F.binary_cross_entropy
 
     def __enter__(self) -> None:
         self._stock = F.binary_cross_entropy
-        F.binary_cross_entropy = self._fenced
+        F.binary_cross_entropy = self.stand_in
 
     def __exit__(self, *error: object) -> None:
         F.binary_cross_entropy = self._stock

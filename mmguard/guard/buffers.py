@@ -44,19 +44,12 @@ class Buffers:
 
     Attributes:
         unbounded: Buffers that hold infinities on purpose, such as attention masks, as judged by
-            their state at the start. They are restored like the others, but not checked.
+            their first value. They are restored like the others, but not checked.
     """
 
     def __init__(self, model: torch.nn.Module) -> None:
         self._model = model
-        self.unbounded = frozenset(
-            name
-            for name, buffer in model.named_buffers()
-            if _is_float(buffer)
-            and "running_" not in name
-            and buffer.isinf().any()
-            and not buffer.isnan().any()
-        )
+        self.unbounded = {name for name, b in model.named_buffers() if _is_mask(name, b)}
         self._saved: list[torch.Tensor] = []
         self._saves = 0
         self.rescan()
@@ -68,7 +61,8 @@ class Buffers:
         self._views = [slots.values() for _, slots in self._owners if slots]
         self._slots = [(slots, *item) for _, slots in self._owners for item in slots.items()]
         self._held = [buffer for *_, buffer in self._slots]
-        checked = {id(buffer) for _, buffer in self.named()}
+        named = dict(self.named())
+        self._names, checked = set(named), {id(buffer) for buffer in named.values()}
         groups: dict[Any, list[torch.Tensor]] = {}
         for buffer in self._held:
             if buffer is not None and not buffer.is_sparse:
@@ -104,6 +98,11 @@ class Buffers:
                 if _is_float(buffer) and prefix + name not in self.unbounded:
                     yield prefix + name, buffer
 
+    def excuse_new_masks(self) -> None:
+        """Add the masks that the latest forward pass made to ``unbounded``."""
+        new = [(name, buffer) for name, buffer in self.named() if name not in self._names]
+        self.unbounded.update(name for name, buffer in new if _is_mask(name, buffer))
+
     def _copy(self, groups: list[_Group]) -> list[torch.Tensor] | None:
         """Copy the groups, unless a buffer was rebound or resized since they were formed."""
         held = list(chain.from_iterable(self._views))
@@ -118,3 +117,9 @@ class Buffers:
 
 def _is_float(buffer: torch.Tensor | None) -> bool:
     return buffer is not None and buffer.is_floating_point() and not buffer.is_sparse
+
+
+def _is_mask(name: str, buffer: torch.Tensor) -> bool:
+    if not _is_float(buffer) or "running_" in name:
+        return False
+    return bool(buffer.isinf().any() and not buffer.isnan().any())

@@ -102,7 +102,7 @@ class Guard:
             state.counters.replaced += finding.action is Action.REPLACE
         cost = 1.0 if now.skipped else now.cost
         if cost or state.budget.recent:
-            state.budget = state.budget.spend(now.position.iteration, cost)
+            state.budget = state.budget.spend(now.position.step, cost)
         if not cost:
             return
         self._recent.append(now)
@@ -111,8 +111,8 @@ class Guard:
         limits = self._options.max_consecutive_skips, self._options.max_skip_share
         if overdraft := state.budget.overdraft(*limits):
             how, since = overdraft
-            lost = [i for i in self._recent if i.position and i.position.iteration >= since]
-            ever_stepped = now.position.iteration > state.counters.skipped
+            lost = [i for i in self._recent if i.position and i.position.step >= since]
+            ever_stepped = now.position.step > state.counters.skipped
             faults = [finding for iteration in lost for finding in iteration.findings]
             self.stop(explain_limit(how, faults, ever_stepped, rate()))
 

@@ -28,7 +28,7 @@ class StepChecks:
 
     def __init__(self, model: torch.nn.Module) -> None:
         self._model = model
-        self._fence = BceFence()
+        self.fence = BceFence()
         self._needs_fence = any(parameter.is_cuda for parameter in model.parameters())
         self._small = sum(parameter.numel() for parameter in model.parameters()) < FEW_VALUES
         self.buffers = Buffers(model)
@@ -36,11 +36,11 @@ class StepChecks:
     def running(self) -> ContextManager[None]:
         """Enclose the step. After it, ``buffers.restore()`` undoes its forward pass."""
         self.buffers.save()
-        return self._fence if self._needs_fence else nullcontext()
+        return self.fence if self._needs_fence else nullcontext()
 
     def before_backward(self, loss: torch.Tensor, terms: Mapping[str, torch.Tensor]) -> None:
         """Veto a loss that is not finite. It is the sum of ``terms``, so it speaks for each."""
-        breach = self._fence.breach()
+        breach = self.fence.breach()
         total = loss if breach is None else loss.detach() + breach
         if math.isfinite((total.sum() if total.dim() else total).item()):  # host sync
             return
@@ -71,6 +71,7 @@ class StepChecks:
         gradients = [gradient for p in parameters if (gradient := p.grad) is not None]
         if look_sound(gradients + self.buffers.values(), self._small):
             return True
+        self.buffers.excuse_new_masks()
         _veto(numbers.check_buffers(self.buffers.named()))
         return False
 

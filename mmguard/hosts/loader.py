@@ -19,6 +19,8 @@ from mmguard.findings import Action, Finding
 from mmguard.hosts.patches import Patch
 
 _TRIES = 10
+# MMEngine's error after it has itself tried 1,000 samples: no fault of any one of them.
+_NOTHING_VALID = "Cannot find valid image after"
 
 
 class _Troubled(NamedTuple):
@@ -96,6 +98,8 @@ class _TolerantDataset(_Proxy):
             try:
                 sample = self._inner[index]
             except Exception as error:
+                if _NOTHING_VALID in str(error):
+                    raise
                 failures.append(describe_failure(error, index))
                 if not hasattr(index, "__index__"):  # a sampler's own kind of key
                     break

@@ -20,15 +20,22 @@ _MOST_TOLD_PER_CODE = 10
 class Journal:
     """The record of one rank's run.
 
-    A silenced code stays out of the log, but is still written to the file and counted.
+    ``run`` tells it from other runs in the same folder. A silenced code stays out of the log, but
+    is still written to the file.
     """
 
     def __init__(
-        self, folder: Path, logger: logging.Logger, silence: Collection[Code] = (), rank: int = 0
+        self,
+        folder: Path,
+        logger: logging.Logger,
+        run: str,
+        silence: Collection[Code] = (),
+        rank: int = 0,
     ) -> None:
         self.path = folder / ("findings.jsonl" if rank == 0 else f"findings.rank{rank}.jsonl")
         self._logger = logger
         self._silence = silence
+        self._run = run
         self._rank = rank
         self._told: Counter[Code] = Counter()
         self._limits: set[str] = set()
@@ -43,6 +50,7 @@ class Journal:
             "finding",
             epoch=position and position.epoch,
             iteration=position and position.iteration,
+            step=position and position.step,
             code=finding.code.value,
             action=finding.action.value,
             files=finding.files,
@@ -90,6 +98,7 @@ class Journal:
         record = {
             "format": FORMAT_VERSION,
             "kind": kind,
+            "run": self._run,
             "time": time,
             "rank": self._rank,
             **fields,

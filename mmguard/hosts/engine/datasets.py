@@ -28,7 +28,7 @@ class AnnotationReader:
             leaves = {id(dataset): dataset for dataset in datasets if not _parts(dataset)}
             try:
                 self._index.add(_annotations(leaves.values()), self._space)
-                self._index.complete = True
+                self._index.complete = bool(self._index.labels_seen)  # or they come from elsewhere
             except Exception:  # records of another form, or too many: nothing is proved then
                 pass
         self._index.mixes_images = any(map(_mixes_images, datasets))  # hooks switch Mosaic off

@@ -76,7 +76,10 @@ class NanGuardHook(Hook):
         self._step = GuardedStep(runner, model, guard)
         self._published: dict[str, int] = {}
         self._resume(runner, guard)
-        guard.require_finite(checkpoints.live_state(runner, model), "start")
+        state = checkpoints.live_state(runner, model)
+        if runner.iter == 0:  # the EMA is still a copy of uninitialised memory
+            del state["EMA"]
+        guard.require_finite(state, "start")
         self._watch_loader(runner.train_dataloader)
         self._patches = checkpoints.guard_checkpoint_hooks(runner, model, guard)
         for patch in self._patches:
@@ -93,8 +96,8 @@ class NanGuardHook(Hook):
         if not (self._loader and self._loader.watching):
             self._guard.report(limited("cannot replace failing samples of this data loader"))
         by_epoch = not hasattr(runner.train_loop, "dataloader_iterator")
-        position = Position(runner.epoch + 1 if by_epoch else None, runner.iter + 1)
-        nothing_loaded = failures and not data_batch
+        position = Position(runner.epoch + 1 if by_epoch else None, batch_idx + 1, runner.iter + 1)
+        nothing_loaded = failures and isinstance(data_batch, dict) and not data_batch
         self._guard.open(
             position, lambda: [] if nothing_loaded else read_batch(data_batch), failures
         )
@@ -133,7 +136,8 @@ class NanGuardHook(Hook):
     def _build_guard(self, runner: Any, model: Any) -> Guard:
         options, dataset = self._options, runner.train_dataloader.dataset
         silence = {Code(code) for code in options.silence}
-        journal = Journal(Path(runner.work_dir, "mmguard"), runner.logger, silence, runner.rank)
+        folder = Path(runner.work_dir, "mmguard")
+        journal = Journal(folder, runner.logger, runner.timestamp, silence, runner.rank)
         config = runner.cfg.get("model")
         space = find_label_space(
             model, config if isinstance(config, dict) else {}, dataset, options

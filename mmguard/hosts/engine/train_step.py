@@ -44,6 +44,7 @@ class GuardedStep:
         self._terms: dict[str, torch.Tensor] = {}
         self._entry: Patch | None = None
         self._watch_optimizers()
+        guard.checks.fence.stand_in = self._eager(guard.checks.fence.stand_in)
 
     def arm(self) -> None:
         """Take over the next call of ``train_step``."""
@@ -67,20 +68,21 @@ class GuardedStep:
             entry.remove()
         return entry is not None
 
-    def _watch_optimizers(self) -> None:
-        def eager(function: Callable[..., Any]) -> Callable[..., Any]:
-            if self._runner.cfg.get("compile") in (None, False):
-                return function
-            return importlib.import_module("torch._dynamo").disable(function)
+    def _eager(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """Keep torch.compile from tracing the guard."""
+        if self._runner.cfg.get("compile") in (None, False):
+            return function
+        return importlib.import_module("torch._dynamo").disable(function)
 
+    def _watch_optimizers(self) -> None:
         self._watch = OptimizerWatch(members(self._runner.optim_wrapper), self._guard, self._terms)
         self._seams = [
-            around(wrapper, name, partial(eager(getattr(self._watch, name)), wrapper))
+            around(wrapper, name, partial(self._eager(getattr(self._watch, name)), wrapper))
             for wrapper in self._watch.wrappers
             for name in ("backward", "step")
         ]
         if hasattr(self._model, "parse_losses"):
-            self._seams.append(around(self._model, "parse_losses", eager(self._note_terms)))
+            self._seams.append(around(self._model, "parse_losses", self._eager(self._note_terms)))
 
     def _note_terms(self, parse_losses: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         result = parse_losses(*args, **kwargs)

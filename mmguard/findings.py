@@ -39,6 +39,10 @@ NUMERIC_CODES = frozenset(
 )
 
 
+# Two faulty batches often share a file by chance. This many hardly do.
+BEYOND_CHANCE = 3
+
+
 class Action(str, Enum):
     """What the guard did, from the least loss to the most."""
 

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from PIL import Image
 
 from mmguard import GuardError
 from mmguard.demo.drawn import add_box
@@ -60,7 +61,7 @@ def test_bad_instance_from_the_pipeline(fault, code, run, clean):
     assert differences(guarded, reference) == []
     (finding,) = guarded.findings
     assert (finding["code"], finding["files"]) == (code, [])
-    assert "The annotation is sound, so a transform did this." in finding["message"]
+    assert "a transform did this" in finding["message"]
 
 
 @pytest.mark.parametrize("bitmaps", [True, False])
@@ -182,3 +183,30 @@ def test_batch_is_skipped_if_the_instance_cannot_be_taken_out(run, clean):
 
     guarded = run(voc(clean), [At(2, fault), GUARD]).train()
     assert [(f["code"], f["action"]) for f in guarded.findings] == [("guard-limited", "skip")]
+
+
+def test_image_smaller_than_annotated_is_no_routine_clipping(run, data):
+    Image.open(image(data, 4)).resize((64, 48)).save(image(data, 4))
+    guarded = run(voc(data, [*LOAD, RESIZE, PACK])).train()
+    assert [(f["code"], f["files"]) for f in guarded.findings] == [
+        ("box-outside", [image(data, 4)])
+    ]
+    assert "The image is 64 x 48, but annotated as 128 x 96." in guarded.logged()[0]
+
+
+def test_a_bad_annotation_that_is_filtered_out_is_not_blamed_for_clipping(run, data):
+    add_box(data, "train_003", "disc", (64, 48, 64, 48))
+    inner = voc(data, [*LOAD, dict(type="FilterAnnotations", keep_empty=False)])
+    shift = dict(type="TranslateX", min_mag=0.45, max_mag=0.5)
+    pipeline = [dict(type="Mosaic", img_scale=(64, 48)), shift, PACK]
+    guarded = run(dict(type="MultiImageMixDataset", dataset=inner, pipeline=pipeline)).train()
+    assert guarded.counters["dropped"] > 10
+    assert guarded.codes == ["box-clipped"]
+
+
+def test_a_nan_pixel_in_a_mosaic_blames_no_file(run, clean):
+    pipeline = [dict(type="Mosaic", img_scale=(64, 48)), PACK]
+    dataset = dict(type="MultiImageMixDataset", dataset=voc(clean, LOAD), pipeline=pipeline)
+    (finding,) = run(dataset, [At(2, faults.nan_pixel), GUARD]).train().findings
+    assert (finding["code"], finding["files"]) == ("input-nonfinite", [])
+    assert "Any of its images may be the cause" in finding["message"]

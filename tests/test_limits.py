@@ -6,7 +6,7 @@ from mmguard import GuardError
 from mmguard.guard.budget import WINDOW, Budget
 from tests.support import faults
 from tests.support.detectors import small_model
-from tests.support.runs import GUARD, SGD, At, image, voc
+from tests.support.runs import GUARD, LOAD, PACK, SGD, At, image, voc
 
 
 def walk(costs):
@@ -68,7 +68,8 @@ def test_the_file_in_every_faulty_batch_is_named(run, clean):
     message = stop_of(guarded)
     assert "max_skip_share=0.04" in message
     assert f"Each of these batches held {image(clean, 7)}, which" in message
-    assert guarded.codes == ["loss-nonfinite", "skip-limit"]
+    assert sum("[loss-nonfinite]" in line for line in guarded.logged()) == 1
+    assert guarded.codes == ["loss-nonfinite"] * 5 + ["skip-limit"]
     assert f"5 times, 5 of them with {image(clean, 7)} in the batch" in guarded.logged()[-2]
 
 
@@ -88,3 +89,17 @@ def test_a_run_that_drops_every_box_stops(run, clean):
     assert "11 iterations in a row" in stop_of(
         run(voc(clean), [At(range(99), fault), GUARD], epochs=3)
     )
+
+
+def test_routine_clipping_is_not_taken_for_the_cause_of_a_stop(run, clean):
+    pipeline = [*LOAD, dict(type="TranslateX", min_mag=0.45, max_mag=0.5), PACK]
+    hooks = [At(range(3, 99), faults.nan_activations), GUARD]
+    message = stop_of(run(voc(clean, pipeline), hooks, epochs=3))
+    assert "The faults: loss-nonfinite (11)." in message
+
+
+def test_the_checkpoint_from_before_a_divergence_is_kept_and_named(run, clean):
+    hooks = [At(range(10, 99), faults.nan_activations), GUARD]
+    guarded = run(voc(clean), hooks, epochs=5, checkpoint=dict(max_keep_ckpts=1))
+    assert f"start from {guarded.folder / 'epoch_1.pth'} with load_from" in stop_of(guarded)
+    assert (guarded.folder / "epoch_1.pth").exists()

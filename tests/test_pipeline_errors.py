@@ -111,7 +111,8 @@ def test_wrong_folder_stops_with_what_the_failures_share(run, data):
     guarded = run(voc(data), epochs=5, loader=dict(num_workers=2))
     with pytest.raises(GuardError, match="11 iterations in a row") as caught:
         guarded.train()
-    assert f"They come from 12 files in {data / 'JPEGImages'}." in str(caught.value)
+    assert f"They point at 12 files in {data / 'JPEGImages'}." in str(caught.value)
+    assert "probably in the config" in str(caught.value)
     assert "Each time, LoadImageFromFile raised FileNotFoundError." in str(caught.value)
     assert sum("[pipeline-error]" in line for line in guarded.logged()) == 10
     assert guarded.codes.count("pipeline-error") == 12
@@ -145,3 +146,24 @@ def test_a_data_set_that_filters_out_everything_fails_as_fast_as_stock(run, clea
     with pytest.raises(Exception, match="Cannot find valid image after 5"):
         run(voc(clean, [lambda results: calls.append(1)], max_refetch=5)).train()
     assert len(calls) == 6
+
+
+def test_an_error_in_mixing_lists_the_images_and_blames_none(run, clean):
+    def spoil(results):
+        if results["img_id"] == "train_004":
+            results["img"] = results["img"][..., :2]
+        return results
+
+    pipeline = [dict(type="Mosaic", img_scale=(64, 48)), PACK]
+    dataset = dict(
+        type="MultiImageMixDataset", dataset=voc(clean, [*LOAD, spoil]), pipeline=pipeline
+    )
+    (finding,) = run(dataset).train().findings
+    assert (finding["facts"]["transform"], finding["files"]) == ("Mosaic", [])
+    assert image(clean, 4) in finding["batch"]
+
+
+def test_a_bare_assert_is_shown_by_its_source_line(run, clean):
+    guarded = run(voc(clean, [LOAD[0], dict(type="FilterAnnotations"), PACK]), epochs=2)
+    with pytest.raises(GuardError, match="AssertionError: assert 'gt_bboxes' in results"):
+        guarded.train()

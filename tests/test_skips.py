@@ -12,7 +12,7 @@ from mmengine.registry import DefaultScope
 
 from mmguard import GuardError
 from tests.support import faults
-from tests.support.detectors import small_model
+from tests.support.detectors import shrink, small_model, stock
 from tests.support.runs import ADAMW, GUARD, At, differences, image, voc
 
 EMA = dict(type="EMAHook", momentum=0.1, update_buffers=True, priority=49)
@@ -217,3 +217,12 @@ def test_several_optimizers(order, run, clean):
     guarded = two_optimizer_run(run, voc(clean), [At(3, faults.nan_gradient), GUARD], order)
     assert guarded.codes == ["grad-nonfinite"]
     assert differences(guarded, two_optimizer_run(run, without(clean, 3), [], order)) == []
+
+
+def test_a_models_own_assert_of_finiteness_is_a_skip(run, clean):
+    model = shrink(stock("centernet/centernet-update_r50-caffe_fpn_ms-1x_coco.py")["model"])
+    with pytest.raises(AssertionError):
+        run(voc(clean), [At(3, faults.nan_activations)], model=model).train()
+    guarded = run(voc(clean), [At(3, faults.nan_activations), GUARD], model=model).train()
+    assert "centernet_update_head.py:" in guarded.logged()[0]
+    assert differences(guarded, run(without(clean, 3), [], model=model).train()) == []

@@ -1,7 +1,8 @@
 """The faults that a data set's annotations hold before any transform has touched them.
 
 A bad box in a batch may come from the sample's annotation, from another image that was mixed in,
-or from an augmentation. This index is the evidence that tells them apart.
+from an image of another size than annotated, or from an augmentation. This index is the evidence
+that tells them apart.
 """
 
 from __future__ import annotations
@@ -11,7 +12,7 @@ from typing import Iterable, NamedTuple, Sequence
 
 import numpy as np
 
-from mmguard.checks.boxes import BoxFormat, find_box_faults, show_box
+from mmguard.checks.boxes import BoxFormat, find_box_faults, is_clipped, show_box
 from mmguard.checks.labels import LabelSpace
 from mmguard.findings import Code
 
@@ -32,17 +33,29 @@ class Annotation(NamedTuple):
     labels: Sequence[int]
 
 
+class Flaw(NamedTuple):
+    label: int
+    text: str  # "RBC box [1, 1, 1, 1], which is without area"
+    at_border: bool = False  # whether it may reach a batch looking like a clipped box
+
+
+class Extent(NamedTuple):
+    size: tuple[float, float]  # as annotated
+    needed: tuple[float, float]  # an image no larger than this has a box wholly outside
+
+
 @dataclass
 class AnnotationIndex:
-    """Faulty annotations by image file, each described in a sentence.
+    """What is known of the annotations, by image file.
 
     Attributes:
         complete: Whether every annotation was read. Only then does absence prove anything.
-        mixes_images: Whether a sample may hold boxes of other images than its own, as in Mosaic.
+        mixes_images: Whether a sample may hold parts of other images than its own, as in Mosaic.
     """
 
-    bad_boxes: dict[str, str] = field(default_factory=dict)
-    bad_labels: dict[str, str] = field(default_factory=dict)
+    bad_boxes: dict[str, list[Flaw]] = field(default_factory=dict)
+    bad_labels: dict[str, list[Flaw]] = field(default_factory=dict)
+    extents: dict[str, Extent] = field(default_factory=dict)
     labels_seen: set[int] = field(default_factory=set)
     complete: bool = False
     mixes_images: bool = False
@@ -50,12 +63,17 @@ class AnnotationIndex:
     def add(self, annotations: Iterable[Annotation], space: LabelSpace) -> None:
         for file, size, boxes, labels in annotations:
             array = np.array(boxes, dtype=np.float32).reshape(len(labels), 4)
+            if boxes:
+                needed = max(box[0] for box in boxes), max(box[1] for box in boxes)
+                self.extents[file] = Extent(size, needed)
             for row, code, _ in find_box_faults(array, BoxFormat.XYXY, size):
                 if labels[row] not in space.ignored:
                     box = f"{space.name(labels[row])} box {show_box(array[row])}"
-                    self.bad_boxes.setdefault(file, f"{box}, which is {_ADJECTIVES[code]}")
+                    at_border = code is Code.BOX_OUTSIDE or is_clipped(array[row], size)
+                    flaw = Flaw(labels[row], f"{box}, which is {_ADJECTIVES[code]}", at_border)
+                    self.bad_boxes.setdefault(file, []).append(flaw)
             distinct = set(labels) - space.ignored
             self.labels_seen |= distinct
             for label in distinct:
                 if not space.accepts(label):
-                    self.bad_labels.setdefault(file, f"label {label}")
+                    self.bad_labels.setdefault(file, []).append(Flaw(label, f"label {label}"))

@@ -42,6 +42,7 @@ class Sample:
 
     name: str  # the file, or the place in the batch if the file is not known
     file: str | None = None
+    loaded_size: tuple[int, int] | None = None  # width and height, before any transform
     images: list[torch.Tensor] = field(default_factory=list)
     clouds: list[torch.Tensor] = field(default_factory=list)
     instances: list[Instances] = field(default_factory=list)

@@ -45,6 +45,12 @@ def find_box_faults(
     return [_explain(int(row), boxes[row], sizes[row], form) for row in np.flatnonzero(~sound)]
 
 
+def is_clipped(box: np.ndarray, image_size: tuple[float, float]) -> bool:
+    """Say whether an xyxy box is flat against a border of the image, or beyond it."""
+    (x1, y1, x2, y2), (width, height) = box.tolist(), image_size
+    return x2 <= 0 or y2 <= 0 or x1 >= width or y1 >= height
+
+
 def show_box(box: np.ndarray) -> str:
     return str([float(f"{value:.6g}") for value in box.tolist()])
 

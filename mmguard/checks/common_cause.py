@@ -4,14 +4,20 @@ from __future__ import annotations
 
 import os
 from collections import Counter
-from typing import Iterable, Iterator, Sequence
+from typing import Iterable, Iterator, NamedTuple, Sequence
 
-from mmguard.findings import NUMERIC_CODES, Action, Code, Finding, counted, listing
+from mmguard.findings import BEYOND_CHANCE, NUMERIC_CODES, Action, Code, Finding, counted, listing
 
 
-def explain_limit(
-    overdraft: str, faults: Sequence[Finding], ever_stepped: bool, rate: float | None
-) -> Finding:
+class Progress(NamedTuple):
+    """How far the run had come."""
+
+    ever_stepped: bool
+    rate: float | None
+    sound_checkpoint: str | None  # the latest that was written while the numbers were sound
+
+
+def explain_limit(overdraft: str, faults: Sequence[Finding], progress: Progress) -> Finding:
     """Describe the stop. ``faults`` are those that used up the budget, oldest first."""
     kinds = Counter(fault.code for fault in faults).most_common()
     commonest = kinds[0][0]
@@ -23,14 +29,19 @@ def explain_limit(
         f"The faults: {listing((f'{code.value} ({n})' for code, n in kinds), 8)}.",
     ]
     if numeric:
-        files = _shared(fault.batch for fault in alike) if len(alike) > 1 else ()
-        cause, fix = _numeric_cause(alike, files, ever_stepped, rate)
+        distinct = len({frozenset(fault.batch) for fault in alike})
+        files = _shared(fault.batch for fault in alike) if distinct >= BEYOND_CHANCE else ()
+        cause, fix = _numeric_cause(files, progress)
         details += [*_shared_facts(alike), cause, f"The latest: {' '.join(latest.details)}"]
     else:
         files = tuple(dict.fromkeys(file for fault in alike for file in fault.files))
         details += [*_shared_place(files), *_shared_facts(alike)]
         details += [f"The latest, {latest.subject}:", *(f"  {line}" for line in latest.details)]
         fix = latest.fix
+        if commonest is Code.BOX_CLIPPED:
+            fix = "The pipeline leaves no boxes to learn from. Check its crops and shifts."
+        elif not progress.ever_stepped and len(files) > 1:
+            details.append("No batch has been sound yet, so the cause is probably in the config.")
     return Finding(
         Code.SKIP_LIMIT,
         Action.STOP,
@@ -42,35 +53,33 @@ def explain_limit(
     )
 
 
-def _numeric_cause(
-    faults: Sequence[Finding], shared_files: Sequence[str], ever_stepped: bool, rate: float | None
-) -> tuple[str, str]:
-    batches = {frozenset(fault.batch) for fault in faults}
-    if not ever_stepped:
+def _numeric_cause(shared_files: Sequence[str], progress: Progress) -> tuple[str, str]:
+    if not progress.ever_stepped:
         return (
             "No iteration has succeeded yet, so the cause is probably the set-up, not a file.",
             "Check the preprocessor's std for a 0, the loss settings and the loaded weights.",
         )
-    if shared_files and len(batches) > 1:
+    if shared_files:
         return (
             f"Each of these batches held {listing(shared_files)}, which is probably the cause.",
             "Inspect that file and its annotation.",
         )
-    now = "" if rate is None else f" (now {rate:.3g})"
+    now = "" if progress.rate is None else f" (now {progress.rate:.3g})"
+    checkpoint = progress.sound_checkpoint or "an earlier checkpoint"
     return (
         "The batches passed the data checks and no one file stands out, so the weights have "
         "probably diverged.",
-        f"Lower the learning rate{now}, lengthen the warm-up or set clip_grad, and resume from "
-        "an earlier checkpoint.",
+        f"Lower the learning rate{now}, lengthen the warm-up or set clip_grad, and start from "
+        f"{checkpoint} with load_from. A resume would bring the old rate back.",
     )
 
 
 def _shared_place(files: Sequence[str]) -> Iterator[str]:
     if len(files) == 1:
-        yield f"All come from {files[0]}."
+        yield f"All point at {files[0]}."
     elif files:
         folder = os.path.dirname(os.path.commonprefix(list(files)))
-        yield f"They come from {counted(len(files), 'file')}{f' in {folder}' if folder else ''}."
+        yield f"They point at {counted(len(files), 'file')}{f' in {folder}' if folder else ''}."
 
 
 def _shared_facts(faults: Sequence[Finding]) -> Iterator[str]:

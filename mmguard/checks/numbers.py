@@ -7,6 +7,8 @@ cheap screen has failed, or before a checkpoint is written.
 from __future__ import annotations
 
 import math
+import re
+import traceback
 from typing import Any, Collection, Iterable, Iterator, Mapping, Tuple
 
 import torch
@@ -44,6 +46,12 @@ def check_error(error: BaseException) -> Finding | None:
         for message, meaning in _NUMERIC_ERRORS.items():
             if message in str(error):
                 return forward_fault(f"{meaning} ({type(error).__name__}: {message})")
+    if isinstance(error, AssertionError):
+        origin = traceback.extract_tb(error.__traceback__)[-1]
+        if re.search(r"\bis(finite|nan|inf)\(", origin.line or ""):
+            return forward_fault(
+                f"The model's own check failed at {origin.filename}:{origin.lineno}."
+            )
     return None
 
 

@@ -28,9 +28,10 @@ def file_of(record: Mapping[str, Any]) -> str | None:
 def describe_failure(error: Exception, index: object) -> Finding:
     """Describe why the sample at ``index`` could not be loaded."""
     transform, record = _innermost_transform(error)
-    file = file_of(record)
+    file, mixed = file_of(record), _came_after_mixing(error)
+    parts = filter(None, map(file_of, [record, *record.get("mix_results", ())]))
     origin = traceback.extract_tb(error.__traceback__)[-1]
-    message = " ".join(str(error).split())[:300]
+    message = " ".join(str(error).split())[:300] or origin.line
     details = [
         f"{transform or 'The data set'} raised {type(error).__name__}: {message}",
         f"Raised at {origin.filename}:{origin.lineno}, in {origin.name}.",
@@ -48,10 +49,13 @@ def describe_failure(error: Exception, index: object) -> Finding:
     return Finding(
         Code.PIPELINE_ERROR,
         Action.REPLACE,
-        file or f"sample {index} of the data set",
+        "a sample mixed from several images"
+        if mixed
+        else file or f"sample {index} of the data set",
         tuple(details),
         fix,
-        () if file is None else (file,),
+        () if mixed or file is None else (file,),
+        tuple(dict.fromkeys(parts)) if mixed else (),
         facts={
             "transform": transform,
             "error": type(error).__name__,
@@ -70,6 +74,20 @@ def _innermost_transform(error: Exception) -> tuple[str | None, Mapping[str, Any
             record = records[0]
             name = _transform_name(frame) or name
     return name, record
+
+
+def _came_after_mixing(error: Exception) -> bool:
+    """Say whether the transform that raised is, or follows, one that mixes in other images."""
+    mixed = False
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        variables = frame.f_locals
+        owner, current = variables.get("self"), variables.get("t", variables.get("transform"))
+        steps = getattr(owner, "transforms", None) or getattr(owner, "pipeline", None)
+        if frame.f_code.co_name == "prepare_data":  # a single image is being loaded
+            mixed = False
+        elif isinstance(steps, list) and any(step is current for step in steps):
+            mixed |= any(hasattr(step, "get_indexes") for step in steps[: steps.index(current) + 1])
+    return mixed
 
 
 def _transform_name(frame: FrameType) -> str | None:

@@ -10,10 +10,10 @@ import torch
 
 from mmguard.checks.annotations import AnnotationIndex
 from mmguard.checks.batch import Sample
-from mmguard.checks.common_cause import explain_limit
+from mmguard.checks.common_cause import Progress, explain_limit
 from mmguard.checks.labels import LabelSpace
 from mmguard.checks.numbers import check_state
-from mmguard.findings import Action, Code, Finding, GuardError, Position, limited
+from mmguard.findings import NUMERIC_CODES, Action, Code, Finding, GuardError, Position, limited
 from mmguard.guard.options import Options
 from mmguard.guard.state import State
 from mmguard.guard.step import StepChecks
@@ -30,6 +30,12 @@ class Iteration:
     skipped: bool = False
     dropped: int = 0
     cost: float = 0.0
+
+    def costly(self) -> list[Finding]:
+        """Give the findings that are the reason for what was lost."""
+        skips = [finding for finding in self.findings if finding.action is Action.SKIP]
+        faults = [finding for finding in self.findings if finding.code is not Code.BOX_CLIPPED]
+        return skips or faults or self.findings
 
 
 class Guard:
@@ -52,6 +58,7 @@ class Guard:
         self.checks = StepChecks(model)
         self.state = State()
         self.iteration = Iteration()
+        self.sound_checkpoint: str | None = None
         self._model = model
         self._options = options
         self._space = space
@@ -113,8 +120,13 @@ class Guard:
             how, since = overdraft
             lost = [i for i in self._recent if i.position and i.position.step >= since]
             ever_stepped = now.position.step > state.counters.skipped
-            faults = [finding for iteration in lost for finding in iteration.findings]
-            self.stop(explain_limit(how, faults, ever_stepped, rate()))
+            faults = [finding for iteration in lost for finding in iteration.costly()]
+            progress = Progress(ever_stepped, rate(), self.sound_checkpoint)
+            self.stop(explain_limit(how, faults, progress))
+
+    def doubts_weights(self) -> bool:
+        """Say whether the latest iteration failed as it would with diverged but finite weights."""
+        return any(finding.code in NUMERIC_CODES for finding in self.iteration.findings)
 
     def require_finite(self, parts: Mapping[str, Any], moment: str) -> None:
         """Stop if model or optimizer state is not finite. ``moment`` is a key of ``_MOMENTS``."""
@@ -159,11 +171,13 @@ class Guard:
         self.iteration.skipped |= finding.action is Action.SKIP
         if self.state.tally.add(finding):
             self.report(finding)
+        elif finding.code in NUMERIC_CODES:  # that it is a return is only inferred from its files
+            self._journal.record(finding, self.iteration.position)
 
 
 _DIVERGED = (
     "No skip can mend this. Lower the learning rate or set clip_grad, check any hook that changes "
-    "these tensors, and resume from the last checkpoint."
+    "these tensors, and start again from the last checkpoint."
 )
 _MOMENTS = {
     "start": ("the start", "Load or resume from an earlier checkpoint, or fix the initialisation."),

@@ -8,7 +8,7 @@ import numpy as np
 
 from mmguard.checks.annotations import AnnotationIndex
 from mmguard.checks.batch import Sample, check_instances, check_sample, counts_agree
-from mmguard.checks.blame import describe_drops
+from mmguard.checks.blame import Drops, acquit_if_mixed
 from mmguard.checks.labels import LabelSpace
 from mmguard.findings import Action, Code, Finding
 
@@ -24,19 +24,20 @@ def triage(
 ) -> Triage:
     """Drop the bad instances from the host's batch, and give all findings.
 
-    ``annotations`` may be slow. It is called only if there is an instance to drop.
+    ``annotations`` may be slow. It is called only if there is a fault.
     """
     findings: list[Finding] = []
     total = dropped = 0
     for sample in samples:
-        findings += check_sample(sample)
+        for finding in check_sample(sample):
+            findings.append(acquit_if_mixed(finding, annotations()))
         kinds = [instances for instances in sample.instances if counts_agree(instances)]
         # Rows to keep, by count: 2D and 3D instances that are equally many describe the same
         # objects, and monocular heads rely on it.
         masks: dict[int, np.ndarray] = {}
         for instances in kinds:
             if faults := check_instances(instances, space):
-                findings += describe_drops(sample, instances, faults, space, annotations())
+                findings += Drops(sample, instances, space, annotations()).describe(faults)
                 mask = masks.setdefault(len(instances), np.ones(len(instances), dtype=bool))
                 mask[[fault.row for fault in faults]] = False
         total += sum({len(instances) for instances in kinds})

@@ -46,6 +46,10 @@ class Journal:
                 return
             self._limits.add(finding.subject)
         self._tell(finding, position)
+        self.record(finding, position)
+
+    def record(self, finding: Finding, position: Position | None) -> None:
+        """Write a finding to the file alone."""
         self._write(
             "finding",
             epoch=position and position.epoch,
@@ -69,7 +73,7 @@ class Journal:
             f"replaced {counted(counters['replaced'], 'sample')} and "
             f"dropped {counted(counters['dropped'], 'box', 'boxes')}",
             *tally.lines(),
-            f"Each is described in {self.path}",
+            f"The findings are in {self.path}",
         ]
         entries = tally.entries()
         quiet = {Code.BOX_CLIPPED, *self._silence}

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import asdict, dataclass
 from typing import Any, Iterable, Iterator
 
-from mmguard.findings import NUMERIC_CODES, Action, Code, Finding, counted, listing
+from mmguard.findings import BEYOND_CHANCE, NUMERIC_CODES, Action, Code, Finding, counted, listing
 
 
 @dataclass
@@ -58,7 +58,7 @@ class Tally:
             if Code(code) not in NUMERIC_CODES:
                 files = listing(dict.fromkeys(key for e in entries for key in e.keys if key), 3)
                 line += f", in {files}" if files else ""
-            elif top.times > 1 and any(top.keys):
+            elif top.times >= BEYOND_CHANCE and any(top.keys):
                 line += f", {top.times} of them with {listing(top.keys)} in the batch"
             yield line
 

@@ -42,6 +42,9 @@ def _read_samples(inputs: Any, truths: Any) -> Iterator[Sample]:
             continue
         file = file_of(vars(truth))
         sample = Sample(file or f"sample {place} of the batch", file)
+        shape = getattr(truth, "ori_shape", None)
+        if isinstance(shape, tuple) and len(shape) >= 2:
+            sample.loaded_size = shape[1], shape[0]
         for kind, values in by_kind.items():
             (sample.clouds if kind == "points" else sample.images).extend(_tensors(values[place]))
         in_3d = hasattr(type(truth), "gt_instances_3d")

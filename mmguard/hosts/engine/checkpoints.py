@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any, Callable
 
 import torch
@@ -37,15 +38,21 @@ def guard_checkpoint_hooks(runner: Any, model: torch.nn.Module, guard: Guard) ->
     """Make patches that check before a CheckpointHook does anything.
 
     ``before_save_checkpoint`` alone is too late: by then the hook has deleted the oldest file,
-    which with ``max_keep_ckpts=1`` is the only good one.
+    which with ``max_keep_ckpts=1`` is the only good one. For the same reason, no file is deleted
+    while the weights are finite but may have diverged.
     """
 
-    def checked(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def checked(hook: Any, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
         guard.require_finite(live_state(runner, model), "checkpoint")
-        return stock(*args, **kwargs)
+        if guard.doubts_weights():
+            with Patch(hook, "max_keep_ckpts", -1):
+                stock(*args, **kwargs)
+        else:
+            stock(*args, **kwargs)
+            guard.sound_checkpoint = getattr(hook, "last_ckpt", None)
 
     return [
-        around(hook, name, checked)
+        around(hook, name, partial(checked, hook))
         for hook in runner.hooks
         if isinstance(hook, CheckpointHook)
         for name in ("_save_checkpoint", "_save_best_checkpoint")

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from typing import Any
 
 # The module whose import sets off registration, and the adapter that registers.
-_ADAPTERS = {"mmengine.hooks": "mmguard.hosts.engine"}
+_ADAPTERS = {"mmengine.hooks": "mmguard.hosts.engine", "mmdet.models": "mmguard.hosts.mmdet3"}
 
 
 def at_startup() -> None:
@@ -32,6 +32,8 @@ def register() -> None:
 
 
 def _load_adapter(trigger: str) -> None:
+    if trigger == "mmdet.models" and "mmdet.registry" not in sys.modules:
+        return  # MMDetection 2.x
     try:
         __import__(_ADAPTERS[trigger])
     except Exception as error:  # never break a program that may not even use mmguard

@@ -22,6 +22,8 @@ class Code(str, Enum):
     INPUT_EMPTY = "input-empty"
     PIPELINE_ERROR = "pipeline-error"
     FORWARD_NUMERIC = "forward-numeric"
+    OP_NONFINITE = "op-nonfinite"
+    TARGET_RANGE = "target-range"
     LOSS_NONFINITE = "loss-nonfinite"
     GRAD_NONFINITE = "grad-nonfinite"
     BUFFER_NONFINITE = "buffer-nonfinite"
@@ -31,11 +33,15 @@ class Code(str, Enum):
     GUARD_LIMITED = "guard-limited"
 
 
-BOX_CODES = frozenset(code for code in Code if code.value.startswith("box-"))
-
 # Faults seen in the model's numbers. No single sample is known to be the cause.
 NUMERIC_CODES = frozenset(
-    {Code.FORWARD_NUMERIC, Code.LOSS_NONFINITE, Code.GRAD_NONFINITE, Code.BUFFER_NONFINITE}
+    {
+        Code.FORWARD_NUMERIC,
+        Code.OP_NONFINITE,
+        Code.LOSS_NONFINITE,
+        Code.GRAD_NONFINITE,
+        Code.BUFFER_NONFINITE,
+    }
 )
 
 

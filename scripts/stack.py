@@ -16,6 +16,7 @@ import os
 import shutil
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
@@ -24,6 +25,7 @@ class Stack(NamedTuple):
     conda: str
     pip: str
     pip_no_deps: str  # their requirements would replace conda's builds, or serve unused parts
+    minkowski: bool = False
 
 
 STACKS = {
@@ -32,6 +34,15 @@ STACKS = {
         "mmengine=0.10.7 numpy<2 setuptools<80 pip wheel git openmim numba prettytable",
         pip="pytest pytest-xdist hypothesis ruff==0.14.* mypy==1.18.*",
         pip_no_deps="mmdet3d==1.4.0 mmyolo==0.6.0 mmrotate==1.0.0rc1 e2cnn==0.2.3",
+    ),
+    # MinkowskiEngine does not import on Python 3.10.
+    "mmdet3d": Stack(
+        conda="python=3.8 mmcv=2.1.0=cpu* pytorch=2.1.*=cpu* torchvision mmdet=3.3.0 "
+        "mmengine=0.10.7 numpy<1.24 setuptools<60 pip wheel numba scikit-image scikit-learn pandas "
+        "networkx trimesh plyfile openblas ninja pyquaternion cachetools fire plotly gxx=12",
+        pip="pytest pytest-xdist hypothesis",
+        pip_no_deps="mmdet3d==1.4.0 nuscenes-devkit==1.1.11 lyft_dataset_sdk descartes",
+        minkowski=True,
     ),
 }
 
@@ -47,10 +58,14 @@ asyncio.run(main())
 """
 
 
-def run(*command: object, **env: str) -> None:
+def run(*command: object, cwd: Path | None = None, **env: str) -> None:
     """Run a command with its output on stderr: stdout is for the environment's path alone."""
     subprocess.run(
-        [str(word) for word in command], check=True, stdout=sys.stderr, env={**os.environ, **env}
+        [str(word) for word in command],
+        check=True,
+        cwd=cwd,
+        stdout=sys.stderr,
+        env={**os.environ, **env},
     )
 
 
@@ -80,12 +95,35 @@ def micromamba(cache: Path) -> str:
     return str(program)
 
 
+def build_minkowski(prefix: Path) -> None:
+    """Build MinkowskiEngine for the CPU, with the environment's own compiler."""
+    print("Compiling MinkowskiEngine (about ten minutes)", file=sys.stderr)
+    python = prefix / "bin" / "python"
+    env = {
+        "PATH": f"{prefix / 'bin'}{os.pathsep}{os.environ['PATH']}",
+        "PYTHONNOUSERSITE": "1",
+        "CXX": "g++",
+        "MAX_JOBS": "2",
+    }
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        download = ("download", "-q", "--no-deps", "--no-build-isolation", "-d", folder)
+        run(python, "-m", "pip", *download, "MinkowskiEngine==0.5.4", cwd=None, **env)
+        shutil.unpack_archive(next(folder.glob("*.tar.gz")), folder / "source")
+        source = next((folder / "source").iterdir())
+        blas = (f"--blas_include_dirs={prefix}/include", f"--blas_library_dirs={prefix}/lib")
+        build = ("setup.py", "-q", "bdist_wheel", "--cpu_only", "--blas=openblas", *blas)
+        run(python, *build, cwd=source, **env)
+        wheel = next(source.glob("dist/*.whl"))
+        run(python, "-m", "pip", "install", "-q", "--no-deps", wheel, cwd=None, **env)
+
+
 def ensure(name: str, cache: Path) -> Path:
     stack = STACKS[name]
-    prefix = cache / f"{name}-{hashlib.sha256(repr(stack).encode()).hexdigest()[:8]}"
+    prefix = cache / f"{name}-{hashlib.sha256(repr(stack[:3]).encode()).hexdigest()[:8]}"
     complete = prefix / ".complete"
     cache.mkdir(parents=True, exist_ok=True)
-    with open(cache / "lock", "w") as lock:
+    with open(cache / f"{name}.lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not complete.exists():
             print(f"Creating {prefix} (once; about 3 GB)", file=sys.stderr)
@@ -95,6 +133,8 @@ def ensure(name: str, cache: Path) -> Path:
             pip = (prefix / "bin" / "python", "-m", "pip", "install", "-q")
             run(*pip, *stack.pip.split(), PYTHONNOUSERSITE="1")
             run(*pip, "--no-deps", *stack.pip_no_deps.split(), PYTHONNOUSERSITE="1")
+            if stack.minkowski:
+                build_minkowski(prefix)
             complete.touch()
     return prefix
 

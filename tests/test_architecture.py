@@ -4,7 +4,7 @@ import ast
 
 from tests.conftest import ROOT
 
-LAYERS = ["cli", "demo", "hosts", "guard", "checks", "report", "findings"]
+LAYERS = ["cli", "demo", "hosts", "guard", "checks", "report", "ops", "findings"]
 
 
 def imports(path):

@@ -59,6 +59,13 @@ def forward_fault(detail: str) -> Finding:
     return _skip(Code.FORWARD_NUMERIC, detail)
 
 
+def op_fault(messages: list[str]) -> Finding:
+    """Describe what safe ops reported, in their order: the first is nearest to the origin."""
+    first_by_op = {message.split()[0]: message for message in reversed(messages)}
+    detail = " ".join(sorted(first_by_op.values(), key=messages.index))
+    return _skip(Code.OP_NONFINITE, detail)
+
+
 def check_loss(total: torch.Tensor, terms: Mapping[str, torch.Tensor]) -> Finding | None:
     if _is_finite(total):
         return None

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import math
-from contextlib import nullcontext
-from typing import Any, ContextManager, Mapping, Sequence
+from typing import Any, Mapping, Sequence
 
 import torch
 
@@ -13,6 +12,7 @@ from mmguard.findings import Finding
 from mmguard.guard.bce import BceFence
 from mmguard.guard.buffers import Buffers
 from mmguard.guard.screen import FEW_VALUES, look_sound
+from mmguard.ops.alarms import Listener, nan_where
 
 
 class Veto(Exception):
@@ -28,22 +28,34 @@ class StepChecks:
 
     def __init__(self, model: torch.nn.Module) -> None:
         self._model = model
+        self._listener = Listener()
         self.fence = BceFence()
         self._needs_fence = any(parameter.is_cuda for parameter in model.parameters())
         self._small = sum(parameter.numel() for parameter in model.parameters()) < FEW_VALUES
         self.buffers = Buffers(model)
 
-    def running(self) -> ContextManager[None]:
+    def __enter__(self) -> None:
         """Enclose the step. After it, ``buffers.restore()`` undoes its forward pass."""
         self.buffers.save()
-        return self.fence if self._needs_fence else nullcontext()
+        self._listener.__enter__()
+        if self._needs_fence:
+            self.fence.__enter__()
+
+    def __exit__(self, *error: object) -> None:
+        self._listener.__exit__()
+        if self._needs_fence:
+            self.fence.__exit__()
 
     def before_backward(self, loss: torch.Tensor, terms: Mapping[str, torch.Tensor]) -> None:
         """Veto a loss that is not finite. It is the sum of ``terms``, so it speaks for each."""
-        breach = self.fence.breach()
+        alarms, breach = self._listener.alarms, self.fence.breach()
         total = loss if breach is None else loss.detach() + breach
+        if alarms:
+            total = total.detach() + nan_where(torch.stack([a.values[0] for a in alarms]).any())
         if math.isfinite((total.sum() if total.dim() else total).item()):  # host sync
             return
+        if heard := [message for alarm in alarms if (message := alarm.read())]:
+            raise Veto(numbers.op_fault(heard))
         if breach is not None and breach.isnan():
             raise Veto(numbers.forward_fault(numbers.BCE_RANGE))
         _veto(numbers.check_loss(loss, terms))

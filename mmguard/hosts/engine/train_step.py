@@ -116,7 +116,7 @@ class GuardedStep:
         for seam in self._seams:
             seam.apply()
         try:
-            with self._guard.checks.running():
+            with self._guard.checks:
                 return stock(*args, **kwargs), None
         except Veto as veto:
             return None, veto.finding

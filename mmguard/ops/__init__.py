@@ -1,0 +1,1 @@
+"""IoU and losses as tensor functions that need torch alone."""

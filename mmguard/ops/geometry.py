@@ -1,0 +1,131 @@
+"""Differentiable measures of aligned boxes, which stay finite for any finite input.
+
+A box is its D low corners, then its D high ones: shape (..., 2D). An inverted box has no area.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import Any, Callable
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from mmguard.ops.common import max_slope, working_type
+
+Formula = Callable[[Tensor, Tensor], Tensor]
+
+
+def iou(a: Tensor, b: Tensor) -> Tensor:
+    return _ratio(*_overlap_and_union(a, b))
+
+
+def iof(a: Tensor, b: Tensor) -> Tensor:
+    return _ratio(_overlap_and_union(a, b)[0], _volume(_sizes(a)))
+
+
+def giou(a: Tensor, b: Tensor) -> Tensor:
+    overlap, union = _overlap_and_union(a, b)
+    hull = _volume(_hull(a, b))
+    return _ratio(overlap, union) - _ratio(hull - union, hull)
+
+
+def diou(a: Tensor, b: Tensor, eps: float) -> Tensor:
+    overlap, distance = _overlap_and_distance(a, b, eps)
+    return overlap - distance
+
+
+def ciou(a: Tensor, b: Tensor, eps: float) -> Tensor:
+    overlap, distance = _overlap_and_distance(a, b, eps)
+    slant_a, slant_b = (torch.atan2(s[..., 0], s[..., 1] + eps) for s in (_sizes(a), _sizes(b)))
+    shape = 4 / math.pi**2 * (slant_b - slant_a) ** 2
+    with torch.no_grad():
+        weight = (overlap > 0.5) * _ratio(shape, 1 - overlap + shape)
+    return (overlap - distance - weight * shape).clamp(-1, 1)
+
+
+def evaluate(formula: Formula, a: Tensor, b: Tensor, pull_back: bool = False) -> Tensor:
+    """Apply ``formula`` to each pair of finite boxes, in float64, with bounded derivatives.
+
+    float64 holds the volume of any float32 box. With ``pull_back``, the formula is a loss, and a box
+    of ``a`` that has no area gets a gradient towards its box in ``b``; clamped areas give it none.
+    """
+    a, b = torch.broadcast_tensors(a, b)
+    if torch.is_grad_enabled() and (a.requires_grad or b.requires_grad):
+        return _Evaluate.apply(a, b, formula, pull_back)
+    return formula(a.double(), b.double()).to(working_type(a, b))
+
+
+class _Evaluate(torch.autograd.Function):
+    """Each value depends on one pair alone, so one backward pass gives every derivative."""
+
+    @staticmethod
+    def forward(ctx: Any, a: Tensor, b: Tensor, formula: Formula, pull_back: bool) -> Tensor:
+        wanted = [place for place in (0, 1) if ctx.needs_input_grad[place]]
+        boxes = [box.detach().double() for box in (a, b)]
+        with torch.enable_grad():
+            leaves = [boxes[place].requires_grad_() for place in wanted]
+            values = formula(*boxes)
+            found = dict(zip(wanted, torch.autograd.grad(values.sum(), leaves)))
+        if pull_back and 0 in found:
+            found[0] = _pulled_back(found[0], *boxes)
+        slopes: list[Any] = [None, None]
+        for place, slope in found.items():
+            bound = max_slope((a, b)[place].dtype)
+            slopes[place] = slope.nan_to_num(0.0).clamp(-bound, bound)
+        ctx.save_for_backward(*slopes)
+        return values.detach().to(working_type(a, b))
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Any, ...]:
+        slopes = ctx.saved_tensors
+        return (*(None if s is None else s * upstream[..., None] for s in slopes), None, None)
+
+
+def _pulled_back(slope: Tensor, box: Tensor, target: Tensor) -> Tensor:
+    """Give boxes without area the gradient of an L1 distance plus a hinge on the inversion.
+
+    The hinge is the weaker, so that a box unfolds where its target is and not on the way there,
+    where plain IoU would have no gradient to go on with.
+    """
+    flat = (_sizes(box) <= 0).to(box.dtype)
+    side = _sizes(target)
+    side = side + (side == 0)
+    pull = (box - target).sign() + 0.5 * torch.cat([flat, -flat], -1)
+    return torch.where(flat.sum(-1, keepdim=True) > 0, pull / torch.cat([side, side], -1), slope)
+
+
+def _sizes(boxes: Tensor) -> Tensor:
+    low, high = boxes.chunk(2, -1)
+    return (high - low).clamp(min=0)
+
+
+def _volume(sizes: Tensor) -> Tensor:
+    return functools.reduce(torch.mul, sizes.unbind(-1))  # prod() waits for the device in backward
+
+
+def _hull(a: Tensor, b: Tensor) -> Tensor:
+    (low_a, high_a), (low_b, high_b) = a.chunk(2, -1), b.chunk(2, -1)
+    return (torch.max(high_a, high_b) - torch.min(low_a, low_b)).clamp(min=0)
+
+
+def _overlap_and_union(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+    (low_a, high_a), (low_b, high_b) = a.chunk(2, -1), b.chunk(2, -1)
+    overlap = _volume((torch.min(high_a, high_b) - torch.max(low_a, low_b)).clamp(min=0))
+    return overlap, _volume(_sizes(a)) + _volume(_sizes(b)) - overlap
+
+
+def _overlap_and_distance(a: Tensor, b: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    """Give the IoU, and the squared distance of the centres over that of the hull's corners."""
+    overlap, union = _overlap_and_union(a, b)
+    low, high = (a - b).chunk(2, -1)
+    distance = _ratio((low + high).square().sum(-1) / 4, _hull(a, b).square().sum(-1) + eps)
+    return _ratio(overlap, union + eps), distance.clamp(max=1)
+
+
+def _ratio(part: Tensor, whole: Tensor) -> Tensor:
+    """Divide exactly, however small the boxes. Where the whole is 0, so is the part."""
+    return part / (whole + (whole == 0))

@@ -39,7 +39,8 @@ STACKS = {
     "mmdet3d": Stack(
         conda="python=3.8 mmcv=2.1.0=cpu* pytorch=2.1.*=cpu* torchvision mmdet=3.3.0 "
         "mmengine=0.10.7 numpy<1.24 setuptools<60 pip wheel numba scikit-image scikit-learn pandas "
-        "networkx trimesh plyfile openblas ninja pyquaternion cachetools fire plotly gxx=12",
+        "networkx trimesh plyfile openblas ninja pyquaternion cachetools fire plotly "
+        "gxx=12 libxcrypt",
         pip="pytest pytest-xdist hypothesis",
         pip_no_deps="mmdet3d==1.4.0 nuscenes-devkit==1.1.11 lyft_dataset_sdk descartes",
         minkowski=True,

@@ -1,14 +1,20 @@
 # Each target runs in a real MMDetection environment, which scripts/stack.py creates on first use.
 PYTHON ?= python3
-RUN = stack=$$($(PYTHON) scripts/stack.py mmdet3) && PATH="$$stack/bin:$$PATH" PYTHONNOUSERSITE=1
+STACK = mmdet3
+RUN = stack=$$($(PYTHON) scripts/stack.py $(STACK)) && PATH="$$stack/bin:$$PATH" PYTHONNOUSERSITE=1
 
-.PHONY: demo test lint benchmark
+.PHONY: demo test test-3d lint benchmark
 
 demo:
 	@$(RUN) python -m mmguard demo $(ARGS)
 
 test:
 	@$(RUN) python -m pytest -n 2 $(ARGS)
+
+# That stack has Python 3.8, the oldest supported, so the core tests run there too.
+test-3d: STACK = mmdet3d
+test-3d:
+	@$(RUN) python -m pytest -n 2 tests/three_d tests/ops tests/test_skips.py $(ARGS)
 
 lint:
 	@$(RUN) sh -c 'ruff check . && ruff format --check . && mypy'

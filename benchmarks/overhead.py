@@ -23,19 +23,20 @@ from mmengine.hooks import RuntimeInfoHook
 
 from mmguard import NanGuardHook
 from mmguard.demo.drawn import draw_data_set
-from tests.support.detectors import small_model, stock
+from tests.support.detectors import made_safe, small_model, stock
 from tests.support.runs import GUARD, LOAD, PACK, SGD, build_runner, voc
 
-ROUNDS = {"tood": 200, "ssd": 200, "faster_rcnn": 200, "tood_r50": 20}
+ROUNDS = {"tood": 200, "ssd": 200, "faster_rcnn": 200, "tood_r50": 12}
 
 
-def build(name: str, folder: Path):
-    if name == "tood_r50":
-        model = stock("tood")["model"]
+def build(name: str, folder: Path, safe_ops: bool = False):
+    if name.endswith("_r50"):
+        model = stock(name[: -len("_r50")])["model"]
         model["backbone"]["init_cfg"] = None
         pipeline = [*LOAD, dict(type="Resize", scale=(1333, 800)), PACK]
     else:
         model, pipeline = small_model(name), None
+    model = made_safe(model) if safe_ops else model
     draw_data_set(folder / "data", train=16, val=0)
     runner = build_runner(
         folder, voc(folder / "data", pipeline), [GUARD], model, optimizer={**SGD, "lr": 0.0},

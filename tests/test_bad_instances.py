@@ -182,7 +182,10 @@ def test_batch_is_skipped_if_the_instance_cannot_be_taken_out(run, clean):
         instances.labels = torch.tensor([0, 9])
 
     guarded = run(voc(clean), [At(2, fault), GUARD]).train()
-    assert [(f["code"], f["action"]) for f in guarded.findings] == [("guard-limited", "skip")]
+    assert [(f["code"], f["action"]) for f in guarded.findings] == [
+        ("label-range", "drop"),
+        ("guard-limited", "skip"),
+    ]
 
 
 def test_image_smaller_than_annotated_is_no_routine_clipping(run, data):

@@ -6,10 +6,15 @@ import warnings
 
 import pytest
 import torch
+from mmdet.models.losses import FocalLoss, GIoULoss
+from mmdet.models.task_modules import BboxOverlaps2D
 from mmengine.hooks import Hook
 
+import mmguard
 from tests.conftest import ROOT
+from tests.ops.inputs import assert_same, valid_boxes, value_and_gradient
 from tests.support import faults
+from tests.support.detectors import made_safe, small_model
 from tests.support.runs import ADAMW, GUARD, At, differences, voc
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
@@ -92,3 +97,43 @@ def test_healthy_run_is_untouched_and_a_skip_exact(model, run, clean):
     """YOLOX calls binary cross-entropy, so it goes through the fence."""
     guarded = run(voc(clean), [At(6, faults.nan_activations), GUARD], model=model).train()
     assert differences(guarded, run(voc(clean, indices=10), [], model=model).train()) == []
+
+
+def test_safe_ops_equal_stock_and_never_wait():
+    a, b = valid_boxes(50).cuda(), valid_boxes(50).cuda()
+    logits, labels = torch.randn(9000, 8).cuda(), torch.randint(9, (9000,)).cuda()
+    cases = [
+        (FocalLoss(), mmguard.SafeFocalLoss(), logits, labels),
+        (GIoULoss(), mmguard.SafeGIoULoss(), a, b),
+        (BboxOverlaps2D(), mmguard.SafeBboxOverlaps2D(), a, b),
+    ]
+    for twin, safe, pred, target in cases:
+        assert_same(value_and_gradient(safe, pred, target), value_and_gradient(twin, pred, target))
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            safe(pred.requires_grad_(), target).sum().backward()
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    assert torch.equal(mmguard.SafeBboxOverlaps2D()(a.detach(), b), BboxOverlaps2D()(a.detach(), b))
+
+
+def test_without_the_hook_bad_input_is_told_at_the_next_call():
+    loss, pred = mmguard.SafeFocalLoss(), torch.zeros(1, 3).cuda()
+    label = torch.tensor([1]).cuda()
+    with pytest.warns(RuntimeWarning, match="SafeFocalLoss was given NaN"):
+        assert loss(pred * faults.NAN, label).isnan().item()
+        loss(pred, label)
+    with pytest.raises(mmguard.GuardError, match="given 7 as a target"):
+        assert loss(pred, label * 7).isnan().item()
+        loss(pred, label)
+    assert loss(pred, label).isfinite().item()
+
+
+def test_safe_tood_under_the_hook(run, clean):
+    model = made_safe(small_model("tood"))
+    assert run(voc(clean), [At(2, faults.nan_activations), GUARD], model=model).train().codes == [
+        "op-nonfinite"
+    ]
+    hooks = [At(2, faults.set_label(9)), dict(GUARD, num_classes=99)]
+    with pytest.raises(mmguard.GuardError, match="given 9 as a target"):
+        run(voc(clean), hooks, model=model).train()

@@ -42,7 +42,7 @@ def test_detector(name, compare, coco):
         optimizer={**wrapper.pop("optimizer"), "lr": 1e-4},
         wrapper=wrapper,
     )
-    assert "num_classes is 3, so labels run 0 to 2" in guarded.logged(0)[0]
+    assert "num_classes is 3, so labels run 0 to 2" in guarded.logged(0)[-1]
 
 
 def small_pipeline(pipeline):

@@ -153,6 +153,18 @@ def test_any_import_order_registers(first, installed):
     assert result.stdout == "True\n" and "mmguard" not in result.stderr
 
 
+@pytest.mark.parametrize("first", ["mmengine", "mmdet.models.losses", "mmguard.hosts.mmdet3"])
+def test_any_import_order_registers_the_safe_ops(first, installed):
+    code = (
+        f"import {first}; from mmdet.registry import MODELS, TASK_UTILS\n"
+        "print(TASK_UTILS.build(dict(type='SafeBboxOverlaps2D')))\n"
+        "print(MODELS.build(dict(type='SafeGIoULoss')), MODELS.get('mmguard.SafeIoULoss').__name__)"
+    )
+    result = installed.python("-c", code)
+    assert result.stdout.split("(")[0] == "SafeBboxOverlaps2D"
+    assert result.stdout.endswith("SafeGIoULoss() SafeIoULoss\n") and "mmguard" not in result.stderr
+
+
 def test_start_up_imports_one_small_module_and_importing_mmguard_nothing_heavy(installed):
     def modules(code="pass", **variables):
         code = f"import sys; {code}; print(*sys.modules)"

@@ -93,6 +93,19 @@ def check_sample(sample: Sample) -> Iterator[Finding]:
             )
 
 
+def lacks_boxes(sample: Sample, head: str, dropped: bool) -> Finding:
+    """Describe a sample without boxes, for a head that cannot take one."""
+    why = "All its boxes are faulty" if dropped else "It has no boxes"
+    return Finding(
+        Code.INPUT_EMPTY,
+        Action.SKIP,
+        f"the batch with {sample.name}",
+        (f"{why}, and {head} fails on a scene without any.",),
+        "Fix its annotation, or leave the scene out: filter_empty_gt=True does that for empty ones.",
+        sample.files,
+    )
+
+
 def counts_agree(instances: Instances) -> bool:
     return len(set(instances.counts.values())) <= 1
 

@@ -17,12 +17,14 @@ class LabelSpace:
         num_classes: None turns the upper bound off.
         source: The setting that ``num_classes`` was read from.
         names: The data set's classes, by label.
+        needs_boxes: The name of a head that fails on a sample without boxes, if there is one.
     """
 
     num_classes: int | None = None
     source: str = "num_classes"
     names: tuple[str, ...] = ()
     ignored: frozenset[int] = frozenset()
+    needs_boxes: str = ""
 
     def accepts(self, label: float) -> bool:
         return 0 <= label < (self.num_classes or math.inf)

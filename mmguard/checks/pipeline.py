@@ -42,6 +42,9 @@ def describe_failure(error: Exception, index: object) -> Finding:
     elif 0 in shape:
         details.append(f"The image that it was given is empty: its shape is {tuple(shape)}.")
         fix = "Make the crop before it keep at least one pixel."
+    elif hasattr(record.get("points"), "__len__") and not len(record["points"]):
+        details.append("The point cloud that it was given is empty.")
+        fix = "Check the file, and the transforms that filter its points."
     elif transform and transform.startswith("LoadImage"):
         fix = "The file could not be read as an image. Replace it or remove its annotation."
     else:

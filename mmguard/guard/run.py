@@ -87,10 +87,7 @@ class Guard:
             return
         now.dropped = result.dropped
         now.cost = max(result.cost, len(failures) / (len(samples) + len(failures) or 1))
-        findings = [*failures, *result.findings]
-        if any(finding.action is Action.SKIP for finding in result.findings):
-            findings = [finding for finding in findings if finding.action is not Action.DROP]
-        for finding in findings:
+        for finding in (*failures, *result.findings):
             self._act(finding)
 
     def skip(self, finding: Finding) -> None:
@@ -104,7 +101,7 @@ class Guard:
         assert now.position is not None
         state.counters.iterations += 1
         state.counters.skipped += now.skipped
-        state.counters.dropped += 0 if now.skipped else now.dropped
+        state.counters.dropped += now.dropped
         for finding in now.findings:
             state.counters.replaced += finding.action is Action.REPLACE
         cost = 1.0 if now.skipped else now.cost

@@ -7,7 +7,7 @@ from typing import Callable, NamedTuple, Sequence
 import numpy as np
 
 from mmguard.checks.annotations import AnnotationIndex
-from mmguard.checks.batch import Sample, check_instances, check_sample, counts_agree
+from mmguard.checks.batch import Sample, check_instances, check_sample, counts_agree, lacks_boxes
 from mmguard.checks.blame import Drops, acquit_if_mixed
 from mmguard.checks.labels import LabelSpace
 from mmguard.findings import Action, Code, Finding
@@ -40,8 +40,11 @@ def triage(
                 findings += Drops(sample, instances, space, annotations()).describe(faults)
                 mask = masks.setdefault(len(instances), np.ones(len(instances), dtype=bool))
                 mask[[fault.row for fault in faults]] = False
-        total += sum({len(instances) for instances in kinds})
-        dropped += sum(int((~mask).sum()) for mask in masks.values())
+        held = sum({len(instances) for instances in kinds})
+        lost = sum(int((~mask).sum()) for mask in masks.values())
+        total, dropped = total + held, dropped + lost
+        if space.needs_boxes and lost == held and len(kinds) == len(sample.instances):
+            findings.append(lacks_boxes(sample, space.needs_boxes, dropped=lost > 0))
         for instances in kinds:
             if len(instances) in masks:
                 findings += _keep(sample, instances.keep, masks[len(instances)])

@@ -34,7 +34,7 @@ def box_loss(
 ) -> Tensor:
     """Weigh and reduce ``formula`` over boxes (..., columns), as MMDetection does.
 
-    ``weight`` is for each box or for each coordinate. A row of weight 0 has no effect. Any other row
+    ``weight`` is for each box or for each coordinate. A row of weight 0 has no effect. Any other
     that is not finite gets no gradient, makes the value NaN, and is reported as from ``source``.
     """
     if not pred.numel() and not target.numel():

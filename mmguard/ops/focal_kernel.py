@@ -6,7 +6,8 @@ the value avoids autograd's dozen full-size temporaries, and its 0 * inf at satu
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from itertools import repeat
+from typing import Any, Iterable, Iterator, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,6 +18,9 @@ from mmguard.ops.common import max_slope, tile_size, working_type
 _LARGEST_LOGIT = 1e20  # so that a sum of losses fits float32
 _LEAST_PROBABILITY = 1e-25  # the sigmoid of -57
 _SPREAD_AT_THE_ENDS = 1e-4  # stands in for p * (1 - p) where that is 0
+
+# Past both, fewer passes over the elements save more than the further calls cost.
+_SMALL, _MANY_CLASSES = 2**15, 4
 
 
 class Focal(NamedTuple):
@@ -86,6 +90,47 @@ def _tile(
     return losses if weight is None else losses.mul_(weight)
 
 
+def _background_tile(focal: Focal, logits: Tensor, weight: Any, slope: Tensor | None) -> Tensor:
+    """Do what ``_tile`` does for logits whose targets are all 0, in half the passes."""
+    p = logits.sigmoid()
+    q = 1 - p
+    entropy = logits.clamp(0, _LARGEST_LOGIT).sub_(torch.max(p, q).log_())
+    share = 1 - (focal.alpha or 0)
+    focus = p.pow(focal.gamma).mul_(share if weight is None else share * weight)
+    if slope is not None:
+        torch.mul(p.addcmul_(q, entropy, value=focal.gamma), focus, out=slope)
+    return entropy.mul_(focus)
+
+
+def _tiles(focal: Focal, *tensors: Any) -> Iterator[Tensor]:
+    """Give the losses, some rows at a time. The tensors are ``FocalFunction``'s, and the slopes."""
+    pred, labels, target, weight, slopes = tensors
+    rows, columns = pred.shape
+    height = max(tile_size(pred) // max(columns, 1), 1)
+
+    def by_rows(*whole: Tensor | None) -> Iterable[Any]:
+        if rows <= height:
+            return [whole]
+        return zip(*(repeat(None) if t is None else t.split(height) for t in whole))
+
+    if labels is None or focal.activated or rows * columns <= _SMALL or columns < _MANY_CLASSES:
+        for pred, labels, target, weight, slope in by_rows(*tensors):
+            dense = target if labels is None else dense_targets(labels, target, columns)
+            yield _tile(focal, pred, dense, labels is None, weight, slope)
+        return
+
+    # All but one column of a row is background. That one is worked out apart, and put in its place.
+    own_weight = None if weight is None else weight.expand(rows, columns).gather(1, labels)
+    own_slope = None if slopes is None else torch.empty_like(target)
+    own_loss = _tile(focal, pred.gather(1, labels), target, False, own_weight, own_slope)
+    for logits, column, loss, share, slope in by_rows(pred, labels, own_loss, weight, slopes):
+        yield _background_tile(focal, logits.to(target.dtype), share, slope).scatter_(
+            1, column, loss
+        )
+    if slopes is not None:
+        slopes.scatter_(1, labels, own_slope)
+
+
 class FocalFunction(torch.autograd.Function):
     """The weighted losses of finite predictions (N, C), or their sum.
 
@@ -103,19 +148,11 @@ class FocalFunction(torch.autograd.Function):
         focal: Focal,
         summed: bool,
     ) -> Tensor:
-        dtype, (rows, columns) = working_type(pred), pred.shape
+        dtype = working_type(pred)
         slopes = pred.new_empty(pred.shape, dtype=dtype) if ctx.needs_input_grad[0] else None
         ctx.save_for_backward(slopes)
-        height = max(tile_size(pred) // max(columns, 1), 1)
-        tensors = (pred, labels, target.to(dtype), weight, slopes)
-        results = []
-        for start in range(0, max(rows, 1), height):
-            part: Any = tensors
-            if rows > height:
-                part = [None if t is None else t[start : start + height] for t in tensors]
-            dense = part[2] if labels is None else dense_targets(part[1], part[2], columns)
-            losses = _tile(focal, part[0], dense, labels is None, part[3], part[4])
-            results.append(losses.sum() if summed else losses)
+        tiles = _tiles(focal, pred, labels, target.to(dtype), weight, slopes)
+        results = [losses.sum() if summed else losses for losses in tiles]
         if len(results) == 1:
             return results[0]
         return torch.stack(results).sum() if summed else torch.cat(results)

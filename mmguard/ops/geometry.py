@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from mmguard.ops.common import max_slope, working_type
+from mmguard.ops.common import max_slope, within, working_type
 
 Formula = Callable[[Tensor, Tensor], Tensor]
 
@@ -49,8 +49,8 @@ def ciou(a: Tensor, b: Tensor, eps: float) -> Tensor:
 def evaluate(formula: Formula, a: Tensor, b: Tensor, pull_back: bool = False) -> Tensor:
     """Apply ``formula`` to each pair of finite boxes, in float64, with bounded derivatives.
 
-    float64 holds the volume of any float32 box. With ``pull_back``, the formula is a loss, and a box
-    of ``a`` that has no area gets a gradient towards its box in ``b``; clamped areas give it none.
+    float64 holds the volume of any float32 box. With ``pull_back``, the formula is a loss, and
+    a box of ``a`` without area gets a gradient towards its box in ``b``. Clamping gives it none.
     """
     a, b = torch.broadcast_tensors(a, b)
     if torch.is_grad_enabled() and (a.requires_grad or b.requires_grad):
@@ -88,14 +88,18 @@ class _Evaluate(torch.autograd.Function):
 def _pulled_back(slope: Tensor, box: Tensor, target: Tensor) -> Tensor:
     """Give boxes without area the gradient of an L1 distance plus a hinge on the inversion.
 
-    The hinge is the weaker, so that a box unfolds where its target is and not on the way there,
-    where plain IoU would have no gradient to go on with.
+    A box should unfold where its target is, as plain IoU has no gradient to go on with anywhere
+    else. So the hinge is the weaker, and a flat axis waits until the others overlap the target.
     """
-    flat = (_sizes(box) <= 0).to(box.dtype)
-    side = _sizes(target)
-    side = side + (side == 0)
-    pull = (box - target).sign() + 0.5 * torch.cat([flat, -flat], -1)
-    return torch.where(flat.sum(-1, keepdim=True) > 0, pull / torch.cat([side, side], -1), slope)
+    sizes = _sizes(box)
+    if within(sizes, 1e-300, math.inf):
+        return slope
+    flat, side = sizes <= 0, _sizes(target)
+    astray = (~flat & (side > 0) & (_overlap_sizes(box, target) <= 0)).any(-1, keepdim=True)
+    rate = ~(flat & astray) / (side + (side == 0))
+    (low, high), hinge = (box - target).sign().chunk(2, -1), 0.5 * flat
+    pull = torch.cat([(low + hinge) * rate, (high - hinge) * rate], -1)
+    return torch.where(flat.any(-1, keepdim=True), pull, slope)
 
 
 def _sizes(boxes: Tensor) -> Tensor:
@@ -112,9 +116,13 @@ def _hull(a: Tensor, b: Tensor) -> Tensor:
     return (torch.max(high_a, high_b) - torch.min(low_a, low_b)).clamp(min=0)
 
 
-def _overlap_and_union(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+def _overlap_sizes(a: Tensor, b: Tensor) -> Tensor:
     (low_a, high_a), (low_b, high_b) = a.chunk(2, -1), b.chunk(2, -1)
-    overlap = _volume((torch.min(high_a, high_b) - torch.max(low_a, low_b)).clamp(min=0))
+    return (torch.min(high_a, high_b) - torch.max(low_a, low_b)).clamp(min=0)
+
+
+def _overlap_and_union(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+    overlap = _volume(_overlap_sizes(a, b))
     return overlap, _volume(_sizes(a)) + _volume(_sizes(b)) - overlap
 
 

@@ -24,7 +24,7 @@ def box_overlaps(
     """Give the overlaps (..., M, N) of xyxy boxes (..., M, 4) and (..., N, 4); (..., M) if aligned.
 
     A fifth column is ignored. A box that is inverted or not finite overlaps nothing; the latter is
-    reported under the name ``source``. The result is float32, or float64 for such input, or ``dtype``.
+    reported under the name ``source``. The result is at least float32, unless ``dtype`` says.
     """
     if mode not in _FORMULAS:
         raise GuardError(f"{source}: mode is {mode!r}; expected 'iou', 'iof' or 'giou'")

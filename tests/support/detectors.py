@@ -7,6 +7,8 @@ from pathlib import Path
 import mmdet
 from mmengine.config import Config
 
+import mmguard
+
 STOCK = Path(mmdet.__file__).parent / ".mim" / "configs"
 
 FILES = {
@@ -49,8 +51,7 @@ def nodes(config):
 
 
 def small_model(name):
-    model = stock(name)["model"]
-    return _shrink_ssd(model) if name == "ssd" else shrink(model)
+    return shrink(stock(name)["model"])
 
 
 def _shrink_ssd(model):
@@ -70,6 +71,8 @@ def _shrink_ssd(model):
 def shrink(model, num_classes=3):
     """Make a ResNet-18 of 8 base channels, or an eighth of the own backbone, with a narrow head."""
     backbone = model["backbone"]
+    if backbone["type"] == "SSDVGG":
+        return _shrink_ssd(model)
     transformer = "encoder" in model
     width = 256 if model["type"] == "DINO" else 32
     sizes = dict(feat_channels=width, out_channels=width, fc_out_channels=32, conv_out_channels=32)
@@ -97,4 +100,15 @@ def shrink(model, num_classes=3):
     else:
         backbone.update(SMALL_RESNET, norm_cfg=dict(type="BN"))
         model["neck"]["in_channels"] = [8 * 2**stage for stage in backbone["out_indices"]]
+    return model
+
+
+def made_safe(model):
+    """Swap every loss and IoU calculator that has a safe twin."""
+    model = copy.deepcopy(model)
+    for node in nodes(model):
+        if f"Safe{node.get('type')}" in mmguard.__all__:
+            node["type"] = f"Safe{node['type']}"
+        elif node.get("type") in ("MaxIoUAssigner", "ATSSAssigner", "TaskAlignedAssigner"):
+            node.setdefault("iou_calculator", dict(type="SafeBboxOverlaps2D"))
     return model

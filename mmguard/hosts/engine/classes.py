@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, Iterator
 
 import torch
@@ -13,6 +14,7 @@ from mmguard.guard.options import Options
 # Heads that are trained on the labels of the instances. An RPN or a semantic head is not.
 _HEADS = ("bbox_head", "pts_bbox_head", "mask_head", "panoptic_head", "track_head")
 _HOLDERS = ("student", "detector", "roi_head")
+_NEED_BOXES = {"FCAF3DHead"}  # its targets take a minimum over the boxes
 
 
 def find_label_space(
@@ -26,13 +28,17 @@ def find_label_space(
     names = (classes,) if isinstance(classes, str) else tuple(map(str, classes))
     heads = list(_heads(model, "model"))
     ignored = frozenset({*options.ignore_labels, *_ignore_indices(heads)})
+    kinds = {base.__name__ for _, head in heads for base in type(head).__mro__}
+    space = LabelSpace(
+        names=names, ignored=ignored, needs_boxes=min(kinds & _NEED_BOXES, default="")
+    )
     if options.num_classes is not None:
-        return LabelSpace(options.num_classes, "NanGuardHook's num_classes", names, ignored)
+        return replace(space, num_classes=options.num_classes, source="NanGuardHook's num_classes")
     if not heads or hasattr(model, "language_model"):  # there, labels are places in a prompt
-        return LabelSpace(None, names=names, ignored=ignored)
+        return space
     counts = list(_counts(heads)) or list(_counts(list(_heads(config, "model"))))
     count, source = min(counts) if counts else (len(names) or None, "the length of the class list")
-    return LabelSpace(count, source, names, ignored)
+    return replace(space, num_classes=count, source=source)
 
 
 def _heads(owner: Any, path: str) -> Iterator[tuple[str, Any]]:

@@ -17,6 +17,7 @@ from mmengine.hooks import Hook
 from mmengine.runner import Runner
 
 from mmguard.checks.numbers import nonfinite_names
+from mmguard.hosts.engine.stock_bugs import mend_ssd_heads
 
 
 def small_ssd(num_classes: int) -> dict[str, Any]:
@@ -141,7 +142,7 @@ class _Witness(Hook):
 
 def main(place: Path) -> None:
     runner = Runner.from_cfg(build_config(json.loads((place / "job.json").read_text()), place))
-    runner.model.bbox_head.loss_cls = None  # without it, mmdet 3.3.0's SSDHead cannot predict
+    mend_ssd_heads(runner.model)  # for the stock run too, or it would never have an mAP
     witness = _Witness()
     runner.register_hook(witness, "HIGHEST")
     try:

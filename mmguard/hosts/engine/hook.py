@@ -19,6 +19,7 @@ from mmguard.hosts.engine import checkpoints
 from mmguard.hosts.engine.batches import read_batch
 from mmguard.hosts.engine.classes import find_label_space
 from mmguard.hosts.engine.datasets import AnnotationReader
+from mmguard.hosts.engine.stock_bugs import mend_ssd_heads
 from mmguard.hosts.engine.train_step import GuardedStep
 from mmguard.hosts.loader import LoaderWatch
 from mmguard.hosts.patches import Patch
@@ -65,6 +66,12 @@ class NanGuardHook(Hook):
         self._patches: list[Patch] = []
         self._loaded_meta: dict[str, Any] = {}
         _watch_loaders_early()
+
+    def before_run(self, runner: Any) -> None:
+        for head in mend_ssd_heads(runner.model):
+            runner.logger.info(
+                f"mmguard set {head}.loss_cls to None, without which it cannot predict"
+            )
 
     def before_train(self, runner: Any) -> None:
         if any(isinstance(hook, NanGuardHook) and hook._guard for hook in _others(runner, self)):

@@ -1,0 +1,51 @@
+"""A whole iteration with the hook and the safe ops together, as a ratio to unguarded stock.
+
+Two runners with the same weights take each batch in alternating order, at a learning rate of 0.
+"""
+
+from __future__ import annotations
+
+import argparse
+import copy
+import statistics
+import tempfile
+from pathlib import Path
+
+import torch
+
+from benchmarks.ops import keep_freed_memory, seconds
+from benchmarks.overhead import build, summary
+
+ROUNDS = {"retinanet": 200, "tood": 200, "retinanet_r50": 8}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("models", nargs="*", default=list(ROUNDS), metavar="MODEL")
+    parser.add_argument("--rounds", type=int)
+    options = parser.parse_args()
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    if device == "cpu":
+        torch.set_num_threads(1)
+        keep_freed_memory()
+    for name in options.models:
+        with tempfile.TemporaryDirectory() as folder:
+            stock, ours = build(name, Path(folder, "a")), build(name, Path(folder, "b"), True)
+            stock.hooks.pop()
+            times: dict[object, list[float]] = {stock: [], ours: []}
+            for number in range((options.rounds or ROUNDS[name]) + 1):
+                batch = next(stock.train_loop.dataloader_iterator)
+                for runner in list(times)[:: 1 if number % 2 else -1]:
+                    fresh, step = copy.deepcopy(batch), runner.train_loop.run_iter
+                    times[runner].append(seconds(lambda: step(fresh), 1, device))  # noqa: B023
+            if Path(folder, "b/mmguard").exists():
+                raise SystemExit(f"{name} had faults, so its iterations were not healthy ones")
+        ratios = [a / b for a, b in zip(times[ours][1:], times[stock][1:])]
+        plain = 1000 * statistics.median(times[stock])
+        print(
+            f"{name}: stock takes {plain:.1f} ms; guarded and safe, {summary(ratios)}", flush=True
+        )
+
+
+if __name__ == "__main__":
+    main()

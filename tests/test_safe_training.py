@@ -64,10 +64,18 @@ def test_the_hook_takes_a_safe_ops_report_for_a_fault(initial_epoch, run, clean)
 
 
 @pytest.mark.parametrize("initial_epoch", [9, 0])
-def test_without_the_hook_a_dead_model_logs_no_healthy_loss(initial_epoch, run, clean):
+def test_without_the_hook_an_overflow_warns_and_shows_in_the_loss(initial_epoch, run, clean):
+    model = made_safe(tood(initial_epoch))
     with pytest.warns(RuntimeWarning, match=r"mmguard \[op-nonfinite\]"):
-        dead = run(voc(clean), [At(3, overflow_exp)], model=made_safe(tood(initial_epoch))).train()
-    assert curve(dead).isnan().tolist() == [False] * 2 + [True] * 4
+        unguarded = run(voc(clean, indices=6), [At(3, overflow_exp)], model=model).train()
+    assert curve(unguarded).isnan().tolist() == [False, False, True]
+
+
+def test_without_the_hook_a_dead_model_logs_no_healthy_loss(run, clean):
+    model = made_safe(small_model("retinanet"))
+    with pytest.warns(RuntimeWarning, match="SafeFocalLoss was given NaN"):
+        dead = run(voc(clean), [At(3, faults.nan_activations)], model=model).train()
+    assert curve(dead, "loss_cls").isnan().tolist() == [False] * 2 + [True] * 4
 
 
 def test_inverted_predictions_do_not_make_the_loss_negative(run, clean):

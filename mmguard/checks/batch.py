@@ -101,7 +101,7 @@ def lacks_boxes(sample: Sample, head: str, dropped: bool) -> Finding:
         Action.SKIP,
         f"the batch with {sample.name}",
         (f"{why}, and {head} fails on a scene without any.",),
-        "Fix its annotation, or leave the scene out: filter_empty_gt=True does that for empty ones.",
+        "Fix its annotation, or leave the scene out, as filter_empty_gt=True does with empty ones.",
         sample.files,
     )
 

@@ -20,7 +20,7 @@ def working_type(*tensors: torch.Tensor) -> torch.dtype:
 
 def tile_size(tensor: torch.Tensor) -> int:
     """Give the elements to work on at once: what fits a CPU's cache, or keeps a GPU busy."""
-    return 2**16 if tensor.device.type == "cpu" else 2**25
+    return 2**17 if tensor.device.type == "cpu" else 2**25
 
 
 def max_slope(dtype: torch.dtype) -> float:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Sequence
+
 import torch
 from torch import Tensor
 
@@ -28,67 +30,77 @@ def box_overlaps(
     """
     if mode not in _FORMULAS:
         raise GuardError(f"{source}: mode is {mode!r}; expected 'iou', 'iof' or 'giou'")
-    a, b = _usable(a, source), _usable(b, source)
+    a, b = _four_columns(a, source), _four_columns(b, source)
     if a.shape[:-2] != b.shape[:-2] or (aligned and a.shape != b.shape):
         raise GuardError(f"{source}: shapes {tuple(a.shape)} and {tuple(b.shape)} do not match")
+    batch, rows, columns = a.shape[:-2], a.shape[-2], b.shape[-2]
     work = working_type(a, b)
     dtype = dtype or work
     if torch.is_grad_enabled() and (a.requires_grad or b.requires_grad):
+        a, b = _finite(a, source), _finite(b, source)
         pairs = (a, b) if aligned else (a.unsqueeze(-2), b.unsqueeze(-3))
         return geometry.evaluate(_FORMULAS[mode], *pairs).to(dtype)
 
-    first, second = _planes(a, work), _planes(b, work)
-    if aligned:
-        return _overlaps(first, second, mode).to(dtype)
-    first, second = first.unsqueeze(-1), second.unsqueeze(-2)
-    batch, rows, columns = a.shape[:-2], a.shape[-2], b.shape[-2]
+    # Both sets as one, with each coordinate contiguous: (low or high, x or y, ..., M + N).
+    planes = torch.cat([a.movedim(-1, 0).to(work), b.movedim(-1, 0).to(work)], -1)
+    corners = _finite(planes, source, axis=0).contiguous().view(2, 2, *planes.shape[1:])
+    low, high = corners.unbind()
+    areas = torch.mul(*(high - low).clamp_(min=0).unbind())
+    corners_a, corners_b = corners.split_with_sizes([rows, columns], -1)
+    area_a, area_b = areas.split_with_sizes([rows, columns], -1)
+    first = [corners_a, area_a.clamp_(min=torch.finfo(work).tiny)]  # so that no union is 0
+    second = [corners_b, area_b]
+    if not aligned:
+        first, second = [t.unsqueeze(-1) for t in first], [t.unsqueeze(-2) for t in second]
     budget = max(tile_size(a) // max(batch.numel(), 1), 1)
-    if rows * columns <= budget:
+    if aligned or rows * columns <= budget:
         return _overlaps(first, second, mode).to(dtype)
+
     width = min(columns, max(budget // min(rows, 8), 1))
     height = budget // width
     result = torch.empty((*batch, rows, columns), dtype=dtype, device=a.device)
-    parts = first.split(height, -2)
-    for strip, others in zip(result.split(width, -1), second.split(width, -1)):
+    parts = list(zip(*(tensor.split(height, -2) for tensor in first)))
+    for strip, *others in zip(*(tensor.split(width, -1) for tensor in (result, *second))):
         for tile, part in zip(strip.split(height, -2), parts):
             _overlaps(part, others, mode, tile)
     return result
 
 
-def _usable(boxes: Tensor, source: str) -> Tensor:
-    if boxes.shape[-1:] != (4,) or boxes.dim() < 2:
-        if boxes.dim() > 1 and boxes.shape[-1] == 5:
-            boxes = boxes[..., :4]
-        elif boxes.shape[-1:] == (0,):
-            boxes = boxes.reshape(*boxes.shape[:-2], 0, 4)
-        else:
-            raise GuardError(f"{source}: expected boxes of shape (N, 4), got {tuple(boxes.shape)}")
-    if not boxes.is_floating_point() or within(boxes, -_FAR, _FAR):
+def _four_columns(boxes: Tensor, source: str) -> Tensor:
+    columns = boxes.shape[-1] if boxes.dim() else None
+    if boxes.dim() > 1 and columns in (4, 5):
+        return boxes if columns == 4 else boxes[..., :4]
+    if columns == 0:
+        return boxes.reshape(*boxes.shape[:-2], 0, 4)
+    raise GuardError(f"{source}: expected boxes of shape (N, 4), got {tuple(boxes.shape)}")
+
+
+def _finite(boxes: Tensor, source: str, axis: int = -1) -> Tensor:
+    """Report and empty the boxes that are not finite. ``axis`` runs over a box's coordinates."""
+    if within(boxes, -_FAR, _FAR):
         return boxes
-    bad = (boxes.detach() * 0).sum(-1, keepdim=True).isnan()
+    bad = (boxes.detach() * 0).sum(axis, keepdim=True).isnan()
     alarms.owe(alarms.nonfinite(source, bad, "boxes"))
     boxes = boxes.masked_fill(bad, 0)
     return boxes if boxes.dtype == torch.float16 else boxes.clamp(-_FAR, _FAR)
 
 
-def _planes(boxes: Tensor, dtype: torch.dtype) -> Tensor:
-    """Turn (..., N, 4) into (5, ..., N): each coordinate, then the area, contiguous."""
-    planes = torch.empty((5, *boxes.shape[:-1]), dtype=dtype, device=boxes.device)
-    planes[:4] = boxes.movedim(-1, 0)
-    torch.mul(*(planes[2:4] - planes[:2]).clamp_(min=0), out=planes[4])
-    return planes
-
-
-def _overlaps(a: Tensor, b: Tensor, mode: str, out: Tensor | None = None) -> Tensor:
-    (low_a, high_a, area_a), (low_b, high_b, area_b) = a.split(2), b.split(2)
-    tiny = torch.finfo(a.dtype).tiny
-    overlap, height = torch.min(high_a, high_b).sub_(torch.max(low_a, low_b)).clamp_(min=0)
-    overlap.mul_(height)
+def _overlaps(
+    first: Sequence[Tensor], second: Sequence[Tensor], mode: str, out: Tensor | None = None
+) -> Tensor:
+    (corners_a, area_a), (corners_b, area_b) = first, second
+    low_b, high_b = corners_b.unbind()
+    # Clamping one box into the other gives the overlap's corners in fewer passes than min and max.
+    # The running maximum keeps an inverted box from having a negative overlap.
+    low, high = corners_a.cummax(0)[0].clamp(low_b, high_b).unbind()
+    overlap, spare = high.sub_(low).unbind()
+    overlap.mul_(spare)
     if mode == "iof":
-        return torch.div(overlap, area_a[0].clamp(min=tiny), out=out)
-    union = torch.add(area_a[0], area_b[0], out=height).sub_(overlap).clamp_(min=tiny)
+        return torch.div(overlap, area_a, out=out)
+    union = torch.add(area_a, area_b, out=spare).sub_(overlap)
     if mode == "iou":
         return torch.div(overlap, union, out=out)
-    hull, height = torch.max(high_a, high_b).sub_(torch.min(low_a, low_b)).clamp_(min=0)
-    hull.mul_(height).clamp_(min=tiny)
-    return torch.sub(overlap.div_(union), torch.sub(hull, union, out=height).div_(hull), out=out)
+    low_a, high_a = corners_a.unbind()
+    hull, spare = torch.max(high_a, high_b).sub_(torch.min(low_a, low_b)).clamp_(min=0).unbind()
+    hull.mul_(spare).clamp_(min=torch.finfo(hull.dtype).tiny)
+    return torch.sub(overlap.div_(union), torch.sub(hull, union, out=spare).div_(hull), out=out)

@@ -69,7 +69,7 @@ def test_equals_stock_and_its_float64_self(quality, activated, seed, exponent, d
 @every_loss
 @both_forms
 @pytest.mark.parametrize("reduction", ["none", "mean"])
-@pytest.mark.parametrize(("rows", "classes"), [(2000, 80), (500, 80), (70_000, 1), (2, 70_000)])
+@pytest.mark.parametrize(("rows", "classes"), [(2000, 80), (500, 80), (140_000, 1), (2, 140_000)])
 def test_tiles_equal_stock(quality, activated, reduction, rows, classes):
     torch.manual_seed(0)
     inputs = *sample(quality, activated, rows, classes), torch.rand(rows)

@@ -41,7 +41,7 @@ def test_equals_stock_bit_for_bit(seed, mode, scale, batch, aligned):
 
 
 @pytest.mark.parametrize("mode", ["iou", "iof", "giou"])
-@pytest.mark.parametrize("shape", [(19, 20_001), (20_001, 19), (1, 70_000), (3, 9, 9_000)])
+@pytest.mark.parametrize("shape", [(19, 20_001), (20_001, 19), (1, 140_000), (3, 9, 9_000)])
 def test_tiles_equal_stock(mode, shape):
     torch.manual_seed(0)
     a, b = valid_boxes(*shape[:-1]), valid_boxes(*shape[:-2], shape[-1])

@@ -54,4 +54,4 @@ def fcaf3d(folder, root, guarded=True, hooks=(), epochs=1, model=None, **dataset
     wrapper = dict(clip_grad=config["optim_wrapper"]["clip_grad"])
     optimizer = config["optim_wrapper"]["optimizer"]
     settings = dict(epochs=epochs, optimizer=optimizer, wrapper=wrapper, default_scope="mmdet3d")
-    return Run(folder, dataset, hooks, config["model"], **settings)
+    return Run(folder, dataset, hooks, config["model"], cfg=dict(model=config["model"]), **settings)

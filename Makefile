@@ -3,7 +3,7 @@ PYTHON ?= python3
 STACK = mmdet3
 RUN = stack=$$($(PYTHON) scripts/stack.py $(STACK)) && PATH="$$stack/bin:$$PATH" PYTHONNOUSERSITE=1
 
-.PHONY: demo test test-3d lint benchmark
+.PHONY: demo test test-3d test-new lint benchmark
 
 demo:
 	@$(RUN) python -m mmguard demo $(ARGS)
@@ -15,6 +15,11 @@ test:
 test-3d: STACK = mmdet3d
 test-3d:
 	@$(RUN) python -m pytest -n 2 tests/three_d tests/ops tests/test_skips.py $(ARGS)
+
+# A recent torch has half-precision kernels and a GradScaler for the CPU.
+test-new: STACK = torch-new
+test-new:
+	@$(RUN) python -m pytest -n 2 tests/test_mixed_precision.py tests/ops tests/test_skips.py $(ARGS)
 
 lint:
 	@$(RUN) sh -c 'ruff check . && ruff format --check . && mypy'

@@ -35,6 +35,12 @@ STACKS = {
         pip="pytest pytest-xdist hypothesis ruff==0.14.* mypy==1.18.*",
         pip_no_deps="mmdet3d==1.4.0 mmyolo==0.6.0 mmrotate==1.0.0rc1 e2cnn==0.2.3",
     ),
+    "torch-new": Stack(
+        conda="python=3.11 mmcv=2.2.0=cpu* pytorch=2.10.*=cpu* torchvision mmdet=3.3.0 "
+        "mmengine=0.10.7 setuptools<80 pip",
+        pip="pytest pytest-xdist hypothesis",
+        pip_no_deps="",
+    ),
     # MinkowskiEngine does not import on Python 3.10.
     "mmdet3d": Stack(
         conda="python=3.8 mmcv=2.1.0=cpu* pytorch=2.1.*=cpu* torchvision mmdet=3.3.0 "
@@ -133,7 +139,8 @@ def ensure(name: str, cache: Path) -> Path:
             run(*conda, "-p", prefix, *stack.conda.split(), MAMBA_ROOT_PREFIX=str(cache / "mamba"))
             pip = (prefix / "bin" / "python", "-m", "pip", "install", "-q")
             run(*pip, *stack.pip.split(), PYTHONNOUSERSITE="1")
-            run(*pip, "--no-deps", *stack.pip_no_deps.split(), PYTHONNOUSERSITE="1")
+            if stack.pip_no_deps:
+                run(*pip, "--no-deps", *stack.pip_no_deps.split(), PYTHONNOUSERSITE="1")
             if stack.minkowski:
                 build_minkowski(prefix)
             complete.touch()

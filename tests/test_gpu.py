@@ -15,7 +15,7 @@ from tests.conftest import ROOT
 from tests.ops.inputs import assert_same, valid_boxes, value_and_gradient
 from tests.support import faults
 from tests.support.detectors import made_safe, small_model
-from tests.support.runs import ADAMW, GUARD, At, differences, voc
+from tests.support.runs import GUARD, At, differences, voc
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
 
@@ -44,28 +44,6 @@ def test_device_side_assert_is_prevented(model, fault, code, run, clean, tmp_pat
 
     guarded = run(voc(clean), [At(2, eval(fault, vars(faults))), GUARD], model=model).train()
     assert guarded.codes == [code] and not guarded.poisoned
-
-
-@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
-@pytest.mark.parametrize("window", [1, 2])
-def test_mixed_precision(dtype, window, run, clean):
-    """The scaler's overflows are left to it, and a NaN loss is kept from it."""
-    wrapper = dict(type="AmpOptimWrapper", dtype=dtype, accumulative_counts=window)
-    wrapper.update(loss_scale=dict(init_scale=2.0**20), clip_grad=dict(max_norm=35))
-    settings = dict(wrapper=wrapper, optimizer=ADAMW, epochs=4)
-    reference = run(voc(clean, indices=8), [], **settings).train()
-
-    healthy = run(voc(clean, indices=8), **settings).train()
-    assert differences(healthy, reference) == [] and healthy.logged() == []
-    overflowed = "train/guard/overflows" in healthy.runner.message_hub.log_scalars
-    assert overflowed == (dtype == "float16")
-
-    hooks = [At([5, 10, 15, 20], faults.nan_activations)]
-    assert run(voc(clean, indices=10), hooks, **settings).train().poisoned
-    guarded = run(voc(clean, indices=10), [*hooks, GUARD], **settings).train()
-    assert differences(guarded, reference) == []
-    scales = {r.runner.optim_wrapper.loss_scaler.get_scale() for r in (guarded, reference)}
-    assert len(scales) == 1
 
 
 @pytest.mark.parametrize("model", ["ssd", "tood"])

@@ -9,12 +9,13 @@ import torch.nn.functional as F
 from mmengine.hooks import Hook
 from torch.overrides import TorchFunctionMode
 
+from mmguard import NanGuardHook
 from mmguard.guard.bce import BceFence
 from mmguard.guard.buffers import Buffers
 from mmguard.guard.step import StepChecks, Veto
 from tests.conftest import ROOT
 from tests.support import faults
-from tests.support.runs import GUARD, At, voc
+from tests.support.runs import GUARD, At, differences, voc
 
 
 class CountReads(TorchFunctionMode):
@@ -123,3 +124,20 @@ def test_fence_passes_what_stock_bce_accepts_and_flags_the_rest(value):
             loss_and_gradient()
     else:
         assert all(map(torch.equal, fenced, loss_and_gradient()))
+
+
+@pytest.mark.parametrize("model", ["tood", "yolox"])
+def test_a_run_behind_the_fence_is_untouched_and_its_skip_exact(model, run, clean):
+    """Only a GPU needs the fence, so it is switched on by hand here."""
+
+    def fence(runner, batch):
+        hook = next(hook for hook in runner.hooks if isinstance(hook, NanGuardHook))
+        hook._guard.checks._needs_fence = True
+
+    stock = F.binary_cross_entropy
+    hooks = [At(1, fence), At(6, faults.nan_activations), GUARD]
+    guarded = run(voc(clean), hooks, model=model).train()
+    assert differences(guarded, run(voc(clean, indices=10), [], model=model).train()) == []
+    assert guarded.codes == ["forward-numeric"]
+    assert "RuntimeError" not in guarded.logged()[0]  # so the kernel never saw the value
+    assert F.binary_cross_entropy is stock

@@ -118,3 +118,8 @@ def counted(number: int, one: str, many: str = "") -> str:
 def limited(subject: str, *details: str, fix: str = "") -> Finding:
     """A finding about the guard itself: something that it cannot do in this run."""
     return Finding(Code.GUARD_LIMITED, Action.NONE, subject, details, fix)
+
+
+def trouble(error: Exception, task: str, consequence: str) -> Finding:
+    """A finding for an error in the guard's own work, which costs a warning and never the run."""
+    return limited(f"cannot {task}", f"{type(error).__name__}: {error}", consequence)

@@ -107,3 +107,9 @@ def test_bad_options_are_named(options, message):
 def test_every_code_has_a_section_in_the_docs():
     sections = re.findall(r"^### `(.+)`$", (ROOT / "docs/findings.md").read_text(), re.MULTILINE)
     assert sorted(sections) == sorted(code.value for code in Code)
+
+
+def test_a_class_list_that_cannot_be_read_costs_one_warning(run, clean):
+    guarded = run(voc(clean), [At(2, faults.set_label(9)), dict(GUARD, num_classes=3)])
+    guarded.runner.train_dataloader.dataset._metainfo["classes"] = 3
+    assert guarded.train().codes == ["guard-limited", "label-range"]

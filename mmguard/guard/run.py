@@ -13,7 +13,7 @@ from mmguard.checks.batch import Sample
 from mmguard.checks.common_cause import Progress, explain_limit
 from mmguard.checks.labels import LabelSpace
 from mmguard.checks.numbers import check_state
-from mmguard.findings import NUMERIC_CODES, Action, Code, Finding, GuardError, Position, limited
+from mmguard.findings import NUMERIC_CODES, Action, Code, Finding, GuardError, Position, trouble
 from mmguard.guard.options import Options
 from mmguard.guard.state import State
 from mmguard.guard.step import StepChecks
@@ -82,7 +82,7 @@ class Guard:
             now.batch = tuple(file for sample in samples for file in sample.files)
             result = triage(samples, self._space, self._annotations)
         except Exception as error:
-            self.shrug(error, "check this batch", "Its loss and gradients are still checked.")
+            self.report(trouble(error, "check this batch", "Its loss and gradients still are."))
         if not (failures or result.findings):
             return
         now.dropped = result.dropped
@@ -152,10 +152,6 @@ class Guard:
         self.summarise()
         self.report(finding)
         raise GuardError(render(finding, self.iteration.position), finding.code.value)
-
-    def shrug(self, error: Exception, task: str, consequence: str) -> None:
-        """Make the guard's own trouble cost one warning, never the run."""
-        self.report(limited(f"cannot {task}", f"{type(error).__name__}: {error}", consequence))
 
     def _act(self, finding: Finding) -> None:
         if finding.action is Action.STOP:

@@ -18,14 +18,15 @@ _NEED_BOXES = {"FCAF3DHead"}  # its targets take a minimum over the boxes
 
 
 def find_label_space(
-    model: torch.nn.Module, config: Mapping[str, Any], dataset: Any, options: Options
+    model: torch.nn.Module, config: Any, dataset: Any, options: Options
 ) -> LabelSpace:
     """Take the class count from the option, else the heads, else the config, else the data set.
 
     Where heads disagree the smallest counts, since that is the one that would fail.
     """
-    classes = (getattr(dataset, "metainfo", None) or {}).get("classes") or ()
-    names = (classes,) if isinstance(classes, str) else tuple(map(str, classes))
+    classes = (getattr(dataset, "metainfo", None) or {}).get("classes")
+    classes = [classes] if isinstance(classes, str) else classes
+    names = () if classes is None else tuple(map(str, classes))
     heads = list(_heads(model, "model"))
     ignored = frozenset({*options.ignore_labels, *_ignore_indices(heads)})
     kinds = {base.__name__ for _, head in heads for base in type(head).__mro__}

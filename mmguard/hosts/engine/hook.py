@@ -11,7 +11,8 @@ from mmengine.model import is_model_wrapper
 from mmengine.registry import HOOKS
 from torch.utils.data import DataLoader, IterableDataset
 
-from mmguard.findings import Code, Position, limited
+from mmguard.checks.labels import LabelSpace
+from mmguard.findings import Code, Position, limited, trouble
 from mmguard.guard.options import Options
 from mmguard.guard.run import Guard
 from mmguard.guard.state import State
@@ -74,7 +75,7 @@ class NanGuardHook(Hook):
             )
 
     def before_train(self, runner: Any) -> None:
-        if any(isinstance(hook, NanGuardHook) and hook._guard for hook in _others(runner, self)):
+        if _first_guard_hook(runner) not in (self, None):
             runner.logger.warning("mmguard: NanGuardHook is given twice; only the first is used")
             return
         self._remove_patches()
@@ -146,9 +147,13 @@ class NanGuardHook(Hook):
         folder = Path(runner.work_dir, "mmguard")
         journal = Journal(folder, runner.logger, runner.timestamp, silence, runner.rank)
         config = runner.cfg.get("model")
-        space = find_label_space(
-            model, config if isinstance(config, dict) else {}, dataset, options
-        )
+        try:
+            space = find_label_space(model, config, dataset, options)
+        except Exception as error:
+            space = LabelSpace(options.num_classes, ignored=frozenset(options.ignore_labels))
+            journal.report(
+                trouble(error, "find out the classes", "Set the hook's num_classes."), None
+            )
         cannot_skip = _SEVERAL_RANKS if runner.world_size > 1 else ""
         notes = [
             "mmguard is on",
@@ -167,7 +172,7 @@ class NanGuardHook(Hook):
             try:
                 guard.state = State.load(self._loaded_meta["mmguard"])
             except Exception as error:
-                guard.shrug(error, "read its state in the checkpoint", "The counters start at 0.")
+                guard.report(trouble(error, "read its stored state", "The counters start at 0."))
 
     def _watch_loader(self, loader: Any) -> None:
         if self._loader and self._loader.loader is loader:
@@ -184,8 +189,9 @@ class NanGuardHook(Hook):
             patch.remove()
 
 
-def _others(runner: Any, hook: Hook) -> list[Hook]:
-    return [other for other in runner.hooks if other is not hook]
+def _first_guard_hook(runner: Any) -> NanGuardHook | None:
+    hooks = getattr(runner, "hooks", ())
+    return next((hook for hook in hooks if isinstance(hook, NanGuardHook)), None)
 
 
 @functools.lru_cache(maxsize=None)
@@ -202,9 +208,7 @@ def _watch_loaders_early() -> None:
     @functools.wraps(stock)
     def init(loop: Any, *args: Any, **kwargs: Any) -> None:
         stock(loop, *args, **kwargs)
-        if isinstance(loop, IterBasedTrainLoop):
-            hooks = getattr(loop.runner, "hooks", ())
-            for hook in [hook for hook in hooks if isinstance(hook, NanGuardHook)][:1]:
-                hook._watch_loader(loop.dataloader)
+        if isinstance(loop, IterBasedTrainLoop) and (hook := _first_guard_hook(loop.runner)):
+            hook._watch_loader(loop.dataloader)
 
     BaseLoop.__init__ = init

@@ -24,8 +24,9 @@ def at_startup() -> None:
 
 def register() -> None:
     """Register with the hosts that are loaded now, and with the others when they load."""
-    if not any(isinstance(finder, _Finder) for finder in sys.meta_path):
-        sys.meta_path.insert(0, _Finder())
+    if any(isinstance(finder, _Finder) for finder in sys.meta_path):
+        return  # and a host that is half loaded now will register when it is whole
+    sys.meta_path.insert(0, _Finder())
     for trigger in _ADAPTERS:
         if trigger in sys.modules:
             _load_adapter(trigger)

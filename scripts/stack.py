@@ -35,6 +35,12 @@ STACKS = {
         pip="pytest pytest-xdist hypothesis ruff==0.14.* mypy==1.18.*",
         pip_no_deps="mmdet3d==1.4.0 mmyolo==0.6.0 mmrotate==1.0.0rc1 e2cnn==0.2.3",
     ),
+    "mmdet2": Stack(
+        conda="python=3.10 mmcv-full=1.7.1=cpu* pytorch=1.13.*=cpu* torchvision numpy<1.24 "
+        "pycocotools scipy terminaltables matplotlib-base setuptools<70 yapf<0.40.2 pip",
+        pip="pytest pytest-xdist hypothesis",
+        pip_no_deps="mmdet==2.28.2",
+    ),
     "torch-new": Stack(
         conda="python=3.11 mmcv=2.2.0=cpu* pytorch=2.10.*=cpu* torchvision mmdet=3.3.0 "
         "mmengine=0.10.7 setuptools<80 pip",

@@ -14,7 +14,11 @@ if TYPE_CHECKING:
     from typing import Any
 
 # The module whose import sets off registration, and the adapter that registers.
-_ADAPTERS = {"mmengine.hooks": "mmguard.hosts.engine", "mmdet.models": "mmguard.hosts.mmdet3"}
+_ADAPTERS = {
+    "mmengine.hooks": "mmguard.hosts.engine",
+    "mmcv.runner": "mmguard.hosts.mmcv1",
+    "mmdet.models": "mmguard.hosts.safe_ops",
+}
 
 
 def at_startup() -> None:
@@ -33,8 +37,6 @@ def register() -> None:
 
 
 def _load_adapter(trigger: str) -> None:
-    if trigger == "mmdet.models" and "mmdet.registry" not in sys.modules:
-        return  # MMDetection 2.x
     try:
         __import__(_ADAPTERS[trigger])
     except Exception as error:  # never break a program that may not even use mmguard

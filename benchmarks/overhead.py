@@ -23,8 +23,9 @@ from mmengine.hooks import RuntimeInfoHook
 
 from mmguard import NanGuardHook
 from mmguard.demo.drawn import draw_data_set
+from tests.support.common import GUARD, SGD
 from tests.support.detectors import made_safe, small_model, stock
-from tests.support.runs import GUARD, LOAD, PACK, SGD, build_runner, voc
+from tests.support.runs import LOAD, PACK, build_runner, voc
 
 ROUNDS = {"tood": 200, "ssd": 200, "faster_rcnn": 200, "tood_r50": 12}
 

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from enum import Enum
-from typing import Any, Iterable, NamedTuple
+from typing import Any, Iterable, Mapping, NamedTuple
 
 
 class Code(str, Enum):
@@ -28,6 +28,16 @@ class Code(str, Enum):
     GRAD_NONFINITE = "grad-nonfinite"
     BUFFER_NONFINITE = "buffer-nonfinite"
     STATE_NONFINITE = "state-nonfinite"
+    LOSS_SCALE = "loss-scale"
+    OUT_OF_MEMORY = "out-of-memory"
+    MEMORY_TIGHT = "memory-tight"
+    RANK_FAILED = "rank-failed"
+    RANK_LOST = "rank-lost"
+    RANK_MISMATCH = "rank-mismatch"
+    RANK_STALLED = "rank-stalled"
+    CHECKPOINT_MISMATCH = "checkpoint-mismatch"
+    PREDICTION_NONFINITE = "prediction-nonfinite"
+    PREDICTION_LABEL = "prediction-label"
     SKIP_LIMIT = "skip-limit"
     STEP_ERROR = "step-error"
     GUARD_LIMITED = "guard-limited"
@@ -41,9 +51,12 @@ NUMERIC_CODES = frozenset(
         Code.LOSS_NONFINITE,
         Code.GRAD_NONFINITE,
         Code.BUFFER_NONFINITE,
+        Code.LOSS_SCALE,
     }
 )
 
+# Faults of a batch as a whole.
+BATCH_CODES = NUMERIC_CODES | {Code.OUT_OF_MEMORY}
 
 # Two faulty batches often share a file by chance. This many hardly do.
 BEYOND_CHANCE = 3
@@ -64,11 +77,14 @@ class Position(NamedTuple):
 
     epoch: int | None  # None in an iteration-based run
     iteration: int  # within the epoch, as the runner's log shows it
-    step: int  # since the start, as curves show it
+    step: int  # since the start of training, as curves show it
+    loop: str = "train"  # or "validation" or "test"
 
     def __str__(self) -> str:
         epoch = "" if self.epoch is None else f"epoch {self.epoch}, "
-        return f"{epoch}iteration {self.iteration}"
+        if self.loop == "train":
+            return f"{epoch}iteration {self.iteration}"
+        return f"{epoch}{self.loop}" + (f" batch {self.iteration}" if self.iteration else "")
 
 
 @dataclass(frozen=True)
@@ -82,6 +98,7 @@ class Finding:
         files: Files that the evidence points at.
         batch: Files that were merely in the batch.
         facts: The same evidence for programs, in JSON types.
+        ranks: The ranks that it was found on, if there are several in the run.
     """
 
     code: Code
@@ -92,6 +109,17 @@ class Finding:
     files: tuple[str, ...] = ()
     batch: tuple[str, ...] = ()
     facts: dict[str, Any] = field(default_factory=dict)
+    ranks: tuple[int, ...] = ()
+
+    def dump(self) -> dict[str, Any]:
+        """Give it in JSON types, for another rank."""
+        return {**asdict(self), "code": self.code.value, "action": self.action.value}
+
+    @classmethod
+    def load(cls, dumped: Mapping[str, Any]) -> Finding:
+        values: Any = {k: tuple(v) if isinstance(v, list) else v for k, v in dumped.items()}
+        values.update(code=Code(values["code"]), action=Action(values["action"]))
+        return cls(**values)
 
 
 class GuardError(RuntimeError):
@@ -113,6 +141,17 @@ def listing(items: Iterable[object], most: int = 4) -> str:
 def counted(number: int, one: str, many: str = "") -> str:
     """Put a number before its noun: "1 box", "2 boxes"."""
     return f"{number:,} {one if number == 1 else many or one + 's'}"
+
+
+def name_ranks(ranks: Iterable[int]) -> str:
+    """Give "rank 1" or "ranks 1 and 3"."""
+    ranks = list(ranks)
+    return f"rank{'s' if len(ranks) > 1 else ''} {listing(ranks, 8)}"
+
+
+def as_stop(finding: Finding, reason: str) -> Finding:
+    details = (*finding.details, f"Stopped, as {reason}.")
+    return replace(finding, action=Action.STOP, details=details)
 
 
 def limited(subject: str, *details: str, fix: str = "") -> Finding:

@@ -4,17 +4,18 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 import json
 import shutil
+from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 from xml.etree import ElementTree
 
-import mmcv
 import pytest
 from hypothesis import settings
 
 from mmguard.demo.drawn import CLASSES, SIZE, draw_data_set
 
-if mmcv.__version__ == "2.2.0":  # mmdet 3.3.0 refuses it, though they work together
-    mmcv.__version__ = "2.1.0"
+if find_spec("mmcv") and (mmcv := import_module("mmcv")).__version__ == "2.2.0":
+    mmcv.__version__ = "2.1.0"  # mmdet 3.3.0 refuses it, though they work together
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

@@ -7,8 +7,9 @@ from PIL import Image
 from mmguard import GuardError
 from mmguard.demo.drawn import add_box
 from tests.support import faults
+from tests.support.common import GUARD, At, differences, image
 from tests.support.detectors import shrink, small_model, stock
-from tests.support.runs import GUARD, LOAD, PACK, At, differences, image, voc
+from tests.support.runs import LOAD, PACK, voc
 
 RESIZE = dict(type="Resize", scale=(256, 192))
 

@@ -12,7 +12,8 @@ from mmguard import GuardError
 from mmguard.demo.drawn import add_box
 from mmguard.guard.state import State
 from tests.support import faults
-from tests.support.runs import GUARD, LOAD, PACK, At, image, nonfinite, voc
+from tests.support.common import GUARD, At, image, nonfinite
+from tests.support.runs import LOAD, PACK, voc
 
 EMA = dict(type="EMAHook")
 

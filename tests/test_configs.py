@@ -5,8 +5,9 @@ from mmengine.config import Config
 
 from tests.conftest import ROOT
 from tests.support import faults
+from tests.support.common import At
 from tests.support.detectors import nodes, shrink
-from tests.support.runs import LOAD, PACK, At, voc
+from tests.support.runs import LOAD, PACK, voc
 
 
 def load(name):

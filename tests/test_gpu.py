@@ -14,8 +14,9 @@ import mmguard
 from tests.conftest import ROOT
 from tests.ops.inputs import assert_same, valid_boxes, value_and_gradient
 from tests.support import faults
+from tests.support.common import GUARD, At, differences
 from tests.support.detectors import made_safe, small_model
-from tests.support.runs import GUARD, At, differences, voc
+from tests.support.runs import voc
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
 
@@ -28,7 +29,8 @@ def deterministic(monkeypatch):
 UNGUARDED = """
 import sys, pathlib
 from tests.support.faults import *
-from tests.support.runs import At, Run, voc
+from tests.support.common import At
+from tests.support.runs import Run, voc
 Run(sys.argv[1], voc(pathlib.Path(sys.argv[2])), [At(2, {})], model={!r}).train()
 """
 

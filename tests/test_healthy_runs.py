@@ -7,8 +7,9 @@ import warnings
 import pytest
 from mmengine.runner import FlexibleRunner
 
+from tests.support.common import ADAMW, GUARD, At, differences
 from tests.support.detectors import FILES, nodes, small_model, stock
-from tests.support.runs import ADAMW, GUARD, LOAD, PACK, At, differences, voc
+from tests.support.runs import LOAD, PACK, voc
 
 
 @pytest.fixture

@@ -11,8 +11,9 @@ from mmengine.config import Config
 
 from mmguard.demo.drawn import add_box
 from tests.conftest import ROOT
+from tests.support.common import SGD, read_journal
 from tests.support.detectors import STOCK, small_model
-from tests.support.runs import SGD, read_journal, voc
+from tests.support.runs import voc
 from tests.test_demo import row
 
 PIP_OFFLINE = ["--no-index", "--no-build-isolation"]
@@ -153,7 +154,7 @@ def test_any_import_order_registers(first, installed):
     assert result.stdout == "True\n" and "mmguard" not in result.stderr
 
 
-@pytest.mark.parametrize("first", ["mmengine", "mmdet.models.losses", "mmguard.hosts.mmdet3"])
+@pytest.mark.parametrize("first", ["mmengine", "mmdet.models.losses", "mmguard.hosts.safe_ops"])
 def test_any_import_order_registers_the_safe_ops(first, installed):
     code = (
         f"import {first}; from mmdet.registry import MODELS, TASK_UTILS\n"

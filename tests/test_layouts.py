@@ -16,9 +16,10 @@ from mmguard.demo.drawn import add_box
 from mmguard.guard.triage import triage
 from mmguard.hosts.engine.batches import read_batch
 from tests.support import faults
+from tests.support.common import GUARD, At, differences, image
 from tests.support.detectors import nodes, shrink, small_model
 from tests.support.relatives import relative
-from tests.support.runs import GUARD, LOAD, PACK, At, differences, image, voc
+from tests.support.runs import LOAD, PACK, voc
 
 NAN = float("nan")
 

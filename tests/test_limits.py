@@ -5,8 +5,9 @@ import pytest
 from mmguard import GuardError
 from mmguard.guard.budget import WINDOW, Budget
 from tests.support import faults
+from tests.support.common import GUARD, SGD, At, image
 from tests.support.detectors import small_model
-from tests.support.runs import GUARD, LOAD, PACK, SGD, At, image, voc
+from tests.support.runs import LOAD, PACK, voc
 
 
 def walk(costs):

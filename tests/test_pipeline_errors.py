@@ -9,7 +9,8 @@ from mmengine.registry import DATASETS, DefaultScope
 
 from mmguard import GuardError
 from mmguard.hosts.loader import _TolerantDataset
-from tests.support.runs import GUARD, LOAD, PACK, At, image, voc
+from tests.support.common import GUARD, At, image
+from tests.support.runs import LOAD, PACK, voc
 
 
 def crop_to_nothing(results):

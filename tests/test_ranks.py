@@ -9,7 +9,7 @@ import torch
 
 from mmguard.demo.drawn import add_box
 from tests.conftest import ROOT
-from tests.support.runs import image, nonfinite, read_journal
+from tests.support.common import image, nonfinite, read_journal
 
 
 def launch(folder, data, fault):

@@ -13,7 +13,8 @@ from mmguard.findings import Action, Code, Finding, Position
 from mmguard.report.journal import Journal
 from tests.conftest import ROOT
 from tests.support import faults
-from tests.support.runs import GUARD, At, image, read_journal, voc
+from tests.support.common import GUARD, At, image, read_journal
+from tests.support.runs import voc
 
 
 def test_counters_reach_the_log_and_the_visualizer(run, data):

@@ -4,8 +4,9 @@ import pytest
 import torch
 
 from tests.support import faults
+from tests.support.common import GUARD, SGD, At, differences
 from tests.support.detectors import made_safe, small_model
-from tests.support.runs import GUARD, SGD, At, differences, voc
+from tests.support.runs import voc
 
 
 def curve(trained, key="loss"):

@@ -15,7 +15,8 @@ from mmguard.guard.buffers import Buffers
 from mmguard.guard.step import StepChecks, Veto
 from tests.conftest import ROOT
 from tests.support import faults
-from tests.support.runs import GUARD, At, differences, voc
+from tests.support.common import GUARD, At, differences
+from tests.support.runs import voc
 
 
 class CountReads(TorchFunctionMode):

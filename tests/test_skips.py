@@ -1,4 +1,4 @@
-"""A run that skipped a batch equals the run that never saw it."""
+"""A run that skipped a batch equals the run that never saw it. More is in behaviour/."""
 
 import warnings
 
@@ -12,8 +12,9 @@ from mmengine.registry import DefaultScope
 
 from mmguard import GuardError
 from tests.support import faults
+from tests.support.common import ADAMW, GUARD, At, differences, harm, image
 from tests.support.detectors import shrink, small_model, stock
-from tests.support.runs import ADAMW, GUARD, At, differences, image, voc
+from tests.support.runs import voc
 
 EMA = dict(type="EMAHook", momentum=0.1, update_buffers=True, priority=49)
 
@@ -23,43 +24,12 @@ def without(root, *iterations):
     return voc(root, indices=[i for i in range(12) if i // 2 + 1 not in iterations])
 
 
-def harm(unguarded):
-    """Train, and give the error or the tensors that ended non-finite."""
-    try:
-        return unguarded.train().poisoned
-    except (RuntimeError, ValueError) as error:
-        return str(error)
-
-
-@pytest.mark.parametrize(
-    ("model", "fault", "code"),
-    [
-        ("retinanet", faults.nan_pixel, "input-nonfinite"),
-        ("retinanet", faults.nan_activations, "loss-nonfinite"),
-        ("ssd", faults.nan_gradient, "grad-nonfinite"),
-        ("ssd", faults.scale_gradient(1e25), "grad-nonfinite"),
-        ("ssd", faults.scale_activations(1e20), "buffer-nonfinite"),
-        ("tood", faults.nan_activations, "forward-numeric"),
-        ("yolox", faults.nan_activations, "forward-numeric"),
-        ("detr", faults.nan_activations, "forward-numeric"),
-    ],
-)
-def test_skip_is_exact(model, fault, code, run, clean):
-    model = small_model(model)
-    for layer in ("encoder", "decoder"):  # no random layers
-        for settings in model.get(layer, {}).get("layer_cfg", {}).values():
-            settings.update({key: 0.0 for key in ("dropout", "ffn_drop") if key in settings})
-    settings = dict(model=model, optimizer=ADAMW)
-    assert harm(run(voc(clean), [At(3, fault), EMA], **settings))
-
-    guarded = run(voc(clean), [At(3, fault), EMA, GUARD], **settings).train()
+def test_a_raw_binary_cross_entropy_in_the_assigner(run, clean):
+    settings = dict(model="yolox", optimizer=ADAMW)
+    assert harm(run(voc(clean), [At(3, faults.nan_activations), EMA], **settings))
+    guarded = run(voc(clean), [At(3, faults.nan_activations), EMA, GUARD], **settings).train()
     assert differences(guarded, run(without(clean, 3), [EMA], **settings).train()) == []
-    (finding,) = guarded.findings
-    assert (finding["code"], finding["action"], finding["iteration"]) == (code, "skip", 3)
-    if code == "input-nonfinite":
-        assert finding["files"] == [image(clean, 5)]
-    else:  # nothing shows that either image is to blame
-        assert (finding["files"], finding["batch"]) == ([], [image(clean, 4), image(clean, 5)])
+    assert guarded.codes == ["forward-numeric"]
 
 
 @pytest.mark.parametrize("iteration", [1, 6])
@@ -69,19 +39,6 @@ def test_first_or_last_batch(iteration, run, clean):
         warnings.filterwarnings("error", message=".*optimizer.step.*")
         guarded = run(voc(clean), [At(iteration, faults.nan_gradient), GUARD], **schedule).train()
     assert differences(guarded, run(without(clean, iteration), [], **schedule).train()) == []
-
-
-def test_gradients_are_checked_before_clipping(run, clean):
-    """Clipping turns an overflowing norm into gradients of 0, which look healthy."""
-    settings = dict(wrapper=dict(clip_grad=dict(max_norm=35)), optimizer=ADAMW)
-    fault = faults.scale_gradient(1e25)
-    reference = run(without(clean, 3), [], **settings).train()
-    unguarded = run(voc(clean), [At(3, fault)], **settings).train()
-    assert not unguarded.poisoned and differences(unguarded, reference)
-
-    guarded = run(voc(clean), [At(3, fault), GUARD], **settings).train()
-    assert differences(guarded, reference) == []
-    assert "The largest is backbone.conv1.weight" in guarded.findings[0]["message"]
 
 
 def test_the_bad_loss_term_is_named(run, clean):
@@ -109,23 +66,6 @@ def test_buffers_that_a_loss_rebinds_are_restored(run, clean):
     run(voc(clean), [At(3, faults.nan_gradient), GUARD, Watch()], model=model).train()
     assert not torch.equal(seen[1], seen[2])
     assert torch.equal(seen[2], seen[3])
-
-
-@pytest.mark.parametrize("fault", [faults.nan_activations, faults.nan_gradient])
-@pytest.mark.parametrize(
-    ("window", "skipped"), [(2, [1]), (2, [2]), (2, [6]), (3, [2, 3]), (4, [3]), (4, [6])]
-)
-def test_accumulation(window, skipped, fault, run, clean):
-    settings = dict(wrapper=dict(accumulative_counts=window), optimizer=ADAMW)
-    guarded = run(voc(clean), [At(skipped, fault), GUARD], **settings).train()
-    assert differences(guarded, run(without(clean, *skipped), [], **settings).train()) == []
-
-
-def test_accumulation_averages_a_last_window_that_a_skip_shortened(run, clean):
-    settings = dict(wrapper=dict(accumulative_counts=3))
-    guarded = run(voc(clean), [At(5, faults.nan_gradient), GUARD], **settings).train()
-    reference = run(without(clean, 5), [], **settings).train()
-    torch.testing.assert_close(guarded.state, reference.state, rtol=0, atol=5e-4)
 
 
 def test_compiled_train_step(run, clean, monkeypatch):

@@ -6,7 +6,16 @@ import os
 from collections import Counter
 from typing import Iterable, Iterator, NamedTuple, Sequence
 
-from mmguard.findings import BEYOND_CHANCE, NUMERIC_CODES, Action, Code, Finding, counted, listing
+from mmguard.findings import (
+    BEYOND_CHANCE,
+    NUMERIC_CODES,
+    Action,
+    Code,
+    Finding,
+    counted,
+    listing,
+    name_ranks,
+)
 
 
 class Progress(NamedTuple):
@@ -28,7 +37,13 @@ def explain_limit(overdraft: str, faults: Sequence[Finding], progress: Progress)
         f"{overdraft}.",
         f"The faults: {listing((f'{code.value} ({n})' for code, n in kinds), 8)}.",
     ]
-    if numeric:
+    if ranks := sorted({rank for fault in alike for rank in fault.ranks}):
+        details.append(f"They were on {name_ranks(ranks)}.")
+    files: tuple[str, ...]
+    if commonest in (Code.LOSS_SCALE, Code.OUT_OF_MEMORY):
+        files, fix = (), latest.fix
+        details += ["The latest:", *(f"  {line}" for line in latest.details)]
+    elif numeric:
         distinct = len({frozenset(fault.batch) for fault in alike})
         files = _shared(fault.batch for fault in alike) if distinct >= BEYOND_CHANCE else ()
         cause, fix = _numeric_cause(files, progress)

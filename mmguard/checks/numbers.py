@@ -66,10 +66,10 @@ def op_fault(messages: list[str]) -> Finding:
     return _skip(Code.OP_NONFINITE, detail)
 
 
-def check_loss(total: torch.Tensor, terms: Mapping[str, torch.Tensor]) -> Finding | None:
+def check_loss(total: torch.Tensor, terms: Mapping[str, Any]) -> Finding | None:
     if _is_finite(total):
         return None
-    values = {name: float(term.detach().float().mean()) for name, term in terms.items()}
+    values = {k: float(torch.as_tensor(v).detach().float().mean()) for k, v in terms.items()}
     bad = [name for name, value in values.items() if not math.isfinite(value)]
     found = listing((f"{name} is {values[name]}" for name in bad), 6)
     sound = listing(f"{name} is {value:.4g}" for name, value in values.items() if name not in bad)

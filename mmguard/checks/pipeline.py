@@ -17,12 +17,19 @@ def file_of(record: Mapping[str, Any]) -> str | None:
     """Give the file that a sample's record, or the dict in its pipeline, stands for."""
     lidar = record.get("lidar_points")
     nested = lidar.get("lidar_path") if isinstance(lidar, dict) else None
-    for path in (record.get("lidar_path"), nested, record.get("img_path")):
+    for path in (record.get("lidar_path"), nested, record.get("img_path"), _file_of_2x(record)):
         if isinstance(path, (list, tuple)) and path:  # several views or frames
             path = path[0]
         if path and isinstance(path, (str, os.PathLike)):
             return os.fspath(path)
     return None
+
+
+def _file_of_2x(record: Mapping[str, Any]) -> Any:
+    info = record.get("img_info")
+    if isinstance(info, dict) and isinstance(info.get("filename"), str):
+        return os.path.join(record.get("img_prefix") or "", info["filename"])
+    return record.get("pts_filename") or ("ori_filename" in record and record.get("filename"))
 
 
 def describe_failure(error: Exception, index: object) -> Finding:
@@ -86,7 +93,7 @@ def _came_after_mixing(error: Exception) -> bool:
         variables = frame.f_locals
         owner, current = variables.get("self"), variables.get("t", variables.get("transform"))
         steps = getattr(owner, "transforms", None) or getattr(owner, "pipeline", None)
-        if frame.f_code.co_name == "prepare_data":  # a single image is being loaded
+        if frame.f_code.co_name in ("prepare_data", "prepare_train_img"):  # of a single image
             mixed = False
         elif isinstance(steps, list) and any(step is current for step in steps):
             mixed |= any(hasattr(step, "get_indexes") for step in steps[: steps.index(current) + 1])

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from itertools import chain
 from operator import is_
-from typing import Any, Iterator
+from typing import Any, Collection, Iterator
 
 import torch
 from torch._utils import _flatten_dense_tensors
@@ -42,13 +42,17 @@ class _Group:
 class Buffers:
     """All buffers of a model. Modules may rebind them, so their slots are looked at each time.
 
+    Args:
+        spared: Buffers that no forward pass touches, and that are too large to copy in vain.
+
     Attributes:
         unbounded: Buffers that hold infinities on purpose, such as attention masks, as judged by
             their first value. They are restored like the others, but not checked.
     """
 
-    def __init__(self, model: torch.nn.Module) -> None:
+    def __init__(self, model: torch.nn.Module, spared: Collection[str] = ()) -> None:
         self._model = model
+        self._spared = frozenset(spared)
         self.unbounded = {name for name, b in model.named_buffers() if _is_mask(name, b)}
         self._saved: list[torch.Tensor] = []
         self._saves = 0
@@ -64,8 +68,8 @@ class Buffers:
         named = dict(self.named())
         self._names, checked = set(named), {id(buffer) for buffer in named.values()}
         groups: dict[Any, list[torch.Tensor]] = {}
-        for buffer in self._held:
-            if buffer is not None and not buffer.is_sparse:
+        for _, name, buffer in self._slots:
+            if buffer is not None and not buffer.is_sparse and name not in self._spared:
                 kind = (id(buffer) in checked, buffer.dtype, buffer.device, min(buffer.dim(), 2))
                 groups.setdefault(kind, []).append(buffer)
         self._groups = [_Group(buffers, checked=kind[0]) for kind, buffers in groups.items()]
@@ -95,7 +99,8 @@ class Buffers:
         """Give the buffers that must stay finite, with their names."""
         for prefix, slots in self._owners:
             for name, buffer in slots.items():
-                if _is_float(buffer) and prefix + name not in self.unbounded:
+                excused = prefix + name in self.unbounded or name in self._spared
+                if _is_float(buffer) and not excused:
                     yield prefix + name, buffer
 
     def excuse_new_masks(self) -> None:

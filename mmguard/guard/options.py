@@ -18,6 +18,7 @@ class Options:
     max_consecutive_skips: int
     max_skip_share: float
     silence: Collection[str]
+    rank_timeout: float
 
     def __post_init__(self) -> None:
         self._require("on_fault", self.on_fault in ("skip", "raise"), "'skip' or 'raise'")
@@ -31,6 +32,10 @@ class Options:
         )
         share = self.max_skip_share
         self._require("max_skip_share", isinstance(share, Real) and 0 <= share <= 1, "from 0 to 1")
+        seconds = self.rank_timeout
+        self._require(
+            "rank_timeout", isinstance(seconds, Real) and seconds >= 3, "3 or more seconds"
+        )
         self._require("silence", _list_of(self.silence, str), "a list such as ['box-outside']")
         codes = [code.value for code in Code]
         for word in self.silence:

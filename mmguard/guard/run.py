@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections import deque
-from dataclasses import asdict, dataclass, field, replace
-from typing import Any, Callable, Mapping, NoReturn, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field
+from typing import Any, Callable, Collection, Iterator, Mapping, NoReturn, Sequence
 
 import torch
 
@@ -13,8 +14,23 @@ from mmguard.checks.batch import Sample
 from mmguard.checks.common_cause import Progress, explain_limit
 from mmguard.checks.labels import LabelSpace
 from mmguard.checks.numbers import check_state
-from mmguard.findings import NUMERIC_CODES, Action, Code, Finding, GuardError, Position, trouble
+from mmguard.checks.rank_faults import failed, is_broken_link
+from mmguard.findings import (
+    BATCH_CODES,
+    NUMERIC_CODES,
+    Action,
+    Code,
+    Finding,
+    GuardError,
+    Position,
+    as_stop,
+    trouble,
+)
+from mmguard.guard.memory import MemoryWatch
 from mmguard.guard.options import Options
+from mmguard.guard.patches import Patch
+from mmguard.guard.ranks.board import connect
+from mmguard.guard.ranks.team import Dissolved, Team
 from mmguard.guard.state import State
 from mmguard.guard.step import StepChecks
 from mmguard.guard.triage import Triage, triage
@@ -24,9 +40,19 @@ from mmguard.report.text import render
 
 @dataclass
 class Iteration:
+    """What is known of one iteration.
+
+    Attributes:
+        pending: Findings that have not been acted on yet.
+        shared: Whether the ranks have pooled their findings, and so will all act alike.
+    """
+
     position: Position | None = None
     batch: tuple[str, ...] = ()
+    samples: Sequence[Sample] = ()
+    pending: list[Finding] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
+    shared: bool = False
     skipped: bool = False
     dropped: int = 0
     cost: float = 0.0
@@ -39,11 +65,18 @@ class Iteration:
 
 
 class Guard:
-    """Follows a run: ``open``, then the step unless it is skipped, then ``settle``.
+    """Follows a run: ``open``, an ``Attempt`` at the step, ``settle``, and at the end ``close``.
+
+    On several ranks every guard acts on the findings of all, so their counters and budgets stay
+    alike and they stop together. What is ``agreed`` in that way, only rank 0 tells.
 
     Args:
         annotations: Reads the data set's annotations. Called only after a fault.
+        spared: The names of buffers in which a hook keeps its own copy of the model.
+
+    Attributes:
         cannot_skip: Why a batch cannot be skipped in this run, if so. A skip is then a stop.
+        votes: Whether there are several ranks, and they can skip together.
     """
 
     def __init__(
@@ -53,19 +86,31 @@ class Guard:
         space: LabelSpace,
         journal: Journal,
         annotations: Callable[[], AnnotationIndex],
-        cannot_skip: str = "",
+        spared: Collection[str] = (),
     ) -> None:
-        self.checks = StepChecks(model)
+        self.checks = StepChecks(model, spared)
+        self.memory = MemoryWatch(model)
+        self.options = options
         self.state = State()
         self.iteration = Iteration()
         self.sound_checkpoint: str | None = None
+        self.team: Team | None = None
+        self.cannot_skip = ""
+        self.votes = False
         self._model = model
-        self._options = options
         self._space = space
         self._journal = journal
         self._annotations = annotations
-        self._cannot_skip = cannot_skip
         self._recent: deque[Iteration] = deque()  # those that the budget still counts
+        self._all_know = False  # why the run stops
+        self._announced: Finding | None = None
+
+    def join_ranks(self, obstacle: str) -> None:
+        """Form a team. This is a collective. ``obstacle`` is why they cannot skip, if so."""
+        if connections := connect():
+            self.team = Team(connections, self.options.rank_timeout, self._announce)
+        self.cannot_skip = obstacle or ("" if connections else "the ranks share no TCP store")
+        self.votes = not self.cannot_skip
 
     def open(
         self,
@@ -75,30 +120,50 @@ class Guard:
     ) -> None:
         """Begin an iteration by checking its batch. ``failures`` are samples that did not load."""
         now = self.iteration = Iteration(position)
-        samples: Sequence[Sample] = ()
         result = Triage()
+        if self.team:
+            self.team.enter_step()
         try:
-            samples = read_batch()
-            now.batch = tuple(file for sample in samples for file in sample.files)
-            result = triage(samples, self._space, self._annotations)
+            now.samples = read_batch()
+            now.batch = tuple(file for sample in now.samples for file in sample.files)
+            result = triage(now.samples, self._space, self._annotations)
         except Exception as error:
             self.report(trouble(error, "check this batch", "Its loss and gradients still are."))
         if not (failures or result.findings):
             return
         now.dropped = result.dropped
-        now.cost = max(result.cost, len(failures) / (len(samples) + len(failures) or 1))
-        for finding in (*failures, *result.findings):
-            self._act(finding)
+        now.cost = max(result.cost, len(failures) / (len(now.samples) + len(failures) or 1))
+        now.pending = [*failures, *result.findings]
+        now.skipped = any(f.action is Action.SKIP or self._as_stop(f) for f in now.pending)
+        if not self.votes:
+            self.conclude()
 
-    def skip(self, finding: Finding) -> None:
-        """Note a fault inside the step, which the host has undone."""
-        self.require_finite({"weights": dict(self._model.named_parameters())}, "weights")
-        self._act(replace(finding, batch=self.iteration.batch))
+    def conclude(self) -> None:
+        """Act on the pending findings. If the step was left, the host must have undone it."""
+        now = self.iteration
+        pending, now.pending = now.pending, []
+        if any(finding.code in NUMERIC_CODES for finding in pending):
+            weights = {"weights": dict(self._model.named_parameters())}
+            self.require_finite(weights, "weights")
+        for finding in pending:
+            if stop := self._as_stop(finding):
+                self.stop(stop, now.shared)
+            now.findings.append(finding)
+            if self.state.tally.add(finding):
+                self.report(finding, now.shared)
+            elif finding.code in BATCH_CODES and self._speaks(now.shared):
+                # That it is a return is only inferred from its files.
+                self._journal.record(finding, now.position)
 
     def settle(self, rate: Callable[[], float | None]) -> None:
         """Count the iteration, and stop if too much has been lost."""
         now, state = self.iteration, self.state
         assert now.position is not None
+        now.samples = ()
+        if self.team:
+            self.team.standing.in_step = False
+        if now.pending:
+            self.conclude()
         state.counters.iterations += 1
         state.counters.skipped += now.skipped
         state.counters.dropped += now.dropped
@@ -112,14 +177,46 @@ class Guard:
         self._recent.append(now)
         while len(self._recent) > len(state.budget.recent):
             self._recent.popleft()
-        limits = self._options.max_consecutive_skips, self._options.max_skip_share
+        limits = self.options.max_consecutive_skips, self.options.max_skip_share
         if overdraft := state.budget.overdraft(*limits):
             how, since = overdraft
             lost = [i for i in self._recent if i.position and i.position.step >= since]
             ever_stepped = now.position.step > state.counters.skipped
             faults = [finding for iteration in lost for finding in iteration.costly()]
             progress = Progress(ever_stepped, rate(), self.sound_checkpoint)
-            self.stop(explain_limit(how, faults, progress))
+            self.stop(explain_limit(how, faults, progress), now.shared)
+
+    def close(self) -> None:
+        """End a run that went through."""
+        if self.team:
+            self.team.finish(self.iteration.position.step if self.iteration.position else 0)
+        self.team = None
+        self.summarise()
+
+    def abandon(self, error: BaseException) -> None:
+        """End a run that raised ``error``, on all ranks.
+
+        If that is only the echo of another rank's end, this raises the real cause instead.
+        """
+        team, self.team = self.team, None
+        if team is None:
+            return
+        cause = error.cause if isinstance(error, Dissolved) else team.cause_of(error)
+        try:
+            if cause:
+                self.stop(cause, cause=None if isinstance(error, Dissolved) else error)
+        finally:
+            batch = self.iteration.batch if team.standing.in_step else ()
+            team.abandon(None if self._all_know else cause or failed(team.rank, error, batch))
+
+    @contextmanager
+    def chore(self, name: str) -> Iterator[None]:
+        """Enclose work that the other ranks may have to wait long for."""
+        if self.team is None:
+            yield
+            return
+        with Patch(self.team.standing, "chore", name):
+            yield
 
     def doubts_weights(self) -> bool:
         """Say whether the latest iteration failed as it would with diverged but finite weights."""
@@ -133,39 +230,50 @@ class Guard:
 
     def note_error(self, error: Exception) -> None:
         """Add the batch's files to the log, for an error that passes through."""
-        finding = Finding(
-            Code.STEP_ERROR,
-            Action.NONE,
-            f"the training step raised {type(error).__name__}, which is not a known numeric fault",
-            batch=self.iteration.batch,
-        )
-        self.report(finding)
+        if isinstance(error, GuardError) or (self.team and is_broken_link(error)):
+            return
+        now = self.iteration
+        for finding in now.pending:
+            self.report(finding)
+        subject = f"the training step raised {type(error).__name__}, which cannot be skipped"
+        hint = self.memory.hint(error)
+        self.report(Finding(Code.STEP_ERROR, Action.NONE, subject, hint, batch=now.batch))
         self.summarise()
 
-    def report(self, finding: Finding) -> None:
-        self._journal.report(finding, self.iteration.position)
+    def report(self, finding: Finding, agreed: bool = False) -> None:
+        if self._speaks(agreed):
+            self._journal.report(finding, self.iteration.position)
 
     def summarise(self) -> None:
-        self._journal.summarise(asdict(self.state.counters), self.state.tally)
+        if self._speaks(self.votes):
+            self._journal.summarise(asdict(self.state.counters), self.state.tally)
 
-    def stop(self, finding: Finding) -> NoReturn:
+    def stop(
+        self, finding: Finding, agreed: bool = False, cause: BaseException | None = None
+    ) -> NoReturn:
+        self._all_know = agreed
         self.summarise()
-        self.report(finding)
-        raise GuardError(render(finding, self.iteration.position), finding.code.value)
+        self._announce(finding, agreed)
+        raise GuardError(render(finding, self.iteration.position), finding.code.value) from cause
 
-    def _act(self, finding: Finding) -> None:
+    def _announce(self, finding: Finding, agreed: bool = False) -> None:
+        """Report a stop or a stall, once. The pulse calls this too, from its own threads."""
+        if finding != self._announced:
+            self._announced = finding
+            self.report(finding, agreed)
+
+    def _speaks(self, agreed: bool) -> bool:
+        return not agreed or self._journal.rank == 0
+
+    def _as_stop(self, finding: Finding) -> Finding | None:
+        """Give the finding as a stop, if it is one in this run."""
         if finding.action is Action.STOP:
-            self.stop(finding)
-        if self._options.on_fault == "raise" and finding.code is not Code.BOX_CLIPPED:
-            self.stop(_as_stop(finding, "on_fault is 'raise'"))
-        if finding.action is Action.SKIP and self._cannot_skip:
-            self.stop(_as_stop(finding, self._cannot_skip))
-        self.iteration.findings.append(finding)
-        self.iteration.skipped |= finding.action is Action.SKIP
-        if self.state.tally.add(finding):
-            self.report(finding)
-        elif finding.code in NUMERIC_CODES:  # that it is a return is only inferred from its files
-            self._journal.record(finding, self.iteration.position)
+            return finding
+        if self.options.on_fault == "raise" and finding.code is not Code.BOX_CLIPPED:
+            return as_stop(finding, "on_fault is 'raise'")
+        if finding.action is Action.SKIP and self.cannot_skip:
+            return as_stop(finding, self.cannot_skip)
+        return None
 
 
 _DIVERGED = (
@@ -177,9 +285,3 @@ _MOMENTS = {
     "weights": ("weights that are not finite", _DIVERGED),
     "checkpoint": ("a checkpoint, which was not written", _DIVERGED),
 }
-
-
-def _as_stop(finding: Finding, reason: str) -> Finding:
-    return replace(
-        finding, action=Action.STOP, details=(*finding.details, f"Stopped, as {reason}.")
-    )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Any, Mapping, Sequence
+from typing import Any, Collection, Mapping, Sequence
 
 import torch
 
@@ -11,32 +11,35 @@ from mmguard.checks import numbers
 from mmguard.findings import Finding
 from mmguard.guard.bce import BceFence
 from mmguard.guard.buffers import Buffers
+from mmguard.guard.scaling import Scaler
 from mmguard.guard.screen import FEW_VALUES, look_sound
 from mmguard.ops.alarms import Listener, nan_where
 
 
-class Veto(Exception):
-    """Leaves the host's training step, from wherever the fault was seen."""
+class Veto(BaseException):
+    """Leaves the host's training step, past any ``except Exception`` of the model's.
 
-    def __init__(self, finding: Finding) -> None:
-        super().__init__(finding.code.value)
+    It has no finding if the fault is another rank's.
+    """
+
+    def __init__(self, finding: Finding | None) -> None:
+        super().__init__(finding and finding.code.value)
         self.finding = finding
 
 
 class StepChecks:
     """Checks for the host to call at the right moments. Each reads from the device once."""
 
-    def __init__(self, model: torch.nn.Module) -> None:
+    def __init__(self, model: torch.nn.Module, spared: Collection[str]) -> None:
         self._model = model
         self._listener = Listener()
         self.fence = BceFence()
         self._needs_fence = any(parameter.is_cuda for parameter in model.parameters())
         self._small = sum(parameter.numel() for parameter in model.parameters()) < FEW_VALUES
-        self.buffers = Buffers(model)
+        self.buffers = Buffers(model, spared)
 
     def __enter__(self) -> None:
-        """Enclose the step. After it, ``buffers.restore()`` undoes its forward pass."""
-        self.buffers.save()
+        """Enclose the forward pass and the check of its loss."""
         self._listener.__enter__()
         if self._needs_fence:
             self.fence.__enter__()
@@ -46,7 +49,7 @@ class StepChecks:
         if self._needs_fence:
             self.fence.__exit__()
 
-    def before_backward(self, loss: torch.Tensor, terms: Mapping[str, torch.Tensor]) -> None:
+    def before_backward(self, loss: torch.Tensor, terms: Mapping[str, Any]) -> None:
         """Veto a loss that is not finite. It is the sum of ``terms``, so it speaks for each."""
         alarms, breach = self._listener.alarms, self.fence.breach()
         total = loss if breach is None else loss.detach() + breach
@@ -65,17 +68,19 @@ class StepChecks:
         if not self._look_sound(parameters):
             _veto(numbers.check_gradients(self._gradients(parameters)))
 
-    def after_scaled_backward(self, parameters: Sequence[torch.Tensor], scaler: Any) -> bool:
+    def after_scaled_backward(self, parameters: Sequence[torch.Tensor], scaler: Scaler) -> bool:
         """Do the same under a GradScaler, and say whether the gradients overflowed.
 
         An overflow is no fault: the scaler must see it, to leave out the step and lower its scale.
+        That ends when the scale has collapsed.
         """
         if self._look_sound(parameters):
             return False
         gradients = self._gradients(parameters)
-        if numbers.nonfinite_names(gradients):
+        if overflowed := numbers.nonfinite_names(gradients):
+            _veto(scaler.check_collapse(overflowed))
             return True
-        _veto(numbers.check_gradients(gradients, scaler.get_scale()))
+        _veto(numbers.check_gradients(gradients, scaler.scale()))
         return False
 
     def _look_sound(self, parameters: Sequence[torch.Tensor]) -> bool:

@@ -36,7 +36,7 @@ class Journal:
         self._logger = logger
         self._silence = silence
         self._run = run
-        self._rank = rank
+        self.rank = rank
         self._told: Counter[Code] = Counter()
         self._limits: set[str] = set()
 
@@ -55,6 +55,8 @@ class Journal:
             epoch=position and position.epoch,
             iteration=position and position.iteration,
             step=position and position.step,
+            loop=position.loop if position else "train",
+            ranks=finding.ranks,
             code=finding.code.value,
             action=finding.action.value,
             files=finding.files,
@@ -62,6 +64,10 @@ class Journal:
             message=render(finding, position),
             facts=finding.facts,
         )
+
+    def remark(self, text: str) -> None:
+        """Warn in the log alone."""
+        self._log(logging.WARNING, text)
 
     def summarise(self, counters: Mapping[str, int], tally: Tally) -> None:
         """Close the run with what happened, if anything did."""
@@ -92,8 +98,8 @@ class Journal:
             self._log(logging.INFO if code is Code.BOX_CLIPPED else logging.WARNING, text)
 
     def _log(self, level: int, text: str) -> None:
-        if self._rank:  # hosts show nothing but errors from the other ranks
-            text = f"rank {self._rank}: {text}"
+        if self.rank:  # hosts show nothing but errors from the other ranks
+            text = f"rank {self.rank}: {text}"
             level = logging.ERROR if level >= logging.WARNING else level
         self._logger.log(level, text)
 
@@ -104,7 +110,7 @@ class Journal:
             "kind": kind,
             "run": self._run,
             "time": time,
-            "rank": self._rank,
+            "rank": self.rank,
             **fields,
         }
         line = json.dumps(record, ensure_ascii=False) + "\n"

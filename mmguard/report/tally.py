@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import asdict, dataclass
 from typing import Any, Iterable, Iterator
 
-from mmguard.findings import BEYOND_CHANCE, NUMERIC_CODES, Action, Code, Finding, counted, listing
+from mmguard.findings import BATCH_CODES, BEYOND_CHANCE, Action, Code, Finding, counted, listing
 
 
 @dataclass
@@ -55,7 +55,7 @@ class Tally:
             entries = sorted((e for e in self._entries if e.code == code), key=lambda e: -e.times)
             line = f"{code}: {counted(sum(entry.times for entry in entries), 'time')}"
             top = entries[0]
-            if Code(code) not in NUMERIC_CODES:
+            if Code(code) not in BATCH_CODES:
                 files = listing(dict.fromkeys(key for e in entries for key in e.keys if key), 3)
                 line += f", in {files}" if files else ""
             elif top.times >= BEYOND_CHANCE and any(top.keys):

@@ -5,9 +5,14 @@ import functools
 from pathlib import Path
 
 import mmdet
-from mmengine.config import Config
 
 import mmguard
+from tests.support.common import V2
+
+if V2:
+    from mmcv import Config
+else:
+    from mmengine.config import Config
 
 STOCK = Path(mmdet.__file__).parent / ".mim" / "configs"
 
@@ -27,13 +32,20 @@ FILES = {
     "detr": "detr/detr_r50_8xb2-150e_coco.py",
     "dino": "dino/dino-4scale_r50_8xb2-12e_coco.py",
 }
+if V2:
+    FILES.update(
+        fcos="fcos/fcos_r50_caffe_fpn_gn-head_1x_coco.py",
+        faster_rcnn="faster_rcnn/faster_rcnn_r50_fpn_1x_coco.py",
+        mask_rcnn="mask_rcnn/mask_rcnn_r50_fpn_1x_coco.py",
+        detr="detr/detr_r50_8x2_150e_coco.py",
+    )
 
 SMALL_RESNET = dict(depth=18, stem_channels=8, base_channels=8, frozen_stages=-1, norm_eval=False)
 
 
 @functools.lru_cache(maxsize=None)
 def _read(file):
-    return Config.fromfile(STOCK / file).to_dict()
+    return Config.fromfile(str(STOCK / file))._cfg_dict.to_dict()
 
 
 def stock(name):
@@ -56,7 +68,7 @@ def small_model(name):
 
 def _shrink_ssd(model):
     """Swap the VGG for the small ResNet, and keep the four levels that fit a 128 x 96 image."""
-    model["data_preprocessor"]["std"] = [58, 57, 57]
+    model.get("data_preprocessor", {})["std"] = [58, 57, 57]
     model["backbone"] = dict(SMALL_RESNET, type="ResNet", out_indices=(2, 3))
     channels = (32, 64, 32, 32)
     model["neck"].update(in_channels=channels[:2], out_channels=channels)
@@ -69,11 +81,14 @@ def _shrink_ssd(model):
 
 
 def shrink(model, num_classes=3):
-    """Make a ResNet-18 of 8 base channels, or an eighth of the own backbone, with a narrow head."""
+    """Make a ResNet-18 of 8 base channels, or an eighth of the own backbone, with a narrow head.
+
+    Transformers lose their dropout, so that runs can be compared.
+    """
     backbone = model["backbone"]
     if backbone["type"] == "SSDVGG":
         return _shrink_ssd(model)
-    transformer = "encoder" in model
+    transformer = "encoder" in model or model["type"] == "DETR"
     width = 256 if model["type"] == "DINO" else 32
     sizes = dict(feat_channels=width, out_channels=width, fc_out_channels=32, conv_out_channels=32)
     for node in nodes(model):
@@ -93,13 +108,18 @@ def shrink(model, num_classes=3):
         if transformer:
             small = dict(embed_dims=width, feedforward_channels=32, num_layers=2, num_queries=20)
             small.update(num_feats=width // 2, num_dn_queries=8)
+            small.update(num_query=20, dropout=0.0, ffn_drop=0.0, ffn_dropout=0.0)
             node.update({key: size for key, size in small.items() if key in node})
     if "widen_factor" in backbone:
         model["neck"].update(in_channels=[32, 64, 128], num_csp_blocks=1)
         model["bbox_head"]["in_channels"] = width
     else:
         backbone.update(SMALL_RESNET, norm_cfg=dict(type="BN"))
-        model["neck"]["in_channels"] = [8 * 2**stage for stage in backbone["out_indices"]]
+        channels = [8 * 2**stage for stage in backbone["out_indices"]]
+        if "neck" in model:
+            model["neck"]["in_channels"] = channels
+        else:
+            model["bbox_head"]["in_channels"] = channels[-1]
     return model
 
 

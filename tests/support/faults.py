@@ -2,6 +2,9 @@
 
 import torch
 
+from mmguard.guard.patches import around
+from tests.support.common import V2
+
 NAN = float("nan")
 
 
@@ -15,8 +18,9 @@ def first_conv(runner):
 
 
 def nan_pixel(runner, batch):
-    batch["inputs"][1] = batch["inputs"][1].float()
-    batch["inputs"][1][0, 5, 5] = NAN
+    images = batch["img"].data[0] if V2 else batch["inputs"]
+    images[1] = images[1].float()
+    images[1][0, 5, 5] = NAN
 
 
 def scale_activations(factor):
@@ -41,14 +45,15 @@ nan_gradient = scale_gradient(NAN)
 
 def set_label(label):
     def fault(runner, batch):
-        batch["data_samples"][1].gt_instances.labels[0] = label
+        labels = batch["gt_labels"].data[0][1] if V2 else _truth(batch).labels
+        labels[0] = label
 
     return fault
 
 
 def set_box(box):
     def fault(runner, batch):
-        boxes = batch["data_samples"][1].gt_instances.bboxes.tensor
+        boxes = batch["gt_bboxes"].data[0][1] if V2 else _truth(batch).bboxes.tensor
         boxes[0] = boxes.new_tensor(box)
 
     return fault
@@ -56,5 +61,49 @@ def set_box(box):
 
 def remove_instance(runner, batch):
     """Take out the instance that ``set_label`` and ``set_box`` spoil."""
-    sample = batch["data_samples"][1]
-    sample.gt_instances = sample.gt_instances[1:]
+    if V2:
+        for column in (batch["gt_bboxes"].data[0], batch["gt_labels"].data[0]):
+            column[1] = column[1][1:]
+    else:
+        batch["data_samples"][1].gt_instances = _truth(batch)[1:]
+
+
+def _truth(batch):
+    return batch["data_samples"][1].gt_instances
+
+
+def in_forward(part, action):
+    """Call ``action`` when a part of the detector has run."""
+
+    def fault(runner, batch):
+        module = detector(runner).get_submodule(part)
+        return module.register_forward_hook(lambda *args: action() and None)
+
+    return fault
+
+
+def in_loss(action):
+    """Call ``action`` when the head has its losses, and so is through with its collectives."""
+
+    def fault(runner, batch):
+        head, name = detector(runner).bbox_head, "loss" if V2 else "loss_by_feat"
+        patch = around(head, name, lambda stock, *a, **k: (stock(*a, **k), action())[0])
+        patch.apply()
+        return patch
+
+    return fault
+
+
+def in_backward(action):
+    def fault(runner, batch):
+        return first_conv(runner).weight.register_hook(lambda grad: action() and None)
+
+    return fault
+
+
+def exhaust_memory():
+    torch.empty(2**50, dtype=torch.uint8, device="cuda" if torch.cuda.is_available() else "cpu")
+
+
+def raise_bug():
+    raise ValueError("a bug of the user's")

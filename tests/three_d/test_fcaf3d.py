@@ -10,7 +10,7 @@ import torch
 import mmguard
 from tests.conftest import ROOT
 from tests.ops.inputs import assert_same, valid_boxes, value_and_gradient
-from tests.support.runs import At
+from tests.support.common import At
 from tests.three_d.scenes import cloud, edit_instances, fcaf3d, make_scenes
 
 pytest.importorskip("MinkowskiEngine", reason="needs the mmdet3d stack: make test-3d")

@@ -10,9 +10,8 @@ import torch
 from mmguard.checks.batch import Instances, Sample
 from mmguard.checks.boxes import BoxFormat
 from mmguard.checks.pipeline import file_of
+from mmguard.hosts.fields import as_array, box_format, select_rows
 
-_FORMAT_BY_COLUMNS = {4: BoxFormat.XYXY, 5: BoxFormat.ROTATED, 8: BoxFormat.QUAD}
-_BOX_TYPES = {"HorizontalBoxes", "RotatedBoxes", "QuadriBoxes"}
 _DONT_CARE_3D = frozenset({-1})
 
 
@@ -63,7 +62,7 @@ def _read_instances(truth: Any, suffix: str, size: Any, in_3d: bool) -> Instance
     def keep(mask: np.ndarray) -> None:
         kept = type(data)(metainfo=data.metainfo)
         for name, value in fields.items():
-            kept.set_field(_select(value, mask), name)
+            kept.set_field(select_rows(value, mask), name)
         setattr(truth, attribute, kept)
 
     instances = Instances({name: len(value) for name, value in fields.items()}, keep)
@@ -71,16 +70,16 @@ def _read_instances(truth: Any, suffix: str, size: Any, in_3d: bool) -> Instance
     instances.ignored = _DONT_CARE_3D if in_3d else frozenset()
     boxes, labels = fields.get(f"bboxes{suffix}"), fields.get(f"labels{suffix}")
     if boxes is not None:
-        instances.boxes = _array(getattr(boxes, "tensor", boxes))
-        instances.form = BoxFormat.CUBOID if suffix else _format(boxes, instances.boxes)
-    if labels is not None and (array := _array(labels)).ndim == 1:  # not multi-hot or text
+        instances.boxes = as_array(getattr(boxes, "tensor", boxes))
+        instances.form = BoxFormat.CUBOID if suffix else box_format(boxes, instances.boxes)
+    if labels is not None and (array := as_array(labels)).ndim == 1:  # not multi-hot or text
         instances.labels = array
     return instances
 
 
 def _read_yolo(inputs: Any, truths: Any) -> Iterator[Sample]:
     """Read MMYOLO's ``yolov5_collate``: one table of (image, label, box) for the whole batch."""
-    table = _array(truths["bboxes_labels"])
+    table = as_array(truths["bboxes_labels"])
     fields = {key: value for key, value in truths.items() if len(value) == len(table)}
     kept = np.ones(len(table), dtype=bool)
     for place, image in enumerate(inputs):
@@ -88,21 +87,15 @@ def _read_yolo(inputs: Any, truths: Any) -> Iterator[Sample]:
 
         def keep(mask: np.ndarray, rows: np.ndarray = rows) -> None:
             kept[rows] = mask
-            truths.update({key: _select(value, kept) for key, value in fields.items()})
+            truths.update({key: select_rows(value, kept) for key, value in fields.items()})
 
         boxes = table[rows, 2:]
-        form, size = _format(boxes, boxes), _image_size([image])
+        form, size = box_format(boxes, boxes), _image_size([image])
         instances = Instances({"bboxes": len(rows)}, keep, boxes, form, table[rows, 1], size)
         yield Sample(f"sample {place} of the batch", images=[image], instances=[instances])
     counts = {key: len(value) for key, value in truths.items()}
     if len(fields) < len(counts):
         yield Sample("unequal fields", instances=[Instances(counts, lambda mask: None)])
-
-
-def _format(boxes: Any, array: np.ndarray) -> BoxFormat:
-    if hasattr(boxes, "tensor") and not any(c.__name__ in _BOX_TYPES for c in type(boxes).__mro__):
-        return BoxFormat.UNKNOWN
-    return _FORMAT_BY_COLUMNS.get(array.shape[-1], BoxFormat.UNKNOWN)
 
 
 def _image_size(images: list[torch.Tensor]) -> tuple[int, int] | None:
@@ -113,17 +106,3 @@ def _image_size(images: list[torch.Tensor]) -> tuple[int, int] | None:
 def _tensors(value: Any) -> list[torch.Tensor]:
     items = value if isinstance(value, (list, tuple)) else [value]
     return [item for item in items if isinstance(item, torch.Tensor)]
-
-
-def _array(value: Any) -> np.ndarray:
-    if not isinstance(value, torch.Tensor):
-        return np.asarray(value)
-    return (value.detach().cpu() if value.is_cuda or value.requires_grad else value).numpy()
-
-
-def _select(value: Any, mask: np.ndarray) -> Any:
-    if isinstance(value, (list, tuple)):
-        return type(value)(item for item, wanted in zip(value, mask) if wanted)
-    rows = np.flatnonzero(mask)
-    is_tensor = isinstance(getattr(value, "tensor", value), torch.Tensor)
-    return value[torch.from_numpy(rows) if is_tensor else rows]

@@ -2,11 +2,17 @@
 
 from __future__ import annotations
 
+import re
 from typing import Any, Callable, Iterable, Mapping
 
 import torch
 
-from mmguard.guard.run import Guard
+from mmguard.guard.attempt import BACKWARD, STEP, Attempt
+from mmguard.guard.ranks.replicas import average_gradients
+from mmguard.guard.scaling import Scaler
+
+# These keep the gradients elsewhere, or under a scale of their own.
+_OPAQUE = re.compile("DeepSpeed|Apex|ColossalAI")
 
 
 def members(optim_wrapper: Any) -> list[Any]:
@@ -23,19 +29,20 @@ class OptimizerWatch:
     Every update thus averages as many batches as configured, and no good batch is lost.
 
     Attributes:
-        busy: Whether backward or a step has begun and not returned.
         checked: Whether any check ran in this iteration.
         stepped: The wrappers that changed their weights in this iteration.
     """
 
-    def __init__(self, wrappers: list[Any], guard: Guard, terms: Mapping[str, Any]) -> None:
+    def __init__(self, wrappers: list[Any], attempt: Attempt, terms: Mapping[str, Any]) -> None:
         self.wrappers = wrappers
-        self._guard = guard
+        kinds = [base.__name__ for wrapper in wrappers for base in type(wrapper).__mro__]
+        self.sees_gradients = not any(map(_OPAQUE.match, kinds))
+        self._attempt = attempt
         self._terms = terms
         self.reset()
 
     def reset(self) -> None:
-        self.busy = self.checked = self._has_gradients = False
+        self.checked = self._has_gradients = False
         self.stepped: list[Any] = []
         self._counts = [getattr(wrapper, "_inner_count", 0) for wrapper in self.wrappers]
         self._earlier: list[tuple[torch.Tensor, torch.Tensor | None]] = []
@@ -47,26 +54,16 @@ class OptimizerWatch:
         self, wrapper: Any, stock: Callable[..., Any], loss: torch.Tensor, *args: Any, **kwargs: Any
     ) -> Any:
         self.checked = True
-        self._guard.checks.before_backward(loss, self._terms)
-        if not self._has_gradients:
-            accumulated = _parameters(filter(_mid_window, self.wrappers))
-            self._earlier = [(p, None if p.grad is None else p.grad.clone()) for p in accumulated]
-        self._has_gradients = True
-        result = self._call(stock, loss, *args, **kwargs)
-        if _mid_window(wrapper):  # a scaler judges the gradients at the end of the window
-            self._guard.checks.after_backward([] if _scaler(wrapper) else _parameters([wrapper]))
-        return result
+        self._attempt.check_loss(loss, self._terms)
+        return self._attempt.during(BACKWARD, self._backward, wrapper, stock, loss, *args, **kwargs)
 
     def step(self, wrapper: Any, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         self.checked = self._has_gradients = True  # a model may call loss.backward() by itself
-        checks = self._guard.checks
-        if scaler := _scaler(wrapper):
-            overflowed = checks.after_scaled_backward(_parameters([wrapper]), scaler)
-            self._guard.state.counters.overflows += overflowed
-        else:
-            checks.after_backward(_parameters(w for w in self.wrappers if not _scaler(w)))
+        scaler = Scaler.of(wrapper)
+        alike = [wrapper] if scaler else [w for w in self.wrappers if not Scaler.of(w)]
+        self._attempt.check_gradients(self._visible(alike), scaler, stepping=True)
         self.stepped.append(wrapper)
-        return self._call(stock, *args, **kwargs)
+        return self._attempt.during(STEP, stock, *args, **kwargs)
 
     def undo(self) -> None:
         """Leave the wrappers as if this batch had never come, as far as they have not stepped."""
@@ -82,7 +79,7 @@ class OptimizerWatch:
             if id(parameter) not in applied:
                 parameter.grad = gradient
 
-    def shorten_run(self) -> None:
+    def shorten_run(self, several_ranks: bool) -> None:
         """Plan for one batch less, so that the last window is still averaged and applied."""
         for wrapper in self.wrappers:
             if wrapper in self.stepped or getattr(wrapper, "_max_counts", -1) <= 0:
@@ -95,14 +92,24 @@ class OptimizerWatch:
                     if parameter.grad is not None:
                         parameter.grad.mul_(old_size / _window_size(wrapper))
             if pending and wrapper.should_update():
+                if several_ranks:  # the batch that would have synchronised them was skipped
+                    average_gradients(_parameters([wrapper]))
                 wrapper.step()
                 wrapper.zero_grad()
 
-    def _call(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        self.busy = True
+    def _backward(self, wrapper: Any, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if not self._has_gradients:
+            accumulated = self._visible(filter(_mid_window, self.wrappers))
+            self._earlier = [(p, None if p.grad is None else p.grad.clone()) for p in accumulated]
+        self._has_gradients = True
         result = stock(*args, **kwargs)
-        self.busy = False
+        if _mid_window(wrapper):
+            parameters = self._visible([wrapper])
+            self._attempt.check_gradients(parameters, Scaler.of(wrapper), stepping=False)
         return result
+
+    def _visible(self, wrappers: Iterable[Any]) -> list[torch.Tensor]:
+        return _parameters(wrappers) if self.sees_gradients else []
 
 
 def _mid_window(wrapper: Any) -> bool:
@@ -117,8 +124,3 @@ def _window_size(wrapper: Any) -> int:
 
 def _parameters(wrappers: Iterable[Any]) -> list[torch.Tensor]:
     return [p for w in wrappers for group in w.optimizer.param_groups for p in group["params"]]
-
-
-def _scaler(wrapper: Any) -> Any:
-    scaler = getattr(wrapper, "loss_scaler", None)
-    return scaler if scaler is not None and scaler.is_enabled() else None

@@ -8,21 +8,17 @@ a crash, the model and the optimizer hold nothing of it, and can be copied or pi
 from __future__ import annotations
 
 import importlib
-import re
 from functools import partial
 from typing import Any, Callable
 
 import torch
 
-from mmguard.checks.numbers import check_error
-from mmguard.findings import Finding, limited
+from mmguard.findings import limited
+from mmguard.guard.attempt import Attempt
+from mmguard.guard.patches import Patch, Patches, around
 from mmguard.guard.run import Guard
-from mmguard.guard.step import Veto
+from mmguard.hosts.base import excuse
 from mmguard.hosts.engine.optimizers import OptimizerWatch, members
-from mmguard.hosts.patches import Patch, around
-
-# Hooks that must not see a skipped iteration: those that average weights, and one that asserts.
-_SITS_OUT = re.compile(r"EMA(?![A-Z]{2})|Ema(?![a-z])|MeanTeacher|CheckInvalidLoss")
 
 _NO_TRAIN_STEP = "cannot check or skip steps: the loop does not call the model's train_step"
 _NO_WRAPPER = "cannot check losses and gradients: train_step does not use the optimizer wrapper"
@@ -43,11 +39,14 @@ class GuardedStep:
         self._guard = guard
         self._terms: dict[str, torch.Tensor] = {}
         self._entry: Patch | None = None
+        self._excused = Patches()
+        self._attempt = Attempt(guard, runner.model)
         self._watch_optimizers()
         guard.checks.fence.stand_in = self._eager(guard.checks.fence.stand_in)
 
     def arm(self) -> None:
         """Take over the next call of ``train_step``."""
+        self.readmit_hooks()
         if members(self._runner.optim_wrapper) != self._watch.wrappers:
             self._watch_optimizers()
         self._watch.reset()
@@ -62,6 +61,9 @@ class GuardedStep:
             self._guard.iteration.skipped = False
             self._guard.report(limited(_NO_TRAIN_STEP))
 
+    def readmit_hooks(self) -> None:
+        self._excused.remove_all()
+
     def _step_aside(self) -> bool:
         entry, self._entry = self._entry, None
         if entry is not None:
@@ -75,12 +77,16 @@ class GuardedStep:
         return importlib.import_module("torch._dynamo").disable(function)
 
     def _watch_optimizers(self) -> None:
-        self._watch = OptimizerWatch(members(self._runner.optim_wrapper), self._guard, self._terms)
-        self._seams = [
+        wrappers = members(self._runner.optim_wrapper)
+        self._watch = OptimizerWatch(wrappers, self._attempt, self._terms)
+        if not self._watch.sees_gradients:
+            subject = f"cannot check gradients under {type(wrappers[0]).__name__}"
+            self._guard.report(limited(subject), agreed=True)
+        self._seams = Patches(
             around(wrapper, name, partial(self._eager(getattr(self._watch, name)), wrapper))
             for wrapper in self._watch.wrappers
             for name in ("backward", "step")
-        ]
+        )
         if hasattr(self._model, "parse_losses"):
             self._seams.append(around(self._model, "parse_losses", self._eager(self._note_terms)))
 
@@ -92,50 +98,17 @@ class GuardedStep:
 
     def _train_step(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         self._step_aside()
-        guard, watch, fault = self._guard, self._watch, None
+        guard, watch = self._guard, self._watch
+        with self._seams:
+            outputs = self._attempt.begin(lambda: stock(*args, **kwargs))
         if not guard.iteration.skipped:
-            outputs, fault = self._attempt(stock, *args, **kwargs)
-            if fault is None:
-                if not watch.checked:
-                    guard.report(limited(_NO_WRAPPER))
-                return outputs
-            guard.checks.buffers.restore()
+            if not watch.checked:
+                guard.report(limited(_NO_WRAPPER))
+            return outputs
         watch.undo()
         if watch.stepped:
             guard.report(limited(_PARTIAL))
-        if fault is not None:
-            guard.skip(fault)
-        watch.shorten_run()
-        self._excuse_hooks()
+        guard.conclude()
+        watch.shorten_run(guard.votes)
+        self._excused = excuse(self._runner.hooks)
         return _NoOutputs()
-
-    def _attempt(
-        self, stock: Callable[..., Any], *args: Any, **kwargs: Any
-    ) -> tuple[Any, Finding | None]:
-        """Give the outputs or the fault. The error ends here, and with it the failed graph."""
-        for seam in self._seams:
-            seam.apply()
-        try:
-            with self._guard.checks:
-                return stock(*args, **kwargs), None
-        except Veto as veto:
-            return None, veto.finding
-        except Exception as error:
-            fault = None if self._watch.busy else check_error(error)
-            if fault is None:
-                self._guard.note_error(error)
-                raise
-            return None, fault
-        finally:
-            for seam in self._seams:
-                seam.remove()
-
-    def _excuse_hooks(self) -> None:
-        for hook in self._runner.hooks:
-            if any(_SITS_OUT.search(base.__name__) for base in type(hook).__mro__):
-                _skip_once(hook, "after_train_iter")
-
-
-def _skip_once(target: object, name: str) -> None:
-    patch: Patch = Patch(target, name, lambda *args, **kwargs: patch.remove())
-    patch.apply()

@@ -9,6 +9,7 @@ from typing import Any, Iterator
 import torch
 
 from mmguard.checks.labels import LabelSpace
+from mmguard.checks.predictions import ClassList
 from mmguard.guard.options import Options
 
 # Heads that are trained on the labels of the instances. An RPN or a semantic head is not.
@@ -24,9 +25,7 @@ def find_label_space(
 
     Where heads disagree the smallest counts, since that is the one that would fail.
     """
-    classes = (getattr(dataset, "metainfo", None) or {}).get("classes")
-    classes = [classes] if isinstance(classes, str) else classes
-    names = () if classes is None else tuple(map(str, classes))
+    names = class_names(dataset)
     heads = list(_heads(model, "model"))
     ignored = frozenset({*options.ignore_labels, *_ignore_indices(heads)})
     kinds = {base.__name__ for _, head in heads for base in type(head).__mro__}
@@ -40,6 +39,21 @@ def find_label_space(
     counts = list(_counts(heads)) or list(_counts(list(_heads(config, "model"))))
     count, source = min(counts) if counts else (len(names) or None, "the length of the class list")
     return replace(space, num_classes=count, source=source)
+
+
+def class_names(dataset: Any) -> tuple[str, ...]:
+    metainfo = getattr(dataset, "metainfo", None) or {}
+    classes = metainfo.get("classes", getattr(dataset, "CLASSES", None))
+    classes = [classes] if isinstance(classes, str) else classes
+    return () if classes is None else tuple(map(str, classes))
+
+
+def class_list(model: torch.nn.Module, dataset: Any, indexed: bool) -> ClassList:
+    """Give the labels that a data set can be evaluated on."""
+    if hasattr(model, "language_model"):
+        return ClassList()
+    names = class_names(dataset)
+    return ClassList(names, len(getattr(dataset, "cat_ids", names)), indexed)
 
 
 def _heads(owner: Any, path: str) -> Iterator[tuple[str, Any]]:

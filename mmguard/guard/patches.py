@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable
+from typing import Any, Callable, List
 
 _ABSENT = object()
 
@@ -15,15 +15,17 @@ class Patch:
         self._name = name
         self._replacement = replacement
         self._shadowed: Any = _ABSENT
+        self._applied = False
 
     def apply(self) -> None:
-        current = self._slots.get(self._name, _ABSENT)
-        if current is not self._replacement:
-            self._shadowed = current
+        if not self._applied:
+            self._applied = True
+            self._shadowed = self._slots.get(self._name, _ABSENT)
             self._slots[self._name] = self._replacement
 
     def remove(self, *error: object) -> None:
-        if self._slots.get(self._name, _ABSENT) is not self._replacement:
+        applied, self._applied = self._applied, False
+        if not applied or self._slots.get(self._name, _ABSENT) is not self._replacement:
             return
         if self._shadowed is _ABSENT:
             del self._slots[self._name]
@@ -32,6 +34,21 @@ class Patch:
 
     __enter__ = apply
     __exit__ = remove
+
+
+class Patches(List[Patch]):
+    """Several patches that come and go together."""
+
+    def apply(self) -> None:
+        for patch in self:
+            patch.apply()
+
+    def remove_all(self, *error: object) -> None:
+        for patch in reversed(self):
+            patch.remove()
+
+    __enter__ = apply
+    __exit__ = remove_all
 
 
 def around(target: object, name: str, wrapper: Callable[..., Any]) -> Patch:

@@ -1,4 +1,4 @@
-"""The safe IoU calculator and losses for MMDetection 3.x. Importing this registers them.
+"""The safe IoU calculator and losses for MMDetection 2.x and 3.x. Importing this registers them.
 
 Each is a subclass of its stock twin: it takes the same arguments, and heads that choose their
 targets by ``isinstance`` treat it alike.
@@ -9,11 +9,9 @@ from __future__ import annotations
 from functools import partial
 from typing import Any, Callable, TypeVar
 
-import mmdet.registry
-import mmengine.registry
+import mmdet
 import torch
 from mmdet.models import losses
-from mmdet.models.task_modules import BboxOverlaps2D
 from torch import Tensor
 
 from mmguard.ops import geometry
@@ -23,21 +21,34 @@ from mmguard.ops.focal_kernel import Focal
 from mmguard.ops.focal_losses import focal_loss, quality_focal_loss
 from mmguard.ops.overlaps import box_overlaps
 
+if mmdet.__version__.startswith("2."):
+    from mmdet.core.bbox.iou_calculators import BboxOverlaps2D
+    from mmdet.core.bbox.iou_calculators.builder import IOU_CALCULATORS
+    from mmdet.models.builder import LOSSES
+
+    _CALCULATORS, _LOSSES = [IOU_CALCULATORS], [LOSSES]
+else:
+    import mmdet.registry
+    import mmengine.registry
+    from mmdet.models.task_modules import BboxOverlaps2D
+
+    # In the root, which every project searches, and as ``mmdet.Name``.
+    _CALCULATORS = [mmengine.registry.TASK_UTILS, mmdet.registry.TASK_UTILS]
+    _LOSSES = [mmengine.registry.MODELS, mmdet.registry.MODELS]
+
 _Class = TypeVar("_Class", bound=type)
 
 
-def _register(registry: str) -> Callable[[_Class], _Class]:
-    """Register in the root, which every project searches, and as ``mmdet.Name``."""
-
+def _register(registries: list[Any]) -> Callable[[_Class], _Class]:
     def register(cls: _Class) -> _Class:
-        for scope in (mmengine.registry, mmdet.registry):
-            getattr(scope, registry).register_module(module=cls, force=True)
+        for registry in registries:
+            registry.register_module(module=cls, force=True)
         return cls
 
     return register
 
 
-@_register("TASK_UTILS")
+@_register(_CALCULATORS)
 class SafeBboxOverlaps2D(BboxOverlaps2D):
     """``BboxOverlaps2D`` that is faster, needs less memory, and is always in range.
 
@@ -55,6 +66,7 @@ class SafeBboxOverlaps2D(BboxOverlaps2D):
 class _SafeLoss(torch.nn.Module):
     reduction: str
     loss_weight: float
+    activated = False  # early twins have no such option
 
     def forward(
         self,
@@ -72,7 +84,7 @@ class _SafeLoss(torch.nn.Module):
         raise NotImplementedError
 
 
-@_register("MODELS")
+@_register(_LOSSES)
 class SafeFocalLoss(_SafeLoss, losses.FocalLoss):
     """``FocalLoss`` that is finite at saturation, and takes -1 as background on any device."""
 
@@ -80,7 +92,7 @@ class SafeFocalLoss(_SafeLoss, losses.FocalLoss):
         return partial(focal_loss, Focal(self.gamma, self.alpha, self.activated))
 
 
-@_register("MODELS")
+@_register(_LOSSES)
 class SafeQualityFocalLoss(_SafeLoss, losses.QualityFocalLoss):
     """``QualityFocalLoss`` that is finite at saturation, and refuses targets out of range."""
 
@@ -88,7 +100,7 @@ class SafeQualityFocalLoss(_SafeLoss, losses.QualityFocalLoss):
         return partial(quality_focal_loss, Focal(self.beta, None, self.activated))
 
 
-@_register("MODELS")
+@_register(_LOSSES)
 class SafeIoULoss(_SafeLoss, losses.IoULoss):
     """``IoULoss`` that is finite for any box, and pulls an inverted one back."""
 
@@ -96,7 +108,7 @@ class SafeIoULoss(_SafeLoss, losses.IoULoss):
         return partial(box_loss, iou_formula(self.mode, self.eps))
 
 
-@_register("MODELS")
+@_register(_LOSSES)
 class SafeGIoULoss(_SafeLoss, losses.GIoULoss):
     """``GIoULoss`` that stays from 0 to 2 for any box, and pulls an inverted one back."""
 
@@ -104,7 +116,7 @@ class SafeGIoULoss(_SafeLoss, losses.GIoULoss):
         return partial(box_loss, lambda pred, target: 1 - geometry.giou(pred, target))
 
 
-@_register("MODELS")
+@_register(_LOSSES)
 class SafeDIoULoss(_SafeLoss, losses.DIoULoss):
     """``DIoULoss`` that stays from 0 to 2 for any box, and pulls an inverted one back."""
 
@@ -112,7 +124,7 @@ class SafeDIoULoss(_SafeLoss, losses.DIoULoss):
         return partial(box_loss, lambda pred, target: 1 - geometry.diou(pred, target, self.eps))
 
 
-@_register("MODELS")
+@_register(_LOSSES)
 class SafeCIoULoss(_SafeLoss, losses.CIoULoss):
     """``CIoULoss`` that stays from 0 to 2 for any box, and pulls an inverted one back."""
 
@@ -120,7 +132,7 @@ class SafeCIoULoss(_SafeLoss, losses.CIoULoss):
         return partial(box_loss, lambda pred, target: 1 - geometry.ciou(pred, target, self.eps))
 
 
-@_register("MODELS")
+@_register(_LOSSES)
 class SafeAxisAlignedIoULoss(_SafeLoss):
     """MMDetection3D's ``AxisAlignedIoULoss``, finite for any box (x1, y1, z1, x2, y2, z2).
 

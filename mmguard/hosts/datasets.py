@@ -1,4 +1,4 @@
-"""Read an MMEngine data set's annotations, through its wrappers, without loading an image."""
+"""Read a data set's annotations, through its wrappers, without loading an image."""
 
 from __future__ import annotations
 
@@ -52,14 +52,22 @@ def _annotations(datasets: Any) -> Iterator[Annotation]:
         for place in range(len(dataset)):
             if time.monotonic() > deadline:
                 raise TimeoutError
-            record = dataset.get_data_info(place)
-            instances = [item for item in record["instances"] if not item.get("ignore_flag")]
-            yield Annotation(
-                file_of(record) or f"sample {place}",
-                (record.get("width") or math.inf, record.get("height") or math.inf),
-                [item["bbox"] for item in instances],
-                [item["bbox_label"] for item in instances],
-            )
+            read = _read_3x if hasattr(dataset, "get_data_info") else _read_2x
+            record, boxes, labels = read(dataset, place)
+            size = record.get("width") or math.inf, record.get("height") or math.inf
+            yield Annotation(file_of(record) or f"sample {place}", size, boxes, labels)
+
+
+def _read_3x(dataset: Any, place: int) -> tuple[Any, list[Any], list[int]]:
+    record = dataset.get_data_info(place)
+    instances = [item for item in record["instances"] if not item.get("ignore_flag")]
+    return record, [item["bbox"] for item in instances], [item["bbox_label"] for item in instances]
+
+
+def _read_2x(dataset: Any, place: int) -> tuple[Any, list[Any], list[int]]:
+    info, truth = dataset.data_infos[place], dataset.get_ann_info(place)
+    record = {**info, "img_info": info, "img_prefix": dataset.img_prefix}
+    return record, truth["bboxes"].tolist(), truth["labels"].tolist()
 
 
 def _mixes_images(dataset: Any) -> bool:

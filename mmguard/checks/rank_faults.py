@@ -1,0 +1,151 @@
+"""Describe what goes wrong between ranks."""
+
+from __future__ import annotations
+
+import re
+import traceback
+from typing import Any, Iterator, Mapping, NamedTuple, Sequence
+
+from mmguard.findings import Action, Code, Finding, GuardError, counted, listing, name_ranks
+
+_BROKEN_LINK = re.compile(
+    r"Connection (closed|reset) by|Broken pipe|Read error|remote process exited|NCCL.*abort", re.I
+)
+_SAME_PATH = (
+    "Every rank must take the same path through the model. Look for a branch that depends on the "
+    "batch, such as an early return for an image without boxes."
+)
+_SAME_KEYS = (
+    "Return every loss on every rank. Where there is nothing to learn from, return the "
+    "prediction's sum times 0."
+)
+
+
+class Beat(NamedTuple):
+    """A rank's sign of life. ``where`` is the line that its main thread is at."""
+
+    tick: int
+    round: int
+    in_step: bool
+    collectives: int
+    voting: bool
+    chore: str
+    where: str
+
+    @property
+    def progress(self) -> tuple[int, bool, int]:
+        return self.round, self.in_step, self.collectives
+
+
+def is_broken_link(error: BaseException) -> bool:
+    """Say whether an error is what a collective raises when another rank has gone."""
+    is_foreign = isinstance(error, RuntimeError) and not isinstance(error, GuardError)
+    return is_foreign and bool(_BROKEN_LINK.search(str(error)))
+
+
+def failed(rank: int, error: BaseException, batch: Sequence[str]) -> Finding:
+    """Describe a rank's error for the others."""
+    if isinstance(error, GuardError):
+        details, batch = tuple(str(error).splitlines()), ()
+    else:
+        origin = traceback.extract_tb(error.__traceback__)[-1]
+        details = (
+            f"{type(error).__name__}: {' '.join(str(error).split())[:1000]}",
+            f"Raised at {origin.filename}:{origin.lineno}, in {origin.name}.",
+        )
+    fix = f"The cause is on rank {rank}, which prints its traceback. The others only follow."
+    subject = f"an error on rank {rank}"
+    return Finding(
+        Code.RANK_FAILED, Action.STOP, subject, details, fix, batch=tuple(batch), ranks=(rank,)
+    )
+
+
+def lost(silent: Mapping[int, Beat], seconds: float | None) -> Finding:
+    how = "The connection broke" if seconds is None else f"{seconds:g} s have passed (rank_timeout)"
+    return Finding(
+        Code.RANK_LOST,
+        Action.STOP,
+        f"the loss of {name_ranks(silent)}",
+        (
+            f"{how}, with no sign of life and no Python error.",
+            *(f"Rank {rank} was last seen at {beat.where}." for rank, beat in silent.items()),
+        ),
+        "The process was probably killed for lack of host memory (see dmesg), crashed in "
+        "compiled code, or lost its machine.",
+        ranks=tuple(silent),
+    )
+
+
+def store_lost(reason: str) -> Finding:
+    return Finding(
+        Code.RANK_LOST,
+        Action.STOP,
+        "the loss of the job's store, which rank 0 or its launcher holds",
+        (f"It cannot be reached: {reason.splitlines()[0] if reason else 'no reason given'}",),
+        "Look at rank 0. It was probably killed, crashed in compiled code, or lost its machine.",
+    )
+
+
+def stalled(beats: Sequence[Beat], waited: float, limit: float) -> Finding | None:
+    """Describe a wait for ranks that are alive. It ends the run at ``limit`` seconds.
+
+    A rank that evaluates or saves is only mentioned then, and never ends it.
+    """
+    excused = any(beat.chore for beat in beats)
+    if excused and waited < limit:
+        return None
+    working = {rank: beat for rank, beat in enumerate(beats) if beat.where != "a vote"}
+    least = min((beat.progress for beat in working.values()), default=None)
+    behind = tuple(rank for rank, beat in working.items() if beat.progress == least)
+    ends = waited >= limit and not excused
+    places = {rank: f"at {beat.where}" for rank, beat in enumerate(beats)}
+    places.update({rank: beat.chore for rank, beat in enumerate(beats) if beat.chore})
+    outlook = "" if ends or excused else f" The run stops when the wait reaches {limit:.0f} s."
+    return Finding(
+        Code.RANK_STALLED,
+        Action.STOP if ends else Action.NONE,
+        f"a wait of {waited:.0f} s for {name_ranks(behind or range(len(beats)))}",
+        tuple(_by_value(places)),
+        f"If that is a data loader, check its storage and try num_workers=0.{outlook}",
+        ranks=behind,
+    )
+
+
+def out_of_step(points: Sequence[str]) -> Finding:
+    details = _by_value({rank: f"at {point}" for rank, point in enumerate(points)})
+    fix = f"{_SAME_PATH} Their samplers must also give equally many batches."
+    return _mismatch("ranks that are out of step", tuple(details), fix)
+
+
+def unequal_collectives(counts: Mapping[int, int], places: Mapping[int, str]) -> Finding:
+    calls = {rank: f"{counted(count, 'collective')} so far" for rank, count in counts.items()}
+    details = (*_by_value(calls), *_by_value({r: f"waits at {p}" for r, p in places.items()}))
+    return _mismatch("ranks that differ in their collectives in forward", details, _SAME_PATH)
+
+
+def unequal_keys(keys: Sequence[Sequence[str]], stop: bool) -> Finding | None:
+    """Compare the ranks' loss names. Unless ``stop``, a difference only earns a warning."""
+    names = dict.fromkeys(name for own in keys for name in own)
+    lacks = {rank: [name for name in names if name not in own] for rank, own in enumerate(keys)}
+    if not any(lacks.values()):
+        return None
+    details = _by_value({r: f"no {listing(lack, 8)}" for r, lack in lacks.items() if lack})
+    return Finding(
+        Code.RANK_MISMATCH,
+        Action.STOP if stop else Action.NONE,
+        "losses that differ between ranks",
+        (*details, "If a parameter gets its gradient only from these, the ranks cannot agree."),
+        _SAME_KEYS,
+        facts={"keys": [list(own) for own in keys]},
+        ranks=tuple(rank for rank, lack in lacks.items() if lack),
+    )
+
+
+def _mismatch(subject: str, details: tuple[str, ...], fix: str) -> Finding:
+    return Finding(Code.RANK_MISMATCH, Action.STOP, subject, details, fix)
+
+
+def _by_value(values: Mapping[int, Any]) -> Iterator[str]:
+    for value in dict.fromkeys(values.values()):
+        ranks = [rank for rank, own in sorted(values.items()) if own == value]
+        yield f"{name_ranks(ranks).capitalize()}: {value}."

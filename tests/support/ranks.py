@@ -1,0 +1,68 @@
+"""Real gloo processes on loopback, with no launcher to kill those that hang."""
+
+import multiprocessing
+import os
+import pickle
+import socket
+import time
+from datetime import timedelta
+from typing import NamedTuple
+
+import torch
+
+CONTEXT = multiprocessing.get_context("forkserver")
+CONTEXT.set_forkserver_preload(["tests.conftest", "tests.support.host", "mmdet.models"])
+
+
+class Outcome(NamedTuple):
+    """``exit_code`` is None for a rank that hung. ``value`` is what it returned or raised."""
+
+    exit_code: int
+    value: object
+    output: str
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def launch(size, folder, work, *args, patience=120, group_timeout=600, wait_for=None):
+    """Call ``work(rank, folder, *args)`` on each rank, and give their outcomes.
+
+    What is left after ``patience`` seconds, or once the ranks ``wait_for`` have ended, is killed.
+    """
+    folder.mkdir(exist_ok=True)
+    job = size, free_port(), group_timeout, folder, work, args
+    ranks = [CONTEXT.Process(target=_be_rank, args=(rank, *job)) for rank in range(size)]
+    for process in ranks:
+        process.start()
+    deadline = time.monotonic() + patience
+    for rank in wait_for or range(size):
+        ranks[rank].join(max(0, deadline - time.monotonic()))
+    codes = [process.exitcode for process in ranks]
+    for process in ranks:
+        process.kill()
+    values = [folder / f"value{rank}" for rank in range(size)]
+    values = [pickle.loads(path.read_bytes()) if path.exists() else None for path in values]
+    outputs = [(folder / f"output{rank}").read_text() for rank in range(size)]
+    for rank, output in enumerate(outputs):
+        print(f"--- rank {rank} ended with {codes[rank]}\n{output[-5000:]}")
+    return list(map(Outcome, codes, values, outputs))
+
+
+def _be_rank(rank, size, port, group_timeout, folder, work, args):
+    with open(folder / f"output{rank}", "w") as output:
+        for stream in (1, 2):
+            os.dup2(output.fileno(), stream)
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), GLOO_SOCKET_IFNAME="lo")
+    os.environ.update(RANK=str(rank), LOCAL_RANK="0", WORLD_SIZE=str(size))
+    torch.distributed.init_process_group("gloo", timeout=timedelta(seconds=group_timeout))
+    try:
+        value = work(rank, folder, *args)
+    except Exception as error:
+        value = f"{type(error).__name__}: {error}"
+        raise
+    finally:
+        (folder / f"value{rank}").write_bytes(pickle.dumps(value))

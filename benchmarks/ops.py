@@ -14,12 +14,16 @@ from typing import Callable
 
 import torch
 import torch.nn.functional as F
-import torchvision
 from mmdet.models.losses import FocalLoss, GIoULoss, QualityFocalLoss
 from mmdet.models.task_modules import BboxOverlaps2D
 from torch.profiler import ProfilerActivity, profile
 
 import mmguard
+
+try:
+    import torchvision
+except ImportError:
+    torchvision = None
 
 Case = dict  # name -> a function that does the work
 
@@ -132,6 +136,8 @@ def main() -> None:
     torch.manual_seed(0)
     for make, rows, columns in CASES:
         case = make(rows, columns, device)
+        if torchvision is None:
+            case.pop("torchvision", None)
         for work in case.values():
             seconds(work, 2, device)
         repeats = max(1, int(0.05 / seconds(case["mmdet"], 1, device)))

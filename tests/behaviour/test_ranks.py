@@ -31,7 +31,7 @@ class Result(NamedTuple):
 
 
 def compare(rank, folder, root, plan, settings):
-    """Train with the faults of ``plan``, each (iteration, rank, name), then without their batches."""
+    """Train with the faults of ``plan``, each (iteration, rank, name), then without them."""
     size, settings = dist.get_world_size(), dict(settings)
     images = [number % 12 for number in range(2 * size * settings.pop("batches", 8))]
     common = [At(1, settings.pop("prepare"))] if "prepare" in settings else []

@@ -108,6 +108,8 @@ def shrink(model, num_classes=3):
         if transformer:
             small = dict(embed_dims=width, feedforward_channels=32, num_layers=2, num_queries=20)
             small.update(num_feats=width // 2, num_dn_queries=8)
+            if "operation_order" in node:
+                node.setdefault("ffn_cfgs", dict(type="FFN", embed_dims=width))  # 2.x assumes 256
             small.update(num_query=20, dropout=0.0, ffn_drop=0.0, ffn_dropout=0.0)
             node.update({key: size for key, size in small.items() if key in node})
     if "widen_factor" in backbone:

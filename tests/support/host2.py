@@ -79,7 +79,7 @@ class HostRun(Record):
         self.folder.mkdir(parents=True, exist_ok=True)
         loader = dict(samples_per_gpu=2, workers_per_gpu=s.workers, shuffle=False)
         data = dict(train=dataset(self.folder, root, s.images, s.classes), train_dataloader=loader)
-        data.update(test={})
+        data.update(val={}, test={})
         if s.validate is not None:
             val = dataset(self.folder, root, range(4), s.validate, TEST)
             data.update(val=dict(val, type="ListedVOCDataset"), val_dataloader=loader)
@@ -94,7 +94,7 @@ class HostRun(Record):
         runner = dict(type="EpochBasedRunner", max_epochs=s.epochs)
         if s.iterations:
             runner = dict(type="IterBasedRunner", max_iters=s.iterations)
-        ema = [dict(type="ExpMomentumEMAHook", momentum=0.1, total_iter=1e9, priority=49)] * s.ema
+        ema = [dict(type="LinearMomentumEMAHook", momentum=0.1, warm_up=1, priority=49)] * s.ema
         saving = s.save_every and dict(interval=s.save_every, max_keep_ckpts=s.keep)
         self.config = Config(
             dict(
@@ -130,7 +130,7 @@ class HostRun(Record):
         logger.setLevel(logging.INFO)
         logger.handlers = [self, logging.StreamHandler()]
         with self._on_a_cpu(), mock.patch.object(train, "get_root_logger", lambda **_: logger):
-            distributed, validate = torch.distributed.is_initialized(), "val" in config.data
+            distributed, validate = torch.distributed.is_initialized(), bool(config.data.val)
             train.train_detector(model, data, config, distributed, validate, "now", meta={})
         return self
 

@@ -1,6 +1,7 @@
 """The behaviour suite's runs on MMDetection 3.x. See ``tests.support.host`` for the settings."""
 
 from contextlib import contextmanager
+from types import MappingProxyType
 
 import torch
 from mmengine.model import MMDistributedDataParallel
@@ -36,9 +37,11 @@ def _both(context, dtype):
 
 
 class CpuRunner(Runner):
+    ddp = MappingProxyType({})
+
     def wrap_model(self, model_wrapper_cfg, model):
         """Stock MMEngine passes a GPU index, even on a CPU."""
-        settings = {"broadcast_buffers": False, **self.cfg.ddp}
+        settings = {"broadcast_buffers": False, **self.ddp}
         return settings.pop("type", MMDistributedDataParallel)(module=model, **settings)
 
 
@@ -52,7 +55,9 @@ class HostRun(Run):
         ema = [dict(type="EMAHook", momentum=0.1, update_buffers=True, priority=49)] * s.ema
         more = dict(resume=True, load_from=str(s.resume)) if s.resume else {}
         if torch.distributed.is_initialized():
-            more.update(runner_type=CpuRunner, launcher="pytorch", cfg=dict(ddp=s.ddp))
+            more.update(
+                runner_type=type("Runner", (CpuRunner,), dict(ddp=s.ddp)), launcher="pytorch"
+            )
         if s.validate is not None:
             dataset = voc(root, TEST, indices=4, test_mode=True, metainfo=dict(classes=s.validate))
             sampler = dict(type="DefaultSampler", shuffle=False)

@@ -1,4 +1,4 @@
-"""Real gloo processes on loopback, with no launcher to kill those that hang."""
+"""Real processes on loopback, with no launcher to kill those that hang."""
 
 import multiprocessing
 import os
@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import torch
 
-CONTEXT = multiprocessing.get_context("forkserver")
+CONTEXT = multiprocessing.get_context("spawn" if torch.cuda.is_available() else "forkserver")
 CONTEXT.set_forkserver_preload(["tests.conftest", "tests.support.host", "mmdet.models"])
 
 
@@ -28,13 +28,15 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def launch(size, folder, work, *args, patience=120, group_timeout=600, wait_for=None):
+def launch(
+    size, folder, work, *args, patience=120, group_timeout=600, wait_for=None, backend="gloo"
+):
     """Call ``work(rank, folder, *args)`` on each rank, and give their outcomes.
 
     What is left after ``patience`` seconds, or once the ranks ``wait_for`` have ended, is killed.
     """
     folder.mkdir(exist_ok=True)
-    job = size, free_port(), group_timeout, folder, work, args
+    job = size, free_port(), backend, group_timeout, folder, work, args
     ranks = [CONTEXT.Process(target=_be_rank, args=(rank, *job)) for rank in range(size)]
     for process in ranks:
         process.start()
@@ -48,17 +50,23 @@ def launch(size, folder, work, *args, patience=120, group_timeout=600, wait_for=
     values = [pickle.loads(path.read_bytes()) if path.exists() else None for path in values]
     outputs = [(folder / f"output{rank}").read_text() for rank in range(size)]
     for rank, output in enumerate(outputs):
-        print(f"--- rank {rank} ended with {codes[rank]}\n{output[-5000:]}")
+        if codes[rank] != 0:
+            print(f"--- rank {rank} ended with {codes[rank]}\n{output[-5000:]}")
     return list(map(Outcome, codes, values, outputs))
 
 
-def _be_rank(rank, size, port, group_timeout, folder, work, args):
+def _be_rank(rank, size, port, backend, group_timeout, folder, work, args):
     with open(folder / f"output{rank}", "w") as output:
         for stream in (1, 2):
             os.dup2(output.fileno(), stream)
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), GLOO_SOCKET_IFNAME="lo")
-    os.environ.update(RANK=str(rank), LOCAL_RANK="0", WORLD_SIZE=str(size))
-    torch.distributed.init_process_group("gloo", timeout=timedelta(seconds=group_timeout))
+    gpus = torch.cuda.device_count()
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank % (gpus or 1)), WORLD_SIZE=str(size))
+    if gpus:
+        torch.cuda.set_device(rank % gpus)
+    if gpus < size:  # NCCL lets ranks share a GPU only if it takes them for different hosts
+        os.environ.update(NCCL_HOSTID=f"rank{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+    torch.distributed.init_process_group(backend, timeout=timedelta(seconds=group_timeout))
     try:
         value = work(rank, folder, *args)
     except Exception as error:

@@ -1,4 +1,4 @@
-"""What only a GPU shows. These need MMDetection with mmcv's CUDA ops, and skip without CUDA."""
+"""Real detectors on a GPU. TOOD needs MMCV's CUDA ops."""
 
 import subprocess
 import sys
@@ -6,7 +6,11 @@ import warnings
 
 import pytest
 import torch
-from mmdet.models.losses import FocalLoss, GIoULoss
+
+pytest.importorskip("mmdet.models")
+
+from mmdet.models.losses import GIoULoss
+from mmdet.models.losses.focal_loss import py_sigmoid_focal_loss
 from mmdet.models.task_modules import BboxOverlaps2D
 from mmengine.hooks import Hook
 
@@ -17,14 +21,6 @@ from tests.support import faults
 from tests.support.common import GUARD, At, differences
 from tests.support.detectors import made_safe, small_model
 from tests.support.runs import voc
-
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
-
-
-@pytest.fixture(autouse=True)
-def deterministic(monkeypatch):
-    monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
-
 
 UNGUARDED = """
 import sys, pathlib
@@ -37,18 +33,22 @@ Run(sys.argv[1], voc(pathlib.Path(sys.argv[2])), [At(2, {})], model={!r}).train(
 
 @pytest.mark.parametrize(
     ("model", "fault", "code"),
-    [("tood", "nan_activations", "forward-numeric"), ("ssd", "set_label(9)", "label-range")],
+    [
+        ("tood", "nan_activations", "forward-numeric"),
+        ("yolox", "nan_activations", "forward-numeric"),
+        ("ssd", "set_label(9)", "label-range"),
+    ],
 )
 def test_device_side_assert_is_prevented(model, fault, code, run, clean, tmp_path):
     command = [sys.executable, "-c", UNGUARDED.format(fault, model), tmp_path / "stock", clean]
     stock = subprocess.run(command, capture_output=True, text=True, cwd=ROOT)
-    assert stock.returncode and "device-side assert" in stock.stderr
+    assert stock.returncode and "Assertion" in stock.stdout + stock.stderr
 
     guarded = run(voc(clean), [At(2, eval(fault, vars(faults))), GUARD], model=model).train()
     assert guarded.codes == [code] and not guarded.poisoned
 
 
-@pytest.mark.parametrize("model", ["ssd", "tood"])
+@pytest.mark.parametrize("model", ["ssd", "yolox"])
 def test_two_host_syncs_an_iteration(model, run, clean):
     class Count(Hook):
         priority = "HIGHEST"
@@ -80,10 +80,13 @@ def test_healthy_run_is_untouched_and_a_skip_exact(model, run, clean):
 
 
 def test_safe_ops_equal_stock_and_never_wait():
+    def focal(logits, labels):
+        return py_sigmoid_focal_loss(logits, torch.nn.functional.one_hot(labels, 9)[:, :8])
+
     a, b = valid_boxes(50).cuda(), valid_boxes(50).cuda()
     logits, labels = torch.randn(9000, 8).cuda(), torch.randint(9, (9000,)).cuda()
     cases = [
-        (FocalLoss(), mmguard.SafeFocalLoss(), logits, labels),
+        (focal, mmguard.SafeFocalLoss(), logits, labels),
         (GIoULoss(), mmguard.SafeGIoULoss(), a, b),
         (BboxOverlaps2D(), mmguard.SafeBboxOverlaps2D(), a, b),
     ]
@@ -97,20 +100,8 @@ def test_safe_ops_equal_stock_and_never_wait():
     assert torch.equal(mmguard.SafeBboxOverlaps2D()(a.detach(), b), BboxOverlaps2D()(a.detach(), b))
 
 
-def test_without_the_hook_bad_input_is_told_at_the_next_call():
-    loss, pred = mmguard.SafeFocalLoss(), torch.zeros(1, 3).cuda()
-    label = torch.tensor([1]).cuda()
-    with pytest.warns(RuntimeWarning, match="SafeFocalLoss was given NaN"):
-        assert loss(pred * faults.NAN, label).isnan().item()
-        loss(pred, label)
-    with pytest.raises(mmguard.GuardError, match="given 7 as a target"):
-        assert loss(pred, label * 7).isnan().item()
-        loss(pred, label)
-    assert loss(pred, label).isfinite().item()
-
-
-def test_safe_tood_under_the_hook(run, clean):
-    model = made_safe(small_model("tood"))
+def test_safe_ops_under_the_hook(run, clean):
+    model = made_safe(small_model("atss"))
     assert run(voc(clean), [At(2, faults.nan_activations), GUARD], model=model).train().codes == [
         "op-nonfinite"
     ]

@@ -37,7 +37,7 @@ STACKS = {
     ),
     "mmdet2": Stack(
         conda="python=3.10 mmcv-full=1.7.1=cpu* pytorch=1.13.*=cpu* torchvision numpy<1.24 "
-        "pycocotools scipy terminaltables matplotlib-base setuptools<70 yapf<0.40.2 pip",
+        "pycocotools scipy terminaltables matplotlib-base setuptools<70 yapf<0.40.2 pip wheel git",
         pip="pytest pytest-xdist hypothesis",
         pip_no_deps="mmdet==2.28.2",
     ),

@@ -4,6 +4,8 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 import json
 import shutil
+import subprocess
+import sys
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
@@ -13,6 +15,7 @@ import pytest
 from hypothesis import settings
 
 from mmguard.demo.drawn import CLASSES, SIZE, draw_data_set
+from tests.support.installs import PIP_OFFLINE, Environment
 
 if find_spec("mmcv") and (mmcv := import_module("mmcv")).__version__ == "2.2.0":
     mmcv.__version__ = "2.1.0"  # mmdet 3.3.0 refuses it, though they work together
@@ -21,6 +24,8 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 ROOT = Path(__file__).parent.parent
+if not (find_spec("mmcv") and find_spec("mmcv.runner")):
+    collect_ignore = ["two_x"]
 
 
 @pytest.fixture(scope="session")
@@ -46,7 +51,9 @@ def coco(clean):
         for item in ElementTree.parse(path).findall("object"):
             x, y, r, b = (int(corner.text) - 1 for corner in item.find("bndbox"))
             annotation = dict(id=len(annotations), image_id=number, area=(r - x) * (b - y))
-            annotation.update(bbox=[x, y, r - x, b - y], segmentation=[[x, y, r, y, r, b, x, b]])
+            annotation.update(
+                iscrowd=0, bbox=[x, y, r - x, b - y], segmentation=[[x, y, r, y, r, b, x, b]]
+            )
             annotations.append({**annotation, "category_id": CLASSES.index(item.findtext("name"))})
     categories = [dict(id=number, name=name) for number, name in enumerate(CLASSES)]
     path = clean / "coco.json"
@@ -79,3 +86,33 @@ def bccd():
     if not root.is_dir():
         pytest.skip("needs the BCCD data set: set MMGUARD_BCCD to its VOC folder")
     return root
+
+
+@pytest.fixture(scope="session")
+def source(tmp_path_factory):
+    """A git repository with the files that a build needs."""
+    folder = tmp_path_factory.mktemp("source")
+    shutil.copytree(ROOT / "mmguard", folder / "mmguard", ignore=shutil.ignore_patterns("*.pyc"))
+    for path in ROOT.iterdir():
+        if path.is_file() and path.name != ".git":
+            shutil.copy(path, folder)
+    git = ["git", "-C", folder, "-c", "user.name=test", "-c", "user.email=test@example.com"]
+    for command in (["init", "-q"], ["add", "."], ["commit", "-qm", "Build"]):
+        subprocess.run([*git, *command], check=True)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def wheel(source, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("wheel")
+    pip = [sys.executable, "-m", "pip", "wheel", *PIP_OFFLINE, "-w", folder, source]
+    subprocess.run(pip, check=True, capture_output=True)
+    (path,) = folder.glob("*.whl")
+    return path
+
+
+@pytest.fixture(scope="session")
+def installed(wheel, tmp_path_factory):
+    environment = Environment(tmp_path_factory.mktemp("venv"))
+    environment.python("-m", "pip", "install", *PIP_OFFLINE, wheel)
+    return environment

@@ -9,6 +9,7 @@ from mmengine.runner import FlexibleRunner
 
 from tests.support.common import ADAMW, GUARD, At, differences
 from tests.support.detectors import FILES, nodes, small_model, stock
+from tests.support.host3 import TEST
 from tests.support.runs import LOAD, PACK, voc
 
 
@@ -32,6 +33,12 @@ def compare(run):
     return train_both
 
 
+def validation(coco):
+    dataset = {**coco, "pipeline": TEST, "indices": 2, "test_mode": True}
+    loader = dict(dataset=dataset, batch_size=2, sampler=dict(type="DefaultSampler", shuffle=False))
+    return dict(val_dataloader=loader, val_cfg={}, val_evaluator=dict(type="VOCMetric"))
+
+
 @pytest.mark.parametrize("name", FILES)
 def test_detector(name, compare, coco):
     labels = dict(type="LoadAnnotations", with_mask=name == "mask_rcnn")
@@ -42,6 +49,7 @@ def test_detector(name, compare, coco):
         model=name,
         optimizer={**wrapper.pop("optimizer"), "lr": 1e-4},
         wrapper=wrapper,
+        **({} if name == "ssd" else validation(coco)),  # stock SSD cannot validate
     )
     assert "num_classes is 3, so labels run 0 to 2" in guarded.logged(0)[-1]
 

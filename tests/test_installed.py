@@ -1,6 +1,5 @@
 """The installed package, used from outside the checkout as a user would."""
 
-import os
 import shutil
 import subprocess
 import sys
@@ -10,65 +9,11 @@ import pytest
 from mmengine.config import Config
 
 from mmguard.demo.drawn import add_box
-from tests.conftest import ROOT
 from tests.support.common import SGD, read_journal
 from tests.support.detectors import STOCK, small_model
+from tests.support.installs import PIP_OFFLINE, Environment
 from tests.support.runs import voc
 from tests.test_demo import row
-
-PIP_OFFLINE = ["--no-index", "--no-build-isolation"]
-
-
-class Environment:
-    """A virtual environment on top of the stack, whose commands run in an empty folder."""
-
-    def __init__(self, folder):
-        self.folder = folder
-        venv = [sys.executable, "-m", "venv", "--system-site-packages", "--without-pip", folder]
-        subprocess.run(venv, check=True)
-
-    def call(self, program, *arguments, check=True, **variables):
-        env = {k: v for k, v in os.environ.items() if k not in ("PYTHONPATH", "MMGUARD_AUTOLOAD")}
-        env["PATH"] = f"{self.folder / 'bin'}{os.pathsep}{env['PATH']}"
-        command = [self.folder / "bin" / program, *arguments]
-        result = subprocess.run(
-            command, cwd=self.folder, env={**env, **variables}, capture_output=True, text=True
-        )
-        assert not (check and result.returncode), result.stdout + result.stderr
-        return result
-
-    def python(self, *arguments, **settings):
-        return self.call("python", *arguments, **settings)
-
-
-@pytest.fixture(scope="module")
-def source(tmp_path_factory):
-    """A git repository with the files that a build needs."""
-    folder = tmp_path_factory.mktemp("source")
-    shutil.copytree(ROOT / "mmguard", folder / "mmguard", ignore=shutil.ignore_patterns("*.pyc"))
-    for path in ROOT.iterdir():
-        if path.is_file() and path.name != ".git":
-            shutil.copy(path, folder)
-    git = ["git", "-C", folder, "-c", "user.name=test", "-c", "user.email=test@example.com"]
-    for command in (["init", "-q"], ["add", "."], ["commit", "-qm", "Build"]):
-        subprocess.run([*git, *command], check=True)
-    return folder
-
-
-@pytest.fixture(scope="module")
-def wheel(source, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("wheel")
-    pip = [sys.executable, "-m", "pip", "wheel", *PIP_OFFLINE, "-w", folder, source]
-    subprocess.run(pip, check=True, capture_output=True)
-    (path,) = folder.glob("*.whl")
-    return path
-
-
-@pytest.fixture(scope="module")
-def installed(wheel, tmp_path_factory):
-    environment = Environment(tmp_path_factory.mktemp("venv"))
-    environment.python("-m", "pip", "install", *PIP_OFFLINE, wheel)
-    return environment
 
 
 def test_wheel_requires_nothing_outside_the_mim_extra(wheel):

@@ -48,6 +48,8 @@ def test_a_finding_is_on_disk_before_its_iteration_ends(run, data):
         "run": guarded.runner.timestamp,
         "iteration": 2,
         "step": 2,
+        "loop": "train",
+        "ranks": [],
         "code": "box-degenerate",
         "action": "drop",
         "files": [image(data, 2)],

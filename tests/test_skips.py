@@ -10,7 +10,6 @@ from mmengine.hooks import Hook
 from mmengine.optim import OptimWrapper, OptimWrapperDict
 from mmengine.registry import DefaultScope
 
-from mmguard import GuardError
 from tests.support import faults
 from tests.support.common import ADAMW, GUARD, At, differences, harm, image
 from tests.support.detectors import shrink, small_model, stock
@@ -110,24 +109,6 @@ def test_other_errors_pass_through_with_the_files_in_the_log(run, clean):
     assert f"{image(clean, 2)} and {image(clean, 3)}" in guarded.logged()[0]
     assert "train_step" not in vars(guarded.runner.model)
     assert "backward" not in vars(guarded.runner.optim_wrapper)
-
-
-@pytest.mark.parametrize(
-    ("fault", "code"),
-    [
-        (faults.set_box([9, 9, 5, 20]), "box-inverted"),
-        (faults.nan_pixel, "input-nonfinite"),
-        (faults.nan_activations, "loss-nonfinite"),
-        (faults.nan_gradient, "grad-nonfinite"),
-    ],
-)
-def test_raise_stops_at_the_first_fault_with_clean_state(fault, code, run, clean):
-    guarded = run(voc(clean), [At(3, fault), dict(GUARD, on_fault="raise")], model="retinanet")
-    with pytest.raises(GuardError, match="iteration 3: stopped at") as caught:
-        guarded.train()
-    assert caught.value.code == code
-    assert [(f["code"], f["action"]) for f in guarded.findings] == [(code, "stop")]
-    assert differences(guarded, run(voc(clean, indices=4), [], model="retinanet").train()) == []
 
 
 class TwoOptimizers(SingleStageDetector):

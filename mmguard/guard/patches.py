@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any, Callable, List
 
 _ABSENT = object()
@@ -53,9 +54,4 @@ class Patches(List[Patch]):
 
 def around(target: object, name: str, wrapper: Callable[..., Any]) -> Patch:
     """Make a patch that turns ``target.name(...)`` into ``wrapper(original, ...)``."""
-    original = getattr(target, name)
-
-    def replacement(*args: Any, **kwargs: Any) -> Any:
-        return wrapper(original, *args, **kwargs)
-
-    return Patch(target, name, replacement)
+    return Patch(target, name, partial(wrapper, getattr(target, name)))

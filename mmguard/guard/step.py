@@ -30,7 +30,7 @@ class Veto(BaseException):
 class StepChecks:
     """Checks for the host to call at the right moments. Each reads from the device once."""
 
-    def __init__(self, model: torch.nn.Module, spared: Collection[str]) -> None:
+    def __init__(self, model: torch.nn.Module, spared: Collection[str] = ()) -> None:
         self._model = model
         self._listener = Listener()
         self.fence = BceFence()

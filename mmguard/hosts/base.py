@@ -85,7 +85,7 @@ class GuardHook:
         obstacle: str = "",
         spared: Collection[str] = (),
     ) -> Guard:
-        """Build the guard and say so. ``obstacle`` is why the host's ranks cannot skip, if so."""
+        """Build the guard and say so. ``obstacle`` is why it cannot skip a batch, if so."""
         options, journal = self._options, self._journal(runner)
         try:
             space = find_label_space(model, config, dataset, options)
@@ -97,9 +97,9 @@ class GuardHook:
         annotations = AnnotationReader(dataset, space)
         guard = self._guard = Guard(model, options, space, journal, annotations, spared)
         if runner.world_size > 1:
-            if not is_replicated(runner.model):
-                obstacle = f"ranks under {type(runner.model).__name__} cannot skip together"
-            guard.join_ranks(obstacle)
+            guard.join_ranks(obstacle or unknown_wrapper(runner.model))
+        else:
+            guard.cannot_skip = obstacle
         unbounded = "labels have no upper bound, as no head gives one (set the hook's num_classes)"
         ranks = f" on {runner.world_size} ranks, which skip together" if guard.votes else ""
         runner.logger.info(
@@ -145,7 +145,7 @@ class GuardHook:
     def _finish(self) -> None:
         self._leave_loader()
         if self._guard:
-            self._guard.close()
+            self._follow(self._guard.close)
             self._guard = None
 
     def _follow(self, loop: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -162,6 +162,10 @@ class GuardHook:
 def first_guard_hook(runner: Any) -> Any:
     hooks = getattr(runner, "hooks", ())
     return next((hook for hook in hooks if isinstance(hook, GuardHook)), None)
+
+
+def unknown_wrapper(model: Any) -> str:
+    return "" if is_replicated(model) else f"a step under {type(model).__name__} cannot be undone"
 
 
 def excuse(hooks: Iterable[Any]) -> Patches:

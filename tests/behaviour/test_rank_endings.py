@@ -186,5 +186,5 @@ def under_a_foreign_wrapper(rank, folder, root):
 
 def test_under_a_wrapper_that_it_does_not_know_it_says_so_and_stops(tmp_path, clean):
     first, second = launch(2, tmp_path, under_a_foreign_wrapper, clean)
-    assert "cannot skip a batch in this run, as ranks under ForeignWrapper" in first.output
-    assert_ended([first, second], "iteration 2", "Stopped, as ranks under ForeignWrapper")
+    assert "cannot skip a batch in this run, as a step under ForeignWrapper" in first.output
+    assert_ended([first, second], "iteration 2", "Stopped, as a step under ForeignWrapper")

@@ -46,3 +46,18 @@ def test_an_error_in_backward_ends_both(backend, tmp_path):
     first, second = launch(2, tmp_path, fail, backend=backend, patience=90)
     assert first.exit_code and second.exit_code
     assert "an error on rank 1" in first.output and "a bug of the user's" in first.output
+
+
+def sharded(rank, folder):
+    wrapper = dict(type="MMFullyShardedDataParallel", use_orig_params=True)
+    hooks = [At(3, faults.nan_pixel)] * rank
+    plain_run(
+        folder, [*hooks, GUARD], launcher="pytorch", cfg=dict(model_wrapper_cfg=wrapper)
+    ).train()
+
+
+def test_under_fsdp_it_says_so_and_stops(tmp_path):
+    first, second = launch(2, tmp_path, sharded, backend="nccl", patience=90)
+    assert first.exit_code and second.exit_code
+    assert "cannot skip a batch in this run, as a step under MMFullySharded" in first.output
+    assert "[input-nonfinite] epoch 1, iteration 3: stopped" in first.output

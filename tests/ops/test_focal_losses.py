@@ -19,6 +19,7 @@ from tests.ops.inputs import (
     value_and_gradient,
 )
 from tests.ops.test_overlaps import CountKernels
+from tests.support.common import V2
 
 every_loss = pytest.mark.parametrize("quality", [False, True], ids=["focal", "quality"])
 both_forms = pytest.mark.parametrize("activated", [False, True], ids=["logits", "activated"])
@@ -50,7 +51,7 @@ def in_double(target):
 @given(
     seed=seeds,
     exponent=exponents,
-    dense=st.booleans(),
+    dense=st.just(False) if V2 else st.booleans(),
     weight=st.sampled_from([None, (6,), (6, 4), (24,)]),
     how=st.sampled_from([("none", None), ("sum", None), ("mean", None), ("mean", 3.5)]),
 )
@@ -80,6 +81,7 @@ def test_tiles_equal_stock(quality, activated, reduction, rows, classes):
         assert torch.equal(make(quality, 1.5, **settings)(*inputs), ours[0])
 
 
+@pytest.mark.skipif(V2, reason="its losses take no dense targets")
 @every_loss
 @pytest.mark.parametrize("shape", [(2, 3, 5), (4, 2, 3, 3)])
 def test_dense_targets_of_any_shape(quality, shape):

@@ -4,10 +4,6 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from mmdet.models import task_modules
-from mmdet.models.task_modules import BboxOverlaps2D
-from mmdet.structures.bbox import HorizontalBoxes
-from mmengine.structures import InstanceData
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from mmguard import GuardError, SafeBboxOverlaps2D
@@ -21,6 +17,15 @@ from tests.ops.inputs import (
     valid_boxes,
     value_and_gradient,
 )
+from tests.support.common import V2
+
+if V2:
+    from mmdet.core import BboxOverlaps2D
+else:
+    from mmdet.models import task_modules
+    from mmdet.models.task_modules import BboxOverlaps2D
+    from mmdet.structures.bbox import HorizontalBoxes
+    from mmengine.structures import InstanceData
 
 safe, stock = SafeBboxOverlaps2D(), BboxOverlaps2D()
 modes = st.sampled_from(["iou", "iof", "giou"])
@@ -58,9 +63,10 @@ def test_gradcheck(mode):
 def test_box_types_and_scores():
     a, b = valid_boxes(3), valid_boxes(5)
     scored = torch.cat([b, torch.rand(5, 1)], 1)
-    assert torch.equal(safe(HorizontalBoxes(a), scored), stock(a, b))
+    assert torch.equal(safe(a if V2 else HorizontalBoxes(a), scored), stock(a, b))
 
 
+@pytest.mark.skipif(V2, reason="its assigners take other arguments")
 @pytest.mark.parametrize(
     ("name", "settings"),
     [
@@ -169,6 +175,7 @@ class CountKernels(TorchDispatchMode):
         return function(*args, **kwargs or {})
 
 
+@pytest.mark.skipif(V2, reason="torch 1.13 lacks a meta kernel")
 def test_off_the_cpu_a_large_input_takes_few_kernels_and_no_read():
     """A meta tensor has no values, so reading one would raise."""
     a, b = torch.empty(100, 4, device="meta"), torch.empty(200_000, 4, device="meta")

@@ -15,8 +15,8 @@ from mmguard.guard.evaluation import Evaluation
 from mmguard.guard.loading import LoadWatch
 from mmguard.guard.patches import Patches, around
 from mmguard.guard.ranks.pulse import EVALUATING
-from mmguard.guard.ranks.replicas import is_replicated
-from mmguard.hosts.base import GuardHook, first_guard_hook
+from mmguard.guard.run import Guard
+from mmguard.hosts.base import GuardHook, first_guard_hook, unknown_wrapper
 from mmguard.hosts.checkpoints import guard_saving, live_state
 from mmguard.hosts.classes import class_list
 from mmguard.hosts.engine.batches import read_batch
@@ -40,6 +40,7 @@ class NanGuardHook(GuardHook, Hook):
         self._loaded_meta: dict[str, Any] = {}
         self._loaded: LoadWatch | None = None
         self._evaluation: Evaluation | None = None
+        self._latest_guard: Guard | None = None  # it outlives training, for a save by hand
         self._loops = Patches()
         _watch_loaders_early()
 
@@ -71,7 +72,10 @@ class NanGuardHook(GuardHook, Hook):
         self._patches.remove_all()
         self._loaded = None  # fine-tuning starts from a head that does not fit
         model, loader = _bare_model(runner), runner.train_dataloader
-        guard = self._start_guard(runner, model, loader.dataset, runner.cfg.get("model"))
+        config, obstacle = runner.cfg.get("model"), _obstacle(runner.model)
+        guard = self._latest_guard = self._start_guard(
+            runner, model, loader.dataset, config, obstacle
+        )
         self._step = GuardedStep(runner, model, guard)
         self._published: dict[str, int] = {}
         # load_from also passes through after_load_checkpoint, but starts at iteration 0.
@@ -121,17 +125,16 @@ class NanGuardHook(GuardHook, Hook):
         self._finish()
 
     def before_save_checkpoint(self, runner: Any, checkpoint: dict[str, Any]) -> None:
-        if self._guard:
+        if guard := self._latest_guard:
             saved = {f"checkpoint's {k}": checkpoint[k] for k in _SAVED_PARTS if k in checkpoint}
-            self._guard.require_finite(saved, "checkpoint")
-            checkpoint["meta"]["mmguard"] = self._guard.state.dump()
+            guard.require_finite(saved, "checkpoint")
+            checkpoint["meta"]["mmguard"] = guard.state.dump()
 
     def after_load_checkpoint(self, runner: Any, checkpoint: dict[str, Any]) -> None:
         """Despite its name, this comes before the weights are loaded."""
         meta = checkpoint.get("meta") or {}
         self._loaded_meta = {key: meta[key] for key in ("iter", "mmguard") if key in meta}
-        is_sharded = is_model_wrapper(runner.model) and not is_replicated(runner.model)
-        if not (is_sharded or self._guard):
+        if not (self._guard or _obstacle(runner.model)):
             self._loaded = LoadWatch(runner.model, checkpoint.get("state_dict", checkpoint))
 
     def before_val_epoch(self, runner: Any) -> None:
@@ -173,6 +176,11 @@ class NanGuardHook(GuardHook, Hook):
 
 def _bare_model(runner: Any) -> Any:
     return runner.model.module if is_model_wrapper(runner.model) else runner.model
+
+
+def _obstacle(model: Any) -> str:
+    """Name a wrapper such as FSDP or DeepSpeed, which has state and collectives of its own."""
+    return unknown_wrapper(model) if is_model_wrapper(model) else ""
 
 
 def _by_epoch(runner: Any) -> bool:

@@ -97,7 +97,9 @@ class NanGuardHook(GuardHook, Hook):
         model = getattr(runner.model, "module", runner.model)
         stepper = next((hook for hook in runner.hooks if isinstance(hook, OptimizerHook)), None)
         averages = [n for h in runner.hooks for n in getattr(h, "param_ema_buffer", {}).values()]
-        obstacle = "" if stepper else "the model steps its optimizer by itself"
+        obstacle = (
+            "" if stepper or runner.world_size == 1 else "the model steps its optimizer by itself"
+        )
         guard = self._start_guard(runner, model, loader.dataset, None, obstacle, averages)
         opened, settled = (functools.partial(f, runner, guard) for f in (self._opened, _settled))
         self._step = GuardedStep(runner, model, stepper, guard, opened, settled)

@@ -1,0 +1,29 @@
+"""The package built and installed as a user would, for fixtures."""
+
+import os
+import subprocess
+import sys
+
+PIP_OFFLINE = ["--no-index", "--no-build-isolation"]
+
+
+class Environment:
+    """A virtual environment on top of the stack, whose commands run in an empty folder."""
+
+    def __init__(self, folder):
+        self.folder = folder
+        venv = [sys.executable, "-m", "venv", "--system-site-packages", "--without-pip", folder]
+        subprocess.run(venv, check=True)
+
+    def call(self, program, *arguments, check=True, **variables):
+        env = {k: v for k, v in os.environ.items() if k not in ("PYTHONPATH", "MMGUARD_AUTOLOAD")}
+        env["PATH"] = f"{self.folder / 'bin'}{os.pathsep}{env['PATH']}"
+        command = [self.folder / "bin" / program, *arguments]
+        result = subprocess.run(
+            command, cwd=self.folder, env={**env, **variables}, capture_output=True, text=True
+        )
+        assert not (check and result.returncode), result.stdout + result.stderr
+        return result
+
+    def python(self, *arguments, **settings):
+        return self.call("python", *arguments, **settings)

@@ -1,0 +1,3 @@
+from tests.behaviour.conftest import run
+
+__all__ = ["run"]

@@ -1,0 +1,43 @@
+"""The shipped configs, and BCCD."""
+
+import pytest
+from mmcv import Config
+
+from tests.conftest import ROOT
+from tests.support import faults
+from tests.support.common import GUARD, SGD, At
+from tests.support.detectors import nodes, shrink, small_model, stock
+
+BCCD_CLASSES = ("Platelets", "RBC", "WBC")
+
+
+@pytest.mark.parametrize(("name", "file", "swaps"), [("tood", "tood_r50", 5), ("ssd", "ssd300", 1)])
+def test_config_trains_guarded(name, file, swaps, run):
+    config = Config.fromfile(str(ROOT / f"configs/mmdet2/{file}_safe.py"))._cfg_dict.to_dict()
+    assert config["custom_hooks"] == [*stock(name)["custom_hooks"], GUARD]
+    assert sum(str(node.get("type")).startswith("Safe") for node in nodes(config["model"])) == swaps
+    hooks = [At(2, faults.nan_pixel), *config["custom_hooks"]]
+    guarded = run(hooks, model=shrink(config["model"]), images=range(4), epochs=5).train()
+    assert guarded.codes == ["input-nonfinite"] and not guarded.poisoned
+
+
+def test_bccd_poisons_stock_ssd_and_not_the_guarded_one(run, bccd):
+    def train(hooks):
+        model = small_model("ssd")
+        model["train_cfg"]["assigner"]["min_pos_iou"] = 0.0
+        settings = dict(classes=BCCD_CLASSES, validate=BCCD_CLASSES, epochs=4)
+        settings.update(optimizer=dict(SGD, lr=0.01), clip=35)
+        training = run(hooks, root=bccd, model=model, **settings)
+        for split in ("train", "val"):
+            training.config.data[split].ann_file = str(bccd / f"ImageSets/Main/{split}.txt")
+        training.config.evaluation.interval = 4
+        lines = [record.getMessage() for record in training.train().records]
+        return training, float(lines[-1 - bool(hooks)].split("mAP: ")[1][:6])
+
+    unguarded, score = train([])
+    assert unguarded.poisoned and score == 0
+    guarded, score = train([GUARD])
+    assert not guarded.poisoned and score > 0.2, score
+    (finding,) = guarded.findings
+    assert finding["code"] == "box-degenerate"
+    assert finding["files"] == [str(bccd / "JPEGImages/BloodImage_00343.jpg")]

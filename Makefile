@@ -3,7 +3,7 @@ PYTHON ?= python3
 STACK = mmdet3
 RUN = stack=$$($(PYTHON) scripts/stack.py $(STACK)) && PATH="$$stack/bin:$$PATH" PYTHONNOUSERSITE=1
 
-.PHONY: demo test test-3d test-new lint benchmark
+.PHONY: demo test test-2x test-3d test-new test-gpu lint benchmark
 
 demo:
 	@$(RUN) python -m mmguard demo $(ARGS)
@@ -11,15 +11,26 @@ demo:
 test:
 	@$(RUN) python -m pytest -n 2 $(ARGS)
 
-# That stack has Python 3.8, the oldest supported, so the core tests run there too.
+test-2x: STACK = mmdet2
+test-2x:
+	@$(RUN) python -m pytest -n 2 tests/behaviour tests/two_x tests/ops -k "not pulled_back" $(ARGS)
+
+# That stack has Python 3.8, the oldest supported, so some of the core runs there too.
 test-3d: STACK = mmdet3d
 test-3d:
-	@$(RUN) python -m pytest -n 2 tests/three_d tests/ops tests/test_skips.py $(ARGS)
+	@$(RUN) python -m pytest -n 2 tests/three_d tests/behaviour \
+		-k "three_d or exact or validation or other_collectives" $(ARGS)
 
-# A recent torch has half-precision kernels and a GradScaler for the CPU.
+# A recent torch has half-precision kernels and a GradScaler for the CPU, and another TCP store.
 test-new: STACK = torch-new
 test-new:
-	@$(RUN) python -m pytest -n 2 tests/test_mixed_precision.py tests/ops tests/test_skips.py $(ARGS)
+	@$(RUN) python -m pytest -n 2 tests/behaviour tests/ops tests/test_torchrun.py \
+		-k "not (accumulation or pulled_back or slow or saves_or_validates or stuck)" $(ARGS)
+
+# In your own environment, which needs CUDA, torch, MMEngine, pytest and hypothesis.
+test-gpu:
+	@$(PYTHON) -m pytest tests/gpu $(ARGS)
+	@$(PYTHON) -m benchmarks.overhead plain
 
 lint:
 	@$(RUN) sh -c 'ruff check . && ruff format --check . && mypy'

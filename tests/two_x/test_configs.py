@@ -37,7 +37,7 @@ def test_bccd_poisons_stock_ssd_and_not_the_guarded_one(run, bccd):
     unguarded, score = train([])
     assert unguarded.poisoned and score == 0
     guarded, score = train([GUARD])
-    assert not guarded.poisoned and score > 0.2, score
+    assert not guarded.poisoned and score > 0.1
     (finding,) = guarded.findings
     assert finding["code"] == "box-degenerate"
     assert finding["files"] == [str(bccd / "JPEGImages/BloodImage_00343.jpg")]

@@ -17,6 +17,8 @@ from mmguard.findings import (
     name_ranks,
 )
 
+_BEYOND_CHANCE_ON_ONE_RANK = 6
+
 
 class Progress(NamedTuple):
     """How far the run had come."""
@@ -47,6 +49,9 @@ def explain_limit(overdraft: str, faults: Sequence[Finding], progress: Progress)
         distinct = len({frozenset(fault.batch) for fault in alike})
         files = _shared(fault.batch for fault in alike) if distinct >= BEYOND_CHANCE else ()
         cause, fix = _numeric_cause(files, progress)
+        if len(ranks) == 1 and len(alike) >= _BEYOND_CHANCE_ON_ONE_RANK and not files:
+            cause = "The other ranks have the same weights, so those are probably not the cause."
+            fix = f"Check the device of rank {ranks[0]} for faults, and its share of the data."
         details += [*_shared_facts(alike), cause, f"The latest: {' '.join(latest.details)}"]
     else:
         files = tuple(dict.fromkeys(file for fault in alike for file in fault.files))

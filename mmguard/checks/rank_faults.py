@@ -8,6 +8,8 @@ from typing import Any, Iterator, Mapping, NamedTuple, Sequence
 
 from mmguard.findings import Action, Code, Finding, GuardError, counted, listing, name_ranks
 
+AT_A_VOTE = "a vote"
+
 _BROKEN_LINK = re.compile(
     r"Connection (closed|reset) by|Broken pipe|Read error|remote process exited|NCCL.*abort", re.I
 )
@@ -68,7 +70,7 @@ def lost(silent: Mapping[int, Beat], seconds: float | None) -> Finding:
         f"the loss of {name_ranks(silent)}",
         (
             f"{how}, with no sign of life and no Python error.",
-            *(f"Rank {rank} was last seen at {beat.where}." for rank, beat in silent.items()),
+            *(f"Up to a second before, rank {r} was at {b.where}." for r, b in silent.items()),
         ),
         "The process was probably killed for lack of host memory (see dmesg), crashed in "
         "compiled code, or lost its machine.",
@@ -86,27 +88,32 @@ def store_lost(reason: str) -> Finding:
     )
 
 
-def stalled(beats: Sequence[Beat], waited: float, limit: float) -> Finding | None:
-    """Describe a wait for ranks that are alive. It ends the run at ``limit`` seconds.
+def stalled(beats: Sequence[Beat], rank: int, waited: float, limit: float) -> Finding | None:
+    """Judge that ``rank`` has not moved, though all are alive. At ``limit`` seconds that is a stop.
 
-    A rank that evaluates or saves is only mentioned then, and never ends it.
+    It is none if a rank evaluates or saves, or if no rank is ahead of another: they may all be
+    compiling. If instead they wait for each other in a collective, that times out by itself.
     """
-    excused = any(beat.chore for beat in beats)
-    if excused and waited < limit:
-        return None
-    working = {rank: beat for rank, beat in enumerate(beats) if beat.where != "a vote"}
+    working = {other: beat for other, beat in enumerate(beats) if beat.where != AT_A_VOTE}
     least = min((beat.progress for beat in working.values()), default=None)
-    behind = tuple(rank for rank, beat in working.items() if beat.progress == least)
-    ends = waited >= limit and not excused
-    places = {rank: f"at {beat.where}" for rank, beat in enumerate(beats)}
-    places.update({rank: beat.chore for rank, beat in enumerate(beats) if beat.chore})
-    outlook = "" if ends or excused else f" The run stops when the wait reaches {limit:.0f} s."
+    behind = tuple(other for other, beat in working.items() if beat.progress == least)
+    level = len(behind) in (0, len(beats))
+    if rank in behind and not level:
+        return None  # it is for those that wait to judge
+    has_chore = any(beat.chore for beat in beats)
+    if waited < limit and (has_chore or (level and beats[rank].round < 2)):
+        return None
+    may_end = not (has_chore or level)
+    places = {other: beat.chore or f"at {beat.where}" for other, beat in enumerate(beats)}
+    fix = "If that is a data loader, check its storage and try num_workers=0."
+    if may_end and waited < limit:
+        fix += f" The run stops when the wait reaches {limit:.0f} s."
     return Finding(
         Code.RANK_STALLED,
-        Action.STOP if ends else Action.NONE,
-        f"a wait of {waited:.0f} s for {name_ranks(behind or range(len(beats)))}",
+        Action.STOP if may_end and waited >= limit else Action.NONE,
+        f"a wait of {waited:.0f} s for {'every rank' if level else name_ranks(behind)}",
         tuple(_by_value(places)),
-        f"If that is a data loader, check its storage and try num_workers=0.{outlook}",
+        "" if has_chore else fix,
         ranks=behind,
     )
 

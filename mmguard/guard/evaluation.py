@@ -160,9 +160,13 @@ def _peaks(outputs: Any, depth: int) -> Iterator[torch.Tensor]:
     if isinstance(outputs, (list, tuple)):
         for item in outputs:
             yield from _peaks(item, depth + isinstance(outputs, list))
-    elif isinstance(outputs, torch.Tensor) and outputs.is_floating_point() and outputs.numel():
+    elif isinstance(outputs, torch.Tensor) and _is_plain(outputs):
         values = outputs.detach()
         yield values.amax((1, 2, 3)) if depth and values.dim() == 4 else values.max()
+
+
+def _is_plain(tensor: torch.Tensor) -> bool:
+    return tensor.is_floating_point() and tensor.layout == torch.strided and tensor.numel() > 0
 
 
 def _all_finite(tensors: Sequence[torch.Tensor]) -> bool:

@@ -35,7 +35,10 @@ class MemoryWatch:
         """
         if self._gpu is None or self._warned:
             return None
-        stats = torch.cuda.memory_stats_as_nested_dict(self._gpu)["allocated_bytes"]["all"]
+        try:
+            stats = torch.cuda.memory_stats_as_nested_dict(self._gpu)["allocated_bytes"]["all"]
+        except (KeyError, RuntimeError):  # an allocator that keeps no figures
+            return None
         peak = stats["current" if torch.backends.cudnn.benchmark else "peak"]
         if peak <= self._record:
             return None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import deque
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, replace
 from typing import Any, Callable, Collection, Iterator, Mapping, NoReturn, Sequence
 
 import torch
@@ -26,6 +26,7 @@ from mmguard.findings import (
     as_stop,
     trouble,
 )
+from mmguard.guard.iteration import Iteration
 from mmguard.guard.memory import MemoryWatch
 from mmguard.guard.options import Options
 from mmguard.guard.patches import Patch
@@ -36,32 +37,6 @@ from mmguard.guard.step import StepChecks
 from mmguard.guard.triage import Triage, triage
 from mmguard.report.journal import Journal
 from mmguard.report.text import render
-
-
-@dataclass
-class Iteration:
-    """What is known of one iteration.
-
-    Attributes:
-        pending: Findings that have not been acted on yet.
-        shared: Whether the ranks have pooled their findings, and so will all act alike.
-    """
-
-    position: Position | None = None
-    batch: tuple[str, ...] = ()
-    samples: Sequence[Sample] = ()
-    pending: list[Finding] = field(default_factory=list)
-    findings: list[Finding] = field(default_factory=list)
-    shared: bool = False
-    skipped: bool = False
-    dropped: int = 0
-    cost: float = 0.0
-
-    def costly(self) -> list[Finding]:
-        """Give the findings that are the reason for what was lost."""
-        skips = [finding for finding in self.findings if finding.action is Action.SKIP]
-        faults = [finding for finding in self.findings if finding.code is not Code.BOX_CLIPPED]
-        return skips or faults or self.findings
 
 
 class Guard:
@@ -206,8 +181,13 @@ class Guard:
             if cause:
                 self.stop(cause, cause=None if isinstance(error, Dissolved) else error)
         finally:
-            batch = self.iteration.batch if team.standing.in_step else ()
-            team.abandon(None if self._all_know else cause or failed(team.rank, error, batch))
+            team.abandon(None if self._all_know else cause or self._own_cause(team, error))
+
+    def _own_cause(self, team: Team, error: BaseException) -> Finding:
+        stop = self._announced
+        if stop and stop.action is Action.STOP:
+            return replace(stop, ranks=stop.ranks or (team.rank,))
+        return failed(team.rank, error, self.iteration.batch if team.standing.in_step else ())
 
     @contextmanager
     def chore(self, name: str) -> Iterator[None]:

@@ -130,7 +130,8 @@ def test_a_rank_that_saves_or_validates_is_not_even_mentioned(chore, tmp_path, c
 
 def test_loss_keys_that_differ(tmp_path, clean):
     outcomes = launch(2, tmp_path, train, clean, "keys", 1, 2, (), dict(model="retinanet"))
-    assert_ended(outcomes, "[rank-mismatch]", "Rank 1: no loss_bbox.", "Return every loss")
+    assert_ended(outcomes, "stopped at losses that differ", "Rank 1: no loss_bbox.")
+    assert "[rank-failed]" not in outcomes[0].output
 
 
 @pytest.mark.skipif(V2, reason="MMDetection 2.x cannot go on with them")
@@ -153,7 +154,7 @@ def test_a_collective_on_one_rank_alone(guard, tmp_path, clean):
 @pytest.mark.parametrize(
     ("iterations", "guard", "words"),
     [
-        (range(2, 7), dict(max_consecutive_skips=2), ["[skip-limit]", "They were on rank 1."]),
+        (range(1, 7), dict(max_consecutive_skips=5), ["[skip-limit]", "the device of rank 1"]),
         (2, dict(on_fault="raise"), ["iteration 2, rank 1: stopped at the batch"]),
     ],
 )

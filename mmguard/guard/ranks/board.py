@@ -51,6 +51,8 @@ class Connections(NamedTuple):
 
 def connect() -> Connections | None:
     """Connect every rank, or none if one cannot. This is a collective."""
+    if not hasattr(dist.TCPStore, "compare_set"):  # before torch 1.9
+        return None
     try:
         host, port, timeout = _address()
         stores = [dist.TCPStore(host, port, is_master=False, timeout=_CONNECTING) for _ in range(2)]

@@ -164,7 +164,7 @@ class Pulse:
         waited = self._wait.measure((mine.progress, self._standing.finishing), period)
         if not (mine.in_step or self._standing.finishing) or waited <= self._timeout + 2 * period:
             return None  # the margin lets a rank that is dead be found so first
-        stall = rank_faults.stalled(self._beats(self._board), waited, self._limit)
+        stall = rank_faults.stalled(self._beats(self._board), self._rank, waited, self._limit)
         if stall and stall.action is Action.STOP:
             return stall
         if stall and self._board.add(f"stall/{mine.round}", 1) == 1:  # one rank tells
@@ -201,7 +201,7 @@ def _whereabouts(thread: int) -> str:
     for frame, line in traceback.walk_stack(sys._current_frames().get(thread)):
         module = frame.f_globals.get("__name__") or ""
         if module.startswith("mmguard.guard.ranks.team"):
-            return "a vote"
+            return rank_faults.AT_A_VOTE
         if not module.startswith(_PLUMBING):
             return f"{frame.f_code.co_filename}:{line}, in {frame.f_code.co_name}"
     return "an unknown place"

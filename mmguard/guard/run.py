@@ -183,12 +183,6 @@ class Guard:
         finally:
             team.abandon(None if self._all_know else cause or self._own_cause(team, error))
 
-    def _own_cause(self, team: Team, error: BaseException) -> Finding:
-        stop = self._announced
-        if stop and stop.action is Action.STOP:
-            return replace(stop, ranks=stop.ranks or (team.rank,))
-        return failed(team.rank, error, self.iteration.batch if team.standing.in_step else ())
-
     @contextmanager
     def chore(self, name: str) -> Iterator[None]:
         """Enclose work that the other ranks may have to wait long for."""
@@ -210,7 +204,7 @@ class Guard:
 
     def note_error(self, error: Exception) -> None:
         """Add the batch's files to the log, for an error that passes through."""
-        if isinstance(error, GuardError) or (self.team and is_broken_link(error)):
+        if self._own_stop() or (self.team and is_broken_link(error)):
             return
         now = self.iteration
         for finding in now.pending:
@@ -241,6 +235,15 @@ class Guard:
         if finding != self._announced:
             self._announced = finding
             self.report(finding, agreed)
+
+    def _own_stop(self) -> Finding | None:
+        latest = self._announced
+        return latest if latest and latest.action is Action.STOP else None
+
+    def _own_cause(self, team: Team, error: BaseException) -> Finding:
+        if stop := self._own_stop():
+            return replace(stop, ranks=stop.ranks or (team.rank,))
+        return failed(team.rank, error, self.iteration.batch if team.standing.in_step else ())
 
     def _speaks(self, agreed: bool) -> bool:
         return not agreed or self._journal.rank == 0

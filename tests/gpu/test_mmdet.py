@@ -2,7 +2,6 @@
 
 import subprocess
 import sys
-import warnings
 
 import pytest
 import torch
@@ -12,10 +11,10 @@ pytest.importorskip("mmdet.models")
 from mmdet.models.losses import GIoULoss
 from mmdet.models.losses.focal_loss import py_sigmoid_focal_loss
 from mmdet.models.task_modules import BboxOverlaps2D
-from mmengine.hooks import Hook
 
 import mmguard
 from tests.conftest import ROOT
+from tests.gpu.syncs import WatchSyncs, count_syncs
 from tests.ops.inputs import assert_same, valid_boxes, value_and_gradient
 from tests.support import faults
 from tests.support.common import GUARD, At, differences
@@ -50,20 +49,7 @@ def test_device_side_assert_is_prevented(model, fault, code, run, clean, tmp_pat
 
 @pytest.mark.parametrize("model", ["ssd", "yolox"])
 def test_two_host_syncs_an_iteration(model, run, clean):
-    class Count(Hook):
-        priority = "HIGHEST"
-
-        def before_train_iter(self, runner, batch_idx, data_batch=None):
-            torch.cuda.set_sync_debug_mode("warn" if runner.iter else "default")
-
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        try:
-            run(voc(clean), [Count(), GUARD], model=model).train()
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
-    ours = [w for w in caught if w.filename.startswith(str(ROOT / "mmguard"))]
-    assert len([w for w in ours if "synchroniz" in str(w.message)]) == 2 * 5
+    assert count_syncs(run(voc(clean), [WatchSyncs(), GUARD], model=model)) == 2 * 5
 
 
 def test_pinned_batches_carry_their_failures(run, data):

@@ -1,14 +1,12 @@
 """Half precision, the GPU's memory, and what a healthy iteration waits for."""
 
 import re
-import warnings
 
 import pytest
 import torch
-from mmengine.hooks import Hook
 
 from mmguard import GuardError
-from tests.conftest import ROOT
+from tests.gpu.syncs import WatchSyncs, count_syncs
 from tests.support import faults
 from tests.support.common import ADAMW, GUARD, At, differences, harm
 
@@ -91,17 +89,4 @@ def test_a_peak_close_to_the_capacity_earns_one_warning(plain):
 
 @pytest.mark.parametrize("settings", [{}, amp(64.0), amp(64.0, window=2)], ids=["32", "16", "16x2"])
 def test_two_host_syncs_an_iteration(settings, plain):
-    class Count(Hook):
-        priority = "HIGHEST"
-
-        def before_train_iter(self, runner, batch_idx, data_batch=None):
-            torch.cuda.set_sync_debug_mode("warn" if runner.iter else "default")
-
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        try:
-            plain([Count(), GUARD], **settings).train()
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
-    ours = [w for w in caught if w.filename.startswith(str(ROOT / "mmguard"))]
-    assert len([w for w in ours if "synchroniz" in str(w.message)]) == 2 * 5
+    assert count_syncs(plain([WatchSyncs(), GUARD], **settings)) == 2 * 5

@@ -106,10 +106,12 @@ class GuardedStep:
             "num_samples": len(self._guard.iteration.samples),
         }
 
-    def _compare_keys(self, stock: Callable[..., Any], losses: Any) -> Any:
+    def _compare_keys(
+        self, stock: Callable[..., Any], losses: Any, *args: Any, **kwargs: Any
+    ) -> Any:
         """The stock method averages each loss over the ranks, by its place and not its name."""
         self._attempt.agree("the names of the losses", list(losses), same_keys=True)
-        return stock(losses)
+        return stock(losses, *args, **kwargs)
 
     def _optimise(self, stock: Callable[[Any], None], runner: Any) -> None:
         now = self._guard.iteration

@@ -81,8 +81,9 @@ def test_a_head_that_is_missing_is_an_error(tester, checkpoint, tmp_path):
         tester(headless).runner.test()
 
 
-def test_other_missing_weights_earn_a_warning(tester, checkpoint, tmp_path):
-    guarded = tester(changed(checkpoint, tmp_path, remove("neck.lateral_convs.0")))
+@pytest.mark.parametrize("prefix", ["neck.lateral_convs.0", "backbone.bn1.running_"])
+def test_other_missing_weights_earn_a_warning(prefix, tester, checkpoint, tmp_path):
+    guarded = tester(changed(checkpoint, tmp_path, remove(prefix)))
     assert "pascal_voc/mAP" in guarded.runner.test()
     assert [(f["code"], f["action"]) for f in guarded.findings] == [("checkpoint-mismatch", "none")]
 
@@ -90,7 +91,15 @@ def test_other_missing_weights_earn_a_warning(tester, checkpoint, tmp_path):
 def test_a_part_of_the_head_that_only_training_uses_may_be_missing(tester, checkpoint):
     guarded = tester(checkpoint)
     guarded.runner.model.bbox_head.auxiliary = torch.nn.Linear(2, 2)
-    assert "pascal_voc/mAP" in guarded.runner.test() and guarded.logged() == []
+    assert "pascal_voc/mAP" in guarded.runner.test()
+    assert "Unless only training uses them" in guarded.logged()[0]
+
+
+def test_what_an_earlier_checkpoint_loaded_is_not_missing(tester, checkpoint, tmp_path):
+    guarded = tester(checkpoint)
+    for path in (checkpoint, changed(checkpoint, tmp_path, remove("bbox_head"))):
+        guarded.runner.load_checkpoint(str(path))
+    assert guarded.runner.test() == tester(checkpoint, []).runner.test() and guarded.logged() == []
 
 
 def test_keys_that_a_module_renames_count_as_loaded(tester, checkpoint, tmp_path):
@@ -124,3 +133,12 @@ def test_a_label_that_the_metric_would_fail_on_stops_at_once(
         tester(checkpoint, [], **settings).runner.test()
     with pytest.raises(GuardError, match=f"(?s)test batch 1: stopped at label.*{words}"):
         tester(checkpoint, **settings).runner.test()
+
+
+def test_a_metric_without_a_file_knows_every_class_of_the_list(tester, checkpoint, coco):
+    keys = ("img_id", "img_path", "ori_shape", "img_shape", "scale_factor", "instances")
+    pipeline = [*TEST[:-1], dict(type="PackDetInputs", meta_keys=keys)]
+    classes = dict(classes=(*CLASSES[:1], "b", "c"))
+    dataset = dict(coco, pipeline=pipeline, metainfo=classes, test_mode=True)
+    guarded = tester(checkpoint, dataset=dataset, metric=dict(type="CocoMetric"))
+    assert "coco/bbox_mAP" in guarded.runner.test() and guarded.logged() == []

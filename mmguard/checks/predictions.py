@@ -35,8 +35,8 @@ def nonfinite_prediction(name: str, files: Sequence[str], where: str) -> Finding
     return Finding(
         Code.PREDICTION_NONFINITE,
         Action.NONE,
-        f"the prediction for {name} is not finite",
-        (f"{where} The image still counts in the metric, with whatever detections are left.",),
+        f"a prediction for {name} that is not finite",
+        (where,),
         "Check the image for NaN. With mixed precision, evaluate in float32. If many images are "
         "hit, the weights are close to diverging.",
         tuple(files),
@@ -50,7 +50,9 @@ def unknown_label(name: str, files: Sequence[str], label: int, classes: ClassLis
     if known < len(names):
         found += f" The annotation file has only {known} of them."
         fix = "Spell the class names as the annotation file's categories do."
-    effect = "would fail on it after all inference" if indexed else "will not count it"
+    effect = (
+        "would fail on it after all inference" if indexed else "may leave it out, or fail on it"
+    )
     return Finding(
         Code.PREDICTION_LABEL,
         Action.STOP if indexed else Action.NONE,
@@ -79,7 +81,9 @@ def wrong_shapes(shapes: Mapping[str, tuple[Sequence[int], Sequence[int]]]) -> F
 
 def not_loaded(names: Sequence[str], in_use: bool) -> Finding:
     """Describe weights that the checkpoint lacks. ``in_use``: a head is predicting with them."""
-    effect = "They are still random, so" if in_use else "Unless they are unused or set elsewhere,"
+    effect = "They are still random, so"
+    if not in_use:
+        effect = "Unless only training uses them, or they are set elsewhere,"
     return Finding(
         Code.CHECKPOINT_MISMATCH,
         Action.STOP if in_use else Action.NONE,

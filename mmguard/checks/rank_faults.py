@@ -15,7 +15,8 @@ _BROKEN_LINK = re.compile(
 )
 _SAME_PATH = (
     "Every rank must take the same path through the model. Look for a branch that depends on the "
-    "batch, such as an early return for an image without boxes."
+    "batch, such as an early return for an image without boxes, or on a count that a skip left "
+    "uneven."
 )
 _SAME_KEYS = (
     "Return every loss on every rank. Where there is nothing to learn from, return the "

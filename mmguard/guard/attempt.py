@@ -23,7 +23,7 @@ FORWARD, BACKWARD, STEP = "forward", "backward", "the optimizer's step"
 class Attempt:
     """The host calls ``begin``, and from within it the checks, at the right moments.
 
-    If ``guard.iteration.skipped`` is true afterwards, the buffers are as they were. The host then
+    If ``guard.iteration.skipped`` is true afterwards, the model is as it was. The host then
     undoes its optimizer's part and calls ``guard.conclude``.
 
     On several ranks each check ends in a vote, and a rank that leaves the step votes once to say
@@ -40,6 +40,8 @@ class Attempt:
         self._guard = guard
         self._team = guard.team if guard.votes else None
         self._replicas = Replicas(wrapper) if is_replicated(wrapper) else None
+        self._undoable: list[Any] = [guard.checks.buffers, guard.checks.attributes]
+        self._undoable += [self._replicas] if self._replicas else []
         self._fixed_scale = FixedScaleWatch(guard.options)
         self.stage = FORWARD
         self._outvoted = self._keys_told = False
@@ -53,9 +55,8 @@ class Attempt:
         if self._guard.iteration.skipped:  # for its batch
             self._give_up(FAULT, None)
             return None
-        self._guard.checks.buffers.save()
-        if self._replicas:
-            self._replicas.save()
+        for part in self._undoable:
+            part.save()
         if self._team:
             self._team.ledger.is_open = True
         return self.resume(work)
@@ -73,9 +74,8 @@ class Attempt:
         guard.iteration.skipped = True
         if guard.cannot_skip:  # under a wrapper that we do not know, even the undoing may hang
             guard.conclude()
-        guard.checks.buffers.restore()
-        if self._replicas:
-            self._replicas.restore()
+        for part in self._undoable:
+            part.restore()
         return None
 
     def during(self, stage: str, work: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

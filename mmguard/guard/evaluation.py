@@ -45,6 +45,7 @@ class Evaluation:
         self._peaks: list[tuple[str, torch.Tensor]] = []
         self._images = self._spoilt = 0
         self._label_told = False
+        self._doubt: Finding | None = None
         self._heads = {n: m for n, m in model.named_modules() if _is_head(m)}
         self._patches = Patches(
             around(head, "forward", partial(self._watch_head, name))
@@ -56,11 +57,10 @@ class Evaluation:
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         self._patches.remove_all()
-        if error is None and self._spoilt > 1:
-            share = f"{self._spoilt:,} of {counted(self._images, 'image')}"
-            self._journal.remark(f"mmguard: the prediction was not finite for {share}")
-        if isinstance(error, Exception) and not isinstance(error, GuardError) and self._files:
-            subject = f"prediction raised {type(error).__name__}"
+        if error is None:
+            self._conclude()
+        elif isinstance(error, Exception) and not isinstance(error, GuardError) and self._files:
+            subject = f"the loop raised {type(error).__name__}"
             hint, files = MemoryWatch(self._model).hint(error), tuple(filter(None, self._files))
             self._report(Finding(Code.STEP_ERROR, Action.NONE, subject, hint, batch=files))
 
@@ -86,8 +86,7 @@ class Evaluation:
                     around(module, "forward", lambda *_, **__: self._stop(refusal))
                 )
         self._patches.apply()
-        if absent - in_heads:
-            self._report(predictions.not_loaded(list(missing), in_use=False))
+        self._doubt = predictions.not_loaded(list(missing), in_use=False) if missing else None
 
     def open(self, files: Sequence[str | None]) -> None:
         self._position = self._position._replace(iteration=self._position.iteration + 1)
@@ -101,6 +100,18 @@ class Evaluation:
         self._files = ()
         for finding in findings:
             self._report(finding)
+
+    def _conclude(self) -> None:
+        """Say, next to the metric, what it has to be read with."""
+        if self._doubt:
+            self._report(self._doubt)
+        if self._spoilt:
+            share = f"{self._spoilt:,} of {counted(self._images, 'image')}"
+            self._journal.remark(
+                f"mmguard: the prediction was not finite for {share}. Such images still count in "
+                "the metric, with whatever detections are left."
+            )
+        self._journal.relay(self._position)
 
     def _findings(self, batch: Sequence[Prediction]) -> Iterator[Finding]:
         self._images += len(batch)

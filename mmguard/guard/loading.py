@@ -3,38 +3,48 @@
 from __future__ import annotations
 
 import re
-from typing import Any, Mapping, Sequence
+from typing import Any, Iterator, Mapping, NamedTuple, Sequence
 
 import torch
 
 
+class _Doubt(NamedTuple):
+    weight: torch.Tensor
+    version: int
+    stored_shape: Sequence[int] | None
+
+
 class LoadWatch:
-    """Build it just before ``stored`` is loaded into the model, and ask it afterwards.
+    """Call ``expect`` just before each checkpoint is loaded into the model, and ask afterwards.
 
     Modules may rename keys as they load, so a weight that was written to counts as loaded too.
     """
 
-    def __init__(self, model: torch.nn.Module, stored: Mapping[str, Any]) -> None:
-        shapes = {_bare(key): getattr(value, "shape", None) for key, value in stored.items()}
-        self._doubtful = [
-            (_bare(name), weight, weight._version, shapes.get(_bare(name)))
-            for name, weight in model.named_parameters()
-            if shapes.get(_bare(name)) != weight.shape
-        ]
+    def __init__(self, model: torch.nn.Module) -> None:
+        statistics = (item for item in model.named_buffers() if ".running_" in item[0])
+        self._doubts = {
+            _bare(name): _Doubt(weight, weight._version, None)
+            for name, weight in (*model.named_parameters(), *statistics)
+        }
+
+    def expect(self, stored: Mapping[str, Any]) -> None:
+        for key, value in stored.items():
+            name, shape = _bare(key), getattr(value, "shape", None)
+            if (doubt := self._doubts.pop(name, None)) and shape != doubt.weight.shape:
+                self._doubts[name] = doubt._replace(stored_shape=shape)
 
     def wrong_shapes(self) -> dict[str, tuple[Sequence[int], Sequence[int]]]:
         return {
-            name: (stored, weight.shape)
-            for name, weight, version, stored in self._doubtful
-            if weight._version == version and stored is not None
+            name: (doubt.stored_shape, doubt.weight.shape)
+            for name, doubt in self._unloaded()
+            if doubt.stored_shape is not None
         }
 
     def missing(self) -> dict[str, torch.Tensor]:
-        return {
-            name: weight
-            for name, weight, version, stored in self._doubtful
-            if weight._version == version and stored is None
-        }
+        return {name: d.weight for name, d in self._unloaded() if d.stored_shape is None}
+
+    def _unloaded(self) -> Iterator[tuple[str, _Doubt]]:
+        return ((name, d) for name, d in self._doubts.items() if d.weight._version == d.version)
 
 
 def _bare(name: str) -> str:

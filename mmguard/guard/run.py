@@ -68,6 +68,7 @@ class Guard:
         self.options = options
         self.state = State()
         self.iteration = Iteration()
+        self._position: Position | None = None
         self.sound_checkpoint: str | None = None
         self.team: Team | None = None
         self.cannot_skip = ""
@@ -95,6 +96,7 @@ class Guard:
     ) -> None:
         """Begin an iteration by checking its batch. ``failures`` are samples that did not load."""
         now = self.iteration = Iteration(position)
+        self._position = position
         result = Triage()
         if self.team:
             self.team.enter_step()
@@ -184,8 +186,9 @@ class Guard:
             team.abandon(None if self._all_know else cause or self._own_cause(team, error))
 
     @contextmanager
-    def chore(self, name: str) -> Iterator[None]:
+    def chore(self, name: str, position: Position | None = None) -> Iterator[None]:
         """Enclose work that the other ranks may have to wait long for."""
+        self._position = position or self._position
         if self.team is None:
             yield
             return
@@ -216,7 +219,7 @@ class Guard:
 
     def report(self, finding: Finding, agreed: bool = False) -> None:
         if self._speaks(agreed):
-            self._journal.report(finding, self.iteration.position)
+            self._journal.report(finding, self._position)
 
     def summarise(self) -> None:
         if self._speaks(self.votes):
@@ -228,7 +231,7 @@ class Guard:
         self._all_know = agreed
         self.summarise()
         self._announce(finding, agreed)
-        raise GuardError(render(finding, self.iteration.position), finding.code.value) from cause
+        raise GuardError(render(finding, self._position), finding.code.value) from cause
 
     def _announce(self, finding: Finding, agreed: bool = False) -> None:
         """Report a stop or a stall, once. The pulse calls this too, from its own threads."""

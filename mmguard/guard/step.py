@@ -9,6 +9,7 @@ import torch
 
 from mmguard.checks import numbers
 from mmguard.findings import Finding
+from mmguard.guard.attributes import Attributes
 from mmguard.guard.bce import BceFence
 from mmguard.guard.buffers import Buffers
 from mmguard.guard.scaling import Scaler
@@ -37,6 +38,7 @@ class StepChecks:
         self._needs_fence = any(parameter.is_cuda for parameter in model.parameters())
         self._small = sum(parameter.numel() for parameter in model.parameters()) < FEW_VALUES
         self.buffers = Buffers(model, spared)
+        self.attributes = Attributes(model)
 
     def __enter__(self) -> None:
         """Enclose the forward pass and the check of its loss."""

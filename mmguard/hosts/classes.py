@@ -48,12 +48,15 @@ def class_names(dataset: Any) -> tuple[str, ...]:
     return () if classes is None else tuple(map(str, classes))
 
 
-def class_list(model: torch.nn.Module, dataset: Any, indexed: bool) -> ClassList:
-    """Give the labels that a data set can be evaluated on."""
+def class_list(model: torch.nn.Module, dataset: Any, indexed: bool, by_file: bool) -> ClassList:
+    """Give the labels that a data set can be evaluated on.
+
+    ``by_file`` says that the metric knows only the classes that the annotation file has.
+    """
     if hasattr(model, "language_model"):
         return ClassList()
     names = class_names(dataset)
-    return ClassList(names, len(getattr(dataset, "cat_ids", names)), indexed)
+    return ClassList(names, len(getattr(dataset, "cat_ids", names) if by_file else names), indexed)
 
 
 def _heads(owner: Any, path: str) -> Iterator[tuple[str, Any]]:

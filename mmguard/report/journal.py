@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import logging
 from collections import Counter
+from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
 from typing import Any, Collection, Mapping
@@ -15,6 +16,7 @@ from mmguard.report.text import render
 
 FORMAT_VERSION = 1
 _MOST_TOLD_PER_CODE = 10
+_RANKS_APART = 30  # seconds by which another rank may have entered a loop earlier
 
 
 class Journal:
@@ -36,6 +38,7 @@ class Journal:
         self._logger = logger
         self._silence = silence
         self._run = run
+        self._opened = datetime.now().timestamp()
         self.rank = rank
         self._told: Counter[Code] = Counter()
         self._limits: set[str] = set()
@@ -69,6 +72,21 @@ class Journal:
         """Warn in the log alone."""
         self._log(logging.WARNING, text)
 
+    def relay(self, position: Position) -> None:
+        """On rank 0, whose log alone is kept, point at what the others found in this loop."""
+        if self.rank:
+            return
+        for path in sorted(self.path.parent.glob("findings.rank*.jsonl")):
+            with suppress(OSError, ValueError):
+                records = map(json.loads, path.read_bytes().splitlines())
+                found = [record for record in records if self._is_of(record, position)]
+                if found := [r for r in found if r["code"] not in self._silence]:
+                    count = counted(len(found), "finding")
+                    self.remark(
+                        f"mmguard: rank {found[0]['rank']} has {count} in {path}. The first:\n"
+                        + found[0]["message"]
+                    )
+
     def summarise(self, counters: Mapping[str, int], tally: Tally) -> None:
         """Close the run with what happened, if anything did."""
         if not tally:
@@ -86,6 +104,12 @@ class Journal:
         routine = all(Code(entry["code"]) in quiet for entry in entries)
         self._log(logging.INFO if routine else logging.WARNING, "\n  ".join(lines))
         self._write("summary", counters=dict(counters), faults=entries)
+
+    def _is_of(self, record: Mapping[str, Any], position: Position) -> bool:
+        if (record.get("loop"), record.get("step")) != (position.loop, position.step):
+            return False
+        # By time, as on MMDetection 2.x each rank names the run itself.
+        return datetime.fromisoformat(record["time"]).timestamp() > self._opened - _RANKS_APART
 
     def _tell(self, finding: Finding, position: Position | None) -> None:
         code, text = finding.code, render(finding, position)

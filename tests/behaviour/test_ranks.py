@@ -10,6 +10,7 @@ import torch.distributed as dist
 from mmguard.demo.drawn import CLASSES, add_box
 from tests.support import faults
 from tests.support.common import GUARD, V2, At, differences, image
+from tests.support.detectors import small_model
 from tests.support.host import make_run, without
 from tests.support.ranks import launch
 
@@ -84,6 +85,14 @@ EVERY_KIND += [(7, 1, "gradient"), (8, 0, "buffer")]
 def test_two_ranks(model, ddp, tmp_path, clean):
     result = skip_together(2, tmp_path, clean, EVERY_KIND, model=model, ddp=ddp, batches=9)
     assert_told(result, EVERY_KIND, 2, clean)
+
+
+@pytest.mark.skipif(not V2, reason="3.x takes the count from the runner")
+def test_yolox_whose_own_count_of_iterations_times_a_barrier(tmp_path, clean):
+    model = small_model("yolox")
+    model.update(input_size=(96, 128), random_size_range=(4, 4), random_size_interval=3)
+    plan = [(2, 1, "bad batch"), (4, 0, "early error"), (6, 1, "NaN"), (8, 1, "gradient")]
+    skip_together(2, tmp_path, clean, plan, model=model, batches=10)
 
 
 def test_four_ranks(tmp_path, clean):

@@ -57,6 +57,19 @@ def test_skip_is_exact(model, fault, code, run, clean):
     assert any("guard/skipped: 1" in record.getMessage() for record in guarded.records)
 
 
+@pytest.mark.parametrize("fault", [faults.nan_activations, faults.nan_gradient])
+def test_what_forward_assigns_to_plain_attributes_is_taken_back(fault, run):
+    def count(module, inputs):
+        module.passes = getattr(module, "passes", 0) + 1
+
+    def install(runner, batch):
+        faults.detector(runner).backbone.register_forward_pre_hook(count)
+
+    model = faults.detector(run([At(1, install), At([1, 4], fault), GUARD]).train().runner)
+    assert model.backbone.passes == 4
+    assert not any(map(callable, vars(model).values()))
+
+
 def test_gradients_are_checked_before_clipping(run):
     """Clipping turns an overflowing norm into gradients of 0, which look healthy."""
     fault, reference = faults.scale_gradient(1e25), run([], images=without(3), clip=35).train()

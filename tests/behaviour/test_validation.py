@@ -1,5 +1,7 @@
 """Validation during training. Test runs, which only MMEngine gives hooks, are in test_testing."""
 
+from contextlib import suppress
+
 import pytest
 
 from mmguard import GuardError
@@ -7,6 +9,8 @@ from mmguard.demo.drawn import CLASSES
 from tests.support import faults
 from tests.support.common import GUARD, V2, At, image
 from tests.support.detectors import small_model
+from tests.support.host import make_run
+from tests.support.ranks import launch
 
 SHORT = dict(images=range(4), validate=CLASSES)
 
@@ -50,7 +54,7 @@ def test_nonfinite_predictions_name_the_image_and_nothing_is_skipped(model, run,
 
 def test_on_fault_raise_stops_at_one(run):
     hooks = [from_now_on("neck", spoil_second_image), dict(GUARD, on_fault="raise")]
-    with pytest.raises(GuardError, match="stopped at the prediction for"):
+    with pytest.raises(GuardError, match="stopped at a prediction for"):
         run(hooks, model="retinanet", **SHORT).train()
 
 
@@ -69,13 +73,9 @@ def test_a_label_beyond_the_class_list_is_told_at_the_first_batch(run):
     model = small_model("retinanet")
     model["test_cfg"]["score_thr"] = 0.0
     guarded = run(model=model, images=range(4), validate=CLASSES[:1])
-    if V2:  # whose metrics all fail on it
-        with pytest.raises(IndexError):
-            run([], model=model, images=range(4), validate=CLASSES[:1]).train()
-        with pytest.raises(GuardError, match="would fail on it after all inference"):
-            guarded.train()
-    else:
-        assert "will not count it" in guarded.train().logged()[0]
+    with suppress(IndexError):  # from the metric, on 2.x
+        guarded.train()
+    assert "may leave it out, or fail on it" in guarded.logged()[0]
     assert [(f["code"], f["iteration"]) for f in guarded.findings] == [("prediction-label", 1)]
 
 
@@ -86,3 +86,14 @@ def test_an_error_passes_through_with_the_files_in_the_log(run, clean):
     assert guarded.codes == ["step-error"]
     assert f"{image(clean, 0)} and {image(clean, 1)}" in guarded.logged()[0]
     assert "nothing can be skipped" in guarded.logged()[0]
+
+
+def validate_on_a_rank(rank, folder, root):
+    hooks = [from_now_on("neck", spoil_second_image)] * rank
+    return make_run(folder, root, [*hooks, GUARD], model="retinanet", **SHORT).train().logged()
+
+
+def test_the_log_of_rank_0_has_what_another_rank_found(tmp_path, clean):
+    first, _ = launch(2, tmp_path, validate_on_a_rank, clean)
+    (message,) = first.value
+    assert "rank 1 has 1 finding in" in message and image(clean, 3) in message

@@ -38,6 +38,7 @@ if V2:
         faster_rcnn="faster_rcnn/faster_rcnn_r50_fpn_1x_coco.py",
         mask_rcnn="mask_rcnn/mask_rcnn_r50_fpn_1x_coco.py",
         detr="detr/detr_r50_8x2_150e_coco.py",
+        yolox="yolox/yolox_s_8x8_300e_coco.py",
     )
 
 SMALL_RESNET = dict(depth=18, stem_channels=8, base_channels=8, frozen_stages=-1, norm_eval=False)

@@ -6,6 +6,7 @@ import torch
 from mmcv.parallel import DataContainer, collate
 from mmdet.core import BitmapMasks
 
+from mmguard import GuardError
 from mmguard.checks.annotations import AnnotationIndex
 from mmguard.checks.labels import LabelSpace
 from mmguard.demo.drawn import CLASSES, add_box
@@ -80,3 +81,19 @@ def test_without_an_optimizer_hook_it_says_what_it_cannot_check(run):
 def test_the_hooks_priority_does_not_matter(priority, run):
     guarded = run([At(2, faults.nan_pixel), dict(GUARD, priority=priority)], ema=True).train()
     assert guarded.codes == ["input-nonfinite"] and not guarded.poisoned
+
+
+def test_a_label_that_cocos_metric_would_fail_on_stops_at_once(run, coco, clean):
+    def train(hooks):
+        training = run(hooks, images=range(4), validate=CLASSES[:1])
+        prefix = str(clean / "JPEGImages")
+        training.config.data.val.update(
+            type="CocoDataset", ann_file=coco["ann_file"], img_prefix=prefix
+        )
+        training.config.evaluation.metric = "bbox"
+        training.train()
+
+    with pytest.raises(IndexError):
+        train([])
+    with pytest.raises(GuardError, match="validation batch 1: stopped at label"):
+        train([GUARD])

@@ -134,8 +134,9 @@ class NanGuardHook(GuardHook, Hook):
         """Despite its name, this comes before the weights are loaded."""
         meta = checkpoint.get("meta") or {}
         self._loaded_meta = {key: meta[key] for key in ("iter", "mmguard") if key in meta}
-        if not (self._guard or _obstacle(runner.model)):
-            self._loaded = LoadWatch(runner.model, checkpoint.get("state_dict", checkpoint))
+        if not (self._latest_guard or _obstacle(runner.model)):
+            self._loaded = self._loaded or LoadWatch(runner.model)
+            self._loaded.expect(checkpoint.get("state_dict", checkpoint))
 
     def before_val_epoch(self, runner: Any) -> None:
         if self._evaluation:  # by now EMAHook has swapped its weights in
@@ -159,11 +160,12 @@ class NanGuardHook(GuardHook, Hook):
         loop, model = runner.test_loop if name == "test" else runner.val_loop, _bare_model(runner)
         metrics = getattr(getattr(loop, "evaluator", None), "metrics", ())
         indexed = any(hasattr(metric, "cat_ids") for metric in metrics)
-        classes = class_list(model, getattr(loop.dataloader, "dataset", None), indexed)
+        by_file = any(getattr(metric, "_coco_api", None) is not None for metric in metrics)
+        classes = class_list(model, getattr(loop.dataloader, "dataset", None), indexed, by_file)
         position = Position(None, 0, 0, name)
         if self._guard:
             position = Position(runner.epoch if _by_epoch(runner) else None, 0, runner.iter, name)
-        chore = self._guard.chore(EVALUATING) if self._guard else nullcontext()
+        chore = self._guard.chore(EVALUATING, position) if self._guard else nullcontext()
         self._evaluation = Evaluation(
             model, self._options, classes, self._journal(runner), position
         )

@@ -135,7 +135,9 @@ class NanGuardHook(GuardHook, Hook):
     ) -> None:
         if not hook._should_evaluate(runner):
             return stock(runner)
-        classes = class_list(model, hook.dataloader.dataset, indexed=True)
+        dataset = hook.dataloader.dataset
+        like_coco = hasattr(dataset, "cat_ids")
+        classes = class_list(model, dataset, indexed=like_coco, by_file=like_coco)
         position = Position(_epoch(runner), 0, runner.iter + (not _by_epoch(runner)), "validation")
         evaluation = Evaluation(model, self._options, classes, self._journal(runner), position)
 
@@ -147,7 +149,7 @@ class NanGuardHook(GuardHook, Hook):
             return results
 
         seam = [around(model, "forward_test", predict)] if hasattr(model, "forward_test") else []
-        with guard.chore(EVALUATING), evaluation, Patches(seam):
+        with guard.chore(EVALUATING, position), evaluation, Patches(seam):
             evaluation.check_weights(None)
             return stock(runner)
 

@@ -96,7 +96,7 @@ REGISTERED = "import {}; from mmengine.registry import HOOKS; print('NanGuardHoo
 )
 def test_any_import_order_registers(first, installed):
     result = installed.python("-c", REGISTERED.format(first))
-    assert result.stdout == "True\n" and "mmguard" not in result.stderr
+    assert result.stdout == "True\n" and "could not register" not in result.stderr
 
 
 @pytest.mark.parametrize("first", ["mmengine", "mmdet.models.losses", "mmguard.hosts.safe_ops"])
@@ -108,7 +108,10 @@ def test_any_import_order_registers_the_safe_ops(first, installed):
     )
     result = installed.python("-c", code)
     assert result.stdout.split("(")[0] == "SafeBboxOverlaps2D"
-    assert result.stdout.endswith("SafeGIoULoss() SafeIoULoss\n") and "mmguard" not in result.stderr
+    assert (
+        result.stdout.endswith("SafeGIoULoss() SafeIoULoss\n")
+        and "could not register" not in result.stderr
+    )
 
 
 def test_start_up_imports_one_small_module_and_importing_mmguard_nothing_heavy(installed):

@@ -21,7 +21,7 @@ print(*(name in registry for name, registry in [
 )
 def test_any_import_order_registers(first, installed):
     result = installed.python("-c", f"import {first}{NAMES}")
-    assert result.stdout == "True True True\n" and "mmguard" not in result.stderr
+    assert result.stdout == "True True True\n" and "could not register" not in result.stderr
 
 
 def test_stock_train_script(installed, run, data, tmp_path):

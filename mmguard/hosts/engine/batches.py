@@ -55,7 +55,7 @@ def _read_samples(inputs: Any, truths: Any) -> Iterator[Sample]:
 
 
 def _read_instances(truth: Any, suffix: str, size: Any, in_3d: bool) -> Instances:
-    attribute = f"gt_instances{suffix}"
+    attribute = "gt_instances_3d" if suffix else "gt_instances"
     data = getattr(truth, attribute)
     fields = {name: getattr(data, name) for name in data._data_fields}
 

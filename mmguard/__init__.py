@@ -24,10 +24,13 @@ __all__ = [
     "SafeGIoULoss",
     "SafeIoULoss",
     "SafeQualityFocalLoss",
+    "checked_ops",
 ]
 
 
 def __getattr__(name: str) -> Any:
+    if name == "checked_ops":
+        return import_module("mmguard.diagnose.checker").checked_ops
     if name in __all__:
         adapter = _hook_adapter() if name == "NanGuardHook" else "safe_ops"
         return getattr(import_module(f"mmguard.hosts.{adapter}"), name)

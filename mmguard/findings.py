@@ -24,6 +24,7 @@ class Code(str, Enum):
     FORWARD_NUMERIC = "forward-numeric"
     OP_NONFINITE = "op-nonfinite"
     TARGET_RANGE = "target-range"
+    INDEX_RANGE = "index-range"
     LOSS_NONFINITE = "loss-nonfinite"
     GRAD_NONFINITE = "grad-nonfinite"
     BUFFER_NONFINITE = "buffer-nonfinite"

@@ -4,7 +4,8 @@ import ast
 
 from tests.conftest import ROOT
 
-LAYERS = ["cli", "demo", "hosts", "guard", "checks", "report", "ops", "findings"]
+LAYERS = ["cli", "demo", "hosts", "guard", "diagnose", "checks", "report", "ops"]
+LAYERS += ["patches", "findings"]
 
 
 def imports(path):

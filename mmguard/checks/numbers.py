@@ -55,8 +55,8 @@ def check_error(error: BaseException) -> Finding | None:
     return None
 
 
-def forward_fault(detail: str) -> Finding:
-    return _skip(Code.FORWARD_NUMERIC, detail)
+def forward_fault(*details: str) -> Finding:
+    return Finding(Code.FORWARD_NUMERIC, Action.SKIP, "the batch", details, _FIX)
 
 
 def op_fault(messages: list[str]) -> Finding:

@@ -15,7 +15,7 @@ from mmguard.guard.buffers import Buffers
 from mmguard.guard.loading import LoadWatch
 from mmguard.guard.memory import MemoryWatch
 from mmguard.guard.options import Options
-from mmguard.guard.patches import Patches, around
+from mmguard.patches import Patches, around
 from mmguard.report.journal import Journal
 from mmguard.report.text import render
 

@@ -29,12 +29,12 @@ from mmguard.findings import (
 from mmguard.guard.iteration import Iteration
 from mmguard.guard.memory import MemoryWatch
 from mmguard.guard.options import Options
-from mmguard.guard.patches import Patch
 from mmguard.guard.ranks.board import connect
 from mmguard.guard.ranks.team import Dissolved, Team
 from mmguard.guard.state import State
 from mmguard.guard.step import StepChecks
 from mmguard.guard.triage import Triage, triage
+from mmguard.patches import Patch
 from mmguard.report.journal import Journal
 from mmguard.report.text import render
 

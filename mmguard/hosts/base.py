@@ -13,13 +13,13 @@ from mmguard.checks.batch import Sample
 from mmguard.checks.labels import LabelSpace
 from mmguard.findings import Code, Position, limited, trouble
 from mmguard.guard.options import Options
-from mmguard.guard.patches import Patch, Patches
 from mmguard.guard.ranks.replicas import is_replicated
 from mmguard.guard.run import Guard
 from mmguard.guard.state import State
 from mmguard.hosts.classes import find_label_space
 from mmguard.hosts.datasets import AnnotationReader
 from mmguard.hosts.loader import LoaderWatch
+from mmguard.patches import Patch, Patches
 from mmguard.report.journal import Journal
 
 # Hooks that must not see a skipped iteration: those that average weights, and one that asserts.

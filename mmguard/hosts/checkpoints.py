@@ -6,9 +6,9 @@ from typing import Any, Callable, Iterable, Mapping
 
 import torch
 
-from mmguard.guard.patches import Patch, around
 from mmguard.guard.ranks.pulse import SAVING
 from mmguard.guard.run import Guard
+from mmguard.patches import Patch, around
 
 
 def live_state(model: torch.nn.Module, optimizers: Iterable[Any]) -> dict[str, Any]:

@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader
 
 from mmguard.checks.pipeline import describe_failure
 from mmguard.findings import Action, Finding
-from mmguard.guard.patches import Patch
+from mmguard.patches import Patch
 
 _TRIES = 10
 # MMEngine's error after it has itself tried 1,000 samples: no fault of any one of them.

@@ -2,7 +2,7 @@
 
 import torch
 
-from mmguard.guard.patches import around
+from mmguard.patches import around
 from tests.support.common import V2
 
 NAN = float("nan")

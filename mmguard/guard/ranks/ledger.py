@@ -14,8 +14,8 @@ from typing import Any, Callable, NamedTuple, Sequence
 import torch
 import torch.distributed as dist
 
-from mmguard.guard.patches import Patches, around
 from mmguard.guard.step import Veto
+from mmguard.patches import Patches, around
 
 _GATED = (
     "_broadcast_coalesced",  # DistributedDataParallel's broadcast of buffers

@@ -13,7 +13,6 @@ from mmengine.registry import HOOKS
 from mmguard.findings import Position
 from mmguard.guard.evaluation import Evaluation
 from mmguard.guard.loading import LoadWatch
-from mmguard.guard.patches import Patches, around
 from mmguard.guard.ranks.pulse import EVALUATING
 from mmguard.guard.run import Guard
 from mmguard.hosts.base import GuardHook, first_guard_hook, unknown_wrapper
@@ -24,6 +23,7 @@ from mmguard.hosts.engine.optimizers import members
 from mmguard.hosts.engine.predictions import read_files, read_predictions
 from mmguard.hosts.engine.stock_bugs import mend_ssd_heads
 from mmguard.hosts.engine.train_step import GuardedStep
+from mmguard.patches import Patches, around
 
 _SAVED_PARTS = ("state_dict", "ema_state_dict", "optimizer")
 

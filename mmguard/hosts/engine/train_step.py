@@ -15,10 +15,10 @@ import torch
 
 from mmguard.findings import limited
 from mmguard.guard.attempt import Attempt
-from mmguard.guard.patches import Patch, Patches, around
 from mmguard.guard.run import Guard
 from mmguard.hosts.base import excuse
 from mmguard.hosts.engine.optimizers import OptimizerWatch, members
+from mmguard.patches import Patch, Patches, around
 
 _NO_TRAIN_STEP = "cannot check or skip steps: the loop does not call the model's train_step"
 _NO_WRAPPER = "cannot check losses and gradients: train_step does not use the optimizer wrapper"

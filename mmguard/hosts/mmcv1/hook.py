@@ -18,7 +18,6 @@ from mmcv.utils import Registry
 from mmguard.checks.pipeline import file_of
 from mmguard.findings import Position
 from mmguard.guard.evaluation import Evaluation
-from mmguard.guard.patches import Patch, Patches, around
 from mmguard.guard.ranks.pulse import EVALUATING
 from mmguard.guard.run import Guard
 from mmguard.hosts.base import GuardHook, first_guard_hook
@@ -26,6 +25,7 @@ from mmguard.hosts.checkpoints import guard_saving, live_state
 from mmguard.hosts.classes import class_list
 from mmguard.hosts.mmcv1.batches import read_batch, read_results
 from mmguard.hosts.mmcv1.train_step import GuardedStep
+from mmguard.patches import Patch, Patches, around
 
 _SCOPED = HOOKS.children.get("mmguard") or Registry("hook", parent=HOOKS, scope="mmguard")
 

@@ -12,11 +12,11 @@ import torch
 
 from mmguard.findings import limited
 from mmguard.guard.attempt import BACKWARD, STEP, Attempt
-from mmguard.guard.patches import Patches, around
 from mmguard.guard.run import Guard
 from mmguard.guard.scaling import Scaler
 from mmguard.hosts.base import excuse
 from mmguard.hosts.mmcv1.windows import Windows
+from mmguard.patches import Patches, around
 
 _NO_HOOK = "cannot check losses and gradients: no OptimizerHook does the backward pass"
 _NO_TRAIN_STEP = "cannot check or skip steps: the runner does not call the model's train_step"

@@ -6,7 +6,7 @@ from typing import Any, Callable
 
 import torch
 
-from mmguard.guard.patches import Patch, Patches
+from mmguard.patches import Patch, Patches
 
 
 class Windows:

@@ -1,0 +1,295 @@
+"""Follow NaN and infinity from the operation that made them to the failure.
+
+Every tensor that is not finite carries its ``Birth``, and hands it on to the results that are not
+finite either. What never reaches the failure, such as a mask's infinity, is thus never blamed.
+"""
+
+from __future__ import annotations
+
+import math
+import sys
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Callable, Iterable, Iterator
+
+import torch
+from torch import Tensor
+
+from mmguard.diagnose.alone import Collective
+from mmguard.diagnose.bounds import show_shape
+from mmguard.diagnose.modes import DispatchMode, FunctionMode
+from mmguard.diagnose.sites import Line, Site, current_site
+
+_ALLOCATES = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
+# These take only a shape from their first argument.
+_OVERWRITES = {"copy", "fill", "zero", "normal", "uniform", "bernoulli", "random", "exponential"}
+_OVERWRITES |= {f"new_{name}" for name in ("zeros", "ones", "full")}
+_OVERWRITES |= {f"{name}_like" for name in ("zeros", "ones", "full", "rand", "randn")}
+_POLES = {"div", "reciprocal", "log", "log2", "log10", "log1p", "rsqrt", "logit", "atanh"}
+
+# Which of several births a result is put down to: the highest, and of those the first.
+_CONSTANT, _FIXED, _LEARNED, _NAN = range(4)
+
+
+@dataclass(frozen=True)
+class Operand:
+    shape: str
+    low: float  # of its finite values
+    high: float
+    zeros: int
+
+    @property
+    def peak(self) -> float:
+        return max(-self.low, self.high)
+
+
+@dataclass(frozen=True)
+class Birth:
+    """An operation whose result was not finite, though no fault had reached it.
+
+    Attributes:
+        node: The autograd node that was running, if this was in backward.
+        learned: Whether the result depends on the weights.
+        constant: Whether the value was written as such, as a mask's is, and not computed.
+        overflow: Whether the result was only too large for its type.
+    """
+
+    operation: str
+    site: Site
+    node: str
+    operands: tuple[Operand, ...]
+    dtype: str
+    bad: int
+    size: int
+    nan: bool
+    learned: bool
+    constant: bool
+    overflow: bool
+    order: int
+
+    @property
+    def spot(self) -> tuple[str, Line | None, str]:
+        """Give what the same operation is known by in another trial."""
+        return self.operation, self.site.line, self.node
+
+    @property
+    def precedence(self) -> tuple[int, int]:
+        if self.site.in_safe_op or (self.constant and not self.nan):
+            return _CONSTANT, -self.order
+        return _NAN if self.nan else _LEARNED if self.learned else _FIXED, -self.order
+
+
+class Tracer(DispatchMode):
+    """Sees every operation of one forward and backward pass. It waits for the device at each.
+
+    Args:
+        watched: The birth of an earlier trial.
+
+    Attributes:
+        peak: The largest magnitude that the operation of ``watched`` came to in this trial.
+        latest: The birth of the latest fault that any operation was given.
+    """
+
+    def __init__(self, weights: Iterable[Tensor], watched: Birth | None = None) -> None:
+        super().__init__()
+        self.peak = 0.0
+        self.latest: Birth | None = None
+        self.graph = _Graph()
+        self._watched = watched
+        self._births: dict[int, Birth] = {}  # by storage, which views share
+        self._learned = {_storage(weight) for weight in weights if _is_plain(weight)}
+        self._allocated: dict[int, Site] = {}
+        self._count = 0
+
+    def birth_of(self, tensors: Iterable[Tensor]) -> Birth | None:
+        keys = (_storage(t) for t in tensors if _is_plain(t) and not _is_finite(t))
+        birth = _foremost(self._births[key] for key in keys if key in self._births)
+        return self.latest if birth is None or birth.site.in_safe_op else birth
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        space, _, name = func._schema.name.partition("::")
+        if "c10d" in space:
+            raise Collective(name)
+        if _is_view(func) and not name.startswith("lift"):
+            return func(*args, **kwargs)
+        name = name.strip("_")
+        inputs = list(_floats([*args[name in _OVERWRITES :], *kwargs.values()]))
+        if name in _ALLOCATES:
+            return self._allocate(func(*args, **kwargs))
+        if name.startswith("lift"):  # torch.tensor(...) and torch.from_numpy(...)
+            inputs = []
+        faulty = [tensor for tensor in inputs if not _is_finite(tensor)]
+        inherited = _foremost(map(self._explain, faulty))
+        if inherited and inherited.precedence[0] > _CONSTANT:
+            self.latest = inherited
+        learned = any(_storage(tensor) in self._learned for tensor in inputs)
+        # An operation that works in place has lost its input by the time the result is known.
+        before = [t.clone() for t in inputs] if func._schema.is_mutable else inputs
+        result = func(*args, **kwargs)
+        # BatchNorm updates its statistics without declaring so.
+        changed = list(_floats([result, *(args[3:5] if "batch_norm" in name else ())]))
+        scalars = [a for a in (*args, *kwargs.values()) if isinstance(a, float)]
+        given = {_storage(tensor) for tensor in _floats(args)}
+        for output in changed:
+            key = _storage(output)
+            if key not in given:
+                self._forget(key)
+            if learned:
+                self._learned.add(key)
+            if not _is_finite(output):
+                birth = inherited
+                if birth is None or _outranks(output, faulty, scalars, birth):
+                    birth = self._born(name, before, scalars, output, learned)
+                self._births[key] = _foremost([birth, self._births.get(key, birth)]) or birth
+        if self._watched and name == self._watched.operation:
+            self._watch(name, [*before, *changed])
+        return result
+
+    def _allocate(self, tensor: Tensor) -> Tensor:
+        """Clear it, lest what was in that memory be taken for a fault."""
+        for output in _floats([tensor]):
+            self._forget(_storage(output.zero_()))
+            self._allocated[_storage(output)] = self.graph.site()
+        return tensor
+
+    def _forget(self, key: int) -> None:
+        self._births.pop(key, None)
+        self._allocated.pop(key, None)
+        self._learned.discard(key)
+
+    def _explain(self, tensor: Tensor) -> Birth:
+        """Give a tensor's birth. One that has none was written by compiled code, or is stored."""
+        key = _storage(tensor)
+        if key not in self._births:
+            compiled = key in self._allocated
+            name = "a compiled op" if compiled else "a stored value"
+            site = self._allocated.get(key)
+            own = self._born(name, [], [], tensor, compiled, site, constant=not compiled)
+            self._births[key] = (compiled and self.latest) or own  # its inputs were not seen
+        return self._births[key]
+
+    def _born(
+        self,
+        name: str,
+        inputs: list[Tensor],
+        scalars: list[float],
+        output: Tensor,
+        learned: bool,
+        site: Site | None = None,
+        constant: bool | None = None,
+    ) -> Birth:
+        self._count += 1
+        operands = tuple(map(_measure, inputs))
+        nan = bool(output.isnan().any())
+        if constant is None:
+            constant = not inputs or not all(map(math.isfinite, scalars))
+        huge = max((o.peak for o in operands), default=0) > torch.finfo(output.dtype).max ** 0.25
+        at_pole = name in _POLES and operands and operands[-1].zeros
+        at_pole = at_pole or name.startswith("log") or (name == "div" and 0 in scalars)
+        overflow = bool(inputs) and not (constant or at_pole) and (huge or not nan)
+        return Birth(
+            name,
+            site or self.graph.site(),
+            self.graph.node,
+            operands,
+            str(output.dtype).rpartition(".")[2],
+            int((~output.isfinite()).sum()),
+            output.numel(),
+            nan,
+            learned,
+            constant,
+            overflow,
+            self._count,
+        )
+
+    def _watch(self, name: str, tensors: list[Tensor]) -> None:
+        if self._watched and (name, self.graph.site().line, self.graph.node) == self._watched.spot:
+            peaks = (_measure(t).peak if _is_finite(t) else math.inf for t in tensors)
+            self.peak = max([self.peak, *peaks])
+
+
+class _Graph(FunctionMode):
+    """Notes where each autograd node was made, as backward has no Python stack to tell."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.node = ""
+        self._sites: dict[Any, Site] = {}
+        self._running: Site | None = None
+        self._base: Any = None
+
+    def __enter__(self) -> None:
+        self._base = sys._getframe(1)
+        super().__enter__()
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        result = func(*args, **kwargs or {})
+        made = [args[0]] if getattr(func, "__name__", "") == "__setitem__" else [result]
+        nodes = [tensor.grad_fn for tensor in _floats(made)]
+        site = None
+        while nodes:
+            if (node := nodes.pop()) is not None and node not in self._sites:
+                site = self._sites[node] = site or self.site()
+                nodes += (earlier for earlier, _ in node.next_functions)
+        return result
+
+    def site(self) -> Site:
+        return self._running or current_site(self._base)
+
+    def follow_backward(self) -> None:
+        for node, site in self._sites.items():
+            node.register_prehook(partial(self._run, node.name(), site))
+
+    def release(self) -> None:
+        self._sites, self._base = {}, None
+
+    def _run(self, node: str, site: Site, gradients: Any) -> None:
+        self.node, self._running = node, site
+
+
+def _outranks(output: Tensor, faulty: list[Tensor], scalars: list[float], birth: Birth) -> bool:
+    """Say whether an operation made a NaN itself, out of infinities that were meant."""
+    if birth.precedence[0] > _CONSTANT or birth.site.in_safe_op:
+        return False
+    return bool(output.isnan().any()) and not any(tensor.isnan().any() for tensor in faulty)
+
+
+def _foremost(births: Iterable[Birth]) -> Birth | None:
+    return max(births, key=lambda birth: birth.precedence, default=None)
+
+
+def _floats(values: Iterable[Any]) -> Iterator[Tensor]:
+    for value in values:
+        if isinstance(value, (list, tuple)):
+            yield from _floats(value)
+        elif isinstance(value, Tensor) and _is_plain(value):
+            yield value
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    usual = tensor.layout == torch.strided and tensor.device.type != "meta"
+    return usual and tensor.is_floating_point() and tensor.numel() > 0
+
+
+def _is_view(func: Any) -> bool:
+    returns = func._schema.returns
+    return any(r.alias_info is not None and not r.alias_info.is_write for r in returns)
+
+
+def _is_finite(tensor: Tensor) -> bool:
+    total = tensor.sum(dtype=torch.promote_types(tensor.dtype, torch.float32))
+    return math.isfinite(total) or bool(tensor.isfinite().all())
+
+
+def _storage(tensor: Tensor) -> int:
+    return tensor.data_ptr() - tensor.storage_offset() * tensor.element_size()
+
+
+def _measure(tensor: Tensor) -> Operand:
+    values = tensor.double() if tensor.dtype == torch.float64 else tensor.float()
+    finite = values[values.isfinite()]
+    low, high = (float(finite.min()), float(finite.max())) if len(finite) else (0.0, 0.0)
+    return Operand(show_shape(tensor), low, high, int((values == 0).sum()))

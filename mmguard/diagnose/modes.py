@@ -1,0 +1,43 @@
+"""Torch's ways to see every operation, which came with torch 1.13."""
+
+from __future__ import annotations
+
+import functools
+import re
+from contextlib import nullcontext
+from importlib import import_module
+from typing import Any, ContextManager
+
+import torch
+
+HAS_MODES = tuple(map(int, re.findall(r"\d+", torch.__version__)[:2])) >= (1, 13)
+
+FunctionMode: Any = object
+DispatchMode: Any = object
+if HAS_MODES:
+    FunctionMode = import_module("torch.overrides").TorchFunctionMode
+    _dispatch = import_module("torch.utils._python_dispatch")
+    DispatchMode = _dispatch.TorchDispatchMode
+
+is_compiling = getattr(getattr(torch, "compiler", None), "is_compiling", lambda: False)
+
+
+@functools.lru_cache(maxsize=None)
+def sees_subscripts() -> bool:
+    """Say whether a function mode is shown ``x[tensor]``. In torch 2.1 and before, it is not."""
+    seen = []
+
+    class Probe(FunctionMode):
+        def __torch_function__(self, func: Any, *_: Any, **__: Any) -> None:
+            seen.append(func)
+
+    index = torch.zeros(1, dtype=torch.long, device="cpu")
+    with Probe():
+        index[index]
+    return bool(seen)
+
+
+def stepping_aside(mode: Any) -> ContextManager[Any]:
+    """Switch a dispatch mode off for a while, if it is the innermost."""
+    is_innermost = _dispatch._get_current_dispatch_mode() is mode
+    return _dispatch._pop_mode_temporarily() if is_innermost else nullcontext()

@@ -28,7 +28,7 @@ setup(
     python_requires=">=3.8",
     packages=find_packages(include=["mmguard", "mmguard.*"]),
     py_modules=["_mmguard_boot"],
-    package_data={"mmguard": [".mim/model-index.yml", "py.typed"]},
+    package_data={"mmguard": [".mim/model-index.yml", "py.typed", "report/page.css"]},
     # torch and numpy come with MMDetection. Requiring them could replace a user's builds.
     install_requires=[],
     extras_require={"mim": ["mmengine>=0.7.1,<1", "mmcv>=2.0.0,<2.2", "mmdet>=3.0.0,<4"]},

@@ -160,6 +160,6 @@ def limited(subject: str, *details: str, fix: str = "") -> Finding:
     return Finding(Code.GUARD_LIMITED, Action.NONE, subject, details, fix)
 
 
-def trouble(error: Exception, task: str, consequence: str) -> Finding:
+def trouble(error: BaseException, task: str, consequence: str) -> Finding:
     """A finding for an error in the guard's own work, which costs a warning and never the run."""
     return limited(f"cannot {task}", f"{type(error).__name__}: {error}", consequence)

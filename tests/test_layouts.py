@@ -26,6 +26,7 @@ NAN = float("nan")
 
 def check(batch):
     result = triage(read_batch(batch), LabelSpace(3), AnnotationIndex)
+    assert result.mend() == []
     return [(finding.code.value, *finding.files) for finding in result.findings]
 
 

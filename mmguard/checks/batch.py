@@ -46,6 +46,7 @@ class Sample:
     images: list[torch.Tensor] = field(default_factory=list)
     clouds: list[torch.Tensor] = field(default_factory=list)
     instances: list[Instances] = field(default_factory=list)
+    is_rgb: bool = False  # or BGR, as images are loaded
 
     @property
     def files(self) -> tuple[str, ...]:

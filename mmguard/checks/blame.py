@@ -53,7 +53,8 @@ class Drops:
         for fault in faults:
             groups.setdefault((fault.code, self._trace(fault)), []).append(fault)
         for (code, origin), rows in groups.items():
-            yield (self._labels if code is Code.LABEL_RANGE else self._boxes)(rows, origin)
+            finding = (self._labels if code is Code.LABEL_RANGE else self._boxes)(rows, origin)
+            yield replace(finding, facts={**finding.facts, "rows": [row.row for row in rows]})
 
     def _labels(self, faults: list[RowFault], origin: _Origin) -> Finding:
         labels = sorted({self._label(fault.row) or 0 for fault in faults})
@@ -85,7 +86,7 @@ class Drops:
             fix = "Look for a transform that moves or scales the image and its boxes differently."
         elif code is Code.BOX_DEGENERATE and self.instances.form is BoxFormat.XYXY:
             fix = f"Fix the annotation, or {_FILTER}."
-        facts = {"count": len(faults), "rows": [fault.row for fault in faults]}
+        facts = {"count": len(faults)}
         details += origin.evidence
         subject = self._subject(faults)
         return Finding(code, Action.DROP, subject, tuple(details), fix, origin.files, facts=facts)

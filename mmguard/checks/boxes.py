@@ -55,6 +55,26 @@ def show_box(box: np.ndarray) -> str:
     return str([float(f"{value:.6g}") for value in box.tolist()])
 
 
+def corners(boxes: np.ndarray, form: BoxFormat) -> np.ndarray:
+    """Give each box's outline, shape (N, 4, 2); a cuboid's from above, and NaN if not known."""
+    boxes = boxes.astype(float)
+    if form is BoxFormat.XYXY:
+        return boxes[:, [[0, 1], [2, 1], [2, 3], [0, 3]]]
+    if form is BoxFormat.QUAD:
+        return boxes.reshape(-1, 4, 2)
+    if form is BoxFormat.UNKNOWN:
+        return np.full((len(boxes), 4, 2), np.nan)
+    size, angle = (
+        (boxes[:, 2:4], boxes[:, 4:5])
+        if form is BoxFormat.ROTATED
+        else (boxes[:, 3:5], boxes[:, 6:7])
+    )
+    with np.errstate(all="ignore"):
+        offsets = size[:, :1] * [-1, 1, 1, -1] + 1j * size[:, 1:] * [-1, -1, 1, 1]
+        turned = offsets / 2 * np.exp(1j * angle.sum(1, keepdims=True))
+        return boxes[:, None, :2] + np.stack([turned.real, turned.imag], -1)
+
+
 def _plainly_sound(boxes: np.ndarray, width: float, height: float) -> bool:
     """A short cut for the usual sample, whose few boxes Python checks faster than NumPy."""
     return all(

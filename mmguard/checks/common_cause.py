@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections import Counter
-from typing import Iterable, Iterator, NamedTuple, Sequence
+from typing import Any, Iterable, Iterator, NamedTuple, Sequence
 
 from mmguard.findings import (
     BEYOND_CHANCE,
@@ -18,6 +18,8 @@ from mmguard.findings import (
 )
 
 _BEYOND_CHANCE_ON_ONE_RANK = 6
+_CONCLUSIVE = ("data", "weights", "precision", "set-up", "model")  # as a diagnosis's blame
+SET_UP_FIX = "Check the preprocessor's std for a 0, the loss settings and the loaded weights."
 
 
 class Progress(NamedTuple):
@@ -41,10 +43,21 @@ def explain_limit(overdraft: str, faults: Sequence[Finding], progress: Progress)
     ]
     if ranks := sorted({rank for fault in alike for rank in fault.ranks}):
         details.append(f"They were on {name_ranks(ranks)}.")
+    diagnosed = [fault for fault in alike if fault.facts.get("blame") in _CONCLUSIVE]
+    facts: dict[str, Any] = {"codes": {code.value: n for code, n in kinds}}
+    for fault in (*alike, *diagnosed):
+        facts.update(
+            {k: fault.facts[k] for k in ("blame", "birth", "incident") if k in fault.facts}
+        )
     files: tuple[str, ...]
     if commonest in (Code.LOSS_SCALE, Code.OUT_OF_MEMORY):
         files, fix = (), latest.fix
         details += ["The latest:", *(f"  {line}" for line in latest.details)]
+    elif diagnosed and not (len(ranks) == 1 and diagnosed[-1].facts["blame"] != "data"):
+        blamed = diagnosed if diagnosed[-1].files else ()
+        files = tuple(dict.fromkeys(file for fault in blamed for file in fault.files))
+        fix, lines = diagnosed[-1].fix, (f"  {line}" for line in diagnosed[-1].details)
+        details += [*_shared_facts(alike), "The latest that was run again:", *lines]
     elif numeric:
         distinct = len({frozenset(fault.batch) for fault in alike})
         files = _shared(fault.batch for fault in alike) if distinct >= BEYOND_CHANCE else ()
@@ -69,7 +82,16 @@ def explain_limit(overdraft: str, faults: Sequence[Finding], progress: Progress)
         tuple(details),
         fix,
         files,
-        facts={"codes": {code.value: n for code, n in kinds}},
+        facts=facts,
+    )
+
+
+def divergence_fix(progress: Progress) -> str:
+    now = "" if progress.rate is None else f" (now {progress.rate:.3g})"
+    checkpoint = progress.sound_checkpoint or "an earlier checkpoint"
+    return (
+        f"Lower the learning rate{now}, lengthen the warm-up or set clip_grad, and start from "
+        f"{checkpoint} with load_from. A resume would bring the old rate back."
     )
 
 
@@ -77,20 +99,17 @@ def _numeric_cause(shared_files: Sequence[str], progress: Progress) -> tuple[str
     if not progress.ever_stepped:
         return (
             "No iteration has succeeded yet, so the cause is probably the set-up, not a file.",
-            "Check the preprocessor's std for a 0, the loss settings and the loaded weights.",
+            SET_UP_FIX,
         )
     if shared_files:
         return (
             f"Each of these batches held {listing(shared_files)}, which is probably the cause.",
             "Inspect that file and its annotation.",
         )
-    now = "" if progress.rate is None else f" (now {progress.rate:.3g})"
-    checkpoint = progress.sound_checkpoint or "an earlier checkpoint"
     return (
         "The batches passed the data checks and no one file stands out, so the weights have "
         "probably diverged.",
-        f"Lower the learning rate{now}, lengthen the warm-up or set clip_grad, and start from "
-        f"{checkpoint} with load_from. A resume would bring the old rate back.",
+        divergence_fix(progress),
     )
 
 

@@ -23,7 +23,9 @@ _DISGUISES = re.compile(
     r"|invalid shape dimension -\d+|tensor with negative dimension"
 )
 # These have commoner causes, unless the model is sparse or the memory is nearly full.
-_WEAK_DISGUISES = re.compile(r"out of bounds|illegal memory access|device-side assert")
+_WEAK_DISGUISES = re.compile(
+    r"out of bounds|\[index-range\]|illegal memory access|device-side assert"
+)
 
 
 class Memory(NamedTuple):

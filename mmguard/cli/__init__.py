@@ -7,13 +7,15 @@ import sys
 from typing import Sequence
 
 from mmguard import GuardError, __version__
-from mmguard.cli import demo
+from mmguard.cli import demo, replay
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser("mmguard", description="Guards MMDetection training.")
     parser.add_argument("--version", action="version", version=f"mmguard {__version__}")
-    demo.add_command(parser.add_subparsers(required=True, metavar="COMMAND"))
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for command in (demo, replay):
+        command.add_command(commands)
     options = parser.parse_args(arguments)
     try:
         return int(options.run(options))

@@ -100,7 +100,7 @@ def _copy(value: Any, copies: dict[int, Any]) -> Any:
     if id(value) in copies:
         return copies[id(value)]
     if isinstance(value, torch.Tensor):
-        copy = value.detach().clone()
+        copy: Any = value.detach().clone()
         if isinstance(value, torch.nn.Parameter):
             copy = torch.nn.Parameter(copy, value.requires_grad)
             for hook in (value._backward_hooks or {}).values() if value.requires_grad else ():

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Callable, Iterable, Iterator
 
@@ -18,13 +18,25 @@ from torch import Tensor
 from mmguard.diagnose.alone import Collective
 from mmguard.diagnose.bounds import show_shape
 from mmguard.diagnose.modes import DispatchMode, FunctionMode
-from mmguard.diagnose.sites import Line, Site, current_site
+from mmguard.diagnose.sites import Site, current_site
 
 _ALLOCATES = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
 # These take only a shape from their first argument.
-_OVERWRITES = {"copy", "fill", "zero", "normal", "uniform", "bernoulli", "random", "exponential"}
+_OVERWRITES = {
+    *_ALLOCATES,
+    "copy",
+    "fill",
+    "zero",
+    "normal",
+    "uniform",
+    "bernoulli",
+    "random",
+    "exponential",
+}
 _OVERWRITES |= {f"new_{name}" for name in ("zeros", "ones", "full")}
 _OVERWRITES |= {f"{name}_like" for name in ("zeros", "ones", "full", "rand", "randn")}
+# Not sums: a mask may add a huge constant on purpose.
+_AMPLIFIES = {"convolution", "addmm", "mm", "bmm", "mul", "pow", "exp"}
 _POLES = {"div", "reciprocal", "log", "log2", "log10", "log1p", "rsqrt", "logit", "atanh"}
 
 # Which of several births a result is put down to: the highest, and of those the first.
@@ -68,11 +80,6 @@ class Birth:
     order: int
 
     @property
-    def spot(self) -> tuple[str, Line | None, str]:
-        """Give what the same operation is known by in another trial."""
-        return self.operation, self.site.line, self.node
-
-    @property
     def precedence(self) -> tuple[int, int]:
         if self.site.in_safe_op or (self.constant and not self.nan):
             return _CONSTANT, -self.order
@@ -82,23 +89,19 @@ class Birth:
 class Tracer(DispatchMode):
     """Sees every operation of one forward and backward pass. It waits for the device at each.
 
-    Args:
-        watched: The birth of an earlier trial.
-
     Attributes:
-        peak: The largest magnitude that the operation of ``watched`` came to in this trial.
+        peak: The largest magnitude that the weights led to in forward; infinite after an overflow.
         latest: The birth of the latest fault that any operation was given.
     """
 
-    def __init__(self, weights: Iterable[Tensor], watched: Birth | None = None) -> None:
+    def __init__(self, weights: Iterable[Tensor]) -> None:
         super().__init__()
         self.peak = 0.0
         self.latest: Birth | None = None
         self.graph = _Graph()
-        self._watched = watched
         self._births: dict[int, Birth] = {}  # by storage, which views share
         self._learned = {_storage(weight) for weight in weights if _is_plain(weight)}
-        self._allocated: dict[int, Site] = {}
+        self._made: set[int] = set()
         self._count = 0
 
     def birth_of(self, tensors: Iterable[Tensor]) -> Birth | None:
@@ -115,8 +118,6 @@ class Tracer(DispatchMode):
             return func(*args, **kwargs)
         name = name.strip("_")
         inputs = list(_floats([*args[name in _OVERWRITES :], *kwargs.values()]))
-        if name in _ALLOCATES:
-            return self._allocate(func(*args, **kwargs))
         if name.startswith("lift"):  # torch.tensor(...) and torch.from_numpy(...)
             inputs = []
         faulty = [tensor for tensor in inputs if not _is_finite(tensor)]
@@ -127,6 +128,8 @@ class Tracer(DispatchMode):
         # An operation that works in place has lost its input by the time the result is known.
         before = [t.clone() for t in inputs] if func._schema.is_mutable else inputs
         result = func(*args, **kwargs)
+        if name in _ALLOCATES and isinstance(result, Tensor) and _is_plain(result):
+            result.zero_()  # lest what was in that memory be taken for a fault
         # BatchNorm updates its statistics without declaring so.
         changed = list(_floats([result, *(args[3:5] if "batch_norm" in name else ())]))
         scalars = [a for a in (*args, *kwargs.values()) if isinstance(a, float)]
@@ -134,7 +137,9 @@ class Tracer(DispatchMode):
         for output in changed:
             key = _storage(output)
             if key not in given:
-                self._forget(key)
+                self._births.pop(key, None)
+                self._learned.discard(key)
+                self._made.add(key)
             if learned:
                 self._learned.add(key)
             if not _is_finite(output):
@@ -142,55 +147,36 @@ class Tracer(DispatchMode):
                 if birth is None or _outranks(output, faulty, scalars, birth):
                     birth = self._born(name, before, scalars, output, learned)
                 self._births[key] = _foremost([birth, self._births.get(key, birth)]) or birth
-        if self._watched and name == self._watched.operation:
-            self._watch(name, [*before, *changed])
+                if birth.learned and birth.overflow and not birth.site.in_safe_op:
+                    self.peak = math.inf
+            elif learned and name in _AMPLIFIES and not self.graph.node:
+                self.peak = max(self.peak, float(output.abs().max()))
         return result
-
-    def _allocate(self, tensor: Tensor) -> Tensor:
-        """Clear it, lest what was in that memory be taken for a fault."""
-        for output in _floats([tensor]):
-            self._forget(_storage(output.zero_()))
-            self._allocated[_storage(output)] = self.graph.site()
-        return tensor
-
-    def _forget(self, key: int) -> None:
-        self._births.pop(key, None)
-        self._allocated.pop(key, None)
-        self._learned.discard(key)
 
     def _explain(self, tensor: Tensor) -> Birth:
         """Give a tensor's birth. One that has none was written by compiled code, or is stored."""
         key = _storage(tensor)
         if key not in self._births:
-            compiled = key in self._allocated
-            name = "a compiled op" if compiled else "a stored value"
-            site = self._allocated.get(key)
-            own = self._born(name, [], [], tensor, compiled, site, constant=not compiled)
+            compiled = key in self._made
+            name = "a compiled op" if compiled else "a stored tensor"
+            own = replace(self._born(name, [], [], tensor, compiled), constant=not compiled)
             self._births[key] = (compiled and self.latest) or own  # its inputs were not seen
         return self._births[key]
 
     def _born(
-        self,
-        name: str,
-        inputs: list[Tensor],
-        scalars: list[float],
-        output: Tensor,
-        learned: bool,
-        site: Site | None = None,
-        constant: bool | None = None,
+        self, name: str, inputs: list[Tensor], scalars: list[float], output: Tensor, learned: bool
     ) -> Birth:
         self._count += 1
         operands = tuple(map(_measure, inputs))
         nan = bool(output.isnan().any())
-        if constant is None:
-            constant = not inputs or not all(map(math.isfinite, scalars))
+        constant = not inputs or not all(map(math.isfinite, scalars))
         huge = max((o.peak for o in operands), default=0) > torch.finfo(output.dtype).max ** 0.25
         at_pole = name in _POLES and operands and operands[-1].zeros
         at_pole = at_pole or name.startswith("log") or (name == "div" and 0 in scalars)
         overflow = bool(inputs) and not (constant or at_pole) and (huge or not nan)
         return Birth(
             name,
-            site or self.graph.site(),
+            self.graph.site(),
             self.graph.node,
             operands,
             str(output.dtype).rpartition(".")[2],
@@ -202,11 +188,6 @@ class Tracer(DispatchMode):
             overflow,
             self._count,
         )
-
-    def _watch(self, name: str, tensors: list[Tensor]) -> None:
-        if self._watched and (name, self.graph.site().line, self.graph.node) == self._watched.spot:
-            peaks = (_measure(t).peak if _is_finite(t) else math.inf for t in tensors)
-            self.peak = max([self.peak, *peaks])
 
 
 class _Graph(FunctionMode):

@@ -23,7 +23,7 @@ from mmguard.findings import Action, Code, Finding, GuardError, counted
 from mmguard.patches import around
 from mmguard.report.text import render
 
-_NAN_AS_INTEGER = (-(2**63), -(2**31))
+NAN_AS_INTEGER = (-(2**63), -(2**31))
 _FIXES = {
     Kind.INDEX: "If these are labels or a list of classes, they belong to another data set than "
     "the model was built for: compare them with num_classes and with the class list.",
@@ -175,7 +175,7 @@ def _describe(
     valid = f"The valid range is {bound.low} to {bound.high}" if size > 0 else "None is valid"
     given = counted(bound.values.numel(), "value")
     fix = _FIXES[bound.kind].format(needed=int(value) + 1)
-    if value in _NAN_AS_INTEGER:
+    if value in NAN_AS_INTEGER:
         fix = "That is what NaN or infinity turns into as an integer, so the fault lies before it."
     elif value < bound.low and bound.kind in (Kind.ID, Kind.TARGET):
         fix = "If that marks something to ignore, mask it out first, or give it as ignore_index."

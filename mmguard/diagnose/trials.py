@@ -12,8 +12,8 @@ from mmguard.checks import numbers
 from mmguard.checks.batch import Sample
 from mmguard.diagnose.alone import RandomState, on_copies, replaying, without_ranks
 from mmguard.diagnose.births import Birth, Tracer
-from mmguard.diagnose.checker import OpChecker, OpError
-from mmguard.findings import Finding
+from mmguard.diagnose.checker import NAN_AS_INTEGER, OpChecker, OpError
+from mmguard.findings import Action, Finding
 from mmguard.ops.alarms import Listener
 
 
@@ -22,10 +22,12 @@ class Bench(Protocol):
 
     Attributes:
         precision: The type that autocast computes in, or None for float32.
+        training: Whether a batch goes to ``losses``, or else to ``predict``.
     """
 
     model: torch.nn.Module
     precision: str | None
+    training: bool
 
     def read(self, batch: Any) -> Sequence[Sample]: ...
 
@@ -47,12 +49,10 @@ class Trial(NamedTuple):
     random: RandomState | None
     precision: str | None
     backward: bool = True
-    training: bool = True
-    watched: Birth | None = None
 
 
 class Outcome(NamedTuple):
-    """``peak`` is the largest magnitude at the trial's watched operation."""
+    """``peak`` is the largest magnitude that the weights led to."""
 
     fault: Finding | None
     birth: Birth | None = None
@@ -70,8 +70,8 @@ def run_trial(bench: Bench, trial: Trial) -> Outcome:
         stack.enter_context(without_ranks())
         stack.enter_context(replaying(trial.random))
         stack.enter_context(on_copies(model))
-        stack.enter_context(torch.set_grad_enabled(trial.training))
-        tracer = Tracer(model.parameters(), trial.watched)
+        stack.enter_context(torch.set_grad_enabled(bench.training))
+        tracer = Tracer(model.parameters())
         stack.callback(tracer.graph.release)
         try:
             return _run(bench, trial, batch, tracer)._replace(peak=tracer.peak)
@@ -79,7 +79,8 @@ def run_trial(bench: Bench, trial: Trial) -> Outcome:
             fault = error.finding if isinstance(error, OpError) else numbers.check_error(error)
             if fault is None:
                 raise
-            return Outcome(fault, tracer.latest, peak=tracer.peak)
+            from_nan = fault.action is not Action.STOP or fault.facts["value"] in NAN_AS_INTEGER
+            return Outcome(fault, tracer.latest if from_nan else None, peak=tracer.peak)
 
 
 def _run(bench: Bench, trial: Trial, batch: Any, tracer: Tracer) -> Outcome:
@@ -87,7 +88,7 @@ def _run(bench: Bench, trial: Trial, batch: Any, tracer: Tracer) -> Outcome:
     buffers = dict(model.named_buffers())
     bounded = set(buffers) - set(numbers.nonfinite_names(buffers.items()))
     with bench.computing_in(trial.precision), listener, tracer, tracer.graph, OpChecker(model):
-        if not trial.training:
+        if not bench.training:
             bench.predict(batch)
             return Outcome(None)
         loss, terms = bench.losses(batch)

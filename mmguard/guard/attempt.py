@@ -11,6 +11,7 @@ from mmguard.checks.ballots import FAULT, FOLLOWING, Ballot, find_mismatch, gath
 from mmguard.checks.memory import is_out_of_memory, out_of_memory
 from mmguard.checks.numbers import check_error
 from mmguard.checks.rank_faults import unequal_keys
+from mmguard.diagnose.checker import OpError
 from mmguard.findings import Code, Finding
 from mmguard.guard.ranks.replicas import Replicas, is_replicated
 from mmguard.guard.run import Guard
@@ -57,6 +58,7 @@ class Attempt:
             return None
         for part in self._undoable:
             part.save()
+        self._guard.inquiry.mark_random_state()
         if self._team:
             self._team.ledger.is_open = True
         return self.resume(work)
@@ -85,12 +87,13 @@ class Attempt:
         self.stage = FORWARD
         return result
 
-    def check_loss(self, loss: torch.Tensor, terms: Mapping[str, Any]) -> None:
+    def check_loss(self, loss: torch.Tensor, terms: Mapping[str, Any], parts: int = 1) -> None:
+        """Check before backward. ``parts`` is what the host has divided the loss by."""
         if self._team:
             self._team.ledger.is_open = False
         if warning := self._guard.memory.check_peak():
             self._guard.report(warning)
-        self._guard.checks.before_backward(loss, terms)
+        self._guard.iteration.loss = parts * self._guard.checks.before_backward(loss, terms)
         self.agree("the loss", list(terms))
 
     def check_gradients(
@@ -105,6 +108,8 @@ class Attempt:
             overflowed = guard.checks.after_scaled_backward(parameters, scaler)
         else:
             guard.checks.after_backward(parameters)
+        if stepping and parameters:
+            guard.iteration.gradient_norm = guard.checks.gradient_norm
         self.agree("the gradients")
         if scaler and stepping:
             guard.state.counters.overflows += overflowed
@@ -156,7 +161,13 @@ class Attempt:
         guard, stage = self._guard, self.stage
         if is_out_of_memory(error) and (stage == FORWARD or (stage == BACKWARD and self._alone)):
             return out_of_memory(error, stage, guard.iteration.samples, guard.memory.read())
-        return check_error(error) if stage == FORWARD else None
+        if stage != FORWARD:
+            return None
+        if isinstance(error, OpError):
+            return replace(
+                error.finding, details=(*error.finding.details, *guard.memory.hint(error))
+            )
+        return check_error(error)
 
     @property
     def _alone(self) -> bool:
@@ -164,7 +175,7 @@ class Attempt:
 
     def _give_up(self, point: str, fault: Finding | None) -> None:
         now, team = self._guard.iteration, self._team
-        fault = fault and replace(fault, batch=now.batch)
+        fault = now.own_fault = fault and replace(fault, batch=now.batch)
         if team is None:
             now.pending += filter(None, [fault])
             return

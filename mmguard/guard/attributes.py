@@ -18,8 +18,10 @@ class Attributes:
     """A shallow copy: a list or a tensor that is changed in place stays changed."""
 
     def __init__(self, model: torch.nn.Module) -> None:
-        modules = (m for m in model.modules() if not type(m).__module__.startswith(_STATELESS))
-        self._slots = [vars(module) for module in modules]
+        named = model.named_modules()
+        modules = {n: m for n, m in named if not type(m).__module__.startswith(_STATELESS)}
+        self._names = list(modules)
+        self._slots = [vars(module) for module in modules.values()]
         self._saved: list[dict[str, Any]] = []
 
     def save(self) -> None:
@@ -35,3 +37,25 @@ class Attributes:
                     del slots[name]
                 else:
                     slots[name] = old
+
+    def changes(self) -> dict[str, dict[str, Any]]:
+        """Give the numbers, flags and the like that were set since ``save``, by module."""
+        changed = (
+            {
+                k: v
+                for k, v in slots.items()
+                if _is_plain(v) and not _equals(saved.get(k, _ABSENT), v)
+            }
+            for slots, saved in zip(self._slots, self._saved)
+        )
+        return {name: values for name, values in zip(self._names, changed) if values}
+
+
+def _is_plain(value: Any) -> bool:
+    if type(value) is tuple:
+        return all(map(_is_plain, value))
+    return type(value) in (bool, int, float, str)
+
+
+def _equals(old: Any, new: Any) -> bool:
+    return _is_plain(old) and old == new

@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
+from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from typing import Any, Callable, Iterator, NoReturn, Sequence
 
 import torch
 
 from mmguard.checks import predictions
+from mmguard.checks.common_cause import Progress
 from mmguard.checks.numbers import check_state
 from mmguard.checks.predictions import ClassList, Prediction
+from mmguard.diagnose.checker import OpError
+from mmguard.diagnose.history import Point
 from mmguard.findings import Action, Code, Finding, GuardError, Position, as_stop, counted, trouble
 from mmguard.guard.buffers import Buffers
+from mmguard.guard.inquiry import Inquiry
 from mmguard.guard.loading import LoadWatch
 from mmguard.guard.memory import MemoryWatch
 from mmguard.guard.options import Options
@@ -19,6 +25,7 @@ from mmguard.patches import Patches, around
 from mmguard.report.journal import Journal
 from mmguard.report.text import render
 
+_NO_TRAINING = Progress(ever_stepped=False, rate=None, sound_checkpoint=None)
 _RESTART = "Evaluate an earlier checkpoint. Training has diverged before this one."
 
 
@@ -30,13 +37,15 @@ class Evaluation:
 
     def __init__(
         self,
-        model: torch.nn.Module,
+        inquiry: Inquiry,
         options: Options,
         classes: ClassList,
         journal: Journal,
         position: Position,
     ) -> None:
-        self._model = model
+        model = self._model = inquiry.host.model
+        self._inquiry = inquiry
+        self._checking = ExitStack()
         self._options = options
         self._classes = classes
         self._journal = journal
@@ -56,13 +65,20 @@ class Evaluation:
         self._patches.apply()
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        self._checking.close()
         self._patches.remove_all()
+        files = tuple(filter(None, self._files))
         if error is None:
             self._conclude()
+        elif isinstance(error, OpError):
+            finding = replace(error.finding, action=Action.STOP, batch=files)
+            finding = self._inquiry.examine(finding, _NO_TRAINING, last=True) or finding
+            self._stop(self._inquiry.file(finding, self._position, _NO_TRAINING, True, True))
         elif isinstance(error, Exception) and not isinstance(error, GuardError) and self._files:
             subject = f"the loop raised {type(error).__name__}"
-            hint, files = MemoryWatch(self._model).hint(error), tuple(filter(None, self._files))
-            self._report(Finding(Code.STEP_ERROR, Action.NONE, subject, hint, batch=files))
+            hint = MemoryWatch(self._model).hint(error)
+            finding = Finding(Code.STEP_ERROR, Action.NONE, subject, hint, batch=files)
+            self._report(self._inquiry.examine_error(error, finding, self._position, _NO_TRAINING))
 
     def check_weights(self, loaded: LoadWatch | None) -> None:
         """``loaded`` is given if the weights are a checkpoint's, with no training since."""
@@ -88,11 +104,18 @@ class Evaluation:
         self._patches.apply()
         self._doubt = predictions.not_loaded(list(missing), in_use=False) if missing else None
 
-    def open(self, files: Sequence[str | None]) -> None:
+    def open(self, batch: Any, files: Sequence[str | None]) -> None:
         self._position = self._position._replace(iteration=self._position.iteration + 1)
         self._files, self._peaks = files, []
+        self._inquiry.hold(batch)
+        self._inquiry.mark_random_state()
+        self._checking.close()
+        if checker := self._inquiry.checker():
+            self._checking.enter_context(checker)
 
     def check(self, read_predictions: Callable[[], Sequence[Prediction]]) -> None:
+        self._checking.close()
+        self._inquiry.record(Point(self._position.iteration, None, None, None), passed=True)
         try:
             findings = list(self._findings(read_predictions()))
         except Exception as error:

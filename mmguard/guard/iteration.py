@@ -15,6 +15,7 @@ class Iteration:
 
     Attributes:
         pending: Findings that have not been acted on yet.
+        own_fault: Why this rank left the step, before the ranks pooled that.
         shared: Whether the ranks have pooled their findings, and so will all act alike.
     """
 
@@ -23,10 +24,13 @@ class Iteration:
     samples: Sequence[Sample] = ()
     pending: list[Finding] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
+    own_fault: Finding | None = None
     shared: bool = False
     skipped: bool = False
     dropped: int = 0
     cost: float = 0.0
+    loss: float | None = None
+    gradient_norm: float | None = None
 
     def costly(self) -> list[Finding]:
         """Give the findings that are the reason for what was lost."""

@@ -19,6 +19,9 @@ class Options:
     max_skip_share: float
     silence: Collection[str]
     rank_timeout: float
+    checked_iterations: int | str
+    diagnose: bool
+    max_incident_gb: float
 
     def __post_init__(self) -> None:
         self._require("on_fault", self.on_fault in ("skip", "raise"), "'skip' or 'raise'")
@@ -36,6 +39,11 @@ class Options:
         self._require(
             "rank_timeout", isinstance(seconds, Real) and seconds >= 3, "3 or more seconds"
         )
+        first = self.checked_iterations
+        self._require("checked_iterations", first == "all" or _whole(first, 0), "a count, or 'all'")
+        self._require("diagnose", isinstance(self.diagnose, bool), "True or False")
+        size = self.max_incident_gb
+        self._require("max_incident_gb", isinstance(size, Real) and not size < 0, "0 or more")
         self._require("silence", _list_of(self.silence, str), "a list such as ['box-outside']")
         codes = [code.value for code in Code]
         for word in self.silence:
@@ -43,6 +51,10 @@ class Options:
                 near = difflib.get_close_matches(word, codes, n=1)
                 hint = f"Did you mean {near[0]!r}?" if near else f"They are {', '.join(codes)}."
                 raise GuardError(f"NanGuardHook: {word!r} in silence is no finding code. {hint}")
+
+    @property
+    def limits(self) -> tuple[int, float]:
+        return self.max_consecutive_skips, self.max_skip_share
 
     def _require(self, name: str, holds: bool, expected: str) -> None:
         if not holds:

@@ -7,14 +7,12 @@ from contextlib import contextmanager
 from dataclasses import asdict, replace
 from typing import Any, Callable, Collection, Iterator, Mapping, NoReturn, Sequence
 
-import torch
-
 from mmguard.checks.annotations import AnnotationIndex
-from mmguard.checks.batch import Sample
 from mmguard.checks.common_cause import Progress, explain_limit
 from mmguard.checks.labels import LabelSpace
 from mmguard.checks.numbers import check_state
 from mmguard.checks.rank_faults import failed, is_broken_link
+from mmguard.diagnose.history import Point
 from mmguard.findings import (
     BATCH_CODES,
     NUMERIC_CODES,
@@ -26,7 +24,9 @@ from mmguard.findings import (
     as_stop,
     trouble,
 )
+from mmguard.guard.inquiry import Host, Inquiry
 from mmguard.guard.iteration import Iteration
+from mmguard.guard.joint import look_into
 from mmguard.guard.memory import MemoryWatch
 from mmguard.guard.options import Options
 from mmguard.guard.ranks.board import connect
@@ -56,13 +56,14 @@ class Guard:
 
     def __init__(
         self,
-        model: torch.nn.Module,
+        host: Host,
         options: Options,
         space: LabelSpace,
         journal: Journal,
         annotations: Callable[[], AnnotationIndex],
         spared: Collection[str] = (),
     ) -> None:
+        model = host.model
         self.checks = StepChecks(model, spared)
         self.memory = MemoryWatch(model)
         self.options = options
@@ -80,6 +81,14 @@ class Guard:
         self._recent: deque[Iteration] = deque()  # those that the budget still counts
         self._all_know = False  # why the run stops
         self._announced: Finding | None = None
+        self.inquiry = Inquiry(
+            host,
+            options,
+            space,
+            journal,
+            mixed=lambda: annotations().mixes_images,
+            is_known=lambda finding: self.state.tally.knows(finding),
+        )
 
     def join_ranks(self, obstacle: str) -> None:
         """Form a team. This is a collective. ``obstacle`` is why they cannot skip, if so."""
@@ -87,30 +96,39 @@ class Guard:
             self.team = Team(connections, self.options.rank_timeout, self._announce)
         self.cannot_skip = obstacle or ("" if connections else "the ranks share no TCP store")
         self.votes = not self.cannot_skip
+        self.inquiry.host.obstacle = self.inquiry.host.obstacle or self.cannot_skip
 
     def open(
         self,
         position: Position,
-        read_batch: Callable[[], Sequence[Sample]],
+        batch: Any,
         failures: Sequence[Finding] = (),
     ) -> None:
         """Begin an iteration by checking its batch. ``failures`` are samples that did not load."""
         now = self.iteration = Iteration(position)
         self._position = position
-        result = Triage()
+        self.checks.checker = self.inquiry.checker()
+        self.inquiry.hold(batch)
+        result, findings = Triage(), []
         if self.team:
             self.team.enter_step()
         try:
-            now.samples = read_batch()
+            nothing_loaded = failures and isinstance(batch, dict) and not batch
+            samples = now.samples = [] if nothing_loaded else self.inquiry.host.read(batch)
             now.batch = tuple(file for sample in now.samples for file in sample.files)
             result = triage(now.samples, self._space, self._annotations)
+            if result.findings:
+                findings = self.inquiry.file_bad_data(result.findings, position, self._progress())
+                findings += result.mend()
+                samples = self.inquiry.host.read(batch)
+            self.inquiry.keep_boxes(samples)
         except Exception as error:
             self.report(trouble(error, "check this batch", "Its loss and gradients still are."))
-        if not (failures or result.findings):
+        if not (failures or findings):
             return
         now.dropped = result.dropped
         now.cost = max(result.cost, len(failures) / (len(now.samples) + len(failures) or 1))
-        now.pending = [*failures, *result.findings]
+        now.pending = [*failures, *findings]
         now.skipped = any(f.action is Action.SKIP or self._as_stop(f) for f in now.pending)
         if not self.votes:
             self.conclude()
@@ -123,6 +141,10 @@ class Guard:
             weights = {"weights": dict(self._model.named_parameters())}
             self.require_finite(weights, "weights")
         for finding in pending:
+            if finding.code in _TRACEABLE:
+                team = self.team if self.votes else None
+                last = self._ends_run(finding)
+                finding = look_into(finding, now, self.inquiry, team, self._progress(), last)
             if stop := self._as_stop(finding):
                 self.stop(stop, now.shared)
             now.findings.append(finding)
@@ -132,7 +154,7 @@ class Guard:
                 # That it is a return is only inferred from its files.
                 self._journal.record(finding, now.position)
 
-    def settle(self, rate: Callable[[], float | None]) -> None:
+    def settle(self) -> None:
         """Count the iteration, and stop if too much has been lost."""
         now, state = self.iteration, self.state
         assert now.position is not None
@@ -141,6 +163,8 @@ class Guard:
             self.team.standing.in_step = False
         if now.pending:
             self.conclude()
+        point = Point(now.position.step, now.loss, now.gradient_norm, self.inquiry.host.rate())
+        self.inquiry.record(point, passed=not now.skipped)
         state.counters.iterations += 1
         state.counters.skipped += now.skipped
         state.counters.dropped += now.dropped
@@ -154,14 +178,11 @@ class Guard:
         self._recent.append(now)
         while len(self._recent) > len(state.budget.recent):
             self._recent.popleft()
-        limits = self.options.max_consecutive_skips, self.options.max_skip_share
-        if overdraft := state.budget.overdraft(*limits):
+        if overdraft := state.budget.overdraft(*self.options.limits):
             how, since = overdraft
             lost = [i for i in self._recent if i.position and i.position.step >= since]
-            ever_stepped = now.position.step > state.counters.skipped
             faults = [finding for iteration in lost for finding in iteration.costly()]
-            progress = Progress(ever_stepped, rate(), self.sound_checkpoint)
-            self.stop(explain_limit(how, faults, progress), now.shared)
+            self.stop(explain_limit(how, faults, self._progress(settled=True)), now.shared)
 
     def close(self) -> None:
         """End a run that went through."""
@@ -213,8 +234,10 @@ class Guard:
         for finding in now.pending:
             self.report(finding)
         subject = f"the training step raised {type(error).__name__}, which cannot be skipped"
-        hint = self.memory.hint(error)
-        self.report(Finding(Code.STEP_ERROR, Action.NONE, subject, hint, batch=now.batch))
+        finding = Finding(Code.STEP_ERROR, Action.NONE, subject, self.memory.hint(error))
+        assert now.position is not None
+        finding = replace(finding, batch=now.batch)
+        self.report(self.inquiry.examine_error(error, finding, now.position, self._progress()))
         self.summarise()
 
     def report(self, finding: Finding, agreed: bool = False) -> None:
@@ -232,6 +255,17 @@ class Guard:
         self.summarise()
         self._announce(finding, agreed)
         raise GuardError(render(finding, self._position), finding.code.value) from cause
+
+    def _progress(self, settled: bool = False) -> Progress:
+        """``settled`` says that the counters include this iteration."""
+        done = self.iteration.position.step - (not settled) if self.iteration.position else 0
+        ever_stepped = done > self.state.counters.skipped
+        return Progress(ever_stepped, self.inquiry.host.rate(), self.sound_checkpoint)
+
+    def _ends_run(self, finding: Finding) -> bool:
+        assert self.iteration.position is not None
+        budget = self.state.budget.spend(self.iteration.position.step, 1.0)
+        return bool(self._as_stop(finding) or budget.overdraft(*self.options.limits))
 
     def _announce(self, finding: Finding, agreed: bool = False) -> None:
         """Report a stop or a stall, once. The pulse calls this too, from its own threads."""
@@ -262,6 +296,7 @@ class Guard:
         return None
 
 
+_TRACEABLE = NUMERIC_CODES | {Code.INDEX_RANGE, Code.TARGET_RANGE}
 _DIVERGED = (
     "No skip can mend this. Lower the learning rate or set clip_grad, check any hook that changes "
     "these tensors, and start again from the last checkpoint."

@@ -50,7 +50,7 @@ class FixedScaleWatch:
     """A fixed scale never backs off, so the steps that it loses are held to the skip limits."""
 
     def __init__(self, options: Options) -> None:
-        self._limits = options.max_consecutive_skips, options.max_skip_share
+        self._limits = options.limits
         self._budget = Budget()
         self._steps = 0
 

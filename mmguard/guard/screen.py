@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import Callable
 
 import torch
 from torch._utils import _flatten_dense_tensors
@@ -11,20 +12,30 @@ from torch._utils import _flatten_dense_tensors
 FEW_VALUES = 1_000_000
 
 
-def look_sound(tensors: list[torch.Tensor], few_values: bool) -> bool:
-    """Say whether the sum of squares of all values is finite in float32.
+def sound_norm(
+    gradients: list[torch.Tensor],
+    others: list[torch.Tensor],
+    few_values: bool,
+    scale: Callable[[torch.Tensor], torch.Tensor] | None = None,
+) -> float | None:
+    """Give the gradients' norm, if the sum of squares of all values is finite in float32.
 
-    True proves that they are finite. False is a reason to look closer, no more: it is also the
-    answer for huge values, and for tensors that are sparse or on several devices.
+    A norm proves that they are finite. None is a reason to look closer, no more: it is also the
+    answer for huge values, and for tensors that are sparse or on several devices. ``scale`` is a
+    GradScaler's method of that name, if the gradients are scaled.
     """
-    if not tensors:
-        return True
+    if not (tensors := gradients + others):
+        return 0.0
     try:
         vector = (_flatten_dense_tensors(tensors) if few_values else _norms(tensors)).float()
-        squares = vector.dot(vector)
+        split = len(vector) - (sum(map(torch.numel, others)) if few_values else len(others))
+        numbers = [part.dot(part) for part in (vector[:split], vector[split:])]
+        numbers += [scale(vector.new_ones(())).reshape(())] if scale else []
+        read = torch.stack(numbers)
     except RuntimeError:
-        return False
-    return math.isfinite(squares.item())  # host sync
+        return None
+    squares, rest, *factor = read.tolist()  # host sync
+    return math.sqrt(squares) / (sum(factor) or 1) if math.isfinite(squares + rest) else None
 
 
 def _norms(tensors: list[torch.Tensor]) -> torch.Tensor:

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import re
 from pathlib import Path
-from typing import Any, Callable, Collection, Iterable, Mapping, Sequence
+from typing import Any, Callable, Collection, Iterable, Mapping
 
-import torch
 from torch.utils.data import DataLoader, IterableDataset
 
-from mmguard.checks.batch import Sample
 from mmguard.checks.labels import LabelSpace
+from mmguard.checks.predictions import ClassList
 from mmguard.findings import Code, Position, limited, trouble
+from mmguard.guard.evaluation import Evaluation
+from mmguard.guard.inquiry import Host, Inquiry
 from mmguard.guard.options import Options
 from mmguard.guard.ranks.replicas import is_replicated
 from mmguard.guard.run import Guard
@@ -42,6 +43,10 @@ class GuardHook:
         silence: Finding codes to keep out of the log. They are still acted on and counted.
         rank_timeout: The seconds after which a rank without a sign of life is given up, and one
             that is alive but keeps the others waiting is named.
+        checked_iterations: How many iterations at the start of each loop run under
+            ``checked_ops``, or ``'all'``.
+        diagnose: Whether to run a failed batch again, to find the cause.
+        max_incident_gb: The space that incident folders may take in the work folder; 0 for none.
     """
 
     def __init__(
@@ -54,10 +59,21 @@ class GuardHook:
         max_skip_share: float = 0.25,
         silence: Collection[str] = (),
         rank_timeout: float = 300,
+        checked_iterations: int | str = 10,
+        diagnose: bool = True,
+        max_incident_gb: float = 2,
     ) -> None:
-        limits = max_consecutive_skips, max_skip_share
         self._options = Options(
-            on_fault, num_classes, ignore_labels, *limits, silence, rank_timeout
+            on_fault,
+            num_classes,
+            ignore_labels,
+            max_consecutive_skips,
+            max_skip_share,
+            silence,
+            rank_timeout,
+            checked_iterations,
+            diagnose,
+            max_incident_gb,
         )
         self._guard: Guard | None = None
         self._loader: LoaderWatch | None = None
@@ -79,7 +95,7 @@ class GuardHook:
     def _start_guard(
         self,
         runner: Any,
-        model: torch.nn.Module,
+        host: Host,
         dataset: Any,
         config: Any = None,
         obstacle: str = "",
@@ -88,14 +104,16 @@ class GuardHook:
         """Build the guard and say so. ``obstacle`` is why it cannot skip a batch, if so."""
         options, journal = self._options, self._journal(runner)
         try:
-            space = find_label_space(model, config, dataset, options)
+            space = find_label_space(
+                host.model, config, dataset, options.num_classes, options.ignore_labels
+            )
         except Exception as error:
             space = LabelSpace(options.num_classes, ignored=frozenset(options.ignore_labels))
             journal.report(
                 trouble(error, "find out the classes", "Set the hook's num_classes."), None
             )
         annotations = AnnotationReader(dataset, space)
-        guard = self._guard = Guard(model, options, space, journal, annotations, spared)
+        guard = self._guard = Guard(host, options, space, journal, annotations, spared)
         if runner.world_size > 1:
             guard.join_ranks(obstacle or unknown_wrapper(runner.model))
         else:
@@ -133,14 +151,18 @@ class GuardHook:
             self._loader.close()
             self._loader = None
 
-    def _open(
-        self, guard: Guard, position: Position, batch: Any, read: Callable[[Any], Sequence[Sample]]
-    ) -> None:
+    def _new_evaluation(
+        self, runner: Any, host: Host, classes: ClassList, position: Position
+    ) -> Evaluation:
+        journal = self._journal(runner)
+        inquiry = Inquiry(host, self._options, LabelSpace(names=tuple(classes.names)), journal)
+        return Evaluation(inquiry, self._options, classes, journal, position)
+
+    def _open(self, guard: Guard, position: Position, batch: Any) -> None:
         failures = self._loader.failures if self._loader else ()
         if not (self._loader and self._loader.watching):
             guard.report(limited("cannot replace failing samples of this data loader"))
-        nothing_loaded = failures and isinstance(batch, dict) and not batch
-        guard.open(position, lambda: [] if nothing_loaded else read(batch), failures)
+        guard.open(position, batch, failures)
 
     def _finish(self) -> None:
         self._leave_loader()

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any, Iterator
+from typing import Any, Collection, Iterator
 
 import torch
 
 from mmguard.checks.labels import LabelSpace
 from mmguard.checks.predictions import ClassList
-from mmguard.guard.options import Options
 
 # Heads that are trained on the labels of the instances. An RPN or a semantic head is not.
 _HEADS = ("bbox_head", "pts_bbox_head", "mask_head", "panoptic_head", "track_head")
@@ -19,7 +18,11 @@ _NEED_BOXES = {"FCAF3DHead"}  # its targets take a minimum over the boxes
 
 
 def find_label_space(
-    model: torch.nn.Module, config: Any, dataset: Any, options: Options
+    model: torch.nn.Module,
+    config: Any,
+    dataset: Any,
+    num_classes: int | None,
+    ignore_labels: Collection[int],
 ) -> LabelSpace:
     """Take the class count from the option, else the heads, else the config, else the data set.
 
@@ -27,13 +30,13 @@ def find_label_space(
     """
     names = class_names(dataset)
     heads = list(_heads(model, "model"))
-    ignored = frozenset({*options.ignore_labels, *_ignore_indices(heads)})
+    ignored = frozenset({*ignore_labels, *_ignore_indices(heads)})
     kinds = {base.__name__ for _, head in heads for base in type(head).__mro__}
     space = LabelSpace(
         names=names, ignored=ignored, needs_boxes=min(kinds & _NEED_BOXES, default="")
     )
-    if options.num_classes is not None:
-        return replace(space, num_classes=options.num_classes, source="NanGuardHook's num_classes")
+    if num_classes is not None:
+        return replace(space, num_classes=num_classes, source="NanGuardHook's num_classes")
     if not heads or hasattr(model, "language_model"):  # there, labels are places in a prompt
         return space
     counts = list(_counts(heads)) or list(_counts(list(_heads(config, "model"))))

@@ -1,8 +1,8 @@
-"""Read and cut the per-instance fields of a sample, whatever holds them."""
+"""Read and cut the fields of a sample or a step, whatever holds them."""
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Mapping
 
 import numpy as np
 import torch
@@ -31,3 +31,8 @@ def select_rows(value: Any, mask: np.ndarray) -> Any:
     rows = np.flatnonzero(mask)
     is_tensor = isinstance(getattr(value, "tensor", value), torch.Tensor)
     return value[torch.from_numpy(rows) if is_tensor else rows]
+
+
+def loss_terms(logged: Mapping[str, Any]) -> dict[str, Any]:
+    """Give the parts of the total loss, among all that a step logs."""
+    return {key: value for key, value in logged.items() if "loss" in key and key != "loss"}

@@ -1,1 +1,1 @@
-"""Findings out: to the log and to JSON Lines."""
+"""Findings out: to the log, to JSON Lines, and as an incident's page."""

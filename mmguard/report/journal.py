@@ -37,7 +37,7 @@ class Journal:
         self.path = folder / ("findings.jsonl" if rank == 0 else f"findings.rank{rank}.jsonl")
         self._logger = logger
         self._silence = silence
-        self._run = run
+        self.run = run
         self._opened = datetime.now().timestamp()
         self.rank = rank
         self._told: Counter[Code] = Counter()
@@ -132,7 +132,7 @@ class Journal:
         record = {
             "format": FORMAT_VERSION,
             "kind": kind,
-            "run": self._run,
+            "run": self.run,
             "time": time,
             "rank": self.rank,
             **fields,

@@ -30,6 +30,9 @@ class Tally:
     def __bool__(self) -> bool:
         return bool(self._entries)
 
+    def knows(self, finding: Finding) -> bool:
+        return any((finding.code.value, key) in self._by_key for key in _keys(finding))
+
     def add(self, finding: Finding) -> bool:
         """Count a finding, and say whether it is new."""
         code, keys = finding.code.value, _keys(finding)

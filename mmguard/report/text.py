@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import shlex
+from pathlib import Path
+
 from mmguard.findings import Action, Finding, Position, listing, name_ranks
 
+REPORT = "report.html"
 _VERBS = {
     Action.NONE: "",
     Action.DROP: "dropped ",
@@ -14,15 +18,29 @@ _VERBS = {
 
 
 def render(finding: Finding, position: Position | None) -> str:
-    places = [] if position is None else [str(position)]
-    if finding.ranks and not finding.code.value.startswith("rank-"):  # those name them better
-        places.append(name_ranks(finding.ranks))
-    where = f" {', '.join(places)}:" if places else ""
-    lines = [f"mmguard [{finding.code.value}]{where} {_VERBS[finding.action]}{finding.subject}"]
+    where = whereabouts(finding, position)
+    lines = [f"mmguard [{finding.code.value}]{where and f' {where}:'} {headline(finding)}"]
     lines += finding.details
     if finding.batch:
         noun = "Their batches" if len(finding.ranks) > 1 else "The batch"
         lines.append(f"{noun} held {listing(finding.batch, 32)}.")
     if finding.fix:
         lines.append(finding.fix)
+    if incident := finding.facts.get("incident"):
+        lines += [f"Report: {Path(incident, REPORT)}", f"Replay: {replay_command(incident)}"]
     return "\n  ".join(lines)
+
+
+def headline(finding: Finding) -> str:
+    return f"{_VERBS[finding.action]}{finding.subject}"
+
+
+def whereabouts(finding: Finding, position: Position | None) -> str:
+    places = [] if position is None else [str(position)]
+    if finding.ranks and not finding.code.value.startswith("rank-"):  # those name them better
+        places.append(name_ranks(finding.ranks))
+    return ", ".join(places)
+
+
+def replay_command(folder: Path | str) -> str:
+    return f"mmguard replay {shlex.quote(str(folder))}"

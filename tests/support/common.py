@@ -12,7 +12,8 @@ if V2:
 else:
     from mmengine.hooks import Hook
 
-GUARD = dict(type="NanGuardHook")
+# Most runs have six iterations. This way they have both kinds: checked by operation, and not.
+GUARD = dict(type="NanGuardHook", checked_iterations=2)
 SGD = dict(type="SGD", lr=0.005, momentum=0.9, weight_decay=1e-4)
 ADAMW = dict(type="AdamW", lr=1e-3, weight_decay=0.05)
 

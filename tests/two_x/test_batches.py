@@ -33,7 +33,8 @@ def test_a_drop_takes_the_row_out_of_every_field_of_that_object():
 
     good, bad = [0, 0, 4, 4], [2, 2, 2, 2]
     batch = collate([sample("a.jpg", [good]), sample("b.jpg", [good, bad, good])], 1)  # two devices
-    (finding,) = triage(read_batch(batch), LabelSpace(3), AnnotationIndex).findings
+    result = triage(read_batch(batch), LabelSpace(3), AnnotationIndex)
+    (finding,) = (*result.findings, *result.mend())
     assert finding.files == ("b.jpg",)
     fields = {key: value.data[1][0] for key, value in batch.items()}
     assert fields["gt_bboxes"].tolist() == [good, good] and len(fields["gt_bboxes_ignore"]) == 3

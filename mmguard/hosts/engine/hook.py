@@ -7,7 +7,6 @@ from contextlib import nullcontext
 from typing import Any, Callable
 
 from mmengine.hooks import CheckpointHook, Hook
-from mmengine.model import is_model_wrapper
 from mmengine.registry import HOOKS
 
 from mmguard.findings import Position
@@ -15,10 +14,10 @@ from mmguard.guard.evaluation import Evaluation
 from mmguard.guard.loading import LoadWatch
 from mmguard.guard.ranks.pulse import EVALUATING
 from mmguard.guard.run import Guard
-from mmguard.hosts.base import GuardHook, first_guard_hook, unknown_wrapper
+from mmguard.hosts.base import GuardHook, first_guard_hook
 from mmguard.hosts.checkpoints import guard_saving, live_state
 from mmguard.hosts.classes import class_list
-from mmguard.hosts.engine.batches import read_batch
+from mmguard.hosts.engine.bench import LiveBench, bare_model, obstacle
 from mmguard.hosts.engine.optimizers import members
 from mmguard.hosts.engine.predictions import read_files, read_predictions
 from mmguard.hosts.engine.stock_bugs import mend_ssd_heads
@@ -71,12 +70,11 @@ class NanGuardHook(GuardHook, Hook):
             return
         self._patches.remove_all()
         self._loaded = None  # fine-tuning starts from a head that does not fit
-        model, loader = _bare_model(runner), runner.train_dataloader
-        config, obstacle = runner.cfg.get("model"), _obstacle(runner.model)
+        host, loader = LiveBench(runner), runner.train_dataloader
         guard = self._latest_guard = self._start_guard(
-            runner, model, loader.dataset, config, obstacle
+            runner, host, loader.dataset, runner.cfg.get("model"), host.obstacle
         )
-        self._step = GuardedStep(runner, model, guard)
+        self._step = GuardedStep(runner, host.model, guard)
         self._published: dict[str, int] = {}
         # load_from also passes through after_load_checkpoint, but starts at iteration 0.
         if "mmguard" in self._loaded_meta and 0 < runner.iter == self._loaded_meta.get("iter"):
@@ -102,7 +100,7 @@ class NanGuardHook(GuardHook, Hook):
         if self._guard:
             epoch = runner.epoch + 1 if _by_epoch(runner) else None
             position = Position(epoch, batch_idx + 1, runner.iter + 1)
-            self._open(self._guard, position, data_batch, read_batch)
+            self._open(self._guard, position, data_batch)
             self._step.arm()
 
     def after_train_iter(
@@ -111,7 +109,7 @@ class NanGuardHook(GuardHook, Hook):
         if not self._guard:
             return
         self._step.settle()
-        self._guard.settle(lambda: max(map(max, runner.optim_wrapper.get_lr().values())))
+        self._guard.settle()
         # The logger repeats a scalar's latest value, so only changes need a place in its history.
         for name, count in vars(self._guard.state.counters).items():
             if name != "iterations" and count != self._published.get(name, 0):
@@ -134,7 +132,7 @@ class NanGuardHook(GuardHook, Hook):
         """Despite its name, this comes before the weights are loaded."""
         meta = checkpoint.get("meta") or {}
         self._loaded_meta = {key: meta[key] for key in ("iter", "mmguard") if key in meta}
-        if not (self._latest_guard or _obstacle(runner.model)):
+        if not (self._latest_guard or obstacle(runner.model)):
             self._loaded = self._loaded or LoadWatch(runner.model)
             self._loaded.expect(checkpoint.get("state_dict", checkpoint))
 
@@ -144,7 +142,7 @@ class NanGuardHook(GuardHook, Hook):
 
     def before_val_iter(self, runner: Any, batch_idx: int, data_batch: Any = None) -> None:
         if self._evaluation:
-            self._evaluation.open(read_files(data_batch))
+            self._evaluation.open(data_batch, read_files(data_batch))
 
     def after_val_iter(
         self, runner: Any, batch_idx: int, data_batch: Any = None, outputs: Any = None
@@ -157,7 +155,7 @@ class NanGuardHook(GuardHook, Hook):
     after_test_iter = after_val_iter
 
     def _evaluate(self, runner: Any, name: str, run: Callable[[], Any]) -> Any:
-        loop, model = runner.test_loop if name == "test" else runner.val_loop, _bare_model(runner)
+        loop, model = runner.test_loop if name == "test" else runner.val_loop, bare_model(runner)
         metrics = getattr(getattr(loop, "evaluator", None), "metrics", ())
         indexed = any(hasattr(metric, "cat_ids") for metric in metrics)
         by_file = any(getattr(metric, "_coco_api", None) is not None for metric in metrics)
@@ -166,23 +164,12 @@ class NanGuardHook(GuardHook, Hook):
         if self._guard:
             position = Position(runner.epoch if _by_epoch(runner) else None, 0, runner.iter, name)
         chore = self._guard.chore(EVALUATING, position) if self._guard else nullcontext()
-        self._evaluation = Evaluation(
-            model, self._options, classes, self._journal(runner), position
-        )
+        self._evaluation = self._new_evaluation(runner, LiveBench(runner, loop), classes, position)
         try:
             with chore, self._evaluation:
                 return run()
         finally:
             self._evaluation = None
-
-
-def _bare_model(runner: Any) -> Any:
-    return runner.model.module if is_model_wrapper(runner.model) else runner.model
-
-
-def _obstacle(model: Any) -> str:
-    """Name a wrapper such as FSDP or DeepSpeed, which has state and collectives of its own."""
-    return unknown_wrapper(model) if is_model_wrapper(model) else ""
 
 
 def _by_epoch(runner: Any) -> bool:
@@ -191,7 +178,7 @@ def _by_epoch(runner: Any) -> bool:
 
 def _live_state(runner: Any, averages: bool) -> dict[str, Any]:
     optimizers = [wrapper.optimizer for wrapper in members(runner.optim_wrapper)]
-    state = live_state(_bare_model(runner), optimizers)
+    state = live_state(bare_model(runner), optimizers)
     if averages:
         models = [hook.ema_model for hook in runner.hooks if hasattr(hook, "ema_model")]
         state["EMA"] = {k: v for model in models for k, v in model.state_dict().items()}

@@ -54,7 +54,8 @@ class OptimizerWatch:
         self, wrapper: Any, stock: Callable[..., Any], loss: torch.Tensor, *args: Any, **kwargs: Any
     ) -> Any:
         self.checked = True
-        self._attempt.check_loss(loss, self._terms)
+        planned = getattr(wrapper, "_max_counts", -1) > getattr(wrapper, "_inner_count", 0)
+        self._attempt.check_loss(loss, self._terms, _window_size(wrapper) if planned else 1)
         return self._attempt.during(BACKWARD, self._backward, wrapper, stock, loss, *args, **kwargs)
 
     def step(self, wrapper: Any, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -18,6 +18,7 @@ from mmguard.guard.attempt import Attempt
 from mmguard.guard.run import Guard
 from mmguard.hosts.base import excuse
 from mmguard.hosts.engine.optimizers import OptimizerWatch, members
+from mmguard.hosts.fields import loss_terms
 from mmguard.patches import Patch, Patches, around
 
 _NO_TRAIN_STEP = "cannot check or skip steps: the loop does not call the model's train_step"
@@ -93,7 +94,7 @@ class GuardedStep:
     def _note_terms(self, parse_losses: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         result = parse_losses(*args, **kwargs)
         if isinstance(result, tuple) and isinstance(result[-1], dict):
-            self._terms.update((k, v) for k, v in result[-1].items() if "loss" in k and k != "loss")
+            self._terms.update(loss_terms(result[-1]))
         return result
 
     def _train_step(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -105,6 +106,7 @@ class GuardedStep:
             if not watch.checked:
                 guard.report(limited(_NO_WRAPPER))
             return outputs
+        self._terms.clear()  # and with them the failed graph, before the batch is run again
         watch.undo()
         if watch.stepped:
             guard.report(limited(_PARTIAL))

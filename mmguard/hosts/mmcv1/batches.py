@@ -18,6 +18,8 @@ _PER_IMAGE = {"img", "img_metas", "points", "proposals", "gt_bboxes_ignore", "gt
 
 def read_batch(batch: Any) -> list[Sample]:
     """Give a view of each sample. Raises TypeError for a layout that it does not know."""
+    if isinstance(batch, dict) and isinstance(batch.get("img_metas"), list):
+        return _read_test_batch(batch)
     if not isinstance(batch, dict) or not _is_container(batch.get("img_metas")):
         found = list(batch) if isinstance(batch, dict) else type(batch).__name__
         raise TypeError(f"expected a dict with a DataContainer 'img_metas', found {found}")
@@ -27,6 +29,13 @@ def read_batch(batch: Any) -> list[Sample]:
         for device in range(len(containers["img_metas"]))
         for sample in _read_samples({key: parts[device] for key, parts in containers.items()})
     ]
+
+
+def read_files(batch: Any) -> list[str | None]:
+    try:
+        return [sample.file for sample in read_batch(batch)]
+    except (TypeError, LookupError):
+        return []
 
 
 def read_results(results: Any) -> list[Prediction]:
@@ -42,10 +51,17 @@ def read_results(results: Any) -> list[Prediction]:
     return predictions
 
 
+def _read_test_batch(batch: Any) -> list[Sample]:
+    """Read the first of its augmentations."""
+    firsts = {key: batch[key][0] for key in ("img_metas", "img", "points") if key in batch}
+    return list(_read_samples({k: v.data[0] if _is_container(v) else v for k, v in firsts.items()}))
+
+
 def _read_samples(columns: dict[str, Any]) -> Iterator[Sample]:
     for place, meta in enumerate(columns["img_metas"]):
         file = file_of({"ori_filename": None, **meta})
         sample = Sample(file or f"sample {place} of the batch", file, _size(meta.get("ori_shape")))
+        sample.is_rgb = bool((meta.get("img_norm_cfg") or {}).get("to_rgb"))
         for key, tensors in (("img", sample.images), ("points", sample.clouds)):
             if key in columns:
                 tensors.append(columns[key][place])

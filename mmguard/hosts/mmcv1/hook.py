@@ -15,15 +15,14 @@ from mmcv.runner import (
 )
 from mmcv.utils import Registry
 
-from mmguard.checks.pipeline import file_of
 from mmguard.findings import Position
-from mmguard.guard.evaluation import Evaluation
 from mmguard.guard.ranks.pulse import EVALUATING
 from mmguard.guard.run import Guard
 from mmguard.hosts.base import GuardHook, first_guard_hook
 from mmguard.hosts.checkpoints import guard_saving, live_state
 from mmguard.hosts.classes import class_list
-from mmguard.hosts.mmcv1.batches import read_batch, read_results
+from mmguard.hosts.mmcv1.batches import read_files, read_results
+from mmguard.hosts.mmcv1.bench import LiveBench, latest_checkpoint, optimizers
 from mmguard.hosts.mmcv1.train_step import GuardedStep
 from mmguard.patches import Patch, Patches, around
 
@@ -97,15 +96,14 @@ class NanGuardHook(GuardHook, Hook):
         model = getattr(runner.model, "module", runner.model)
         stepper = next((hook for hook in runner.hooks if isinstance(hook, OptimizerHook)), None)
         averages = [n for h in runner.hooks for n in getattr(h, "param_ema_buffer", {}).values()]
-        obstacle = (
-            "" if stepper or runner.world_size == 1 else "the model steps its optimizer by itself"
-        )
-        guard = self._start_guard(runner, model, loader.dataset, None, obstacle, averages)
+        host = LiveBench(runner, "" if stepper else "the model steps its optimizer by itself")
+        obstacle = host.obstacle if runner.world_size > 1 else ""
+        guard = self._start_guard(runner, host, loader.dataset, None, obstacle, averages)
         opened, settled = (functools.partial(f, runner, guard) for f in (self._opened, _settled))
         self._step = GuardedStep(runner, model, stepper, guard, opened, settled)
         if self._stored and runner.iter > 0:  # load_from starts at iteration 0
             self._restore(guard, self._stored)
-        state = functools.partial(live_state, model, _optimizers(runner))
+        state = functools.partial(live_state, model, optimizers(runner))
         guard.require_finite(state(), "start")
 
         def save(stock: Callable[..., None], *args: Any, **kwargs: Any) -> None:
@@ -113,9 +111,7 @@ class NanGuardHook(GuardHook, Hook):
             with Patch(runner, "meta", {**(runner.meta or {}), "mmguard": guard.state.dump()}):
                 stock(*args, **kwargs)
 
-        def latest() -> str | None:
-            return (runner.meta or {}).get("hook_msgs", {}).get("last_ckpt")
-
+        latest = functools.partial(latest_checkpoint, runner)
         self._patches = Patches([around(runner, "save_checkpoint", save)])
         for hook in runner.hooks:
             if isinstance(hook, CheckpointHook):
@@ -128,7 +124,7 @@ class NanGuardHook(GuardHook, Hook):
     def _opened(self, runner: Any, guard: Guard, batch: Any) -> None:
         inner = runner.inner_iter if _by_epoch(runner) else runner.iter
         position = Position(_epoch(runner), inner + 1, runner.iter + 1)
-        self._open(guard, position, batch, read_batch)
+        self._open(guard, position, batch)
 
     def _evaluate(
         self, hook: Any, model: Any, guard: Guard, stock: Callable[[Any], None], runner: Any
@@ -139,23 +135,24 @@ class NanGuardHook(GuardHook, Hook):
         like_coco = hasattr(dataset, "cat_ids")
         classes = class_list(model, dataset, indexed=like_coco, by_file=like_coco)
         position = Position(_epoch(runner), 0, runner.iter + (not _by_epoch(runner)), "validation")
-        evaluation = Evaluation(model, self._options, classes, self._journal(runner), position)
+        evaluation = self._new_evaluation(
+            runner, LiveBench(runner, guard.cannot_skip, training=False), classes, position
+        )
 
         def predict(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-            metas = kwargs.get("img_metas", args[1] if len(args) > 1 else [[]])[0]
-            evaluation.open([file_of({"ori_filename": None, **meta}) for meta in metas])
+            evaluation.open(kwargs, read_files(kwargs))
             results = stock(*args, **kwargs)
             evaluation.check(lambda: read_results(results))
             return results
 
-        seam = [around(model, "forward_test", predict)] if hasattr(model, "forward_test") else []
-        with guard.chore(EVALUATING, position), evaluation, Patches(seam):
+        seam = around(runner.model, "forward", predict)  # where the batch is still on the CPU
+        with guard.chore(EVALUATING, position), evaluation, seam:
             evaluation.check_weights(None)
             return stock(runner)
 
 
 def _settled(runner: Any, guard: Guard) -> None:
-    guard.settle(lambda: max(g["lr"] for o in _optimizers(runner) for g in o.param_groups))
+    guard.settle()
     for name, count in vars(guard.state.counters).items():
         if name != "iterations" and count:
             runner.log_buffer.output[f"guard/{name}"] = count
@@ -167,11 +164,6 @@ def _by_epoch(runner: Any) -> bool:
 
 def _epoch(runner: Any) -> int | None:
     return runner.epoch + 1 if _by_epoch(runner) else None
-
-
-def _optimizers(runner: Any) -> list[Any]:
-    optimizer = runner.optimizer
-    return list(optimizer.values()) if isinstance(optimizer, dict) else [optimizer]
 
 
 @functools.lru_cache(maxsize=None)

@@ -15,6 +15,7 @@ from mmguard.guard.attempt import BACKWARD, STEP, Attempt
 from mmguard.guard.run import Guard
 from mmguard.guard.scaling import Scaler
 from mmguard.hosts.base import excuse
+from mmguard.hosts.fields import loss_terms
 from mmguard.hosts.mmcv1.windows import Windows
 from mmguard.patches import Patches, around
 
@@ -87,9 +88,7 @@ class GuardedStep:
         def work() -> Any:
             outputs = stock(batch, *args, **kwargs)
             if self._hook:
-                terms = outputs.get("log_vars", {})
-                terms = {key: terms[key] for key in terms if "loss" in key and key != "loss"}
-                self._attempt.check_loss(outputs["loss"], terms)
+                self._attempt.check_loss(outputs["loss"], loss_terms(outputs.get("log_vars", {})))
             return outputs
 
         self._entries[0].remove()

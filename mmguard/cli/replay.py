@@ -1,0 +1,42 @@
+"""``mmguard replay``."""
+
+from __future__ import annotations
+
+import argparse
+import os
+from pathlib import Path
+from typing import Any
+
+from mmguard.findings import GuardError
+
+
+def add_command(commands: Any) -> None:
+    about = "run an incident's batch again on a CPU, and print its diagnosis"
+    parser = commands.add_parser(
+        "replay",
+        help=about,
+        description=about,
+        epilog="Exit status 1: the batch fails; 0: it passes; 2: it could not be run. An incident "
+        "holds pickles, so replay only a folder that you would trust as a checkpoint.",
+    )
+    parser.add_argument("folder", type=Path, metavar="INCIDENT_DIR")
+    parser.add_argument(
+        "--config", type=Path, metavar="FILE", help="try the model and precision of this config"
+    )
+    parser.add_argument(
+        "--checkpoint", type=Path, metavar="FILE", help="use these weights, not the incident's"
+    )
+    parser.set_defaults(run=_run)
+
+
+def _run(options: argparse.Namespace) -> int:
+    for path in filter(None, (options.folder, options.config, options.checkpoint)):
+        if not path.exists():
+            raise GuardError(f"{path} does not exist")
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    try:
+        from mmguard.hosts.replay import replay
+    except ImportError as error:
+        raise GuardError(f"a replay needs MMDetection's environment: {error}") from error
+    folder = options.folder.parent if options.folder.is_file() else options.folder
+    return int(replay(folder, options.config, options.checkpoint, print))

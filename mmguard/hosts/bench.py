@@ -1,0 +1,48 @@
+"""What the two generations' ways to run a batch outside a loop have in common."""
+
+from __future__ import annotations
+
+import copy
+import os
+from contextlib import nullcontext
+from typing import Any, ContextManager, Mapping, Sequence
+
+import torch
+
+from mmguard.hosts.fields import loss_terms
+
+
+class ModelBench:
+    """See ``mmguard.diagnose.trials.Bench``."""
+
+    def __init__(self, model: Any, precision: str | None, training: bool) -> None:
+        self.model = model
+        self.precision = precision
+        self.training = training
+
+    @property
+    def device(self) -> torch.device:
+        return next((weight.device for weight in self.model.parameters()), torch.device("cpu"))
+
+    def computing_in(self, precision: str | None) -> ContextManager[Any]:
+        if precision is None:
+            return nullcontext()
+        return torch.autocast(self.device.type, dtype=getattr(torch, precision))
+
+    def losses(self, batch: Any) -> tuple[torch.Tensor, Mapping[str, Any]]:
+        total, logged = self._forward(batch)
+        return total, loss_terms(logged)
+
+    def _forward(self, batch: Any) -> tuple[torch.Tensor, Mapping[str, Any]]:
+        raise NotImplementedError
+
+
+def pick(column: Any, places: Sequence[int]) -> Any:
+    """Take samples out of a list or a stacked tensor, each as a copy of its own."""
+    if isinstance(column, torch.Tensor):
+        return column[list(places)]
+    return [copy.deepcopy(column[place]) for place in places]
+
+
+def local_file(path: Any) -> str | None:
+    return os.path.abspath(path) if path and os.path.isfile(path) else None

@@ -13,7 +13,7 @@ test:
 
 test-2x: STACK = mmdet2
 test-2x:
-	@$(RUN) python -m pytest -n 2 tests/behaviour tests/two_x tests/ops -k "not pulled_back" $(ARGS)
+	@$(RUN) python -m pytest -n 2 tests/behaviour tests/two_x tests/ops tests/diagnose -k "not pulled_back" $(ARGS)
 
 # That stack has Python 3.8, the oldest supported, so some of the core runs there too.
 test-3d: STACK = mmdet3d
@@ -24,12 +24,12 @@ test-3d:
 # A recent torch has half-precision kernels and a GradScaler for the CPU, and another TCP store.
 test-new: STACK = torch-new
 test-new:
-	@$(RUN) python -m pytest -n 2 tests/behaviour tests/ops tests/test_torchrun.py \
+	@$(RUN) python -m pytest -n 2 tests/behaviour tests/ops tests/diagnose tests/test_torchrun.py \
 		-k "not (accumulation or pulled_back or slow or saves_or_validates or stuck)" $(ARGS)
 
 # In your own environment, which needs CUDA, torch, MMEngine, pytest and hypothesis.
 test-gpu:
-	@$(PYTHON) -m pytest tests/gpu $(ARGS)
+	@$(PYTHON) -m pytest tests/gpu tests/diagnose $(ARGS)
 	@$(PYTHON) -m benchmarks.overhead plain
 
 lint:

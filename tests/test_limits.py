@@ -31,6 +31,9 @@ def test_budget_allows_exactly_its_limits():
     assert "11% of the data of the last 100" in walk([0.1] * 300 + [1]).overdraft(2, 0.1)[0]
 
 
+UNDIAGNOSED = dict(GUARD, diagnose=False)  # the stop then has only the findings to go by
+
+
 def stop_of(guarded):
     with pytest.raises(GuardError) as caught:
         guarded.train()
@@ -43,7 +46,7 @@ def stop_of(guarded):
 def test_std_of_zero_is_put_down_to_the_set_up(run, clean):
     model = small_model("tood")
     model["data_preprocessor"]["std"] = [0, 0, 0]
-    message = stop_of(run(voc(clean), model=model, epochs=3))
+    message = stop_of(run(voc(clean), [UNDIAGNOSED], model=model, epochs=3))
     assert "epoch 2, iteration 5: " in message and "11 iterations in a row" in message
     assert "No iteration has succeeded yet" in message and "std" in message
 
@@ -52,7 +55,7 @@ def test_a_high_rate_is_put_down_to_the_weights_and_no_image(run, clean):
     settings = dict(model="tood", epochs=20, optimizer={**SGD, "lr": 1.0})
     with pytest.raises(RuntimeError, match="between 0 and 1"):
         run(voc(clean), [], **settings).train()
-    guarded = run(voc(clean), **settings)
+    guarded = run(voc(clean), [UNDIAGNOSED], **settings)
     message = stop_of(guarded)
     assert "the weights have probably diverged" in message and "(now 1)" in message
     assert [finding["files"] for finding in guarded.findings if finding["files"]] == []
@@ -63,7 +66,7 @@ def test_the_file_in_every_faulty_batch_is_named(run, clean):
         if image(clean, 7) in [sample.img_path for sample in batch["data_samples"]]:
             return faults.nan_activations(runner, batch)
 
-    hooks = [At(range(100), fault), dict(GUARD, max_skip_share=0.04)]
+    hooks = [At(range(100), fault), dict(UNDIAGNOSED, max_skip_share=0.04)]
     shuffled = dict(sampler=dict(type="DefaultSampler", shuffle=True))
     guarded = run(voc(clean), hooks, epochs=10, loader=shuffled)
     message = stop_of(guarded)

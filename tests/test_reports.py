@@ -40,6 +40,7 @@ def test_a_finding_is_on_disk_before_its_iteration_ends(run, data):
     assert seen == [0, 1, 1, 1, 1, 1]
     assert record.pop("message") == guarded.logged()[0]
     assert re.fullmatch(r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d[+-]\d\d:\d\d", record.pop("time"))
+    (incident,) = guarded.folder.glob("mmguard/incident_*")
     assert record == {
         "format": 1,
         "kind": "finding",
@@ -54,7 +55,7 @@ def test_a_finding_is_on_disk_before_its_iteration_ends(run, data):
         "action": "drop",
         "files": [image(data, 2)],
         "batch": [],
-        "facts": {"count": 1, "rows": [2]},
+        "facts": {"count": 1, "rows": [2], "samples": [0], "incident": str(incident)},
     }
 
 

@@ -45,7 +45,7 @@ def test_two_reads_an_iteration(window, run, clean):
         run(voc(clean), [Window(), *hooks], wrapper=dict(accumulative_counts=window)).train()
         return mode.reads
 
-    assert reads([GUARD]) - reads([]) == 2 * 6
+    assert reads([dict(GUARD, checked_iterations=0)]) - reads([]) == 2 * 6
 
 
 def test_memory_stays_flat_over_ten_times_the_iterations(run, clean):

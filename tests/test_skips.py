@@ -46,7 +46,7 @@ def test_the_bad_loss_term_is_named(run, clean):
         return head.loss_bbox.register_forward_hook(lambda m, i, loss: loss + float("inf"))
 
     guarded = run(voc(clean), [At(2, fault), GUARD], model="retinanet").train()
-    assert guarded.findings[0]["facts"] == {"terms": ["loss_bbox"]}
+    assert guarded.findings[0]["facts"]["terms"] == ["loss_bbox"]
     assert "loss_bbox is inf; loss_cls is " in guarded.logged()[0]
 
 

@@ -61,7 +61,7 @@ def out_of_memory(
     error: BaseException, stage: str, samples: Sequence[Sample], memory: Memory | None
 ) -> Finding:
     frames = traceback.extract_tb(error.__traceback__)
-    origin = next((f for f in reversed(frames) if not _is_torch(f.filename)), frames[-1])
+    origin = next((f for f in reversed(frames) if not _is_plumbing(f.filename)), frames[-1])
     asked = re.search(r"[Tt]ried to allocate ([\d.]+) (\w+)", str(error))
     amount = "Memory"
     if asked:
@@ -115,8 +115,8 @@ def _describe(sample: Sample) -> str:
     return f"{sample.name}: {', '.join([*sizes, boxes])}."
 
 
-def _is_torch(path: str) -> bool:
-    return bool(re.search(r"[/\\]torch[/\\]", path))
+def _is_plumbing(path: str) -> bool:
+    return bool(re.search(r"[/\\](torch|mmguard[/\\]diagnose)[/\\]", path))
 
 
 def _gib(size: float) -> str:

@@ -7,18 +7,17 @@ finite either. What never reaches the failure, such as a mask's infinity, is thu
 from __future__ import annotations
 
 import math
-import sys
 from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any, Callable, Iterable, Iterator
+from typing import Any, Iterable
 
 import torch
 from torch import Tensor
 
 from mmguard.diagnose.alone import Collective
 from mmguard.diagnose.bounds import show_shape
-from mmguard.diagnose.modes import DispatchMode, FunctionMode
-from mmguard.diagnose.sites import Site, current_site
+from mmguard.diagnose.graph import Graph, floats, is_plain
+from mmguard.diagnose.modes import DispatchMode
+from mmguard.diagnose.sites import Site
 
 _ALLOCATES = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
 # These take only a shape from their first argument.
@@ -98,14 +97,14 @@ class Tracer(DispatchMode):
         super().__init__()
         self.peak = 0.0
         self.latest: Birth | None = None
-        self.graph = _Graph()
+        self.graph = Graph()
         self._births: dict[int, Birth] = {}  # by storage, which views share
-        self._learned = {_storage(weight) for weight in weights if _is_plain(weight)}
+        self._learned = {_storage(weight) for weight in weights if is_plain(weight)}
         self._made: set[int] = set()
         self._count = 0
 
     def birth_of(self, tensors: Iterable[Tensor]) -> Birth | None:
-        keys = (_storage(t) for t in tensors if _is_plain(t) and not _is_finite(t))
+        keys = (_storage(t) for t in tensors if is_plain(t) and not _is_finite(t))
         birth = _foremost(self._births[key] for key in keys if key in self._births)
         return self.latest if birth is None or birth.site.in_safe_op else birth
 
@@ -117,7 +116,7 @@ class Tracer(DispatchMode):
         if _is_view(func) and not name.startswith("lift"):
             return func(*args, **kwargs)
         name = name.strip("_")
-        inputs = list(_floats([*args[name in _OVERWRITES :], *kwargs.values()]))
+        inputs = list(floats([*args[name in _OVERWRITES :], *kwargs.values()]))
         if name.startswith("lift"):  # torch.tensor(...) and torch.from_numpy(...)
             inputs = []
         faulty = [tensor for tensor in inputs if not _is_finite(tensor)]
@@ -128,12 +127,12 @@ class Tracer(DispatchMode):
         # An operation that works in place has lost its input by the time the result is known.
         before = [t.clone() for t in inputs] if func._schema.is_mutable else inputs
         result = func(*args, **kwargs)
-        if name in _ALLOCATES and isinstance(result, Tensor) and _is_plain(result):
+        if name in _ALLOCATES and isinstance(result, Tensor) and is_plain(result):
             result.zero_()  # lest what was in that memory be taken for a fault
         # BatchNorm updates its statistics without declaring so.
-        changed = list(_floats([result, *(args[3:5] if "batch_norm" in name else ())]))
+        changed = list(floats([result, *(args[3:5] if "batch_norm" in name else ())]))
         scalars = [a for a in (*args, *kwargs.values()) if isinstance(a, float)]
-        given = {_storage(tensor) for tensor in _floats(args)}
+        given = {_storage(tensor) for tensor in floats(args)}
         for output in changed:
             key = _storage(output)
             if key not in given:
@@ -190,47 +189,6 @@ class Tracer(DispatchMode):
         )
 
 
-class _Graph(FunctionMode):
-    """Notes where each autograd node was made, as backward has no Python stack to tell."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.node = ""
-        self._sites: dict[Any, Site] = {}
-        self._running: Site | None = None
-        self._base: Any = None
-
-    def __enter__(self) -> None:
-        self._base = sys._getframe(1)
-        super().__enter__()
-
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        result = func(*args, **kwargs or {})
-        made = [args[0]] if getattr(func, "__name__", "") == "__setitem__" else [result]
-        nodes = [tensor.grad_fn for tensor in _floats(made)]
-        site = None
-        while nodes:
-            if (node := nodes.pop()) is not None and node not in self._sites:
-                site = self._sites[node] = site or self.site()
-                nodes += (earlier for earlier, _ in node.next_functions)
-        return result
-
-    def site(self) -> Site:
-        return self._running or current_site(self._base)
-
-    def follow_backward(self) -> None:
-        for node, site in self._sites.items():
-            node.register_prehook(partial(self._run, node.name(), site))
-
-    def release(self) -> None:
-        self._sites, self._base = {}, None
-
-    def _run(self, node: str, site: Site, gradients: Any) -> None:
-        self.node, self._running = node, site
-
-
 def _outranks(output: Tensor, faulty: list[Tensor], scalars: list[float], birth: Birth) -> bool:
     """Say whether an operation made a NaN itself, out of infinities that were meant."""
     if birth.precedence[0] > _CONSTANT or birth.site.in_safe_op:
@@ -240,19 +198,6 @@ def _outranks(output: Tensor, faulty: list[Tensor], scalars: list[float], birth:
 
 def _foremost(births: Iterable[Birth]) -> Birth | None:
     return max(births, key=lambda birth: birth.precedence, default=None)
-
-
-def _floats(values: Iterable[Any]) -> Iterator[Tensor]:
-    for value in values:
-        if isinstance(value, (list, tuple)):
-            yield from _floats(value)
-        elif isinstance(value, Tensor) and _is_plain(value):
-            yield value
-
-
-def _is_plain(tensor: Tensor) -> bool:
-    usual = tensor.layout == torch.strided and tensor.device.type != "meta"
-    return usual and tensor.is_floating_point() and tensor.numel() > 0
 
 
 def _is_view(func: Any) -> bool:

@@ -27,6 +27,8 @@ from mmguard.report.text import REPORT
 FORMAT_VERSION = 1
 PREFIX = "incident_"
 FACTS, BATCH, MODEL, WEIGHTS = "incident.json", "batch.pt", "model.pt", "weights.pt"
+_FIELDS = {"finding", "position", "progress", "history", "host", "device", "precision", "imports"}
+_FIELDS |= {"checkpoint", "classes", "mixed"}
 _PACKAGES = ("mmguard", "torch", "mmengine", "mmcv", "mmdet", "mmdet3d")
 
 
@@ -126,6 +128,8 @@ def read_facts(folder: Path) -> dict[str, Any]:
     try:
         facts = json.loads((folder / FACTS).read_bytes())
         version = facts["format"]
+        if version == FORMAT_VERSION and (missing := _FIELDS - set(facts)):
+            raise KeyError(min(missing))
     except (FileNotFoundError, NotADirectoryError):
         inside = sorted(folder.glob(f"{PREFIX}*")) + sorted(folder.glob(f"mmguard/{PREFIX}*"))
         hint = "".join(f"\n  mmguard replay {path}" for path in inside)

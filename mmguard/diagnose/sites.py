@@ -66,12 +66,12 @@ class Site(NamedTuple):
             yield f"Called from {self.own_line}"
 
 
-def current_site(until: FrameType | None = None) -> Site:
-    """Read the call stack, out to the frame ``until``."""
+def current_site(until: FrameType | None = None, start: FrameType | None = None) -> Site:
+    """Read the call stack, from the caller or ``start``, out to the frame ``until``."""
     modules: list[torch.nn.Module] = []
     line = own_line = confirmed = None
     in_safe_op = False
-    frame: FrameType | None = sys._getframe(1)
+    frame: FrameType | None = start or sys._getframe(1)
     while frame is not None and frame is not until:
         code = frame.f_code
         if code.co_filename.startswith(_OURS):

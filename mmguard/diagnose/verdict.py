@@ -123,8 +123,8 @@ def judge(evidence: Evidence, case: Case, precision: str | None) -> Verdict:
         return Verdict(
             Blame.MODEL,
             [f"No image is to blame: {proof}.", *describe_course(case.history)],
-            f"Look for a setting that changed at this point. If none did, {_MEND_OPERATION}, or "
-            "lower the learning rate.",
+            "Look for a setting that changed at this point. If none did, it is the weights. "
+            f"{divergence_fix(case.progress)}",
         )
     if evidence.other_random and not evidence.other_random.fault:
         detail = "With other random numbers it passes, so a rare draw sets it off."

@@ -61,11 +61,10 @@ def assert_told(result, plan, size, root):
     assert len(result.findings) == len(plan)
     for finding, (iteration, rank, name) in zip(result.findings, plan):
         assert finding["code"] in FAULTS[name][1] and finding["iteration"] == iteration
-        assert finding["ranks"] == (list(range(size)) if name == "gradient" else [rank])
+        assert finding["ranks"] == [rank]
         second = image(root, (2 * size * (iteration - 1) + size + rank) % 12)
         assert second in finding["files"] + finding["batch"] and second in finding["message"]
-        if name != "gradient":
-            assert f"iteration {iteration}, rank {rank}: skipped" in finding["message"]
+        assert f"iteration {iteration}, rank {rank}: skipped" in finding["message"]
 
 
 EVERY_KIND = [(1, 1, "early error"), (3, 1, "NaN"), (4, 0, "bad batch"), (6, 1, "late error")]
@@ -178,7 +177,7 @@ def test_drops_and_replacements_on_one_rank_are_told_by_rank_0(data, tmp_path):
         ("pipeline-error", [1], [image(data, 7)]),
     ]
     assert summary["counters"] == dict(iterations=3, skipped=0, replaced=1, dropped=1, overflows=0)
-    assert os.listdir(tmp_path / "mmguard") == ["findings.jsonl"]
+    assert [path.name for path in tmp_path.glob("mmguard/*.jsonl")] == ["findings.jsonl"]
 
 
 def unguarded(rank, folder, root):

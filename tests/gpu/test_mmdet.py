@@ -49,7 +49,10 @@ def test_device_side_assert_is_prevented(model, fault, code, run, clean, tmp_pat
 
 @pytest.mark.parametrize("model", ["ssd", "yolox"])
 def test_two_host_syncs_an_iteration(model, run, clean):
-    assert count_syncs(run(voc(clean), [WatchSyncs(), GUARD], model=model)) == 2 * 5
+    assert (
+        count_syncs(run(voc(clean), [WatchSyncs(), dict(GUARD, checked_iterations=1)], model=model))
+        == 2 * 5
+    )
 
 
 def test_pinned_batches_carry_their_failures(run, data):

@@ -53,6 +53,10 @@ class Record(logging.Handler):
         return [record for record in self.journal if record["kind"] == "summary"][-1]["counters"]
 
     @property
+    def incidents(self):
+        return sorted(self.folder.glob("mmguard/*incident_*"))
+
+    @property
     def poisoned(self):
         return nonfinite(self.state)
 

@@ -17,12 +17,6 @@ def first_conv(runner):
     return next(m for m in detector(runner).backbone.modules() if isinstance(m, torch.nn.Conv2d))
 
 
-def nan_pixel(runner, batch):
-    images = batch["img"].data[0] if V2 else batch["inputs"]
-    images[1] = images[1].float()
-    images[1][0, 5, 5] = NAN
-
-
 def scale_activations(factor):
     """Scale what goes into the first BatchNorm."""
 
@@ -107,3 +101,19 @@ def exhaust_memory():
 
 def raise_bug():
     raise ValueError("a bug of the user's")
+
+
+def set_pixels(value, where=(0, 5, 5)):
+    """Change the second image."""
+
+    def fault(runner, batch):
+        images = batch["img"].data[0] if V2 else batch["inputs"]
+        images[1] = images[1].float()
+        images[1][where] = value
+
+    return fault
+
+
+nan_pixel = set_pixels(NAN)
+huge_pixel = set_pixels(-3.4e38)  # as depth maps and GeoTIFFs mark missing values
+blank_image = set_pixels(0, ...)

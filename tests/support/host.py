@@ -25,6 +25,7 @@ class Settings:
         loss_scale: A GradScaler's arguments, or a float for a fixed scale.
         dtype: What autocast computes in. MMDetection 2.x has none on a CPU.
         validate: The class list to validate with, on the first four images.
+        with_config: Give the runner the model's config, as `tools/train.py` does. That is slow.
         ddp: Arguments for DistributedDataParallel, and its ``type``.
     """
 
@@ -45,6 +46,7 @@ class Settings:
     resume: object = None
     validate: tuple = None
     ddp: dict = field(default_factory=dict)
+    with_config: bool = False
 
 
 def make_run(folder, root, hooks=(GUARD,), **settings):

@@ -122,6 +122,9 @@ class HostRun(Record):
 
     def train(self):
         config, logger = self.config, logging.getLogger(uuid.uuid4().hex)
+        meta = {}
+        if self.settings.with_config:
+            meta.update(config=Config(dict(model=config.model)).pretty_text)
         set_random_seed(0)
         model = build_detector(ConfigDict(config.model))
         model.init_weights()
@@ -131,7 +134,7 @@ class HostRun(Record):
         logger.handlers = [self, logging.StreamHandler()]
         with self._on_a_cpu(), mock.patch.object(train, "get_root_logger", lambda **_: logger):
             distributed, validate = torch.distributed.is_initialized(), bool(config.data.val)
-            train.train_detector(model, data, config, distributed, validate, "now", meta={})
+            train.train_detector(model, data, config, distributed, validate, "now", meta=meta)
         return self
 
     def _on_a_cpu(self):

@@ -9,6 +9,7 @@ from mmengine.optim import AmpOptimWrapper, OptimWrapper
 from mmengine.registry import OPTIM_WRAPPERS
 from mmengine.runner import Runner
 
+from tests.support.detectors import small_model
 from tests.support.runs import LOAD, PACK, Run, voc
 
 TEST = [LOAD[0], dict(type="Resize", scale=(128, 96), keep_ratio=True), LOAD[1], PACK]
@@ -63,6 +64,10 @@ class HostRun(Run):
             sampler = dict(type="DefaultSampler", shuffle=False)
             more.update(val_dataloader=dict(batch_size=2, sampler=sampler, dataset=dataset))
             more.update(val_cfg={}, val_evaluator=dict(type="VOCMetric", metric="mAP"))
+        if s.with_config:
+            more.update(
+                cfg=dict(model=small_model(s.model) if isinstance(s.model, str) else s.model)
+            )
         saving = s.save_every and dict(interval=s.save_every, by_epoch=not s.iterations)
         super().__init__(
             folder,

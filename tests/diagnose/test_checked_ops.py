@@ -1,4 +1,4 @@
-"""``checked_ops`` needs only torch, so this runs on every stack, and on a GPU if there is one."""
+"""The operation checker, on a GPU if there is one."""
 
 import pickle
 import subprocess
@@ -80,7 +80,7 @@ def test_the_ends_of_the_range_pass_and_what_is_beyond_is_named(name):
         text = str(caught.value)
         assert f"{value} went into" in text and f"range is {low} to {high}." in text
         assert f"{operation}, before its kernel ran" in text
-        assert "At tests/ops/test_checked_ops.py:" in text
+        assert "At tests/diagnose/test_checked_ops.py:" in text
     assert table().sum() == 190  # the device is still usable
 
 
@@ -112,7 +112,7 @@ def test_the_whole_message():
         "mmguard [index-range] stopped at embedding, before its kernel ran",
         "  id 6830 went into roi_heads.recognizer.embedding, which has 97 rows.",
         "  The valid range is 0 to 96. Out of range: 2 of 4 values.",
-        f"  At tests/ops/test_checked_ops.py:{line}, in forward: return self.embedding(text)",
+        f"  At tests/diagnose/test_checked_ops.py:{line}, in forward: return self.embedding(text)",
     ]
     assert "at least 6,831 rows" in str(caught.value)
     assert pickle.loads(pickle.dumps(caught.value)).code == "index-range"

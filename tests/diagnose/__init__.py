@@ -1,0 +1,1 @@
+"""These need only torch, and run on every stack."""

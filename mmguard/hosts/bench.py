@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import copy
+import io
+import logging
 import os
-from contextlib import nullcontext
-from typing import Any, ContextManager, Mapping, Sequence
+import warnings
+from contextlib import contextmanager, nullcontext, redirect_stdout
+from typing import Any, ContextManager, Iterator, Mapping, Sequence
 
 import torch
 
+from mmguard.checks.settings import walk
 from mmguard.hosts.fields import loss_terms
 
 
@@ -42,6 +46,32 @@ def pick(column: Any, places: Sequence[int]) -> Any:
     if isinstance(column, torch.Tensor):
         return column[list(places)]
     return [copy.deepcopy(column[place]) for place in places]
+
+
+def without_pretraining(settings: Any) -> Any:
+    """Copy a model's config less the weights that it names, so that nothing is downloaded."""
+    settings = copy.deepcopy(settings)
+    for _, node in walk(settings):
+        starts = node.get("init_cfg")
+        starts = starts if isinstance(starts, (list, tuple)) else [starts]
+        if any(isinstance(start, dict) and "checkpoint" in start for start in starts):
+            node["init_cfg"] = None
+        if node.get("pretrained"):
+            node["pretrained"] = None
+    return settings
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """Keep the host's logs, prints and warnings from the terminal."""
+    level = logging.root.manager.disable
+    logging.disable()
+    try:
+        with warnings.catch_warnings(), redirect_stdout(io.StringIO()):
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logging.disable(level)
 
 
 def local_file(path: Any) -> str | None:

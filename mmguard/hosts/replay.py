@@ -56,6 +56,10 @@ def replay(
     if facts["device"] != "cpu":
         say(f"The run was on {facts['device']}, whose rounding and random numbers differ.")
 
+    if (config_file or checkpoint or not (folder / WEIGHTS).exists()) and incident.case.good:
+        # Under other weights or losses, a change in this loss says nothing of the run.
+        incident.case = incident.case._replace(good=incident.case.good._replace(loss=None))
+
     recorded = incident.finding
     try:
         finding = _check_batch(bench, config, incident) or _run_batch(bench, incident)

@@ -14,7 +14,7 @@ from mmengine.utils import import_modules_from_strings
 
 from mmguard.findings import Position
 from mmguard.hosts.base import unknown_wrapper
-from mmguard.hosts.bench import ModelBench, local_file, pick
+from mmguard.hosts.bench import ModelBench, local_file, pick, quietly, without_pretraining
 from mmguard.hosts.engine.batches import read_batch
 from mmguard.hosts.engine.optimizers import members
 from mmguard.hosts.engine.stock_bugs import mend_ssd_heads
@@ -103,12 +103,14 @@ def configured_precision(config: Any, loop: str) -> str | None:
 
 
 def build_bench(config: Any, position: Position) -> EngineBench:
-    """Build the model on a CPU. Nothing is initialised, as that may download weights."""
+    """Build the model on a CPU, with random weights."""
     init_default_scope(config.get("default_scope") or "mmengine")
-    settings = copy.deepcopy(config["model"])
+    settings = without_pretraining(config["model"])
     if config.get("data_preprocessor"):
         settings.setdefault("data_preprocessor", config["data_preprocessor"])
     model = revert_sync_batchnorm(MODELS.build(settings))
+    with quietly():
+        model.init_weights()
     mend_ssd_heads(model)
     hub = MessageHub.get_current_instance()
     hub.update_info_dict(dict(iter=position.step - 1, epoch=(position.epoch or 1) - 1))

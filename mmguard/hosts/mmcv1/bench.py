@@ -10,7 +10,7 @@ from mmcv.parallel import DataContainer, scatter
 from mmcv.utils import Config
 
 from mmguard.findings import Position
-from mmguard.hosts.bench import ModelBench, local_file, pick
+from mmguard.hosts.bench import ModelBench, local_file, pick, quietly, without_pretraining
 from mmguard.hosts.mmcv1.batches import read_batch
 from mmguard.patches import Patch, Patches
 
@@ -58,9 +58,8 @@ class LiveBench(Mmcv1Bench):
         return float(max(g["lr"] for o in optimizers(self._runner) for g in o.param_groups))
 
     def config(self) -> Any:
-        return (self._runner.meta or {}).get(
-            "config"
-        )  # its text, if tools/train.py started the run
+        """Give its text, which is there if tools/train.py started the run."""
+        return (self._runner.meta or {}).get("config")
 
     def last_checkpoint(self) -> str | None:
         return local_file(latest_checkpoint(self._runner))
@@ -89,9 +88,11 @@ def configured_precision(config: Any, loop: str) -> str | None:
 
 
 def build_bench(config: Any, position: Position) -> Mmcv1Bench:
-    """Build the model on a CPU. Nothing is initialised, as that may download weights."""
+    """Build the model on a CPU, with random weights."""
     older = {key: config.get(key) for key in ("train_cfg", "test_cfg")}
-    model = import_module("mmdet.models").build_detector(config["model"], **older)
+    model = import_module("mmdet.models").build_detector(without_pretraining(config["model"]), **older)
+    with quietly():
+        model.init_weights()
     model = import_module("mmcv.cnn.utils").revert_sync_batchnorm(model)
     return Mmcv1Bench(model, None, position.loop == "train")
 

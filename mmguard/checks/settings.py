@@ -1,0 +1,16 @@
+"""Find things in a config, which is nested dicts and lists."""
+
+from __future__ import annotations
+
+from typing import Any, Iterator
+
+
+def walk(node: Any, path: str = "") -> Iterator[tuple[str, dict[str, Any]]]:
+    """Give each dict with its path, such as ``model.roi_head.bbox_head[1]``, parents first."""
+    if isinstance(node, dict):
+        yield path, node
+        for key, child in list(node.items()):
+            yield from walk(child, f"{path}.{key}" if path else str(key))
+    elif isinstance(node, (list, tuple)):
+        for place, child in enumerate(node):
+            yield from walk(child, f"{path}[{place}]")

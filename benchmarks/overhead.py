@@ -71,8 +71,13 @@ def measure(name: str, rounds: int, safe_ops: bool) -> tuple[float, dict[str, li
     with tempfile.TemporaryDirectory() as folder:
         runner = build(name, Path(folder), safe_ops)
         *base, guard = runner.hooks
+        checking = NanGuardHook(checked_iterations="all")
+        if not torch.distributed.is_initialized():
+            checking.before_train(runner)
         variants = {"no hook": [], "no hook again": [], "NanGuardHook": [guard]}
         several = torch.distributed.is_initialized()
+        if not several:
+            variants["checked_iterations=all"] = [checking]
         if not several:
             variants["detect_anomaly"] = []
         if not several and name != "plain":
@@ -140,7 +145,7 @@ def main() -> None:
             seconds, ratios = first.value
         print(f"{name}: {1000 * seconds:.1f} ms an iteration, {rounds} rounds")
         for variant, values in ratios.items():
-            print(f"  {variant:22}{summary(values)}", flush=True)
+            print(f"  {variant:24}{summary(values)}", flush=True)
 
 
 if __name__ == "__main__":

@@ -15,6 +15,7 @@ from mmguard.checks.labels import LabelSpace
 from mmguard.demo.drawn import add_box
 from mmguard.guard.triage import triage
 from mmguard.hosts.engine.batches import read_batch
+from mmguard.hosts.engine.bench import EngineBench
 from tests.support import faults
 from tests.support.common import GUARD, At, differences, image
 from tests.support.detectors import nodes, shrink, small_model
@@ -215,3 +216,18 @@ def test_unknown_layout_costs_one_warning_and_is_still_guarded(as_dict, run):
     assert guarded.codes == ["guard-limited", "loss-nonfinite"]
     assert "cannot check this batch" in guarded.logged()[0]
     assert not guarded.poisoned
+
+
+def test_an_image_is_taken_out_of_a_yolov5_batch_with_its_boxes():
+    table = torch.tensor([[0, 1, 2, 2, 9, 9], [1, 7, 2, 2, 8, 8], [1, 2, 3, 3, 9, 9.0]])
+    truths = dict(bboxes_labels=table, masks=torch.arange(3).view(3, 1, 1))
+    batch = dict(inputs=torch.rand(2, 3, 16, 16), data_samples=truths)
+    twice = EngineBench.select(None, batch, [1, 1])
+    assert torch.equal(twice["inputs"], batch["inputs"][[1, 1]])
+    assert twice["data_samples"]["bboxes_labels"][:, :2].tolist() == [
+        [0, 7],
+        [0, 2],
+        [1, 7],
+        [1, 2],
+    ]
+    assert twice["data_samples"]["masks"].flatten().tolist() == [1, 2, 1, 2]

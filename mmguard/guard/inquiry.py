@@ -62,6 +62,7 @@ class Inquiry:
     Args:
         mixed: Says whether a sample may be a mosaic. It may be slow.
         is_known: Says whether a finding is the return of an earlier one.
+        as_stop: Gives a finding as the stop that it will be in this run, or None.
     """
 
     def __init__(
@@ -72,6 +73,7 @@ class Inquiry:
         journal: Journal,
         mixed: Callable[[], bool] = bool,
         is_known: Callable[[Finding], bool] = lambda finding: False,
+        as_stop: Callable[[Finding], Finding | None] = lambda finding: None,
     ) -> None:
         self.host = host
         self._options = options
@@ -79,6 +81,7 @@ class Inquiry:
         self._journal = journal
         self._mixed = mixed
         self._is_known = is_known
+        self._as_stop = as_stop
         self._archive = Archive(journal.path.parent, options.max_incident_gb * 1e9)
         self._attributes = Attributes(host.model)
         self._attributes.save()
@@ -157,12 +160,14 @@ class Inquiry:
         self, findings: Sequence[Finding], position: Position, progress: Progress
     ) -> list[Finding]:
         """Keep the first few of each kind. Call this before the batch is mended."""
-        return [
-            finding
-            if finding.code is Code.BOX_CLIPPED
-            else self.file(finding, position, progress, last=False, weights=False)
-            for finding in findings
-        ]
+        filed = list(findings)
+        for place, finding in enumerate(findings):
+            stops = bool(self._as_stop(finding))
+            if finding.code is not Code.BOX_CLIPPED:
+                filed[place] = self.file(finding, position, progress, last=stops, weights=False)
+            if stops:  # the rest will never be told
+                break
+        return filed
 
     def file(
         self, finding: Finding, position: Position, progress: Progress, last: bool, weights: bool
@@ -222,7 +227,8 @@ class Inquiry:
         }
         model = {"config": host.config(), "attributes": self._attributes.changes()}
         incident = Incident(finding, position, case, setting, model)
-        page = report_of(incident, read_samples(host, case.failed.batch), self._space, path)
+        told = replace(incident, finding=self._as_stop(finding) or finding)
+        page = report_of(told, read_samples(host, case.failed.batch), self._space, path)
         state = host.model.state_dict() if weights else {}
         tensors = {name: value for name, value in state.items() if isinstance(value, torch.Tensor)}
         self._archive.add(path, incident, page, tensors)

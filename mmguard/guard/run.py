@@ -88,6 +88,7 @@ class Guard:
             journal,
             mixed=lambda: annotations().mixes_images,
             is_known=lambda finding: self.state.tally.knows(finding),
+            as_stop=self._as_stop,
         )
 
     def join_ranks(self, obstacle: str) -> None:

@@ -15,6 +15,14 @@ from mmguard.report.text import headline, replay_command, whereabouts
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 _SOURCE = re.compile(r"((?:At|Called from) .+?:\d+, in \S+): (.+)")
 _VERDICT = re.compile(r"is to blame")
+_VERDICTS = {
+    "data": "The data is to blame",
+    "weights": "The weights diverged",
+    "precision": "The precision is to blame",
+    "set-up": "The set-up is to blame",
+    "model": "The model fails on any batch",
+    "chance": "A rare random draw set it off",
+}
 _MOST_ROWS = 200
 
 
@@ -37,8 +45,13 @@ def render_page(
     versions: Mapping[str, str],
 ) -> str:
     title, where = headline(finding), whereabouts(finding, position)
+    above = where
+    for file in finding.files:  # the caption of its picture has the whole path
+        title = title.replace(file, Path(file).name)
+    if verdict := _VERDICTS.get(finding.facts.get("blame", "")):
+        title, above = verdict, f"{where}: {title}"
     body = [
-        f'<p class="where"><span class="tag">{finding.code.value}</span> {escape(where)}</p>',
+        f'<p class="where"><span class="tag">{finding.code.value}</span> {escape(above)}</p>',
         f"<h1>{escape(title[:1].upper() + title[1:])}</h1>",
     ]
     if finding.details:

@@ -96,9 +96,10 @@ def _box(outline: Outline, size: np.ndarray, unit: float, labelled: bool) -> str
     points = outline.corners.astype(float).clip(-10 * size, 11 * size)
     low, high = points.min(0).clip(0, size), points.max(0).clip(0, size)
     colour = _COLOURS[zlib.crc32(outline.name.encode(errors="replace")) % len(_COLOURS)]
+    path = " ".join(f"{x:.1f},{y:.1f}" for x, y in points)
     parts = [
         f"<title>{escape(outline.name)} {outline.numbers}</title>",
-        f'<polygon points="{" ".join(f"{x:.1f},{y:.1f}" for x, y in points)}"/>',
+        f'<path d="M{path}Z"/><polygon points="{path}"/>',  # a dark edge, for light images
     ]
     if outline.marked and (high - low).max() < 4 * unit:  # too small to see, or outside
         parts.append(_ring((low + high) / 2, unit))

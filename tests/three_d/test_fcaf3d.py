@@ -8,9 +8,10 @@ import pytest
 import torch
 
 import mmguard
+from mmguard.patches import around
 from tests.conftest import ROOT
 from tests.ops.inputs import assert_same, valid_boxes, value_and_gradient
-from tests.support.common import At
+from tests.support.common import At, harm
 from tests.three_d.scenes import cloud, edit_instances, fcaf3d, make_scenes
 
 pytest.importorskip("MinkowskiEngine", reason="needs the mmdet3d stack: make test-3d")
@@ -123,3 +124,18 @@ def test_the_3d_loss_equals_stock(seed):
         assert_same(
             result, value_and_gradient(AxisAlignedIoULoss(**settings), *inputs, avg_factor=3.0)
         )
+
+
+def test_4_a_sparse_op_that_comes_back_short_is_suspected_of_a_lack_of_memory(scenes, tmp_path):
+    """The short result is a stand-in for an allocation that failed silently on a full GPU."""
+    from MinkowskiEngine import SparseTensor
+
+    with around(SparseTensor, "features_at_coordinates", lambda stock, *a: stock(*a)[:-9]):
+        stock = harm(fcaf3d(tmp_path / "stock", scenes, guarded=False))
+        guarded = fcaf3d(tmp_path, scenes)
+        message = harm(guarded)
+    assert "is out of bounds" in stock and "memory" not in stock
+    assert "[index-range]" in message and "in _prune: score = interpolated_scores[" in message
+    assert "GiB are in use" in message and "lack of memory in disguise" in message
+    report = (guarded.incidents[0] / "report.html").read_text()
+    assert report.count("top view of 2,000 points") == 2 and "table" in report

@@ -73,6 +73,7 @@ def measure(name: str, rounds: int, safe_ops: bool) -> tuple[float, dict[str, li
         *base, guard = runner.hooks
         checking = NanGuardHook(checked_iterations="all")
         if not torch.distributed.is_initialized():
+            runner.hooks[-1] = checking  # a second one beside the first would stay idle
             checking.before_train(runner)
         variants = {"no hook": [], "no hook again": [], "NanGuardHook": [guard]}
         several = torch.distributed.is_initialized()

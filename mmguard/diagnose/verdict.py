@@ -59,7 +59,7 @@ def explain(
     facts: dict[str, Any] = {**finding.facts, "blame": verdict.blame.value}
     if fault and fault.action is Action.STOP:  # the operation checker's
         details += [line for line in fault.details if line not in details]
-        facts, fix = {**fault.facts, **facts}, fix if birth else fault.fix
+        facts, fix = {**fault.facts, **facts}, fix if birth else finding.fix or fault.fix
     if birth:
         module = birth.site.module_name(bench.model)
         details += _describe_birth(birth, module)

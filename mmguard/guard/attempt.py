@@ -164,9 +164,9 @@ class Attempt:
         if stage != FORWARD:
             return None
         if isinstance(error, OpError):
-            return replace(
-                error.finding, details=(*error.finding.details, *guard.memory.hint(error))
-            )
+            fault, hint = error.finding, guard.memory.hint(error)
+            fix = " ".join([*hint[-1:], fault.fix])
+            return replace(fault, details=(*fault.details, *hint[:-1]), fix=fix)
         return check_error(error)
 
     @property

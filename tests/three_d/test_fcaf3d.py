@@ -8,7 +8,6 @@ import pytest
 import torch
 
 import mmguard
-from mmguard.patches import around
 from tests.conftest import ROOT
 from tests.ops.inputs import assert_same, valid_boxes, value_and_gradient
 from tests.support.common import At, harm
@@ -126,14 +125,16 @@ def test_the_3d_loss_equals_stock(seed):
         )
 
 
-def test_4_a_sparse_op_that_comes_back_short_is_suspected_of_a_lack_of_memory(scenes, tmp_path):
+def test_4_a_sparse_op_that_comes_back_short_is_suspected_of_a_lack_of_memory(
+    scenes, tmp_path, monkeypatch
+):
     """The short result is a stand-in for an allocation that failed silently on a full GPU."""
     from MinkowskiEngine import SparseTensor
 
-    with around(SparseTensor, "features_at_coordinates", lambda stock, *a: stock(*a)[:-9]):
-        stock = harm(fcaf3d(tmp_path / "stock", scenes, guarded=False))
-        guarded = fcaf3d(tmp_path, scenes)
-        message = harm(guarded)
+    whole = SparseTensor.features_at_coordinates
+    monkeypatch.setattr(SparseTensor, "features_at_coordinates", lambda *a: whole(*a)[:-9])
+    stock = harm(fcaf3d(tmp_path / "stock", scenes, guarded=False))
+    message = harm(guarded := fcaf3d(tmp_path, scenes))
     assert "is out of bounds" in stock and "memory" not in stock
     assert "[index-range]" in message and "in _prune: score = interpolated_scores[" in message
     assert "GiB are in use" in message and "lack of memory in disguise" in message

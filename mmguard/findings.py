@@ -30,6 +30,8 @@ class Code(str, Enum):
     BUFFER_NONFINITE = "buffer-nonfinite"
     STATE_NONFINITE = "state-nonfinite"
     LOSS_SCALE = "loss-scale"
+    COLLAPSE = "collapse"
+    NO_POSITIVES = "no-positives"
     OUT_OF_MEMORY = "out-of-memory"
     MEMORY_TIGHT = "memory-tight"
     RANK_FAILED = "rank-failed"
@@ -70,6 +72,7 @@ class Action(str, Enum):
     DROP = "drop"  # left instances out of a sample
     REPLACE = "replace"  # loaded another sample in place of one that raised
     SKIP = "skip"  # undid the iteration
+    ROLLBACK = "rollback"  # went back to an earlier state
     STOP = "stop"
 
 

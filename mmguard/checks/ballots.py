@@ -23,6 +23,7 @@ class Ballot(NamedTuple):
         collectives: How many this rank has begun since the last vote.
         keys: The names of its losses.
         findings: What the check of its batch found, with ``dropped`` and ``cost``.
+        figures: What a vote outside the step is about, in JSON types.
     """
 
     step: int
@@ -33,6 +34,7 @@ class Ballot(NamedTuple):
     findings: Sequence[Finding] = ()
     dropped: int = 0
     cost: float = 0.0
+    figures: Sequence[Any] = ()
 
     @property
     def failed(self) -> bool:

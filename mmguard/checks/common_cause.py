@@ -50,6 +50,7 @@ def explain_limit(overdraft: str, faults: Sequence[Finding], progress: Progress)
             {k: fault.facts[k] for k in ("blame", "birth", "incident") if k in fault.facts}
         )
     files: tuple[str, ...]
+    diverged = False
     if commonest in (Code.LOSS_SCALE, Code.OUT_OF_MEMORY):
         files, fix = (), latest.fix
         details += ["The latest:", *(f"  {line}" for line in latest.details)]
@@ -58,13 +59,16 @@ def explain_limit(overdraft: str, faults: Sequence[Finding], progress: Progress)
         files = tuple(dict.fromkeys(file for fault in blamed for file in fault.files))
         fix, lines = diagnosed[-1].fix, (f"  {line}" for line in diagnosed[-1].details)
         details += [*_shared_facts(alike), "The latest that was run again:", *lines]
+        diverged = diagnosed[-1].facts["blame"] in ("weights", "model")
     elif numeric:
         distinct = len({frozenset(fault.batch) for fault in alike})
         files = _shared(fault.batch for fault in alike) if distinct >= BEYOND_CHANCE else ()
         cause, fix = _numeric_cause(files, progress)
+        diverged = progress.ever_stepped and not files
         if len(ranks) == 1 and len(alike) >= _BEYOND_CHANCE_ON_ONE_RANK and not files:
             cause = "The other ranks have the same weights, so those are probably not the cause."
             fix = f"Check the device of rank {ranks[0]} for faults, and its share of the data."
+            diverged = False
         details += [*_shared_facts(alike), cause, f"The latest: {' '.join(latest.details)}"]
     else:
         files = tuple(dict.fromkeys(file for fault in alike for file in fault.files))
@@ -82,7 +86,7 @@ def explain_limit(overdraft: str, faults: Sequence[Finding], progress: Progress)
         tuple(details),
         fix,
         files,
-        facts=facts,
+        facts={**facts, "diverged": diverged},
     )
 
 

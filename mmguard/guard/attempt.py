@@ -93,7 +93,9 @@ class Attempt:
             self._team.ledger.is_open = False
         if warning := self._guard.memory.check_peak():
             self._guard.report(warning)
-        self._guard.iteration.loss = parts * self._guard.checks.before_backward(loss, terms)
+        now, checks = self._guard.iteration, self._guard.checks
+        now.loss = parts * checks.before_backward(loss, terms)
+        now.terms = checks.terms or {"total": now.loss}
         self.agree("the loss", list(terms))
 
     def check_gradients(

@@ -144,6 +144,10 @@ class Inquiry:
         """Take note of a diagnosis, whichever rank made it."""
         self._settled = diagnosed.facts["blame"] in _LASTING
 
+    def forget_weights(self) -> None:
+        """Take note of a rollback."""
+        self._good, self._settled = None, False
+
     def examine_error(
         self, error: Exception, finding: Finding, position: Position, progress: Progress
     ) -> Finding:

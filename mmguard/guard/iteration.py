@@ -30,7 +30,9 @@ class Iteration:
     dropped: int = 0
     cost: float = 0.0
     loss: float | None = None
+    terms: dict[str, float] = field(default_factory=dict)
     gradient_norm: float | None = None
+    has_boxes: bool = True
 
     def costly(self) -> list[Finding]:
         """Give the findings that are the reason for what was lost."""

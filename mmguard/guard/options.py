@@ -22,6 +22,8 @@ class Options:
     checked_iterations: int | str
     diagnose: bool
     max_incident_gb: float
+    rollback: bool
+    max_rollbacks: int
 
     def __post_init__(self) -> None:
         self._require("on_fault", self.on_fault in ("skip", "raise"), "'skip' or 'raise'")
@@ -44,6 +46,8 @@ class Options:
         self._require("diagnose", isinstance(self.diagnose, bool), "True or False")
         size = self.max_incident_gb
         self._require("max_incident_gb", isinstance(size, Real) and not size < 0, "0 or more")
+        self._require("rollback", isinstance(self.rollback, bool), "True or False")
+        self._require("max_rollbacks", _whole(self.max_rollbacks, 1), "at least 1")
         self._require("silence", _list_of(self.silence, str), "a list such as ['box-outside']")
         codes = [code.value for code in Code]
         for word in self.silence:

@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections import deque
 from contextlib import contextmanager
 from dataclasses import asdict, replace
-from typing import Any, Callable, Collection, Iterator, Mapping, NoReturn, Sequence
+from functools import partial
+from os.path import exists
+from typing import Any, Callable, Collection, Iterator, Mapping, NoReturn, Protocol, Sequence
 
 from mmguard.checks.annotations import AnnotationIndex
 from mmguard.checks.common_cause import Progress, explain_limit
@@ -24,6 +26,7 @@ from mmguard.findings import (
     as_stop,
     trouble,
 )
+from mmguard.guard.budget import Budget
 from mmguard.guard.inquiry import Host, Inquiry
 from mmguard.guard.iteration import Iteration
 from mmguard.guard.joint import look_into
@@ -31,12 +34,17 @@ from mmguard.guard.memory import MemoryWatch
 from mmguard.guard.options import Options
 from mmguard.guard.ranks.board import connect
 from mmguard.guard.ranks.team import Dissolved, Team
+from mmguard.guard.recovery import Recovery, Trainer
 from mmguard.guard.state import State
 from mmguard.guard.step import StepChecks
 from mmguard.guard.triage import Triage, triage
 from mmguard.patches import Patch
 from mmguard.report.journal import Journal
 from mmguard.report.text import render
+
+
+class TrainingHost(Host, Trainer, Protocol):
+    """All that a guard needs of a run."""
 
 
 class Guard:
@@ -56,7 +64,7 @@ class Guard:
 
     def __init__(
         self,
-        host: Host,
+        host: TrainingHost,
         options: Options,
         space: LabelSpace,
         journal: Journal,
@@ -81,6 +89,7 @@ class Guard:
         self._recent: deque[Iteration] = deque()  # those that the budget still counts
         self._all_know = False  # why the run stops
         self._announced: Finding | None = None
+        self.recovery = Recovery(host, options, self.state, self.report)
         self.inquiry = Inquiry(
             host,
             options,
@@ -97,6 +106,8 @@ class Guard:
             self.team = Team(connections, self.options.rank_timeout, self._announce)
         self.cannot_skip = obstacle or ("" if connections else "the ranks share no TCP store")
         self.votes = not self.cannot_skip
+        self.recovery.team = self.team if self.votes else None
+        self.recovery.obstacle = self.cannot_skip
         self.inquiry.host.obstacle = self.inquiry.host.obstacle or self.cannot_skip
 
     def open(
@@ -108,6 +119,7 @@ class Guard:
         """Begin an iteration by checking its batch. ``failures`` are samples that did not load."""
         now = self.iteration = Iteration(position)
         self._position = position
+        self.recovery.open(position.step)
         self.checks.checker = self.inquiry.checker()
         self.inquiry.hold(batch)
         result, findings = Triage(), []
@@ -123,6 +135,7 @@ class Guard:
                 findings += result.mend()
                 samples = self.inquiry.host.read(batch)
             self.inquiry.keep_boxes(samples)
+            now.has_boxes = any(len(i) for sample in samples for i in sample.instances)
         except Exception as error:
             self.report(trouble(error, "check this batch", "Its loss and gradients still are."))
         if not (failures or findings):
@@ -140,7 +153,9 @@ class Guard:
         pending, now.pending = now.pending, []
         if any(finding.code in NUMERIC_CODES for finding in pending):
             weights = {"weights": dict(self._model.named_parameters())}
-            self.require_finite(weights, "weights")
+            if ruin := self._check_state(weights, "weights"):
+                self._take_back(ruin, agreed=now.shared and self.options.rollback)
+                pending = [finding for finding in pending if finding.code not in NUMERIC_CODES]
         for finding in pending:
             if finding.code in _TRACEABLE:
                 team = self.team if self.votes else None
@@ -164,26 +179,17 @@ class Guard:
             self.team.standing.in_step = False
         if now.pending:
             self.conclude()
-        point = Point(now.position.step, now.loss, now.gradient_norm, self.inquiry.host.rate())
+        point = Point(now.position.step, now.loss, now.gradient_norm, self.recovery.rate())
         self.inquiry.record(point, passed=not now.skipped)
         state.counters.iterations += 1
         state.counters.skipped += now.skipped
         state.counters.dropped += now.dropped
         for finding in now.findings:
             state.counters.replaced += finding.action is Action.REPLACE
-        cost = 1.0 if now.skipped else now.cost
-        if cost or state.budget.recent:
-            state.budget = state.budget.spend(now.position.step, cost)
-        if not cost:
-            return
-        self._recent.append(now)
-        while len(self._recent) > len(state.budget.recent):
-            self._recent.popleft()
-        if overdraft := state.budget.overdraft(*self.options.limits):
-            how, since = overdraft
-            lost = [i for i in self._recent if i.position and i.position.step >= since]
-            faults = [finding for iteration in lost for finding in iteration.costly()]
-            self.stop(explain_limit(how, faults, self._progress(settled=True)), now.shared)
+        self._spend(now, now.position.step)
+        progress = partial(self._progress, settled=True)
+        if alarm := self.recovery.follow(now, now.position.step, progress):
+            (self._take_back if alarm.code is Code.COLLAPSE else self._act_on)(alarm, self.votes)
 
     def close(self) -> None:
         """End a run that went through."""
@@ -223,8 +229,7 @@ class Guard:
 
     def require_finite(self, parts: Mapping[str, Any], moment: str) -> None:
         """Stop if model or optimizer state is not finite. ``moment`` is a key of ``_MOMENTS``."""
-        subject, fix = _MOMENTS[moment]
-        if finding := check_state(parts, subject, fix, exempt=self.checks.buffers.unbounded):
+        if finding := self._check_state(parts, moment):
             self.stop(finding)
 
     def note_error(self, error: Exception) -> None:
@@ -257,11 +262,50 @@ class Guard:
         self._announce(finding, agreed)
         raise GuardError(render(finding, self._position), finding.code.value) from cause
 
+    def _spend(self, now: Iteration, step: int) -> None:
+        state = self.state
+        cost = 1.0 if now.skipped else now.cost
+        if cost or state.budget.recent:
+            state.budget = state.budget.spend(step, cost)
+        if not cost:
+            return
+        self._recent.append(now)
+        while len(self._recent) > len(state.budget.recent):
+            self._recent.popleft()
+        if overdraft := state.budget.overdraft(*self.options.limits):
+            how, since = overdraft
+            lost = [i for i in self._recent if i.position and i.position.step >= since]
+            faults = [finding for iteration in lost for finding in iteration.costly()]
+            limit = explain_limit(how, faults, self._progress(settled=True))
+            (self._take_back if limit.facts["diverged"] else self.stop)(limit, now.shared)
+
+    def _take_back(self, finding: Finding, agreed: bool) -> None:
+        """Act on weights that have gone bad."""
+        assert self._position is not None
+        finding = self.recovery.answer(finding, self._position.step)
+        if finding.action is Action.ROLLBACK:
+            self.state.budget = Budget()
+            self._recent.clear()
+            self.inquiry.forget_weights()
+        self._act_on(finding, agreed)
+
+    def _act_on(self, finding: Finding, agreed: bool) -> None:
+        if finding.action is not Action.ROLLBACK and (stop := self._as_stop(finding)):
+            self.stop(stop, agreed)
+        self.state.tally.add(finding)
+        self.report(finding, agreed)
+
+    def _check_state(self, parts: Mapping[str, Any], moment: str) -> Finding | None:
+        subject, fix = _MOMENTS[moment]
+        return check_state(parts, subject, fix, exempt=self.checks.buffers.unbounded)
+
     def _progress(self, settled: bool = False) -> Progress:
         """``settled`` says that the counters include this iteration."""
         done = self.iteration.position.step - (not settled) if self.iteration.position else 0
         ever_stepped = done > self.state.counters.skipped
-        return Progress(ever_stepped, self.inquiry.host.rate(), self.sound_checkpoint)
+        checkpoint = self.sound_checkpoint
+        kept = checkpoint if checkpoint and ("://" in checkpoint or exists(checkpoint)) else None
+        return Progress(ever_stepped, self.recovery.rate(), kept)
 
     def _ends_run(self, finding: Finding) -> bool:
         assert self.iteration.position is not None

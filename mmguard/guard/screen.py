@@ -3,13 +3,27 @@
 from __future__ import annotations
 
 import math
-from typing import Callable
+from typing import Any, Callable, Mapping
 
 import torch
 from torch._utils import _flatten_dense_tensors
 
 # Up to this many values, copying them into one tensor costs less than a call for each tensor.
 FEW_VALUES = 1_000_000
+
+
+def read_losses(total: torch.Tensor, terms: Mapping[str, Any]) -> tuple[float, dict[str, float]]:
+    """Give the total and its terms as numbers, less any term that would need a read of its own."""
+    total = total.sum() if total.dim() else total
+    numbers = {name: value for name, value in terms.items() if isinstance(value, float)}
+    tensors = {
+        name: value
+        for name, value in terms.items()
+        if isinstance(value, torch.Tensor) and not value.dim() and value.device == total.device
+    }
+    with torch.no_grad():
+        value, *parts = torch.stack([total, *tensors.values()]).tolist()  # host sync
+    return value, {**numbers, **dict(zip(tensors, parts))}
 
 
 def sound_norm(

@@ -14,7 +14,7 @@ from mmguard.guard.attributes import Attributes
 from mmguard.guard.bce import BceFence
 from mmguard.guard.buffers import Buffers
 from mmguard.guard.scaling import Scaler
-from mmguard.guard.screen import FEW_VALUES, sound_norm
+from mmguard.guard.screen import FEW_VALUES, read_losses, sound_norm
 from mmguard.ops.alarms import Listener, nan_where
 
 
@@ -34,6 +34,7 @@ class StepChecks:
 
     Attributes:
         checker: The operation checker, in an iteration that runs under it.
+        terms: The loss terms of the latest check, as numbers.
         gradient_norm: That of the latest check, if its screen passed.
     """
 
@@ -46,6 +47,7 @@ class StepChecks:
         self.buffers = Buffers(model, spared)
         self.attributes = Attributes(model)
         self.checker: OpChecker | None = None
+        self.terms: dict[str, float] = {}
         self.gradient_norm: float | None = None
         self._watch: Any = None
 
@@ -68,7 +70,7 @@ class StepChecks:
         total = loss if breach is None else loss.detach() + 0 * breach
         if alarms:
             total = total.detach() + nan_where(torch.stack([a.values[0] for a in alarms]).any())
-        value = (total.sum() if total.dim() else total).item()  # host sync
+        value, self.terms = read_losses(total, terms)
         if math.isfinite(value):
             return value
         if heard := [message for alarm in alarms if (message := alarm.read())]:

@@ -15,8 +15,7 @@ from mmguard.guard.evaluation import Evaluation
 from mmguard.guard.inquiry import Host, Inquiry
 from mmguard.guard.options import Options
 from mmguard.guard.ranks.replicas import is_replicated
-from mmguard.guard.run import Guard
-from mmguard.guard.state import State
+from mmguard.guard.run import Guard, TrainingHost
 from mmguard.hosts.classes import find_label_space
 from mmguard.hosts.datasets import AnnotationReader
 from mmguard.hosts.loader import LoaderWatch
@@ -47,6 +46,9 @@ class GuardHook:
             ``checked_ops``, or ``'all'``.
         diagnose: Whether to run a failed batch again, to find the cause.
         max_incident_gb: The space that incident folders may take in the work folder; 0 for none.
+        rollback: Whether to keep snapshots in host memory, and to go back to one, at a lower
+            learning rate, when the run collapses or diverges.
+        max_rollbacks: Stop when it does so again after this many.
     """
 
     def __init__(
@@ -62,6 +64,8 @@ class GuardHook:
         checked_iterations: int | str = 10,
         diagnose: bool = True,
         max_incident_gb: float = 2,
+        rollback: bool = False,
+        max_rollbacks: int = 3,
     ) -> None:
         self._options = Options(
             on_fault,
@@ -74,6 +78,8 @@ class GuardHook:
             checked_iterations,
             diagnose,
             max_incident_gb,
+            rollback,
+            max_rollbacks,
         )
         self._guard: Guard | None = None
         self._loader: LoaderWatch | None = None
@@ -95,7 +101,7 @@ class GuardHook:
     def _start_guard(
         self,
         runner: Any,
-        host: Host,
+        host: TrainingHost,
         dataset: Any,
         config: Any = None,
         obstacle: str = "",
@@ -125,13 +131,14 @@ class GuardHook:
         )
         if guard.cannot_skip:
             outlook = "Bad boxes and files are still survived. Other faults are named, and stop it."
+            outlook += " Nothing is rolled back." * options.rollback
             subject = f"cannot skip a batch in this run, as {guard.cannot_skip}"
             guard.report(limited(subject, outlook), agreed=True)
         return guard
 
     def _restore(self, guard: Guard, stored: Mapping[str, Any]) -> None:
         try:
-            guard.state = State.load(stored)
+            guard.state.load(stored)
         except Exception as error:
             guard.report(trouble(error, "read its stored state", "The counters start at 0."))
 

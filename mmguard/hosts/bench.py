@@ -8,7 +8,7 @@ import logging
 import os
 import warnings
 from contextlib import contextmanager, nullcontext, redirect_stdout
-from typing import Any, ContextManager, Iterator, Mapping, Sequence
+from typing import Any, ContextManager, Iterable, Iterator, Mapping, Sequence
 
 import torch
 
@@ -72,6 +72,13 @@ def quietly() -> Iterator[None]:
             yield
     finally:
         logging.disable(level)
+
+
+def highest_rate(optimizers: Iterable[Any]) -> float | None:
+    """Some optimizers choose their own rate, and have none."""
+    rates = [group.get("lr") for optimizer in optimizers for group in optimizer.param_groups]
+    known = [rate for rate in rates if rate is not None]
+    return float(max(known)) if known else None
 
 
 def local_file(path: Any) -> str | None:

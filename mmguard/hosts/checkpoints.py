@@ -46,6 +46,7 @@ def guard_saving(
                     stock(*args, **kwargs)
             else:
                 stock(*args, **kwargs)
-                guard.sound_checkpoint = latest()
+                if not guard.state.watch.absence:
+                    guard.sound_checkpoint = latest()
 
     return around(hook, method, checked)

@@ -96,6 +96,8 @@ class Journal:
             f"skipped {counted(counters['skipped'], 'batch', 'batches')}, "
             f"replaced {counted(counters['replaced'], 'sample')} and "
             f"dropped {counted(counters['dropped'], 'box', 'boxes')}",
+            *[f"rolled back {counted(counters['rollbacks'], 'time')}"]
+            * bool(counters["rollbacks"]),
             *tally.lines(),
             f"The findings are in {self.path}",
         ]
@@ -115,6 +117,8 @@ class Journal:
         code, text = finding.code, render(finding, position)
         if finding.action is Action.STOP or code is Code.STEP_ERROR:
             self._log(logging.ERROR, text)
+        elif finding.action is Action.ROLLBACK:
+            self._log(logging.WARNING, text)
         elif code not in self._silence and self._told[code] < _MOST_TOLD_PER_CODE:
             self._told[code] += 1
             if self._told[code] == _MOST_TOLD_PER_CODE:

@@ -13,6 +13,7 @@ _VERBS = {
     Action.DROP: "dropped ",
     Action.REPLACE: "went on without ",
     Action.SKIP: "skipped ",
+    Action.ROLLBACK: "rolled back at ",
     Action.STOP: "stopped at ",
 }
 

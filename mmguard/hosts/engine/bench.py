@@ -12,8 +12,17 @@ from mmengine.registry import MODELS, init_default_scope
 from mmengine.utils import import_modules_from_strings
 
 from mmguard.findings import Position
+from mmguard.guard.rollback.snapshot import Trainee
+from mmguard.guard.scaling import Scaler
 from mmguard.hosts.base import unknown_wrapper
-from mmguard.hosts.bench import ModelBench, local_file, pick, quietly, without_pretraining
+from mmguard.hosts.bench import (
+    ModelBench,
+    highest_rate,
+    local_file,
+    pick,
+    quietly,
+    without_pretraining,
+)
 from mmguard.hosts.engine.batches import read_batch
 from mmguard.hosts.engine.optimizers import members
 from mmguard.hosts.engine.stock_bugs import mend_ssd_heads
@@ -61,7 +70,15 @@ class LiveBench(EngineBench):
         self._runner = runner
 
     def rate(self) -> float | None:
-        return float(max(map(max, self._runner.optim_wrapper.get_lr().values())))
+        return highest_rate(wrapper.optimizer for wrapper in members(self._runner.optim_wrapper))
+
+    def trainee(self) -> Trainee:
+        wrappers = members(self._runner.optim_wrapper)
+        return Trainee(
+            [self.model, *averages_of(self._runner)],
+            [wrapper.optimizer for wrapper in wrappers],
+            [scaler.stock for scaler in map(Scaler.of, wrappers) if scaler],
+        )
 
     def config(self) -> Any:
         config, scope = self._runner.cfg, self._runner.default_scope
@@ -77,6 +94,10 @@ class LiveBench(EngineBench):
 
 def bare_model(runner: Any) -> Any:
     return runner.model.module if is_model_wrapper(runner.model) else runner.model
+
+
+def averages_of(runner: Any) -> list[Any]:
+    return [hook.ema_model for hook in runner.hooks if hasattr(hook, "ema_model")]
 
 
 def obstacle(model: Any) -> str:

@@ -17,7 +17,7 @@ from mmguard.guard.run import Guard
 from mmguard.hosts.base import GuardHook, first_guard_hook
 from mmguard.hosts.checkpoints import guard_saving, live_state
 from mmguard.hosts.classes import class_list
-from mmguard.hosts.engine.bench import LiveBench, bare_model, obstacle
+from mmguard.hosts.engine.bench import LiveBench, averages_of, bare_model, obstacle
 from mmguard.hosts.engine.optimizers import members
 from mmguard.hosts.engine.predictions import read_files, read_predictions
 from mmguard.hosts.engine.stock_bugs import mend_ssd_heads
@@ -75,12 +75,17 @@ class NanGuardHook(GuardHook, Hook):
             runner, host, loader.dataset, runner.cfg.get("model"), host.obstacle
         )
         self._step = GuardedStep(runner, host.model, guard)
-        self._published: dict[str, int] = {}
+        self._published: dict[str, float] = {}
         # load_from also passes through after_load_checkpoint, but starts at iteration 0.
         if "mmguard" in self._loaded_meta and 0 < runner.iter == self._loaded_meta.get("iter"):
             self._restore(guard, self._loaded_meta["mmguard"])
         # At iteration 0 the EMA is still a copy of uninitialised memory.
         guard.require_finite(_live_state(runner, averages=runner.iter > 0), "start")
+        if self._options.rollback and runner.iter == 0 and not host.obstacle:
+            for average in averages_of(
+                runner
+            ):  # as its first update would; it may be rolled back to
+                average.module.load_state_dict(host.model.state_dict())
         self._watch_loader(loader)
         state = functools.partial(_live_state, runner, averages=True)
         self._patches = Patches(
@@ -111,10 +116,10 @@ class NanGuardHook(GuardHook, Hook):
         self._step.settle()
         self._guard.settle()
         # The logger repeats a scalar's latest value, so only changes need a place in its history.
-        for name, count in vars(self._guard.state.counters).items():
-            if name != "iterations" and count != self._published.get(name, 0):
-                runner.message_hub.update_scalar(f"train/guard/{name}", count)
-                self._published[name] = count
+        for name, value in self._guard.state.scalars().items():
+            if value != self._published.get(name):
+                runner.message_hub.update_scalar(f"train/{name}", value)
+                self._published[name] = value
 
     def after_train(self, runner: Any) -> None:
         self._patches.remove_all()
@@ -180,8 +185,7 @@ def _live_state(runner: Any, averages: bool) -> dict[str, Any]:
     optimizers = [wrapper.optimizer for wrapper in members(runner.optim_wrapper)]
     state = live_state(bare_model(runner), optimizers)
     if averages:
-        models = [hook.ema_model for hook in runner.hooks if hasattr(hook, "ema_model")]
-        state["EMA"] = {k: v for model in models for k, v in model.state_dict().items()}
+        state["EMA"] = {k: v for m in averages_of(runner) for k, v in m.state_dict().items()}
     return state
 
 

@@ -100,7 +100,7 @@ class GuardedStep:
     def _train_step(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         self._step_aside()
         guard, watch = self._guard, self._watch
-        with self._seams:
+        with self._seams, guard.recovery.holding_rate():
             outputs = self._attempt.begin(lambda: stock(*args, **kwargs))
         if not guard.iteration.skipped:
             if not watch.checked:
@@ -111,6 +111,7 @@ class GuardedStep:
         if watch.stepped:
             guard.report(limited(_PARTIAL))
         guard.conclude()
-        watch.shorten_run(guard.votes)
+        with guard.recovery.holding_rate():
+            watch.shorten_run(guard.votes)
         self._excused = excuse(self._runner.hooks)
         return _NoOutputs()

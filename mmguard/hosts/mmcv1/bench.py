@@ -10,7 +10,16 @@ from mmcv.parallel import DataContainer, scatter
 from mmcv.utils import Config
 
 from mmguard.findings import Position
-from mmguard.hosts.bench import ModelBench, local_file, pick, quietly, without_pretraining
+from mmguard.guard.rollback.snapshot import Trainee
+from mmguard.guard.scaling import Scaler
+from mmguard.hosts.bench import (
+    ModelBench,
+    highest_rate,
+    local_file,
+    pick,
+    quietly,
+    without_pretraining,
+)
 from mmguard.hosts.mmcv1.batches import read_batch
 from mmguard.patches import Patch, Patches
 
@@ -55,7 +64,12 @@ class LiveBench(Mmcv1Bench):
         self._runner = runner
 
     def rate(self) -> float | None:
-        return float(max(g["lr"] for o in optimizers(self._runner) for g in o.param_groups))
+        return highest_rate(optimizers(self._runner))
+
+    def trainee(self) -> Trainee:
+        """An EMA is among the model's buffers."""
+        scalers = [scaler.stock for scaler in map(Scaler.of, self._runner.hooks) if scaler]
+        return Trainee([self.model], optimizers(self._runner), scalers)
 
     def config(self) -> Any:
         """Give its text, which is there if tools/train.py started the run."""

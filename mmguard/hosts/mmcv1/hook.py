@@ -153,9 +153,7 @@ class NanGuardHook(GuardHook, Hook):
 
 def _settled(runner: Any, guard: Guard) -> None:
     guard.settle()
-    for name, count in vars(guard.state.counters).items():
-        if name != "iterations" and count:
-            runner.log_buffer.output[f"guard/{name}"] = count
+    runner.log_buffer.output.update(guard.state.scalars())
 
 
 def _by_epoch(runner: Any) -> bool:

@@ -94,7 +94,7 @@ class GuardedStep:
         self._entries[0].remove()
         self._ran = True
         self._opened(batch)
-        with self._forward_seams:
+        with self._forward_seams, self._guard.recovery.holding_rate():  # a model may step itself
             outputs = self._attempt.begin(work)
         if not self._guard.iteration.skipped:
             return outputs
@@ -123,12 +123,21 @@ class GuardedStep:
                 runner.outputs["loss"] = runner.outputs["loss"].detach()
                 self._guard.conclude()
         if self._ran and now.skipped:
-            self._windows.shorten_run(stock)
+            with self._guard.recovery.holding_rate():
+                self._windows.shorten_run(stock)
         self._windows.release()
         self._settle()
 
     def _update(self, stock: Callable[[Any], None]) -> None:
         """Call the hook, and check the gradients before the first thing that it does with them."""
+        self._stepping = False
+        self._windows.save()
+        with self._guard.recovery.holding_rate(), self._gradient_seams(), self._windows.shifted():
+            stock(self._runner)
+        if not self._stepping:
+            self._check(stepping=False)
+
+    def _gradient_seams(self) -> Patches:
         hook, optimizer = self._hook, self._runner.optimizer
         seams = Patches()
         if self._sees_gradients:
@@ -136,12 +145,7 @@ class GuardedStep:
             seams.append(around(optimizer, "step", self._first_use))
         if Scaler.of(hook):
             seams.append(around(hook.loss_scaler, "unscale_", self._first_use))
-        self._stepping = False
-        self._windows.save()
-        with seams, self._windows.shifted():
-            stock(self._runner)
-        if not self._stepping:
-            self._check(stepping=False)
+        return seams
 
     def _first_use(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if not self._stepping:

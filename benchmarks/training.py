@@ -1,0 +1,96 @@
+"""The short training runs that the collapse and rescue benchmarks share.
+
+A shrunk detector trains from scratch for 384 iterations in batches of 2, on 96 images of 128 x 96
+pixels: drawn ones, or the first of BCCD. The rate warms up over 20 iterations, and falls to a tenth
+for the last epoch. TOOD switches its assigner halfway. mAP is VOC's, on 24 other images.
+"""
+
+from __future__ import annotations
+
+import functools
+import tempfile
+import warnings
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from mmengine.hooks import Hook
+
+from mmguard.demo.drawn import CLASSES, SIZE, draw_data_set
+from mmguard.hosts.engine.demo import small_ssd
+from mmguard.hosts.engine.stock_bugs import mend_ssd_heads
+from tests.support.common import ADAMW, SGD, read_journal
+from tests.support.detectors import small_model
+from tests.support.runs import LOAD, PACK, build_runner, voc
+
+IMAGES, EPOCHS, WARM_UP = 96, 8, 20
+RESIZE = dict(type="Resize", scale=SIZE, keep_ratio=False)
+_WITH_ADAM = ("detr", "dino", "rtmdet")
+
+
+class Result(NamedTuple):
+    """``mAP`` is 0 for a run that raised ``error``."""
+
+    mAP: float
+    error: str
+    findings: list
+
+
+@functools.lru_cache(maxsize=None)
+def _drawn() -> tempfile.TemporaryDirectory:
+    folder = tempfile.TemporaryDirectory()
+    draw_data_set(Path(folder.name), train=IMAGES, val=24)
+    return folder
+
+
+def train(
+    model: str,
+    seed: int,
+    hooks: list[Hook | dict],
+    bccd: Path | None = None,
+    rate: float = 1.0,
+    schedule: tuple[dict, ...] = (),
+    clip: float | None = None,
+    images: int = IMAGES,
+    batch_size: int = 2,
+) -> Result:
+    """``rate`` multiplies the sound rate. Fewer ``images`` are repeated, to fill an epoch."""
+    warnings.simplefilter("ignore")
+    torch.set_num_threads(1)
+    root = bccd or Path(_drawn().name)
+    classes = dict(classes=("RBC", "WBC", "Platelets") if bccd else CLASSES)
+    pipeline = [*LOAD, RESIZE, dict(type="RandomFlip", prob=0.5), PACK]
+    order = [place % images for place in range(IMAGES // 2 * batch_size)]
+    val = voc(root, [LOAD[0], RESIZE, LOAD[1], PACK], metainfo=classes, test_mode=True, indices=24)
+    val.update(ann_file=str(root / "ImageSets/Main/val.txt"))
+    optimizer = ADAMW if model in _WITH_ADAM else {**SGD, "lr": 0.01}
+    with tempfile.TemporaryDirectory() as folder:
+        runner = build_runner(
+            folder,
+            voc(root, pipeline, metainfo=classes, indices=order),
+            hooks,
+            small_ssd(3) if model == "ssd" else small_model(model),
+            optimizer={**optimizer, "lr": rate * optimizer["lr"]},
+            wrapper=dict(clip_grad=clip and dict(max_norm=clip)),
+            loader=dict(batch_size=batch_size, sampler=dict(type="DefaultSampler")),
+            train_cfg=dict(by_epoch=True, max_epochs=EPOCHS, val_interval=EPOCHS),
+            param_scheduler=[
+                dict(type="LinearLR", start_factor=0.01, by_epoch=False, end=WARM_UP),
+                dict(type="MultiStepLR", milestones=[EPOCHS - 1]),
+                *schedule,
+            ],
+            val_dataloader=dict(batch_size=4, dataset=val, sampler=dict(type="DefaultSampler")),
+            val_cfg={},
+            val_evaluator=dict(type="VOCMetric", eval_mode="area"),
+            default_hooks=dict(checkpoint=None, logger=dict(type="LoggerHook", interval=1000)),
+            randomness=dict(seed=seed),
+            log_level="CRITICAL",
+        )
+        mend_ssd_heads(runner.model)
+        try:
+            runner.train()
+            score, error = runner.message_hub.get_scalar("val/pascal_voc/mAP").current(), ""
+        except (RuntimeError, ValueError, AssertionError) as raised:
+            score, error = 0.0, str(raised).splitlines()[0]
+        journal = read_journal(Path(folder, "mmguard/findings.jsonl"))
+    return Result(score, error, [record for record in journal if record["kind"] == "finding"])

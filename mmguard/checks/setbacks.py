@@ -1,0 +1,83 @@
+"""Put a collapse, and a rollback, into words."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from mmguard.checks.collapse import BLOCK, NORM, Collapse, Shift
+from mmguard.checks.common_cause import Progress, divergence_fix
+from mmguard.findings import Action, Code, Finding, counted, listing
+
+OFFER = "With rollback=True, the hook goes back to a healthy state and lowers the rate by itself."
+
+
+def collapsed(found: Collapse, step: int, progress: Progress) -> Finding:
+    shifts = {"the loss": found.total, **found.moved}
+    moves = listing((f"{name} from {_show(shift)}" for name, shift in shifts.items()), 5)
+    details = [f"It has lasted {counted(step - found.since + BLOCK, 'iteration')}: {moves}."]
+    if found.vanished:
+        details.append(
+            "Below zero, a box loss rewards inverted boxes."
+            if min(shift.after for shift in shifts.values()) < 0
+            else "That looks like success, but probably no prediction matches a box any more."
+        )
+    before, after = found.rate
+    rose = f", up from {before:.3g}" if after > before else ""
+    details.append(f"The learning rate was {after:.3g} then{rose}.")
+    began = max(found.since - BLOCK + 1, 1)
+    return Finding(
+        Code.COLLAPSE,
+        Action.NONE,
+        f"a collapse that began near step {began:,}",
+        tuple(details),
+        divergence_fix(progress),
+        facts={
+            "since": began,
+            "rate": after,
+            "terms": [name for name in found.moved if name != NORM],
+            "levels": {name: list(s) for name, s in {"loss": found.total, **found.moved}.items()},
+        },
+    )
+
+
+def no_positives(step: int, has_boxes: bool) -> Finding:
+    cause = (
+        "The batches have boxes, but the assigner matches none of them.",
+        "Compare the sizes of the boxes with the anchors or strides, and see that no loss_weight "
+        "is 0.",
+    )
+    if not has_boxes:
+        cause = (
+            "No batch has had a box. The loader drops boxes under a pixel in size, such as those "
+            "given from 0 to 1, and boxes of classes that are not in its list.",
+            "Run mmguard check on the config.",
+        )
+    subject = f"the box loss has been 0 since the start, for {counted(step, 'iteration')}"
+    return Finding(Code.NO_POSITIVES, Action.NONE, subject, cause[:1], cause[1])
+
+
+def rolled_back(
+    finding: Finding, to: int, lost: int, count: tuple[int, int], rate: Shift, advised: float | None
+) -> Finding:
+    """``count`` is this rollback's number and the limit; ``advised`` the rate for the config."""
+    state = f"those of step {to:,}" if to else "those of the start"
+    detail = (
+        f"Rollback {count[0]} of at most {count[1]}: the weights and the optimizer are {state}, "
+        f"{counted(lost, 'iteration')} ago. The learning rate goes from {_show(rate)}, and keeps "
+        "the schedule's later decays."
+    )
+    fix = ""
+    if advised:
+        fix = f"To train at that rate from the start, set the optimizer's lr={advised:.2g}."
+    facts = {"rollback": dict(number=count[0], to=to, rate=rate.after, config_rate=advised)}
+    return replace(
+        finding,
+        action=Action.ROLLBACK,
+        details=(*finding.details, detail),
+        fix=fix,
+        facts={**finding.facts, **facts},
+    )
+
+
+def _show(shift: Shift) -> str:
+    return f"{shift.before:.3g} to {shift.after:.3g}"

@@ -1,0 +1,1 @@
+"""Going back to a healthy state, and on at a lower learning rate."""

@@ -43,6 +43,14 @@ def _drawn() -> tempfile.TemporaryDirectory:
     return folder
 
 
+class _UntilRuined(Hook):
+    """Saves the time that an unguarded run would spend on NaN."""
+
+    def after_train_iter(self, runner, batch_idx, data_batch=None, outputs=None):
+        if outputs and not outputs["loss"].isfinite():
+            raise ValueError("the loss is not finite")
+
+
 def train(
     model: str,
     seed: int,
@@ -68,7 +76,7 @@ def train(
         runner = build_runner(
             folder,
             voc(root, pipeline, metainfo=classes, indices=order),
-            hooks,
+            [*hooks, _UntilRuined()],
             small_ssd(3) if model == "ssd" else small_model(model),
             optimizer={**optimizer, "lr": rate * optimizer["lr"]},
             wrapper=dict(clip_grad=clip and dict(max_norm=clip)),

@@ -30,6 +30,9 @@ NOISE = 4  # times the usual change between blocks: the least that is a jump
 FALL = 0.02  # of the sum's level: what is as good as zero
 _BOX_FALL = 0.001  # the same for a box term
 _NORM_RISE = 30  # times its level
+_NORM_FALL = 0.2  # of its level
+_NARROW = 0.5  # of a band, for the way back: so a plateau at its edge does not come and go
+_MENDING = 0.8  # of its excess of a few blocks ago: a sum below it is given more time
 _LEARNED = 0.8  # of the highest level: a level below it has something to lose
 _EXPLODED = 100  # and ten times the level: no loss rises so far while it settles
 # Not the terms of pseudo-labels, of which there may be none for long.
@@ -45,11 +48,11 @@ class Block(NamedTuple):
 
 
 class Absence(NamedTuple):
-    """A time outside the bands: its first block, its length in blocks, and its last few."""
+    """A time outside the bands: its first block, and its last few."""
 
     first: Block
-    length: int
     latest: tuple[Block, ...]
+    is_collapse: bool = False
 
 
 class Watch(NamedTuple):
@@ -69,7 +72,7 @@ class Watch(NamedTuple):
     absence: Absence | None = None
 
     def dump(self) -> dict[str, Any]:
-        absence = self.absence and [list(self.absence.first), self.absence.length]
+        absence = self.absence and [list(self.absence.first), self.absence.is_collapse]
         blocks = dict(healthy=self.healthy, latest=self.absence.latest if self.absence else ())
         lists = {name: [list(block) for block in items] for name, items in blocks.items()}
         return {**self._asdict(), **lists, "pending": list(self.pending), "absence": absence}
@@ -79,7 +82,7 @@ class Watch(NamedTuple):
         healthy, latest = (tuple(Block(*b) for b in stored[key]) for key in ("healthy", "latest"))
         away = stored["absence"]
         plain = (stored[key] for key in ("closed", "highest", "has_box_loss"))
-        absence = Absence(Block(*away[0]), away[1], latest) if away else None
+        absence = Absence(Block(*away[0]), latest, away[1]) if away else None
         return cls(tuple(stored["pending"]), *plain, healthy, absence)  # type: ignore[call-arg]
 
 
@@ -104,8 +107,8 @@ class Collapse(NamedTuple):
     @property
     def vanished(self) -> bool:
         """Whether a loss fell to zero or below, rather than jumped."""
-        leader = next(iter(self.moved.values()), self.total)
-        return leader.after < leader.before
+        leader = next((shift for name, shift in self.moved.items() if name != NORM), self.total)
+        return leader.after < leader.before * FALL / _NARROW
 
 
 def observe(watch: Watch, step: int, values: Mapping[str, float], rate: float = 0.0) -> Watch:
@@ -145,16 +148,19 @@ def close(watch: Watch, step: int, values: Mapping[str, float], rate: float) -> 
     return _judge(watch._replace(pending=(), closed=step, has_box_loss=has_box_loss), block)
 
 
+def expect_change(watch: Watch) -> Watch:
+    """Let the loss settle anew, as when TOOD switches its assigner. It may still not die."""
+    return watch if watch.absence else watch._replace(healthy=watch.healthy[-FEWEST:], highest=0.0)
+
+
 def collapse(watch: Watch) -> Collapse | None:
     """Give the collapse that the series is in now. One that it came back from is forgotten."""
     absence, healthy = watch.absence, watch.healthy
-    if not absence or absence.length < FEWEST:
+    if not (absence and absence.is_collapse):
         return None
-    if watch.closed - absence.first.step < PATIENCE - BLOCK:
-        return None
-    now = _medians([block.values for block in absence.latest])
+    now = _medians_of(absence.latest[-FEWEST:])
     shifts = {name: Shift(_level(healthy, name), value) for name, value in now.items()}
-    names = [name for name in _outside(now, healthy, width=0.5) if name != TOTAL]
+    names = [name for name in _still_outside(now, healthy) if name != TOTAL]
     names.sort(key=lambda name: (name == NORM, -abs(shifts[name].after - shifts[name].before)))
     moved = {name: shifts[name] for name in names}
     rate = Shift(healthy[-1].rate, absence.first.rate)
@@ -171,16 +177,15 @@ def is_box_term(name: str) -> bool:
 
 
 def _judge(watch: Watch, block: Block) -> Watch:
-    healthy, absence = watch.healthy, watch.absence
-    if absence:
-        latest = (*absence.latest, block)[-FEWEST:]
-        # A narrower band, so that a plateau at its edge does not come and go.
-        if _outside(_medians([b.values for b in latest]), healthy, width=0.5):
-            return watch._replace(absence=Absence(absence.first, absence.length + 1, latest))
-    elif healthy and _outside(block.values, healthy):
-        if _has_new_term(block, healthy) or _is_settling(block, watch):
+    healthy = watch.healthy
+    if watch.absence:
+        if (later := _stay_away(watch, watch.absence, block)) is not None:
+            return later
+    # The first levels are high, as a loss falls fast from where it starts. So less is let pass.
+    elif healthy and _outside(block.values, healthy, 1 if len(healthy) >= FEWEST else _NARROW):
+        if _has_new_term(block, healthy):
             return watch._replace(healthy=(block,), highest=0.0)
-        return watch._replace(absence=Absence(block, 1, (block,)))
+        return watch._replace(absence=Absence(block, (block,)))
     if len(healthy) > FEWEST and _span(healthy) >= MEMORY:
         healthy = healthy[1:]
     healthy = (*healthy, block)
@@ -188,7 +193,32 @@ def _judge(watch: Watch, block: Block) -> Watch:
     return watch._replace(healthy=healthy, highest=highest, absence=None)
 
 
-def _outside(values: Mapping[str, float], healthy: Sequence[Block], width: float = 1) -> list[str]:
+def _stay_away(watch: Watch, absence: Absence, block: Block) -> Watch | None:
+    """Add a block to an absence. Give None if the series is back."""
+    latest, healthy = (*absence.latest, block)[-2 * FEWEST :], watch.healthy
+    now = _medians_of(latest[-FEWEST:])
+    has_lasted = len(latest) >= FEWEST and block.step - absence.first.step + BLOCK >= PATIENCE
+    is_away = bool(_still_outside(now, healthy))
+    # The first levels are soon regained, whatever has become of the network.
+    if not is_away and (has_lasted or len(healthy) >= FEWEST):
+        return None
+    if has_lasted and not absence.is_collapse and _is_settling(now, watch):
+        return watch._replace(healthy=latest[-FEWEST:], highest=0.0, absence=None)
+    is_collapse = absence.is_collapse or (has_lasted and not _is_mending(latest, healthy))
+    return watch._replace(absence=Absence(absence.first, latest, is_collapse))
+
+
+def _is_mending(latest: Sequence[Block], healthy: Sequence[Block]) -> bool:
+    """Say whether the sum is well on its way back."""
+    if len(latest) <= FEWEST:
+        return False
+    level, now = _level(healthy, TOTAL), _medians_of(latest[-FEWEST:])
+    excess = _medians_of(latest[:-FEWEST])[TOTAL] - level
+    is_near = 0 < now[TOTAL] - level < min(_MENDING * excess, 2 * level)
+    return is_near and not _is_dead(now, healthy)
+
+
+def _outside(values: Mapping[str, float], healthy: Sequence[Block], width: float) -> list[str]:
     """Name the values that are outside their bands."""
     total = _level(healthy, TOTAL)
     if total <= 0:  # a likelihood may be negative, and then has no scale to judge by
@@ -207,6 +237,19 @@ def _outside(values: Mapping[str, float], healthy: Sequence[Block], width: float
     return [name for name, value in values.items() if is_outside(name, value)]
 
 
+def _still_outside(values: Mapping[str, float], healthy: Sequence[Block]) -> list[str]:
+    return _outside(values, healthy, _NARROW) + [NORM] * _is_dead(values, healthy)
+
+
+def _is_dead(values: Mapping[str, float], healthy: Sequence[Block]) -> bool:
+    """After a jump the loss may come down again while the gradients stay away.
+
+    The network has then lost its features, and learns no more than its biases.
+    """
+    has_learned = values[TOTAL] < _level(healthy, TOTAL) / 2
+    return NORM in values and values[NORM] < _NORM_FALL * _level(healthy, NORM) and not has_learned
+
+
 def _has_new_term(block: Block, healthy: Sequence[Block]) -> bool:
     """YOLOX adds an L1 term for its last epochs."""
     return any(
@@ -215,13 +258,16 @@ def _has_new_term(block: Block, healthy: Sequence[Block]) -> bool:
     )
 
 
-def _is_settling(block: Block, watch: Watch) -> bool:
+def _is_settling(values: Mapping[str, float], watch: Watch) -> bool:
     """Losses weighted by the quality of the predictions, as in RTMDet, rise before they fall."""
-    healthy, total = watch.healthy, block.values[TOTAL]
+    healthy = watch.healthy
     level = _level(healthy, TOTAL)
     is_early = healthy[-1].rate > healthy[0].rate or _span(healthy) < MEMORY / 2
     has_learned = len(healthy) >= FEWEST and level < _LEARNED * watch.highest
-    return is_early and not has_learned and level * FALL < total < max(_EXPLODED, 10 * level)
+    names = _outside(values, healthy, _NARROW)
+    only_rose = all(values[name] > _level(healthy, name) for name in names)
+    is_mild = values[TOTAL] < max(_EXPLODED, 10 * level) and not _is_dead(values, healthy)
+    return is_early and not has_learned and only_rose and is_mild
 
 
 def _level(healthy: Sequence[Block], name: str) -> float:
@@ -242,6 +288,10 @@ def _series(blocks: Sequence[Block], name: str) -> list[float]:
 
 def _span(blocks: Sequence[Block]) -> int:
     return blocks[-1].step - blocks[0].step if blocks else 0
+
+
+def _medians_of(blocks: Sequence[Block]) -> dict[str, float]:
+    return _medians([block.values for block in blocks])
 
 
 def _medians(rows: Sequence[Mapping[str, float]]) -> dict[str, float]:

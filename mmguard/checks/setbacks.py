@@ -21,6 +21,8 @@ def collapsed(found: Collapse, step: int, progress: Progress) -> Finding:
             if min(shift.after for shift in shifts.values()) < 0
             else "That looks like success, but probably no prediction matches a box any more."
         )
+    elif NORM in found.moved and found.moved[NORM].after < found.moved[NORM].before:
+        details.append("With gradients so small, the network has probably lost its features.")
     before, after = found.rate
     rose = f", up from {before:.3g}" if after > before else ""
     details.append(f"The learning rate was {after:.3g} then{rose}.")

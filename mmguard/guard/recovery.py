@@ -8,9 +8,9 @@ from typing import Callable, Protocol
 
 from mmguard.checks import setbacks
 from mmguard.checks.ballots import Ballot
-from mmguard.checks.collapse import Shift, collapse, ends_block, lacks_box_loss
+from mmguard.checks.collapse import Shift, collapse, ends_block, expect_change, lacks_box_loss
 from mmguard.checks.common_cause import Progress
-from mmguard.findings import Action, Finding, as_stop, counted, trouble
+from mmguard.findings import Action, Finding, Position, as_stop, counted, trouble
 from mmguard.guard.course import close_block, take_in
 from mmguard.guard.iteration import Iteration
 from mmguard.guard.options import Options
@@ -51,14 +51,19 @@ class Recovery:
         self._report = report
         self._shelf: Shelf | None = None
         self._saw_boxes = False
+        self._switches = _switching_epochs(host.trainee())
+        self._switched_at = 0
 
     def rate(self) -> float | None:
         """Give the rate that steps are really taken at."""
         scheduled, ceiling = self._host.rate(), self._state.ceiling
         return scheduled and scheduled * (ceiling.under(scheduled).factor if ceiling else 1)
 
-    def open(self, step: int) -> None:
+    def open(self, position: Position) -> None:
         """Call this before each iteration."""
+        step = position.step
+        if position.iteration == 1 and position.epoch in self._switches:
+            self._state.watch, self._switched_at = expect_change(self._state.watch), step
         if self._shelf or not self._options.rollback or self.obstacle:
             return
         self._shelf, watch = Shelf(), self._state.watch
@@ -107,6 +112,8 @@ class Recovery:
         rate = self._lower_rate(entry)
         state.counters.rollbacks += 1
         state.watch = entry.watch._replace(closed=step if entry.watch.closed else 0)
+        if entry.step < self._switched_at:
+            state.watch = expect_change(state.watch)
         count = state.counters.rollbacks, limit
         lost, advised = step - entry.step, self._advised_rate(entry)
         return setbacks.rolled_back(finding, entry.step, lost, count, rate, advised)
@@ -145,6 +152,12 @@ class Recovery:
         rates = [block.rate for block in entry.watch.healthy[-1:]] or [0.0]
         is_warming = rates[0] < ceiling.peak < full and self._state.counters.rollbacks == 1
         return float(configured * (ceiling.under(full) if is_warming else ceiling).factor)
+
+
+def _switching_epochs(trainee: Trainee) -> set[int]:
+    """Give the epochs from which the loss has another meaning: TOOD's and its relatives'."""
+    ends = (vars(module).get("initial_epoch") for module in trainee.modules[0].modules())
+    return {end + 1 for end in ends if isinstance(end, int)}
 
 
 def _stop(finding: Finding, reason: str) -> Finding:

@@ -119,7 +119,7 @@ class Guard:
         """Begin an iteration by checking its batch. ``failures`` are samples that did not load."""
         now = self.iteration = Iteration(position)
         self._position = position
-        self.recovery.open(position.step)
+        self.recovery.open(position)
         self.checks.checker = self.inquiry.checker()
         self.inquiry.hold(batch)
         result, findings = Triage(), []

@@ -57,7 +57,9 @@ def test_missing_image(loader, loop, run, data):
     assert (finding["code"], finding["action"]) == ("pipeline-error", "replace")
     assert (finding["files"], finding["iteration"]) == ([image(data, 4)], 3)
     assert "LoadImageFromFile raised FileNotFoundError" in finding["message"]
-    assert guarded.counters == dict(iterations=12, skipped=0, replaced=2, dropped=0, overflows=0)
+    assert guarded.counters == dict(
+        iterations=12, skipped=0, replaced=2, dropped=0, overflows=0, rollbacks=0
+    )
     assert {len(batch) for batch in watch.seen} == {2}
     assert set(sum(watch.seen, [])) == {image(data, n) for n in range(12) if n != 4}  # noqa: RUF017
 

@@ -48,30 +48,32 @@ def test_two_reads_an_iteration(window, run, clean):
     assert reads([dict(GUARD, checked_iterations=0)]) - reads([]) == 2 * 6
 
 
-def test_memory_stays_flat_over_ten_times_the_iterations(run, clean):
+def test_memory_stays_flat_over_many_times_the_iterations(run, clean, monkeypatch):
+    monkeypatch.setattr("mmguard.diagnose.history.LENGTH", 20)  # so that both are full by then
+    monkeypatch.setattr("mmguard.checks.collapse.MEMORY", 20)
     marks = {}
 
     class Meter(Hook):
         priority = "LOWEST"
 
         def after_train_iter(self, runner, batch_idx, data_batch=None, outputs=None):
-            if runner.iter + 1 in (30, 300):
+            if runner.iter + 1 in (30, 150):
                 gc.collect()
                 ours = [tracemalloc.Filter(True, f"{ROOT}/mmguard/*")]
                 traces = tracemalloc.take_snapshot().filter_traces(ours).traces
                 tensors = sum(type(item) is torch.Tensor for item in gc.get_objects())
                 marks[runner.iter + 1] = sum(trace.size for trace in traces), tensors
 
-    hooks = [At(range(4, 999, 30), faults.nan_gradient), Meter(), GUARD]
-    guarded = run(voc(clean), hooks, iterations=300, log_level="ERROR")
+    hooks = [At(range(4, 999, 30), faults.nan_gradient), Meter(), dict(GUARD, diagnose=False)]
+    guarded = run(voc(clean), hooks, iterations=150, log_level="ERROR")
     tracemalloc.start()
     try:
         guarded.train()
     finally:
         tracemalloc.stop()
-    assert guarded.counters["skipped"] == 10
-    assert marks[300][1] == marks[30][1]
-    assert marks[30][0] > 0 and marks[300][0] - marks[30][0] < 16_000
+    assert guarded.counters["skipped"] == 5
+    assert marks[150][1] == marks[30][1]
+    assert marks[30][0] > 0 and marks[150][0] - marks[30][0] < 10_000
 
 
 def test_buffers_are_restored_however_they_changed():

@@ -96,7 +96,7 @@ class Collapse(NamedTuple):
 
     Attributes:
         moved: What is outside its band, apart from the sum: terms first, from the largest move.
-        rate: The learning rate in the last healthy block, and in the next.
+        rate: The learning rate just before, and then.
     """
 
     since: int
@@ -163,7 +163,7 @@ def collapse(watch: Watch) -> Collapse | None:
     names = [name for name in _still_outside(now, healthy) if name != TOTAL]
     names.sort(key=lambda name: (name == NORM, -abs(shifts[name].after - shifts[name].before)))
     moved = {name: shifts[name] for name in names}
-    rate = Shift(healthy[-1].rate, absence.first.rate)
+    rate = Shift(min(block.rate for block in healthy[-2:]), absence.first.rate)
     return Collapse(absence.first.step, shifts[TOTAL], moved, rate)
 
 

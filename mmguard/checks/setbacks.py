@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from typing import NamedTuple
 
 from mmguard.checks.collapse import BLOCK, NORM, Collapse, Shift
 from mmguard.checks.common_cause import Progress, divergence_fix
@@ -58,19 +59,33 @@ def no_positives(step: int, has_boxes: bool) -> Finding:
     return Finding(Code.NO_POSITIVES, Action.NONE, subject, cause[:1], cause[1])
 
 
+class Advice(NamedTuple):
+    """The ``rate`` for the config, and by what the schedule has multiplied the one in there."""
+
+    rate: float
+    raised: float
+
+
 def rolled_back(
-    finding: Finding, to: int, lost: int, count: tuple[int, int], rate: Shift, advised: float | None
+    finding: Finding,
+    steps: tuple[int, int],
+    count: tuple[int, int],
+    rate: Shift,
+    advice: Advice | None,
 ) -> Finding:
-    """``count`` is this rollback's number and the limit; ``advised`` the rate for the config."""
-    state = f"those of step {to:,}" if to else "those of the start"
+    """``steps`` are from and to; ``count`` is this rollback's number and the limit."""
+    now, to = steps
     detail = (
-        f"Rollback {count[0]} of at most {count[1]}: the weights and the optimizer are {state}, "
-        f"{counted(lost, 'iteration')} ago. The learning rate goes from {_show(rate)}, and keeps "
-        "the schedule's later decays."
+        f"Rollback {count[0]} of at most {count[1]}: the weights and the optimizer are those of "
+        f"{f'step {to:,}' if to else 'the start'}, {counted(now - to, 'iteration')} ago. The "
+        f"learning rate goes from {_show(rate)}, and keeps the schedule's later decays."
     )
     fix = ""
-    if advised:
-        fix = f"To train at that rate from the start, set the optimizer's lr={advised:.2g}."
+    if advice:
+        fix = f"For the next run, set the optimizer's lr={advice.rate:.2g}."
+    if advice and advice.raised > 1.5:
+        fix += f" Or mend the schedule, which had multiplied it by {advice.raised:.3g}."
+    advised = advice and advice.rate
     facts = {"rollback": dict(number=count[0], to=to, rate=rate.after, config_rate=advised)}
     return replace(
         finding,

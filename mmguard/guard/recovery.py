@@ -22,7 +22,7 @@ from mmguard.guard.state import State
 from mmguard.patches import Patches
 
 # What a rollback leaves of the present rate, at most.
-_FIRST_CUT, _FURTHER_CUT, _BLIND_CUT = 1 / 2, 1 / 4, 1 / 10
+_FIRST_CUT, _FURTHER_CUT, _BLIND_CUT = 1 / 2, 1 / 4, 1 / 20
 
 
 class Trainer(Protocol):
@@ -115,8 +115,7 @@ class Recovery:
         if entry.step < self._switched_at:
             state.watch = expect_change(state.watch)
         count = state.counters.rollbacks, limit
-        lost, advised = step - entry.step, self._advised_rate(entry)
-        return setbacks.rolled_back(finding, entry.step, lost, count, rate, advised)
+        return setbacks.rolled_back(finding, (step, entry.step), count, rate, self._advice(entry))
 
     def _keep(self, keep: Callable[..., None], step: int, rate: float | None) -> None:
         try:
@@ -142,16 +141,17 @@ class Recovery:
         state.ceiling = Ceiling(rate, self._host.rate() or 0.0)
         return Shift(present, rate)
 
-    def _advised_rate(self, entry: Entry) -> float | None:
-        """Give the optimizer's ``lr`` under which the schedule would stay below the ceiling."""
+    def _advice(self, entry: Entry) -> setbacks.Advice | None:
+        """Find the optimizer's ``lr`` under which the schedule would stay below the ceiling."""
         optimizer, ceiling = self._host.trainee().optimizers[0], self._state.ceiling
         configured = getattr(optimizer, "defaults", {}).get("lr")
         if not (configured and ceiling):
             return None
         full = max(group.get("initial_lr", configured) for group in optimizer.param_groups)
-        rates = [block.rate for block in entry.watch.healthy[-1:]] or [0.0]
-        is_warming = rates[0] < ceiling.peak < full and self._state.counters.rollbacks == 1
-        return float(configured * (ceiling.under(full) if is_warming else ceiling).factor)
+        earlier = min((block.rate for block in entry.watch.healthy), default=0.0)
+        is_warming = earlier < ceiling.peak < full and self._state.counters.rollbacks == 1
+        factor = (ceiling.under(full) if is_warming else ceiling).factor
+        return setbacks.Advice(float(configured * factor), float(ceiling.peak / full))
 
 
 def _switching_epochs(trainee: Trainee) -> set[int]:

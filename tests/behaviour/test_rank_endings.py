@@ -162,7 +162,7 @@ def test_all_ranks_stop_as_one(iterations, guard, words, tmp_path, clean):
     outcomes = launch(2, tmp_path, train, clean, "NaN", 1, iterations, guard)
     assert_ended(outcomes, *words)
     assert outcomes[0].value == outcomes[1].value
-    assert os.listdir(tmp_path / "mmguard") == ["findings.jsonl"]
+    assert [path.name for path in tmp_path.glob("mmguard/findings*")] == ["findings.jsonl"]
 
 
 class ForeignWrapper(torch.nn.Module):

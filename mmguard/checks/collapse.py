@@ -48,8 +48,9 @@ class Block(NamedTuple):
 
 
 class Absence(NamedTuple):
-    """A time outside the bands: its first block, and its last few."""
+    """A time outside the bands: its first step, its first block, and its last few."""
 
+    since: int
     first: Block
     latest: tuple[Block, ...]
     is_collapse: bool = False
@@ -71,19 +72,15 @@ class Watch(NamedTuple):
     healthy: tuple[Block, ...] = ()
     absence: Absence | None = None
 
-    def dump(self) -> dict[str, Any]:
-        absence = self.absence and [list(self.absence.first), self.absence.is_collapse]
-        blocks = dict(healthy=self.healthy, latest=self.absence.latest if self.absence else ())
-        lists = {name: [list(block) for block in items] for name, items in blocks.items()}
-        return {**self._asdict(), **lists, "pending": list(self.pending), "absence": absence}
+    def dump(self) -> list[Any]:
+        """Give it in plain types."""
+        return _plain(self)
 
     @classmethod
-    def load(cls, stored: Mapping[str, Any]) -> Watch:
-        healthy, latest = (tuple(Block(*b) for b in stored[key]) for key in ("healthy", "latest"))
-        away = stored["absence"]
-        plain = (stored[key] for key in ("closed", "highest", "has_box_loss"))
-        absence = Absence(Block(*away[0]), latest, away[1]) if away else None
-        return cls(tuple(stored["pending"]), *plain, healthy, absence)  # type: ignore[call-arg]
+    def load(cls, stored: Sequence[Any]) -> Watch:
+        pending, closed, highest, has_box_loss, healthy, away = stored
+        absence = away and Absence(away[0], Block(*away[1]), _blocks(away[2]), away[3])
+        return cls(tuple(pending), closed, highest, has_box_loss, _blocks(healthy), absence)
 
 
 class Shift(NamedTuple):
@@ -92,7 +89,7 @@ class Shift(NamedTuple):
 
 
 class Collapse(NamedTuple):
-    """A collapse that shows from the block that ends at step ``since``.
+    """A collapse that shows from the block that begins at step ``since``.
 
     Attributes:
         moved: What is outside its band, apart from the sum: terms first, from the largest move.
@@ -145,7 +142,7 @@ def close(watch: Watch, step: int, values: Mapping[str, float], rate: float) -> 
     block = Block(step, {**values, TOTAL: sum(terms.values())}, rate)
     boxes = [value for name, value in terms.items() if is_box_term(name)]
     has_box_loss = watch.has_box_loss or (any(boxes) if boxes else watch.has_box_loss)
-    return _judge(watch._replace(pending=(), closed=step, has_box_loss=has_box_loss), block)
+    return _judge(watch, block)._replace(pending=(), closed=step, has_box_loss=has_box_loss)
 
 
 def expect_change(watch: Watch) -> Watch:
@@ -164,7 +161,7 @@ def collapse(watch: Watch) -> Collapse | None:
     names.sort(key=lambda name: (name == NORM, -abs(shifts[name].after - shifts[name].before)))
     moved = {name: shifts[name] for name in names}
     rate = Shift(min(block.rate for block in healthy[-2:]), absence.first.rate)
-    return Collapse(absence.first.step, shifts[TOTAL], moved, rate)
+    return Collapse(absence.since, shifts[TOTAL], moved, rate)
 
 
 def lacks_box_loss(watch: Watch) -> bool:
@@ -185,7 +182,7 @@ def _judge(watch: Watch, block: Block) -> Watch:
     elif healthy and _outside(block.values, healthy, 1 if len(healthy) >= FEWEST else _NARROW):
         if _has_new_term(block, healthy):
             return watch._replace(healthy=(block,), highest=0.0)
-        return watch._replace(absence=Absence(block, (block,)))
+        return watch._replace(absence=Absence(watch.closed + 1, block, (block,)))
     if len(healthy) > FEWEST and _span(healthy) >= MEMORY:
         healthy = healthy[1:]
     healthy = (*healthy, block)
@@ -197,7 +194,7 @@ def _stay_away(watch: Watch, absence: Absence, block: Block) -> Watch | None:
     """Add a block to an absence. Give None if the series is back."""
     latest, healthy = (*absence.latest, block)[-2 * FEWEST :], watch.healthy
     now = _medians_of(latest[-FEWEST:])
-    has_lasted = len(latest) >= FEWEST and block.step - absence.first.step + BLOCK >= PATIENCE
+    has_lasted = len(latest) >= FEWEST and block.step + 1 - absence.since >= PATIENCE
     is_away = bool(_still_outside(now, healthy))
     # The first levels are soon regained, whatever has become of the network.
     if not is_away and (has_lasted or len(healthy) >= FEWEST):
@@ -205,7 +202,7 @@ def _stay_away(watch: Watch, absence: Absence, block: Block) -> Watch | None:
     if has_lasted and not absence.is_collapse and _is_settling(now, watch):
         return watch._replace(healthy=latest[-FEWEST:], highest=0.0, absence=None)
     is_collapse = absence.is_collapse or (has_lasted and not _is_mending(latest, healthy))
-    return watch._replace(absence=Absence(absence.first, latest, is_collapse))
+    return watch._replace(absence=absence._replace(latest=latest, is_collapse=is_collapse))
 
 
 def _is_mending(latest: Sequence[Block], healthy: Sequence[Block]) -> bool:
@@ -299,3 +296,11 @@ def _medians(rows: Sequence[Mapping[str, float]]) -> dict[str, float]:
         return dict(rows[0])
     names = dict.fromkeys(name for row in rows for name in row)
     return {name: median([row[name] for row in rows if name in row]) for name in names}
+
+
+def _plain(value: Any) -> Any:
+    return [_plain(item) for item in value] if isinstance(value, tuple) else value
+
+
+def _blocks(stored: Sequence[Any]) -> tuple[Block, ...]:
+    return tuple(Block(*block) for block in stored)

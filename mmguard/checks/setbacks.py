@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import NamedTuple
 
-from mmguard.checks.collapse import BLOCK, NORM, Collapse, Shift
+from mmguard.checks.collapse import NORM, Collapse, Shift
 from mmguard.checks.common_cause import Progress, divergence_fix
 from mmguard.findings import Action, Code, Finding, counted, listing
 
@@ -15,7 +15,7 @@ OFFER = "With rollback=True, the hook goes back to a healthy state and lowers th
 def collapsed(found: Collapse, step: int, progress: Progress) -> Finding:
     shifts = {"the loss": found.total, **found.moved}
     moves = listing((f"{name} from {_show(shift)}" for name, shift in shifts.items()), 5)
-    details = [f"It has lasted {counted(step - found.since + BLOCK, 'iteration')}: {moves}."]
+    details = [f"It has lasted {counted(step + 1 - found.since, 'iteration')}: {moves}."]
     if found.vanished:
         details.append(
             "Below zero, a box loss rewards inverted boxes."
@@ -27,15 +27,14 @@ def collapsed(found: Collapse, step: int, progress: Progress) -> Finding:
     before, after = found.rate
     rose = f", up from {before:.3g}" if after > before else ""
     details.append(f"The learning rate was {after:.3g} then{rose}.")
-    began = max(found.since - BLOCK + 1, 1)
     return Finding(
         Code.COLLAPSE,
         Action.NONE,
-        f"a collapse that began near step {began:,}",
+        f"a collapse that began near step {found.since:,}",
         tuple(details),
         divergence_fix(progress),
         facts={
-            "since": began,
+            "since": found.since,
             "rate": after,
             "terms": [name for name in found.moved if name != NORM],
             "levels": {name: list(s) for name, s in {"loss": found.total, **found.moved}.items()},

@@ -1,0 +1,152 @@
+"""The whole answer for a log, short enough for a screen or two."""
+
+from __future__ import annotations
+
+import textwrap
+from dataclasses import dataclass, field
+from typing import Iterable, Iterator
+
+from mmguard.diagnose.logs.lines import Line
+from mmguard.diagnose.logs.problems import Problem, problems, remarks
+from mmguard.diagnose.logs.runs import Run, read_runs
+from mmguard.findings import counted, listing
+
+WIDTH = 100
+IN_FULL = 3  # problems; further ones get a line each
+IN_BRIEF = 8
+CAUSES = 3
+REMARKS = 3
+_KEPT = 100
+
+
+@dataclass
+class Answer:
+    """What was found. A problem that comes again, as after a restart, is told once.
+
+    Attributes:
+        repeats: For each problem, the first few lines at which it came again.
+        setting: The versions and settings of the first run with a problem, or of the last run.
+    """
+
+    problems: list[Problem] = field(default_factory=list)
+    repeats: list[list[int]] = field(default_factory=list)
+    remarks: list[str] = field(default_factory=list)
+    setting: str = ""
+    loss_lines: int = 0
+    reached: str = ""
+
+    def __str__(self) -> str:
+        return "\n".join(_lines(self))
+
+
+def explain(lines: Iterable[Line]) -> Answer:
+    answer = Answer()
+    for run in read_runs(lines):
+        if not answer.problems or not answer.setting:
+            answer.setting = _setting(run)
+        for problem in problems(run):
+            _add(answer, problem)
+        answer.remarks = [*answer.remarks, *remarks(run)][:REMARKS]
+        answer.loss_lines += run.losses.count
+        if run.losses.last:
+            answer.reached = str(run.losses.last.position)
+    return answer
+
+
+def _add(answer: Answer, problem: Problem) -> None:
+    for place, known in enumerate(answer.problems):
+        if known.is_mention and not problem.is_mention and known.messages[0] in problem.messages:
+            del answer.problems[place], answer.repeats[place]  # a report's title, say
+            return _add(answer, problem)
+        if problem.is_mention and not known.is_mention and problem.messages[0] in known.messages:
+            return None
+        if known.messages[0] == problem.messages[0]:
+            answer.repeats[place] = [*answer.repeats[place], problem.line][:_KEPT]
+            return None
+    if len(answer.problems) < _KEPT:
+        answer.problems.append(problem)
+        answer.repeats.append([])
+    return None
+
+
+def _setting(run: Run) -> str:
+    s = run.settings
+    versions = ", ".join(f"{name} {version}" for name, version in s.versions.items())
+    config = [
+        s.model,
+        s.num_classes and f"num_classes {listing(s.num_classes)}",
+        s.batch_size and f"batch size {s.batch_size}" + (f" x {s.gpus} GPUs" * ((s.gpus or 1) > 1)),
+        s.rate and f"learning rate {s.rate:g}",
+        s.half and "mixed precision",
+    ]
+    return "; ".join(filter(None, (versions, ", ".join(str(part) for part in config if part))))
+
+
+def _lines(answer: Answer) -> Iterator[str]:
+    found = answer.problems
+    yield from _wrapped(_verdict(answer))
+    if answer.setting:
+        yield from _wrapped(f"The log shows {answer.setting}.")
+    told: set[object] = set()
+    for problem, repeats in zip(found[:IN_FULL], answer.repeats):
+        yield ""
+        yield from _in_full(problem, repeats, told)
+    if found[IN_FULL:]:
+        yield ""
+    for problem in found[IN_FULL : IN_FULL + IN_BRIEF]:
+        cause = problem.suspects[0].cause.what if problem.suspects else problem.facts[0]
+        yield from _wrapped(f"{_headline(problem)} {'Likeliest: ' * bool(problem.suspects)}{cause}")
+    if rest := found[IN_FULL + IN_BRIEF :]:
+        yield f"More follow, from line {rest[0].line:,}."
+    for remark in answer.remarks:
+        yield ""
+        yield from _wrapped(f"Note: {remark}")
+
+
+def _verdict(answer: Answer) -> str:
+    if count := len(answer.problems):
+        return f"Found {counted(count, 'problem')}{' or more' * (count == _KEPT)}."
+    if not answer.loss_lines:
+        return "Found no error, and no loss line either. Is this all of the run's output?"
+    return (
+        f"Found nothing wrong in {counted(answer.loss_lines, 'loss line')}, up to {answer.reached}."
+        " If the run crashed, give its console output: the log in work_dir has no tracebacks."
+    )
+
+
+def _headline(problem: Problem) -> str:
+    return f"Line {problem.line:,}: {problem.kind.meaning if problem.kind else 'not recognised'}."
+
+
+def _in_full(problem: Problem, repeats: list[int], told: set[object]) -> Iterator[str]:
+    """``told`` has the advice that was given before, and is not given again."""
+    yield _headline(problem)
+    for fact in problem.facts:
+        yield from _wrapped(fact, "  ")
+    if repeats:
+        lines = listing([f"{line:,}" for line in repeats[:3]] + ["later"] * bool(repeats[3:]))
+        yield f"  It comes again at line{'s' * bool(repeats[1:])} {lines}."
+    if problem.suspects:
+        yield "  Likely causes, in order:" if problem.suspects[1:] else "  Likely cause:"
+    for number, (cause, _, evidence) in enumerate(problem.suspects[:CAUSES], 1):
+        yield from _wrapped(" ".join([cause.what, *evidence[:3]]), f"  {number}. ", 5)
+        if cause.step not in told:
+            yield from _wrapped(cause.step, "     Next: ", 11)
+        told.add(cause.step)
+    for tool in problem.tools:
+        if tool not in told:
+            yield from _wrapped(tool.value, "  ")
+        told.add(tool)
+
+
+def _wrapped(text: str, start: str = "", indent: int | None = None) -> list[str]:
+    """Paths and names stay whole, so that they can be copied."""
+    hanging = " " * (len(start) + 2 * bool(start) if indent is None else indent)
+    return textwrap.wrap(
+        text,
+        WIDTH,
+        initial_indent=start,
+        subsequent_indent=hanging,
+        break_long_words=False,
+        break_on_hyphens=False,
+    )

@@ -1,0 +1,146 @@
+"""Follow one run's loss lines: what went non-finite, and whether it collapsed."""
+
+from __future__ import annotations
+
+import re
+from collections import deque
+from math import isfinite
+from typing import NamedTuple
+
+from mmguard.checks.collapse import Collapse, Watch, collapse, observe
+from mmguard.diagnose.logs.progress import Progress
+from mmguard.findings import Position
+
+_BOX_TERM = re.compile(r"box|iou")
+_LAG = 3  # lines by which one rank's output may trail another's
+_SETTLED = 200  # iterations in which a loss scale finds its level
+
+
+class Point(NamedTuple):
+    """A loss line."""
+
+    line: int
+    position: Position
+    terms: dict[str, float]
+    rate: float
+
+    @property
+    def total(self) -> float:
+        return sum(self.terms.values())
+
+    @property
+    def nonfinite(self) -> list[str]:
+        return [name for name, value in self.terms.items() if not isfinite(value)]
+
+    @property
+    def box_terms(self) -> dict[str, float]:
+        return {name: value for name, value in self.terms.items() if _BOX_TERM.search(name)}
+
+
+class Spell(NamedTuple):
+    """Lines in a row with a non-finite value, the lines before them, and the one after."""
+
+    first: Point
+    before: tuple[Point, ...]
+    after: Point | None = None
+
+
+class Losses:
+    """What the lines so far have shown.
+
+    Attributes:
+        nonfinite: The latest spell of a non-finite loss.
+        overflow: The latest spell of a non-finite gradient norm under a finite loss.
+        onset: The line at which the collapse, if there is one, first shows.
+        negative: The first line with a negative box term.
+        has_boxes: Whether a box term has been other than 0; None if there are no such terms.
+    """
+
+    def __init__(self) -> None:
+        self.count = 0
+        self.recent: deque[Point] = deque(maxlen=5)
+        self.nonfinite: Spell | None = None
+        self.first_nonfinite: Point | None = None
+        self.overflow: Spell | None = None
+        self.onset: Point | None = None
+        self.negative: Point | None = None
+        self.has_boxes: bool | None = None
+        self._watch = Watch()
+        self._epoch_start = 0
+        self._switch = 0  # the step after which TOOD's loss has another meaning
+
+    @property
+    def last(self) -> Point | None:
+        return self.recent[-1] if self.recent else None
+
+    @property
+    def collapse(self) -> Collapse | None:
+        return collapse(self._watch)
+
+    @property
+    def stuck_gradient(self) -> Spell | None:
+        """Give the spell of overflows, if it has lasted too long to be the scaler's search."""
+        spell, last = self.overflow, self.last
+        if not spell or not last or spell.after or self.nonfinite or spell.first in self.recent:
+            return None
+        return spell if last.position.step - spell.first.position.step >= _SETTLED else None
+
+    def goes_back(self, progress: Progress) -> bool:
+        """Tell a line of another run from one of this run, or another rank's copy of that."""
+        if not self.recent:
+            return False
+        oldest = self.recent[max(0, len(self.recent) - _LAG)]
+        return _order(progress) < _order(oldest.position)
+
+    def add(self, line: int, progress: Progress, switch_epoch: int | None) -> bool:
+        """Take in a line, and say whether it was new. The loss changes after ``switch_epoch``."""
+        last = self.last
+        if last and _order(progress) <= _order(last.position):
+            return False
+        if last and progress.epoch != last.position.epoch:
+            self._epoch_start = last.position.step
+            if last.position.epoch == switch_epoch:
+                self._switch = last.position.step
+        position = Position(progress.epoch, progress.iteration, self._step(progress))
+        point = Point(line, position, progress.losses, progress.rate)
+        is_finite = isfinite(point.total)
+        self.nonfinite = self._spell(self.nonfinite, point, is_finite)
+        if is_finite:
+            norm = progress.values.get("grad_norm", 0.0)
+            self.overflow = self._spell(self.overflow, point, isfinite(norm))
+            self._observe(point)
+        else:
+            self.first_nonfinite = self.first_nonfinite or point
+        self.recent.append(point)
+        self.count += 1
+        return True
+
+    def _step(self, progress: Progress) -> int:
+        if progress.step is not None:
+            return progress.step
+        if progress.length and progress.epoch:
+            return (progress.epoch - 1) * progress.length + progress.iteration
+        return self._epoch_start + progress.iteration
+
+    def _spell(self, spell: Spell | None, point: Point, is_finite: bool) -> Spell | None:
+        if spell and not spell.after:
+            return spell._replace(after=point) if is_finite else spell
+        return spell if is_finite else Spell(point, tuple(self.recent))
+
+    def _observe(self, point: Point) -> None:
+        self._watch = observe(self._watch, point.position.step, point.terms, point.rate)
+        absence = self._watch.absence
+        if absence and absence.first.step == point.position.step:
+            self.onset = point
+            before, last = self._watch.healthy[-2:]
+            if before.step <= self._switch and point.total > last.total:
+                self._watch = Watch()
+        if not self.has_boxes or min(point.terms.values(), default=0) < 0:
+            boxes = point.box_terms.values()
+            self.has_boxes = any(boxes) if boxes else self.has_boxes
+            if not self.negative and min(boxes, default=0) < 0:
+                self.negative = point
+
+
+def _order(place: Progress | Position) -> tuple[int, int]:
+    return place.epoch or 0, place.iteration

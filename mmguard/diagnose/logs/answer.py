@@ -122,7 +122,9 @@ def _in_full(problem: Problem, repeats: list[int], told: set[object]) -> Iterato
     """``told`` has the advice that was given before, and is not given again."""
     yield _headline(problem)
     for fact in problem.facts:
-        yield from _wrapped(fact, "  ")
+        sentence, *source = fact.split("\n")
+        yield from _wrapped(sentence, "  ")
+        yield from (f"      {line}" for line in source)
     if repeats:
         lines = listing([f"{line:,}" for line in repeats[:3]] + ["later"] * bool(repeats[3:]))
         yield f"  It comes again at line{'s' * bool(repeats[1:])} {lines}."

@@ -24,7 +24,7 @@ class Cause(NamedTuple):
     """A cause and its next step.
 
     Attributes:
-        proofs: Clues that all but settle it.
+        strong: Clues that outweigh two of the others.
         hints: Clues that make it likelier.
         doubts: Clues that make it less likely.
         is_rare: It is mentioned only on a clue.
@@ -32,7 +32,7 @@ class Cause(NamedTuple):
 
     what: str
     step: str
-    proofs: tuple[Clue, ...] = ()
+    strong: tuple[Clue, ...] = ()
     hints: tuple[Clue, ...] = ()
     doubts: tuple[Clue, ...] = ()
     is_rare: bool = False
@@ -56,10 +56,10 @@ def suspects(causes: Sequence[Cause], case: Case) -> list[Suspect]:
 
     weighed = []
     for cause in causes:
-        proofs, hints, doubts = found(cause.proofs), found(cause.hints), found(cause.doubts)
-        weight = 3 * len(proofs) + len(hints) - 2 * len(doubts)
+        strong, hints, doubts = found(cause.strong), found(cause.hints), found(cause.doubts)
+        weight = 3 * len(strong) + len(hints) - 2 * len(doubts)
         if weight > 0 or (weight == 0 and not cause.is_rare):
-            weighed.append(Suspect(cause, weight, (*proofs, *hints)))
+            weighed.append(Suspect(cause, weight, (*strong, *hints)))
     return sorted(weighed, key=lambda suspect: -suspect.weight)
 
 
@@ -68,11 +68,12 @@ def suspects(causes: Sequence[Cause], case: Case) -> list[Suspect]:
 DIVERGED = Cause(
     "Training diverged: the learning rate is too high, or the warm-up too short.",
     "Scale the rate to your batch size, or halve it; lengthen the warm-up; clip the gradients.",
+    strong=(clues.rate_jumped,),
     hints=(
-        clues.rate_jumped,
         clues.rate_unscaled,
         clues.adam_rate,
         clues.loss_rose,
+        clues.loss_jumped,
         clues.overflowed,
     ),
 )
@@ -82,71 +83,70 @@ BAD_BOX = Cause(
     hints=(clues.only_box_terms,),
 )
 WILD_BOXES = Cause(
-    "Predicted boxes grew without bound or turned inside out, and broke the IoU loss.",
+    "The box head diverged: its boxes grew without bound or turned inside out.",
     "Lower the rate. Clamping the areas ends the crash, but not the divergence behind it.",
-    proofs=(clues.negative_box_loss,),
-    hints=(clues.exponential_boxes,),
+    strong=(clues.negative_box_loss, clues.exponential_boxes),
     is_rare=True,
 )
 HALF_PRECISION = Cause(
     "A value overflowed in mixed precision, where 65,504 is the largest.",
-    "Try float32. If that cures it, use bfloat16, or keep the loss and the matching in float32.",
+    "Try float32. If that cures it, use bfloat16, or keep the loss in float32.",
     hints=(clues.half_precision,),
     doubts=(clues.full_precision,),
 )
 ZERO_STD = Cause(
     "The normalisation divides the images by 0.",
     "Set std to values above 0: [1, 1, 1] leaves the scale as it is.",
-    proofs=(clues.zero_std,),
+    strong=(clues.zero_std,),
     is_rare=True,
 )
 FROZEN_NORM = Cause(
     "BatchNorm is frozen at its initial statistics, so nothing is normalised.",
     "Load pretrained weights, or set norm_eval=False and frozen_stages=-1.",
-    proofs=(clues.frozen_norm,),
+    strong=(clues.frozen_norm,),
     is_rare=True,
 )
 UNDECODED_IOU = Cause(
     "An IoU loss is given box offsets in place of boxes.",
     "Set reg_decoded_bbox=True in the head.",
-    proofs=(clues.undecoded_iou,),
+    strong=(clues.undecoded_iou,),
     is_rare=True,
 )
 BAD_BATCHES = Cause(
     "A stretch of bad samples threw the weights off.",
-    "Resume from a checkpoint before it with another seed. If it comes back, it is not the data.",
+    "Resume from before it with another seed. If it comes again, it is not the data.",
 )
 BAD_WEIGHTS = Cause(
     "The weights are NaN, or have collapsed.",
     "Go back to a checkpoint from before the loss went wrong, and lower the rate.",
-    proofs=(clues.lost_numbers,),
+    strong=(clues.lost_numbers,),
 )
 UNTRAINED = Cause(
     "The model has not yet learned to score anything above the threshold.",
     "If the loss is falling, evaluate again after more epochs.",
     doubts=(clues.never_trained, clues.lost_numbers, clues.no_box_loss),
 )
-NUMERIC = (DIVERGED, BAD_BOX, HALF_PRECISION, WILD_BOXES, ZERO_STD, FROZEN_NORM, UNDECODED_IOU)
+NUMERIC = (DIVERGED, BAD_BOX, HALF_PRECISION, ZERO_STD, FROZEN_NORM, UNDECODED_IOU, WILD_BOXES)
 
 # Classes and indices
 
 SMALL_HEAD = Cause(
     "num_classes is too small for the labels.",
-    "Set every num_classes in the model to the number of classes; in MMDetection 1.x, one more.",
-    proofs=(clues.too_few_outputs,),
+    "Set every num_classes to the number of classes; in MMDetection 1.x, to one more.",
+    strong=(clues.too_few_outputs,),
     hints=(clues.counts_background, clues.counts_differ),
-    doubts=(clues.counts_agree, clues.saw_all_data),
+    doubts=(clues.counts_agree, clues.too_many_outputs, clues.saw_all_data, clues.coco_count),
 )
 LARGE_HEAD = Cause(
     "The head has more classes than the data set's class list.",
     "Set every num_classes to the length of that list, and give the list to every split.",
-    proofs=(clues.too_many_outputs,),
-    doubts=(clues.counts_agree,),
+    strong=(clues.too_many_outputs,),
+    doubts=(clues.counts_agree, clues.too_few_outputs),
 )
 BAD_LABEL = Cause(
     "The data has labels beyond its class list: counted from 1, raw ids, or 255 in a mask.",
     "Print the least and the greatest label that the loader gives.",
-    hints=(clues.counts_agree, said(r"Target (\d+|-1) is out", "The label is {}.")),
+    hints=(clues.counts_agree, said(r"Target (255|-1) is out", "The label is {}.")),
     doubts=(clues.never_trained,),
 )
 CLASS_NAMES = Cause(
@@ -157,7 +157,7 @@ CLASS_NAMES = Cause(
 NO_CLASS_LIST = Cause(
     "Your class list does not reach the data set, which then uses its default names.",
     "Give it to every split: metainfo=dict(classes=...) on 3.x, classes=... on 2.x.",
-    proofs=(said(r"(?i)length of `?classes`? 80\)", "The data set has 80, as COCO has."),),
+    strong=(clues.coco_count,),
     hints=(clues.default_classes,),
 )
 FOREIGN_LIST = Cause(
@@ -173,7 +173,7 @@ SMALL_EMBEDDING = Cause(
 OTHER_HEAD = Cause(
     "The checkpoint was trained with another num_classes, so the head's weights stay random.",
     "Test with the config that it was trained with. When fine-tuning, this is normal.",
-    proofs=(clues.unloaded_head,),
+    strong=(clues.unloaded_head,),
 )
 BAD_INDEX = Cause(
     "A label, a mask value or an id indexes something too short, in a kernel that does not check.",
@@ -189,7 +189,7 @@ HIDDEN_ASSERT = Cause(
 ALL_FILTERED = Cause(
     "Every box was filtered out: normalised to 0..1, under the least size, or off its image.",
     "Check that boxes are in pixels, as x, y, width, height in COCO files.",
-    proofs=(clues.no_box_loss,),
+    strong=(clues.no_box_loss,),
 )
 MIXED_IDS = Cause(
     'The annotations refer to ids that no image or category has, as "1" does to 1.',
@@ -224,18 +224,18 @@ LARGE_BATCH = Cause(
 CROWDED_IMAGE = Cause(
     "One image has very many boxes, and the assigner needs memory for each box and anchor.",
     "Give the assigner gpu_assign_thr, or iou_calculator=dict(type='SafeBboxOverlaps2D').",
-    proofs=(through(r"assigner|pairwise_iou|matcher"),),
+    strong=(through(r"assigner|pairwise_iou|matcher"),),
     hints=(clues.trained_first,),
 )
 SHARED_DEVICE = Cause(
     "Another process holds part of the GPU's memory.",
     "Look at nvidia-smi before the run starts.",
-    proofs=(clues.device_shared,),
+    strong=(clues.device_shared,),
 )
 HIDDEN_MEMORY = Cause(
     "The GPU ran out of memory, though no message says so.",
     "Halve the batch size to confirm it, and watch nvidia-smi.",
-    proofs=(clues.sparse_model, clues.memory_elsewhere),
+    strong=(clues.sparse_model, clues.memory_elsewhere),
 )
 BAD_BUILD = Cause(
     "Compiled code does not fit this torch, CUDA or GPU.",

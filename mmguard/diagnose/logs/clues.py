@@ -5,14 +5,15 @@ from __future__ import annotations
 import re
 from typing import Callable, NamedTuple, Optional
 
+from mmguard.checks.collapse import RISE
 from mmguard.diagnose.logs.frames import Frame
 from mmguard.diagnose.logs.losses import Losses
 from mmguard.diagnose.logs.settings import Settings
 from mmguard.findings import Position, listing
 
-EARLY = 100  # iterations
-STOCK_RATE = 0.02 / 16  # SGD's rate for each image of a batch, in most stock configs
-_COCO_CLASSES = 80
+_EARLY = 100  # iterations
+_STOCK_RATE = 0.02 / 16  # SGD's rate for each image of a batch, in most stock configs
+_COCO = 80  # classes
 
 
 class Case(NamedTuple):
@@ -112,9 +113,14 @@ def counts_background(case: Case) -> str | None:
 
 def default_classes(case: Case) -> str | None:
     counts = case.settings.num_classes
-    if case.settings.classes or not counts or counts[0] in (_COCO_CLASSES, _COCO_CLASSES + 1):
+    if not case.settings.default_names or not counts or counts[0] - case.is_mmdet_1 == _COCO:
         return None
-    return f"The config has num_classes={counts[0]}, but the log shows no class list."
+    return f"The config has num_classes={counts[0]}, and a CocoDataset with no class list."
+
+
+def coco_count(case: Case) -> str | None:
+    is_default = case.class_counts[1] == _COCO != case.settings.classes
+    return f"The data set has {_COCO} classes, as COCO has." if is_default else None
 
 
 def vocabulary(case: Case) -> str | None:
@@ -138,7 +144,7 @@ def never_trained(case: Case) -> str | None:
 
 
 def trained_first(case: Case) -> str | None:
-    if not case.after or case.after.step <= EARLY:
+    if not case.after or case.after.step <= _EARLY:
         return None
     return f"It first ran for {case.after.step:,} iterations."
 
@@ -152,11 +158,13 @@ def saw_all_data(case: Case) -> str | None:
 def loss_rose(case: Case) -> str | None:
     spell = case.losses.nonfinite
     totals = [point.total for point in (spell.before if spell else case.losses.recent)]
-    if found := case.losses.collapse:
-        totals = [found.total.before, found.total.after]
-    if not totals or not totals[-1] > 1.4 * min(totals) > 0:
+    if case.losses.collapse or not totals or not totals[-1] > (1 + RISE) * min(totals) > 0:
         return None
     return f"The loss had risen from {min(totals):.3g} to {totals[-1]:.3g}."
+
+
+def loss_jumped(case: Case) -> str | None:
+    return "The loss had jumped before." if case.text and case.losses.collapse else None
 
 
 def rate_unscaled(case: Case) -> str | None:
@@ -164,11 +172,11 @@ def rate_unscaled(case: Case) -> str | None:
     if not (s.rate and s.batch_size and s.gpus) or s.optimizer not in ("SGD", None):
         return None
     batch = s.batch_size * s.gpus
-    if s.rate < 2 * STOCK_RATE * batch:
+    if s.rate < 2 * _STOCK_RATE * batch:
         return None
     return (
         f"The rate is {s.rate:g} for a batch of {batch}; the usual 0.02 for 16 would make it "
-        f"{STOCK_RATE * batch:g}."
+        f"{_STOCK_RATE * batch:g}."
     )
 
 

@@ -21,6 +21,7 @@ _ANY_EXCEPTION = re.compile(r"(?:[a-z_][\w.]{0,100}\.\w+|[A-Z][a-z]+[A-Z]\w+)(?:
 _ASSERTION = re.compile(r"Assertion [`']?(.{1,300}?)[`']? failed")
 _THREAD = re.compile(r"thread: ?\[")
 _ARROW = re.compile(r"-*> *(\d{1,9}) +")
+_PLACE_ONLY = re.compile(r"\.(?:cu|cc|cpp|h)\W{0,2}\d*\W?$")
 _CHAIN = ("During handling of", "The above exception")
 _IGNORED = ("Exception ignored", "--- Logging error")
 _CRASH = re.compile(
@@ -65,7 +66,7 @@ class _Traceback:
     is_ignored: bool = False
     is_chained: bool = False
     last: Error | None = None
-    unfinished: tuple[Line, Error] | None = None
+    unfinished: Error | None = None
 
 
 class Errors:
@@ -160,6 +161,8 @@ class Errors:
         ) and _EXCEPTION.search(text)
         if message and _is_raised(line, message):
             self._raise(line._replace(text=text[message.start() :]), state)
+        elif unfinished and _continues(unfinished, text):
+            pass
         elif kind := recognise(
             "exitcode: -9" if "Killed" in text and _KILLED.match(text) else text
         ):
@@ -168,8 +171,6 @@ class Errors:
         elif _CRASH.match(text):
             self._note(Error(line.number, text[:_LONGEST], None), line)
         else:
-            if unfinished and line.number <= unfinished[0].number + 2:
-                _continue(unfinished[1], text)
             return False
         return True
 
@@ -181,7 +182,7 @@ class Errors:
         error = Error(line.number, text, recognise(line.text, frames), frames)
         error.handling = state.last if state.is_chained else None
         following.last = self._note(error, line)
-        following.unfinished = None if error.kind else (line, following.last)
+        following.unfinished = None if error.kind else following.last
 
     def _note(self, error: Error, line: Line) -> Error:
         """Give the error that stands for this one: itself, or an earlier one like it."""
@@ -207,14 +208,17 @@ def _is_raised(line: Line, message: re.Match[str]) -> bool:
     """Tell an exception from its mention in a warning, or a heading such as "Error:"."""
     if line.level in ("INFO", "WARNING") or "warning" in line.text[: message.start()].lower():
         return False
-    is_named = not message[0].startswith("Error")
-    return is_named and (": " in message[0] or message[0] == line.text != "Exception:")
+    return ": " in message[0] and not message[0].startswith("Error")
 
 
-def _continue(error: Error, text: str) -> None:
-    """A message may go on in the next line, as where a console wrapped it."""
-    if kind := recognise(f"{error.text} {text}", error.frames):
-        error.text, error.kind = f"{error.text} {text}"[:_LONGEST], kind
+def _continues(error: Error, text: str) -> bool:
+    """Join a message's next line to it, if a console wrapped it or it began with only a place."""
+    whole = f"{error.text} {text}"
+    kind = recognise(whole, error.frames)
+    if not kind or (recognise(text) and not _PLACE_ONLY.search(error.text)):
+        return False
+    error.text, error.kind = whole[:_LONGEST], kind
+    return True
 
 
 def _weight(error: Error) -> tuple[bool, bool]:

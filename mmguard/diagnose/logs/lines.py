@@ -41,6 +41,7 @@ _SEAM = re.compile(
     r"|Epoch ?[\[(]|Iter ?[\[(]|\{\"|\[rank\d|\[default\d|20\d\d[-/]\d\d[-/]\d\d[ T]\d\d:"
     r"|\[\d\d/\d\d \d\d:| \d\d/\d\d \d\d:\d\d:\d\d - | failed\.(?= ?[./]|\s\w:\\)"
 )
+_ERROR = re.compile(r" [\w.]{1,60}Error: ")
 
 
 class Line(NamedTuple):
@@ -78,7 +79,9 @@ def _decoded(stream: io.BufferedReader, name: str) -> io.TextIOWrapper:
 
 def _cut(text: str) -> tuple[str, str]:
     """Split an unfinished line into what can be read now, and what must wait for more."""
-    seams = [seam.start() for seam in _SEAM.finditer(text, len(text) - LONGEST // 4)]
+    tail = len(text) - LONGEST // 4
+    seams = [_at(seam) for seam in _SEAM.finditer(text, tail)]
+    seams = seams or [error.start() for error in _ERROR.finditer(text, tail)]
     return (text[: seams[-1]], text[seams[-1] :]) if seams else (text, text[-_OVERLAP:])
 
 
@@ -86,7 +89,7 @@ def _restored(text: str) -> list[str]:
     """Undo JSON's and HTML's escapes, and take out what a terminal would act on."""
     text = text.strip().replace("\t", " ")
     if "\\n" in text and text.startswith(("{", '"')):
-        text = _JSON_STRING.sub(_unquoted, text)
+        text = _unquoted(text)
     if "<" in text:
         text = _BREAKS.sub("\n", _TAGS.sub("", text))
     if "&" in text:
@@ -97,16 +100,21 @@ def _restored(text: str) -> list[str]:
     return [part if part.isprintable() else "".join(map(_printable, part)) for part in parts]
 
 
-def _unquoted(string: re.Match[str]) -> str:
-    """A container's log, a notebook or MMCV's JSON log holds lines within a string."""
+def _unquoted(text: str) -> str:
+    """A container's log, a notebook or MMCV's JSON log holds lines within strings."""
     try:
-        return f"\n{json.loads(string[0])}\n" if "\\n" in string[0] else string[0]
+        strings = [json.loads(string) for string in _JSON_STRING.findall(text) if "\\n" in string]
     except ValueError:
-        return string[0]
+        return text
+    return "\n".join(strings) or text
 
 
 def _printable(character: str) -> str:
     return character if character.isprintable() else " " * character.isspace()
+
+
+def _at(seam: re.Match[str]) -> int:
+    return seam.end() if "failed" in seam[0] else seam.start()
 
 
 def _unjoined(number: int, text: str) -> Iterator[Line]:
@@ -117,6 +125,6 @@ def _unjoined(number: int, text: str) -> Iterator[Line]:
         if digits := head[1] or head[2]:
             rank = int(digits)
         seam = _SEAM.search(text, head.end() + 1)
-        start = len(text) if not seam else seam.end() if "failed" in seam[0] else seam.start()
+        start = _at(seam) if seam else len(text)
         if body := text[head.end() : start].rstrip(" `*"):
             yield Line(number, body, rank, head[3] or "")

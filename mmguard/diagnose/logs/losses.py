@@ -11,8 +11,7 @@ from mmguard.checks.collapse import Collapse, Watch, collapse, observe
 from mmguard.diagnose.logs.progress import Progress
 from mmguard.findings import Position
 
-_BOX_TERM = re.compile(r"box|iou")
-_LAG = 3  # lines by which one rank's output may trail another's
+_BOX_TERM = re.compile(r"box|iou|_loc")
 _SETTLED = 200  # iterations in which a loss scale finds its level
 
 
@@ -85,11 +84,11 @@ class Losses:
             return None
         return spell if last.position.step - spell.first.position.step >= _SETTLED else None
 
-    def goes_back(self, progress: Progress) -> bool:
-        """Tell a line of another run from one of this run, or another rank's copy of that."""
+    def goes_back(self, progress: Progress, lines: int) -> bool:
+        """Say whether it is from before the last few lines."""
         if not self.recent:
             return False
-        oldest = self.recent[max(0, len(self.recent) - _LAG)]
+        oldest = self.recent[max(0, len(self.recent) - lines)]
         return _order(progress) < _order(oldest.position)
 
     def add(self, line: int, progress: Progress, switch_epoch: int | None) -> bool:

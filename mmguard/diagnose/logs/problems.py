@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from typing import Iterator, NamedTuple
 
-from mmguard.diagnose.logs import causes, clues, frames
+from mmguard.diagnose.logs import causes, frames
 from mmguard.diagnose.logs.catalogue import (
     ASSIGNER_FELL_BACK,
     NO_DETECTIONS,
@@ -23,7 +23,9 @@ from mmguard.diagnose.logs.runs import Run
 from mmguard.findings import counted, listing, name_ranks
 
 _QUOTED = 180  # characters of a message or of a source line
+_BOXLESS = 50  # iterations without a box that are no longer chance
 _TESTING = r"_gpu_test|simple_test|forward_test|\b(?:val|test)_step|inference_on_dataset|evaluate"
+_FOLDERS = re.compile(r"(?:/[^\s/]+){3,}/")
 _LOOPS = {"val": "validation", "test": "a test"}
 
 JUMPED = Kind(
@@ -96,10 +98,12 @@ def remarks(run: Run) -> Iterator[str]:
             f"grad_norm is not finite at line {spell.first.line:,}, but the loss is. Under mixed "
             "precision that is normal now and then: the scaler skips such a step."
         )
+    if run.guard_line:
+        yield f"mmguard's hook was on. Its own findings begin at line {run.guard_line:,}."
     for failure in run.failures:
         first = failure.first
         is_error = first.raised or _fell_back(failure)
-        if failure.survived and is_error and not _matters(failure, run):
+        if failure.survived and is_error and not run.guard_line and not _matters(failure, run):
             yield f"Training went on after line {first.line:,}: {_message(first)}"
 
 
@@ -111,9 +115,15 @@ def _matters(failure: Failure, run: Run) -> bool:
     first = failure.first
     if first.kind is NO_DETECTIONS:
         return not (run.score and run.score_line > first.last_line)
-    if failure.survived and failure.after:
-        return first.kind is not None and first.raised and not _fell_back(failure)
-    return True
+    if not failure.survived:
+        return True
+    if run.guard_line:
+        return False
+    # A report may show a crash and then another run's loss lines.
+    is_fatal = failure.frames or first.on_device or first.role in (Role.ASSERTED, Role.GPU)
+    if failure.after or _fell_back(failure):
+        return bool(first.kind and is_fatal)
+    return bool(first.kind or failure.frames)
 
 
 def _from_failure(failure: Failure, run: Run) -> Problem:
@@ -147,7 +157,7 @@ def _can_use(tool: Tool, case: Case) -> bool:
 def _loop(failure: Failure, case: Case) -> str:
     """The traceback knows better than the last progress line."""
     if case.passes(_TESTING):
-        return "val" if case.losses.count or case.passes(r"train\w*\.py") else "test"
+        return "val" if case.losses.count or case.passes(r"val_step|in train") else "test"
     return "train" if case.passes(r"train_step|forward_train|run_step") else failure.loop
 
 
@@ -162,11 +172,11 @@ def _when(failure: Failure, case: Case) -> Iterator[str]:
 
 def _where(failure: Failure, case: Case) -> Iterator[str]:
     first, last, own = failure.first, frames.innermost(case.frames), frames.own(case.frames)
-    for verb, frame in (("At", last), ("Called from", own if own != last else None)):
-        if frame:
-            yield f"{verb} {frame}" + (frame.source and f": {_quote(frame.source)}")
     if not last:
         return
+    yield f"At {last}" + (last.source and f":\n{_quote(last.source, 90)}")
+    if own and own != last:
+        yield f"Called from {own}"
     if (first.on_device or first.role in (Role.ASSERTED, Role.GPU)) and not case.settings.blocking:
         yield (
             "That line is probably innocent: a GPU reports a fault late, at whichever call next "
@@ -203,7 +213,7 @@ def _loss_problems(run: Run) -> Iterator[Problem]:
     if stuck := losses.stuck_gradient:
         fact = f"grad_norm is not finite in any line from {_place(stuck.first)}."
         yield problem(stuck.first, NO_GRADIENT, fact)
-    if losses.has_boxes is False and losses.count >= 5 and last.position.step > clues.EARLY:
+    if losses.has_boxes is False and losses.count >= 3 and last.position.step >= _BOXLESS:
         yield problem(last, NO_BOXES, f"In all {losses.count:,} loss lines, no box was trained on.")
 
 
@@ -250,4 +260,6 @@ def _gist(error: Error) -> str:
 
 
 def _quote(text: str, most: int = _QUOTED) -> str:
+    if len(text) > most:
+        text = _FOLDERS.sub(".../", text)
     return text if len(text) <= most else f"{text[: most - 3]}..."

@@ -27,6 +27,7 @@ class Run:
     Attributes:
         score: The best mAP in the last evaluation that gave one, and ``score_line`` its line.
         mismatch_line: The first line about a weight that did not load.
+        guard_line: The first finding of mmguard's own hook.
     """
 
     def __init__(self, header: Iterable[str] = ()) -> None:
@@ -37,6 +38,7 @@ class Run:
         self.score: float | None = None
         self.score_line = 0
         self.mismatch_line = 0
+        self.guard_line = 0
         self.last_line = 0
         self._errors = Errors()
         self._room = _HEADER - sum(map(len, self.header))
@@ -53,7 +55,10 @@ class Run:
         return bool(self.loop or self._errors or self.failures)
 
     def is_over(self, progress: Progress) -> bool:
-        return progress.loop == "train" and self.losses.goes_back(progress)
+        """One rank's lines may trail another's, but not past an error."""
+        return progress.loop == "train" and self.losses.goes_back(
+            progress, 1 if self._errors else 3
+        )
 
     def advance(self, line: Line, progress: Progress) -> None:
         if progress.loop != "train":
@@ -69,6 +74,8 @@ class Run:
 
     def add(self, line: Line) -> None:
         self.last_line = line.number
+        if "mmguard [" in line.text:
+            self.guard_line, self._room = self.guard_line or line.number, 0
         if "size mismatch for" in line.text:
             self.mismatch_line = self.mismatch_line or line.number
         if self._errors.add(line) and line.number != self.mismatch_line:

@@ -53,6 +53,7 @@ class Settings(NamedTuple):
     Attributes:
         num_classes: Each value that the config has.
         classes: The length of the first class list.
+        default_names: It uses CocoDataset, and gives it no class list.
         batch_size: On each GPU.
         frozen_norm: BatchNorm is frozen, and the config names no weights to start from.
         blocking: The command had CUDA_LAUNCH_BLOCKING=1.
@@ -62,6 +63,7 @@ class Settings(NamedTuple):
     model: str | None
     num_classes: tuple[int, ...]
     classes: int | None
+    default_names: bool
     vocabulary: int | None
     batch_size: int | None
     gpus: int | None
@@ -107,6 +109,7 @@ def read_settings(text: str) -> Settings:
         model=_model_type(text) or first(r"META_ARCHITECTURE: ['\"]?(\w{1,50})"),
         num_classes=tuple(dict.fromkeys(map(int, counts))),
         classes=len(re.findall(r"'[^']*'|\"[^\"]*\"", names[1])) if names else None,
+        default_names=has(r"['\"]CocoDataset['\"]") and not has(r"\bclasses ?=|metainfo"),
         vocabulary=whole(r"VOC_SIZE: (\d{1,9})"),
         batch_size=whole(*_BATCH_SIZES) or (total and total // (gpus or 1)),
         gpus=gpus,

@@ -1,0 +1,1 @@
+"""`mmguard explain`, on logs written for these tests in the forms that real ones have."""

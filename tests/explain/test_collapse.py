@@ -1,0 +1,121 @@
+"""The rule for a loss that jumps and never comes back."""
+
+import random
+from math import exp, inf, nan
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from mmguard.checks.collapse import Collapse, Shift, Watch, collapse, observe
+
+seeds = st.integers(0, 2**32)
+
+
+def states(rows, every=1, rate=lambda step: 0.01):
+    watch = Watch()
+    for number, row in enumerate(rows, 1):
+        terms = row if isinstance(row, dict) else dict(cls=row / 4, box=3 * row / 4)
+        watch = observe(watch, number * every, terms, rate(number * every))
+        yield watch
+
+
+def alarms(rows, **settings):
+    return [collapse(watch) for watch in states(rows, **settings)]
+
+
+def noisy(totals, seed, spread=0.25):
+    chance = random.Random(seed)
+    return [total * chance.lognormvariate(0, spread) for total in totals]
+
+
+def test_exact_report_and_delay():
+    found = alarms([dict(cls=0.5, box=1.0)] * 300 + [dict(cls=0.5, box=2.0)] * 100)
+    assert not any(found[:-1])
+    assert found[-1] == Collapse(310, Shift(1.5, 2.5), dict(box=Shift(1.0, 2.0)), Shift(0.01, 0.01))
+
+
+def test_one_that_comes_back_is_forgotten():
+    found = alarms([1.5] * 10 + [3.0] * 5 + [1.5] * 2, every=50)
+    assert [bool(one) for one in found[10:]] == [False, False, True, True, True, True, False]
+
+
+def test_one_good_line_does_not_end_it():
+    assert alarms([1.5] * 10 + [3.0, 3.0, 3.0, 1.5, 3.0], every=50)[-1].since == 550
+
+
+def test_level_stands_still_however_long_it_lasts():
+    assert alarms([1.5] * 10 + [2.5] * 500, every=50)[-1].total == Shift(1.5, 2.5)
+
+
+@pytest.mark.parametrize("end", [0.0, 0.001, -4.0])
+def test_fall_to_zero_or_below(end):
+    assert alarms([1.5] * 10 + [end] * 3, every=50)[-1].total == Shift(1.5, end)
+
+
+@settings(max_examples=15)
+@given(seeds, st.sampled_from([1, 100]))
+def test_founding_jump_in_noise(seed, ramp):
+    totals = [1.5] * 300 + [1.5 + (n + 1) / ramp for n in range(ramp)] + [2.5] * 300
+    found = alarms(noisy(totals, seed, 0.12))[-1]
+    assert 300 < found.since <= 350 + ramp
+
+
+HEALTHY = {
+    "flat": [1.5] * 600,
+    "steep start": [1.5 + 300 * exp(-n / 15) for n in range(600)],
+    "rate step": [1.5] * 300 + [0.9] * 300,
+    "overfitting": [2 * exp(-n / 100) for n in range(600)],
+    "slow rise": [1 + n / 1500 for n in range(600)],
+    "spike": [1.5] * 300 + [40.0] * 30 + [1.5] * 270,
+}
+
+
+@pytest.mark.parametrize("shape", HEALTHY)
+@settings(max_examples=8)
+@given(seeds, st.sampled_from([0.05, 0.25, 0.5]))
+def test_healthy_series_never_alarm(shape, seed, spread):
+    assert not any(alarms(noisy(HEALTHY[shape], seed, spread)))
+
+
+def test_rise_in_the_warm_up_counts_only_after_the_loss_has_fallen():
+    warming = dict(every=50, rate=lambda step: min(step, 1000) / 1e5)
+    assert not any(alarms([0.5, 0.5, 0.6, 0.9, 1.4, 1.9, 2.1, 2.1, 2.0, 2.0, 2.0], **warming))
+    assert alarms([3.0, 2.0, 1.6, 1.5, 1.5, 1.5, 1.5, 2.5, 2.5, 2.5], **warming)[-1]
+
+
+def test_terms_that_trade_places_as_at_toods_switch():
+    rows = [dict(cls=0.2, box=0.6)] * 10 + [dict(cls=0.5, box=0.4)] * 10
+    assert not any(alarms(rows, every=50))
+
+
+@pytest.mark.parametrize("before", [{}, dict(l1=0.0)])
+@pytest.mark.parametrize("every", [1, 50])
+def test_added_term_as_in_yolox(before, every):
+    for start in range(100, 110):
+        rows = [dict(cls=1.0, **before)] * start + [dict(cls=1.0, l1=0.9)] * 150
+        assert not any(alarms(rows, every=every))
+
+
+def test_resume_from_an_earlier_step():
+    *_, watch = states([1.0] * 20, every=50)
+    for step in range(250, 800, 50):
+        watch = observe(watch, step, dict(cls=0.5, box=1.5))
+        assert not collapse(watch)
+
+
+@settings(max_examples=25)
+@given(st.sets(st.integers(0, 29), max_size=10), st.sampled_from([nan, inf, -inf]))
+def test_nonfinite_values_enter_nothing(places, bad):
+    faulty = clean = Watch()
+    for place, total in enumerate([1.5] * 15 + [3.0] * 15):
+        step = 50 * (place + 1)
+        faulty = observe(faulty, step, dict(cls=total, box=bad if place in places else 0.1))
+        if place not in places:
+            clean = observe(clean, step, dict(cls=total, box=0.1))
+    assert faulty == clean and collapse(faulty)
+
+
+def test_state_is_bounded():
+    sizes = [len(repr(watch)) for watch in states([1.5] * 2000 + [3.0] * 2000)]
+    assert max(sizes) < 1.3 * max(sizes[:300])

@@ -1,0 +1,83 @@
+"""The command itself, and the output of real runs."""
+
+import os
+import subprocess
+import sys
+import traceback
+from contextlib import redirect_stderr, redirect_stdout
+from io import StringIO
+
+import pytest
+
+from mmguard.cli import main
+from tests.conftest import ROOT
+from tests.explain import founding, logs
+
+
+@pytest.mark.parametrize(
+    ("log", "status", "start"),
+    [
+        (logs.header(3) + logs.losses([2.0, 1.9], 3), 0, "Found nothing wrong"),
+        ("a shopping list", 0, "Found no error, and no loss line"),
+        (founding.TOOD_CLAMPED, 1, "Found 1 problem"),
+        (logs.traceback("KeyError: 'x'"), 1, "Found 1 problem"),
+    ],
+    ids=["healthy", "no log", "collapse", "unknown"],
+)
+def test_exit_status(tmp_path, capsys, log, status, start):
+    path = tmp_path / "журнал 1.log"
+    path.write_text(log)
+    assert main(["explain", str(path)]) == status
+    assert capsys.readouterr().out.startswith(start)
+
+
+def test_what_cannot_be_read(tmp_path, capsys):
+    for path, reason in [(tmp_path / "none.log", "No such file"), (tmp_path, "Is a directory")]:
+        assert main(["explain", str(path)]) == 2
+        assert capsys.readouterr().err.startswith(f"mmguard: cannot read '{path}': {reason}")
+
+
+def test_standard_input_an_ascii_console_and_no_heavy_imports():
+    script = (
+        "import sys; from mmguard.cli import main; status = main(['explain', '-']);"
+        "print(*{name.split('.')[0] for name in sys.modules}, file=sys.stderr); sys.exit(status)"
+    )
+    done = subprocess.run(
+        [sys.executable, "-c", script],
+        input=founding.TOOD.replace("/ana/", "/安娜/").encode("utf-16"),
+        capture_output=True,
+        cwd=ROOT,
+        env=dict(os.environ, PYTHONIOENCODING="ascii"),
+    )
+    assert done.returncode == 1 and b"/home/\\u5b89\\u5a1c/TOOD" in done.stdout
+    loaded = set(done.stderr.decode().split())
+    assert not loaded & {"torch", "numpy"}
+    assert {name for name in loaded if name.startswith("mm")} - {"mmap"} == {"mmguard"}
+
+
+@pytest.mark.parametrize(
+    ("mistake", "kinds", "place"),
+    [
+        ("none", [], "6 loss lines, up to epoch 1, iteration 6"),
+        ("rate", ["bce-range"], "focal_loss.py"),
+        ("image", ["image"], "in imfrombytes"),
+    ],
+)
+def test_output_of_a_real_run(data, tmp_path, mistake, kinds, place):
+    pytest.importorskip("mmdet")
+    from tests.support.common import SGD
+    from tests.support.host import make_run
+
+    settings = (
+        dict(model="tood", optimizer=dict(SGD, lr=10.0), epochs=2) if mistake == "rate" else {}
+    )
+    if mistake == "image":
+        (data / "JPEGImages/train_005.jpg").write_bytes(b"")
+    output = StringIO()
+    with redirect_stdout(output), redirect_stderr(output):
+        try:
+            make_run(tmp_path / "run", data, hooks=(), **settings).train()
+        except Exception:
+            traceback.print_exc()
+    assert logs.kinds(output.getvalue()) == kinds
+    assert place in logs.told(output.getvalue())

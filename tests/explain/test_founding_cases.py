@@ -1,0 +1,62 @@
+"""Each of the five founding reports ends in its cause."""
+
+import pytest
+
+from mmguard.diagnose.logs import causes
+from tests.explain import founding
+from tests.explain.logs import answer, told, verdicts
+
+
+def test_tood_crash_is_a_nan_from_the_boxes():
+    assert verdicts(founding.TOOD) == [("bce-range", causes.WILD_BOXES)]
+    text = told(founding.TOOD)
+    assert text.count("input_val >= zero") == 1 and "(320 times)" in text
+    assert "It came after epoch 1, iteration 300." in text
+    assert "tood_head.py:412, in loss_single" in text and "probably innocent" in text
+    assert "Follow-on error: CUDA error: device-side assert triggered" in text
+    assert "MMDetection 2.15.0, torch 1.7.1; TOOD, num_classes 3, batch size 4" in text
+    assert "NanGuardHook" in text
+    assert "checked_ops" not in text  # that torch is too old for it
+
+
+def test_tood_with_clamped_areas_collapsed():
+    assert verdicts(founding.TOOD_CLAMPED) == [("jump", causes.WILD_BOXES)]
+    text = told(founding.TOOD_CLAMPED)
+    assert "By epoch 1, iteration 500" in text and "level of 1.5" in text and "went to 2.5" in text
+    assert "The last mAP is 0.017." in text
+
+
+def test_ssd_counts_the_background():
+    assert verdicts(founding.SSD) == [("label-range", causes.SMALL_HEAD)]
+    text = told(founding.SSD)
+    assert "num_classes=4 and 4 class names: it needs 5" in text
+    assert "counts the background" in text and "before the first loss line" in text
+    assert "mmguard check" not in text  # it does not read configs of 1.x
+
+
+def test_abcnet_has_three_faults_in_turn():
+    assert verdicts(founding.ABCNET) == [
+        ("illegal-access", causes.SMALL_EMBEDDING.rarely),
+        ("size-nan", causes.BAD_CROP),
+        ("memory", causes.LARGE_BATCH),
+    ]
+    text = told(founding.ABCNET)
+    assert "VOC_SIZE: 96" in text and "Follow-on error: KeyboardInterrupt" in text
+    assert "NanGuardHook" not in text and "mmguard check" not in text
+
+
+def test_fcaf3d_ran_out_of_memory():
+    assert verdicts(founding.FCAF3D) == [("index-range", causes.HIDDEN_MEMORY.rarely)]
+    text = told(founding.FCAF3D)
+    assert "MMDetection3D 0.15.0" in text and "batch size 8" in text and "in _prune" in text
+
+
+def test_zero_shot_list_is_of_another_data_set():
+    assert verdicts(founding.ZERO_SHOT) == [("index-range", causes.FOREIGN_LIST)]
+    assert "(17 times) It came in a test." in told(founding.ZERO_SHOT)
+
+
+@pytest.mark.parametrize("name", founding.ALL)
+def test_answer_fits_two_screens(name):
+    lines = str(answer(founding.ALL[name])).splitlines()
+    assert len(lines) <= 60 and max(map(len, lines)) <= 100

@@ -1,0 +1,115 @@
+"""Loss lines, in each framework's text and JSON."""
+
+from math import inf, nan
+
+import pytest
+
+from mmguard.diagnose.logs import causes
+from tests.explain.logs import (
+    answer,
+    header,
+    kinds,
+    loss_line,
+    losses,
+    said,
+    told,
+    traceback,
+    verdicts,
+)
+
+STYLES = [1, 2, 3, "d2", "json2", "json3", "jsond2"]
+FALLING = [4.0, 2.8, 2.2, 1.9, 1.7, 1.6, 1.55, 1.5, 1.5, 1.5]
+TERMS = dict(loss_cls=0.5, loss_bbox=0.7)
+
+
+@pytest.mark.parametrize("style", STYLES)
+def test_healthy(style):
+    log = losses(FALLING + [1.2] * 30, style, length=300)
+    assert kinds(log) == [] and answer(log).remarks == []
+    assert told(log).startswith("Found nothing wrong in 40 loss lines")
+
+
+@pytest.mark.parametrize("style", STYLES)
+def test_first_nonfinite_term(style):
+    log = losses(FALLING, style) + loss_line(550, dict(TERMS, loss_bbox=inf), style)
+    log += losses([nan] * 3, style, start=550)
+    assert verdicts(log) == [("nan", causes.BAD_BOX)]
+    iteration = 549 if "d2" in str(style) else 550
+    assert f"iteration {iteration} (line 11), loss_bbox is inf. It never recovers." in told(log)
+
+
+@pytest.mark.parametrize("style", STYLES)
+def test_jump_across_an_epochs_end(style):
+    (problem,) = answer(losses(FALLING + [2.5] * 4, style, length=500)).problems
+    assert (problem.kind.name, problem.line) == ("jump", 11)
+    assert kinds(losses(FALLING + [2.5] * 8 + [1.5] * 3, style, length=500)) == []
+
+
+def test_iteration_based_runs():
+    for mark in ("Iter [{}/9000]\t", "Iter(train) [{:5}/9000]  "):
+        lines = [mark.format(50 * n) + f"loss: {x}" for n, x in enumerate([*FALLING, nan], 1)]
+        assert "At iteration 550 (line 11), loss is nan." in told("\n".join(lines))
+
+
+def test_nan_that_passes():
+    log = losses([2.0, nan, 1.8, 1.7])
+    assert "finite again from epoch 1, iteration 150 (line 3)" in told(log)
+    assert "lost for good from epoch 1, iteration 250" in told(log + losses([nan] * 2, start=200))
+
+
+def test_what_led_to_a_crash_is_told_with_it():
+    log = losses([*FALLING, 4.0, 5.0, 6.0, nan])
+    assert kinds(log) == ["jump"] and "iteration 700 (line 14), loss_cls is nan" in told(log)
+    log += traceback("ValueError: matrix contains invalid numeric entries")
+    assert kinds(log) == ["cost-nan"] and "(line 11), the loss left its level" in told(log)
+
+
+def test_rate_that_jumped_is_named():
+    log = losses(FALLING, 3) + losses([3.0] * 4, 3, start=500, lr=0.1)
+    assert "The rate went from 0.002 to 0.1 just then." in told(log)
+
+
+def test_loss_that_vanishes_or_turns_negative():
+    assert verdicts(losses(FALLING + [0.0] * 3)) == [("fall", causes.DIVERGED)]
+    assert verdicts(losses(FALLING + [-3.0] * 3)) == [("fall", causes.WILD_BOXES)]
+
+
+def test_no_boxes_from_the_start():
+    log = "".join(loss_line(50 * n, dict(loss_cls=0.01, loss_bbox=0.0)) for n in range(1, 5))
+    assert verdicts(log) == [("no-boxes", causes.ALL_FILTERED)]
+    assert kinds(log + loss_line(250, dict(loss_cls=0.01, loss_bbox=0.001))) == []
+
+
+def test_gradient_norm():
+    def log(*norms):
+        return "".join(loss_line(50 * n, TERMS, grad_norm=x) for n, x in enumerate(norms, 1))
+
+    assert kinds(log(nan, 3.0, inf, 2.0)) == [] and "scaler skips" in told(log(nan, 3.0))
+    assert kinds(log(3.0, *[nan] * 8)) == ["gradient"]
+    crash = log(3.0, nan) + traceback("ValueError: cost matrix is infeasible")
+    assert "grad_norm is not finite from line 2" in told(crash)
+
+
+def test_toods_switch_is_no_jump_but_a_later_one_is():
+    start = header(3, "TOOD", more="train_cfg = dict(initial_epoch=4)")
+    assert kinds(start + losses([0.3] * 20 + [0.6] * 10, 3, length=250)) == []
+    assert kinds(start + losses([0.3] * 23 + [0.6] * 10, 3, length=250)) == ["jump"]
+
+
+@pytest.mark.parametrize("banner", ["", said("resumed epoch 1, iter 250")])
+def test_resume_from_an_earlier_checkpoint(banner):
+    first = losses([3.0, 2.7, 2.4, 2.2, 2.0, 1.8, 1.6, 1.4, 1.2, 1.0, 1.0, 1.0])
+    assert kinds(first + banner + losses([1.8, 1.8, 1.7, 1.7], start=250)) == []
+
+
+def test_validation_losses_and_other_numbers_do_not_count():
+    log = losses(FALLING) + said("Epoch(val) [1][50]\tloss_cls: nan, bbox_mAP_s: nan")
+    log += '{"mode": "val", "epoch": 1, "iter": 50, "loss": NaN}\n'
+    assert kinds(log + loss_line(550, TERMS, acc=nan)) == []
+
+
+def test_json_log_begins_with_its_settings():
+    start = r"""{"env_info": "PyTorch: 1.9.0\nMMDetection: 2.25.1+abc", "config": "model = dict(\n  type='ATSS',\n"""
+    log = start + r"""  bbox_head=dict(num_classes=7))\n", "seed": 0}""" + "\n"
+    text = told(log + losses([2.0, nan], "json2"))
+    assert "MMDetection 2.25.1, torch 1.9.0; ATSS, num_classes 7" in text and "(line 3)" in text

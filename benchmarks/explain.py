@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import argparse
 import itertools
-import os
 import subprocess
 import sys
 import tempfile
@@ -18,7 +17,14 @@ from typing import Callable, NamedTuple
 
 from tests.explain import logs
 
-PEER = "import sys\nfor line in open(sys.argv[1], encoding='utf-8', errors='replace'): pass"
+# The peak that wait4 gives would include this process's own, from before the exec.
+MEASURED = """
+import atexit, sys, time
+peak = lambda: open("/proc/self/status").read().split("VmHWM:")[1].split()[0]
+atexit.register(lambda: print(time.process_time(), peak(), file=sys.stderr))
+"""
+PEER = "for line in open(sys.argv[1], encoding='utf-8', errors='replace'): pass"
+OURS = "from mmguard.cli import main; sys.exit(main(['explain', sys.argv[1]]))"
 CHATTER = "/opt/site-packages/lib/boxes.py:{}: UserWarning: image {} has a box outside its border\n"
 BLOCKS: dict[str, Callable[[int], str]] = {
     "loss lines": lambda n: logs.losses([1.5] * 1000, 3, start=50_000 * n),
@@ -40,13 +46,13 @@ def write(path: Path, block: Callable[[int], str], size: float) -> None:
         log.write(logs.traceback(logs.ASSERTED))
 
 
-def cost(*arguments: object, status: int) -> Cost:
-    process = subprocess.Popen([sys.executable, *map(str, arguments)], stdout=subprocess.DEVNULL)
-    _, ending, usage = os.wait4(process.pid, 0)
-    process.returncode = os.WEXITSTATUS(ending)
-    if process.returncode != status:
-        raise RuntimeError(f"{arguments} ended with {process.returncode}")
-    return Cost(usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024)
+def cost(program: str, path: Path, status: int) -> Cost:
+    command = [sys.executable, "-c", f"{MEASURED}\n{program}", str(path)]
+    done = subprocess.run(command, capture_output=True, text=True)
+    if done.returncode != status:
+        raise RuntimeError(done.stderr)
+    seconds, kilobytes = map(float, done.stderr.split())
+    return Cost(seconds, kilobytes / 1000)
 
 
 def main() -> None:
@@ -58,8 +64,8 @@ def main() -> None:
         path = Path(folder, "train.log")
         for name, megabytes in rows:
             write(path, BLOCKS[name], megabytes * 1e6)
-            peer = cost("-c", PEER, path, status=0)
-            ours = cost("-m", "mmguard", "explain", path, status=1)
+            peer = cost(PEER, path, status=0)
+            ours = cost(OURS, path, status=1)
             print(
                 f"{name}, {megabytes:g} MB: {ours.seconds:.2f} s, {ours.seconds / peer.seconds:.0f} "
                 f"times the peer's; {ours.megabytes:.0f} MB of memory, "

@@ -131,7 +131,8 @@ def _in_full(problem: Problem, repeats: list[int], told: set[object]) -> Iterato
     if problem.suspects:
         yield "  Likely causes, in order:" if problem.suspects[1:] else "  Likely cause:"
     for number, (cause, _, evidence) in enumerate(problem.suspects[:CAUSES], 1):
-        yield from _wrapped(" ".join([cause.what, *evidence[:3]]), f"  {number}. ", 5)
+        yield from _wrapped(cause.what, f"  {number}. ", 5)
+        yield from _wrapped(" ".join(evidence[:3]), "     Seen: ", 11)
         if cause.step not in told:
             yield from _wrapped(cause.step, "     Next: ", 11)
         told.add(cause.step)

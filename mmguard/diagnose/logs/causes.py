@@ -197,7 +197,7 @@ MIXED_IDS = Cause(
 )
 BAD_CROP = Cause(
     "A random crop left an image or a box without area, and the transform after it failed.",
-    "Turn the crop off to confirm it. Then give it a least size, and remove boxes off the image.",
+    "Turn the crop off to confirm it. Then give it a least size, and remove outside boxes.",
     hints=(through(r"(?i)augment|transform|crop"),),
 )
 EMPTY_CLOUD = Cause(
@@ -223,7 +223,7 @@ LARGE_BATCH = Cause(
 )
 CROWDED_IMAGE = Cause(
     "One image has very many boxes, and the assigner needs memory for each box and anchor.",
-    "Give the assigner gpu_assign_thr, or iou_calculator=dict(type='SafeBboxOverlaps2D').",
+    "Tile such images. In MMDetection, give the assigner gpu_assign_thr or SafeBboxOverlaps2D.",
     strong=(through(r"assigner|pairwise_iou|matcher"),),
     hints=(clues.trained_first,),
 )

@@ -61,7 +61,7 @@ Clue = Callable[[Case], Optional[str]]
 def through(pattern: str) -> Clue:
     def clue(case: Case) -> str | None:
         frame = case.passes(pattern)
-        return frame and f"The traceback goes through {frame}."
+        return frame and f"The traceback goes through {frame.brief}."
 
     return clue
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from pathlib import PureWindowsPath
 from typing import NamedTuple, Sequence
 
 _FORMS = (
@@ -24,6 +25,10 @@ class Frame(NamedTuple):
     number: str
     function: str
     source: str = ""
+
+    @property
+    def brief(self) -> str:
+        return str(self._replace(file=PureWindowsPath(self.file).name))  # it takes either slash
 
     def __str__(self) -> str:
         place = _INSTALLED.sub("", self.file) + (self.number and f":{self.number}")

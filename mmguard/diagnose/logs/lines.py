@@ -7,11 +7,14 @@ import html
 import io
 import json
 import re
+from functools import lru_cache
 from typing import Iterator, NamedTuple
 
 from mmguard.findings import GuardError
 
 LONGEST = 1 << 16  # characters read at a time
+_USUAL = 2000  # characters; longer lines are not cached
+_ZEROS = bytes.maketrans(b"123456789", b"000000000")
 _OVERLAP = 500  # read again after a forced cut, so that a message across it is seen whole
 
 _NOT_TEXT = {
@@ -38,7 +41,7 @@ _HEAD = re.compile(
 # Where a line begins or ends, though the line break was lost.
 _SEAM = re.compile(
     r"Traceback \(most|File \"|what\(\):|During handling of|The above exception|Exception ignored"
-    r"|Epoch ?[\[(]|Iter ?[\[(]|\{\"|\[rank\d|\[default\d|20\d\d[-/]\d\d[-/]\d\d[ T]\d\d:"
+    r"|Epoch ?[\[(]|Iter ?[\[(]|\{\"|\[rank\d|\[default\d|\d{4}[-/]\d\d[-/]\d\d[ T]\d\d:"
     r"|\[\d\d/\d\d \d\d:| \d\d/\d\d \d\d:\d\d:\d\d - | failed\.(?= ?[./]|\s\w:\\)"
 )
 _ERROR = re.compile(r" [\w.]{1,60}Error: ")
@@ -94,7 +97,7 @@ def _restored(text: str) -> list[str]:
         text = _BREAKS.sub("\n", _TAGS.sub("", text))
     if "&" in text:
         text = _ENTITY.sub(lambda entity: html.unescape(entity[0]), text)
-    if text.isascii() and text.isprintable() and "m" not in text.partition("[")[2][:12]:
+    if text.isascii() and text.isprintable() and "[0m" not in text:
         return [text]
     parts = _BREAKS.split(_ESCAPES.sub("", text.replace("\0", "")).translate(_ASCII))
     return [part if part.isprintable() else "".join(map(_printable, part)) for part in parts]
@@ -118,13 +121,27 @@ def _at(seam: re.Match[str]) -> int:
 
 
 def _unjoined(number: int, text: str) -> Iterator[Line]:
-    start, rank = 0, None
-    while start < len(text):
-        head = _HEAD.match(text, start)
-        assert head is not None
-        if digits := head[1] or head[2]:
+    layout = _layout if len(text) < _USUAL else _layout.__wrapped__
+    rank = None
+    for prefix, body, level in layout(text.encode().translate(_ZEROS)):
+        if digits := text[prefix]:
             rank = int(digits)
-        seam = _SEAM.search(text, head.end() + 1)
-        start = _at(seam) if seam else len(text)
-        if body := text[head.end() : start].rstrip(" `*"):
-            yield Line(number, body, rank, head[3] or "")
+        yield Line(number, text[body], rank, level)
+
+
+@lru_cache(maxsize=256)
+def _layout(text: bytes) -> list[tuple[slice, slice, str]]:
+    """Give the place of each printed line's rank and of its text, and its level.
+
+    A large log repeats a few lines with other numbers, so this is cached, with all digits as 0.
+    """
+    start, found, line = 0, [], text.decode()
+    while start < len(line):
+        head = _HEAD.match(line, start)
+        assert head is not None
+        seam = _SEAM.search(line, head.end() + 1)
+        start = _at(seam) if seam else len(line)
+        if body := line[head.end() : start].rstrip(" `*"):
+            rank = slice(*max(head.span(1), head.span(2)))
+            found.append((rank, slice(head.end(), head.end() + len(body)), head[3] or ""))
+    return found

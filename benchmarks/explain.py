@@ -67,8 +67,8 @@ def main() -> None:
             peer = cost(PEER, path, status=0)
             ours = cost(OURS, path, status=1)
             print(
-                f"{name}, {megabytes:g} MB: {ours.seconds:.2f} s, {ours.seconds / peer.seconds:.0f} "
-                f"times the peer's; {ours.megabytes:.0f} MB of memory, "
+                f"{name}, {megabytes:g} MB: {ours.seconds:.2f} s, "
+                f"{ours.seconds / peer.seconds:.0f} times the peer's; {ours.megabytes:.0f} MB, "
                 f"{ours.megabytes / peer.megabytes:.2f} times the peer's.",
                 flush=True,
             )

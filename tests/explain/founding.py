@@ -44,7 +44,7 @@ SSD = (
         for thread in range(12)
     )
     + traceback(
-        "RuntimeError: copy_if failed to synchronize: cudaErrorAssert: device-side assert triggered",
+        "RuntimeError: copy_if failed to synchronize: device-side assert triggered",
         (
             "/content/mmdet/models/anchor_heads/ssd_head.py",
             115,

@@ -62,7 +62,7 @@ def header(
     names = "".join(f"    'class {number}',\n" for number in range(classes))
     if style == 3:
         return said(
-            f"\n{'-' * 60}\nSystem environment:\n    sys.platform: linux\n    PyTorch: 2.0.1+cu118\n"
+            f"\n{'-' * 60}\nSystem environment:\n    Python: 3.8.1\n    PyTorch: 2.0.1+cu118\n"
             f"    TorchVision: 0.15.2\n    MMEngine: 0.8.4\n\nRuntime environment:\n"
             f"    GPU number: {gpus}\n{'-' * 60}\n",
             3,
@@ -164,7 +164,7 @@ def aborted():
     return (
         "terminate called after throwing an instance of 'c10::Error'\n"
         "  what():  CUDA error: device-side assert triggered\n"
-        "frame #0: c10::Error::Error(c10::SourceLocation, std::string) + 0x42 (0x7f1 in libc10.so)\n"
+        "frame #0: c10::Error::Error(c10::SourceLocation, std::string) + 0x42 (in libc10.so)\n"
         "Aborted (core dumped)\n"
     )
 

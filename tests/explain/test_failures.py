@@ -128,9 +128,15 @@ def test_ranks_without_prefixes():
     assert "(16 times)" in told(log) and "my_head.py:88" in told(log)
 
 
+def test_ranks_that_print_into_each_others_lines():
+    log = traceback("IndexError\n: IndexErrorTarget 5 is out of bounds.: ")
+    assert kinds(log) == ["label-range"]
+
+
 def test_launchers_report_alone():
     assert kinds(launcher()) == ["echo"]
-    assert kinds(traceback(PEER, REDUCE) + launcher(-9)) == ["host-memory"]
+    killed = traceback(PEER, REDUCE) + launcher(-9)
+    assert kinds(killed) == ["host-memory"] and "dist.py" not in told(killed)
 
 
 def test_each_run_is_judged_by_its_own_settings():
@@ -174,9 +180,40 @@ def test_errors_that_did_no_harm():
 
 
 def test_what_the_hook_survived_is_no_failure():
-    finding = (
-        "mmguard [pipeline-error] went on without a.jpg\n  AssertionError: failed to load image"
-    )
+    finding = "mmguard [pipeline-error] a.jpg\n  AssertionError: failed to load image"
     log = said(finding, 3, "WARNING") + losses([2.0], 3)
     assert kinds(log) == [] and "Its own findings begin at line 1" in told(log)
     assert kinds(log + traceback("mmguard.findings.GuardError: mmguard [skip-limit]")) == ["guard"]
+
+
+def test_usual_warnings_of_a_healthy_start():
+    log = (
+        "image.py:13: UserWarning: Failed to load image Python extension: a.so: undefined symbol\n"
+        '  warn(f"Failed to load image Python extension: {e}")\n'
+        "conv.py:456: UserWarning: Plan failed with a cudnnException: CUDNN_STATUS_NOT_SUPPORTED\n"
+    )
+    optional = "ModuleNotFoundError: No module named 'apex'\n"
+    log += header().replace(said("Start running")[:-1], optional + said("Start running")[:-1])
+    assert optional in log and kinds(log + losses([2.0, 1.9])) == []
+
+
+def test_assertion_quoted_without_its_thread():
+    assert kinds(f"Assertion `{BCE}` failed.\n...\n" + traceback(ASSERTED)) == ["bce-range"]
+    on_a_cpu = traceback(
+        "RuntimeError: Assertion `cur_target >= 0 && cur_target < n_classes' failed."
+    )
+    assert kinds(on_a_cpu) == ["label-range"] and "innocent" not in told(on_a_cpu)
+
+
+def test_traceback_that_is_cut_short_takes_no_other_line_for_its_message():
+    log = traceback("")[:-1] + "sys.platform: linux\nTorchVision: 0.8.2\n"
+    assert "Line 6: not recognised. a traceback that ends before its message" in told(log)
+
+
+def test_detectron2_names_the_term_after_its_message():
+    crash = traceback(
+        "FloatingPointError: Loss became infinite or NaN at iteration=27!\n"
+        "loss_dict = {'loss_cls': tensor(nan, device='cuda:0'), 'loss_box_reg': 0.25}"
+    )
+    log = "ERROR [06/08 11:20:45 d2.engine.train_loop]: Exception during training:\n" + crash * 2
+    assert kinds(log) == ["nan"] and "=27! In loss_dict, loss_cls is nan. (2 times)" in told(log)

@@ -1,5 +1,6 @@
 """Loss lines, in each framework's text and JSON."""
 
+import json
 from math import inf, nan
 
 import pytest
@@ -109,7 +110,17 @@ def test_validation_losses_and_other_numbers_do_not_count():
 
 
 def test_json_log_begins_with_its_settings():
-    start = r"""{"env_info": "PyTorch: 1.9.0\nMMDetection: 2.25.1+abc", "config": "model = dict(\n  type='ATSS',\n"""
-    log = start + r"""  bbox_head=dict(num_classes=7))\n", "seed": 0}""" + "\n"
+    config = "model = dict(\n  type='ATSS',\n  bbox_head=dict(num_classes=7))\n"
+    log = json.dumps(dict(env_info="PyTorch: 1.9.0\nMMDetection: 2.25.1+abc", config=config)) + "\n"
     text = told(log + losses([2.0, nan], "json2"))
     assert "MMDetection 2.25.1, torch 1.9.0; ATSS, num_classes 7" in text and "(line 3)" in text
+
+
+def test_detectron2s_log_file_has_another_prefix_than_its_console():
+    log = losses([2.0, nan], "d2").replace(" d2.utils.events]:", "] d2.utils.events INFO:")
+    assert "At iteration 99 (line 2), loss_cls is nan" in told(log)
+
+
+def test_lines_without_losses_end_no_nan():
+    log = losses([2.0, nan], 1) + said("Epoch [1][1000/1000]\tlr: 0.002, bbox_mAP: 0.0000", 1)
+    assert "finite again" not in told(log + said("Epoch [2][50/1000]\tlr: 0.0", 1))

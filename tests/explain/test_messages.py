@@ -57,7 +57,7 @@ RAISED = {
     "ValueError: need at least one array to concatenate": c.CLASS_NAMES,
     "Exception: Cannot find valid image after 1000! Please check your image path": c.CLASS_NAMES,
     "AttributeError: 'NoneType' object has no attribute 'shape'": "image",
-    "cv2.error: OpenCV(4.8.0) loadsave.cpp:802: error: (-215:Assertion failed) !buf.empty()": "image",
+    "cv2.error: OpenCV(4.8.0) a.cpp:802: error: (-215:Assertion failed) !buf.empty()": "image",
     "TypeError: Argument 'bb' has incorrect type (expected numpy.ndarray, got list)": "polygon",
     "RuntimeError: selected index k out of range": "top-k",
     "FloatingPointError: Loss became infinite or NaN at iteration=41!": c.DIVERGED,
@@ -131,7 +131,7 @@ def test_unknown_error_is_not_guessed_at(log):
 
 NAN = traceback("ValueError: matrix contains invalid numeric entries")
 LABEL = traceback("IndexError: Target 4 is out of bounds.")
-COUNT = "AssertionError: The `num_classes` ({}) in H of M does not matches the length of `classes` {}) in D"
+COUNT = "AssertionError: The `num_classes` ({}) in H does not matches the length of `classes` {})"
 EMPTY = said("The testing results of the whole dataset is empty.", 3, "ERROR")
 MISMATCH = (
     "size mismatch for bbox_head.retina_cls.weight: copying a param with shape torch.Size([720, "

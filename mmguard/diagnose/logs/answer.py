@@ -42,31 +42,35 @@ class Answer:
 def explain(lines: Iterable[Line]) -> Answer:
     answer = Answer()
     for run in read_runs(lines):
-        if not answer.problems or not answer.setting:
-            answer.setting = _setting(run)
         for problem in problems(run):
             _add(answer, problem)
+            answer.setting = answer.setting or _setting(run)
         answer.remarks = [*answer.remarks, *remarks(run)][:REMARKS]
         answer.loss_lines += run.losses.count
         if run.losses.last:
             answer.reached = str(run.losses.last.position)
+    answer.setting = answer.setting or _setting(run)
     return answer
 
 
 def _add(answer: Answer, problem: Problem) -> None:
-    for place, known in enumerate(answer.problems):
-        if known.is_mention and not problem.is_mention and known.messages[0] in problem.messages:
-            del answer.problems[place], answer.repeats[place]  # a report's title, say
-            return _add(answer, problem)
-        if problem.is_mention and not known.is_mention and problem.messages[0] in known.messages:
-            return None
+    """A mention of an error, as in a report's title, gives way to the error itself."""
+    for place, known in reversed(list(enumerate(answer.problems))):
+        if _is_mere_mention(known, problem):
+            del answer.problems[place], answer.repeats[place]
+    for known, repeats in zip(answer.problems, answer.repeats):
+        if _is_mere_mention(problem, known):
+            return
         if known.messages[0] == problem.messages[0]:
-            answer.repeats[place] = [*answer.repeats[place], problem.line][:_KEPT]
-            return None
+            repeats += [problem.line][: _KEPT - len(repeats)]
+            return
     if len(answer.problems) < _KEPT:
         answer.problems.append(problem)
         answer.repeats.append([])
-    return None
+
+
+def _is_mere_mention(one: Problem, other: Problem) -> bool:
+    return one.is_mention and not other.is_mention and one.messages[0] in other.messages
 
 
 def _setting(run: Run) -> str:

@@ -231,7 +231,7 @@ KINDS = (
         (
             "'NoneType' object has no attribute 'shape'",
             "!buf.empty()",
-            "failed to load image",
+            "Error: failed to load image",
             "image file is truncated",
             "cannot identify image file",
         ),

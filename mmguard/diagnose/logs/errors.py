@@ -3,25 +3,28 @@
 from __future__ import annotations
 
 import re
-from collections import deque
+from collections import defaultdict, deque
 from dataclasses import dataclass, field
 
 from mmguard.diagnose.logs.catalogue import Kind, Role
 from mmguard.diagnose.logs.frames import Frame, read_frame
 from mmguard.diagnose.logs.lines import Line
 from mmguard.diagnose.logs.matching import recognise
+from mmguard.findings import listing
 
-MOST = 50  # distinct errors between two loss lines
+_MOST = 50  # distinct errors between two loss lines
 _DEEPEST = 60  # frames kept of a traceback
 _LONGEST = 600  # characters kept of a message or of a source line
 
 _NAME = r"(?<![\w.])(?:[a-z_][\w.]{0,100}\.)?(?:[A-Z]\w{0,60})?(?:Error|Exception|Interrupt)"
 _EXCEPTION = re.compile(rf"{_NAME}(?:: \S|:?$)|cv2\.error: ")
-_ANY_EXCEPTION = re.compile(r"(?:[a-z_][\w.]{0,100}\.\w+|[A-Z][a-z]+[A-Z]\w+)(?:: \S|$)")
+_ANY_EXCEPTION = re.compile(r"(?:[a-z_][\w.]{0,100}\.[A-Z]\w+|[A-Z][a-z]+[A-Z]\w+)(?:: \S|$)")
 _ASSERTION = re.compile(r"Assertion [`']?(.{1,300}?)[`']? failed")
 _THREAD = re.compile(r"thread: ?\[")
 _ARROW = re.compile(r"-*> *(\d{1,9}) +")
 _PLACE_ONLY = re.compile(r"\.(?:cu|cc|cpp|h)\W{0,2}\d*\W?$")
+_CONTEXT = re.compile(r"\d+( |$)|[~^]+$")  # IPython's lines around the source, Python's marks
+_NONFINITE = re.compile(r"'([\w.]+)': (?:tensor\()?(-?inf|nan)")
 _CHAIN = ("During handling of", "The above exception")
 _IGNORED = ("Exception ignored", "--- Logging error")
 _CRASH = re.compile(
@@ -48,7 +51,7 @@ class Error:
     on_device: bool = False
     raised: bool = True
     handling: Error | None = field(default=None, repr=False)
-    count: int = 1
+    count: int = 0
     last_line: int = 0
     ranks: set[int] = field(default_factory=set)
 
@@ -56,12 +59,23 @@ class Error:
     def role(self) -> Role:
         return self.kind.role if self.kind else Role.FIRST
 
+    @property
+    def wording(self) -> str:
+        """Give what stays the same from one rank or one time to the next."""
+        return re.sub(r"[\d.]+", "", self.text)[: 40 if self.kind else 100]
+
+    def repeat(self, line: Line) -> None:
+        self.count, self.last_line = self.count + 1, line.number
+        if line.rank is not None:
+            self.ranks.add(line.rank)
+
 
 @dataclass
 class _Traceback:
     """What one rank is in the middle of printing."""
 
     frames: deque[Frame] = field(default_factory=lambda: deque(maxlen=_DEEPEST))
+    line: int = 0  # of the last frame
     is_open: bool = False
     is_ignored: bool = False
     is_chained: bool = False
@@ -74,7 +88,7 @@ class Errors:
 
     def __init__(self) -> None:
         self._found: dict[object, Error] = {}
-        self._tracebacks: dict[int | None, _Traceback] = {}
+        self._tracebacks: dict[int | None, _Traceback] = defaultdict(_Traceback)
         self._assertions: dict[str, Error] = {}
 
     def __bool__(self) -> bool:
@@ -85,19 +99,21 @@ class Errors:
         found, self._found, self._assertions = self._found, {}, {}
         return list(found.values())
 
-    def finish(self, number: int) -> None:
+    def finish(self) -> None:
         """A traceback that is cut off before its message is still a failure."""
         for rank, state in self._tracebacks.items():
             if state.frames and not state.is_ignored and not self._found:
-                self._raise(Line(number, "a traceback that ends before its message", rank), state)
+                self._raise(
+                    Line(state.line, "a traceback that ends before its message", rank), state
+                )
         self._tracebacks.clear()
 
     def add(self, line: Line) -> bool:
         """Take in a line, and say whether it was part of an error."""
         text = line.text
-        if "Assertion " in text and _THREAD.search(text) and self._assertion(line):
+        if "Assertion " in text and _is_from_device(text) and self._assertion(line):
             return True
-        state = self._tracebacks.get(line.rank) or self._open(line.rank)
+        state = self._tracebacks[line.rank]
         if text.startswith(_CHAIN):
             state.is_chained = True
         elif text.startswith(_IGNORED):
@@ -105,7 +121,7 @@ class Errors:
         elif "Traceback (most" in text:
             state.is_open, state.unfinished = True, None
         elif found := read_frame(text):
-            state.is_open = True
+            state.is_open, state.line = True, line.number
             state.frames.append(found[0])
             if found[1]:
                 self._within(line._replace(text=found[1]), state)
@@ -115,15 +131,12 @@ class Errors:
             return self._outside(line, state)
         return True
 
-    def _open(self, rank: int | None) -> _Traceback:
-        return self._tracebacks.setdefault(rank, _Traceback())
-
     def _assertion(self, line: Line) -> bool:
         conditions = _ASSERTION.findall(line.text)
         for condition in conditions:
             if known := self._assertions.get(condition):
-                _repeat(known, line)
-            elif len(self._assertions) < MOST:
+                known.repeat(line)
+            elif len(self._assertions) < _MOST:
                 text = f"Assertion `{condition}` failed"
                 error = Error(line.number, text, recognise(condition), on_device=True)
                 self._assertions[condition] = self._note(error, line)
@@ -146,9 +159,10 @@ class Errors:
             frames[-1] = frames[-1]._replace(
                 number=arrow[1], source=before[arrow.end() :][:_LONGEST]
             )
-        elif wants_source and not re.match(r"\d+( |$)", before):
+        elif wants_source and not _CONTEXT.match(before):
             frames[-1] = frames[-1]._replace(source=before[:_LONGEST])
         elif not message:
+            state.is_open = bool(_CONTEXT.match(text))
             return self._outside(line, state)
         if message:
             self._raise(line._replace(text=text[message.start() :]), state)
@@ -163,9 +177,14 @@ class Errors:
             self._raise(line._replace(text=text[message.start() :]), state)
         elif unfinished and _continues(unfinished, text):
             pass
+        elif text.startswith("loss_dict") and state.last and "loss_dict" not in state.last.text:
+            terms = listing(f"{name} is {value}" for name, value in _NONFINITE.findall(text))
+            state.last.text += terms and f" In loss_dict, {terms}."
         elif kind := recognise(
             "exitcode: -9" if "Killed" in text and _KILLED.match(text) else text
         ):
+            if _is_warning(line) and kind.role is not Role.SECOND:
+                return False  # such as torchvision's about an undefined symbol
             raised = line.level == "ERROR" or text.startswith("what()")
             self._note(Error(line.number, text[:_LONGEST], kind, raised=raised), line)
         elif _CRASH.match(text):
@@ -177,36 +196,42 @@ class Errors:
     def _raise(self, line: Line, state: _Traceback) -> None:
         frames, text = tuple(state.frames), line.text[:_LONGEST]
         following = self._tracebacks[line.rank] = _Traceback()
-        if state.is_ignored:
-            return
         error = Error(line.number, text, recognise(line.text, frames), frames)
+        if state.is_ignored and not (error.kind and error.role is Role.FIRST):
+            return
         error.handling = state.last if state.is_chained else None
         following.last = self._note(error, line)
         following.unfinished = None if error.kind else following.last
 
     def _note(self, error: Error, line: Line) -> Error:
         """Give the error that stands for this one: itself, or an earlier one like it."""
-        key: object = error.kind.name if error.kind else re.sub(r"\d+", "", error.text)[:100]
+        key: object = error.kind.name if error.kind else error.wording
         if error.role is not Role.FIRST:
-            key = key, len(self._assertions)
-        known = self._found.get(key)
-        if known is None:
-            known, error.count = error, 0
-            if len(self._found) < MOST:
-                self._found[key] = error
-        elif _weight(error) > _weight(known):
+            key = key, len(self._assertions)  # each assertion has its own
+        known = self._found.get(key, error)
+        if len(self._found) < _MOST:
+            self._found[key] = known
+        if (error.on_device, error.raised) > (known.on_device, known.raised):
             known.line, known.text, known.count = error.line, error.text, 0
             known.on_device, known.raised = error.on_device, error.raised
-        elif _weight(error) < _weight(known):
-            known.count -= 1  # a mention is no repeat
         known.frames = known.frames or error.frames
-        _repeat(known, line)
+        if known.wording == error.wording:
+            known.repeat(line)
         return known
+
+
+def _is_from_device(text: str) -> bool:
+    """A report may quote an assertion without its thread. On a CPU, torch raises it instead."""
+    return bool(_THREAD.search(text) or ("rror" not in text and recognise(text)))
+
+
+def _is_warning(line: Line) -> bool:
+    return line.level == "WARNING" or "warning" in line.text.lower()
 
 
 def _is_raised(line: Line, message: re.Match[str]) -> bool:
     """Tell an exception from its mention in a warning, or a heading such as "Error:"."""
-    if line.level in ("INFO", "WARNING") or "warning" in line.text[: message.start()].lower():
+    if line.level == "INFO" or _is_warning(line._replace(text=line.text[: message.start()])):
         return False
     return ": " in message[0] and not message[0].startswith("Error")
 
@@ -215,17 +240,8 @@ def _continues(error: Error, text: str) -> bool:
     """Join a message's next line to it, if a console wrapped it or it began with only a place."""
     whole = f"{error.text} {text}"
     kind = recognise(whole, error.frames)
-    if not kind or (recognise(text) and not _PLACE_ONLY.search(error.text)):
+    is_unfinished = text.startswith(":") or _PLACE_ONLY.search(error.text)
+    if not kind or (recognise(text) and not is_unfinished):
         return False
     error.text, error.kind = whole[:_LONGEST], kind
     return True
-
-
-def _weight(error: Error) -> tuple[bool, bool]:
-    return error.on_device, error.raised
-
-
-def _repeat(error: Error, line: Line) -> None:
-    error.count, error.last_line = error.count + 1, line.number
-    if line.rank is not None:
-        error.ranks.add(line.rank)

@@ -33,8 +33,8 @@ class Failure:
 
     @property
     def frames(self) -> tuple[Frame, ...]:
-        """Give the first error's traceback, or that in which it surfaced."""
-        own = (e for e in self.errors if e is self.first or e.role is not Role.ECHO)
+        """Give the first error's traceback, or that in which it surfaced; not a waiting rank's."""
+        own = (e for e in self.errors if e is self.first or e.role < Role.SECOND)
         return next((error.frames for error in own if error.frames), ())
 
 

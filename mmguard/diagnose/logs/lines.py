@@ -35,7 +35,8 @@ _RANK = r"\[(?:rank|default|\d{1,4},)(\d{1,4})\](?:<std\w\w\w>)?:"
 # What quoting, launchers, containers and loggers put before a message.
 _HEAD = re.compile(
     rf"(?:[\s>`*\ufeff]|{_RANK}|(\d{{1,3}}): |\(\w+ pid=\d+\)|\[?[\d/-]{{5,10}}[ T]\d\d:\d\d:\d\d"
-    r"[\d,.]{0,10}Z?(?:\]| [\w.]+\]:)?|(?:- )?(?:[\w.]+ - )?(INFO|WARNING|ERROR)(?: -|:| (?=\[)))"
+    r"[\d,.]{0,10}Z?(?:\]| [\w.]+\]:)?"
+    r"|(?:- )?(?:[\w.]{1,50} (?:- )?)?(INFO|WARNING|ERROR)(?: -|:| (?=\[)))"
     r"{0,200}"
 )
 # Where a line begins or ends, though the line break was lost.

@@ -93,15 +93,15 @@ class Losses:
 
     def add(self, line: int, progress: Progress, switch_epoch: int | None) -> bool:
         """Take in a line, and say whether it was new. The loss changes after ``switch_epoch``."""
-        last = self.last
-        if last and _order(progress) <= _order(last.position):
+        last, terms = self.last, progress.losses
+        if not terms or (last and _order(progress) <= _order(last.position)):
             return False
         if last and progress.epoch != last.position.epoch:
             self._epoch_start = last.position.step
             if last.position.epoch == switch_epoch:
                 self._switch = last.position.step
         position = Position(progress.epoch, progress.iteration, self._step(progress))
-        point = Point(line, position, progress.losses, progress.rate)
+        point = Point(line, position, terms, progress.rate)
         is_finite = isfinite(point.total)
         self.nonfinite = self._spell(self.nonfinite, point, is_finite)
         if is_finite:
@@ -134,7 +134,7 @@ class Losses:
             before, last = self._watch.healthy[-2:]
             if before.step <= self._switch and point.total > last.total:
                 self._watch = Watch()
-        if not self.has_boxes or min(point.terms.values(), default=0) < 0:
+        if not self.has_boxes or min(point.terms.values()) < 0:
             boxes = point.box_terms.values()
             self.has_boxes = any(boxes) if boxes else self.has_boxes
             if not self.negative and min(boxes, default=0) < 0:

@@ -25,7 +25,7 @@ from mmguard.findings import counted, listing, name_ranks
 _QUOTED = 180  # characters of a message or of a source line
 _BOXLESS = 50  # iterations without a box that are no longer chance
 _TESTING = r"_gpu_test|simple_test|forward_test|\b(?:val|test)_step|inference_on_dataset|evaluate"
-_FOLDERS = re.compile(r"(?:/[^\s/]+){3,}/")
+_FOLDERS = re.compile(r"[\w.-]*(?:/[^\s/]+){3,}/")
 _LOOPS = {"val": "validation", "test": "a test"}
 
 JUMPED = Kind(
@@ -135,7 +135,7 @@ def _from_failure(failure: Failure, run: Run) -> Problem:
     if shown := [error for error in failure.following if error.role is not Role.ECHO]:
         texts = (f"{_quote(_gist(error), 70)} (line {error.line:,})" for error in shown)
         facts.append(f"Follow-on {'errors' if shown[1:] else 'error'}: {listing(texts, 3)}.")
-    messages = (e.kind.name if e.kind else re.sub(r"\d+", "", e.text) for e in failure.errors)
+    messages = (e.kind.name if e.kind else e.wording for e in failure.errors)
     return _problem(first.line, first.kind, case, *facts)._replace(
         messages=tuple(messages), is_mention=not first.raised and not failure.frames
     )

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import re
-from typing import NamedTuple
+from types import MappingProxyType
+from typing import Mapping, NamedTuple
 
 _MARK = re.compile(
     r"(?:Epoch|Iter) ?(?:\((?P<loop>train|val|test)\))? *(?:\[(?P<epoch>\d{1,9})\])?"
@@ -23,6 +24,7 @@ class Progress(NamedTuple):
     """One such line.
 
     Attributes:
+        loop: "train", "val" or "test"; "evaluation" for a bar, which may be of either.
         iteration: As the log counts it: within the epoch, if ``step`` is not known.
         length: The iterations in an epoch.
         values: The loss terms with their sum, and the other numbers.
@@ -33,12 +35,13 @@ class Progress(NamedTuple):
     iteration: int = 0
     length: int | None = None
     step: int | None = None
-    values: dict[str, float] = {}  # noqa: RUF012 - never changed
+    values: Mapping[str, float] = MappingProxyType({})
 
     @property
     def losses(self) -> dict[str, float]:
         """Give the terms, or their sum where it stands alone."""
         losses = {name: value for name, value in self.values.items() if "loss" in name}
+        losses.pop("loss_scale", None)
         return {name: value for name, value in losses.items() if name not in _TOTALS} or losses
 
     @property
@@ -58,9 +61,12 @@ def read_progress(text: str) -> tuple[Progress, str] | None:
         epoch, length = (int(n) if n else None for n in mark.group("epoch", "length"))
         iteration = int(mark["iteration"])
         step = iteration if epoch is None else None
-        return Progress(mark["loop"] or "train", epoch, iteration, length, step, values), rest
+        loop = mark["loop"] or ("val" if "mAP" in text else "train")
+        return Progress(loop, epoch, iteration, length, step, values), rest
     if bar := _BAR.match(text):
-        return Progress("bar"), text[bar.end() :].rpartition("ETA:")[2].lstrip(" 0123456789s")
+        return Progress("evaluation"), text[bar.end() :].rpartition("ETA:")[2].lstrip(
+            " 0123456789s"
+        )
     if _OTHER_START.match(text):
         values, rest = _values(text, 0)
         progress = _unmarked(values, text)

@@ -8,6 +8,7 @@ from __future__ import annotations
 import re
 from typing import NamedTuple
 
+_ROOM = 1 << 18  # characters that are searched
 _PACKAGES = {
     "MMDetection3D": r"(?:MMDetection3D|mmdet3d)",
     "MMDetection": r"(?:MMDetection|mmdet)",
@@ -83,7 +84,37 @@ class Settings(NamedTuple):
         return tuple(map(int, re.findall(r"\d+", version)[:2])) if version else None
 
 
-def read_settings(text: str) -> Settings:
+class Header:
+    """The first of a run's lines that are neither errors nor loss lines, in a bounded size.
+
+    Attributes:
+        switch_epoch: The last epoch of TOOD's first assigner.
+    """
+
+    def __init__(self) -> None:
+        self.lines: list[str] = []
+        self.switch_epoch: int | None = None
+        self._room = _ROOM
+        self._settings: Settings | None = None
+
+    @property
+    def settings(self) -> Settings:
+        self._settings = self._settings or _read("\n".join(self.lines))
+        return self._settings
+
+    def add(self, text: str) -> None:
+        if self._room <= 0:
+            return
+        self._room, self._settings = self._room - len(text) - 1, None
+        self.lines.append(text)
+        if switch := re.search(r"initial_epoch=(\d{1,6})", text):
+            self.switch_epoch = int(switch[1])
+
+    def close(self) -> None:
+        self._room = 0
+
+
+def _read(text: str) -> Settings:
     def first(*patterns: str) -> str | None:
         return next((m[1] for p in patterns if (m := re.search(p, text, re.DOTALL))), None)
 

@@ -207,7 +207,7 @@ def test_assertion_quoted_without_its_thread():
 
 def test_traceback_that_is_cut_short_takes_no_other_line_for_its_message():
     log = traceback("")[:-1] + "sys.platform: linux\nTorchVision: 0.8.2\n"
-    assert "Line 6: not recognised. a traceback that ends before its message" in told(log)
+    assert "Line 6: not recognised. The traceback ends before its message" in told(log)
 
 
 def test_detectron2_names_the_term_after_its_message():

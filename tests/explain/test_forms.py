@@ -80,6 +80,13 @@ def test_pasted_forms(form):
         assert re.findall(facts, told(pasted)) == re.findall(facts, told(log))
 
 
+@pytest.mark.parametrize("width", [80, 100, 120, 132])
+def test_assertions_that_a_console_wrapped(width):
+    wrapped = re.sub(f"(.{{{width}}})", "\\1\n", assertions(BCE, 30))
+    log = wrapped + traceback("RuntimeError: CUDA error: device-side assert triggered")
+    assert kinds(log) == ["bce-range"] and "(30 times)" in told(log)
+
+
 def test_message_that_a_console_wrapped():
     assert kinds(traceback("RuntimeError: all elements of input sho\nuld be between 0 and 1")) == [
         "bce-range"

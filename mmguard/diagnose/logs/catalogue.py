@@ -82,6 +82,26 @@ ASSIGNER_FELL_BACK = Kind(
     (Tool.HOOK,),
     Role.SECOND,
 )
+KILLED = Kind(
+    "host-memory",
+    "the process was killed, or refused memory",
+    (
+        "exitcode: -9",
+        "Signal 9 (SIGKILL)",
+        "signal SIGKILL",
+        "Signals.SIGKILL",
+        "killed by signal: Killed",
+        "oom-kill event",
+        "DefaultCPUAllocator: can't allocate memory",
+        "DefaultCPUAllocator: not enough memory",
+    ),
+    (
+        Cause(
+            "The machine or the job ran out of main memory.",
+            "See dmesg. Use fewer data workers, and keep no cache or list that grows.",
+        ),
+    ),
+)
 
 # The first that matches counts, so the more telling stand first.
 KINDS = (
@@ -295,26 +315,7 @@ KINDS = (
             ),
         ),
     ),
-    Kind(
-        "host-memory",
-        "the process was killed, or refused memory",
-        (
-            "exitcode: -9",
-            "Signal 9 (SIGKILL)",
-            "signal SIGKILL",
-            "Signals.SIGKILL",
-            "killed by signal: Killed",
-            "oom-kill event",
-            "DefaultCPUAllocator: can't allocate memory",
-            "DefaultCPUAllocator: not enough memory",
-        ),
-        (
-            Cause(
-                "The machine or the job ran out of main memory.",
-                "See dmesg. Use fewer data workers, and keep no cache or list that grows.",
-            ),
-        ),
-    ),
+    KILLED,
     Kind(
         "no-points",
         "a kernel was given nothing to work on",

@@ -6,7 +6,7 @@ import re
 from collections import defaultdict, deque
 from dataclasses import dataclass, field
 
-from mmguard.diagnose.logs.catalogue import Kind, Role
+from mmguard.diagnose.logs.catalogue import KILLED, Kind, Role
 from mmguard.diagnose.logs.frames import Frame, read_frame
 from mmguard.diagnose.logs.lines import Line
 from mmguard.diagnose.logs.matching import recognise
@@ -16,20 +16,20 @@ _MOST = 50  # distinct errors between two loss lines
 _DEEPEST = 60  # frames kept of a traceback
 _LONGEST = 600  # characters kept of a message or of a source line
 
-_NAME = r"(?<![\w.])(?:[a-z_][\w.]{0,100}\.)?(?:[A-Z]\w{0,60})?(?:Error|Exception|Interrupt)"
-_EXCEPTION = re.compile(rf"{_NAME}(?:: \S|:?$)|cv2\.error: ")
-_ANY_EXCEPTION = re.compile(r"(?:[a-z_][\w.]{0,100}\.[A-Z]\w+|[A-Z][a-z]+[A-Z]\w+)(?:: \S|$)")
-_ASSERTION = re.compile(r"Assertion [`']?(.{1,300}?)[`']? failed")
+_NAME = r"(?:[a-z_][\w.]{0,100}\.)?(?:[A-Z]\w{0,60})?(?:Error|Exception|Interrupt)"
+_EXCEPTION = re.compile(rf"(?<![\w.])(?:{_NAME}|cv2\.error): \S")
+_BARE_EXCEPTION = re.compile(rf"(?:^|(?<!raise )(?<!except )(?<= )){_NAME}:?$")
+_OTHER_EXCEPTION = re.compile(r"(?:[a-z_][\w.]{0,100}\.[A-Z]\w+|[A-Z][a-z]+[A-Z]\w+)(?:: \S|$)")
+_ASSERTION = re.compile(r"Assertion ?[`']?(.{1,300}?)[`']? ?failed")
 _THREAD = re.compile(r"thread: ?\[")
 _ARROW = re.compile(r"-*> *(\d{1,9}) +")
 _PLACE_ONLY = re.compile(r"\.(?:cu|cc|cpp|h)\W{0,2}\d*\W?$")
 _CONTEXT = re.compile(r"\d+( |$)|[~^]+$")  # IPython's lines around the source, Python's marks
 _NONFINITE = re.compile(r"'([\w.]+)': (?:tensor\()?(-?inf|nan)")
+_CUT_OFF = "The traceback ends before its message."
 _CHAIN = ("During handling of", "The above exception")
 _IGNORED = ("Exception ignored", "--- Logging error")
-_CRASH = re.compile(
-    r"what\(\): |Segmentation fault|Bus error|Illegal instruction|Aborted \(core|Fatal Python error"
-)
+_CRASHES = ("what(): ", "Bus error", "Illegal instruction", "Fatal Python error")
 _KILLED = re.compile(r"(?:.{0,200}: line \d+: +\d+ )?Killed(?:$|  | python)")
 
 
@@ -62,7 +62,7 @@ class Error:
     @property
     def wording(self) -> str:
         """Give what stays the same from one rank or one time to the next."""
-        return re.sub(r"[\d.]+", "", self.text)[: 40 if self.kind else 100]
+        return re.sub(r"[\d. ]+", "", self.text)[: 40 if self.kind else 100]
 
     def repeat(self, line: Line) -> None:
         self.count, self.last_line = self.count + 1, line.number
@@ -90,6 +90,7 @@ class Errors:
         self._found: dict[object, Error] = {}
         self._tracebacks: dict[int | None, _Traceback] = defaultdict(_Traceback)
         self._assertions: dict[str, Error] = {}
+        self._wrapped: Line | None = None
 
     def __bool__(self) -> bool:
         return bool(self._found)
@@ -103,15 +104,13 @@ class Errors:
         """A traceback that is cut off before its message is still a failure."""
         for rank, state in self._tracebacks.items():
             if state.frames and not state.is_ignored and not self._found:
-                self._raise(
-                    Line(state.line, "a traceback that ends before its message", rank), state
-                )
+                self._raise(Line(state.line, _CUT_OFF, rank), state)
         self._tracebacks.clear()
 
     def add(self, line: Line) -> bool:
         """Take in a line, and say whether it was part of an error."""
         text = line.text
-        if "Assertion " in text and _is_from_device(text) and self._assertion(line):
+        if self._from_device(line):
             return True
         state = self._tracebacks[line.rank]
         if text.startswith(_CHAIN):
@@ -131,8 +130,16 @@ class Errors:
             return self._outside(line, state)
         return True
 
-    def _assertion(self, line: Line) -> bool:
-        conditions = _ASSERTION.findall(line.text)
+    def _from_device(self, line: Line) -> bool:
+        """Take in a GPU's assertions. They are long, so a console may have wrapped them."""
+        start, self._wrapped = self._wrapped, None
+        if start and line.number <= start.number + 3 and ".cu:" not in line.text:
+            line = start._replace(text=start.text + line.text)
+        is_shown = "Assertion" in line.text and _is_from_device(line.text)
+        conditions = _ASSERTION.findall(line.text) if is_shown else []
+        if not conditions:
+            self._wrapped = line if ".cu:" in line.text and len(line.text) < _LONGEST else None
+            return False
         for condition in conditions:
             if known := self._assertions.get(condition):
                 known.repeat(line)
@@ -140,20 +147,17 @@ class Errors:
                 text = f"Assertion `{condition}` failed"
                 error = Error(line.number, text, recognise(condition), on_device=True)
                 self._assertions[condition] = self._note(error, line)
-        rest = line.text.rpartition(" failed")[2].lstrip(". ")
-        if conditions and rest and "Assertion " not in rest:
+        if rest := line.text.rpartition("failed")[2].lstrip(". "):
             self.add(line._replace(text=rest))
-        return bool(conditions)
+        return True
 
     def _within(self, line: Line, state: _Traceback) -> bool:
         """After a frame comes its source, then another frame or the message."""
         frames, text = state.frames, line.text
         wants_source = bool(frames and frames[-1].number and not frames[-1].source)
-        message = _EXCEPTION.search(text)
-        if message and message.start() and message.end() == len(text) and ": " not in message[0]:
-            message = message if " AssertionError" in text[-15:] else None  # `raise KeyError`
+        message = _EXCEPTION.search(text) or _BARE_EXCEPTION.search(text)
         if not message and frames and not wants_source:
-            message = _ANY_EXCEPTION.match(text)
+            message = _OTHER_EXCEPTION.match(text)
         before = text[: message.start()].strip() if message else text
         if frames and (arrow := _ARROW.match(before)):
             frames[-1] = frames[-1]._replace(
@@ -170,9 +174,7 @@ class Errors:
 
     def _outside(self, line: Line, state: _Traceback) -> bool:
         text, unfinished, state.unfinished = line.text, state.unfinished, None
-        message = (
-            "rror" in text or "Exception" in text or "Interrupt" in text
-        ) and _EXCEPTION.search(text)
+        message = _EXCEPTION.search(text) if "rror: " in text or "Exception: " in text else None
         if message and _is_raised(line, message):
             self._raise(line._replace(text=text[message.start() :]), state)
         elif unfinished and _continues(unfinished, text):
@@ -180,14 +182,12 @@ class Errors:
         elif text.startswith("loss_dict") and state.last and "loss_dict" not in state.last.text:
             terms = listing(f"{name} is {value}" for name, value in _NONFINITE.findall(text))
             state.last.text += terms and f" In loss_dict, {terms}."
-        elif kind := recognise(
-            "exitcode: -9" if "Killed" in text and _KILLED.match(text) else text
-        ):
+        elif kind := KILLED if "Killed" in text and _KILLED.match(text) else recognise(text):
             if _is_warning(line) and kind.role is not Role.SECOND:
                 return False  # such as torchvision's about an undefined symbol
             raised = line.level == "ERROR" or text.startswith("what()")
             self._note(Error(line.number, text[:_LONGEST], kind, raised=raised), line)
-        elif _CRASH.match(text):
+        elif text.startswith(_CRASHES):
             self._note(Error(line.number, text[:_LONGEST], None), line)
         else:
             return False
@@ -196,7 +196,7 @@ class Errors:
     def _raise(self, line: Line, state: _Traceback) -> None:
         frames, text = tuple(state.frames), line.text[:_LONGEST]
         following = self._tracebacks[line.rank] = _Traceback()
-        error = Error(line.number, text, recognise(line.text, frames), frames)
+        error = Error(line.number, text, recognise(text, frames), frames)
         if state.is_ignored and not (error.kind and error.role is Role.FIRST):
             return
         error.handling = state.last if state.is_chained else None
@@ -233,7 +233,7 @@ def _is_raised(line: Line, message: re.Match[str]) -> bool:
     """Tell an exception from its mention in a warning, or a heading such as "Error:"."""
     if line.level == "INFO" or _is_warning(line._replace(text=line.text[: message.start()])):
         return False
-    return ": " in message[0] and not message[0].startswith("Error")
+    return not message[0].startswith("Error")
 
 
 def _continues(error: Error, text: str) -> bool:

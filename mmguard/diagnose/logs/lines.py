@@ -34,7 +34,7 @@ _JSON_STRING = re.compile(r'"(?:[^"\\]|\\.)*"')
 _RANK = r"\[(?:rank|default|\d{1,4},)(\d{1,4})\](?:<std\w\w\w>)?:"
 # What quoting, launchers, containers and loggers put before a message.
 _HEAD = re.compile(
-    rf"(?:[\s>`*\ufeff]|{_RANK}|(\d{{1,3}}): |\(\w+ pid=\d+\)|\[?[\d/-]{{5,10}}[ T]\d\d:\d\d:\d\d"
+    rf"(?:[\s>`*]|{_RANK}|(\d{{1,3}}): |\(\w+ pid=\d+\)|\[?[\d/-]{{5,10}}[ T]\d\d:\d\d:\d\d"
     r"[\d,.]{0,10}Z?(?:\]| [\w.]+\]:)?"
     r"|(?:- )?(?:[\w.]{1,50} (?:- )?)?(INFO|WARNING|ERROR)(?: -|:| (?=\[)))"
     r"{0,200}"
@@ -78,7 +78,7 @@ def _decoded(stream: io.BufferedReader, name: str) -> io.TextIOWrapper:
         if start.startswith(marks):
             raise GuardError(f"{name} {problem}")
     is_wide = start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    return io.TextIOWrapper(stream, "utf-16" if is_wide else "utf-8", "replace", newline="\n")
+    return io.TextIOWrapper(stream, "utf-16" if is_wide else "utf-8-sig", "replace", newline="\n")
 
 
 def _cut(text: str) -> tuple[str, str]:

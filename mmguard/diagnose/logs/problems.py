@@ -82,7 +82,7 @@ def problems(run: Run) -> list[Problem]:
     for failure in failures:
         problem = _from_failure(failure, run)
         if problem.kind and problem.kind.is_late and causes.DIVERGED in problem.kind.causes:
-            earlier = [one for one in trouble if one.line < problem.line]
+            earlier = [one for one in trouble if one.line <= problem.line]
             trouble = [one for one in trouble if one not in earlier]
             facts = (fact for one in earlier for fact in one.facts[:1])
             problem = problem._replace(facts=(*problem.facts, *facts))
@@ -205,7 +205,7 @@ def _loss_problems(run: Run) -> Iterator[Problem]:
             *([f"The learning rate was {onset.rate:.3g}."] if onset.rate else []),
             *([f"The last mAP is {run.score:.3g}."] if _scored_since(run, onset) else []),
         ]
-        if first and first.line > onset.line:
+        if first and first.position.step > onset.position.step:
             facts[0], first = f"{facts[0]} {_nonfinite(first, losses)}", None
         yield problem(onset, JUMPED if found.total.after > found.total.before else VANISHED, *facts)
     if first:

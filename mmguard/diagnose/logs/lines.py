@@ -30,7 +30,7 @@ _TAGS = re.compile(r"</?(pre|code|span|details|summary|div|p|b|em|strong)( [^<>]
 _BREAKS = re.compile(r"[\r\n]|<br ?/?>")
 _ENTITY = re.compile(r"&(lt|gt|amp|quot|nbsp|#\d{1,5}|#x[\da-fA-F]{1,4});")
 _ASCII = str.maketrans("\u201c\u201d\u2018\u2019\uff1a", "\"\"'':")
-_JSON_STRING = re.compile(r'"(?:[^"\\]|\\.)*"')
+_JSON_STRING = re.compile(r'"(?:[^"\\]|\\.)*"?')  # an open one too, so that it is read once
 _RANK = r"\[(?:rank|default|\d{1,4},)(\d{1,4})\](?:<std\w\w\w>)?:"
 # What quoting, launchers, containers and loggers put before a message.
 _HEAD = re.compile(

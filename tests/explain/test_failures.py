@@ -183,6 +183,7 @@ def test_what_the_hook_survived_is_no_failure():
     finding = "mmguard [pipeline-error] a.jpg\n  AssertionError: failed to load image"
     log = said(finding, 3, "WARNING") + losses([2.0], 3)
     assert kinds(log) == [] and "Its own findings begin at line 1" in told(log)
+    assert "NanGuardHook" not in told(log + traceback(OOM))
     assert kinds(log + traceback("mmguard.findings.GuardError: mmguard [skip-limit]")) == ["guard"]
 
 

@@ -86,6 +86,8 @@ def problems(run: Run) -> list[Problem]:
             trouble = [one for one in trouble if one not in earlier]
             facts = (fact for one in earlier for fact in one.facts[:1])
             problem = problem._replace(facts=(*problem.facts, *facts))
+        if run.guard_line:
+            problem = problem._replace(tools=tuple(t for t in problem.tools if t is not Tool.HOOK))
         found.append(problem)
     return sorted([*found, *trouble, *_unloaded(run, failures)], key=lambda one: one.line)
 

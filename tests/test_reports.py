@@ -101,6 +101,8 @@ def test_any_file_name_reads_back(name, tmp_path):
         (dict(max_skip_share=25), "from 0 to 1"),
         (dict(checked_iterations="every"), "a count, or 'all'"),
         (dict(diagnose="no"), "True or False"),
+        (dict(rollback=3), "True or False"),
+        (dict(max_rollbacks=0), "at least 1"),
         (dict(max_incident_gb=-1), "0 or more"),
         (dict(silence="box-outside"), "a list such as"),
         (dict(silence=["box_outside"]), "Did you mean 'box-outside'"),

@@ -147,7 +147,10 @@ def close(watch: Watch, step: int, values: Mapping[str, float], rate: float) -> 
 
 def expect_change(watch: Watch) -> Watch:
     """Let the loss settle anew, as when TOOD switches its assigner. It may still not die."""
-    return watch if watch.absence else watch._replace(healthy=watch.healthy[-FEWEST:], highest=0.0)
+    if watch.absence or not watch.healthy:
+        return watch
+    start = watch.healthy[-1].step - FEWEST * BLOCK
+    return watch._replace(healthy=tuple(b for b in watch.healthy if b.step > start), highest=0.0)
 
 
 def collapse(watch: Watch) -> Collapse | None:

@@ -1,1 +1,1 @@
-"""Why it happened: the operation checker, and trials with a failed batch. Needs only torch."""
+"""Why it happened. This needs only torch, and ``logs`` not even that."""

@@ -226,7 +226,7 @@ def on_two_ranks(rank, folder, root):
         return head.cls_convs[0].register_forward_hook(lambda m, x, output: output * 300)
 
     hooks = [*[At(range(20, 26), loud)] * rank, ROLLBACK]
-    settings = dict(images=range(4), optimizer={**SGD, "lr": 1e-7}, iterations=28)
+    settings = dict(images=range(4), optimizer={**SGD, "lr": 1e-7}, epochs=28)
     guarded = make_run(folder, root, hooks, **settings).train()
     return told(guarded), faults.first_conv(guarded.runner).weight.detach()
 

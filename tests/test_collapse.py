@@ -108,6 +108,14 @@ def test_an_expected_change_excuses_a_mild_rise_alone(after, alarmed):
     assert bool(collapse(watch)) == alarmed
 
 
+@pytest.mark.parametrize(("restart", "alarmed"), [(0.01, False), (0.05, True)])
+def test_a_return_to_a_rate_that_was_healthy_may_raise_the_loss(restart, alarmed):
+    def rate(step):
+        return 0.01 * 0.99**step if step <= 300 else restart
+
+    assert any(alarms([2.0] * 30 + [0.5] * 270 + [0.9] * 200, rate=rate)) == alarmed
+
+
 def test_a_box_loss_of_zero_from_the_start():
     def lacks(rows):
         return [lacks_box_loss(watch) for watch in states(rows)]

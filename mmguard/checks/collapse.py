@@ -62,12 +62,14 @@ class Watch(NamedTuple):
     Attributes:
         closed: The step at which the last block ended.
         highest: The highest level that the sum has had.
+        top_rate: The highest learning rate of a healthy block.
         has_box_loss: Whether a box term has ever been other than 0; None if there is none.
     """
 
     pending: tuple[Mapping[str, float], ...] = ()
     closed: int = 0
     highest: float = 0.0
+    top_rate: float = 0.0
     has_box_loss: bool | None = None
     healthy: tuple[Block, ...] = ()
     absence: Absence | None = None
@@ -78,9 +80,10 @@ class Watch(NamedTuple):
 
     @classmethod
     def load(cls, stored: Sequence[Any]) -> Watch:
-        pending, closed, highest, has_box_loss, healthy, away = stored
+        pending, closed, highest, top_rate, has_box_loss, healthy, away = stored
         absence = away and Absence(away[0], Block(*away[1]), _blocks(away[2]), away[3])
-        return cls(tuple(pending), closed, highest, has_box_loss, _blocks(healthy), absence)
+        numbers = closed, highest, top_rate
+        return cls(tuple(pending), *numbers, has_box_loss, _blocks(healthy), absence)
 
 
 class Shift(NamedTuple):
@@ -142,6 +145,8 @@ def close(watch: Watch, step: int, values: Mapping[str, float], rate: float) -> 
     block = Block(step, {**values, TOTAL: sum(terms.values())}, rate)
     boxes = [value for name, value in terms.items() if is_box_term(name)]
     has_box_loss = watch.has_box_loss or (any(boxes) if boxes else watch.has_box_loss)
+    if watch.healthy and 2 * watch.healthy[-1].rate < rate < 1.1 * watch.top_rate:  # a warm restart
+        watch = expect_change(watch)
     return _judge(watch, block)._replace(pending=(), closed=step, has_box_loss=has_box_loss)
 
 
@@ -189,8 +194,8 @@ def _judge(watch: Watch, block: Block) -> Watch:
     if len(healthy) > FEWEST and _span(healthy) >= MEMORY:
         healthy = healthy[1:]
     healthy = (*healthy, block)
-    highest = max(watch.highest, _level(healthy, TOTAL))
-    return watch._replace(healthy=healthy, highest=highest, absence=None)
+    highest, top_rate = max(watch.highest, _level(healthy, TOTAL)), max(watch.top_rate, block.rate)
+    return watch._replace(healthy=healthy, highest=highest, top_rate=top_rate, absence=None)
 
 
 def _stay_away(watch: Watch, absence: Absence, block: Block) -> Watch | None:

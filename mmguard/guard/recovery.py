@@ -115,7 +115,8 @@ class Recovery:
         if entry.step < self._switched_at:
             state.watch = expect_change(state.watch)
         count = state.counters.rollbacks, limit
-        return setbacks.rolled_back(finding, (step, entry.step), count, rate, self._advice(entry))
+        advice = self._advice(entry, rate.before)
+        return setbacks.rolled_back(finding, (step, entry.step), count, rate, advice)
 
     def _keep(self, keep: Callable[..., None], step: int, rate: float | None) -> None:
         try:
@@ -141,7 +142,7 @@ class Recovery:
         state.ceiling = Ceiling(rate, self._host.rate() or 0.0)
         return Shift(present, rate)
 
-    def _advice(self, entry: Entry) -> setbacks.Advice | None:
+    def _advice(self, entry: Entry, present: float) -> setbacks.Advice | None:
         """Find the optimizer's ``lr`` under which the schedule would stay below the ceiling."""
         optimizer, ceiling = self._host.trainee().optimizers[0], self._state.ceiling
         configured = getattr(optimizer, "defaults", {}).get("lr")
@@ -149,7 +150,7 @@ class Recovery:
             return None
         full = max(group.get("initial_lr", configured) for group in optimizer.param_groups)
         earlier = min((block.rate for block in entry.watch.healthy), default=0.0)
-        is_warming = earlier < ceiling.peak < full and self._state.counters.rollbacks == 1
+        is_warming = earlier < present and ceiling.peak < full
         factor = (ceiling.under(full) if is_warming else ceiling).factor
         return setbacks.Advice(float(configured * factor), float(ceiling.peak / full))
 

@@ -162,6 +162,12 @@ def test_a_rate_too_high_from_the_start_is_taken_back_at_the_skip_limit(run):
     assert not guarded.poisoned and guarded.counters["skipped"] < 8
 
 
+def test_in_the_warm_up_the_advice_allows_for_the_rise_to_come(run):
+    hooks = [schedule(lambda step: 1e-4 * step / 100), At(20, spoil), ROLLBACK]
+    taken = run(hooks, **STEADY, iterations=26).train().findings[0]["facts"]["rollback"]
+    assert taken["rate"] == pytest.approx(1.25e-5) == taken["config_rate"]
+
+
 def test_weights_that_are_not_finite_are_taken_back_at_once(run):
     def poison(runner, batch):
         faults.first_conv(runner).weight.data.fill_(faults.NAN)

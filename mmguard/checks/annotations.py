@@ -16,7 +16,7 @@ from mmguard.checks.boxes import BoxFormat, find_box_faults, is_clipped, show_bo
 from mmguard.checks.labels import LabelSpace
 from mmguard.findings import Code
 
-_ADJECTIVES = {
+ADJECTIVES = {
     Code.BOX_NONFINITE: "not finite",
     Code.BOX_INVERTED: "inverted",
     Code.BOX_DEGENERATE: "without area",
@@ -70,7 +70,7 @@ class AnnotationIndex:
                 if labels[row] not in space.ignored:
                     box = f"{space.name(labels[row])} box {show_box(array[row])}"
                     at_border = code is Code.BOX_OUTSIDE or is_clipped(array[row], size)
-                    flaw = Flaw(labels[row], f"{box}, which is {_ADJECTIVES[code]}", at_border)
+                    flaw = Flaw(labels[row], f"{box}, which is {ADJECTIVES[code]}", at_border)
                     self.bad_boxes.setdefault(file, []).append(flaw)
             distinct = set(labels) - space.ignored
             self.labels_seen |= distinct

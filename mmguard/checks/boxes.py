@@ -35,14 +35,19 @@ def find_box_faults(
     """
     if form is BoxFormat.XYXY and _plainly_sound(boxes, *(image_size or (math.inf, math.inf))):
         return []
-    if form is BoxFormat.CUBOID:
-        boxes = boxes[:, :7]  # a velocity may be unknown, which nuScenes writes as NaN
-    with np.errstate(all="ignore"):
-        sizes, low, high = _geometry(boxes, form)
-        sound = np.isfinite(boxes).all(1) & (sizes > 0).all(1)
-        if low is not None and image_size is not None:
-            sound &= ((high > 0) & (low < image_size)).all(1)
-    return [_explain(int(row), boxes[row], sizes[row], form) for row in np.flatnonzero(~sound)]
+    sizes, masks = _sort(boxes, form, image_size)
+    return sorted(
+        BoxFault(int(row), code, _explain(code, sizes[row], form))
+        for code, mask in masks.items()
+        for row in np.flatnonzero(mask)
+    )
+
+
+def mask_box_faults(
+    boxes: np.ndarray, form: BoxFormat, image_sizes: np.ndarray
+) -> dict[Code, np.ndarray]:
+    """The same for a whole data set, as masks. ``image_sizes`` has a row for each box."""
+    return _sort(boxes, form, image_sizes)[1]
 
 
 def is_clipped(box: np.ndarray, image_size: tuple[float, float]) -> bool:
@@ -83,6 +88,25 @@ def _plainly_sound(boxes: np.ndarray, width: float, height: float) -> bool:
     )
 
 
+def _sort(
+    boxes: np.ndarray, form: BoxFormat, image_size: Any
+) -> tuple[np.ndarray, dict[Code, np.ndarray]]:
+    """Give the boxes' sizes, and for each kind of fault the rows that have no earlier kind."""
+    if form is BoxFormat.CUBOID:
+        boxes = boxes[:, :7]  # a velocity may be unknown, which nuScenes writes as NaN
+    with np.errstate(all="ignore"):
+        sizes, low, high = _geometry(boxes, form)
+        finite, upright, solid = np.isfinite(boxes).all(1), ~(sizes < 0).any(1), (sizes > 0).all(1)
+        masks = {
+            Code.BOX_NONFINITE: ~finite,
+            Code.BOX_INVERTED: finite & ~upright,
+            Code.BOX_DEGENERATE: finite & upright & ~solid,
+        }
+        if low is not None and image_size is not None:
+            masks[Code.BOX_OUTSIDE] = finite & solid & ~((high > 0) & (low < image_size)).all(1)
+    return sizes, masks
+
+
 def _geometry(boxes: np.ndarray, form: BoxFormat) -> tuple[np.ndarray, Any, Any]:
     """Give the sizes that must be positive, and the two corners of the upright envelope."""
     if form is BoxFormat.XYXY:
@@ -106,16 +130,16 @@ def _geometry(boxes: np.ndarray, form: BoxFormat) -> tuple[np.ndarray, Any, Any]
 _SIZE_NAMES = {BoxFormat.QUAD: ("area",), BoxFormat.CUBOID: ("x size", "y size", "z size")}
 
 
-def _explain(row: int, box: np.ndarray, sizes: np.ndarray, form: BoxFormat) -> BoxFault:
+def _explain(code: Code, sizes: np.ndarray, form: BoxFormat) -> str:
     def its(which: np.ndarray) -> str:
         names = _SIZE_NAMES.get(form, ("width", "height"))
         hit = [name for name, is_hit in zip(names, which) if is_hit]
         return f"its {' and '.join(hit)} {'is' if len(hit) == 1 else 'are'}"
 
-    if not np.isfinite(box).all():
-        return BoxFault(row, Code.BOX_NONFINITE, "it has a coordinate that is not finite")
-    if (sizes < 0).any():
-        return BoxFault(row, Code.BOX_INVERTED, f"{its(sizes < 0)} negative")
-    if not (sizes > 0).all():
-        return BoxFault(row, Code.BOX_DEGENERATE, f"{its(~(sizes > 0))} 0")
-    return BoxFault(row, Code.BOX_OUTSIDE, "it lies wholly outside the image")
+    if code is Code.BOX_NONFINITE:
+        return "it has a coordinate that is not finite"
+    if code is Code.BOX_INVERTED:
+        return f"{its(sizes < 0)} negative"
+    if code is Code.BOX_DEGENERATE:
+        return f"{its(~(sizes > 0))} 0"
+    return "it lies wholly outside the image"

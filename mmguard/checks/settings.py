@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Iterator
+from typing import Any, Iterator, Mapping
 
 
 def walk(node: Any, path: str = "") -> Iterator[tuple[str, dict[str, Any]]]:
@@ -14,3 +14,9 @@ def walk(node: Any, path: str = "") -> Iterator[tuple[str, dict[str, Any]]]:
     elif isinstance(node, (list, tuple)):
         for place, child in enumerate(node):
             yield from walk(child, f"{path}[{place}]")
+
+
+def type_name(node: Mapping[str, Any]) -> str:
+    """Give a dict's type without its scope, whether it is given as a name or as a class."""
+    kind = node.get("type") or ""
+    return str(getattr(kind, "__name__", kind)).rpartition(".")[2]

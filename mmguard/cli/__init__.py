@@ -7,14 +7,14 @@ import sys
 from typing import Sequence
 
 from mmguard import GuardError, __version__
-from mmguard.cli import demo, replay
+from mmguard.cli import check, demo, replay
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser("mmguard", description="Guards MMDetection training.")
     parser.add_argument("--version", action="version", version=f"mmguard {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for command in (demo, replay):
+    for command in (demo, check, replay):
         command.add_command(commands)
     options = parser.parse_args(arguments)
     try:

@@ -56,8 +56,7 @@ def without_pretraining(settings: Any) -> Any:
         starts = starts if isinstance(starts, (list, tuple)) else [starts]
         if any(isinstance(start, dict) and "checkpoint" in start for start in starts):
             node["init_cfg"] = None
-        if node.get("pretrained"):
-            node["pretrained"] = None
+        node.update({key: None for key in ("pretrained", "teacher_ckpt") if node.get(key)})
     return settings
 
 

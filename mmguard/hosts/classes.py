@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from dataclasses import replace
+from types import SimpleNamespace
 from typing import Any, Collection, Iterator
 
 import torch
 
 from mmguard.checks.labels import LabelSpace
 from mmguard.checks.predictions import ClassList
+from mmguard.checks.settings import type_name, walk
 
 # Heads that are trained on the labels of the instances. An RPN or a semantic head is not.
 _HEADS = ("bbox_head", "pts_bbox_head", "mask_head", "panoptic_head", "track_head")
 _HOLDERS = ("student", "detector", "roi_head")
+_FOLLOWS_HEADS = re.compile(r"(?<!rpn_head)\.(mask_iou_head|point_head|loss_cls|\w*assigner)$")
 _NEED_BOXES = {"FCAF3DHead"}  # its targets take a minimum over the boxes
 
 
@@ -42,6 +46,28 @@ def find_label_space(
     counts = list(_counts(heads)) or list(_counts(list(_heads(config, "model"))))
     count, source = min(counts) if counts else (len(names) or None, "the length of the class list")
     return replace(space, num_classes=count, source=source)
+
+
+def configured_label_space(
+    config: Any, names: tuple[str, ...], num_classes: int | None, ignore_labels: Collection[int]
+) -> LabelSpace:
+    """The same before a model or a data set is built."""
+    if "language_model" in config:
+        return LabelSpace(num_classes, names=names, ignored=frozenset(ignore_labels))
+    dataset = SimpleNamespace(CLASSES=names)
+    return find_label_space(config, config, dataset, num_classes, ignore_labels)
+
+
+def head_counts(model: Any) -> dict[str, int]:
+    """Give the class count of each head that is trained on the instances' labels."""
+    return {path: count for count, path in _counts(list(_heads(model, "model")))}
+
+
+def class_counts(config: Any) -> dict[str, int]:
+    """Give those, and every other count in a model's config that must equal them."""
+    nodes = [(path, node) for path, node in walk(config, "model") if _FOLLOWS_HEADS.search(path)]
+    counts = head_counts(config)
+    return counts and {**counts, **{path: count for count, path in _counts(nodes)}}
 
 
 def class_names(dataset: Any) -> tuple[str, ...]:
@@ -87,11 +113,13 @@ def _counts(heads: list[tuple[str, Any]]) -> Iterator[tuple[int, str]]:
 def _ignore_indices(heads: list[tuple[str, Any]]) -> set[int]:
     """Give the ``ignore_index`` of the classification losses, if all have the same."""
     losses = [loss for _, head in heads if (loss := _get(head, "loss_cls")) is not None]
-    indices = {getattr(loss, "ignore_index", None) for loss in losses}
+    indices = {_get(loss, "ignore_index") for loss in losses}
     return {index for index in indices if index is not None} if len(indices) == 1 else set()
 
 
 def _is_rpn(head: Any) -> bool:
+    if isinstance(head, Mapping):
+        return "RPN" in type_name(head)
     return any("RPN" in base.__name__ for base in type(head).__mro__)
 
 

@@ -25,7 +25,7 @@ class AnnotationReader:
         datasets = list(_unwrap(self._dataset))
         if self._index is None:
             self._index = AnnotationIndex()
-            leaves = {id(dataset): dataset for dataset in datasets if not _parts(dataset)}
+            leaves = {id(dataset): dataset for dataset in leaves_of(self._dataset)}
             try:
                 self._index.add(_annotations(leaves.values()), self._space)
                 self._index.complete = bool(self._index.labels_seen)  # or they come from elsewhere
@@ -33,6 +33,19 @@ class AnnotationReader:
                 pass
         self._index.mixes_images = any(map(_mixes_images, datasets))  # hooks switch Mosaic off
         return self._index
+
+
+def leaves_of(dataset: Any) -> list[Any]:
+    return [part for part in _unwrap(dataset) if not _parts(part)]
+
+
+def read_record(dataset: Any, place: int) -> tuple[Any, list[Any], list[int]]:
+    """Give a sample's record, and the boxes and labels that are not marked as ignored."""
+    return (_read_3x if hasattr(dataset, "get_data_info") else _read_2x)(dataset, place)
+
+
+def size_of(record: Any) -> tuple[float, float]:
+    return record.get("width") or math.inf, record.get("height") or math.inf
 
 
 def _parts(dataset: Any) -> list[Any]:
@@ -52,10 +65,8 @@ def _annotations(datasets: Any) -> Iterator[Annotation]:
         for place in range(len(dataset)):
             if time.monotonic() > deadline:
                 raise TimeoutError
-            read = _read_3x if hasattr(dataset, "get_data_info") else _read_2x
-            record, boxes, labels = read(dataset, place)
-            size = record.get("width") or math.inf, record.get("height") or math.inf
-            yield Annotation(file_of(record) or f"sample {place}", size, boxes, labels)
+            record, boxes, labels = read_record(dataset, place)
+            yield Annotation(file_of(record) or f"sample {place}", size_of(record), boxes, labels)
 
 
 def _read_3x(dataset: Any, place: int) -> tuple[Any, list[Any], list[int]]:

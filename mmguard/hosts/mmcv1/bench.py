@@ -90,7 +90,9 @@ def configured_precision(config: Any, loop: str) -> str | None:
 def build_bench(config: Any, position: Position) -> Mmcv1Bench:
     """Build the model on a CPU, with random weights."""
     older = {key: config.get(key) for key in ("train_cfg", "test_cfg")}
-    model = import_module("mmdet.models").build_detector(without_pretraining(config["model"]), **older)
+    model = import_module("mmdet.models").build_detector(
+        without_pretraining(config["model"]), **older
+    )
     with quietly():
         model.init_weights()
     model = import_module("mmcv.cnn.utils").revert_sync_batchnorm(model)

@@ -1,0 +1,1 @@
+"""What can be known before the first iteration: from the config, the files and the weights."""

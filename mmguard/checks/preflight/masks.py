@@ -1,0 +1,81 @@
+"""The polygons and run-length masks of a COCO file, where masks are trained on or scored."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, Iterator, Sequence
+
+import numpy as np
+
+from mmguard.checks.preflight.table import Table, union
+from mmguard.findings import Code
+from mmguard.report.review import Problem, Severity
+
+_ABSENT = "has no segmentation"
+
+
+def check_masks(table: Table, masks: Sequence[Any]) -> Iterator[Problem]:
+    source, flaws = table.source, list(map(_flaw, masks))
+    for row in np.flatnonzero([type(mask) is dict for mask in masks]):
+        flaws[row] = flaws[row] or _misfit(table, row, masks[row]["size"])
+    hit = np.fromiter(map(bool, flaws), bool, len(flaws)) & table.listed
+    if not source.metric.masks:  # which reads even those that the loader drops
+        hit &= ~union(table.dropped, len(hit))
+    if not hit.any():
+        return
+    unusable = hit.copy()
+    unusable[hit] = [not _has_a_sound_part(masks[row]) for row in np.flatnonzero(hit)]
+    if source.trains:
+        table.ignored["without a usable mask"] = unusable
+    # pycocotools tells polygons from boxes by the length of the first.
+    fatal = unusable.any() or any(_is_short(masks[row][0]) for row in np.flatnonzero(hit))
+    effect = "Training leaves out that part or that object, or the pipeline fails on its image."
+    fix = "Give each polygon three points or more, as [[x1, y1, x2, y2, x3, y3]], or remove it."
+    if all(flaws[row] == _ABSENT for row in np.flatnonzero(table.listed)):
+        effect, severity = "No object has a mask, but the config asks for masks.", Severity.ERROR
+        fix = "Use a config without a mask head, with_mask or 'segm', or export the masks too."
+    elif not source.trains and fatal:
+        effect, severity = "Evaluation fails on that.", Severity.ERROR
+    else:
+        severity = Severity.WARNING
+    yield from table.about_boxes(
+        severity, Code.MASK_INVALID, hit, "with a bad mask", flaws.__getitem__, effect, fix=fix
+    )
+
+
+def _flaw(mask: Any) -> str:
+    if not mask:
+        return _ABSENT
+    if type(mask) is dict:
+        is_sound = isinstance(mask.get("counts"), (list, str)) and "size" in mask
+        return "" if is_sound else "has a run-length mask without 'counts' or 'size'"
+    if type(mask) is not list:
+        return "has a segmentation that is neither polygons nor a run-length mask"
+    for polygon in mask:
+        if type(polygon) is not list:
+            return "has a flat list as its segmentation, not a list of polygons"
+        if len(polygon) < 6 or len(polygon) % 2:
+            return f"has a polygon of {len(polygon)} numbers"
+        try:
+            if not math.isfinite(sum(polygon)):
+                return "has a polygon that is not finite"
+        except (TypeError, OverflowError):
+            return "has a polygon of something else than numbers"
+    return ""
+
+
+def _misfit(table: Table, row: int, size: Any) -> str:
+    if table.image[row] < 0:
+        return ""
+    width, height = table.sizes[table.image[row]].tolist()
+    if size == [height, width] or math.isinf(width + height):
+        return ""
+    return f"has a mask of size {str(size)[:40]}, in an image of [{height:g}, {width:g}]"
+
+
+def _has_a_sound_part(mask: Any) -> bool:
+    return type(mask) is list and any(not _flaw([polygon]) for polygon in mask)
+
+
+def _is_short(polygon: Any) -> bool:
+    return type(polygon) is not list or len(polygon) <= 4

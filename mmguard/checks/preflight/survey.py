@@ -1,0 +1,142 @@
+"""Run the rules on annotations over each data set of a run. The command and the hook share it."""
+
+from __future__ import annotations
+
+import gc
+import os
+from contextlib import contextmanager, suppress
+from typing import Any, Iterator, Mapping, NamedTuple, Sequence
+
+import numpy as np
+
+from mmguard.checks.preflight import classes
+from mmguard.checks.preflight.account import apply_filters, check_account, draw_up
+from mmguard.checks.preflight.coco import read_coco
+from mmguard.checks.preflight.geometry import check_boxes, check_crowding
+from mmguard.checks.preflight.source import Form, Source
+from mmguard.checks.preflight.table import Table
+from mmguard.checks.preflight.text import Unreadable
+from mmguard.checks.preflight.voc import read_voc
+from mmguard.findings import Code
+from mmguard.report.review import Problem, Review, Severity, problem
+
+
+class Model(NamedTuple):
+    """What the rules need to know of the model.
+
+    Attributes:
+        counts: Each ``num_classes``, by its place.
+        fixed_classes: False where labels are places in a prompt, so that splits may differ.
+        pairs_boxes: Whether it has an assigner whose memory grows with the number of boxes.
+    """
+
+    counts: Mapping[str, int]
+    fixed_classes: bool = True
+    pairs_boxes: bool = False
+
+
+class Survey:
+    """Adds to ``review``. Call ``read`` or ``examine`` for each source, and then ``compare``."""
+
+    def __init__(self, review: Review, model: Model, sources: Sequence[Source]) -> None:
+        self._review = review
+        self._model = model
+        self._sources = sources
+        self._meanings = {source.setting: (source, source.names) for source in sources}
+        for source in sources:
+            review.add([*classes.check_class_list(source), *_check_metric(source)], source.split)
+
+    def read(self, source: Source, content: Any = None) -> Table | None:
+        """Check a COCO or VOC source. ``content`` is COCO's parsed file, if it is at hand."""
+        try:
+            with _without_collections():
+                is_coco = source.form is Form.COCO
+                table, problems = read_coco(source, content) if is_coco else read_voc(source)
+        except Unreadable as error:
+            self._review.add([_unreadable(source, str(error))], source.split)
+            return None
+        apply_filters(table)
+        self.examine(table, [*problems, *self._check_names(table)])
+        return table
+
+    def read_names(self, source: Source) -> None:
+        """Check only the class names, of a file that may be COCO and has a loader of its own."""
+        with suppress(Unreadable), _without_collections():
+            self._review.add(self._check_names(read_coco(source)[0]), source.split)
+
+    def examine(self, table: Table, problems: Sequence[Problem]) -> None:
+        source, account = table.source, draw_up(table)
+        if source.form is Form.OTHER and source.setting in self._meanings:
+            self._meanings[source.setting] = source, source.names  # some read them from a file
+        with np.errstate(all="ignore"):
+            problems = [*problems, *check_boxes(table)]
+        if source.trains and self._model.pairs_boxes:
+            problems += check_crowding(table)
+        is_alone = sum(other.trains for other in self._sources) == 1
+        needs_boxes = source.trains and is_alone and source.form is not Form.OTHER
+        self._review.add([*problems, *check_account(account, needs_boxes)], source.split)
+        self._review.enter(account)
+
+    def compare(self) -> None:
+        if not self._model.fixed_classes:
+            return
+        meanings = [(source, names) for source, names in self._meanings.values() if names]
+        for source, _ in meanings:
+            self._review.add(classes.check_heads(source, self._model.counts), source.split)
+        if self._model.counts:
+            self._review.add(classes.check_agreement(meanings))
+
+    def _check_names(self, table: Table) -> list[Problem]:
+        problems, source = list(classes.check_names(table)), table.source
+        self._meanings[source.setting] = source, classes.learned_names(table)
+        if any(item.severity is Severity.ERROR for item in problems):
+            del self._meanings[source.setting]  # such a list is not worth comparing
+        return problems
+
+
+def _unreadable(source: Source, why: str) -> Problem:
+    path, fix, details = source.ann_file, "Export the file again, or mend it there.", []
+    if not os.path.isfile(path):
+        fix = "Set data_root and ann_file. Relative paths start at the folder that you run from."
+        if "\\" in path and os.path.isfile(path.replace("\\", "/")):
+            fix = "Write the path with / in place of \\."
+        elif source.split == "test":
+            details.append("Training does not need it. To test on the validation set, copy that.")
+    return problem(
+        Severity.ERROR,
+        Code.FILE_UNREADABLE,
+        f"{path} {why}",
+        *details,
+        fix=fix,
+        settings=() if os.path.isfile(path) else (source.setting,),
+        files=(path,),
+    )
+
+
+def _check_metric(source: Source) -> Iterator[Problem]:
+    own, other = source.ann_file, source.metric.ann_file
+    if source.form is Form.COCO and other and os.path.realpath(own) != os.path.realpath(other):
+        exists = os.path.isfile(other)
+        yield problem(
+            Severity.WARNING if exists else Severity.ERROR,
+            Code.METRIC_FILE,
+            f"the metric reads {other}, but the data set {own}",
+            "Unless both have the same ids, it fails or is wrong."
+            if exists
+            else "That is missing.",
+            fix=f"Give the metric ann_file={own!r}.",
+            settings=(source.metric.setting,),
+            files=(other,),
+        )
+
+
+@contextmanager
+def _without_collections() -> Iterator[None]:
+    """Parsing makes millions of objects and no cycle. Searching them would double its time."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()

@@ -1,0 +1,90 @@
+"""``mmguard check``."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+from mmguard.findings import GuardError
+
+_BAR = 30
+
+
+def add_command(commands: Any) -> None:
+    about = "find the mistakes in a config, its data and its checkpoint, before training"
+    parser = commands.add_parser(
+        "check",
+        help=about,
+        description=about,
+        epilog="Run it from the folder that you train from. Exit status 1: errors were found; 0: "
+        "none were; 2: it could not check. Configs and checkpoints can run code, as in training.",
+    )
+    parser.add_argument("config", metavar="CONFIG")
+    parser.add_argument("--checkpoint", metavar="FILE", help="weights that you mean to test")
+    parser.add_argument(
+        "--cfg-options",
+        nargs="+",
+        action="extend",
+        default=[],
+        type=_assignment,
+        metavar="KEY=VALUE",
+        help="change the config, as with tools/train.py",
+    )
+    parser.add_argument("--quick", action="store_true", help="open no image and run no batch")
+    parser.add_argument("--strict", action="store_true", help="fail on warnings too")
+    parser.add_argument("--json", action="store_true", help="print JSON in place of text")
+    parser.add_argument("--html", type=_page, metavar="FILE", help="write a report with pictures")
+    parser.set_defaults(run=_run)
+
+
+def _assignment(text: str) -> str:
+    if "=" not in text:
+        raise argparse.ArgumentTypeError(f"expected KEY=VALUE, found {text!r}")
+    return text
+
+
+def _page(text: str) -> Path:
+    """Refuse at once what would fail after the check, or would overwrite something else."""
+    path = Path(text)
+    if path.suffix.lower() not in (".html", ".htm"):
+        raise argparse.ArgumentTypeError(f"expected a name that ends in .html, found {text!r}")
+    if not path.parent.is_dir():
+        raise argparse.ArgumentTypeError(f"there is no folder {path.parent}")
+    return path
+
+
+def _run(options: argparse.Namespace) -> int:
+    for path in filter(None, (options.config, options.checkpoint)):
+        if not (os.path.isfile(path) or "://" in path):
+            raise GuardError(f"{path} {'is no file' if os.path.exists(path) else 'does not exist'}")
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    try:
+        from mmguard.hosts.preflight.command import check
+    except ImportError as error:
+        raise GuardError(f"a check needs MMDetection's environment: {error}") from error
+    from mmguard.report.review_page import render_review_page
+    from mmguard.report.review_text import render_review
+
+    review = check(
+        options.config, options.cfg_options, options.checkpoint, options.quick, _progress
+    )
+    if options.json:
+        print(json.dumps(review.dump(options.strict), indent=1))
+    else:
+        text, encoding = render_review(review, options.strict), sys.stdout.encoding or "utf-8"
+        print(text.encode(encoding, "backslashreplace").decode(encoding))
+    if options.html:
+        page = render_review_page(review, options.strict)
+        options.html.write_text(page, "utf-8", "backslashreplace")
+        print(f"The report is in {options.html}", file=sys.stderr)
+    return 0 if review.passes(options.strict) else 1
+
+
+def _progress(title: str, done: int, total: int) -> None:
+    if sys.stderr.isatty():
+        line = f"{title} [{'#' * (_BAR * done // total):{_BAR}}] {done:,} of {total:,}"
+        print(line if done < total else " " * len(line), end="\r", file=sys.stderr, flush=True)

@@ -1,0 +1,130 @@
+"""Run one batch through the real pipeline and model, on a CPU, under the operation checker."""
+
+from __future__ import annotations
+
+import re
+import traceback
+from dataclasses import replace
+from typing import Any, Callable, Collection, Sequence
+
+import torch
+
+from mmguard.checks.annotations import AnnotationIndex
+from mmguard.checks.labels import LabelSpace
+from mmguard.checks.memory import is_out_of_memory
+from mmguard.checks.pipeline import describe_failure
+from mmguard.diagnose.evidence import read_samples
+from mmguard.diagnose.trials import Trial, run_trial
+from mmguard.diagnose.verdict import describe_birth
+from mmguard.findings import Action, Code, Finding
+from mmguard.guard.triage import triage
+from mmguard.report.review import Problem, Severity, problem
+
+_TRIES = 8
+_NEEDS_NETWORK = re.compile(r"it would download|huggingface\.co|[Oo]ffline mode")
+_NEEDS_GPU = re.compile(r"(?i)\bcuda\b|\bgpus?\b|\bcpu\b.*not (found|supported)|not.* (on|for) cpu")
+
+
+class Skipped(Exception):
+    """The dry run cannot tell anything here. Its text says why."""
+
+
+def load_samples(
+    dataset: Any, count: int, known: Collection[str]
+) -> tuple[list[Any], list[Problem]]:
+    """Take them from both ends, as a concatenation may need one of each part.
+
+    ``known`` has the files whose faults have been reported already.
+    """
+    samples: list[Any] = []
+    failures: list[Finding] = []
+    for attempt in range(_TRIES):
+        place = (attempt // 2 if attempt % 2 == 0 else -1 - attempt // 2) % len(dataset)
+        try:
+            samples.append(dataset[place])
+        except Exception as error:
+            failures.append(describe_failure(error, place))
+        if len(samples) == count:
+            break
+    new = [item for item in failures if not (samples and set(item.files) & set(known))]
+    severity = Severity.WARNING if samples and count > 1 else Severity.ERROR
+    return samples, [
+        Problem.of(replace(item, subject=f"the pipeline fails on {item.subject}"), severity)
+        for item in new[:1]
+    ]
+
+
+def run_batch(bench: Any, collate: Callable[[], Any], space: LabelSpace) -> list[Problem]:
+    """Raises ``Skipped``. As under the hook, bad boxes are dropped first."""
+    stage = "training step" if bench.training else "prediction"
+    bench.model.train(bench.training)
+    _normalise_random_layers(bench.model)
+    try:
+        batch = collate()
+        samples = read_samples(bench, batch)
+        if bench.training:
+            result = triage(samples, space, AnnotationIndex)
+            result.mend()
+            if unfit := [item for item in result.findings if item.action is not Action.DROP]:
+                subject = f"the dry run cannot use {unfit[0].subject}"
+                severity = Severity.ERROR if unfit[0].action is Action.STOP else Severity.WARNING
+                return [Problem.of(replace(unfit[0], subject=subject), severity)]
+        fault, birth, *_ = run_trial(bench, Trial(batch, None, None))
+    except Exception as error:
+        if reason := beyond_this_machine(error):
+            raise Skipped(reason) from error
+        return [failure(error, Code.STEP_ERROR, f"the dry run's {stage} fails")]
+    if fault is None:
+        return []
+    if (fault.facts.get("operation"), fault.facts.get("value")) == ("one_hot", -1):
+        raise Skipped("its focal loss takes the label -1 only on a GPU")
+    details: Sequence[str] = fault.details
+    if birth:
+        details = [*details, *describe_birth(birth, birth.site.module_name(bench.model))]
+    fix = fault.fix
+    if fault.action is not Action.STOP:
+        fix = "No weight has been trained yet, so look at the inputs and at the losses' settings."
+    fault = replace(
+        fault,
+        subject=f"the dry run's {stage} fails",
+        details=tuple(details),
+        fix=fix,
+        batch=tuple(file for sample in samples for file in sample.files),
+    )
+    return [Problem.of(fault, Severity.ERROR)]
+
+
+def beyond_this_machine(error: Exception) -> str:
+    """Give the reason, if ``error`` comes from having no GPU or no network, and is no mistake."""
+    if _NEEDS_NETWORK.search(str(error)):
+        return "it would download weights"
+    if is_out_of_memory(error) or _NEEDS_GPU.search(str(error)):
+        return f"it does not run on this CPU ({_first_line(error)})"
+    return ""
+
+
+def failure(error: Exception, code: Code, subject: str, **more: Any) -> Problem:
+    origin = traceback.extract_tb(error.__traceback__)[-1]
+    return problem(
+        Severity.ERROR,
+        code,
+        subject,
+        f"{type(error).__name__}: {_first_line(error) or origin.line}",
+        f"Raised at {origin.filename}:{origin.lineno}, in {origin.name}.",
+        **more,
+    )
+
+
+def _first_line(error: Exception) -> str:
+    return " ".join(str(error).split())[:400]
+
+
+def _normalise_random_layers(model: torch.nn.Module) -> None:
+    """Let BatchNorm use the batch where it has no statistics, as they were not downloaded.
+
+    Random layers without normalisation can overflow, which says nothing of the real run.
+    """
+    for module in model.modules():
+        variance = getattr(module, "running_var", None)
+        if model.training and variance is not None and bool((variance == 1).all()):
+            module.training = True

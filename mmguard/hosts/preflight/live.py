@@ -1,0 +1,78 @@
+"""The cheap part of the check, on the objects of a run that is about to begin.
+
+It opens no image, draws no random number and changes nothing.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any, Iterator, NamedTuple, Sequence
+
+import torch
+
+from mmguard.checks.preflight import traps
+from mmguard.checks.preflight.source import Form, Metric, Source
+from mmguard.checks.preflight.survey import Survey
+from mmguard.hosts.classes import head_counts
+from mmguard.hosts.datasets import leaves_of
+from mmguard.hosts.preflight import sources
+from mmguard.hosts.preflight.model import describe_model
+from mmguard.report.review import Review
+
+
+class Split(NamedTuple):
+    name: str
+    dataset: Any
+    metric: Metric = Metric()
+
+
+def check_live(
+    host: Any,
+    model: torch.nn.Module,
+    config: Any,
+    splits: Sequence[Split],
+    num_classes: int | None,
+    gpus: int,
+) -> Review:
+    """``host`` is the generation's ``setup`` module. ``config`` may be empty."""
+    review, settings = Review(), config.get("model")
+    settings = settings if isinstance(settings, dict) else {}
+    used = {place: part for _, place, part in host.splits(config)}
+    review.add(traps.check_settings({"model": settings, **used}))
+    review.add(traps.check_rate(host.schedule(config)._replace(gpus=gpus)))
+    frozen = list(traps.check_frozen(settings))
+    if frozen and not (host.starting_weights(config) or _has_statistics(model)):
+        review.add(frozen)
+
+    facts = describe_model(settings, num_classes)
+    facts = facts._replace(
+        counts=facts.counts or head_counts(model),
+        fixed_classes=not hasattr(model, "language_model"),
+    )
+    parts = [part for split in splits for part in _describe(host, config, split)]
+    survey = Survey(review, facts, [source for source, _ in parts])
+    for source, dataset in parts:
+        if source.form is not Form.OTHER:
+            survey.read(source, getattr(getattr(dataset, "coco", None), "dataset", None))
+    survey.compare()
+    return review
+
+
+def _describe(host: Any, config: Any, split: Split) -> Iterator[tuple[Source, Any]]:
+    datasets = leaves_of(split.dataset)
+    for number, dataset in enumerate(datasets, 1):
+        place = f"the {split.name} data set" + f", part {number}" * (len(datasets) > 1)
+        settings = {**host.live_settings(dataset), "pipeline": sources.live_pipeline(dataset)}
+        source = host.describe(split.name, place, type(dataset), settings)
+        metric = split.metric if source.form is Form.COCO else Metric()
+        yield (
+            replace(source, metric=metric, stray_classes=sources.stray_classes({}, config)),
+            dataset,
+        )
+
+
+def _has_statistics(model: torch.nn.Module) -> bool:
+    """Say whether weights have been loaded in some way that the config does not show."""
+    frozen = (module for module in model.modules() if getattr(module, "norm_eval", False))
+    buffers = (item for module in frozen for item in module.named_buffers())
+    return any(name.endswith("running_mean") and bool(value.any()) for name, value in buffers)

@@ -62,7 +62,7 @@ def explain(
         facts, fix = {**fault.facts, **facts}, fix if birth else fault.fix
     if birth:
         module = birth.site.module_name(bench.model)
-        details += describe_birth(birth, module)
+        details += _describe_birth(birth, module)
         line = birth.site.line and birth.site.line.place
         facts["birth"] = dict(
             operation=birth.operation, module=module, line=line, backward=bool(birth.node)
@@ -158,7 +158,7 @@ def _signs(evidence: Evidence, case: Case) -> Iterator[str]:
         yield f"The loss of the last good batch has gone from {before:.3g} to {now:.3g}."
 
 
-def describe_birth(birth: Birth, module: str) -> Iterator[str]:
+def _describe_birth(birth: Birth, module: str) -> Iterator[str]:
     value = "NaN" if birth.nan else "infinity"
     where = f" in {module}" if module else ""
     if birth.node:

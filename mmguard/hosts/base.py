@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from mmguard.checks.labels import LabelSpace
 from mmguard.checks.predictions import ClassList
-from mmguard.findings import Code, Position, limited, trouble
+from mmguard.findings import Code, GuardError, Position, limited, trouble
 from mmguard.guard.evaluation import Evaluation
 from mmguard.guard.inquiry import Host, Inquiry
 from mmguard.guard.options import Options
@@ -20,6 +20,7 @@ from mmguard.guard.state import State
 from mmguard.hosts.classes import find_label_space
 from mmguard.hosts.datasets import AnnotationReader
 from mmguard.hosts.loader import LoaderWatch
+from mmguard.hosts.preflight.live import Setup, check_live, tell
 from mmguard.patches import Patch, Patches
 from mmguard.report.journal import Journal
 
@@ -47,6 +48,7 @@ class GuardHook:
             ``checked_ops``, or ``'all'``.
         diagnose: Whether to run a failed batch again, to find the cause.
         max_incident_gb: The space that incident folders may take in the work folder; 0 for none.
+        check_first: Whether to check the settings, class lists and annotations before training.
     """
 
     def __init__(
@@ -62,7 +64,13 @@ class GuardHook:
         checked_iterations: int | str = 10,
         diagnose: bool = True,
         max_incident_gb: float = 2,
+        check_first: bool = True,
     ) -> None:
+        if not isinstance(check_first, bool):
+            raise GuardError(
+                f"NanGuardHook: check_first is {check_first!r}; expected True or False"
+            )
+        self._checks_first = check_first
         self._options = Options(
             on_fault,
             num_classes,
@@ -128,6 +136,18 @@ class GuardHook:
             subject = f"cannot skip a batch in this run, as {guard.cannot_skip}"
             guard.report(limited(subject, outlook), agreed=True)
         return guard
+
+    def _check_first(self, runner: Any, guard: Guard, read: Callable[[], Setup]) -> None:
+        """Run the cheap part of ``mmguard check``, on rank 0."""
+        if not self._checks_first or runner.rank:
+            return
+        try:
+            with guard.chore("checking the set-up"):
+                review = check_live(read(), self._options.num_classes, runner.world_size)
+        except Exception as error:
+            guard.report(trouble(error, "check the set-up", "Each batch is still checked."))
+        else:
+            tell(review, guard, runner.logger)
 
     def _restore(self, guard: Guard, stored: Mapping[str, Any]) -> None:
         try:

@@ -22,7 +22,6 @@ class AnnotationReader:
         self._index: AnnotationIndex | None = None
 
     def __call__(self) -> AnnotationIndex:
-        datasets = list(_unwrap(self._dataset))
         if self._index is None:
             self._index = AnnotationIndex()
             leaves = {id(dataset): dataset for dataset in leaves_of(self._dataset)}
@@ -31,12 +30,16 @@ class AnnotationReader:
                 self._index.complete = bool(self._index.labels_seen)  # or they come from elsewhere
             except Exception:  # records of another form, or too many: nothing is proved then
                 pass
-        self._index.mixes_images = any(map(_mixes_images, datasets))  # hooks switch Mosaic off
+        self._index.mixes_images = mixes_images(self._dataset)  # hooks switch Mosaic off
         return self._index
 
 
 def leaves_of(dataset: Any) -> list[Any]:
     return [part for part in _unwrap(dataset) if not _parts(part)]
+
+
+def mixes_images(dataset: Any) -> bool:
+    return any(map(_mixes_images, _unwrap(dataset)))
 
 
 def read_record(dataset: Any, place: int) -> tuple[Any, list[Any], list[int]]:

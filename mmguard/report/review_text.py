@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from typing import Iterator
 
-from mmguard.findings import counted, listing
+from mmguard.findings import Action, Finding, counted, listing
 from mmguard.report.review import Account, Problem, Review, Severity
 
 _CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
@@ -23,6 +23,15 @@ def render_review(review: Review, strict: bool) -> str:
     blocks += ["\n".join(_table(account)) for account in review.accounts]
     blocks.append("\n".join([*review.steps, f"{review.config}: {verdict(review, strict)}"]))
     return _CONTROL.sub(lambda match: repr(match[0])[1:-1], "\n\n".join(blocks))
+
+
+def as_finding(item: Problem) -> Finding:
+    """Give it for a run's log and findings file."""
+    facts = {"count": item.count, "severity": item.severity.value, "splits": list(item.splits)}
+    fix = item.fix.replace("\n", " ")
+    return Finding(
+        item.code, Action.NONE, item.subject, tuple(details(item)), fix, item.files, (), facts
+    )
 
 
 def details(item: Problem) -> list[str]:

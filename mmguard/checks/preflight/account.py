@@ -48,9 +48,9 @@ def draw_up(table: Table) -> Account:
     return Account((source.split,), source.title, len(images), len(boxes), tuple(losses))
 
 
-def check_account(account: Account, needs_boxes: bool) -> Iterator[Problem]:
-    """``needs_boxes`` is False for a test set, and for one part of a set, which may have none."""
-    if account.images_left and (account.boxes_left or not (account.boxes or needs_boxes)):
+def check_account(account: Account, is_whole: bool) -> Iterator[Problem]:
+    """``is_whole``: it is all that is trained on. A part or a test set may be without boxes."""
+    if account.images_left and (account.boxes_left or not (account.boxes or is_whole)):
         return
     details = [
         f"It has {counted(account.images, 'image')} and {counted(account.boxes, 'box', 'boxes')}."
@@ -65,4 +65,5 @@ def check_account(account: Account, needs_boxes: bool) -> Iterator[Problem]:
         *details,
         fix="Remove the cause of that." if account.losses else "Is this the right file?",
         files=(account.file,),
+        facts={"futile": is_whole and account.boxes > 0},
     )

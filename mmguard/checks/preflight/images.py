@@ -82,7 +82,9 @@ def _by_share(hit: list[int], probes: Mapping[int, Probe]) -> Severity:
 
 
 def _check_sizes(table: Table, probes: Mapping[int, Probe]) -> Iterator[Problem]:
-    rotated, resized, doubtful = [], [], []
+    rotated: list[int] = []
+    resized: list[int] = []
+    doubtful: list[int] = []
     for row, found in probes.items():
         annotated = tuple(table.sizes[row].tolist())
         if found.size is None or not 0 < min(annotated) <= max(annotated) < np.inf:

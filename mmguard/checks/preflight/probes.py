@@ -66,7 +66,7 @@ def _probe_image(data: bytes, loading: Loading) -> Probe:
             stored, form = image.size, image.format
             image.draft("L", (1, 1))
             image.load()
-            tag = image.getexif().get(_ORIENTATION)
+            tag = image.getexif().get(_ORIENTATION, 1)
             orientation = tag if loading.rotates and tag in range(2, 9) else 1
     except Exception as error:  # each decoder has kinds of its own
         failure = error

@@ -73,8 +73,8 @@ class Survey:
         if source.trains and self._model.pairs_boxes:
             problems += check_crowding(table)
         is_alone = sum(other.trains for other in self._sources) == 1
-        needs_boxes = source.trains and is_alone and source.form is not Form.OTHER
-        self._review.add([*problems, *check_account(account, needs_boxes)], source.split)
+        is_whole = source.trains and is_alone and source.form is not Form.OTHER
+        self._review.add([*problems, *check_account(account, is_whole)], source.split)
         self._review.enter(account)
 
     def compare(self) -> None:

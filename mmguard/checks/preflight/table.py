@@ -153,11 +153,12 @@ class Table:
         if not len(images):
             return []
         noun = "point cloud" if self.source.loading.point_columns else "image"
+        share = f"{len(images):,} of {counted(len(self.files), noun)}"
         return [
             problem(
                 severity,
                 code,
-                f"{len(images):,} of {counted(len(self.files), noun)} {what} in {self.source.title}",
+                f"{share} {what} in {self.source.title}",
                 *examples((f"{self.path(row)} {say(row)}." for row in images), len(images)),
                 *details,
                 count=len(images),

@@ -12,10 +12,10 @@ from mmguard.report.review import Problem, Severity, problem
 def check_voxels(model: Mapping[str, Any]) -> Iterator[Problem]:
     nodes = list(walk(model, "model"))
     for path, layer in nodes:
-        extent, size = layer.get("point_cloud_range"), layer.get("voxel_size")
+        extent, size = layer.get("point_cloud_range", ()), layer.get("voxel_size", ())
         if not (path.endswith("voxel_layer") and _numbers(extent, 6) and _numbers(size, 3)):
             continue
-        spans = [high - low for low, high in zip(layer["point_cloud_range"], extent[3:])]
+        spans = [high - low for low, high in zip(extent, extent[3:])]
         if min(*spans, *size) <= 0:
             subject = f"{path} has the range {list(extent)} and voxels of {list(size)}"
             fix = "Give the range as x, y, z from and then x, y, z to, and sizes above 0."

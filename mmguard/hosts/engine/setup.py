@@ -10,7 +10,6 @@ from typing import Any, Iterator, Mapping, Sequence
 from mmengine.config import DictAction
 from mmengine.fileio import list_from_file
 from mmengine.registry import DATASETS, FUNCTIONS, init_default_scope
-from mmengine.runner.checkpoint import _load_checkpoint_to_model
 
 from mmguard.checks.preflight.source import Filters, Form, Metric, Source
 from mmguard.checks.preflight.traps import Schedule
@@ -21,7 +20,6 @@ from mmguard.hosts.preflight import sources
 
 __all__ = ["DictAction", "build_bench", "read_config"]
 
-load_weights = _load_checkpoint_to_model
 OTHER_GENERATION = "data", "MMDetection 2.x"
 
 
@@ -122,6 +120,13 @@ def schedule(config: Any) -> Schedule:
 def starting_weights(config: Any) -> Weights | None:
     file = config.get("load_from")
     return Weights(str(file), "load_from", bool(config.get("resume"))) if file else None
+
+
+def load_weights(model: Any, content: Mapping[str, Any]) -> None:
+    # Not at the top: mmengine.runner may be what is importing this module.
+    from mmengine.runner.checkpoint import _load_checkpoint_to_model
+
+    _load_checkpoint_to_model(model, content)
 
 
 def build_dataset(settings: Any, split: str) -> Any:

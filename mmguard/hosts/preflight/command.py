@@ -8,8 +8,9 @@ import random
 import sys
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from importlib import import_module
+from pathlib import Path
 from typing import Any, Iterator, NoReturn, Sequence
 
 import numpy as np
@@ -31,7 +32,7 @@ from mmguard.guard.buffers import Buffers
 from mmguard.guard.loading import LoadWatch
 from mmguard.hosts.bench import quietly
 from mmguard.hosts.classes import class_names, configured_label_space, find_label_space
-from mmguard.hosts.datasets import leaves_of
+from mmguard.hosts.datasets import leaves_of, mixes_images
 from mmguard.hosts.preflight import dry_run, sources
 from mmguard.hosts.preflight.loaded import read_loaded
 from mmguard.hosts.preflight.model import describe_model
@@ -111,8 +112,10 @@ class Check:
     def weights(self, checkpoint: str | None) -> None:
         """A checkpoint under test comes last, so that the dry run has its weights."""
         start = self._host.starting_weights(self._config)
-        chosen = [start._replace(exact=start.exact or "train" not in self._splits)] if start else []
-        for item in chosen + [Weights(checkpoint, "--checkpoint", True)] if checkpoint else chosen:
+        if start and "train" not in self._splits:
+            start = start._replace(exact=True)
+        tested = Weights(checkpoint, "--checkpoint", True) if checkpoint else None
+        for item in filter(None, (start, tested)):
             if "://" in item.file:
                 self.review.steps.append(f"Not checked: {item.setting}, which would be a download.")
             else:
@@ -123,28 +126,27 @@ class Check:
         if errors or not HAS_MODES:
             steps.append(f"No dry run, as {'errors come first' if errors else 'torch is too old'}.")
             return
-        known = {file for item in self.review.problems for file in item.files}
         for split, dataset in list(self._built.items())[:2]:
-            if not (len(dataset) and (bench := self._bench)):
-                continue
-            for seed in (random.seed, np.random.seed, torch.manual_seed):
-                seed(0)
-            bench.training = split == "train"
-            samples, problems = dry_run.load_samples(dataset, 1 + bench.training, known)
+            if len(dataset) and self._bench:
+                try:
+                    self._run_split(split, dataset)
+                except dry_run.Skipped as reason:
+                    steps.append(f"No dry run of {split}, as {reason}.")
+
+    def _run_split(self, split: str, dataset: Any) -> None:
+        for seed in (random.seed, np.random.seed, torch.manual_seed):
+            seed(0)
+        bench, known = self._bench, {file for item in self.review.problems for file in item.files}
+        bench.training = split == "train"
+        samples, problems = dry_run.load_samples(dataset, 2 if bench.training else 1, known)
+        self.review.add(problems, split)
+        if samples:
             space = find_label_space(bench.model, self._model, leaves_of(dataset)[0], *self._labels)
-            try:
-                if samples:
-                    problems += dry_run.run_batch(
-                        bench,
-                        lambda: self._host.collate(self._config, split, samples),
-                        space,
-                    )
-                    steps.append(
-                        f"Ran {counted(len(samples), f'{split} sample')} through the model."
-                    )
-            except dry_run.Skipped as reason:
-                steps.append(f"No dry run of {split}, as {reason}.")
-            self.review.add(problems, split)
+            collate = partial(self._host.collate, self._config, split, samples)
+            self.review.add(dry_run.run_batch(bench, collate, space, mixes_images(dataset)), split)
+            self.review.steps.append(
+                f"Ran {counted(len(samples), f'{split} sample')} through the model."
+            )
 
     def _describe(self, split: str) -> Iterator[Source]:
         place, part = self._splits[split]
@@ -205,7 +207,7 @@ class Check:
 
     def _check_weights(self, item: Weights) -> None:
         try:
-            content = load(item.file)  # type: ignore[arg-type]
+            content = load(Path(item.file))
             if not isinstance(content, dict):
                 raise GuardError(f"{item.file} holds a {type(content).__name__}, not a checkpoint")
         except GuardError as error:

@@ -5,17 +5,18 @@ from __future__ import annotations
 import re
 import traceback
 from dataclasses import replace
-from typing import Any, Callable, Collection, Sequence
+from typing import Any, Callable, Collection
 
 import torch
 
 from mmguard.checks.annotations import AnnotationIndex
+from mmguard.checks.common_cause import Progress
 from mmguard.checks.labels import LabelSpace
 from mmguard.checks.memory import is_out_of_memory
 from mmguard.checks.pipeline import describe_failure
-from mmguard.diagnose.evidence import read_samples
-from mmguard.diagnose.trials import Trial, run_trial
-from mmguard.diagnose.verdict import describe_birth
+from mmguard.diagnose.alone import RandomState
+from mmguard.diagnose.evidence import Attempted, Case, gather, read_samples
+from mmguard.diagnose.verdict import explain
 from mmguard.findings import Action, Code, Finding
 from mmguard.guard.triage import triage
 from mmguard.report.review import Problem, Severity, problem
@@ -54,8 +55,13 @@ def load_samples(
     ]
 
 
-def run_batch(bench: Any, collate: Callable[[], Any], space: LabelSpace) -> list[Problem]:
-    """Raises ``Skipped``. As under the hook, bad boxes are dropped first."""
+def run_batch(
+    bench: Any, collate: Callable[[], Any], space: LabelSpace, mixed: bool
+) -> list[Problem]:
+    """Raises ``Skipped``. As under the hook, bad boxes are dropped first.
+
+    ``mixed`` says whether a sample is made of several images.
+    """
     stage = "training step" if bench.training else "prediction"
     bench.model.train(bench.training)
     _normalise_random_layers(bench.model)
@@ -63,35 +69,25 @@ def run_batch(bench: Any, collate: Callable[[], Any], space: LabelSpace) -> list
         batch = collate()
         samples = read_samples(bench, batch)
         if bench.training:
-            result = triage(samples, space, AnnotationIndex)
+            result = triage(samples, space, lambda: AnnotationIndex(mixes_images=mixed))
             result.mend()
             if unfit := [item for item in result.findings if item.action is not Action.DROP]:
                 subject = f"the dry run cannot use {unfit[0].subject}"
                 severity = Severity.ERROR if unfit[0].action is Action.STOP else Severity.WARNING
                 return [Problem.of(replace(unfit[0], subject=subject), severity)]
-        fault, birth, *_ = run_trial(bench, Trial(batch, None, None))
+        case = Case(Attempted(batch, RandomState.read()), None, (), Progress(False, None, None))
+        evidence = gather(bench, case)
     except Exception as error:
         if reason := beyond_this_machine(error):
             raise Skipped(reason) from error
         return [failure(error, Code.STEP_ERROR, f"the dry run's {stage} fails")]
-    if fault is None:
+    if (fault := evidence.first.fault) is None:
         return []
     if (fault.facts.get("operation"), fault.facts.get("value")) == ("one_hot", -1):
         raise Skipped("its focal loss takes the label -1 only on a GPU")
-    details: Sequence[str] = fault.details
-    if birth:
-        details = [*details, *describe_birth(birth, birth.site.module_name(bench.model))]
-    fix = fault.fix
-    if fault.action is not Action.STOP:
-        fix = "No weight has been trained yet, so look at the inputs and at the losses' settings."
-    fault = replace(
-        fault,
-        subject=f"the dry run's {stage} fails",
-        details=tuple(details),
-        fix=fix,
-        batch=tuple(file for sample in samples for file in sample.files),
-    )
-    return [Problem.of(fault, Severity.ERROR)]
+    files = tuple(file for sample in samples for file in sample.files)
+    fault = replace(fault, subject=f"the dry run's {stage} fails", batch=files)
+    return [Problem.of(explain(bench, case, evidence, fault, lambda: mixed), Severity.ERROR)]
 
 
 def beyond_this_machine(error: Exception) -> str:

@@ -5,6 +5,7 @@ It opens no image, draws no random number and changes nothing.
 
 from __future__ import annotations
 
+import logging
 from dataclasses import replace
 from typing import Any, Iterator, NamedTuple, Sequence
 
@@ -13,11 +14,15 @@ import torch
 from mmguard.checks.preflight import traps
 from mmguard.checks.preflight.source import Form, Metric, Source
 from mmguard.checks.preflight.survey import Survey
+from mmguard.findings import Action, Code, as_stop
+from mmguard.guard.run import Guard
 from mmguard.hosts.classes import head_counts
 from mmguard.hosts.datasets import leaves_of
 from mmguard.hosts.preflight import sources
 from mmguard.hosts.preflight.model import describe_model
-from mmguard.report.review import Review
+from mmguard.report.review import Review, Severity
+from mmguard.report.review_text import as_finding
+from mmguard.report.text import render
 
 
 class Split(NamedTuple):
@@ -26,15 +31,17 @@ class Split(NamedTuple):
     metric: Metric = Metric()
 
 
-def check_live(
-    host: Any,
-    model: torch.nn.Module,
-    config: Any,
-    splits: Sequence[Split],
-    num_classes: int | None,
-    gpus: int,
-) -> Review:
+class Setup(NamedTuple):
     """``host`` is the generation's ``setup`` module. ``config`` may be empty."""
+
+    host: Any
+    model: torch.nn.Module
+    config: Any
+    splits: Sequence[Split]
+
+
+def check_live(setup: Setup, num_classes: int | None, gpus: int) -> Review:
+    host, model, config, splits = setup
     review, settings = Review(), config.get("model")
     settings = settings if isinstance(settings, dict) else {}
     used = {place: part for _, place, part in host.splits(config)}
@@ -56,6 +63,27 @@ def check_live(
             survey.read(source, getattr(getattr(dataset, "coco", None), "dataset", None))
     survey.compare()
     return review
+
+
+def tell(review: Review, guard: Guard, logger: logging.Logger) -> None:
+    """Report what the guard would not find by itself. Stop if nothing is left to train on."""
+    stop = None
+    for item in review.problems:
+        if item.action is not Action.NONE:
+            continue
+        finding = as_finding(item)
+        if item.severity is Severity.NOTE:
+            # Only now is the number of GPUs known.
+            if item.code is Code.LEARNING_RATE and item.code.value not in guard.options.silence:
+                logger.info(render(finding, None))
+        elif item.facts.get("futile"):
+            stop = stop or as_stop(finding, "there is nothing to learn from")
+        elif item.severity is Severity.ERROR and guard.options.on_fault == "raise" and not stop:
+            stop = as_stop(finding, "on_fault is 'raise'")
+        else:
+            guard.report(finding)
+    if stop:
+        guard.stop(replace(stop, subject=f"the start: {stop.subject}"))
 
 
 def _describe(host: Any, config: Any, split: Split) -> Iterator[tuple[Source, Any]]:

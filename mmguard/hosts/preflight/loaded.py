@@ -67,9 +67,9 @@ def _read(dataset: Any, place: int) -> _Record:
         record = dataset.get_data_info(place)
         truth = record.get("ann_info") or record.get("eval_ann_info") or {}
         solid = truth.get("gt_bboxes_3d", ())
-        boxes, labels = as_array(getattr(solid, "tensor", solid)), truth.get("gt_labels_3d", ())
+        cuboids, kinds = getattr(solid, "tensor", solid), truth.get("gt_labels_3d", ())
         file = _file_3d(record, dataset) or f"sample {place}"
-        return _Record(file, (math.inf, math.inf), boxes, as_array(labels), True)
+        return _Record(file, (math.inf, math.inf), as_array(cuboids), as_array(kinds), True)
     record, boxes, labels = read_record(dataset, place)
     file = file_of(record) or f"sample {place}"
     return _Record(file, size_of(record), np.array(boxes, float), np.array(labels, int), False)

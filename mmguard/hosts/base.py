@@ -20,7 +20,7 @@ from mmguard.guard.state import State
 from mmguard.hosts.classes import find_label_space
 from mmguard.hosts.datasets import AnnotationReader
 from mmguard.hosts.loader import LoaderWatch
-from mmguard.hosts.preflight.live import Setup, check_live, tell
+from mmguard.hosts.preflight.live import check_live, tell
 from mmguard.patches import Patch, Patches
 from mmguard.report.journal import Journal
 
@@ -137,13 +137,13 @@ class GuardHook:
             guard.report(limited(subject, outlook), agreed=True)
         return guard
 
-    def _check_first(self, runner: Any, guard: Guard, read: Callable[[], Setup]) -> None:
+    def _check_first(self, runner: Any, guard: Guard, dataset: Any) -> None:
         """Run the cheap part of ``mmguard check``, on rank 0."""
         if not self._checks_first or runner.rank:
             return
         try:
             with guard.chore("checking the set-up"):
-                review = check_live(read(), self._options.num_classes, runner.world_size)
+                review = check_live(runner, guard, dataset)
         except Exception as error:
             guard.report(trouble(error, "check the set-up", "Each batch is still checked."))
         else:

@@ -17,13 +17,11 @@ from mmguard.guard.run import Guard
 from mmguard.hosts.base import GuardHook, first_guard_hook
 from mmguard.hosts.checkpoints import guard_saving, live_state
 from mmguard.hosts.classes import class_list
-from mmguard.hosts.engine import setup
 from mmguard.hosts.engine.bench import LiveBench, bare_model, obstacle
 from mmguard.hosts.engine.optimizers import members
 from mmguard.hosts.engine.predictions import read_files, read_predictions
 from mmguard.hosts.engine.stock_bugs import mend_ssd_heads
 from mmguard.hosts.engine.train_step import GuardedStep
-from mmguard.hosts.preflight.live import Setup, Split
 from mmguard.patches import Patches, around
 
 _SAVED_PARTS = ("state_dict", "ema_state_dict", "optimizer")
@@ -83,7 +81,7 @@ class NanGuardHook(GuardHook, Hook):
             self._restore(guard, self._loaded_meta["mmguard"])
         # At iteration 0 the EMA is still a copy of uninitialised memory.
         guard.require_finite(_live_state(runner, averages=runner.iter > 0), "start")
-        self._check_first(runner, guard, functools.partial(_setup, runner))
+        self._check_first(runner, guard, loader.dataset)
         self._watch_loader(loader)
         state = functools.partial(_live_state, runner, averages=True)
         self._patches = Patches(
@@ -173,13 +171,6 @@ class NanGuardHook(GuardHook, Hook):
                 return run()
         finally:
             self._evaluation = None
-
-
-def _setup(runner: Any) -> Setup:
-    splits = [Split("train", runner.train_dataloader.dataset)]
-    if (loader := getattr(runner._val_loop, "dataloader", None)) is not None:
-        splits.append(Split("val", loader.dataset, setup.live_metric(runner._val_loop)))
-    return Setup(setup, bare_model(runner), runner.cfg, splits)
 
 
 def _by_epoch(runner: Any) -> bool:

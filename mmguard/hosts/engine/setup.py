@@ -10,6 +10,7 @@ from typing import Any, Iterator, Mapping, Sequence
 from mmengine.config import DictAction
 from mmengine.fileio import list_from_file
 from mmengine.registry import DATASETS, FUNCTIONS, init_default_scope
+from mmengine.runner.checkpoint import _load_checkpoint_to_model
 
 from mmguard.checks.preflight.source import Filters, Form, Metric, Source
 from mmguard.checks.preflight.traps import Schedule
@@ -20,6 +21,7 @@ from mmguard.hosts.preflight import sources
 
 __all__ = ["DictAction", "build_bench", "read_config"]
 
+load_weights = _load_checkpoint_to_model
 OTHER_GENERATION = "data", "MMDetection 2.x"
 
 
@@ -97,12 +99,18 @@ def metric(config: Any, split: str) -> Metric:
     return Metric()
 
 
-def live_metric(loop: Any) -> Metric:
+def live_config(runner: Any) -> Any:
+    return runner.cfg
+
+
+def live_validation(runner: Any) -> Iterator[tuple[Any, Metric]]:
+    loop, found = runner._val_loop, Metric()
     for item in getattr(getattr(loop, "evaluator", None), "metrics", ()):
         if type(item).__name__ == "CocoMetric":
             scores = item._coco_api is not None and not item.format_only
-            return Metric(True, scores, scores and "segm" in item.metrics)
-    return Metric()
+            found = Metric(True, scores, scores and "segm" in item.metrics)
+    if hasattr(getattr(loop, "dataloader", None), "dataset"):
+        yield loop.dataloader.dataset, found
 
 
 def schedule(config: Any) -> Schedule:
@@ -120,13 +128,6 @@ def schedule(config: Any) -> Schedule:
 def starting_weights(config: Any) -> Weights | None:
     file = config.get("load_from")
     return Weights(str(file), "load_from", bool(config.get("resume"))) if file else None
-
-
-def load_weights(model: Any, content: Mapping[str, Any]) -> None:
-    # Not at the top: mmengine.runner may be what is importing this module.
-    from mmengine.runner.checkpoint import _load_checkpoint_to_model
-
-    _load_checkpoint_to_model(model, content)
 
 
 def build_dataset(settings: Any, split: str) -> Any:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-from contextlib import suppress
 from typing import Any, Callable
 
 from mmcv.runner import (
@@ -22,11 +21,9 @@ from mmguard.guard.run import Guard
 from mmguard.hosts.base import GuardHook, first_guard_hook
 from mmguard.hosts.checkpoints import guard_saving, live_state
 from mmguard.hosts.classes import class_list
-from mmguard.hosts.mmcv1 import setup
 from mmguard.hosts.mmcv1.batches import read_files, read_results
-from mmguard.hosts.mmcv1.bench import LiveBench, latest_checkpoint, optimizers, restore_config
+from mmguard.hosts.mmcv1.bench import LiveBench, latest_checkpoint, optimizers
 from mmguard.hosts.mmcv1.train_step import GuardedStep
-from mmguard.hosts.preflight.live import Setup, Split
 from mmguard.patches import Patch, Patches, around
 
 _SCOPED = HOOKS.children.get("mmguard") or Registry("hook", parent=HOOKS, scope="mmguard")
@@ -108,7 +105,7 @@ class NanGuardHook(GuardHook, Hook):
             self._restore(guard, self._stored)
         state = functools.partial(live_state, model, optimizers(runner))
         guard.require_finite(state(), "start")
-        self._check_first(runner, guard, functools.partial(_setup, runner, host, loader))
+        self._check_first(runner, guard, loader.dataset)
 
         def save(stock: Callable[..., None], *args: Any, **kwargs: Any) -> None:
             guard.require_finite(state(), "checkpoint")
@@ -153,17 +150,6 @@ class NanGuardHook(GuardHook, Hook):
         with guard.chore(EVALUATING, position), evaluation, seam:
             evaluation.check_weights(None)
             return stock(runner)
-
-
-def _setup(runner: Any, host: LiveBench, loader: Any) -> Setup:
-    splits = [Split("train", loader.dataset)]
-    for hook in runner.hooks:
-        if hasattr(hook, "_do_evaluate"):
-            splits.append(Split("val", hook.dataloader.dataset, setup.live_metric(hook)))
-    config: Any = {}
-    with suppress(Exception):  # it may hold objects that its text cannot rebuild
-        config = restore_config(host.config()) if host.config() else {}
-    return Setup(setup, host.model, config, splits)
 
 
 def _settled(runner: Any, guard: Guard) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import os
+from contextlib import suppress
 from importlib import import_module
 from typing import Any, Iterator, Mapping, Sequence
 
@@ -13,7 +14,7 @@ from mmcv.runner import load_state_dict
 from mmguard.checks.preflight.source import Filters, Form, Metric, Source
 from mmguard.checks.preflight.traps import Schedule
 from mmguard.checks.preflight.weights import Weights
-from mmguard.hosts.mmcv1.bench import build_bench, read_config
+from mmguard.hosts.mmcv1.bench import build_bench, read_config, restore_config
 from mmguard.hosts.preflight import sources
 
 __all__ = ["DictAction", "build_bench", "read_config"]
@@ -89,8 +90,17 @@ def metric(config: Any, split: str) -> Metric:
     return Metric(True, True, "segm" in asked) if split != "train" else Metric()
 
 
-def live_metric(hook: Any) -> Metric:
-    return metric({"evaluation": getattr(hook, "eval_kwargs", None)}, "val")
+def live_config(runner: Any) -> Any:
+    """Its text is there if tools/train.py started the run, and may hold what is no Python."""
+    with suppress(Exception):
+        return restore_config(runner.meta["config"])
+    return {}
+
+
+def live_validation(runner: Any) -> Iterator[tuple[Any, Metric]]:
+    for hook in runner.hooks:
+        if hasattr(hook, "_do_evaluate"):
+            yield hook.dataloader.dataset, metric({"evaluation": hook.eval_kwargs}, "val")
 
 
 def schedule(config: Any) -> Schedule:

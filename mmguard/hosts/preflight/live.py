@@ -7,7 +7,8 @@ from __future__ import annotations
 
 import logging
 from dataclasses import replace
-from typing import Any, Iterator, NamedTuple, Sequence
+from importlib import import_module
+from typing import Any, Iterator
 
 import torch
 
@@ -25,38 +26,27 @@ from mmguard.report.review_text import as_finding
 from mmguard.report.text import render
 
 
-class Split(NamedTuple):
-    name: str
-    dataset: Any
-    metric: Metric = Metric()
-
-
-class Setup(NamedTuple):
-    """``host`` is the generation's ``setup`` module. ``config`` may be empty."""
-
-    host: Any
-    model: torch.nn.Module
-    config: Any
-    splits: Sequence[Split]
-
-
-def check_live(setup: Setup, num_classes: int | None, gpus: int) -> Review:
-    host, model, config, splits = setup
+def check_live(runner: Any, guard: Guard, dataset: Any) -> Review:
+    bench = guard.inquiry.host
+    host, model = import_module(f"mmguard.hosts.{bench.name}.setup"), bench.model
+    config = host.live_config(runner)
     review, settings = Review(), config.get("model")
     settings = settings if isinstance(settings, dict) else {}
     used = {place: part for _, place, part in host.splits(config)}
     review.add(traps.check_settings({"model": settings, **used}))
-    review.add(traps.check_rate(host.schedule(config)._replace(gpus=gpus)))
+    review.add(traps.check_rate(host.schedule(config)._replace(gpus=runner.world_size)))
     frozen = list(traps.check_frozen(settings))
     if frozen and not (host.starting_weights(config) or _has_statistics(model)):
         review.add(frozen)
 
-    facts = describe_model(settings, num_classes)
+    facts = describe_model(settings, guard.options.num_classes)
     facts = facts._replace(
         counts=facts.counts or head_counts(model),
         fixed_classes=not hasattr(model, "language_model"),
     )
-    parts = [part for split in splits for part in _describe(host, config, split)]
+    parts = list(_describe(host, config, "train", dataset, Metric()))
+    for validation in host.live_validation(runner):
+        parts += _describe(host, config, "val", *validation)
     survey = Survey(review, facts, [source for source, _ in parts])
     for source, dataset in parts:
         if source.form is not Form.OTHER:
@@ -86,17 +76,16 @@ def tell(review: Review, guard: Guard, logger: logging.Logger) -> None:
         guard.stop(replace(stop, subject=f"the start: {stop.subject}"))
 
 
-def _describe(host: Any, config: Any, split: Split) -> Iterator[tuple[Source, Any]]:
-    datasets = leaves_of(split.dataset)
+def _describe(
+    host: Any, config: Any, split: str, whole: Any, metric: Metric
+) -> Iterator[tuple[Source, Any]]:
+    datasets, stray = leaves_of(whole), sources.stray_classes({}, config)
     for number, dataset in enumerate(datasets, 1):
-        place = f"the {split.name} data set" + f", part {number}" * (len(datasets) > 1)
+        place = f"the {split} data set" + f", part {number}" * (len(datasets) > 1)
         settings = {**host.live_settings(dataset), "pipeline": sources.live_pipeline(dataset)}
-        source = host.describe(split.name, place, type(dataset), settings)
-        metric = split.metric if source.form is Form.COCO else Metric()
-        yield (
-            replace(source, metric=metric, stray_classes=sources.stray_classes({}, config)),
-            dataset,
-        )
+        source = host.describe(split, place, type(dataset), settings)
+        scored_by = metric if source.form is Form.COCO else Metric()
+        yield replace(source, metric=scored_by, stray_classes=stray), dataset
 
 
 def _has_statistics(model: torch.nn.Module) -> bool:

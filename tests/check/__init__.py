@@ -1,0 +1,1 @@
+"""`mmguard check`, and its part in the hook. One suite for both generations."""

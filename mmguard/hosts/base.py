@@ -141,9 +141,12 @@ class GuardHook:
         """Run the cheap part of ``mmguard check``, on rank 0."""
         if not self._checks_first or runner.rank:
             return
+        host = guard.inquiry.host
         try:
             with guard.chore("checking the set-up"):
-                review = check_live(runner, guard, dataset)
+                review = check_live(
+                    runner, host.name, host.model, dataset, self._options.num_classes
+                )
         except Exception as error:
             guard.report(trouble(error, "check the set-up", "Each batch is still checked."))
         else:

@@ -106,7 +106,7 @@ def _counts(heads: list[tuple[str, Any]]) -> Iterator[tuple[int, str]]:
         count = _get(head, "num_classes")
         if isinstance(count, (list, tuple)):  # CenterHead has a count for each task
             count = sum(count)
-        if isinstance(count, int) and count > 0 and not _get(head, "class_agnostic"):
+        if isinstance(count, int) and count > 0 and not _is_agnostic(head):
             yield count, f"{path}.num_classes"
 
 
@@ -115,6 +115,11 @@ def _ignore_indices(heads: list[tuple[str, Any]]) -> set[int]:
     losses = [loss for _, head in heads if (loss := _get(head, "loss_cls")) is not None]
     indices = {_get(loss, "ignore_index") for loss in losses}
     return {index for index in indices if index is not None} if len(indices) == 1 else set()
+
+
+def _is_agnostic(head: Any) -> bool:
+    kind = type_name(head) if isinstance(head, Mapping) else type(head).__name__
+    return bool(_get(head, "class_agnostic")) or kind == "PointRCNNBboxHead"
 
 
 def _is_rpn(head: Any) -> bool:

@@ -1,5 +1,6 @@
 """Data sets and transforms as users write them."""
 
+import torch
 from mmdet.datasets import CocoDataset, XMLDataset
 
 from tests.support.common import V2
@@ -40,3 +41,12 @@ class ShapesDataset(CocoDataset):
 class Refuse:
     def __call__(self, results):
         raise ValueError("not today")
+
+
+if not V2:
+    from mmdet.registry import MODELS
+
+    @MODELS.register_module()
+    class OneOutput(torch.nn.Linear):
+        def __init__(self, in_features, out_features):
+            super().__init__(in_features, 1)

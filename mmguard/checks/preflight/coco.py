@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import reprlib
-from typing import Any
+from contextlib import suppress
+from importlib import metadata
+from typing import Any, Iterator
 
 import numpy as np
 
@@ -13,7 +15,7 @@ from mmguard.checks.preflight.source import Source
 from mmguard.checks.preflight.table import Table, lookup
 from mmguard.checks.preflight.text import Unreadable, read_json
 from mmguard.findings import Code, listing
-from mmguard.report.review import Problem, Severity
+from mmguard.report.review import Problem, Severity, problem
 
 _ID = {str, *NUMBERS}, "a whole number"
 _NAME = {str}, "a string"
@@ -56,6 +58,8 @@ def read_coco(source: Source, content: Any = None) -> tuple[Table, list[Problem]
     _follow_loader(table, boxes, area, image_link.shadowed)
     if source.metric.coco and len(box_ids):
         boxes.reject("iscrowd", "0 or 1", lambda value: value in (0, 1), "The metric")
+    if source.metric.coco and "info" not in content:
+        problems += _check_info(source)
     problems += ids.check_ids(table, image_link, category_link)
     problems += _check_areas(table, area)
     if source.loading.masks or source.metric.masks:
@@ -92,6 +96,19 @@ def _follow_loader(table: Table, boxes: Section, area: np.ndarray, shadowed: np.
         }
     table.ignored = {"crowds, which are only ignored": boxes.flags("iscrowd")}
     table.dropped_images = {"with the id of a later image": shadowed}
+
+
+def _check_info(source: Source) -> Iterator[Problem]:
+    with suppress(metadata.PackageNotFoundError):
+        if (version := metadata.version("pycocotools")) in ("2.0.9", "2.0.10"):
+            yield problem(
+                Severity.ERROR,
+                Code.ANNOTATION_FORM,
+                f"{source.ann_file} has no 'info'",
+                f"pycocotools {version} fails on that, after all inference.",
+                fix='Add "info": {} to the file, or install another release of pycocotools.',
+                files=(source.ann_file,),
+            )
 
 
 def _check_areas(table: Table, area: np.ndarray) -> list[Problem]:

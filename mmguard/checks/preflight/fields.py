@@ -7,7 +7,8 @@ from __future__ import annotations
 
 import math
 import reprlib
-from itertools import chain
+from array import array
+from itertools import chain, repeat
 from typing import Any, Callable, Collection
 
 import numpy as np
@@ -36,10 +37,11 @@ class Section:
         self._problems = problems
 
     def values(self, key: str) -> list[Any]:
-        return [entry.get(key) for entry in self.entries]
+        return list(map(dict.get, self.entries, repeat(key)))
 
     def flags(self, key: str) -> np.ndarray:
-        return np.fromiter(map(bool, self.values(key)), bool, len(self.entries))
+        flags = map(bool, map(dict.get, self.entries, repeat(key)))
+        return np.frombuffer(bytes(flags), bool)
 
     def column(self, key: str, kinds: Collection[type], expected: str) -> list[Any]:
         """Give the values, with None for those of another kind."""
@@ -63,7 +65,7 @@ class Section:
         if set(map(type, values)) <= {list} and set(map(len, values)) <= {4}:
             flat = list(chain.from_iterable(values))
             if set(map(type, flat)) <= NUMBERS:
-                return _floats(flat).reshape(-1, 4), np.zeros(len(values), bool)
+                return _rows(flat), np.zeros(len(values), bool)
 
         def is_box(value: Any) -> bool:
             return isinstance(value, list) and len(value) == 4
@@ -71,7 +73,7 @@ class Section:
         expected = "four numbers: x, y, width, height"
         self.reject("bbox", expected, lambda v: is_box(v) and set(map(type, v)) <= NUMBERS)
         flat = [as_number(n) for value in values for n in (value if is_box(value) else [None] * 4)]
-        boxes = _floats(flat).reshape(-1, 4)
+        boxes = _rows(flat)
         return boxes, np.isnan(boxes).any(1)
 
     def reject(
@@ -114,8 +116,13 @@ def as_number(value: Any) -> float:
         return math.nan
 
 
+def _rows(values: list[Any]) -> np.ndarray:
+    """Stored by column, which makes every test across a row several times as fast."""
+    return np.asfortranarray(_floats(values).reshape(-1, 4))
+
+
 def _floats(values: list[Any]) -> np.ndarray:
     try:
-        return np.fromiter(values, float, len(values))
+        return np.frombuffer(array("d", values))
     except OverflowError:
         return np.fromiter(map(as_number, values), float, len(values))

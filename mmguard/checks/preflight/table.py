@@ -171,7 +171,8 @@ class Table:
 
 def lookup(values: np.ndarray, rows: np.ndarray, otherwise: Any) -> np.ndarray:
     """Give ``values[rows]``, with ``otherwise`` for a row of -1."""
-    return np.concatenate([values, np.full((1, *values.shape[1:]), otherwise, values.dtype)])[rows]
+    padded = np.concatenate([values, np.full((1, *values.shape[1:]), otherwise, values.dtype)])
+    return padded.T.take(rows, -1).T  # by column, like the boxes
 
 
 def union(masks: dict[str, np.ndarray], length: int) -> np.ndarray:

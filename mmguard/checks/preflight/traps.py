@@ -49,10 +49,12 @@ def check_settings(used: Mapping[str, Any]) -> Iterator[Problem]:
 
 def check_frozen(model: Mapping[str, Any]) -> Iterator[Problem]:
     """For a run that loads no checkpoint of the whole model."""
+    if model.get("teacher_ckpt"):
+        model = {key: part for key, part in model.items() if not key.startswith("teacher")}
     pretrained = [path for path, node in walk(model, "model") if _names_weights(node)]
     for path, node in walk(model, "model"):
         norm = type_name(node.get("norm_cfg") or {"type": "BN"}) if "norm_eval" in node else ""
-        if not (node.get("norm_eval") and "BN" in norm):
+        if not (path.endswith("backbone") and node.get("norm_eval") and "BN" in norm):
             continue
         if not any(f"{path}.".startswith(f"{other}.") for other in pretrained):
             yield problem(

@@ -90,13 +90,12 @@ def live_settings(dataset: Any) -> dict[str, Any]:
     return {**settings, "indices": getattr(dataset, "_indices", None)}
 
 
-def metric(config: Any, split: str) -> Metric:
+def metrics(config: Any, split: str) -> Iterator[Metric]:
     for place, node in walk(config.get(f"{split}_evaluator"), f"{split}_evaluator"):
         if type_name(node) == "CocoMetric":
             scores = bool(node.get("ann_file") and not node.get("format_only"))
             masks = scores and "segm" in node.get("metric", ())
-            return Metric(True, scores, masks, node.get("ann_file") or "", place)
-    return Metric()
+            yield Metric(True, scores, masks, str(node.get("ann_file") or ""), place)
 
 
 def live_config(runner: Any) -> Any:

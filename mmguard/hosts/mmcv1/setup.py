@@ -84,10 +84,10 @@ def live_settings(dataset: Any) -> dict[str, Any]:
     return settings
 
 
-def metric(config: Any, split: str) -> Metric:
+def metrics(config: Any, split: str) -> Iterator[Metric]:
     """Here the data set evaluates itself, so this holds if that is of COCO's kind."""
-    asked = (config.get("evaluation") or {}).get("metric") or ()
-    return Metric(True, True, "segm" in asked) if split != "train" else Metric()
+    if split != "train":
+        yield Metric(True, True, "segm" in ((config.get("evaluation") or {}).get("metric") or ()))
 
 
 def live_config(runner: Any) -> Any:
@@ -100,7 +100,7 @@ def live_config(runner: Any) -> Any:
 def live_validation(runner: Any) -> Iterator[tuple[Any, Metric]]:
     for hook in runner.hooks:
         if hasattr(hook, "_do_evaluate"):
-            yield hook.dataloader.dataset, metric({"evaluation": hook.eval_kwargs}, "val")
+            yield hook.dataloader.dataset, next(metrics({"evaluation": hook.eval_kwargs}, "val"))
 
 
 def schedule(config: Any) -> Schedule:

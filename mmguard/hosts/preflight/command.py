@@ -59,6 +59,7 @@ def check(
         run = Check(host, _read(host, file, overrides), file, None if quick else progress)
         run.settings()
         run.data()
+        run.classes()
         run.weights(checkpoint)
         if not quick:
             run.dry_run()
@@ -100,14 +101,16 @@ class Check:
             foreign = any(source.form is Form.OTHER for source in parts)
             if foreign or (self._images is not None and not self.review.count(Severity.ERROR)):
                 self._build(split)
-        self._survey.compare()
-        if self._twins:
-            twins = zip(self._sources["val"], self._twins)
-            self.review.share("val", "test", {val.setting: test.setting for val, test in twins})
         if self._images is not None:
             self.review.steps.append(f"Looked at {counted(len(self._images), 'data file')}.")
         else:
             self.review.steps.append("With --quick, no image was opened and no batch was run.")
+
+    def classes(self) -> None:
+        self._survey.compare()
+        if self._twins:
+            twins = zip(self._sources["val"], self._twins)
+            self.review.share("val", "test", {val.setting: test.setting for val, test in twins})
 
     def weights(self, checkpoint: str | None) -> None:
         """A checkpoint under test comes last, so that the dry run has its weights."""
@@ -154,13 +157,14 @@ class Check:
             try:
                 kind = self._host.dataset_class(settings)
                 source = self._host.describe(split, path, kind, settings)
-                metric = self._host.metric(self._config, split)
+                metrics = list(self._host.metrics(self._config, split))
             except Exception:  # settings of another form: building it will tell what is wrong
                 yield Source(split, path, type_name(settings), Form.OTHER, "", ())
                 continue
             stray = sources.stray_classes(settings, self._config)
-            is_coco = source.form is Form.COCO
-            yield replace(source, stray_classes=stray, metric=metric if is_coco else Metric())
+            metrics.sort(key=lambda metric: (metric.ann_file != source.ann_file, not metric.masks))
+            metric = metrics[0] if metrics and source.form is Form.COCO else Metric()
+            yield replace(source, stray_classes=stray, metric=metric)
 
     def _tests_on_val(self) -> bool:
         def gist(split: str) -> Any:

@@ -17,7 +17,6 @@ from mmguard.checks.preflight.source import Form, Metric, Source
 from mmguard.checks.preflight.survey import Survey
 from mmguard.findings import Action, Code, as_stop
 from mmguard.guard.run import Guard
-from mmguard.hosts.classes import head_counts
 from mmguard.hosts.datasets import leaves_of
 from mmguard.hosts.preflight import sources
 from mmguard.hosts.preflight.model import describe_model
@@ -26,9 +25,10 @@ from mmguard.report.review_text import as_finding
 from mmguard.report.text import render
 
 
-def check_live(runner: Any, guard: Guard, dataset: Any) -> Review:
-    bench = guard.inquiry.host
-    host, model = import_module(f"mmguard.hosts.{bench.name}.setup"), bench.model
+def check_live(
+    runner: Any, generation: str, model: torch.nn.Module, dataset: Any, num_classes: int | None
+) -> Review:
+    host = import_module(f"mmguard.hosts.{generation}.setup")
     config = host.live_config(runner)
     review, settings = Review(), config.get("model")
     settings = settings if isinstance(settings, dict) else {}
@@ -39,11 +39,7 @@ def check_live(runner: Any, guard: Guard, dataset: Any) -> Review:
     if frozen and not (host.starting_weights(config) or _has_statistics(model)):
         review.add(frozen)
 
-    facts = describe_model(settings, guard.options.num_classes)
-    facts = facts._replace(
-        counts=facts.counts or head_counts(model),
-        fixed_classes=not hasattr(model, "language_model"),
-    )
+    facts = describe_model(settings, num_classes, model)
     parts = list(_describe(host, config, "train", dataset, Metric()))
     for validation in host.live_validation(runner):
         parts += _describe(host, config, "val", *validation)

@@ -38,9 +38,10 @@ def write_coco(path: Path, share: float, points: int) -> None:
     def box(number: int) -> dict:
         x, y = chance.uniform(0, 500), chance.uniform(0, 380)
         w, h = chance.uniform(2, 140) * (number % 5000 > 0), chance.uniform(2, 100)
-        polygon = [
-            round(low + chance.random() * side, 2) for low, side in [(x, w), (y, h)] * points
+        polygon = [x, y, x + w, y + h] + [
+            low + chance.random() * side for low, side in [(x, w), (y, h)] * (points - 2)
         ]
+        polygon = [round(value, 2) for value in polygon]
         entry = dict(segmentation=[polygon] if points else [], area=w * h, iscrowd=0, id=number + 1)
         entry.update(image_id=chance.randrange(images), category_id=chance.randrange(80) + 1)
         return dict(entry, bbox=[round(value, 2) for value in (x, y, w, h)])

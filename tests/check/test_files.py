@@ -5,12 +5,14 @@ import json
 import os
 from importlib import metadata
 
+import numpy as np
 import pytest
 from PIL import Image
 
 from mmguard.checks.preflight import text, voc
 from mmguard.demo.drawn import add_box
 from tests.check.projects import HOST, coco_set, voc_set
+from tests.check.test_readers import xml
 from tests.support.common import V2
 
 
@@ -133,11 +135,26 @@ def test_the_account_gives_each_loss_one_reason(project):
     assert left == [(11, 18), (12, 20)]
 
 
-def test_centres_given_as_corners(project):
+@pytest.mark.parametrize("polygons", [True, False])
+@pytest.mark.parametrize(
+    "convert, says",
+    [
+        (lambda x, y, w, h: [x + w / 2, y + h / 2, w, h], "look like centre x, y, width, height"),
+        (lambda x, y, w, h: [x, y, x + w, y + h], "look like x1, y1, x2, y2"),
+    ],
+)
+def test_other_conventions(project, polygons, convert, says):
     for box in project.boxes:
-        x, y, w, h = box["bbox"]
-        box["bbox"] = [x + w / 2, y + h / 2, w, h]
-    assert "have centre x, y, width, height" in project.check().text("box-format")
+        box.update(bbox=convert(*box["bbox"]), segmentation=box["segmentation"] * polygons)
+    assert says in project.check().text("box-format")
+
+
+def test_sizes_given_as_vocs_corners(project):
+    project.use_voc()
+    for number in range(12):
+        path = project.root / f"Annotations/train_{number:03}.xml"
+        path.write_text(xml(128, 96, [("disc", (10 + 8 * number, 40, 20, 30), None)]))
+    assert "look like x, y, width, height" in project.check().text("box-format")
 
 
 def test_crowded_images(project):
@@ -314,7 +331,7 @@ def test_the_roboflow_export(project, exports):
     project.set_all("num_classes", 12)
     result = project.check("--quick", "--strict")
     assert result.status == 0
-    assert result.losses()["of a class that is not in the class list"] == (0, 3)
+    assert result.losses()["of a class that is not in the class list"] == (0, 1)  # the stray bishop
 
 
 def test_the_cvat_export(project, exports):
@@ -322,8 +339,14 @@ def test_the_cvat_export(project, exports):
     names = tuple(category["name"] for category in json.loads(file.read_text())["categories"])
     project.use(coco_set(file, "", names))
     project.set_all("num_classes", len(names))
-    result = project.check("--quick")
-    assert [(f["severity"], f["code"], f["count"]) for f in result.findings] == []
+    assert "far from their own polygons" in project.check("--quick").text("box-format")
+
+    project.content = json.loads(file.read_text())
+    for box in project.content["annotations"]:
+        x, y = np.reshape(box["segmentation"][0], (-1, 2)).T
+        box.update(bbox=[x.min(), y.min(), np.ptp(x), np.ptp(y)], area=1)
+    project.use(coco_set(project.file, "", names))
+    assert project.check("--quick").found == []
 
 
 def test_bccd(project, bccd):

@@ -89,3 +89,15 @@ def test_mistake_24_a_nan_in_one_gradient(tmp_path, clean):
     hooks = [At(1, faults.nan_gradient), dict(HOOK, diagnose=False)]
     run = make_run(tmp_path, clean, hooks, images=range(4), clip=35).train()
     assert run.codes == ["grad-nonfinite"] and not run.poisoned
+
+
+def train_on_a_rank(rank, folder, root):
+    run = make_run(folder, root, [HOOK], images=range(4)).train()
+    return run.logged(), run.runner.iter
+
+
+@pytest.mark.skipif(V2, reason="is the same on both generations")
+def test_only_rank_0_checks(tmp_path, data):
+    add_box(data, "train_002", "DISC", (10, 10, 40, 30))
+    (told, steps), other = (item.value for item in launch(2, tmp_path, train_on_a_rank, data))
+    assert len(told) == 1 and "[class-names]" in told[0] and other == ([], steps)

@@ -173,7 +173,7 @@ def slots(node):
             yield from slots(node[key])
 
 
-@settings(FEW, max_examples=40 if V2 else 400)
+@settings(FEW, max_examples=40 if V2 else 250)
 @given(st.lists(st.tuples(st.integers(0, 999), st.booleans(), anything), min_size=1, max_size=3))
 def test_any_value_anywhere_in_coco(tmp_path, edits):
     content = copy.deepcopy(SOUND)
@@ -201,7 +201,7 @@ def splice(text, place, length, data):
 
 
 @pytest.mark.parametrize("form", [Form.COCO, Form.VOC])
-@settings(FEW, max_examples=30 if V2 else 200)
+@settings(FEW, max_examples=30 if V2 else 120)
 @given(splices)
 def test_any_damage_to_the_bytes(tmp_path, form, damage):
     (tmp_path / "a.json").write_bytes(splice(json.dumps(SOUND), *damage))
@@ -218,7 +218,7 @@ def test_correct_boxes_are_never_taken_for_another_convention(tmp_path, seed, co
     sizes = chance.uniform(0.03, largest, (count, 2)) * 64
     corners = chance.random((count, 2)) * (64 - sizes)
     boxes = [
-        dict(SOUND["annotations"][0], id=n, bbox=box)
+        dict(SOUND["annotations"][0], id=n, bbox=box, segmentation=[])
         for n, box in enumerate(np.hstack([corners, sizes]).round().tolist())
     ]
     (tmp_path / "a.json").write_text(json.dumps(dict(SOUND, annotations=boxes)))

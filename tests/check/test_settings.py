@@ -6,6 +6,7 @@ import json
 import pytest
 import torch
 
+from mmguard.cli import main
 from mmguard.demo.drawn import CLASSES
 from mmguard.hosts.preflight.command import Check
 from tests.check import loaders
@@ -232,7 +233,6 @@ if not V2:
         "sort/sort_faster-rcnn_r50_fpn_8xb2-4e_mot17train_test-mot17test.py",
         "glip/odinw/glip_atss_swin-t_a_fpn_dyhead_pretrain_odinw13.py",
         "rpn/rpn_r50_fpn_1x_coco.py",
-        "../../configs/retinanet/retinanet_r50_fpn_1x_coco.py",  # in pure Python
     ]
 
 
@@ -242,3 +242,13 @@ def test_stock_settings_raise_no_alarm(file):
     check.settings()
     check.classes()
     assert check.review.passes(strict=True), check.review.problems
+
+
+@only_3x
+def test_a_config_in_pure_python(project, capsys):
+    project.set_classes(("disc", "sqare", "triangle"))
+    path = project.save()
+    imports = "from mmdet.datasets import CocoDataset\nfrom mmengine.config import read_base\n"
+    path.write_text(imports + path.read_text().replace("'CocoDataset'", "CocoDataset"))
+    assert main(["check", str(path)]) == 1
+    assert "Did you mean 'square'?" in capsys.readouterr().out

@@ -5,11 +5,12 @@ from __future__ import annotations
 import difflib
 import unicodedata
 from collections import Counter
+from dataclasses import replace
 from typing import Iterator, Mapping, Sequence
 
 import numpy as np
 
-from mmguard.checks.labels import LabelSpace, advise_on_labels
+from mmguard.checks.labels import LabelSpace, advise_on_labels, check_num_classes
 from mmguard.checks.preflight.source import Form, Source
 from mmguard.checks.preflight.table import Table
 from mmguard.findings import Action, Code, counted, listing
@@ -109,6 +110,8 @@ def check_heads(source: Source, counts: Mapping[str, int]) -> Iterator[Problem]:
     """``counts`` has each ``num_classes`` of the model, by its place in the config."""
     listed = len(source.names)
     wrong = {path: n for path, n in counts.items() if listed and n not in (listed, source.things)}
+    if _may_list_more(source):  # then it is for the labels to show that a head is too small
+        wrong = {path: count for path, count in wrong.items() if count > listed}
     if not wrong:
         return
     needed = source.things or listed
@@ -136,6 +139,9 @@ def check_labels(table: Table, values: Sequence[int], space: LabelSpace) -> list
     """For a loader of its own kind. ``values`` has the label of each category."""
     seen = {values[place] for place in np.unique(table.category[table.used])} - space.ignored
     bad = sorted(label for label in seen if not space.accepts(label))
+    if too_few := check_num_classes(space, bad):
+        error = replace(too_few, subject=f"{table.source.title} has {too_few.subject}")
+        return [Problem.of(error, Severity.ERROR)] if _may_list_more(table.source) else []
     shifted = bool(seen) and (min(seen), max(seen)) == (1, space.num_classes)
     return table.about_boxes(
         Severity.ERROR if shifted else Severity.WARNING,
@@ -146,6 +152,11 @@ def check_labels(table: Table, values: Sequence[int], space: LabelSpace) -> list
         fix=advise_on_labels(space, bad, seen),
         action=Action.DROP,
     )
+
+
+def _may_list_more(source: Source) -> bool:
+    """Some stock data sets list classes that they give no label, as MOT's and HRSC's do."""
+    return source.form is Form.OTHER and source.default_classes
 
 
 def _check_coco(
@@ -194,12 +205,14 @@ def _absent(
     effect: str,
 ) -> Problem:
     source = table.source
+    is_foreign = source.default_classes and len(absent) > len(source.names) / 2
+    near = {} if is_foreign else near
     texts = [f"{name!r} is not there. Did you mean {meant!r}?" for name, meant in near.items()]
-    texts = [] if source.default_classes else examples(texts, len(texts))
-    if others := [name for name in absent if name not in near or source.default_classes]:
+    texts = examples(texts, len(texts))
+    if others := [name for name in absent if name not in near]:
         texts.append(f"It lacks {_quoted(others)}. It has {_quoted(list(boxes)) or 'none'}.")
     meant = [near.get(name, name) for name in source.names]
-    if source.default_classes or not set(meant) & set(boxes):
+    if is_foreign or not set(meant) & set(boxes):
         meant = [name for name in boxes if boxes[name] or name not in table.groups]
         meant = meant if source.form is Form.COCO else sorted(meant)
     elif source.form is Form.COCO:

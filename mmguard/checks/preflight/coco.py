@@ -54,6 +54,7 @@ def read_coco(source: Source, content: Any = None) -> tuple[Table, list[Problem]
             group for name, group in zip(names, categories.values("supercategory")) if group != name
         ],
     )
+    table.extents = masks.sample_extents(boxes.entries)
     area = boxes.numbers("area")
     _follow_loader(table, boxes, area, image_link.shadowed)
     if source.metric.coco and len(box_ids):

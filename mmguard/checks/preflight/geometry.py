@@ -9,12 +9,11 @@ import numpy as np
 
 from mmguard.checks.annotations import ADJECTIVES
 from mmguard.checks.boxes import BoxFormat, find_box_faults, mask_box_faults, show_box
-from mmguard.checks.preflight.conventions import check_convention
+from mmguard.checks.preflight.conventions import SLACK, check_convention
 from mmguard.checks.preflight.table import Table, union
 from mmguard.findings import Action, Code
 from mmguard.report.review import Problem, Severity
 
-_SLACK = 1.5  # pixels: for rounding, and for counting from 1
 _SLIVER = 0.05  # of a box's area
 _CROWDED, _OVERCROWDED = 300, 1000
 # Stock IoU holds about nine floats for each pair of box and anchor at its peak.
@@ -92,7 +91,7 @@ def _check_sizes(table: Table) -> list[Problem]:
 def _check_overhang(table: Table, sizes: np.ndarray, sound: np.ndarray) -> Iterator[Problem]:
     low, high = table.boxes[:, :2], table.boxes[:, 2:]
     with np.errstate(all="ignore"):
-        over = sound & ((low < -_SLACK) | (high > sizes + _SLACK)).any(1)
+        over = sound & ((low < -SLACK) | (high > sizes + SLACK)).any(1)
         share = ((np.minimum(high, sizes) - np.maximum(low, 0)) / (high - low)).prod(1)
 
     def say(row: int) -> str:

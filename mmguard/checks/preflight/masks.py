@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from typing import Any, Iterator, Sequence
+from itertools import chain
+from typing import Any, Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from mmguard.findings import Code
 from mmguard.report.review import Problem, Severity
 
 _ABSENT = "has no segmentation"
+_SAMPLE = 200
 
 
 def check_masks(table: Table, masks: Sequence[Any]) -> Iterator[Problem]:
@@ -43,6 +45,19 @@ def check_masks(table: Table, masks: Sequence[Any]) -> Iterator[Problem]:
     )
 
 
+def sample_extents(annotations: Sequence[Mapping[str, Any]]) -> dict[int, np.ndarray]:
+    """Give x, y, width and height of the polygons of some annotations, from all over the file."""
+    extents = {}
+    for row in range(0, len(annotations), len(annotations) // _SAMPLE + 1):
+        mask = annotations[row].get("segmentation")
+        if type(mask) is list and not _flaw(mask):
+            points = np.array(list(chain(*mask)), float).reshape(-1, 2)
+            if np.ptp(points, axis=0).min() > 1:
+                extents[row] = np.r_[points.min(0), np.ptp(points, axis=0)]
+    # Some converters write one placeholder for all.
+    return extents if len({tuple(extent) for extent in extents.values()}) > 1 else {}
+
+
 def _flaw(mask: Any) -> str:
     if not mask:
         return _ABSENT
@@ -57,7 +72,7 @@ def _flaw(mask: Any) -> str:
         if len(polygon) < 6 or len(polygon) % 2:
             return f"has a polygon of {len(polygon)} numbers"
         try:
-            if not math.isfinite(sum(polygon)):
+            if not math.isfinite(sum(polygon, 0.0)):
                 return "has a polygon that is not finite"
         except (TypeError, OverflowError):
             return "has a polygon of something else than numbers"

@@ -62,11 +62,12 @@ class Survey:
     def read_names(self, source: Source) -> None:
         """Check only the class names, of a file that may be COCO and has a loader of its own."""
         with suppress(Unreadable), _without_collections():
-            self._review.add(self._check_names(read_coco(source)[0]), source.split)
+            problems = classes.check_names(read_coco(source)[0])
+            self._review.add((p for p in problems if p.code is Code.CLASS_NAMES), source.split)
 
     def examine(self, table: Table, problems: Sequence[Problem]) -> None:
         source, account = table.source, draw_up(table)
-        if source.form is Form.OTHER and source.setting in self._meanings:
+        if source.form is Form.OTHER:
             self._meanings[source.setting] = source, source.names  # some read them from a file
         with np.errstate(all="ignore"):
             problems = [*problems, *check_boxes(table)]

@@ -41,6 +41,7 @@ class Table:
         ids: What the file calls it.
         unread: Whether it is too malformed to be judged.
         groups: The supercategories. Some exports add theirs as a category without boxes.
+        extents: For some boxes, by row, the x, y, width and height of their polygons.
         dropped: The boxes that the loader leaves out, by reason. A box counts for the first.
         ignored: Likewise, those that it keeps only as regions to ignore.
         dropped_images: Likewise.
@@ -60,6 +61,7 @@ class Table:
     form: BoxFormat = BoxFormat.XYXY
     noun: str = "annotation"
     groups: Sequence[Any] = ()
+    extents: dict[int, np.ndarray] = field(default_factory=dict)
     dropped: dict[str, np.ndarray] = field(default_factory=dict)
     ignored: dict[str, np.ndarray] = field(default_factory=dict)
     dropped_images: dict[str, np.ndarray] = field(default_factory=dict)

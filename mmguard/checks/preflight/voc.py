@@ -208,5 +208,7 @@ class _Reader:
         except (TypeError, ValueError, OverflowError):
             pass
         found = "missing" if text is None else reprlib.repr(text)
-        self._faults[Code.ANNOTATION_FORM].setdefault(path, f"{path}{where}: <{key}> is {found}.")
+        self._faults[Code.ANNOTATION_FORM].setdefault(
+            path, f"{path}{where}: <{key.rpartition('/')[2]}> is {found}."
+        )
         return as_number(text)

@@ -27,7 +27,8 @@ def test_the_text_has_the_worst_first_and_the_account_last(project, monkeypatch)
     assert blocks[1].splitlines() == [
         "warning [box-degenerate] train, val, test: 5 boxes without area in coco.json",
         *(
-            f"  annotation {n + 1} ({names[n]}) in train_00{n // 2}.jpg is [1.0, 2.0, 0.0, 4.0]: its width is 0."
+            f"  annotation {n + 1} ({names[n]}) in train_00{n // 2}.jpg "
+            "is [1.0, 2.0, 0.0, 4.0]: its width is 0."
             for n in range(3)
         ),
         "  And 2 more.",

@@ -97,6 +97,19 @@ def test_fields_that_only_the_metric_needs(project, monkeypatch):
     assert "has no 'info'" in result.text("annotation-form")
 
 
+def test_a_quoted_zero_makes_a_crowd(project):
+    project.boxes[2]["iscrowd"] = "0"
+    assert "The loader takes it for 1" in project.check().text("annotation-form")
+
+
+def test_an_accent_in_two_forms(project):
+    project.content["categories"][0]["name"] = "cafe\u0301"
+    project.set_classes(("caf\xe9", "square", "triangle"))
+    assert r"'caf\xe9' is not there. Did you mean 'cafe\u0301'?" in project.check().text(
+        "class-names"
+    )
+
+
 def test_ids(project):
     project.content["images"][3]["id"] = 2
     project.content["images"][11]["id"] = "last"

@@ -12,6 +12,7 @@ from mmguard.demo.drawn import add_box
 from tests.support import faults
 from tests.support.common import GUARD, V2, At, differences
 from tests.support.host import make_run
+from tests.support.ranks import launch
 
 HOOK = dict(GUARD, checked_iterations=0)
 

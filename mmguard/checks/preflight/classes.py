@@ -207,7 +207,7 @@ def _absent(
     source = table.source
     is_foreign = source.default_classes and len(absent) > len(source.names) / 2
     near = {} if is_foreign else near
-    texts = [f"{name!r} is not there. Did you mean {meant!r}?" for name, meant in near.items()]
+    texts = ["{} is not there. Did you mean {}?".format(*_apart(*pair)) for pair in near.items()]
     texts = examples(texts, len(texts))
     if others := [name for name in absent if name not in near]:
         texts.append(f"It lacks {_quoted(others)}. It has {_quoted(list(boxes)) or 'none'}.")
@@ -257,6 +257,14 @@ def _near(names: Sequence[str], candidates: Sequence[str]) -> dict[str, str]:
 def _plain(name: str) -> str:
     folded = unicodedata.normalize("NFKC", name).casefold()
     return "".join(filter(str.isalnum, folded)) or folded
+
+
+def _apart(one: str, other: str) -> tuple[str, str]:
+    """Quote two names so that they look different, as two ways to write an accent do not."""
+    show = (
+        ascii if len({unicodedata.normalize("NFC", name) for name in (one, other)}) == 1 else repr
+    )
+    return show(one), show(other)
 
 
 def _quoted(names: Sequence[str]) -> str:

@@ -57,8 +57,11 @@ def read_coco(source: Source, content: Any = None) -> tuple[Table, list[Problem]
     table.extents = masks.sample_extents(boxes.entries)
     area = boxes.numbers("area")
     _follow_loader(table, boxes, area, image_link.shadowed)
-    if source.metric.coco and len(box_ids):
-        boxes.reject("iscrowd", "0 or 1", lambda value: value in (0, 1), "The metric")
+    crowds = boxes.values("iscrowd")
+    if "0" in crowds:
+        boxes.reject("iscrowd", "0 or 1", lambda value: value != "0", "The loader takes it for 1.")
+    elif source.metric.coco and None in crowds:
+        boxes.reject("iscrowd", "0 or 1", lambda value: value is not None, "The metric needs it.")
     if source.metric.coco and "info" not in content:
         problems += _check_info(source)
     problems += ids.check_ids(table, image_link, category_link)

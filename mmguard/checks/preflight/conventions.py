@@ -85,6 +85,9 @@ def _by_polygons(table: Table, sizes: np.ndarray, judged: np.ndarray) -> list[Pr
         gaps = np.maximum(np.abs(low - corner), np.abs(high - corner - size))
         return (gaps > SLACK + size / 4).any(1)
 
+    def say(row: int) -> str:
+        return f"is {show_box(table.given[row])}, for a polygon in {show_box(table.extents[row])}"
+
     hit = np.zeros(len(judged), bool)
     hit[rows] = misses(_SIZES)
     if hit.sum() <= len(rows) * _MOSTLY:
@@ -96,7 +99,7 @@ def _by_polygons(table: Table, sizes: np.ndarray, judged: np.ndarray) -> list[Pr
         Code.BOX_FORMAT,
         hit,
         f"that look like {meant}" if meant else "far from their own polygons",
-        lambda row: f"is {show_box(table.given[row])}, for a polygon in {show_box(table.extents[row])}",
+        say,
         f"That is of {len(rows)} that were compared, so probably every box is wrong.",
         fix=f"Convert each box to {_CONVERSIONS[_SIZES][meant]}." if meant else fix,
     )

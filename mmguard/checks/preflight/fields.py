@@ -77,7 +77,11 @@ class Section:
         return boxes, np.isnan(boxes).any(1)
 
     def reject(
-        self, key: str, expected: str, accepts: Callable[[Any], bool], when: str = "The loader"
+        self,
+        key: str,
+        expected: str,
+        accepts: Callable[[Any], bool],
+        effect: str = "The loader fails on that.",
     ) -> None:
         places = [n for n, entry in enumerate(self.entries) if not accepts(entry.get(key))]
 
@@ -94,7 +98,7 @@ class Section:
                     Code.ANNOTATION_FORM,
                     f"{entries} of {self.name!r} without a usable {key!r} in {self._path}",
                     *examples(map(say, places), len(places)),
-                    f"{when} fails on that.",
+                    effect,
                     fix=f"Set {key!r} to {expected}.",
                     count=len(places),
                     files=(self._path,),

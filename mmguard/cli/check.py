@@ -11,7 +11,7 @@ from typing import Any
 
 from mmguard.findings import GuardError
 
-_BAR = 30
+_BAR, _LINE = 24, 78
 
 
 def add_command(commands: Any) -> None:
@@ -69,9 +69,12 @@ def _run(options: argparse.Namespace) -> int:
     from mmguard.report.review_page import render_review_page
     from mmguard.report.review_text import render_review
 
-    review = check(
-        options.config, options.cfg_options, options.checkpoint, options.quick, _progress
-    )
+    try:
+        review = check(
+            options.config, options.cfg_options, options.checkpoint, options.quick, _progress
+        )
+    finally:
+        _progress("", 0, 0)
     if options.json:
         print(json.dumps(review.dump(options.strict), indent=1))
     else:
@@ -85,6 +88,7 @@ def _run(options: argparse.Namespace) -> int:
 
 
 def _progress(title: str, done: int, total: int) -> None:
+    """Keep one line on a terminal up to date. An empty title clears it."""
     if sys.stderr.isatty():
-        line = f"{title} [{'#' * (_BAR * done // total):{_BAR}}] {done:,} of {total:,}"
-        print(line if done < total else " " * len(line), end="\r", file=sys.stderr, flush=True)
+        bar = f" [{'#' * (_BAR * done // total):{_BAR}}] {done:,} of {total:,}" if total else ""
+        print(f"{title + bar:{_LINE}}", end="\r", file=sys.stderr, flush=True)

@@ -70,7 +70,7 @@ def _image(exhibit: Exhibit) -> Picture | None:
     """Show it as the pipeline loads it, or else a blank of the annotated size."""
     try:
         pixels, note = _load(exhibit), ""
-        size = pixels.shape[1::-1]
+        size = float(pixels.shape[1]), float(pixels.shape[0])
     except Exception:  # each decoder has kinds of its own
         size, note = exhibit.size, ", as annotated; the image could not be opened"
         if not 0 < min(size) <= max(size) < math.inf:
@@ -83,7 +83,7 @@ def _image(exhibit: Exhibit) -> Picture | None:
     )
     outlines = [box._replace(corners=box.corners * scale) for box in exhibit.outlines]
     picture = draw_image(pixels[rows][:, columns].transpose(2, 0, 1), True, outlines)
-    return picture._replace(caption="{:g} x {:g} pixels{}".format(*size, note))
+    return picture._replace(caption=f"{size[0]:g} x {size[1]:g} pixels{note}")
 
 
 def _load(exhibit: Exhibit) -> np.ndarray:

@@ -50,3 +50,8 @@ if not V2:
     class OneOutput(torch.nn.Linear):
         def __init__(self, in_features, out_features):
             super().__init__(in_features, 1)
+
+    @MODELS.register_module()
+    class Downloading(torch.nn.Module):
+        def __init__(self, **settings):
+            torch.hub.load_state_dict_from_url("file:///absent/weights.pth")

@@ -6,9 +6,9 @@ import json
 import pytest
 import torch
 
+from benchmarks.stock_configs import check_without_data
 from mmguard.cli import main
 from mmguard.demo.drawn import CLASSES
-from mmguard.hosts.preflight.command import Check
 from tests.check import loaders
 from tests.check.projects import HOST, coco_set, voc_set
 from tests.support.common import V2
@@ -125,6 +125,15 @@ def test_frozen_batchnorm_needs_weights(project):
     assert "Ran 2 train samples through the model." in result.report["steps"]
 
 
+@only_3x
+def test_a_model_that_starts_a_download_by_itself(project, monkeypatch):
+    monkeypatch.setenv("TORCH_HOME", str(project.root))
+    project.config["model"]["backbone"]["type"] = "Downloading"
+    result = project.check()
+    assert result.found == []
+    assert result.report["steps"][-1] == "The model was not built, as it would download weights."
+
+
 def test_a_rate_for_eight_gpus(project):
     project.config["auto_scale_lr"] = dict(enable=False, base_batch_size=16)
     assert project.check("--quick").found == []
@@ -238,10 +247,9 @@ if not V2:
 
 @pytest.mark.parametrize("file", STOCK_FILES)
 def test_stock_settings_raise_no_alarm(file):
-    check = Check(HOST, HOST.activate(HOST.read_config(str(STOCK / file))), file, None)
-    check.settings()
-    check.classes()
-    assert check.review.passes(strict=True), check.review.problems
+    config = HOST.activate(HOST.read_config(str(STOCK / file)))
+    review = check_without_data(HOST, config)
+    assert review.passes(strict=True), review.problems
 
 
 @only_3x

@@ -16,7 +16,7 @@ from mmguard.checks.preflight.table import Table
 from mmguard.findings import Action, Code
 from mmguard.report.review import Problem, Severity
 
-Progress = Callable[[str, int, int], None]  # a title, how many are done, and of how many
+Progress = Callable[[str, int, int], None]  # a title, how many are done, and of how many (or 0)
 
 _CHUNK = 256
 _TOO_MANY = 0.25  # of the images: the share at which the hook stops a run by default
@@ -48,6 +48,10 @@ class ImageCheck:
     def check(self, table: Table) -> Iterator[Problem]:
         rows = [row for row in np.flatnonzero(table.used_images).tolist() if table.files[row]]
         probes = dict(zip(rows, self._open(table, rows)))
+        loading = table.source.loading
+        is_stock = loading.decoder or loading.point_columns
+        if not is_stock and all(found.state is State.MISSING for found in probes.values()):
+            return  # a loader of the user's own, to which these may be keys and no paths
         for state, (code, action, what) in _FAULTS.items():
             hit = [row for row, found in probes.items() if found.state is state]
             ends_evaluation = action is Action.REPLACE and not table.source.trains
@@ -73,7 +77,9 @@ class ImageCheck:
             for start in range(0, len(new), _CHUNK):
                 chunk = new[start : start + _CHUNK]
                 self._known.update(zip(chunk, pool.map(lambda key: probe(*key), chunk)))
-                self._progress(f"{table.source.split} files", start + len(chunk), len(new))
+                self._progress(
+                    f"Opening the {table.source.split} files", start + len(chunk), len(new)
+                )
         return [self._known[key] for key in keys]
 
 

@@ -29,9 +29,11 @@ def check_masks(table: Table, masks: Sequence[Any]) -> Iterator[Problem]:
     unusable[hit] = [not _has_a_sound_part(masks[row]) for row in np.flatnonzero(hit)]
     if source.trains:
         table.ignored["without a usable mask"] = unusable
-    # pycocotools tells polygons from boxes by the length of the first.
-    fatal = unusable.any() or any(_is_short(masks[row][0]) for row in np.flatnonzero(hit))
-    effect = "Training leaves out that part or that object, or the pipeline fails on its image."
+    rows = np.flatnonzero(hit)
+    fatal = any(flaws[row] == _ABSENT for row in rows)
+    if source.metric.masks:  # pycocotools tells polygons from boxes by the length of the first
+        fatal = unusable.any() or any(_is_short(masks[row][0]) for row in rows)
+    effect = "The pipeline leaves out that part or that object, or fails on its image."
     fix = "Give each polygon three points or more, as [[x1, y1, x2, y2, x3, y3]], or remove it."
     if all(flaws[row] == _ABSENT for row in np.flatnonzero(table.listed)):
         effect, severity = "No object has a mask, but the config asks for masks.", Severity.ERROR

@@ -30,7 +30,7 @@ class Table:
     """``files`` and ``sizes`` have a row for each image, and the other arrays one for each box.
 
     Attributes:
-        files: Relative to the source's ``image_root``.
+        files: Relative to the source's ``image_root``, and empty if not known.
         sizes: Width and height; infinite where they are not annotated.
         categories: The names in the annotations.
         labels: The label that the loader gives each of those, or -1.
@@ -93,7 +93,11 @@ class Table:
         return self.categories[self.category[row]] if self.category[row] >= 0 else "no class"
 
     def describe(self, row: int) -> str:
-        place = f" in {self.files[self.image[row]]}" if self.image[row] >= 0 else ""
+        place = (
+            f" in {self.files[image] or f'sample {image}'}"
+            if (image := self.image[row]) >= 0
+            else ""
+        )
         return f"{self.noun} {self.ids[row]!r} ({self.name(row)}){place}"
 
     def exhibit(self, image: int, marked: np.ndarray | None = None) -> Exhibit:

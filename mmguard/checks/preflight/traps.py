@@ -16,6 +16,7 @@ _ENCODING_HEADS = {
     *("SSDHead", "PISASSDHead", "BBoxHead", "ConvFCBBoxHead", "DoubleConvFCBBoxHead"),
     *("Shared2FCBBoxHead", "Shared4Conv1FCBBoxHead"),
 }
+_FROZEN_BY_DEFAULT = ("ResNet", "ResNetV1d", "ResNeXt", "Res2Net", "RegNet", "HRNet")
 # Above the highest rate in any stock config of MMDetection and its relatives.
 _TOO_HIGH = {"SGD": 0.5, "Adam": 0.05, "AdamW": 0.05}
 _SGD_RATE_PER_IMAGE = 0.0025  # twice what most stock schedules have
@@ -53,8 +54,10 @@ def check_frozen(model: Mapping[str, Any]) -> Iterator[Problem]:
         model = {key: part for key, part in model.items() if not key.startswith("teacher")}
     pretrained = [path for path, node in walk(model, "model") if _names_weights(node)]
     for path, node in walk(model, "model"):
-        norm = type_name(node.get("norm_cfg") or {"type": "BN"}) if "norm_eval" in node else ""
-        if not (path.endswith("backbone") and node.get("norm_eval") and "BN" in norm):
+        is_frozen = node.get("norm_eval", node.get("type") in _FROZEN_BY_DEFAULT)
+        if not (path.endswith("backbone") and is_frozen):
+            continue
+        if "BN" not in type_name(node.get("norm_cfg") or {"type": "BN"}):
             continue
         if not any(f"{path}.".startswith(f"{other}.") for other in pretrained):
             yield problem(

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-import traceback
 from dataclasses import replace
 from typing import Any, Callable, Collection
 
@@ -19,7 +18,8 @@ from mmguard.diagnose.evidence import Attempted, Case, gather, read_samples
 from mmguard.diagnose.verdict import explain
 from mmguard.findings import Action, Code, Finding
 from mmguard.guard.triage import triage
-from mmguard.report.review import Problem, Severity, problem
+from mmguard.hosts.preflight.job import one_line, raised
+from mmguard.report.review import Problem, Severity
 
 _TRIES = 8
 _NEEDS_NETWORK = re.compile(r"it would download|huggingface\.co|[Oo]ffline mode")
@@ -80,7 +80,7 @@ def run_batch(
     except Exception as error:
         if reason := beyond_this_machine(error):
             raise Skipped(reason) from error
-        return [failure(error, Code.STEP_ERROR, f"the dry run's {stage} fails")]
+        return [raised(error, Code.STEP_ERROR, f"the dry run's {stage} fails")]
     if (fault := evidence.first.fault) is None:
         return []
     if (fault.facts.get("operation"), fault.facts.get("value")) == ("one_hot", -1):
@@ -95,24 +95,8 @@ def beyond_this_machine(error: Exception) -> str:
     if _NEEDS_NETWORK.search(str(error)):
         return "it would download weights"
     if is_out_of_memory(error) or _NEEDS_GPU.search(str(error)):
-        return f"it does not run on this CPU ({_first_line(error)})"
+        return f"it does not run on this CPU ({one_line(error)})"
     return ""
-
-
-def failure(error: Exception, code: Code, subject: str, **more: Any) -> Problem:
-    origin = traceback.extract_tb(error.__traceback__)[-1]
-    return problem(
-        Severity.ERROR,
-        code,
-        subject,
-        f"{type(error).__name__}: {_first_line(error) or origin.line}",
-        f"Raised at {origin.filename}:{origin.lineno}, in {origin.name}.",
-        **more,
-    )
-
-
-def _first_line(error: Exception) -> str:
-    return " ".join(str(error).split())[:400]
 
 
 def _normalise_random_layers(model: torch.nn.Module) -> None:

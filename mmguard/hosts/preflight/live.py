@@ -12,14 +12,13 @@ from typing import Any, Iterator
 
 import torch
 
-from mmguard.checks.preflight import traps
 from mmguard.checks.preflight.source import Form, Metric, Source
 from mmguard.checks.preflight.survey import Survey
 from mmguard.findings import Action, Code, as_stop
 from mmguard.guard.run import Guard
 from mmguard.hosts.datasets import leaves_of
 from mmguard.hosts.preflight import sources
-from mmguard.hosts.preflight.model import describe_model
+from mmguard.hosts.preflight.config import check_config, describe_model, model_settings
 from mmguard.report.review import Review, Severity
 from mmguard.report.review_text import as_finding
 from mmguard.report.text import render
@@ -29,17 +28,9 @@ def check_live(
     runner: Any, generation: str, model: torch.nn.Module, dataset: Any, num_classes: int | None
 ) -> Review:
     host = import_module(f"mmguard.hosts.{generation}.setup")
-    config = host.live_config(runner)
-    review, settings = Review(), config.get("model")
-    settings = settings if isinstance(settings, dict) else {}
-    used = {place: part for _, place, part in host.splits(config)}
-    review.add(traps.check_settings({"model": settings, **used}))
-    review.add(traps.check_rate(host.schedule(config)._replace(gpus=runner.world_size)))
-    frozen = list(traps.check_frozen(settings))
-    if frozen and not (host.starting_weights(config) or _has_statistics(model)):
-        review.add(frozen)
-
-    facts = describe_model(settings, num_classes, model)
+    config, review = host.live_config(runner), Review()
+    review.add(check_config(host, config, runner.world_size, _has_statistics(model)))
+    facts = describe_model(model_settings(config), num_classes, model)
     parts = list(_describe(host, config, "train", dataset, Metric()))
     for validation in host.live_validation(runner):
         parts += _describe(host, config, "val", *validation)

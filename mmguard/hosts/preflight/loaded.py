@@ -68,15 +68,14 @@ def _read(dataset: Any, place: int) -> _Record:
         truth = record.get("ann_info") or record.get("eval_ann_info") or {}
         solid = truth.get("gt_bboxes_3d", ())
         cuboids, kinds = getattr(solid, "tensor", solid), truth.get("gt_labels_3d", ())
-        file = _file_3d(record, dataset) or f"sample {place}"
+        file = _file_3d(record, dataset) or ""
         return _Record(file, (math.inf, math.inf), as_array(cuboids), as_array(kinds), True)
     record, boxes, labels = read_record(dataset, place)
-    file = file_of(record) or f"sample {place}"
+    file = file_of(record) or ""
     return _Record(file, size_of(record), np.array(boxes, float), np.array(labels, int), False)
 
 
 def _file_3d(record: Any, dataset: Any) -> str | None:
     if (getattr(dataset, "modality", None) or {}).get("use_lidar", True):
         return file_of(record)
-    # Its record names a point cloud all the same, without the folder.
-    return file_of(next(iter(record["images"].values())))
+    return record.get("img_path")  # its lidar_path is then without the folder

@@ -13,7 +13,7 @@ test:
 
 test-2x: STACK = mmdet2
 test-2x:
-	@$(RUN) python -m pytest -n 2 tests/behaviour tests/two_x tests/ops tests/diagnose -k "not pulled_back" $(ARGS)
+	@$(RUN) python -m pytest -n 2 tests/behaviour tests/check tests/two_x tests/ops tests/diagnose -k "not pulled_back" $(ARGS)
 
 # That stack has Python 3.8, the oldest supported, so some of the core runs there too.
 test-3d: STACK = mmdet3d

@@ -67,12 +67,17 @@ def render_page(
         f"<pre>{command}</pre>",
         f"<footer>{escape(', '.join(' '.join(item) for item in versions.items()))}</footer>",
     ]
+    return document(f"mmguard: {finding.code.value}, {where}", body)
+
+
+def document(title: str, body: Sequence[str]) -> str:
+    """Wrap parts of a body in a page that loads nothing and runs nothing."""
     style = Path(__file__).with_suffix(".css").read_text()
     return (
         '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
         f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">'
         '<meta name="viewport" content="width=device-width, initial-scale=1">'
-        f"<title>mmguard: {finding.code.value}, {escape(where)}</title>"
+        f"<title>{escape(title)}</title>"
         f"<style>{style}</style></head><body>\n" + "\n".join(body) + "\n</body></html>\n"
     )
 

@@ -45,7 +45,7 @@ def _problem(item: Problem, room: int) -> str:
     parts += [f'<p class="advice"><b>What to do.</b> {escape(advice)}</p>'] * bool(advice)
     parts += [f"<pre>{escape(paste)}</pre>"] * bool(paste)
     if figures := "".join(map(_figure, item.exhibits[:room])):
-        parts.append(f'<div class="row">{figures}</div>')
+        parts.append(f'<div class="row samples">{figures}</div>')
     return f'<section class="card problem">{"".join(parts)}</section>'
 
 

@@ -28,6 +28,12 @@ def test_splits_whose_labels_differ(project):
     assert "label 0 is 'triangle' here, but 'disc' there" in result.text("class-order")
 
 
+def test_a_misspelled_name_does_not_hide_the_heads(project):
+    project.set_classes(("disc", "sqare", "triangle"))
+    project.set_all("num_classes", 80)
+    assert project.check().found == [("error", "class-names"), ("error", "num-classes")]
+
+
 def test_a_dummy_category_with_a_class_name(project):
     project.content["categories"].insert(0, dict(id=9, name="disc"))
     assert "several categories named 'disc'" in project.check().text("class-names")

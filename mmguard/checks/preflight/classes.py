@@ -229,6 +229,7 @@ def _absent(
         effect,
         fix=fix,
         count=len(absent),
+        facts={"classes": len(meant)},
         settings=(source.setting,),
         files=(source.ann_file,),
     )

@@ -81,17 +81,19 @@ class Survey:
     def compare(self) -> None:
         if not self._model.fixed_classes:
             return
-        meanings = [(source, names) for source, names in self._meanings.values() if names]
-        for source, _ in meanings:
+        for source, _ in self._meanings.values():
             self._review.add(classes.check_heads(source, self._model.counts), source.split)
         if self._model.counts:
+            meanings = [(source, names) for source, names in self._meanings.values() if names]
             self._review.add(classes.check_agreement(meanings))
 
     def _check_names(self, table: Table) -> list[Problem]:
+        """A wrong list is not compared with other lists, nor with heads if its length is wrong."""
         problems, source = list(classes.check_names(table)), table.source
-        self._meanings[source.setting] = source, classes.learned_names(table)
-        if any(item.severity is Severity.ERROR for item in problems):
-            del self._meanings[source.setting]  # such a list is not worth comparing
+        errors = [item for item in problems if item.severity is Severity.ERROR]
+        self._meanings[source.setting] = source, () if errors else classes.learned_names(table)
+        if any(item.facts.get("classes") != len(source.names) for item in errors):
+            del self._meanings[source.setting]
         return problems
 
 
@@ -102,7 +104,9 @@ def _unreadable(source: Source, why: str) -> Problem:
         if "\\" in path and os.path.isfile(path.replace("\\", "/")):
             fix = "Write the path with / in place of \\."
         elif source.split == "test":
-            details.append("Training does not need it. To test on the validation set, copy that.")
+            details.append(
+                "Training does not need it. If you have no test set, give it val's settings."
+            )
     return problem(
         Severity.ERROR,
         Code.FILE_UNREADABLE,

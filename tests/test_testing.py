@@ -117,7 +117,7 @@ def test_keys_that_a_module_renames_count_as_loaded(tester, checkpoint, tmp_path
 def test_fine_tuning_from_a_head_of_another_size_is_no_error(tester, checkpoint):
     guarded = tester(checkpoint, num_classes=4).train()
     guarded.runner.test()
-    assert set(guarded.codes) <= {"prediction-label"}
+    assert set(guarded.codes) <= {"num-classes", "prediction-label"}  # of the spare output
 
 
 @pytest.mark.parametrize(

@@ -75,8 +75,9 @@ def test_a_label_beyond_the_class_list_is_told_at_the_first_batch(run):
     guarded = run(model=model, images=range(4), validate=CLASSES[:1])
     with suppress(IndexError):  # from the metric, on 2.x
         guarded.train()
-    assert "may leave it out, or fail on it" in guarded.logged()[0]
-    assert [(f["code"], f["iteration"]) for f in guarded.findings] == [("prediction-label", 1)]
+    assert "may leave it out, or fail on it" in guarded.logged()[1]
+    told = [(finding["code"], finding["iteration"]) for finding in guarded.findings]
+    assert told == [("num-classes", None), ("prediction-label", 1)]
 
 
 def test_an_error_passes_through_with_the_files_in_the_log(run, clean):

@@ -8,7 +8,7 @@ import torch
 
 from mmguard import GuardError
 from mmguard.checks.preflight.survey import Survey
-from mmguard.demo.drawn import add_box
+from mmguard.demo.drawn import CLASSES, add_box
 from tests.support import faults
 from tests.support.common import GUARD, V2, At, differences
 from tests.support.host import make_run
@@ -72,8 +72,8 @@ def test_raise_stops_at_an_error_and_the_check_can_be_turned_off(project):
 
 def test_a_box_that_reaches_a_batch_is_left_to_the_batch(tmp_path, data):
     add_box(data, "train_001", "disc", (40, 30, 40, 30))
-    add_box(data, "train_002", "DISC", (10, 10, 40, 30))
-    run = make_run(tmp_path / "run", data, [HOOK], images=range(4), validate=None).train()
+    add_box(data, "train_005", "DISC", (10, 10, 40, 30))
+    run = make_run(tmp_path / "run", data, [HOOK], images=range(6), validate=CLASSES).train()
     assert [(f["code"], f["step"]) for f in run.findings] == [
         ("class-names", None),
         ("box-degenerate", 1),

@@ -17,10 +17,9 @@ def describe_model(
     settings: Mapping[str, Any], num_classes: int | None, built: Any = None
 ) -> Model:
     """``num_classes`` is the hook's option, by which a user overrules the heads."""
-    counts = class_counts(settings) or head_counts(built)
+    counts = {} if num_classes else class_counts(settings) or head_counts(built)
     is_free = any(part in settings or hasattr(built, part) for part in _FREE_CLASSES)
-    given = {"NanGuardHook's num_classes": num_classes} if num_classes else None
-    return Model(given or counts, not is_free, traps.pairs_boxes(settings))
+    return Model(counts, not is_free, traps.pairs_boxes(settings))
 
 
 def check_config(

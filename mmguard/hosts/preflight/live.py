@@ -12,6 +12,7 @@ from typing import Any, Iterator
 
 import torch
 
+from mmguard.checks.annotations import ADJECTIVES
 from mmguard.checks.preflight.source import Form, Metric, Source
 from mmguard.checks.preflight.survey import Survey
 from mmguard.findings import Action, Code, as_stop
@@ -46,7 +47,9 @@ def tell(review: Review, guard: Guard, logger: logging.Logger) -> None:
     """Report what the guard would not find by itself. Stop if nothing is left to train on."""
     stop = None
     for item in review.problems:
-        if item.action is not Action.NONE:
+        # A stray box in the validation set does no harm to the run.
+        is_stray = item.code in ADJECTIVES and "train" not in item.splits
+        if item.action is not Action.NONE or is_stray:
             continue
         finding = as_finding(item)
         if item.severity is Severity.NOTE:
@@ -69,8 +72,11 @@ def _describe(
     datasets, stray = leaves_of(whole), sources.stray_classes({}, config)
     for number, dataset in enumerate(datasets, 1):
         place = f"the {split} data set" + f", part {number}" * (len(datasets) > 1)
-        settings = {**host.live_settings(dataset), "pipeline": sources.live_pipeline(dataset)}
-        source = host.describe(split, place, type(dataset), settings)
+        try:
+            settings = {**host.live_settings(dataset), "pipeline": sources.live_pipeline(dataset)}
+            source = host.describe(split, place, type(dataset), settings)
+        except (AttributeError, TypeError):  # a data set need be no more than a list
+            source = Source(split, place, type(dataset).__name__, Form.OTHER, "", ())
         scored_by = metric if source.form is Form.COCO else Metric()
         yield replace(source, metric=scored_by, stray_classes=stray), dataset
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import os
 from functools import partial
 from typing import Any, Iterator, Mapping, Sequence
 
@@ -48,9 +47,7 @@ def describe(split: str, place: str, kind: Any, settings: Mapping[str, Any]) -> 
     given = given if isinstance(given, Mapping) else {}
     meta = {**getattr(kind, "METAINFO", {}), **given}
     classes, loading = meta.get("classes"), sources.loading_of(settings)
-    if isinstance(classes, str) and os.path.isfile(classes):
-        classes = list_from_file(classes)
-    ann_file = sources.under(settings, settings["ann_file"]) if settings.get("ann_file") else ""
+    ann_file = sources.ann_file_of(settings)
     form, prefix = sources.form_of(kind, ann_file, loading), settings.get("data_prefix") or {}
     filters = {} if settings.get("test_mode") else settings.get("filter_cfg") or {}
     roots = {}
@@ -65,7 +62,7 @@ def describe(split: str, place: str, kind: Any, settings: Mapping[str, Any]) -> 
         getattr(kind, "__name__", ""),
         form,
         ann_file,
-        sources.as_names(classes),
+        sources.as_names(classes, list_from_file),
         things=len(meta.get("thing_classes") or ()),
         default_classes="classes" not in given,
         filters=Filters(

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import os
 from contextlib import suppress
 from importlib import import_module
 from typing import Any, Iterator, Mapping, Sequence
@@ -45,9 +44,7 @@ def dataset_class(settings: Mapping[str, Any]) -> Any:
 
 def describe(split: str, place: str, kind: Any, settings: Mapping[str, Any]) -> Source:
     classes, loading = settings.get("classes"), sources.loading_of(settings)
-    if isinstance(classes, str) and os.path.isfile(classes):
-        classes = list_from_file(classes)
-    ann_file = sources.under(settings, settings["ann_file"]) if settings.get("ann_file") else ""
+    ann_file = sources.ann_file_of(settings)
     form, root = (
         sources.form_of(kind, ann_file, loading),
         sources.under(settings, settings.get("img_prefix")),
@@ -62,7 +59,9 @@ def describe(split: str, place: str, kind: Any, settings: Mapping[str, Any]) -> 
         getattr(kind, "__name__", ""),
         form,
         ann_file,
-        sources.as_names(getattr(kind, "CLASSES", None) if classes is None else classes),
+        sources.as_names(
+            getattr(kind, "CLASSES", None) if classes is None else classes, list_from_file
+        ),
         things=len(getattr(kind, "THING_CLASSES", None) or ()),
         class_option="classes={}",
         root_option="img_prefix",

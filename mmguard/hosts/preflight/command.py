@@ -62,6 +62,7 @@ def _read(host: Any, file: str, overrides: Sequence[str]) -> Any:
         config.merge_from_dict(parsed.values)
         config = host.activate(config)
     except Exception as error:
+        _release(error)
         raise GuardError(
             f"cannot read {file}: {type(error).__name__}: {one_line(error)}"
         ) from error
@@ -70,6 +71,14 @@ def _read(host: Any, file: str, overrides: Sequence[str]) -> Any:
         hint = f" It is for {other}; check it in such an environment." if key in config else ""
         raise GuardError(f"{file} has no data set to check.{hint}")
     return config
+
+
+def _release(error: BaseException | None) -> None:
+    """MMCV 1.x leaves a temporary file in these frames, which prints a traceback as it goes."""
+    with Patch(sys, "unraisablehook", lambda _: None):
+        while error:
+            traceback.clear_frames(error.__traceback__)
+            error = error.__context__
 
 
 @contextmanager

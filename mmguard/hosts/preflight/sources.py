@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from typing import Any, Iterator, Mapping
+from typing import Any, Callable, Iterator, Mapping
 
 from mmguard.checks.preflight.source import Form, Loading
 from mmguard.checks.settings import type_name, walk
@@ -53,6 +53,10 @@ def under(settings: Mapping[str, Any], path: Any) -> str:
     return os.path.join(str(settings.get("data_root") or ""), str(path or ""))
 
 
+def ann_file_of(settings: Mapping[str, Any]) -> str:
+    return under(settings, settings["ann_file"]) if settings.get("ann_file") else ""
+
+
 def voc_roots(root: str, settings: Mapping[str, Any]) -> dict[str, str]:
     return {
         "image_root": os.path.join(root, settings.get("img_subdir", "JPEGImages")),
@@ -71,7 +75,7 @@ def loading_of(settings: Mapping[str, Any]) -> Loading:
         image.get("color_type", "color"),
         steps["LoadPointsFromFile"].get("load_dim", 6) if "LoadPointsFromFile" in steps else 0,
         bool(steps.get("LoadAnnotations", {}).get("with_mask")),
-        "://" not in under(settings, settings.get("ann_file"))
+        "://" not in ann_file_of(settings)
         and all(store.get("backend", "local") in ("local", "disk") for store in stores),
     )
 
@@ -85,10 +89,11 @@ def live_pipeline(dataset: Any) -> list[dict[str, Any]]:
     ]
 
 
-def as_names(classes: Any) -> tuple[str, ...] | str:
-    return (
-        classes if isinstance(classes, str) else tuple(map(str, () if classes is None else classes))
-    )
+def as_names(classes: Any, read: Callable[[str], list[str]]) -> tuple[str, ...] | str:
+    """A string is the name of a file to ``read``, or else a mistake."""
+    if isinstance(classes, str):
+        return tuple(read(classes)) if os.path.isfile(classes) else classes
+    return tuple(map(str, () if classes is None else classes))
 
 
 def stray_classes(settings: Mapping[str, Any], config: Mapping[str, Any]) -> str:

@@ -17,7 +17,9 @@ from mmguard.checks.settings import type_name, walk
 # Heads that are trained on the labels of the instances. An RPN or a semantic head is not.
 _HEADS = ("bbox_head", "pts_bbox_head", "mask_head", "panoptic_head", "track_head")
 _HOLDERS = ("student", "detector", "roi_head")
-_FOLLOWS_HEADS = re.compile(r"(?<!rpn_head)\.(mask_iou_head|point_head|loss_cls|\w*assigner)$")
+_FOLLOWS_HEADS = re.compile(
+    r"(?<!rpn_head)\.(head_module|mask_iou_head|point_head|loss_cls|\w*assigner)$"
+)
 _NEED_BOXES = {"FCAF3DHead"}  # its targets take a minimum over the boxes
 
 
@@ -66,8 +68,9 @@ def head_counts(model: Any) -> dict[str, int]:
 def class_counts(config: Any) -> dict[str, int]:
     """Give those, and every other count in a model's config that must equal them."""
     nodes = [(path, node) for path, node in walk(config, "model") if _FOLLOWS_HEADS.search(path)]
-    counts = head_counts(config)
-    return counts and {**counts, **{path: count for count, path in _counts(nodes)}}
+    if not list(_heads(config, "model")):
+        return {}
+    return {**head_counts(config), **{path: count for count, path in _counts(nodes)}}
 
 
 def class_names(dataset: Any) -> tuple[str, ...]:

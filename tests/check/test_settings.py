@@ -13,6 +13,7 @@ from tests.check import loaders
 from tests.check.projects import HOST, coco_set, voc_set
 from tests.support.common import V2
 from tests.support.detectors import FILES, STOCK, small_model
+from tests.support.relatives import relative
 
 only_3x = pytest.mark.skipif(V2, reason="is of MMDetection 3.x, or the same on both")
 
@@ -107,6 +108,25 @@ def test_a_metric_that_still_reads_cocos_file(project):
     project.config["val_evaluator"] = dict(type="CocoMetric", ann_file="data/coco/val2017.json")
     (finding,) = project.check().findings
     assert (finding["code"], finding["settings"]) == ("metric-file", ["val_evaluator"])
+
+
+@pytest.mark.parametrize("holder", ["head_module", "loss_cls"])
+def test_a_second_num_classes_elsewhere(project, holder):
+    project.config["model"]["bbox_head"][holder] = dict(num_classes=80)
+    assert f"bbox_head.{holder}.num_classes is 80" in project.check().text("num-classes")
+
+
+@only_3x
+def test_rotated_boxes(project):
+    relative("mmrotate.datasets")
+    (project.root / "labels").mkdir()
+    lines = "10 10 100 20 90 90 5 80 disc 0", "5 5 9 9 20 20 30 30 square 0"
+    (project.root / "labels/train_000.txt").write_text("\n".join(lines))
+    paths = dict(ann_file=f"{project.root}/labels", data_prefix=dict(img_path=str(project.images)))
+    project.train.update(type="mmrotate.DOTADataset", **paths)
+    result = project.check("--quick")
+    assert result.found == [("warning", "box-degenerate")]
+    assert "box 1 (square)" in result.text("box-degenerate")
 
 
 def test_an_iou_loss_on_offsets(project):

@@ -72,7 +72,9 @@ def _read(dataset: Any, place: int) -> _Record:
         return _Record(file, (math.inf, math.inf), as_array(cuboids), as_array(kinds), True)
     record, boxes, labels = read_record(dataset, place)
     file = file_of(record) or ""
-    return _Record(file, size_of(record), np.array(boxes, float), np.array(labels, int), False)
+    # DOTA's loader gives every image the size that is set for all, and nothing uses it.
+    size = size_of({} if hasattr(dataset, "img_shape") else record)
+    return _Record(file, size, np.array(boxes, float), np.array(labels, int), False)
 
 
 def _file_3d(record: Any, dataset: Any) -> str | None:

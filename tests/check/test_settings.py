@@ -123,7 +123,7 @@ def test_rotated_boxes(project):
     lines = "10 10 100 20 90 90 5 80 disc 0", "5 5 9 9 20 20 30 30 square 0"
     (project.root / "labels/train_000.txt").write_text("\n".join(lines))
     paths = dict(ann_file=f"{project.root}/labels", data_prefix=dict(img_path=str(project.images)))
-    project.train.update(type="mmrotate.DOTADataset", **paths)
+    project.train.update(type="mmrotate.DOTADataset", pipeline=[], **paths)
     result = project.check("--quick")
     assert result.found == [("warning", "box-degenerate")]
     assert "box 1 (square)" in result.text("box-degenerate")

@@ -129,7 +129,8 @@ def check_heads(source: Source, counts: Mapping[str, int]) -> Iterator[Problem]:
         f"The list is {_quoted(source.names)}.",
         _origin(source),
         effect,
-        fix=f"Set num_classes={needed} in each, or give the data set the model's classes.",
+        fix=f"Set num_classes={needed} in each, or give the data set the model's classes, as "
+        f"{source.class_option.format('(...)')}.",
         count=len(wrong),
         action=Action.STOP if too_few and source.trains else Action.NONE,
     )

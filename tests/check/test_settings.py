@@ -118,6 +118,7 @@ def test_a_second_num_classes_elsewhere(project, holder):
 
 @only_3x
 def test_rotated_boxes(project):
+    relative("mmrotate.models")
     relative("mmrotate.datasets")
     (project.root / "labels").mkdir()
     lines = "10 10 100 20 90 90 5 80 disc 0", "5 5 9 9 20 20 30 30 square 0"

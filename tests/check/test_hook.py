@@ -11,6 +11,7 @@ from mmguard.checks.preflight.survey import Survey
 from mmguard.demo.drawn import CLASSES, add_box
 from tests.support import faults
 from tests.support.common import GUARD, V2, At, differences
+from tests.support.detectors import small_model
 from tests.support.host import make_run
 from tests.support.ranks import launch
 
@@ -70,6 +71,26 @@ def test_raise_stops_at_an_error_and_the_check_can_be_turned_off(project):
     assert on_coco(project, "off", [off]).train().logged() == []
 
 
+def test_what_would_end_the_first_validation_is_known_at_the_start(project):
+    project.boxes[0]["id"] = "first"
+    hooks = [dict(HOOK, on_fault="raise")]
+    run = on_coco(project, hooks=hooks)
+    if V2:
+        run.config.data.val, run.config.evaluation.metric = project.val, "bbox"
+    else:
+        settings = {k: v for k, v in project.settings().items() if k.startswith("val_")}
+        run = type(run)(project.root / "other", project.train, hooks, val_cfg={}, **settings)
+    with pytest.raises(GuardError, match=r"\[id-type\] stopped at the start: 1 box whose id is"):
+        run.train()
+
+
+def test_the_settings_are_read_from_the_runs_config(tmp_path, clean):
+    model = small_model("ssd")
+    model["backbone"]["norm_eval"] = True
+    run = make_run(tmp_path, clean, [HOOK], model=model, images=range(2), with_config=True)
+    assert run.train().codes == ["norm-frozen"]
+
+
 def test_a_box_that_reaches_a_batch_is_left_to_the_batch(tmp_path, data):
     add_box(data, "train_001", "disc", (40, 30, 40, 30))
     add_box(data, "train_005", "DISC", (10, 10, 40, 30))
@@ -102,3 +123,16 @@ def test_only_rank_0_checks(tmp_path, data):
     add_box(data, "train_002", "DISC", (10, 10, 40, 30))
     (told, steps), other = (item.value for item in launch(2, tmp_path, train_on_a_rank, data))
     assert len(told) == 1 and "[class-names]" in told[0] and other == ([], steps)
+
+
+def stop_on_a_rank(rank, folder, root):
+    hooks, classes = [dict(HOOK, on_fault="raise")], ("disc", "sqare", "triangle")
+    make_run(folder, root, hooks, images=range(4), classes=classes).train()
+
+
+@pytest.mark.skipif(V2, reason="is the same on both generations")
+def test_its_stop_ends_every_rank_with_the_cause(tmp_path, clean):
+    outcomes = launch(2, tmp_path, stop_on_a_rank, clean)
+    assert all(
+        outcome.exit_code and "Did you mean 'square'?" in outcome.output for outcome in outcomes
+    )

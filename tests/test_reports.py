@@ -94,6 +94,7 @@ def test_any_file_name_reads_back(name, tmp_path):
     ("options", "message"),
     [
         (dict(on_fault="ignore"), "on_fault is 'ignore'; expected 'skip' or 'raise'"),
+        (dict(check_first="no"), "check_first is 'no'"),
         (dict(num_classes=0), "num_classes is 0"),
         (dict(num_classes="3"), "num_classes is '3'"),
         (dict(ignore_labels=-1), "a list such as"),

@@ -43,6 +43,12 @@ class Refuse:
         raise ValueError("not today")
 
 
+@TRANSFORMS.register_module()
+class Discard:
+    def __call__(self, results):
+        return None
+
+
 if not V2:
     from mmdet.registry import MODELS
 

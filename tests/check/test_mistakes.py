@@ -126,7 +126,16 @@ def _(p):
     p.image(5).unlink()
 
 
-@mistake("16 half a JPEG", (WARNING, "image-truncated"), says="train_005.jpg is cut", quick=False)
+def loads_half_a_jpeg():
+    """OpenCV 4.10 does. Later releases may refuse, so that it is as bad as a missing file."""
+    data = cv2.imencode(".jpg", np.random.default_rng(0).integers(0, 255, (64, 64), np.uint8))[1]
+    return cv2.imdecode(data[: len(data) // 2], cv2.IMREAD_COLOR) is not None
+
+
+CUT_OFF = (WARNING, "image-truncated") if loads_half_a_jpeg() else (ERROR, "pipeline-error")
+
+
+@mistake("16 half a JPEG", CUT_OFF, says="train_005.jpg is cut", quick=False)
 def _(p):
     data = p.image(5).read_bytes()
     p.image(5).write_bytes(data[: len(data) // 2])

@@ -220,6 +220,11 @@ def test_the_dry_run_names_a_transform(project):
     assert "Refuse raised ValueError: not today" in result.text("pipeline-error")
 
 
+def test_the_dry_run_ends_where_a_pipeline_leaves_nothing(project):
+    project.train["pipeline"] = [dict(type=loaders.Discard.__name__)]
+    assert "left nothing of 100 samples in a row" in project.check().text("pipeline-error")
+
+
 def test_the_dry_run_finds_a_model_that_does_not_run(project):
     project.config["model"]["bbox_head"]["in_channels"] = (32, 64, 32, 16)
     result = project.check()

@@ -41,6 +41,11 @@ def test_sound_scenes(check):
     assert report["steps"][-1] == "Ran 2 train samples through the model."
 
 
+def test_a_loss_that_needs_a_gpu_is_no_mistake(check):
+    report = check("--cfg-options", "model.bbox_head.cls_loss.type=mmdet.FocalLoss")
+    assert report["findings"] == [] and "only on a GPU" in report["steps"][-1]
+
+
 def test_faulty_scenes(check, tmp_path):
     edit_instances(tmp_path, 0, lambda boxes: boxes[1].update(bbox_3d=[1, 1, 1, 0, 1, 1]))
     edit_instances(tmp_path, 3, list.clear)

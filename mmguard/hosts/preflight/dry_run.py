@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 from dataclasses import replace
 from typing import Any, Callable, Collection
@@ -18,10 +19,12 @@ from mmguard.diagnose.evidence import Attempted, Case, gather, read_samples
 from mmguard.diagnose.verdict import explain
 from mmguard.findings import Action, Code, Finding
 from mmguard.guard.triage import triage
+from mmguard.hosts.datasets import leaves_of
 from mmguard.hosts.preflight.job import one_line, raised
+from mmguard.patches import Patches, around
 from mmguard.report.review import Problem, Severity
 
-_TRIES = 8
+_TRIES, _DRAWS = 8, 100
 _NEEDS_NETWORK = re.compile(r"it would download|huggingface\.co|[Oo]ffline mode")
 _NEEDS_GPU = re.compile(r"(?i)\bcuda\b|\bgpus?\b|\bcpu\b.*not (found|supported)|not.* (on|for) cpu")
 
@@ -42,7 +45,8 @@ def load_samples(
     for attempt in range(_TRIES):
         place = (attempt // 2 if attempt % 2 == 0 else -1 - attempt // 2) % len(dataset)
         try:
-            samples.append(dataset[place])
+            with _impatient(dataset):
+                samples.append(dataset[place])
         except Exception as error:
             failures.append(describe_failure(error, place))
         if len(samples) == count:
@@ -97,6 +101,19 @@ def beyond_this_machine(error: Exception) -> str:
     if is_out_of_memory(error) or _NEEDS_GPU.search(str(error)):
         return f"it does not run on this CPU ({one_line(error)})"
     return ""
+
+
+def _impatient(dataset: Any) -> Patches:
+    """Where a pipeline leaves nothing, data sets draw another sample: on 2.x, for ever."""
+    draws = itertools.count(1)
+
+    def draw(stock: Callable[..., int], *args: Any) -> int:
+        if next(draws) > _DRAWS:
+            raise ValueError(f"its pipeline left nothing of {_DRAWS} samples in a row")
+        return stock(*args)
+
+    parts = (part for part in leaves_of(dataset) if hasattr(part, "_rand_another"))
+    return Patches(around(part, "_rand_another", draw) for part in parts)
 
 
 def _normalise_random_layers(model: torch.nn.Module) -> None:

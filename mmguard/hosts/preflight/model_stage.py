@@ -120,7 +120,8 @@ class ModelStage:
                 bench.model, job.model, leaves_of(dataset)[0], *job.label_options
             )
             collate = partial(job.host.collate, job.config, split, samples)
-            review.add(dry_run.run_batch(bench, collate, space, mixes_images(dataset)), split)
-            review.steps.append(
-                f"Ran {counted(len(samples), f'{split} sample')} through the model."
-            )
+            problems = dry_run.run_batch(bench, collate, space, mixes_images(dataset))
+            review.add(problems, split)
+            if not problems:
+                ran = counted(len(samples), f"{split} sample")
+                review.steps.append(f"Ran {ran} through the model.")

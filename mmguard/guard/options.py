@@ -24,6 +24,7 @@ class Options:
     max_incident_gb: float
     rollback: bool
     max_rollbacks: int
+    check_first: bool
 
     def __post_init__(self) -> None:
         self._require("on_fault", self.on_fault in ("skip", "raise"), "'skip' or 'raise'")
@@ -43,10 +44,10 @@ class Options:
         )
         first = self.checked_iterations
         self._require("checked_iterations", first == "all" or _whole(first, 0), "a count, or 'all'")
-        self._require("diagnose", isinstance(self.diagnose, bool), "True or False")
+        for name in ("diagnose", "rollback", "check_first"):
+            self._require(name, isinstance(getattr(self, name), bool), "True or False")
         size = self.max_incident_gb
         self._require("max_incident_gb", isinstance(size, Real) and not size < 0, "0 or more")
-        self._require("rollback", isinstance(self.rollback, bool), "True or False")
         self._require("max_rollbacks", _whole(self.max_rollbacks, 1), "at least 1")
         self._require("silence", _list_of(self.silence, str), "a list such as ['box-outside']")
         codes = [code.value for code in Code]

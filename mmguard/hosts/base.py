@@ -19,6 +19,7 @@ from mmguard.guard.run import Guard, TrainingHost
 from mmguard.hosts.classes import find_label_space
 from mmguard.hosts.datasets import AnnotationReader
 from mmguard.hosts.loader import LoaderWatch
+from mmguard.hosts.preflight.live import check_live, tell
 from mmguard.patches import Patch, Patches
 from mmguard.report.journal import Journal
 
@@ -49,6 +50,7 @@ class GuardHook:
         rollback: Whether to keep snapshots in host memory, and to go back to one, at a lower
             learning rate, when the run collapses or diverges.
         max_rollbacks: Stop when it does so again after this many.
+        check_first: Whether to check the settings, class lists and annotations before training.
     """
 
     def __init__(
@@ -66,6 +68,7 @@ class GuardHook:
         max_incident_gb: float = 2,
         rollback: bool = False,
         max_rollbacks: int = 3,
+        check_first: bool = True,
     ) -> None:
         self._options = Options(
             on_fault,
@@ -80,6 +83,7 @@ class GuardHook:
             max_incident_gb,
             rollback,
             max_rollbacks,
+            check_first,
         )
         self._guard: Guard | None = None
         self._loader: LoaderWatch | None = None
@@ -135,6 +139,21 @@ class GuardHook:
             subject = f"cannot skip a batch in this run, as {guard.cannot_skip}"
             guard.report(limited(subject, outlook), agreed=True)
         return guard
+
+    def _check_first(self, runner: Any, guard: Guard, dataset: Any) -> None:
+        """Run the cheap part of ``mmguard check``, on rank 0."""
+        if not self._options.check_first or runner.rank:
+            return
+        host = guard.inquiry.host
+        try:
+            with guard.chore("checking the set-up"):
+                review = check_live(
+                    runner, host.name, host.model, dataset, self._options.num_classes
+                )
+        except Exception as error:
+            guard.report(trouble(error, "check the set-up", "Each batch is still checked."))
+        else:
+            tell(review, guard, runner.logger)
 
     def _restore(self, guard: Guard, stored: Mapping[str, Any]) -> None:
         try:

@@ -82,10 +82,10 @@ class NanGuardHook(GuardHook, Hook):
         # At iteration 0 the EMA is still a copy of uninitialised memory.
         guard.require_finite(_live_state(runner, averages=runner.iter > 0), "start")
         if self._options.rollback and runner.iter == 0 and not host.obstacle:
-            for average in averages_of(
-                runner
-            ):  # as its first update would; it may be rolled back to
+            # The EMA's first update does the same, but a rollback may go back to before it.
+            for average in averages_of(runner):
                 average.module.load_state_dict(host.model.state_dict())
+        self._check_first(runner, guard, loader.dataset)
         self._watch_loader(loader)
         state = functools.partial(_live_state, runner, averages=True)
         self._patches = Patches(

@@ -105,6 +105,7 @@ class NanGuardHook(GuardHook, Hook):
             self._restore(guard, self._stored)
         state = functools.partial(live_state, model, optimizers(runner))
         guard.require_finite(state(), "start")
+        self._check_first(runner, guard, loader.dataset)
 
         def save(stock: Callable[..., None], *args: Any, **kwargs: Any) -> None:
             guard.require_finite(state(), "checkpoint")

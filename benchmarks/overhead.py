@@ -23,6 +23,8 @@ from mmengine.hooks import RuntimeInfoHook
 
 from mmguard import NanGuardHook
 from mmguard.demo.drawn import draw_data_set
+from mmguard.guard.rollback.shelf import PROBATION
+from mmguard.guard.rollback.snapshot import Snapshot
 from tests.support.common import GUARD, SGD
 from tests.support.host3 import CpuRunner
 from tests.support.ranks import launch
@@ -103,6 +105,14 @@ def measure(name: str, rounds: int, safe_ops: bool) -> tuple[float, dict[str, li
                 if cuda:
                     torch.cuda.synchronize()
                 times[variant].append(clock() - start)
+        if not several:
+            snapshots = []
+            for _ in range(5):
+                start = clock()
+                Snapshot(guard._guard.inquiry.host.trainee())
+                snapshots.append(clock() - start)
+            share = statistics.median(snapshots) / statistics.median(times["no hook"]) / PROBATION
+            print(f"{name}: a snapshot every {PROBATION} iterations takes {share:.2%} of the time")
         guard.after_train(runner)
         if Path(folder, "mmguard").exists():
             raise SystemExit(f"{name} had faults, so its iterations were not healthy ones")

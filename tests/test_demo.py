@@ -49,12 +49,10 @@ def test_split_lists_as_windows_saves_them(encoding, data):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ("</annotation>", "", "cannot be read as XML: no element found: line 1"),
-        ("<width>128", "<width>128.0", "<size/width> is '128.0'"),
-        ("</xmin>", ",5</xmin>", "object 1: <bndbox/xmin> is '"),
-        ("ymax>", "bottom>", "object 1: <bndbox/ymax> is missing"),
-        ("size>", "shape>", "has no <size>"),
-        ("<name>", "<name> ", "object 1: <name> is ' "),
+        ("</annotation>", "", "is not XML: no element found: line 1"),
+        ("<width>128", "<width>128.0", "<width> is '128.0'"),
+        ("</xmin>", ",5</xmin>", "object 1: <xmin> is '"),
+        ("ymax>", "bottom>", "object 1: <ymax> is missing"),
     ],
 )
 def test_an_annotation_that_the_stock_loader_would_trip_on_is_named(

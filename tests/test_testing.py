@@ -142,3 +142,15 @@ def test_a_metric_without_a_file_knows_every_class_of_the_list(tester, checkpoin
     dataset = dict(coco, pipeline=pipeline, metainfo=classes, test_mode=True)
     guarded = tester(checkpoint, dataset=dataset, metric=dict(type="CocoMetric"))
     assert "coco/bbox_mAP" in guarded.runner.test() and guarded.logged() == []
+
+
+def test_a_concatenation_whose_parts_differ_in_their_metainfo(tester, checkpoint, clean):
+    parts = [
+        voc(clean, TEST, indices=2, test_mode=True, metainfo=dict(classes=CLASSES, source=name))
+        for name in "ab"
+    ]
+    guarded = tester(checkpoint, dataset=dict(type="ConcatDataset", datasets=parts))
+    loop = guarded.runner.val_loop
+    assert isinstance(loop.dataloader.dataset.metainfo, list)
+    loop.evaluator.dataset_meta = dict(classes=CLASSES)  # as the stock metric cannot take a list
+    assert "pascal_voc/mAP" in guarded.runner.val() and guarded.logged() == []

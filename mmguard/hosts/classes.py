@@ -75,6 +75,9 @@ def class_counts(config: Any) -> dict[str, int]:
 
 def class_names(dataset: Any) -> tuple[str, ...]:
     metainfo = getattr(dataset, "metainfo", None) or {}
+    if isinstance(metainfo, list):  # a concatenation whose parts differ, perhaps only in palette
+        lists = {class_names(SimpleNamespace(metainfo=part)) for part in metainfo}
+        return lists.pop() if len(lists) == 1 else ()
     classes = metainfo.get("classes", getattr(dataset, "CLASSES", None))
     classes = [classes] if isinstance(classes, str) else classes
     return () if classes is None else tuple(map(str, classes))

@@ -7,7 +7,7 @@ import os
 import re
 import reprlib
 from collections import defaultdict
-from typing import Any, Iterator
+from typing import Any, Iterable, Iterator
 from xml.etree import ElementTree
 
 import numpy as np
@@ -71,6 +71,16 @@ def read_voc(source: Source) -> tuple[Table, list[Problem]]:
     return table, [*problems, *reader.problems(source)]
 
 
+def read_class_names(paths: Iterable[str]) -> tuple[list[str], list[str]]:
+    """Give the names in these XML files, and what in them the loader would fail on."""
+    reader = _Reader()
+    for path in paths:
+        reader.read(path)
+    faults = reader.faults.items()
+    texts = [f"{text} {_FAULTS[code][1]}" for code, found in faults for text in found.values()]
+    return list(reader.categories), texts
+
+
 def _read_list(source: Source) -> tuple[list[str], list[Problem]]:
     path = source.ann_file
     text, flaw = decode(read_bytes(path, MOST_LIST_BYTES))
@@ -116,14 +126,14 @@ class _Reader:
         self.failed: list[bool] = []
         self.numbers: list[float] = []  # for each box: corners, image, place, category, difficult
         self.categories: dict[str, int] = {}
-        self._faults: dict[Code, dict[str, str]] = defaultdict(dict)  # the first of each file
+        self.faults: dict[Code, dict[str, str]] = defaultdict(dict)  # the first of each file
 
     def read(self, path: str) -> None:
         image = len(self.sizes)
         try:
             root = self._parse(path)
         except Unreadable as error:
-            self._faults[Code.FILE_UNREADABLE][path] = f"{path} {error}."
+            self.faults[Code.FILE_UNREADABLE][path] = f"{path} {error}."
             root = None
         self.failed.append(root is None)
         size = None if root is None else root.find("size")
@@ -146,7 +156,7 @@ class _Reader:
             self.numbers += x1, y1, x2, y2, image, place, category, difficult
 
     def problems(self, source: Source) -> Iterator[Problem]:
-        for code, texts in self._faults.items():
+        for code, texts in self.faults.items():
             what, fix = _FAULTS[code]
             if len(texts) == len(self.sizes) and not os.path.isdir(source.xml_root):
                 fix = (
@@ -183,15 +193,13 @@ class _Reader:
             root = ElementTree.fromstring(text)
         except (ElementTree.ParseError, ValueError, LookupError) as error:
             raise Unreadable(f"is not XML: {error}" if data.strip() else "is empty") from None
-        self._faults[Code.FILE_ENCODING][path] = f"{path} {flaw or refusal}."
+        self.faults[Code.FILE_ENCODING][path] = f"{path} {flaw or refusal}."
         return root
 
     def _salvage(self, item: ElementTree.Element, path: str, place: int) -> tuple[Any, ...]:
         where = f", object {place}"
         if item.find("name") is None:
-            self._faults[Code.ANNOTATION_FORM].setdefault(
-                path, f"{path}{where}: <name> is missing."
-            )
+            self.faults[Code.ANNOTATION_FORM].setdefault(path, f"{path}{where}: <name> is missing.")
         box = [self._value(item, f"bndbox/{key}", float, path, where) for key in _CORNERS]
         if item.find("difficult") is None:
             return (*box, False)
@@ -208,7 +216,7 @@ class _Reader:
         except (TypeError, ValueError, OverflowError):
             pass
         found = "missing" if text is None else reprlib.repr(text)
-        self._faults[Code.ANNOTATION_FORM].setdefault(
+        self.faults[Code.ANNOTATION_FORM].setdefault(
             path, f"{path}{where}: <{key.rpartition('/')[2]}> is {found}."
         )
         return as_number(text)

@@ -196,3 +196,11 @@ def test_nonfinite_values_enter_nothing(places, bad):
 def test_state_is_bounded():
     sizes = [len(repr(watch)) for watch in states([1.5] * 2000 + [3.0] * 2000)]
     assert max(sizes) < 1.3 * max(sizes[:300])
+
+
+def test_the_stored_form_of_format_1_still_reads():
+    healthy = [[step, dict(box=1.0, loss=1.0), 0.01] for step in (1, 11, 21)]
+    away = [[step, dict(box=3.0, loss=3.0), 0.5] for step in range(31, 81, 10)]
+    stored = [[dict(box=3.0)], 71, 1.0, 0.01, True, healthy, [22, away[0], away, True]]
+    found = Collapse(22, Shift(1.0, 3.0), dict(box=Shift(1.0, 3.0)), Shift(0.01, 0.5))
+    assert collapse(Watch.load(stored)) == found and Watch.load(stored).dump() == stored

@@ -2,6 +2,7 @@
 PYTHON ?= python3
 STACK = mmdet3
 RUN = stack=$$($(PYTHON) scripts/stack.py $(STACK)) && PATH="$$stack/bin:$$PATH" PYTHONNOUSERSITE=1
+WORKERS = -n 2 --dist worksteal
 
 .PHONY: demo test test-2x test-3d test-new test-gpu lint benchmark
 
@@ -9,22 +10,22 @@ demo:
 	@$(RUN) python -m mmguard demo $(ARGS)
 
 test:
-	@$(RUN) python -m pytest -n 2 $(ARGS)
+	@$(RUN) python -m pytest $(WORKERS) $(ARGS)
 
 test-2x: STACK = mmdet2
 test-2x:
-	@$(RUN) python -m pytest -n 2 tests/behaviour tests/check tests/two_x tests/ops tests/diagnose -k "not pulled_back" $(ARGS)
+	@$(RUN) python -m pytest $(WORKERS) tests/behaviour tests/check tests/two_x tests/ops tests/diagnose -k "not pulled_back" $(ARGS)
 
 # That stack has Python 3.8, the oldest supported, so some of the core runs there too.
 test-3d: STACK = mmdet3d
 test-3d:
-	@$(RUN) python -m pytest -n 2 tests/three_d tests/behaviour \
+	@$(RUN) python -m pytest $(WORKERS) tests/three_d tests/behaviour \
 		-k "three_d or exact or validation or other_collectives" $(ARGS)
 
 # A recent torch has half-precision kernels and a GradScaler for the CPU, and another TCP store.
 test-new: STACK = torch-new
 test-new:
-	@$(RUN) python -m pytest -n 2 tests/behaviour tests/ops tests/diagnose tests/test_torchrun.py \
+	@$(RUN) python -m pytest $(WORKERS) tests/behaviour tests/ops tests/diagnose tests/test_torchrun.py \
 		-k "not (accumulation or pulled_back or slow or saves_or_validates or stuck)" $(ARGS)
 
 # In your own environment, which needs CUDA, torch, MMEngine, pytest and hypothesis.

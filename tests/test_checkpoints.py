@@ -166,8 +166,12 @@ def test_state_of_format_1_is_read_whole():
         "recent": [[4, 0.25], [9, 1.0]],
         "faults": [{"code": "box-outside", "keys": ["a.jpg"], "times": 3}],
     }
-    state = State.load(stored)
-    assert state.dump() == stored
+    (state := State()).load(stored)
+    assert state.dump().items() >= {**stored, "counters": vars(state.counters)}.items()
+    assert vars(state.counters) == {**stored["counters"], "rollbacks": 0}
+    stored = {**state.dump(), "ceiling": {"rate": 0.01, "peak": 0.5}}
+    state.load(stored)
+    assert state.dump() == stored and state.ceiling.factor == 0.02
     assert list(state.tally.lines()) == ["box-outside: 3 times, in a.jpg"]
 
 

@@ -15,7 +15,7 @@ from mmguard.guard.buffers import Buffers
 from mmguard.guard.step import StepChecks, Veto
 from tests.conftest import ROOT
 from tests.support import faults
-from tests.support.common import GUARD, At, differences
+from tests.support.common import GUARD, SGD, At, differences
 from tests.support.runs import voc
 
 
@@ -48,7 +48,7 @@ def test_two_reads_an_iteration(window, run, clean):
     assert reads([dict(GUARD, checked_iterations=0)]) - reads([]) == 2 * 6
 
 
-def test_memory_stays_flat_over_many_times_the_iterations(run, clean, monkeypatch):
+def test_memory_stays_flat_as_the_run_goes_on(run, clean, monkeypatch):
     monkeypatch.setattr("mmguard.diagnose.history.LENGTH", 20)  # so that both are full by then
     monkeypatch.setattr("mmguard.checks.collapse.MEMORY", 20)
     marks = {}
@@ -57,7 +57,7 @@ def test_memory_stays_flat_over_many_times_the_iterations(run, clean, monkeypatc
         priority = "LOWEST"
 
         def after_train_iter(self, runner, batch_idx, data_batch=None, outputs=None):
-            if runner.iter + 1 in (30, 150):
+            if runner.iter + 1 in (50, 170):
                 gc.collect()
                 ours = [tracemalloc.Filter(True, f"{ROOT}/mmguard/*")]
                 traces = tracemalloc.take_snapshot().filter_traces(ours).traces
@@ -65,15 +65,17 @@ def test_memory_stays_flat_over_many_times_the_iterations(run, clean, monkeypatc
                 marks[runner.iter + 1] = sum(trace.size for trace in traces), tensors
 
     hooks = [At(range(4, 999, 30), faults.nan_gradient), Meter(), dict(GUARD, diagnose=False)]
-    guarded = run(voc(clean), hooks, iterations=150, log_level="ERROR")
+    guarded = run(
+        voc(clean), hooks, iterations=170, optimizer={**SGD, "lr": 0.0}, log_level="ERROR"
+    )
     tracemalloc.start()
     try:
         guarded.train()
     finally:
         tracemalloc.stop()
-    assert guarded.counters["skipped"] == 5
-    assert marks[150][1] == marks[30][1]
-    assert marks[30][0] > 0 and marks[150][0] - marks[30][0] < 10_000
+    assert guarded.counters["skipped"] == 6
+    assert marks[170][1] == marks[50][1]
+    assert marks[50][0] > 0 and marks[170][0] - marks[50][0] < 10_000
 
 
 def test_buffers_are_restored_however_they_changed():

@@ -176,7 +176,8 @@ def test_drops_and_replacements_on_one_rank_are_told_by_rank_0(data, tmp_path):
         ("box-degenerate", [1], [image(data, 3)]),
         ("pipeline-error", [1], [image(data, 7)]),
     ]
-    assert summary["counters"] == dict(iterations=3, skipped=0, replaced=1, dropped=1, overflows=0)
+    counted = {name: count for name, count in summary["counters"].items() if count}
+    assert counted == dict(iterations=3, replaced=1, dropped=1)
     assert [path.name for path in tmp_path.glob("mmguard/*.jsonl")] == ["findings.jsonl"]
 
 

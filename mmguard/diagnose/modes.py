@@ -28,13 +28,14 @@ def sees_subscripts() -> bool:
     seen = []
 
     class Probe(FunctionMode):
-        def __torch_function__(self, func: Any, *_: Any, **__: Any) -> None:
-            seen.append(func)
+        def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+            seen.append(getattr(func, "__name__", ""))
+            return func(*args, **kwargs or {})
 
     index = torch.zeros(1, dtype=torch.long, device="cpu")
     with Probe():
         index[index]
-    return bool(seen)
+    return "__getitem__" in seen  # under a dispatch mode it sees that mode's calls in any case
 
 
 def stepping_aside(mode: Any) -> ContextManager[Any]:

@@ -13,6 +13,8 @@ from hypothesis import strategies as st
 from torch import nn
 
 from mmguard import GuardError, checked_ops
+from mmguard.diagnose.births import Tracer
+from mmguard.diagnose.modes import sees_subscripts
 from tests.conftest import ROOT
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -201,3 +203,9 @@ assert not [name for name in sys.modules if name.startswith(("mmcv", "mmdet", "m
 
 def test_it_needs_only_torch():
     subprocess.run([sys.executable, "-c", ALONE], cwd=ROOT, check=True)
+
+
+def test_what_torch_shows_is_found_out_rightly_inside_a_trial_too():
+    with Tracer([]):
+        inside = sees_subscripts.__wrapped__()
+    assert inside == sees_subscripts.__wrapped__()

@@ -14,7 +14,7 @@ BCCD_CLASSES = ("Platelets", "RBC", "WBC")
 @pytest.mark.parametrize(("name", "file", "swaps"), [("tood", "tood_r50", 5), ("ssd", "ssd300", 1)])
 def test_config_trains_guarded(name, file, swaps, run):
     config = Config.fromfile(str(ROOT / f"configs/mmdet2/{file}_safe.py"))._cfg_dict.to_dict()
-    assert config["custom_hooks"] == [*stock(name)["custom_hooks"], GUARD]
+    assert config["custom_hooks"] == [*stock(name)["custom_hooks"], dict(type="NanGuardHook")]
     assert sum(str(node.get("type")).startswith("Safe") for node in nodes(config["model"])) == swaps
     hooks = [At(2, faults.nan_pixel), *config["custom_hooks"]]
     guarded = run(hooks, model=shrink(config["model"]), images=range(4), epochs=5).train()

@@ -16,7 +16,7 @@ from tests.support.detectors import FILES
 VARIANTS = {
     **{model: (model, {}) for model in FILES if model != "mask_rcnn"},  # the data has no masks
     **{f"{m} on two images": (m, dict(images=2)) for m in ("ssd", "tood", "faster_rcnn")},
-    **{f"{m} in batches of 1": (m, dict(batch_size=1)) for m in ("ssd", "retinanet", "atss")},
+    **{f"{m} in batches of 1": (m, dict(batch_size=1)) for m in ("ssd", "retinanet")},
     **{f"{m} on BCCD": (m, dict(bccd=True)) for m in ("tood", "faster_rcnn", "yolox")},
 }
 

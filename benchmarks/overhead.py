@@ -25,7 +25,7 @@ from mmguard import NanGuardHook
 from mmguard.demo.drawn import draw_data_set
 from mmguard.guard.rollback.shelf import PROBATION
 from mmguard.guard.rollback.snapshot import Snapshot
-from tests.support.common import GUARD, SGD
+from tests.support.common import GUARD, SGD, read_journal
 from tests.support.host3 import CpuRunner
 from tests.support.ranks import launch
 from tests.support.runs import LOAD, PACK, build_runner, voc
@@ -76,6 +76,7 @@ def measure(name: str, rounds: int, safe_ops: bool) -> tuple[float, dict[str, li
         checking = NanGuardHook(checked_iterations="all")
         if not torch.distributed.is_initialized():
             runner.hooks[-1] = checking  # a second one beside the first would stay idle
+            checking._loader = guard._loader  # whose iterator has been made already
             checking.before_train(runner)
         variants = {"no hook": [], "no hook again": [], "NanGuardHook": [guard]}
         several = torch.distributed.is_initialized()
@@ -114,8 +115,8 @@ def measure(name: str, rounds: int, safe_ops: bool) -> tuple[float, dict[str, li
             share = statistics.median(snapshots) / statistics.median(times["no hook"]) / PROBATION
             print(f"{name}: a snapshot every {PROBATION} iterations takes {share:.2%} of the time")
         guard.after_train(runner)
-        if Path(folder, "mmguard").exists():
-            raise SystemExit(f"{name} had faults, so its iterations were not healthy ones")
+        if found := read_journal(Path(folder, "mmguard/findings.jsonl")):
+            raise SystemExit(f"{name} was not healthy: {found[0]['message']}")
     plain = times.pop("no hook")[2:]
     ratios = {key: [a / b for a, b in zip(values[2:], plain)] for key, values in times.items()}
     return statistics.median(plain), ratios

@@ -127,7 +127,8 @@ def test_memory_does_not_grow_with_the_log():
         finally:
             tracemalloc.stop()
 
-    assert peak(1500) < 1.5 * peak(300)
+    peak(1500)  # the first call also pays for what the process allocates once
+    assert peak(1500) < 1.2 * peak(300)
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,7 @@ from __future__ import annotations
 import re
 from math import isfinite
 from statistics import median
-from typing import Any, Mapping, NamedTuple, Sequence
+from typing import Any, Callable, Mapping, NamedTuple, Sequence
 
 TOTAL, NORM = "loss", "grad_norm"
 BLOCK = 10  # iterations, at least
@@ -134,7 +134,17 @@ def ends_block(watch: Watch, step: int) -> bool:
 
 
 def summary(watch: Watch) -> dict[str, float]:
-    return _medians(watch.pending)
+    return pool(watch.pending, median)
+
+
+def pool(
+    rows: Sequence[Mapping[str, float]], average: Callable[[list[float]], float]
+) -> dict[str, float]:
+    """Average each name over the rows that have it."""
+    if len(rows) == 1:
+        return dict(rows[0])
+    names = dict.fromkeys(name for row in rows for name in row)
+    return {name: average([row[name] for row in rows if name in row]) for name in names}
 
 
 def close(watch: Watch, step: int, values: Mapping[str, float], rate: float) -> Watch:
@@ -296,14 +306,7 @@ def _span(blocks: Sequence[Block]) -> int:
 
 
 def _medians_of(blocks: Sequence[Block]) -> dict[str, float]:
-    return _medians([block.values for block in blocks])
-
-
-def _medians(rows: Sequence[Mapping[str, float]]) -> dict[str, float]:
-    if len(rows) == 1:
-        return dict(rows[0])
-    names = dict.fromkeys(name for row in rows for name in row)
-    return {name: median([row[name] for row in rows if name in row]) for name in names}
+    return pool([block.values for block in blocks], median)
 
 
 def _plain(value: Any) -> Any:

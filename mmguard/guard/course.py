@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from statistics import fmean
-from typing import Mapping, Sequence
 
 from mmguard.checks import collapse
 from mmguard.checks.ballots import Ballot
@@ -33,10 +32,5 @@ def close_block(
         if any(not ballot.figures for ballot in ballots):  # the next vote will name the mismatch
             return watch, False
         shares, rates, wills = zip(*(ballot.figures for ballot in ballots))
-        values, rate, willing = _mean(shares), max(rates), all(wills)
+        values, rate, willing = collapse.pool(shares, fmean), max(rates), all(wills)
     return collapse.close(watch, step, values, rate), willing
-
-
-def _mean(shares: Sequence[Mapping[str, float]]) -> dict[str, float]:
-    names = dict.fromkeys(name for share in shares for name in share)
-    return {name: fmean(share[name] for share in shares if name in share) for name in names}

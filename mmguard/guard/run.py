@@ -189,7 +189,10 @@ class Guard:
         self._spend(now, now.position.step)
         progress = partial(self._progress, settled=True)
         if alarm := self.recovery.follow(now, now.position.step, progress):
-            (self._take_back if alarm.code is Code.COLLAPSE else self._act_on)(alarm, self.votes)
+            if alarm.code is Code.COLLAPSE:
+                self._take_back(alarm, self.votes)
+            else:
+                self._act_on(alarm, self.votes)
 
     def close(self) -> None:
         """End a run that went through."""
@@ -277,7 +280,9 @@ class Guard:
             lost = [i for i in self._recent if i.position and i.position.step >= since]
             faults = [finding for iteration in lost for finding in iteration.costly()]
             limit = explain_limit(how, faults, self._progress(settled=True))
-            (self._take_back if limit.facts["diverged"] else self.stop)(limit, now.shared)
+            if not limit.facts["diverged"]:
+                self.stop(limit, now.shared)
+            self._take_back(limit, now.shared)
 
     def _take_back(self, finding: Finding, agreed: bool) -> None:
         """Act on weights that have gone bad."""

@@ -1,4 +1,4 @@
-"""Register mmguard's names with a host framework as soon as that framework is imported.
+"""Register mmguard's names with a framework as soon as that framework is imported.
 
 ``mmguard.pth`` runs this in every Python process of the environment. It therefore lives outside
 the package, and imports only what the interpreter has loaded anyway.
@@ -15,9 +15,9 @@ if TYPE_CHECKING:
 
 # The module whose import sets off registration, and the adapter that registers.
 _ADAPTERS = {
-    "mmengine.hooks": "mmguard.hosts.engine",
-    "mmcv.runner": "mmguard.hosts.mmcv1",
-    "mmdet.models": "mmguard.hosts.safe_ops",
+    "mmengine.hooks": "mmguard.integrations.mmengine",
+    "mmcv.runner": "mmguard.integrations.mmcv1",
+    "mmdet.models": "mmguard.integrations.mmdet.safe_ops",
 }
 
 
@@ -27,9 +27,9 @@ def at_startup() -> None:
 
 
 def register() -> None:
-    """Register with the hosts that are loaded now, and with the others when they load."""
+    """Register with the frameworks that are loaded now, and with the others when they load."""
     if any(isinstance(finder, _Finder) for finder in sys.meta_path):
-        return  # and a host that is half loaded now will register when it is whole
+        return  # and a framework that is half loaded now will register when it is whole
     sys.meta_path.insert(0, _Finder())
     for trigger in _ADAPTERS:
         if trigger in sys.modules:

@@ -1,6 +1,6 @@
 """What it costs ranks to agree, with no model in the way.
 
-An iteration holds two votes, and notes each collective of its forward pass in a ledger. The peer is
+An iteration holds two votes, and notes each collective of its forward pass in a log. The peer is
 the usual way to agree: an all-reduce of one flag on a gloo group of its own, which would be needed
 twice an iteration and before every one of those collectives. Figures are medians, on rank 0.
 """
@@ -12,35 +12,38 @@ import statistics
 import tempfile
 import time
 from pathlib import Path
-from unittest import mock
 
 import torch
 import torch.distributed as dist
 
-from mmguard.checks.ballots import Ballot
-from mmguard.guard.ranks.board import connect
-from mmguard.guard.ranks.ledger import Ledger
-from mmguard.guard.ranks.team import Team
+from mmguard.distributed.ballots import Ballot
+from mmguard.distributed.collective_log import CollectiveLog
+from mmguard.distributed.coordinator import RankCoordinator
+from mmguard.distributed.store import connect
+from mmguard.patches import Patches
 from tests.support.ranks import launch
 
 SYNC_BN_LAYERS = 100
 
 
 def measure(rank: int, folder: Path, rounds: int) -> dict[str, float]:
-    team, group = Team(connect(), 300, print), dist.new_group(backend="gloo")
+    coordinator, group = RankCoordinator(connect(), 300, print), dist.new_group(backend="gloo")
     flag, ballot = torch.zeros(1), Ballot(1, "the loss", keys=("loss_cls", "loss_bbox"))
-    with mock.patch.object(dist, "all_reduce", lambda tensor: None):  # time only the noting
-        ledger = Ledger(print)
-    ledger.is_open = True
+    collectives = CollectiveLog()
+    collectives.is_open = True
 
     def note() -> None:
-        with ledger.patches:
+        with Patches() as patches:
+            patches.set(dist, "all_reduce", lambda tensor: None)  # time only the noting
+            collectives.watch(patches, print)
             for _ in range(SYNC_BN_LAYERS):
                 dist.all_reduce(flag)
-        ledger.clear()
+        collectives.clear()
 
-    works = dict(vote=lambda: team.vote(ballot), peer=lambda: dist.all_reduce(flag, group=group))
-    works.update(ledger=note)
+    works = dict(
+        vote=lambda: coordinator.vote(ballot), peer=lambda: dist.all_reduce(flag, group=group)
+    )
+    works.update(collectives=note)
     times: dict[str, list[float]] = {name: [] for name in works}
     for _ in range(rounds):
         for name, work in works.items():
@@ -48,7 +51,7 @@ def measure(rank: int, folder: Path, rounds: int) -> dict[str, float]:
             for _ in range(10):
                 work()
             times[name].append((time.perf_counter() - start) / 10)
-    team.finish(0)
+    coordinator.finish(0)
     return {name: 1000 * statistics.median(values) for name, values in times.items()}
 
 
@@ -60,7 +63,7 @@ def main() -> None:
     for size in options.ranks:
         with tempfile.TemporaryDirectory() as folder:
             ms = launch(size, Path(folder), measure, options.rounds)[0].value
-        ours, gated = 2 * ms["vote"] + ms["ledger"], (2 + SYNC_BN_LAYERS) * ms["peer"]
+        ours, gated = 2 * ms["vote"] + ms["collectives"], (2 + SYNC_BN_LAYERS) * ms["peer"]
         vote = f"{ms['vote']:.3f} ms, {ms['vote'] / ms['peer']:.2f} of the peer's"
         print(
             f"{size} ranks: a vote {vote}. "

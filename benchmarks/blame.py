@@ -1,7 +1,7 @@
 """How often the diagnosis is right, on faults whose cause is known, and how long it takes.
 
-Shrunk detectors train on sound drawn images until their first fault. Under a rate that is far too
-high the weights are the cause, so any accused image is innocent. At a sound rate, one image gets a
+Shrunk detectors train on valid drawn images until their first fault. Under an lr that is far too
+high the weights are the cause, so any accused image is innocent. At a normal lr, one image gets a
 pixel of -3.4e38, the mark for missing values in depth maps, and is the cause.
 """
 
@@ -19,9 +19,9 @@ from pathlib import Path
 import torch
 
 from mmguard import GuardError
-from mmguard.demo.drawn import draw_data_set
-from mmguard.guard import inquiry
-from mmguard.patches import around
+from mmguard.demo.drawn import draw_dataset
+from mmguard.diagnosis import diagnoser
+from mmguard.patches import Patches
 from tests.support import faults
 from tests.support.common import SGD, At, image
 from tests.support.runs import Run, voc
@@ -32,7 +32,7 @@ GUARD = dict(type="NanGuardHook", on_fault="raise", checked_iterations=0, max_in
 
 
 def first_fault(folder: Path, root: Path, model: str, seed: int, rate: float, hooks: list):
-    """Give the first finding, if any, and its diagnosis's time in healthy iterations."""
+    """Return the first finding, if any, and its diagnosis's time in healthy iterations."""
     ticks, spent = [], []
 
     def timed(stock, *arguments):
@@ -44,7 +44,7 @@ def first_fault(folder: Path, root: Path, model: str, seed: int, rate: float, ho
     clock = At(range(1000), lambda *_: ticks.append(time.process_time()))
     settings = dict(optimizer={**SGD, "lr": rate}, randomness=dict(seed=seed), log_level="CRITICAL")
     run = Run(folder, voc(root), [clock, *hooks, GUARD], model, epochs=4, **settings)
-    with around(inquiry, "diagnose", timed), suppress(GuardError):
+    with Patches().wrap(diagnoser, "diagnose", timed), suppress(GuardError):
         run.train()
     if not spent:
         return None, None
@@ -60,7 +60,8 @@ def main() -> None:
     times = []
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        draw_data_set(root := folder / "data", train=12, val=0)
+        root = folder / "data"
+        draw_dataset(root, train=12, val=0)
         for number, (model, seed, rate) in enumerate(itertools.product(MODELS, seeds, (0, *RATES))):
             hooks = [] if rate else [At(4, faults.huge_pixel)]
             job = model, seed, rate or SGD["lr"], hooks
@@ -70,8 +71,8 @@ def main() -> None:
                 times.append(ratio)
                 outcome = finding["facts"]["blame"]
                 if finding["files"]:
-                    guilty = not rate and finding["files"] == [image(root, 7)]
-                    outcome += ", the guilty image" if guilty else ", an innocent image"
+                    blamed = not rate and finding["files"] == [image(root, 7)]
+                    outcome += ", the guilty image" if blamed else ", an innocent image"
             results["rate" if rate else "pixel"][outcome] += 1
             print(f"{model}, seed {seed}, {f'rate {rate:g}' if rate else 'pixel'}: {outcome}")
     for cause, counts in results.items():

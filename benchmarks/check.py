@@ -3,7 +3,7 @@
 The file has train2017's layout and counts, with a polygon for each box and a few faulty boxes. Each
 figure is from a fresh process, after its imports: CPU time, and the growth of the peak resident
 memory. Of several rounds the least counts. The peer of the checks is ``pycocotools.COCO(file)``.
-The peer of the hook's part is building the data set that it looks at.
+The peer of the hook's part is building the dataset that it looks at.
 """
 
 from __future__ import annotations
@@ -91,24 +91,25 @@ def job_pycocotools(path: str, masks: bool) -> list[float]:
 
 
 def job_check(path: str, masks: bool) -> list[float]:
-    from mmguard.checks.preflight.source import Filters, Form, Loading, Source
-    from mmguard.checks.preflight.survey import Model, Survey
-    from mmguard.report.review import Review
+    from mmguard.annotations.source import Filters, Form, Loading, Source
+    from mmguard.preflight.dataset_checker import DatasetChecker, ModelFacts
+    from mmguard.preflight.review import Review
 
     settings = dict(filters=Filters(True, 32), loading=Loading(masks=masks))
     source, review = Source("train", "", "", Form.COCO, path, CLASSES, **settings), Review()
-    figures = measure(lambda: Survey(review, Model({}, True, True), [source]).read(source))[1]
+    figures = measure(
+        lambda: DatasetChecker(review, ModelFacts({}, True, True), [source]).read(source)
+    )[1]
     assert [item.code.value for item in review.problems] == ["box-degenerate"]
     return figures
 
 
 def job_hook(path: str, masks: bool) -> list[float]:
-    """Give the seconds of the data set's loading, and of the hook's part."""
+    """Return the seconds of the dataset's loading, and of the hook's part."""
     import torch
 
-    from mmguard import _hook_adapter
-    from mmguard.hosts.preflight.live import check_live
-    from tests.check.projects import HOST, V2, coco_set, voc_set
+    from mmguard.integrations.mmdet.preflight.live import check_live
+    from tests.support.projects import SETUP, V2, coco_set, voc_set
 
     settings = (
         coco_set(path, "", CLASSES) if path.endswith("json") else voc_set(path, "train", CLASSES)
@@ -116,14 +117,12 @@ def job_hook(path: str, masks: bool) -> list[float]:
     settings.update(pipeline=[dict(type="LoadAnnotations", with_mask=masks)])
     settings.update({} if V2 else dict(filter_cfg=dict(filter_empty_gt=True, min_size=32)))
     if not V2:
-        HOST.activate(dict(default_scope="mmdet"))
-    dataset, (loading, _) = measure(lambda: HOST.build_dataset(settings, "train"))
+        SETUP.activate(dict(default_scope="mmdet"))
+    dataset, (loading, _) = measure(lambda: SETUP.build_dataset(settings, "train"))
     runner = SimpleNamespace(cfg={}, meta={}, hooks=[], _val_loop=None, world_size=1)
     model = torch.nn.Module()
-    review, (checking, _) = measure(
-        lambda: check_live(runner, _hook_adapter(), model, dataset, None)
-    )
-    assert review.accounts[0].images_left == len(dataset)
+    review, (checking, _) = measure(lambda: check_live(runner, model, dataset, None))
+    assert review.summaries[0].images_left == len(dataset)
     return [loading, checking]
 
 

@@ -100,7 +100,7 @@ def seconds(work: Callable, repeats: int, device: str) -> float:
 
 
 def peak_bytes(work: Callable, device: str) -> int:
-    """Give the most memory that the work holds at once, its result included."""
+    """Return the most memory that the work holds at once, its result included."""
     if device != "cpu":
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()

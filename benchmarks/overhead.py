@@ -22,12 +22,14 @@ import torch
 from mmengine.hooks import RuntimeInfoHook
 
 from mmguard import NanGuardHook
-from mmguard.demo.drawn import draw_data_set
-from mmguard.guard.rollback.shelf import PROBATION
-from mmguard.guard.rollback.snapshot import Snapshot
-from tests.support.common import GUARD, SGD, read_journal
-from tests.support.host3 import CpuRunner
+from mmguard.demo.drawn import draw_dataset
+from mmguard.rollback.snapshot import Snapshot
+from mmguard.rollback.snapshot_store import PROBATION
+from mmguard.training.dataloader import _Active
+from tests.support.common import GUARD, SGD
+from tests.support.mmdet3 import CpuRunner
 from tests.support.ranks import launch
+from tests.support.records import read_findings
 from tests.support.runs import LOAD, PACK, build_runner, voc
 
 ROUNDS = {"tood": 200, "ssd": 200, "faster_rcnn": 200, "tood_r50": 12}
@@ -47,7 +49,7 @@ def model_and_data(name: str, folder: Path, safe_ops: bool) -> dict:
         pipeline = [*LOAD, dict(type="Resize", scale=(1333, 800)), PACK]
     else:
         model, pipeline = small_model(name), None
-    draw_data_set(folder / "data", train=16, val=0)
+    draw_dataset(folder / "data", train=16, val=0)
     model = made_safe(model) if safe_ops else model
     return dict(model=model, dataset=voc(folder / "data", pipeline))
 
@@ -69,15 +71,16 @@ def build(name: str, folder: Path, safe_ops: bool = False):
 
 
 def measure(name: str, rounds: int, safe_ops: bool) -> tuple[float, dict[str, list[float]]]:
-    """Give the seconds of an unguarded iteration, and each variant's ratios to it."""
+    """Return the seconds of an unguarded iteration, and each variant's ratios to it."""
     with tempfile.TemporaryDirectory() as folder:
         runner = build(name, Path(folder), safe_ops)
         *base, guard = runner.hooks
         checking = NanGuardHook(checked_iterations="all")
         if not torch.distributed.is_initialized():
             runner.hooks[-1] = checking  # a second one beside the first would stay idle
-            checking._loader = guard._loader  # whose iterator has been made already
             checking.before_train(runner)
+            checking._step._loaders = guard._step._loaders  # the loader has one watch at a time
+            _Active.watch = guard._step._loaders
         variants = {"no hook": [], "no hook again": [], "NanGuardHook": [guard]}
         several = torch.distributed.is_initialized()
         if not several:
@@ -110,12 +113,13 @@ def measure(name: str, rounds: int, safe_ops: bool) -> tuple[float, dict[str, li
             snapshots = []
             for _ in range(5):
                 start = clock()
-                Snapshot(guard._guard.inquiry.host.trainee())
+                Snapshot(guard._run.integration.train_state())
                 snapshots.append(clock() - start)
             share = statistics.median(snapshots) / statistics.median(times["no hook"]) / PROBATION
             print(f"{name}: a snapshot every {PROBATION} iterations takes {share:.2%} of the time")
         guard.after_train(runner)
-        if found := read_journal(Path(folder, "mmguard/findings.jsonl")):
+        found = read_findings(Path(folder, "mmguard/findings.jsonl"))
+        if found:
             raise SystemExit(f"{name} was not healthy: {found[0]['message']}")
     plain = times.pop("no hook")[2:]
     ratios = {key: [a / b for a, b in zip(values[2:], plain)] for key, values in times.items()}

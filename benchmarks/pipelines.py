@@ -1,4 +1,4 @@
-"""How many unusable boxes stock training pipelines make out of sound annotations."""
+"""How many unusable boxes stock training pipelines make out of valid annotations."""
 
 from __future__ import annotations
 
@@ -11,14 +11,14 @@ from mmdet.registry import DATASETS
 from mmengine.dataset import pseudo_collate
 from mmengine.registry import init_default_scope
 
-from mmguard.checks.batch import check_instances
-from mmguard.checks.labels import LabelSpace
 from mmguard.demo.voc import read_voc_folder
-from mmguard.hosts.engine.batches import read_batch
+from mmguard.integrations.mmengine.batches import read_batch
+from mmguard.targets.batch_check import check_instances
+from mmguard.targets.labels import LabelSpace
 from tests.support.detectors import stock
 from tests.support.runs import LOAD, PACK, voc
 
-SOUND = dict(type="FilterAnnotations", min_gt_bbox_wh=(0, 0), keep_empty=False)
+VALID = dict(type="FilterAnnotations", min_gt_bbox_wh=(0, 0), keep_empty=False)
 CONFIGS = {
     "YOLOX (Mosaic, RandomAffine, MixUp)": "yolox",
     "RTMDet (CachedMosaic, RandomCrop)": "rtmdet",
@@ -40,10 +40,10 @@ def main() -> None:
     for name, pipeline in pipelines.items():
         steps = [step for step in pipeline if not step["type"].startswith("Load")]
         if name.startswith("YOLOX"):
-            inner = voc(options.data, [*LOAD, SOUND], metainfo=metainfo)
+            inner = voc(options.data, [*LOAD, VALID], metainfo=metainfo)
             config = dict(type="MultiImageMixDataset", dataset=inner, pipeline=steps)
         else:
-            config = voc(options.data, [*LOAD, SOUND, *steps], metainfo=metainfo)
+            config = voc(options.data, [*LOAD, VALID, *steps], metainfo=metainfo)
         dataset, boxes, faults = DATASETS.build(config), 0, Counter()
         np.random.seed(0)
         for number in range(options.samples):

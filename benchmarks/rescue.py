@@ -83,7 +83,8 @@ def report(records: dict) -> None:
 
     print(f"| Model | Fault | {' | '.join(METHODS)} | undisturbed |")
     for name, fault in itertools.product(MODELS, FAULTS):
-        if cases := [case for case in records if (case[0], case[2]) == (name, fault)]:
+        cases = [case for case in records if (case[0], case[2]) == (name, fault)]
+        if cases:
             means = [statistics.mean(records[case][m] for case in cases) for m in METHODS]
             means.append(statistics.mean(records[(*case[:2], "none")]["mAP"] for case in cases))
             print(f"| {name} | {fault} | {' | '.join(f'{mean:.2f}' for mean in means)} |")
@@ -96,7 +97,8 @@ def report(records: dict) -> None:
         if not kept(case, "rollback"):
             print("Not kept:", records[case], "of", records[(*case[:2], "none")]["mAP"])
     for trigger in ("collapse", "skip-limit"):
-        if delays := [records[c]["delay"] for c in faulty if records[c]["trigger"] == trigger]:
+        delays = [records[c]["delay"] for c in faulty if records[c]["trigger"] == trigger]
+        if delays:
             spread = f"{min(delays)} to {max(delays)}, median {statistics.median(delays):g}"
             print(f"First rollback by {trigger}: {len(delays)} runs, after {spread} iterations")
     codes = [code for record in records.values() for code in record.get("codes", ())]
@@ -144,7 +146,8 @@ def main() -> None:
             record = dict(case=(name, seed, fault), **measure(name, seed, fault, options.bccd))
             with options.results.open("a") as file:
                 print(json.dumps(record), file=file)
-    report(records := read(options.results))
+    records = read(options.results)
+    report(records)
     if options.plot:
         plot(records, options.plot)
 

@@ -9,17 +9,18 @@ import argparse
 from importlib import import_module
 from pathlib import Path
 
-from mmguard import _hook_adapter
-from mmguard.hosts.bench import quietly
-from mmguard.hosts.preflight.config import check_config
-from mmguard.hosts.preflight.data_stage import DataStage
-from mmguard.hosts.preflight.job import Job
-from mmguard.report.review import Review, Severity
+from mmguard.integrations import installed_generation
+from mmguard.integrations.mmdet.adapter import quietly
+from mmguard.integrations.mmdet.preflight.config import check_config
+from mmguard.integrations.mmdet.preflight.data_stage import DataStage
+from mmguard.integrations.mmdet.preflight.job import Job
+from mmguard.preflight.review import Review
+from mmguard.report.problems import Severity
 
 
-def check_without_data(host, config) -> Review:
-    job = Job(host, config, Review(), True, print)
-    job.review.add(check_config(host, config))
+def check_without_data(setup, config) -> Review:
+    job = Job(setup, config, Review(), True, print)
+    job.review.add(check_config(setup, config))
     DataStage(job).compare()
     return job.review
 
@@ -27,7 +28,7 @@ def check_without_data(host, config) -> Review:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("packages", nargs="*", default=["mmdet"])
-    host = import_module(f"mmguard.hosts.{_hook_adapter()}.setup")
+    setup = import_module(f"mmguard.integrations.{installed_generation()}.setup")
     for package in parser.parse_args().packages:
         if package in ("mmyolo", "mmrotate"):
             for part in ("models", "datasets"):
@@ -37,11 +38,11 @@ def main() -> None:
         for file in sorted(set(root.rglob("*.py")) - set(root.glob("_base_/**/*.py"))):
             try:
                 with quietly():
-                    config = host.activate(host.read_config(str(file)))
+                    config = setup.activate(setup.read_config(str(file)))
             except (ImportError, FileNotFoundError):
                 continue
-            if list(host.splits(config)):
-                review = check_without_data(host, config)
+            if list(setup.splits(config)):
+                review = check_without_data(setup, config)
                 checked, alarms = checked + 1, alarms + (not review.passes(strict=True))
                 for item in review.problems:
                     if item.severity is not Severity.NOTE:

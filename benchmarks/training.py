@@ -1,7 +1,7 @@
 """The short training runs that the collapse and rescue benchmarks share.
 
 A shrunk detector trains from scratch for 384 iterations in batches of 2, on 96 images of 128 x 96
-pixels: drawn ones, or the first of BCCD. The rate warms up over 20 iterations, and falls to a tenth
+pixels: drawn ones, or the first of BCCD. The lr warms up over 20 iterations, and falls to a tenth
 for the last epoch. TOOD switches its assigner halfway. mAP is VOC's, on 24 other images.
 """
 
@@ -16,14 +16,15 @@ from typing import NamedTuple
 import torch
 from mmengine.hooks import Hook
 
-from mmguard.demo.drawn import CLASSES, SIZE, draw_data_set
-from mmguard.hosts.engine.demo import small_ssd
-from mmguard.hosts.engine.stock_bugs import mend_ssd_heads
-from tests.support.common import ADAMW, SGD, read_journal
+from mmguard.demo.drawn import CLASSES, SIZE, draw_dataset
+from mmguard.integrations.mmengine.demo import small_ssd
+from mmguard.integrations.mmengine.stock_bugs import fix_ssd_heads
+from tests.support.common import ADAMW, SGD
 from tests.support.detectors import small_model
+from tests.support.records import read_findings
 from tests.support.runs import LOAD, PACK, build_runner, voc
 
-IMAGES, EPOCHS, WARM_UP = 96, 8, 20
+IMAGES, EPOCHS, WARMUP = 96, 8, 20
 RESIZE = dict(type="Resize", scale=SIZE, keep_ratio=False)
 _WITH_ADAM = ("detr", "dino", "rtmdet")
 
@@ -39,7 +40,7 @@ class Result(NamedTuple):
 @functools.lru_cache(maxsize=None)
 def _drawn() -> tempfile.TemporaryDirectory:
     folder = tempfile.TemporaryDirectory()
-    draw_data_set(Path(folder.name), train=IMAGES, val=24)
+    draw_dataset(Path(folder.name), train=IMAGES, val=24)
     return folder
 
 
@@ -83,7 +84,7 @@ def train(
             loader=dict(batch_size=batch_size, sampler=dict(type="DefaultSampler")),
             train_cfg=dict(by_epoch=True, max_epochs=EPOCHS, val_interval=EPOCHS),
             param_scheduler=[
-                dict(type="LinearLR", start_factor=0.01, by_epoch=False, end=WARM_UP),
+                dict(type="LinearLR", start_factor=0.01, by_epoch=False, end=WARMUP),
                 dict(type="MultiStepLR", milestones=[EPOCHS - 1]),
                 *schedule,
             ],
@@ -94,11 +95,11 @@ def train(
             randomness=dict(seed=seed),
             log_level="CRITICAL",
         )
-        mend_ssd_heads(runner.model)
+        fix_ssd_heads(runner.model)
         try:
             runner.train()
             score, error = runner.message_hub.get_scalar("val/pascal_voc/mAP").current(), ""
         except (RuntimeError, ValueError, AssertionError) as raised:
             score, error = 0.0, str(raised).splitlines()[0]
-        journal = read_journal(Path(folder, "mmguard/findings.jsonl"))
+        journal = read_findings(Path(folder, "mmguard/findings.jsonl"))
     return Result(score, error, [record for record in journal if record["kind"] == "finding"])

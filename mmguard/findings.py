@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, fields, replace
 from enum import Enum
-from typing import Any, Iterable, Mapping, NamedTuple
+from typing import Any, Iterable, Mapping, NamedTuple, Sequence
 
 
 class Code(str, Enum):
@@ -100,7 +100,7 @@ class Action(str, Enum):
 
 
 class Position(NamedTuple):
-    """A place in a run, counted from 1."""
+    """A point in a run, counted from 1."""
 
     epoch: int | None  # None in an iteration-based run
     iteration: int  # within the epoch, as the runner's log shows it
@@ -114,6 +114,90 @@ class Position(NamedTuple):
         return f"{epoch}{self.loop}" + (f" batch {self.iteration}" if self.iteration else "")
 
 
+class Blame(str, Enum):
+    """The verdicts of a diagnosis. The values are public."""
+
+    DATA = "data"
+    WEIGHTS = "weights"
+    PRECISION = "precision"
+    SET_UP = "set-up"
+    MODEL = "model"
+    CHANCE = "chance"
+    UNKNOWN = "unknown"
+    NOT_REPEATED = "not-repeated"
+
+
+@dataclass(frozen=True)
+class Facts:
+    """A finding's evidence, for programs. What does not apply is None. See docs/formats.md."""
+
+    # Annotations and samples
+    count: int | None = None
+    samples: Sequence[int] | None = None
+    rows: Sequence[int] | None = None
+    images: Sequence[str] | None = None
+    labels: Sequence[str] | None = None
+    label: int | None = None
+    num_classes: int | None = None
+    classes: int | None = None
+    # Errors
+    transform: str | None = None
+    error: str | None = None
+    traceback: str | None = None
+    stage: str | None = None
+    memory: Mapping[str, Any] | None = None
+    # The model's numbers
+    terms: Sequence[str] | None = None
+    tensors: Sequence[str] | None = None
+    scale: float | None = None
+    loss_names: Sequence[Sequence[str]] | None = None
+    # The operation checker
+    operation: str | None = None
+    module: str | None = None
+    line: str | None = None
+    value: float | None = None
+    range: Sequence[int] | None = None
+    # The diagnosis
+    blame: Blame | None = None
+    nan_origin: Mapping[str, Any] | None = None
+    incident: str | None = None
+    replay_needs: str | None = None
+    # The run as a whole
+    codes: Mapping[str, int] | None = None
+    diverged: bool | None = None
+    since: int | None = None
+    lr: float | None = None
+    levels: Mapping[str, Sequence[float]] | None = None
+    rollback: Mapping[str, Any] | None = None
+    # Before training
+    severity: str | None = None
+    splits: Sequence[str] | None = None
+    leaves_nothing: bool | None = None
+
+    def over(self, other: Facts) -> Facts:
+        """Return these facts, and those of ``other`` where these have none."""
+        return replace(other, **{k: v for k, v in vars(self).items() if v is not None})
+
+    def dump(self) -> dict[str, Any]:
+        """Return them in JSON types, under their stored keys."""
+        values = {**vars(self), "blame": self.blame and self.blame.value}
+        return {
+            _STORED_KEYS.get(name, name): value
+            for name, value in values.items()
+            if value is not None or values[_STORED_WITH.get(name, name)] is not None
+        }
+
+    @classmethod
+    def load(cls, stored: Mapping[str, Any]) -> Facts:
+        values: Any = {f.name: stored.get(_STORED_KEYS.get(f.name, f.name)) for f in fields(cls)}
+        return cls(**{**values, "blame": values["blame"] and Blame(values["blame"])})
+
+
+_STORED_KEYS = {"loss_names": "keys", "nan_origin": "birth", "lr": "rate"}
+# These are stored, if only as null, whenever their companion is.
+_STORED_WITH = {"transform": "traceback", "memory": "stage", "line": "operation"}
+
+
 @dataclass(frozen=True)
 class Finding:
     """One thing that is wrong.
@@ -124,7 +208,7 @@ class Finding:
         fix: What to change.
         files: Files that the evidence points at.
         batch: Files that were merely in the batch.
-        facts: The same evidence for programs, in JSON types.
+        facts: The same evidence for programs.
         ranks: The ranks that it was found on, if there are several in the run.
     """
 
@@ -135,18 +219,23 @@ class Finding:
     fix: str = ""
     files: tuple[str, ...] = ()
     batch: tuple[str, ...] = ()
-    facts: dict[str, Any] = field(default_factory=dict)
+    facts: Facts = Facts()
     ranks: tuple[int, ...] = ()
 
+    def with_facts(self, **facts: Any) -> Finding:
+        return replace(self, facts=replace(self.facts, **facts))
+
     def dump(self) -> dict[str, Any]:
-        """Give it in JSON types, for another rank."""
-        return {**asdict(self), "code": self.code.value, "action": self.action.value}
+        """Return it in JSON types."""
+        values = {item.name: getattr(self, item.name) for item in fields(Finding)}
+        values.update(code=self.code.value, action=self.action.value, facts=self.facts.dump())
+        return values
 
     @classmethod
     def load(cls, dumped: Mapping[str, Any]) -> Finding:
         values: Any = {k: tuple(v) if isinstance(v, list) else v for k, v in dumped.items()}
         values.update(code=Code(values["code"]), action=Action(values["action"]))
-        return cls(**values)
+        return cls(**{**values, "facts": Facts.load(values["facts"])})
 
 
 class GuardError(RuntimeError):
@@ -155,6 +244,21 @@ class GuardError(RuntimeError):
     def __init__(self, message: str, code: str | None = None) -> None:
         super().__init__(message)
         self.code = code
+
+
+class SkipStep(BaseException):
+    """Leaves the framework's training step, past any ``except Exception`` of the model's.
+
+    It has no finding if the fault is another rank's.
+    """
+
+    def __init__(self, finding: Finding | None = None) -> None:
+        super().__init__(finding and finding.code.value)
+        self.finding = finding
+
+
+def one_line(error: BaseException) -> str:
+    return " ".join(str(error).split())[:400]
 
 
 def listing(items: Iterable[object], most: int = 4) -> str:
@@ -171,7 +275,7 @@ def counted(number: int, one: str, many: str = "") -> str:
 
 
 def name_ranks(ranks: Iterable[int]) -> str:
-    """Give "rank 1" or "ranks 1 and 3"."""
+    """Return "rank 1" or "ranks 1 and 3"."""
     ranks = list(ranks)
     return f"rank{'s' if len(ranks) > 1 else ''} {listing(ranks, 8)}"
 
@@ -184,8 +288,3 @@ def as_stop(finding: Finding, reason: str) -> Finding:
 def limited(subject: str, *details: str, fix: str = "") -> Finding:
     """A finding about the guard itself: something that it cannot do in this run."""
     return Finding(Code.GUARD_LIMITED, Action.NONE, subject, details, fix)
-
-
-def trouble(error: BaseException, task: str, consequence: str) -> Finding:
-    """A finding for an error in the guard's own work, which costs a warning and never the run."""
-    return limited(f"cannot {task}", f"{type(error).__name__}: {error}", consequence)

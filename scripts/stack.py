@@ -28,6 +28,7 @@ class Stack(NamedTuple):
     minkowski: bool = False
 
 
+REQUIREMENTS = Path(__file__).parent.parent / "requirements.txt"
 STACKS = {
     "mmdet3": Stack(
         conda="python=3.10 mmcv=2.1.0=cpu* pytorch=2.1.*=cpu* torchvision mmdet=3.3.0 "
@@ -44,6 +45,12 @@ STACKS = {
     "torch-new": Stack(
         conda="python=3.11 mmcv=2.2.0=cpu* pytorch=2.10.*=cpu* torchvision mmdet=3.3.0 "
         "mmengine=0.10.7 setuptools<80 pip",
+        pip="pytest pytest-xdist hypothesis",
+        pip_no_deps="",
+    ),
+    # The oldest Python and torch that are supported, and no OpenMMLab package.
+    "torch-old": Stack(
+        conda="python=3.7 pytorch=1.9.*=cpu* torchvision=*=*cpu* numpy<1.20 setuptools<60 pip",
         pip="pytest pytest-xdist hypothesis",
         pip_no_deps="",
     ),
@@ -150,6 +157,11 @@ def ensure(name: str, cache: Path) -> Path:
             if stack.minkowski:
                 build_minkowski(prefix)
             complete.touch()
+        # mmguard's own requirements are small, so a change of theirs needs no new environment.
+        if complete.read_text() != REQUIREMENTS.read_text():
+            pip = (prefix / "bin" / "python", "-m", "pip", "install", "-q")
+            run(*pip, "-r", REQUIREMENTS, PYTHONNOUSERSITE="1")
+            complete.write_text(REQUIREMENTS.read_text())
     return prefix
 
 

@@ -17,25 +17,25 @@ from xml.etree import ElementTree
 import pytest
 from hypothesis import settings
 
-from mmguard.demo.drawn import CLASSES, SIZE, draw_data_set
+from mmguard.demo.drawn import CLASSES, SIZE, draw_dataset
 from tests.support.installs import PIP_OFFLINE, Environment
 
-if find_spec("mmcv") and (mmcv := import_module("mmcv")).__version__ == "2.2.0":
-    mmcv.__version__ = "2.1.0"  # mmdet 3.3.0 refuses it, though they work together
+if find_spec("mmcv") and import_module("mmcv").__version__ == "2.2.0":
+    import_module("mmcv").__version__ = "2.1.0"  # mmdet 3.3.0 refuses it, though they work together
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
 ROOT = Path(__file__).parent.parent
 if not (find_spec("mmcv") and find_spec("mmcv.runner")):
-    collect_ignore = ["two_x"]
+    collect_ignore = ["integrations/mmcv1"]
 
 
 @pytest.fixture(scope="session")
 def clean(tmp_path_factory):
     """Twelve drawn images with two boxes each, in VOC format. Do not change them."""
     root = tmp_path_factory.mktemp("clean")
-    draw_data_set(root, train=12, val=4)
+    draw_dataset(root, train=12, val=4)
     return root
 
 
@@ -47,7 +47,7 @@ def data(clean, tmp_path):
 
 @pytest.fixture(scope="session")
 def coco(clean):
-    """The same images as a COCO data set, with the boxes as polygons."""
+    """The same images as a COCO dataset, with the boxes as polygons."""
     images, annotations = [], []
     for number, path in enumerate(sorted(clean.glob("Annotations/train_*.xml"))):
         images.append(dict(id=number, file_name=f"{path.stem}.jpg", width=SIZE[0], height=SIZE[1]))
@@ -70,8 +70,23 @@ def coco(clean):
 
 
 @pytest.fixture
-def run(tmp_path):
-    """Make runs, each in a work folder of its own."""
+def run(tmp_path, clean):
+    """Make runs on the installed generation of MMDetection, each in a work folder of its own."""
+    from tests.support.common import GUARD
+    from tests.support.generations import make_run
+
+    made = []
+
+    def make(hooks=(GUARD,), root=clean, folder=None, **settings):
+        made.append(make_run(folder or tmp_path / f"run{len(made)}", root, hooks, **settings))
+        return made[-1]
+
+    return make
+
+
+@pytest.fixture
+def engine_run(tmp_path):
+    """The same with all of MMEngine's settings at hand, and so not on MMDetection 2.x."""
     from tests.support.runs import Run
 
     made = []
@@ -87,7 +102,7 @@ def run(tmp_path):
 def bccd():
     root = Path(os.environ.get("MMGUARD_BCCD") or ROOT.parent / "shared/data/bccd")
     if not root.is_dir():
-        pytest.skip("needs the BCCD data set: set MMGUARD_BCCD to its VOC folder")
+        pytest.skip("needs the BCCD dataset: set MMGUARD_BCCD to its VOC folder")
     return root
 
 

@@ -8,6 +8,7 @@ from typing import Sequence
 
 from mmguard import GuardError, __version__
 from mmguard.cli import check, demo, explain, replay
+from mmguard.report.text import printable
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -20,7 +21,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         return int(options.run(options))
     except (GuardError, OSError) as error:
-        print(f"mmguard: {error}", file=sys.stderr)
+        lines = map(printable, str(error).split("\n"))
+        print("mmguard:", "\n  ".join(lines), file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         return 130

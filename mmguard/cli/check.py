@@ -11,8 +11,6 @@ from typing import Any
 
 from mmguard.findings import GuardError
 
-_BAR, _LINE = 24, 78
-
 
 def add_command(commands: Any) -> None:
     about = "find the mistakes in a config, its data and its checkpoint, before training"
@@ -28,7 +26,7 @@ def add_command(commands: Any) -> None:
     parser.add_argument(
         "--cfg-options",
         nargs="+",
-        action="extend",
+        action="append",
         default=[],
         type=_assignment,
         metavar="KEY=VALUE",
@@ -63,18 +61,16 @@ def _run(options: argparse.Namespace) -> int:
             raise GuardError(f"{path} {'is no file' if os.path.exists(path) else 'does not exist'}")
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     try:
-        from mmguard.hosts.preflight.command import check
+        from mmguard.integrations.mmdet.preflight.command import check
     except ImportError as error:
         raise GuardError(f"a check needs MMDetection's environment: {error}") from error
-    from mmguard.report.review_page import render_review_page
-    from mmguard.report.review_text import render_review
+    from mmguard.cli.progress import progress_line
+    from mmguard.preflight.review_page import render_review_page
+    from mmguard.preflight.review_text import render_review
 
-    try:
-        review = check(
-            options.config, options.cfg_options, options.checkpoint, options.quick, _progress
-        )
-    finally:
-        _progress("", 0, 0)
+    overrides = [item for group in options.cfg_options for item in group]
+    with progress_line() as progress:
+        review = check(options.config, overrides, options.checkpoint, options.quick, progress)
     if options.json:
         print(json.dumps(review.dump(options.strict), indent=1))
     else:
@@ -85,10 +81,3 @@ def _run(options: argparse.Namespace) -> int:
         options.html.write_text(page, "utf-8", "backslashreplace")
         print(f"The report is in {options.html}", file=sys.stderr)
     return 0 if review.passes(options.strict) else 1
-
-
-def _progress(title: str, done: int, total: int) -> None:
-    """Keep one line on a terminal up to date. An empty title clears it."""
-    if sys.stderr.isatty():
-        bar = f" [{'#' * (_BAR * done // total):{_BAR}}] {done:,} of {total:,}" if total else ""
-        print(f"{title + bar:{_LINE}}", end="\r", file=sys.stderr, flush=True)

@@ -23,8 +23,8 @@ def add_command(commands: Any) -> None:
 
 
 def _run(options: argparse.Namespace) -> int:
-    from mmguard.diagnose.logs.answer import explain
-    from mmguard.diagnose.logs.lines import read_lines
+    from mmguard.explain.answer import explain
+    from mmguard.explain.lines import read_lines
 
     is_piped = options.log == "-"
     name = "standard input" if is_piped else repr(options.log)

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from mmguard.findings import GuardError
+from mmguard.report.text import printable
 
 
 def add_command(commands: Any) -> None:
@@ -21,7 +22,11 @@ def add_command(commands: Any) -> None:
     )
     parser.add_argument("folder", type=Path, metavar="INCIDENT_DIR")
     parser.add_argument(
-        "--config", type=Path, metavar="FILE", help="try the model and precision of this config"
+        "--config",
+        type=Path,
+        metavar="FILE",
+        help="try the model and precision of this config; for an incident of TrainGuard, a Python "
+        "file that defines model and loss_fn",
     )
     parser.add_argument(
         "--checkpoint", type=Path, metavar="FILE", help="use these weights, not the incident's"
@@ -32,11 +37,12 @@ def add_command(commands: Any) -> None:
 def _run(options: argparse.Namespace) -> int:
     for path in filter(None, (options.folder, options.config, options.checkpoint)):
         if not path.exists():
-            raise GuardError(f"{path} does not exist")
+            raise GuardError(f"{printable(str(path))} does not exist")
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     try:
-        from mmguard.hosts.replay import replay
+        from mmguard.diagnosis.replay import replay
+        from mmguard.integrations.replay import rebuilder_for
     except ImportError as error:
-        raise GuardError(f"a replay needs MMDetection's environment: {error}") from error
+        raise GuardError(f"a replay needs the environment that you train in: {error}") from error
     folder = options.folder.parent if options.folder.is_file() else options.folder
-    return int(replay(folder, options.config, options.checkpoint, print))
+    return int(replay(folder, rebuilder_for, options.config, options.checkpoint, print))

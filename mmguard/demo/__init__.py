@@ -16,6 +16,7 @@ from typing import Any
 from mmguard.demo.table import side_by_side
 from mmguard.demo.voc import VocFolder, read_voc_folder
 from mmguard.findings import GuardError, counted, listing
+from mmguard.report.finding_log import read_records
 
 _BATCH_SIZE = 4
 _PIXELS_A_MINUTE = 40_000_000  # what the detector trains on in that time, on one core
@@ -23,7 +24,7 @@ _RUNS = ("stock", "guarded")
 
 
 def run_demo(data: Path | None, epochs: int | None, work_dir: Path | None) -> bool:
-    """Print the comparison, and say whether the guarded run came to its end."""
+    """Print the comparison, and return whether the guarded run came to its end."""
     folder = None if data is None else read_voc_folder(data)
     missing = [n for n in ("torch", "mmengine", "mmcv", "mmdet") if not importlib.util.find_spec(n)]
     if missing:
@@ -37,9 +38,9 @@ def run_demo(data: Path | None, epochs: int | None, work_dir: Path | None) -> bo
             raise GuardError(f"{work_dir / name} exists already. Choose another --work-dir.")
     size = (256, 192)
     if folder is None:
-        from mmguard.demo.drawn import SIZE, draw_data_set, plant_faults
+        from mmguard.demo.drawn import SIZE, draw_dataset, plant_faults
 
-        draw_data_set(work_dir / "data", train=96, val=48)
+        draw_dataset(work_dir / "data", train=96, val=48)
         print(
             "Drawn data, with these faults planted:", *plant_faults(work_dir / "data"), sep="\n  "
         )
@@ -66,19 +67,19 @@ def _train_both(
     processes = []
     try:
         for run in _RUNS:
-            place = work_dir / run
-            place.mkdir(parents=True)
+            run_dir = work_dir / run
+            run_dir.mkdir(parents=True)
             job = {**folder._asdict(), "root": str(folder.root), "size": size, "epochs": epochs}
             job.update(guarded=run == "guarded", batch_size=_BATCH_SIZE)
-            (place / "job.json").write_text(json.dumps(job))
-            command = [sys.executable, "-m", "mmguard.hosts.engine.demo", str(place)]
+            (run_dir / "job.json").write_text(json.dumps(job))
+            command = [sys.executable, "-m", "mmguard.integrations.mmengine.demo", str(run_dir)]
             env = {
                 **os.environ,
                 "OMP_NUM_THREADS": "1",
                 "CUDA_VISIBLE_DEVICES": "",
                 "PYTHONUTF8": "1",
             }
-            with open(place / "output.txt", "w") as log:
+            with open(run_dir / "output.txt", "w") as log:
                 processes.append(subprocess.Popen(command, stdout=log, stderr=log, env=env))
         for process in processes:
             process.wait()
@@ -88,11 +89,11 @@ def _train_both(
     return [_result(work_dir / run) for run in _RUNS]
 
 
-def _result(place: Path) -> dict[str, Any]:
-    if not (place / "result.json").exists():
-        output = (place / "output.txt").read_text(errors="replace").strip().splitlines()
-        raise GuardError(f"the demo could not run: {' '.join(output[-1:])} See {place}/output.txt")
-    result = json.loads((place / "result.json").read_text())
-    journal = place / "mmguard" / "findings.jsonl"
-    lines = journal.read_bytes().splitlines() if journal.exists() else []
-    return {**result, "records": [json.loads(line) for line in lines]}
+def _result(run_dir: Path) -> dict[str, Any]:
+    if not (run_dir / "result.json").exists():
+        output = (run_dir / "output.txt").read_text(errors="replace").strip().splitlines()
+        raise GuardError(
+            f"the demo could not run: {' '.join(output[-1:])} See {run_dir}/output.txt"
+        )
+    result = json.loads((run_dir / "result.json").read_text())
+    return {**result, "records": read_records(run_dir / "mmguard" / "findings.jsonl")}

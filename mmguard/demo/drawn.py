@@ -1,4 +1,4 @@
-"""A small VOC-format data set of drawn shapes, and the faults to plant in it."""
+"""A small VOC-format dataset of drawn shapes, and the faults to plant in it."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ CLASSES = ("disc", "square", "triangle")
 _COLOURS = ((220, 70, 60), (70, 200, 90), (80, 110, 230))
 
 
-def draw_data_set(root: Path, train: int, val: int) -> None:
+def draw_dataset(root: Path, train: int, val: int) -> None:
     """Write images named ``train_000`` and so on, with two shapes each."""
     chance = random.Random(0)
     for folder in ("JPEGImages", "Annotations", "ImageSets/Main"):

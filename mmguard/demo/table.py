@@ -12,7 +12,7 @@ from typing import Any, Mapping
 from mmguard.findings import counted, listing
 
 _LABEL_WIDTH = 15
-_MOST_NAMED = 8
+_MAX_NAMED = 8
 
 
 def side_by_side(
@@ -76,8 +76,8 @@ def _named(run: Mapping[str, Any]) -> list[str]:
         for record in run["records"]
         for file in record.get("files", ())
     )
-    if len(named) > _MOST_NAMED:
-        named[_MOST_NAMED:] = [f"and {len(named) - _MOST_NAMED} more"]
+    if len(named) > _MAX_NAMED:
+        named[_MAX_NAMED:] = [f"and {len(named) - _MAX_NAMED} more"]
     in_error = [
         os.path.basename(w.strip("'\".,")) for w in (run["error"] or "").split() if ".jpg" in w
     ]

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import json
 from pathlib import Path
 from typing import NamedTuple
 
-from mmguard.checks.preflight.text import decode
-from mmguard.checks.preflight.voc import read_class_names
+from mmguard.annotations.voc import read_class_names
 from mmguard.findings import GuardError, counted
 
 
@@ -42,11 +42,8 @@ def read_voc_folder(root: Path) -> VocFolder:
 
 
 def _splits(root: Path) -> tuple[list[str], list[str], str]:
-    lists = {
-        split: _names(path)
-        for split in ("train", "trainval", "val", "test")
-        if (path := root / f"ImageSets/Main/{split}.txt").is_file()
-    }
+    paths = (root / f"ImageSets/Main/{split}.txt" for split in ("train", "trainval", "val", "test"))
+    lists = {path.stem: _names(path) for path in paths if path.is_file()}
     for train, val in (("train", "val"), ("trainval", "test"), ("train", "test")):
         if lists.get(train) and lists.get(val):
             return lists[train], lists[val], f"the {counted(len(lists[val]), 'image')} of {val}.txt"
@@ -55,9 +52,12 @@ def _splits(root: Path) -> tuple[list[str], list[str], str]:
     if len(names) < 2:
         raise GuardError(f"{root} has {counted(len(names), 'annotation')}; the demo needs 2.")
     held_out = names[::5]
-    rest = [name for place, name in enumerate(names) if place % 5]
+    rest = [name for index, name in enumerate(names) if index % 5]
     return rest, held_out, f"every fifth image ({len(held_out):,}), held out"
 
 
 def _names(path: Path) -> list[str]:
-    return [line.strip() for line in decode(path.read_bytes()).content.splitlines() if line.strip()]
+    """The demo writes its own lists for the loader, so it can take what Windows saves."""
+    data = path.read_bytes()
+    lines = data.decode(json.detect_encoding(data), "replace").splitlines()
+    return [line.strip() for line in lines if line.strip()]

@@ -1,1 +1,1 @@
-"""Everything that knows a host framework. Nothing outside this package imports an ``mm*``."""
+"""The import path under which pickled models of mmguard 0.1.0 name the safe ops."""

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import warnings
 from collections import deque
-from typing import Any, NamedTuple
+from typing import Any, Iterable, NamedTuple
 
 import torch
 
@@ -24,7 +24,7 @@ class Alarm(NamedTuple):
     values: torch.Tensor
 
     def read(self) -> str | None:
-        """Give the message if the alarm is real. Raises for a target that is out of range."""
+        """Return the message if the alarm is real. Raises for a target that is out of range."""
         values = self.values.tolist()  # host sync, unless it was copied
         if not values[0]:
             return None
@@ -32,6 +32,11 @@ class Alarm(NamedTuple):
         if self.code is not Code.OP_NONFINITE:
             raise GuardError(f"mmguard [{self.code.value}] {text}", self.code.value)
         return text
+
+
+def read_alarms(alarms: Iterable[Alarm]) -> list[str]:
+    """Return the messages of those that are real."""
+    return list(filter(None, (alarm.read() for alarm in alarms)))
 
 
 class Listener:
@@ -54,19 +59,19 @@ _owed: dict[torch.device, torch.Tensor] = {}
 
 
 def nonfinite(source: str, bad: torch.Tensor, noun: str) -> torch.Tensor:
-    """Report the inputs that the boolean ``bad`` marks, and give their number."""
+    """Report the inputs that the boolean ``bad`` marks, and return their number."""
     count = bad.sum(dtype=torch.float32)
     message = f"{source} was given NaN or infinity in {{:,.0f}} of {bad.numel():,} {noun}."
-    _sound(Alarm(Code.OP_NONFINITE, message, count[None]))
+    _raise_alarm(Alarm(Code.OP_NONFINITE, message, count[None]))
     return count
 
 
 def out_of_range(source: str, bad: torch.Tensor, values: torch.Tensor, rule: str) -> torch.Tensor:
-    """Report the targets that ``bad`` marks as an error, and give their number."""
+    """Report the targets that ``bad`` marks as an error, and return their number."""
     wrong = values.detach().float().expand_as(bad).masked_fill(~bad, -float("inf")).max()
     count = bad.sum(dtype=torch.float32)
     message = f"{source} was given {{1:g}} as a target ({{0:,.0f}} are out of range). {rule}"
-    _sound(Alarm(Code.TARGET_RANGE, message, torch.stack([count, wrong])))
+    _raise_alarm(Alarm(Code.TARGET_RANGE, message, torch.stack([count, wrong])))
     return count
 
 
@@ -91,7 +96,7 @@ def nan_where(condition: torch.Tensor) -> torch.Tensor:
     return torch.zeros_like(condition, dtype=torch.float32).masked_fill_(condition, float("nan"))
 
 
-def _sound(alarm: Alarm) -> None:
+def _raise_alarm(alarm: Alarm) -> None:
     device = alarm.values.device.type
     if _listeners:
         _listeners[-1].alarms.append(alarm)

@@ -14,17 +14,17 @@ _EPS = torch.finfo(torch.float32).eps
 
 
 def working_type(*tensors: torch.Tensor) -> torch.dtype:
-    """Give float32, unless an input has more."""
+    """Return float32, unless an input has more."""
     return torch.float64 if any(t.dtype == torch.float64 for t in tensors) else torch.float32
 
 
 def tile_size(tensor: torch.Tensor) -> int:
-    """Give the elements to work on at once: what fits a CPU's cache, or keeps a GPU busy."""
+    """Return the elements to work on at once: what fits a CPU's cache, or keeps a GPU busy."""
     return 2**17 if tensor.device.type == "cpu" else 2**25
 
 
 def max_slope(dtype: torch.dtype) -> float:
-    """Give a bound on a derivative, such that a loss weight on top of it still fits ``dtype``.
+    """Return a bound on a derivative, such that a loss weight on top of it still fits ``dtype``.
 
     What a GradScaler multiplies in may overflow, as it must for the scaler to adapt.
     """
@@ -32,7 +32,7 @@ def max_slope(dtype: torch.dtype) -> float:
 
 
 def within(tensor: torch.Tensor | None, low: float, high: float) -> bool:
-    """Say whether all values are known to be in range. Off the CPU, that would cost a wait."""
+    """Return whether all values are known to be in range. Off the CPU, that would cost a wait."""
     if tensor is None or not tensor.numel():
         return True
     if tensor.device.type != "cpu" or not hasattr(torch, "aminmax"):
@@ -43,7 +43,7 @@ def within(tensor: torch.Tensor | None, low: float, high: float) -> bool:
 
 
 def divisor(reduction: str, avg_factor: Factor, count: int) -> float | torch.Tensor:
-    """Give what MMDetection divides the sum of ``count`` losses by; 1 where that would be 0."""
+    """Return what MMDetection divides the sum of ``count`` losses by; 1 where that would be 0."""
     if reduction not in ("none", "mean", "sum"):
         raise GuardError(f"reduction is {reduction!r}; expected 'none', 'mean' or 'sum'")
     if avg_factor is None or reduction == "none":

@@ -39,7 +39,7 @@ def dense_targets(labels: Tensor, scores: Tensor, columns: int) -> Tensor:
 def values(
     focal: Focal, pred: Tensor, target: Tensor, soft: bool
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Give the probability, its excess over the target, the miss and the cross-entropy."""
+    """Return the probability, its excess over the target, the miss and the cross-entropy."""
     if focal.activated:
         p = pred.clamp(0, 1)
         log_q = (1 - p).clamp(min=torch.finfo(p.dtype).eps / 2).log()
@@ -61,11 +61,12 @@ def balance(focal: Focal, target: Tensor) -> Tensor | None:
 def _tile(
     focal: Focal, pred: Tensor, target: Tensor, soft: bool, weight: Any, slope: Tensor | None
 ) -> Tensor:
-    """Give a tile's losses, and write their derivatives into ``slope``."""
+    """Return a tile's losses, and write their derivatives into ``slope``."""
     dtype, pred = pred.dtype, pred.to(target.dtype)
     p, excess, miss, entropy = values(focal, pred, target, soft)
     focus = miss.pow(focal.gamma)
-    if (share := balance(focal, target)) is not None:
+    share = balance(focal, target)
+    if share is not None:
         focus.mul_(share)
     losses = focus * entropy
     if slope is not None:
@@ -103,7 +104,7 @@ def _background_tile(focal: Focal, logits: Tensor, weight: Any, slope: Tensor | 
 
 
 def _tiles(focal: Focal, *tensors: Any) -> Iterator[Tensor]:
-    """Give the losses, some rows at a time. The tensors are ``FocalFunction``'s, and the slopes."""
+    """Return the losses, some rows at a time. It takes ``FocalFunction``'s tensors and slopes."""
     pred, labels, target, weight, slopes = tensors
     rows, columns = pred.shape
     height = max(tile_size(pred) // max(columns, 1), 1)

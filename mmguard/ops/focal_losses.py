@@ -24,7 +24,7 @@ def focal_loss(
     avg_factor: Factor,
     source: str,
 ) -> Tensor:
-    """Give the loss of ``pred`` (N, C) against labels (N,), or of any shape against its like.
+    """Return the loss of ``pred`` (N, C) against labels (N,), or of any shape against its like.
 
     ``weight`` is for each row, or for each element, flat or not.
     """
@@ -52,7 +52,7 @@ def quality_focal_loss(
     avg_factor: Factor,
     source: str,
 ) -> Tensor:
-    """Give the loss of ``pred`` (N, C) against labels and scores, both (N,), or against (N, C).
+    """Return the loss of ``pred`` (N, C) against labels and scores, both (N,), or against (N, C).
 
     The classes are summed first, so ``weight`` and the mean are by row.
     """
@@ -91,7 +91,7 @@ def _losses(
         and within(weight, -_LARGEST, _LARGEST)
     ):
         pred, scores, weight, counted, count = _inspect(pred, labels, scores, weight, source)
-    losses = _sound_losses(focal, pred, labels, scores, weight, summed)
+    losses = _healthy_losses(focal, pred, labels, scores, weight, summed)
     if summed:
         return alarms.mark(losses, count)
     losses = losses if counted is None else losses + alarms.nan_where(counted)
@@ -103,7 +103,7 @@ def _inspect(
 ) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor, Tensor]:
     """Report bad input that counts, and take all bad input out, without reading from the device.
 
-    Gives the sound input, a mask of what was not finite and counts, and the number of all faults.
+    Gives the finite input, a mask of what was not finite and counts, and the number of all faults.
     """
 
     def counting(mask: Tensor) -> Tensor:
@@ -134,7 +134,7 @@ def _inspect(
     return pred.masked_fill(bad, 0), scores, weight, counted, sum(counts[1:], counts[0])
 
 
-def _sound_losses(
+def _healthy_losses(
     focal: Focal,
     pred: Tensor,
     labels: Tensor | None,

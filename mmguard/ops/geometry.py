@@ -63,18 +63,18 @@ class _Evaluate(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, a: Tensor, b: Tensor, formula: Formula, pull_back: bool) -> Tensor:
-        wanted = [place for place in (0, 1) if ctx.needs_input_grad[place]]
+        wanted = [index for index in (0, 1) if ctx.needs_input_grad[index]]
         boxes = [box.detach().double() for box in (a, b)]
         with torch.enable_grad():
-            leaves = [boxes[place].requires_grad_() for place in wanted]
+            leaves = [boxes[index].requires_grad_() for index in wanted]
             values = formula(*boxes)
             found = dict(zip(wanted, torch.autograd.grad(values.sum(), leaves)))
         if pull_back and 0 in found:
             found[0] = _pulled_back(found[0], *boxes)
         slopes: list[Any] = [None, None]
-        for place, slope in found.items():
-            bound = max_slope((a, b)[place].dtype)
-            slopes[place] = slope.nan_to_num(0.0).clamp(-bound, bound)
+        for index, slope in found.items():
+            bound = max_slope((a, b)[index].dtype)
+            slopes[index] = slope.nan_to_num(0.0).clamp(-bound, bound)
         ctx.save_for_backward(*slopes)
         return values.detach().to(working_type(a, b))
 
@@ -86,7 +86,7 @@ class _Evaluate(torch.autograd.Function):
 
 
 def _pulled_back(slope: Tensor, box: Tensor, target: Tensor) -> Tensor:
-    """Give boxes without area the gradient of an L1 distance plus a hinge on the inversion.
+    """Return boxes without area the gradient of an L1 distance plus a hinge on the inversion.
 
     A box should unfold where its target is, as plain IoU has no gradient to go on with anywhere
     else. So the hinge is the weaker, and a flat axis waits until the others overlap the target.
@@ -127,7 +127,7 @@ def _overlap_and_union(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _overlap_and_distance(a: Tensor, b: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-    """Give the IoU, and the squared distance of the centres over that of the hull's corners."""
+    """Return the IoU, and the squared distance of the centres over that of the hull's corners."""
     overlap, union = _overlap_and_union(a, b)
     low, high = (a - b).chunk(2, -1)
     distance = _ratio((low + high).square().sum(-1) / 4, _hull(a, b).square().sum(-1) + eps)

@@ -23,7 +23,7 @@ def box_overlaps(
     source: str = "box_overlaps",
     dtype: torch.dtype | None = None,
 ) -> Tensor:
-    """Give the overlaps (..., M, N) of xyxy boxes (..., M, 4) and (..., N, 4); (..., M) if aligned.
+    """Return overlaps (..., M, N) of xyxy boxes (..., M, 4) and (..., N, 4); (..., M) if aligned.
 
     A fifth column is ignored. A box that is inverted or not finite overlaps nothing; the latter is
     reported under the name ``source``. The result is at least float32, unless ``dtype`` says.

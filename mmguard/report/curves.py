@@ -1,26 +1,42 @@
-"""Draw the course of one number up to a fault, as SVG that takes the page's colours."""
+"""Lay out the history of one number up to a fault, for the ``curve`` macro to draw."""
 
 from __future__ import annotations
 
 import math
-from html import escape
 from typing import Callable, NamedTuple, Sequence
 
 _LEFT, _RIGHT, _TOP, _BOTTOM = 58, 308, 20, 150
 
 
+class CurvePoint(NamedTuple):
+    step: int
+    value: float
+    x: float
+    y: float
+
+
 class Curve(NamedTuple):
     title: str
-    points: Sequence[tuple[int, float | None]]  # step and value; None where there was none
+    scale_note: str
+    first_step: int
+    fault_step: int
+    ticks: Sequence[tuple[float, float]]  # value and y
+    points: Sequence[CurvePoint]
+    left: int = _LEFT
+    right: int = _RIGHT
+    top: int = _TOP
+    bottom: int = _BOTTOM
 
 
-def draw_curve(curve: Curve, fault_step: int) -> str:
-    """Give a figure, or nothing if the curve has no values."""
-    points = [(step, value) for step, value in curve.points if value is not None]
+def lay_out_curve(
+    title: str, series: Sequence[tuple[int, float | None]], fault_step: int
+) -> Curve | None:
+    """``series`` has steps and values, with None where there was none."""
+    points = [(step, value) for step, value in series if value is not None]
     if not points:
-        return ""
+        return None
     values = [value for _, value in points]
-    low, high, first = min(values), max(values), min(curve.points[0][0], fault_step - 1)
+    low, high, first = min(values), max(values), min(series[0][0], fault_step - 1)
     scale, unscale, note = _axis(values)
 
     def x(step: float) -> float:
@@ -30,26 +46,10 @@ def draw_curve(curve: Curve, fault_step: int) -> str:
         span = scale(high) - scale(low)
         return _BOTTOM - (_BOTTOM - _TOP) * ((scale(value) - scale(low)) / span if span else 0.5)
 
-    parts = []
-    for tick in dict.fromkeys(
-        (low, unscale((scale(low) + scale(high)) / 2), high)[: 3 if high > low else 1]
-    ):
-        parts.append(f'<path class="grid" d="M{_LEFT} {y(tick):.1f}H{_RIGHT}"/>')
-        parts.append(_text(_LEFT - 6, y(tick) + 4, f"{tick:.3g}", "end"))
-    parts.append(_text(_LEFT, _BOTTOM + 20, f"step {first:,}", "start"))
-    parts.append(_text(_RIGHT, _BOTTOM + 20, f"{fault_step:,}", "end"))
-    parts.append(f'<path class="fault" d="M{_RIGHT} {_TOP - 4}V{_BOTTOM + 4}"/>')
-    parts.append(_text(_RIGHT, _TOP - 9, "fault", "end"))
-    line = " ".join(f"{x(step):.1f},{y(value):.1f}" for step, value in points)
-    parts.append(f'<polyline points="{line}"/>')
-    for step, value in points if len(points) <= 30 else points[-1:]:
-        title = f"<title>step {step}: {value:.4g}</title>"
-        parts.append(f'<circle cx="{x(step):.1f}" cy="{y(value):.1f}" r="2.5">{title}</circle>')
-    return (
-        f"<figure><figcaption><b>{escape(curve.title)}</b> <small>last {values[-1]:.3g}{note}"
-        f'</small></figcaption><svg class="curve" viewBox="0 0 320 178" role="img">'
-        f"{''.join(parts)}</svg></figure>"
-    )
+    middle = unscale((scale(low) + scale(high)) / 2)
+    ticks = [(tick, y(tick)) for tick in ((low, middle, high) if high > low else (low,))]
+    placed = [CurvePoint(step, value, x(step), y(value)) for step, value in points]
+    return Curve(title, note, first, fault_step, ticks, placed)
 
 
 def _axis(values: list[float]) -> tuple[Callable[[float], float], Callable[[float], float], str]:
@@ -61,7 +61,3 @@ def _axis(values: list[float]) -> tuple[Callable[[float], float], Callable[[floa
         return math.log, math.exp, ", log scale"
     unit = min(sizes)
     return lambda v: math.asinh(v / unit), lambda s: math.sinh(s) * unit, ", signed log scale"
-
-
-def _text(x: float, y: float, text: str, anchor: str) -> str:
-    return f'<text x="{x:.1f}" y="{y:.1f}" text-anchor="{anchor}">{text}</text>'

@@ -1,18 +1,17 @@
-"""Draw an image or a point cloud with its boxes, as SVG. Names stay text."""
+"""Lay out an image or a point cloud with its boxes, for the ``picture`` macro to draw."""
 
 from __future__ import annotations
 
 import base64
 import io
 import zlib
-from html import escape
 from typing import NamedTuple, Sequence
 
 import numpy as np
 
 _LONGEST_SIDE = 1000
 _CLOUD_SIDE = 480
-_MOST_BOXES, _MOST_LABELS, _MOST_RINGS = 500, 40, 20
+_MAX_BOXES, _MAX_LABELS, _MAX_RINGS = 500, 40, 20
 _COLOURS = ("#4cc9f0", "#ffd166", "#80ed99", "#c8b6ff", "#f9c6d3", "#ffffff")
 
 
@@ -23,8 +22,29 @@ class Outline(NamedTuple):
     marked: bool
 
 
+class Label(NamedTuple):
+    x: float
+    y: float
+    anchor: str
+
+
+class DrawnBox(NamedTuple):
+    outline: Outline
+    points: str
+    colour: str
+    ring: np.ndarray | None  # around a marked box that is too small to see, or outside
+    label: Label | None
+
+
 class Picture(NamedTuple):
-    svg: str
+    """``unit`` is a hundredth of the longer side. ``jpeg`` is in Base64."""
+
+    width: int
+    height: int
+    unit: float
+    jpeg: str
+    boxes: Sequence[DrawnBox]
+    rings: np.ndarray
     caption: str
 
 
@@ -46,34 +66,36 @@ def draw_image(pixels: np.ndarray, is_rgb: bool, outlines: Sequence[Outline]) ->
             )
             planes = np.nan_to_num((planes - low) / span * 255).clip(0, 255).astype(np.uint8)
         caption += f"; {len(odd):,} not finite or extreme, ringed" if len(odd) else ""
-    rings = odd[:: max(1, len(odd) // _MOST_RINGS), ::-1] + 0.5
-    return Picture(_svg(planes.transpose(1, 2, 0), outlines, rings), caption)
+    rings = odd[:: max(1, len(odd) // _MAX_RINGS), ::-1] + 0.5
+    return _picture(planes.transpose(1, 2, 0), outlines, rings, caption)
 
 
 def draw_cloud(points: np.ndarray, outlines: Sequence[Outline]) -> Picture:
     """Look down on ``points``, shape (N, 3 or more): x to the right, y up, higher ones brighter."""
-    sound = points[np.isfinite(points).all(1), :3].astype(float)
+    valid = points[np.isfinite(points).all(1), :3].astype(float)
     caption = f"top view of {len(points):,} points"
-    caption += f"; {len(points) - len(sound):,} not finite" if len(sound) < len(points) else ""
-    low, high = np.percentile(sound, [0.2, 99.8], axis=0) if len(sound) else (np.zeros(3),) * 2
+    caption += f"; {len(points) - len(valid):,} not finite" if len(valid) < len(points) else ""
+    low, high = np.percentile(valid, [0.2, 99.8], axis=0) if len(valid) else (np.zeros(3),) * 2
     side = 1.1 * (high - low)[:2].max() or 1
 
     def place(xy: np.ndarray) -> np.ndarray:
         return ((xy - (low + high)[:2] / 2) * [1, -1] / side + 0.5) * _CLOUD_SIDE
 
-    sound = sound[np.argsort(sound[:, 2])]
-    spots = place(sound[:, :2])
+    valid = valid[np.argsort(valid[:, 2])]
+    spots = place(valid[:, :2])
     inside = ((spots >= 0) & (spots < _CLOUD_SIDE - 1)).all(1)
-    level = ((sound[inside, 2:] - low[2]) / ((high - low)[2] or 1)).clip(0, 1)
+    level = ((valid[inside, 2:] - low[2]) / ((high - low)[2] or 1)).clip(0, 1)
     canvas = np.full((_CLOUD_SIDE, _CLOUD_SIDE, 3), 18, dtype=np.uint8)
     x, y = spots[inside].astype(int).T
     for right, down in ((0, 0), (0, 1), (1, 0), (1, 1)):
         canvas[y + down, x + right] = level * [175, 140, 60] + [70, 100, 160]
     placed = [outline._replace(corners=place(outline.corners)) for outline in outlines]
-    return Picture(_svg(canvas, placed, np.zeros((0, 2))), f"{caption}, {side:.3g} units across")
+    return _picture(canvas, placed, np.zeros((0, 2)), f"{caption}, {side:.3g} units across")
 
 
-def _svg(rgb: np.ndarray, outlines: Sequence[Outline], rings: np.ndarray) -> str:
+def _picture(
+    rgb: np.ndarray, outlines: Sequence[Outline], rings: np.ndarray, caption: str
+) -> Picture:
     from PIL import Image  # comes with torchvision and matplotlib; a healthy run never needs it
 
     height, width = rgb.shape[:2]
@@ -83,35 +105,23 @@ def _svg(rgb: np.ndarray, outlines: Sequence[Outline], rings: np.ndarray) -> str
     data = base64.b64encode(encoded.getvalue()).decode()
     size = np.array([width, height])
     unit = size.max() / 100
-    parts = [f'<image width="{width}" height="{height}" href="data:image/jpeg;base64,{data}"/>']
-    shown = sorted(outlines, key=lambda outline: outline.marked)[-_MOST_BOXES:]
-    for outline in filter(lambda outline: not np.isnan(outline.corners).any(), shown):
-        parts.append(_box(outline, size, unit, outline.marked or len(shown) <= _MOST_LABELS))
-    parts += [_ring(centre, unit) for centre in rings]
-    box = f"{-3 * unit:g} {-3 * unit:g} {width + 6 * unit:g} {height + 6 * unit:g}"
-    return f'<svg class="picture" viewBox="{box}" role="img">{"".join(parts)}</svg>'
+    shown = sorted(outlines, key=lambda outline: outline.marked)[-_MAX_BOXES:]
+    boxes = [
+        _box(outline, size, unit, outline.marked or len(shown) <= _MAX_LABELS)
+        for outline in shown
+        if not np.isnan(outline.corners).any()
+    ]
+    return Picture(width, height, unit, data, boxes, rings, caption)
 
 
-def _box(outline: Outline, size: np.ndarray, unit: float, labelled: bool) -> str:
+def _box(outline: Outline, size: np.ndarray, unit: float, labelled: bool) -> DrawnBox:
     points = outline.corners.astype(float).clip(-10 * size, 11 * size)
     low, high = points.min(0).clip(0, size), points.max(0).clip(0, size)
     colour = _COLOURS[zlib.crc32(outline.name.encode(errors="replace")) % len(_COLOURS)]
+    ring = None
+    if outline.marked and (high - low).max() < 4 * unit:
+        ring, low = (low + high) / 2, low - [0, 3 * unit]
+    anchor = "end" if low[0] > 0.75 * size[0] else "start"
+    label = Label(high[0] if anchor == "end" else low[0], max(low[1] - unit, unit), anchor)
     path = " ".join(f"{x:.1f},{y:.1f}" for x, y in points)
-    parts = [
-        f"<title>{escape(outline.name)} {outline.numbers}</title>",
-        f'<path d="M{path}Z"/><polygon points="{path}"/>',  # a dark edge, for light images
-    ]
-    if outline.marked and (high - low).max() < 4 * unit:  # too small to see, or outside
-        parts.append(_ring((low + high) / 2, unit))
-        low = low - [0, 3 * unit]
-    if labelled:
-        anchor = "end" if low[0] > 0.75 * size[0] else "start"
-        x, y = high[0] if anchor == "end" else low[0], max(low[1] - unit, unit)
-        style = f'font-size="{3.4 * unit:g}" stroke-width="{0.7 * unit:g}" text-anchor="{anchor}"'
-        parts.append(f'<text x="{x:.1f}" y="{y:.1f}" {style}>{escape(outline.name)}</text>')
-    style = 'class="marked"' if outline.marked else f'color="{colour}"'
-    return f"<g {style}>{''.join(parts)}</g>"
-
-
-def _ring(centre: np.ndarray, unit: float) -> str:
-    return f'<circle class="marked" cx="{centre[0]:.1f}" cy="{centre[1]:.1f}" r="{2.5 * unit:g}"/>'
+    return DrawnBox(outline, path, colour, ring, label if labelled else None)

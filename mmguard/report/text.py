@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import os
+import re
 import shlex
 from pathlib import Path
+from typing import Iterable
 
 from mmguard.findings import Action, Finding, Position, listing, name_ranks
 
 REPORT = "report.html"
+# What ends a line, what a terminal acts on, what reorders text, and bytes that are no UTF-8.
+_UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 _VERBS = {
     Action.NONE: "",
     Action.DROP: "dropped ",
@@ -27,9 +32,21 @@ def render(finding: Finding, position: Position | None) -> str:
         lines.append(f"{noun} held {listing(finding.batch, 32)}.")
     if finding.fix:
         lines.append(finding.fix)
-    if incident := finding.facts.get("incident"):
-        lines += [f"Report: {Path(incident, REPORT)}", f"Replay: {replay_command(incident)}"]
-    return "\n  ".join(lines)
+    incident, needs = finding.facts.incident, finding.facts.replay_needs
+    if incident:
+        lines += [f"Report: {Path(incident, REPORT)}", f"Replay: {replay_command(incident, needs)}"]
+        lines += [f"FILE is {needs}."] if needs else []
+    return indented(lines)
+
+
+def indented(lines: Iterable[str]) -> str:
+    """Join a message's lines. Whatever they quote, only the first begins at the margin."""
+    return "\n  ".join(map(printable, lines))
+
+
+def printable(text: str) -> str:
+    """Show control characters as escapes, so that a user's text cannot act as anything else."""
+    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 def headline(finding: Finding) -> str:
@@ -43,5 +60,16 @@ def whereabouts(finding: Finding, position: Position | None) -> str:
     return ", ".join(places)
 
 
-def replay_command(folder: Path | str) -> str:
-    return f"mmguard replay {shlex.quote(str(folder))}"
+def replay_command(folder: Path | str, needs_config: object = False) -> str:
+    return f"mmguard replay {shell_word(folder)}" + (" --config FILE" if needs_config else "")
+
+
+def shell_word(path: Path | str) -> str:
+    """Quote a path so that it can be pasted into a shell, on one printable line."""
+    text = str(path)
+    text = f".{os.sep}{text}" if text.startswith("-") else text
+    if not _UNPRINTABLE.search(text):
+        return shlex.quote(text)
+    quoted = re.sub(r"([\\'])", r"\\\1", text)
+    octal = _UNPRINTABLE.sub(lambda m: "".join(f"\\{b:03o}" for b in os.fsencode(m[0])), quoted)
+    return f"$'{octal}'"

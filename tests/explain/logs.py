@@ -4,8 +4,8 @@ import io
 import json
 import random
 
-from mmguard.diagnose.logs.answer import explain
-from mmguard.diagnose.logs.lines import read_lines
+from mmguard.explain.answer import explain
+from mmguard.explain.lines import read_lines
 
 SITE = "/opt/conda/lib/python3.8/site-packages"
 BCE = "input_val >= zero && input_val <= one"
@@ -35,12 +35,12 @@ def answer(log):
 
 
 def told(log):
-    """Give the answer's text on one line."""
+    """Return the answer's text on one line."""
     return " ".join(str(answer(log)).split())
 
 
 def verdicts(log):
-    """Give each problem's kind and its likeliest cause."""
+    """Return each problem's kind and its likeliest cause."""
     return [
         (problem.kind.name, problem.suspects[0].cause) if problem.kind else None
         for problem in answer(log).problems
@@ -58,7 +58,7 @@ def said(message, style=2, level="INFO"):
 def header(
     style=2, model="RetinaNet", num_classes=3, classes=3, batch=2, gpus=1, lr=0.002, more=""
 ):
-    """Give the environment and the config, of MMDetection 1.x, 2.x or 3.x."""
+    """Return the environment and the config, of MMDetection 1.x, 2.x or 3.x."""
     names = "".join(f"    'class {number}',\n" for number in range(classes))
     if style == 3:
         return said(
@@ -121,7 +121,7 @@ def loss_line(step, terms, style=2, length=1000, lr=0.002, **more):
 
 
 def losses(totals, style=2, start=0, every=50, **settings):
-    """Give a line for each total, with a little noise."""
+    """Return a line for each total, with a little noise."""
     chance = random.Random(0)
     return "".join(
         loss_line(

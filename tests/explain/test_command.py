@@ -66,7 +66,7 @@ def test_standard_input_an_ascii_console_and_no_heavy_imports():
 def test_output_of_a_real_run(data, tmp_path, mistake, kinds, place):
     pytest.importorskip("mmdet")
     from tests.support.common import SGD
-    from tests.support.host import make_run
+    from tests.support.generations import make_run
 
     settings = (
         dict(model="tood", optimizer=dict(SGD, lr=10.0), epochs=2) if mistake == "rate" else {}

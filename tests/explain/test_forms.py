@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mmguard import GuardError
-from mmguard.diagnose.logs.lines import LONGEST
+from mmguard.explain.lines import LONGEST
 from tests.explain import founding
 from tests.explain.logs import (
     BCE,

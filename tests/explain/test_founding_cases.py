@@ -2,7 +2,7 @@
 
 import pytest
 
-from mmguard.diagnose.logs import causes
+from mmguard.explain import causes
 from tests.explain import founding
 from tests.explain.logs import answer, told, verdicts
 

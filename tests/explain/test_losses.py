@@ -5,7 +5,7 @@ from math import inf, nan
 
 import pytest
 
-from mmguard.diagnose.logs import causes
+from mmguard.explain import causes
 from tests.explain.logs import (
     answer,
     header,
@@ -67,7 +67,7 @@ def test_what_led_to_a_crash_is_told_with_it():
 
 def test_rate_that_jumped_is_named():
     log = losses(FALLING, 3) + losses([3.0] * 4, 3, start=500, lr=0.1)
-    assert "The rate went from 0.002 to 0.1 just then." in told(log)
+    assert "The learning rate went from 0.002 to 0.1 just then." in told(log)
 
 
 def test_loss_that_vanishes_or_turns_negative():

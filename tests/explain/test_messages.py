@@ -2,9 +2,9 @@
 
 import pytest
 
-from mmguard.diagnose.logs import causes as c
-from mmguard.diagnose.logs.catalogue import KINDS
-from mmguard.diagnose.logs.matching import recognise
+from mmguard.explain import causes as c
+from mmguard.explain.catalogue import KINDS
+from mmguard.explain.matching import recognise
 from tests.explain.logs import (
     ASSERTED,
     BCE,

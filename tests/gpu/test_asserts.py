@@ -11,7 +11,8 @@ from mmguard.ops.focal_kernel import Focal
 from mmguard.ops.focal_losses import focal_loss
 from tests.conftest import ROOT
 from tests.support import faults
-from tests.support.common import GUARD, At, differences
+from tests.support.common import GUARD, At
+from tests.support.records import differences
 
 UNGUARDED = """
 import sys

@@ -17,8 +17,9 @@ from tests.conftest import ROOT
 from tests.gpu.syncs import WatchSyncs, count_syncs
 from tests.ops.inputs import assert_same, valid_boxes, value_and_gradient
 from tests.support import faults
-from tests.support.common import GUARD, At, differences
+from tests.support.common import GUARD, At
 from tests.support.detectors import made_safe, small_model
+from tests.support.records import differences
 from tests.support.runs import voc
 
 UNGUARDED = """

@@ -4,9 +4,10 @@ import pytest
 import torch
 
 from tests.support import faults
-from tests.support.common import GUARD, At, differences
+from tests.support.common import GUARD, At
 from tests.support.plain import plain_run
 from tests.support.ranks import launch
+from tests.support.records import differences
 
 BACKENDS = pytest.mark.parametrize("backend", ["gloo", "nccl"])
 SETTINGS = dict(launcher="pytorch", cfg=dict(sync_bn="torch"))

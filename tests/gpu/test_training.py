@@ -8,7 +8,8 @@ import torch
 from mmguard import GuardError
 from tests.gpu.syncs import WatchSyncs, count_syncs
 from tests.support import faults
-from tests.support.common import ADAMW, GUARD, At, differences, harm
+from tests.support.common import ADAMW, GUARD, At
+from tests.support.records import differences, harm
 
 TEN = list(range(10))
 

@@ -131,7 +131,7 @@ def test_any_finite_input_gives_finite_values(
 
 
 def one(loss, x, y, dtype=torch.float32, through=lambda x: x):
-    """Give the loss and its derivative for one prediction whose target is ``y``."""
+    """Return the loss and its derivative for one prediction whose target is ``y``."""
     labels = torch.tensor([0 if y else 1])
     target = (labels, torch.tensor([float(y)])) if isinstance(loss, QualityFocalLoss) else labels
     pred = torch.tensor([[x]], dtype=dtype)

@@ -50,12 +50,12 @@ def _read(file):
 
 
 def stock(name):
-    """Give a stock config as a dict, by its name above or its path."""
+    """Return a stock config as a dict, by its name above or its path."""
     return copy.deepcopy(_read(FILES.get(name, name)))
 
 
 def nodes(config):
-    """Give every dict in a config."""
+    """Return every dict in a config."""
     if isinstance(config, dict):
         yield config
     if isinstance(config, (dict, list, tuple)):

@@ -2,7 +2,7 @@
 
 import torch
 
-from mmguard.patches import around
+from mmguard.patches import Wrap
 from tests.support.common import V2
 
 NAN = float("nan")
@@ -81,7 +81,7 @@ def in_loss(action):
 
     def fault(runner, batch):
         head, name = detector(runner).bbox_head, "loss" if V2 else "loss_by_feat"
-        patch = around(head, name, lambda stock, *a, **k: (stock(*a, **k), action())[0])
+        patch = Wrap(head, name, lambda stock, *a, **k: (stock(*a, **k), action())[0])
         patch.apply()
         return patch
 

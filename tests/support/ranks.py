@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 
 CONTEXT = multiprocessing.get_context("spawn" if torch.cuda.is_available() else "forkserver")
-CONTEXT.set_forkserver_preload(["tests.conftest", "tests.support.host", "mmdet.models"])
+CONTEXT.set_forkserver_preload(["tests.conftest", "tests.support.generations", "mmdet.models"])
 
 
 class Outcome(NamedTuple):

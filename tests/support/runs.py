@@ -9,7 +9,8 @@ from mmengine.config import Config, ConfigDict
 from mmengine.runner import Runner
 
 from mmguard.demo.drawn import CLASSES
-from tests.support.common import GUARD, SGD, Record
+from tests.support.common import GUARD, SGD
+from tests.support.records import Record
 
 LOAD = [dict(type="LoadImageFromFile"), dict(type="LoadAnnotations")]
 PACK = dict(type="PackDetInputs")
@@ -41,7 +42,7 @@ def build_runner(
     runner_type=Runner,
     **settings,
 ):
-    """Make a runner with batches of 2 in the data set's order, a constant rate and seed 0."""
+    """Make a runner with batches of 2 in the dataset's order, a constant lr and seed 0."""
     name = uuid.uuid4().hex
     train_cfg = dict(by_epoch=True, max_epochs=epochs)
     if iterations:
@@ -95,7 +96,7 @@ class Run(Record):
 
     @property
     def state(self):
-        """Give every tensor of the weights, the buffers, the optimizer and the EMA."""
+        """Return every tensor of the weights, the buffers, the optimizer and the EMA."""
         state = dict(self.runner.model.state_dict())
         for place, moments in self.runner.optim_wrapper.state_dict().get("state", {}).items():
             state.update({f"optimizer.{place}.{key}": value for key, value in moments.items()})

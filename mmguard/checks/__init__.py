@@ -1,1 +1,0 @@
-"""Plain values in, findings out. Nothing here knows a host or changes anything."""

@@ -1,1 +1,0 @@
-"""What can be known before the first iteration: from the config, the files and the weights."""

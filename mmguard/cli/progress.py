@@ -1,0 +1,32 @@
+"""One line of progress on a terminal, which is gone when the work is."""
+
+from __future__ import annotations
+
+from contextlib import contextmanager
+from typing import Callable, Iterator
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn
+
+
+@contextmanager
+def progress_line() -> Iterator[Callable[[str, int, int], None]]:
+    """Give a callback for a title, how many are done, and of how many (or 0)."""
+    console = Console(stderr=True)
+    columns = TextColumn("{task.description}"), BarColumn(), TextColumn("{task.fields[count]}")
+    with Progress(
+        *columns,
+        console=console,
+        transient=True,
+        redirect_stdout=False,
+        redirect_stderr=False,
+        disable=not console.is_interactive,
+    ) as progress:
+
+        def show(title: str, done: int, total: int) -> None:
+            for task in progress.task_ids:
+                progress.remove_task(task)
+            count = f"{done:,} of {total:,}" if total else ""
+            progress.add_task(title, total=total or None, completed=done, count=count)
+
+        yield show

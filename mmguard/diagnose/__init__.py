@@ -1,1 +1,0 @@
-"""Why it happened. This needs only torch, and ``logs`` not even that."""

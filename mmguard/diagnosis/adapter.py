@@ -1,0 +1,82 @@
+"""What a diagnosis needs of a model: in a live run, in a dry run, or rebuilt for a replay."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from contextlib import nullcontext
+from typing import Any, ContextManager, Mapping, Sequence
+
+import torch
+from typing_extensions import Protocol
+
+from mmguard.advice import Advice
+from mmguard.targets.annotation_index import AnnotationIndex
+from mmguard.targets.samples import Sample
+
+
+class ModelAdapter(Protocol):
+    """Reads a framework's batches, and runs one through its model outside the training loop.
+
+    Attributes:
+        name: Stored in an incident, for a replay to find the integration by.
+        packages: The packages whose versions an incident records.
+        model: Without wrappers such as DDP.
+        training: Whether a batch goes to ``losses``, or else to ``predict``.
+        precision: The type that autocast computes in, or None for float32.
+        can_rerun: False where one rank cannot run or copy the model by itself.
+        replay_needs: What a user must give a replay, if the model cannot be rebuilt without it.
+    """
+
+    name: str
+    packages: Sequence[str] = ()
+    advice: Advice = Advice()
+    model: torch.nn.Module
+    training: bool = True
+    precision: str | None = None
+    can_rerun: bool = True
+    replay_needs: str | None = None
+
+    @abstractmethod
+    def read_batch(self, batch: Any) -> Sequence[Sample]:
+        """Return a view of each sample to check. Raises TypeError for an unknown layout."""
+
+    def list_samples(self, batch: Any) -> Sequence[Sample]:
+        """Return the samples that ``select`` can choose from."""
+        try:
+            return self.read_batch(batch)
+        except TypeError:
+            return ()
+
+    @abstractmethod
+    def select(self, batch: Any, indices: Sequence[int]) -> Any:
+        """Return a batch of these samples, or None if its layout does not allow that."""
+
+    def editable(self, batch: Any) -> Any:
+        """Return the batch, or a copy where dropping an instance would change the dataset."""
+        return batch
+
+    def annotations(self) -> AnnotationIndex:
+        """Read the dataset's annotations. This may be slow, and is called only after a fault."""
+        return AnnotationIndex()
+
+    def isolated(self) -> ContextManager[Any]:
+        """Enclose a trial, to keep it from all that lies outside ``model``."""
+        return nullcontext()
+
+    @abstractmethod
+    def autocast(self, float32: bool) -> ContextManager[Any]:
+        """Enclose a trial's forward pass, in the run's precision or in float32."""
+
+    @abstractmethod
+    def losses(self, batch: Any) -> tuple[torch.Tensor, Mapping[str, Any]]:
+        """Return the total and its terms."""
+
+    def predict(self, batch: Any) -> Any:
+        return self.model(batch)
+
+    def config(self) -> Any:
+        """Return what a replay can rebuild the model from, if there is such a thing."""
+        return None
+
+    def last_checkpoint(self) -> str | None:
+        return None

@@ -1,0 +1,144 @@
+"""The ranges that torch's GPU kernels assert on, read from the arguments of a call.
+
+Each rule takes the arguments of the functions that it is listed under, by the same names.
+"""
+
+from __future__ import annotations
+
+from enum import Enum, auto
+from functools import partial
+from typing import Any, Callable, Iterator, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+class BoundKind(Enum):
+    INDEX = auto()
+    ID = auto()
+    TARGET = auto()
+    PROBABILITY = auto()
+
+
+class Bound(NamedTuple):
+    """``values`` must lie from ``low`` to ``high``, inclusive, or equal ``ignored``."""
+
+    kind: BoundKind
+    values: Tensor
+    low: int
+    high: int
+    into: str = ""  # what is indexed: "dimension 1 of a 100 x 49 tensor"
+    ignored: int | None = None
+
+    def offenders(self) -> Tensor | None:
+        values = self.values.detach()
+        bad = ~((values >= self.low) & (values <= self.high))
+        if self.ignored is not None:
+            bad &= values != self.ignored
+        return values[bad] if bad.any() else None  # host sync
+
+
+def show_shape(tensor: Tensor) -> str:
+    return " x ".join(map(str, tensor.shape)) or "scalar"
+
+
+def _dimension(tensor: Tensor, dim: int, index: Tensor, wraps: bool) -> Bound:
+    size = tensor.shape[dim] if tensor.dim() else 1
+    into = "a tensor"
+    if tensor.dim() > 1:
+        into = f"dimension {dim % tensor.dim()} of a {show_shape(tensor)} tensor"
+    return Bound(BoundKind.INDEX, index, -size if wraps else 0, size - 1, into)
+
+
+def _subscript(tensor: Tensor, key: Any, *_: Any) -> Iterator[Bound]:
+    items = [_as_index(item) for item in (key if _is_tuple(key) else (key,))]
+    dim, spans = 0, [_span(item) for item in items]
+    for item, span in zip(items, spans):
+        if isinstance(item, Tensor) and not _is_mask(item):
+            yield _dimension(tensor, dim, item, wraps=True)
+        dim += tensor.dim() - sum(spans) if item is Ellipsis else span
+
+
+def _is_tuple(key: Any) -> bool:
+    """Like NumPy of old, torch reads a short list that is not one of numbers as a tuple."""
+    if isinstance(key, list) and len(key) < 32:
+        nested = Tensor, np.ndarray, list, tuple, range, slice, type(None), type(Ellipsis)
+        return any(isinstance(item, nested) for item in key)
+    return isinstance(key, tuple)
+
+
+def _as_index(item: Any) -> Any:
+    if isinstance(item, np.ndarray):
+        return torch.from_numpy(item.copy())
+    return torch.as_tensor(item) if isinstance(item, (list, tuple, range)) else item
+
+
+def _is_mask(index: Tensor) -> bool:
+    return index.dtype in (torch.bool, torch.uint8)
+
+
+def _span(item: Any) -> int:
+    """Return the number of dimensions that one item of a subscript uses up."""
+    if isinstance(item, Tensor) and _is_mask(item):
+        return item.dim()
+    return int(not (item is None or item is Ellipsis or isinstance(item, bool)))
+
+
+def _index_put(input: Tensor, indices: Any, *_: Any, **__: Any) -> Iterator[Bound]:
+    return _subscript(input, tuple(indices))
+
+
+def _along(
+    input: Tensor, dim: int, index: Tensor, *_: Any, wraps: bool = False, **__: Any
+) -> Iterator[Bound]:
+    yield _dimension(input, dim, index, wraps)
+
+
+def _take(input: Tensor, index: Tensor, *_: Any, **__: Any) -> Iterator[Bound]:
+    yield Bound(BoundKind.INDEX, index, -input.numel(), input.numel() - 1, "a flattened tensor")
+
+
+def _take_along(input: Tensor, indices: Tensor, dim: Any = None, **_: Any) -> Iterator[Bound]:
+    return _along(input.flatten(), 0, indices) if dim is None else _along(input, dim, indices)
+
+
+def _embedding(input: Tensor, weight: Tensor, *_: Any, **__: Any) -> Iterator[Bound]:
+    if input.is_floating_point():  # torch.embedding has them the other way round
+        input, weight = weight, input
+    yield Bound(BoundKind.ID, input, 0, len(weight) - 1)
+
+
+def _nll(
+    input: Tensor, target: Tensor, *_: Any, ignore_index: int = -100, **__: Any
+) -> Iterator[Bound]:
+    if not target.is_floating_point():  # else they are probabilities
+        classes = input.shape[min(1, input.dim() - 1)]
+        yield Bound(BoundKind.TARGET, target, 0, classes - 1, ignored=ignore_index)
+
+
+def _one_hot(input: Tensor, num_classes: int = -1) -> Iterator[Bound]:
+    classes = int(input.max()) + 1 if num_classes == -1 else int(num_classes)
+    yield Bound(BoundKind.TARGET, input, 0, classes - 1)
+
+
+def _bce(input: Tensor, target: Tensor, *_: Any, **__: Any) -> Iterator[Bound]:
+    yield Bound(BoundKind.PROBABILITY, input, 0, 1, "input")
+    yield Bound(BoundKind.PROBABILITY, target, 0, 1, "target")
+
+
+_RULES: dict[str, Callable[..., Iterator[Bound]]] = {
+    "__getitem__": _subscript,
+    "__setitem__": _subscript,
+    "index_put": _index_put,
+    "index_fill": partial(_along, wraps=True),
+    **dict.fromkeys(("index_select", "index_add", "index_copy", "index_reduce"), _along),
+    **dict.fromkeys(("gather", "scatter", "scatter_add", "scatter_reduce"), _along),
+    **dict.fromkeys(("take", "put"), _take),
+    "take_along_dim": _take_along,
+    **dict.fromkeys(("embedding", "embedding_bag"), _embedding),
+    **dict.fromkeys(("nll_loss", "cross_entropy"), _nll),
+    "one_hot": _one_hot,
+    "binary_cross_entropy": _bce,
+}
+RULES = {**_RULES, **{f"{name}_": rule for name, rule in _RULES.items()}}  # and in place

@@ -1,0 +1,138 @@
+"""Keep what a diagnosis needs of the latest steps, and decide which faults get one."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter, deque
+from contextlib import suppress
+from typing import Callable, Sequence
+
+import numpy as np
+
+from mmguard.advice import RunProgress
+from mmguard.boundary import ErrorBoundary
+from mmguard.diagnosis import history
+from mmguard.diagnosis.adapter import ModelAdapter
+from mmguard.diagnosis.checker import OpChecker
+from mmguard.diagnosis.evidence import FailedStep, SeenBatch
+from mmguard.diagnosis.isolation import RandomState
+from mmguard.diagnosis.modes import HAS_MODES
+from mmguard.diagnosis.verdict import diagnose
+from mmguard.findings import Blame, Code, Finding, Position
+from mmguard.options import Options
+from mmguard.report.finding_log import FindingLog
+from mmguard.targets.samples import Sample
+
+PER_CODE = 3
+STILL_GUARDED = "Faults are still caught and reported."
+_STEPS_FOR_ANOTHER = 1000
+_LASTING = {Blame.WEIGHTS, Blame.MODEL, Blame.SET_UP}
+_BAD_INDEX = re.compile(r"out of (bounds|range)|Class values must|out of DATA bounds")
+
+
+class Diagnoser:
+    """Follows one loop on one rank. Of a healthy step it keeps references, not copies.
+
+    Args:
+        is_known: Says whether a finding repeats an earlier one.
+    """
+
+    def __init__(
+        self,
+        adapter: ModelAdapter,
+        options: Options,
+        log: FindingLog,
+        boundary: ErrorBoundary,
+        is_known: Callable[[Finding], bool] = lambda finding: False,
+    ) -> None:
+        self.is_enabled = HAS_MODES and options.diagnose and adapter.can_rerun
+        self.is_known = is_known
+        self._adapter = adapter
+        self._options = options
+        self._log = log
+        self._boundary = boundary
+        self._history: deque[history.HistoryPoint] = deque(maxlen=history.LENGTH)
+        self._random = RandomState.read()
+        self._current: SeenBatch | None = None
+        self._good: SeenBatch | None = None
+        self._boxes: list[tuple[np.ndarray, np.ndarray]] = []
+        self._good_boxes = self._boxes
+        self._steps = 0
+        self._examined: Counter[Code] = Counter()
+        self._verdict_stands = False  # no step has changed the weights since they were blamed
+
+    def begin_step(self, batch: object) -> None:
+        self._steps += 1
+        self._current, self._boxes = SeenBatch(batch, self._random), []
+
+    def new_checker(self) -> OpChecker | None:
+        """Return the operation checker, if this step is one of the first."""
+        first = self._options.checked_iterations
+        is_wanted = isinstance(first, str) or self._steps <= first
+        if not (is_wanted and HAS_MODES):
+            return None
+        return OpChecker(self._adapter.model, yields_to_compiled_code=True)
+
+    def before_forward(self, batch: object, samples: Sequence[Sample] = ()) -> None:
+        """Call this last before the model runs, with the batch as it has been repaired."""
+        self._random = RandomState.read()
+        self._current = SeenBatch(batch, self._random)
+        # On a CPU, some models scale the batch's boxes in place.
+        boxes = (instances.boxes for sample in samples for instances in sample.instances)
+        self._boxes = [(array, array.copy()) for array in boxes if array is not None]
+
+    def end_step(self, point: history.HistoryPoint, passed: bool) -> None:
+        self._history.append(point)
+        if passed and self._current:
+            self._good, self._good_boxes = self._current._replace(loss=point.loss), self._boxes
+            self._verdict_stands = False
+        self._current = None
+
+    def after_rollback(self) -> None:
+        self._good, self._verdict_stands = None, False
+
+    def failed_step(self, progress: RunProgress) -> FailedStep | None:
+        """Return the present step with its batches as they came, or None between steps."""
+        if self._current is None:
+            return None
+        for array, original in (*self._boxes, *self._good_boxes):
+            if array.tobytes() != original.tobytes():
+                array[...] = original
+        return FailedStep(self._current, self._good, list(self._history), progress)
+
+    def announce(self, finding: Finding, position: Position, last: bool) -> None:
+        """Log a fault before its trials, which take time and memory and may get the job killed."""
+        if self._wants(finding, last) and finding.code.value not in self._options.silence:
+            found = f"mmguard is diagnosing {finding.code.value} at {position}"
+            self._log.note(found, *finding.details[:1])
+
+    def examine(self, finding: Finding, progress: RunProgress, last: bool) -> Finding | None:
+        """Run the batch again, if that is worth its time. ``last`` says that the run ends here."""
+        step = self.failed_step(progress) if self._wants(finding, last) else None
+        if step is None:
+            return None
+        self._examined[finding.code] += 1
+        with self._boundary.optional("run a failed batch again", STILL_GUARDED, any_error=True):
+            return diagnose(self._adapter, step, finding, self._mixes_images)
+        return None
+
+    def accept(self, diagnosed: Finding) -> None:
+        """Take note of a diagnosis, whichever rank made it."""
+        self._verdict_stands = diagnosed.facts.blame in _LASTING
+
+    def name_bad_index(self, error: Exception, finding: Finding, progress: RunProgress) -> Finding:
+        """Add the operation and its module, if the error is a CPU's refusal of an index."""
+        step = self.failed_step(progress)
+        if step and self.is_enabled and _BAD_INDEX.search(str(error)):
+            with suppress(Exception):  # the same error again, from something that is no kernel
+                named = diagnose(self._adapter, step, finding, self._mixes_images)
+                return named if named.facts.operation else finding
+        return finding
+
+    def _wants(self, finding: Finding, last: bool) -> bool:
+        allowed = PER_CODE + self._steps // _STEPS_FOR_ANOTHER
+        is_news = self._examined[finding.code] < allowed and not self.is_known(finding)
+        return self.is_enabled and not self._verdict_stands and (is_news or last)
+
+    def _mixes_images(self) -> bool:
+        return self._adapter.annotations().mixes_images

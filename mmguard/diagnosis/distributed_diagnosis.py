@@ -1,0 +1,79 @@
+"""Diagnose a fault on the ranks that had it, and let all ranks learn the result."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import NamedTuple, Sequence
+
+from mmguard.advice import RunProgress
+from mmguard.diagnosis.diagnoser import Diagnoser
+from mmguard.diagnosis.recorder import IncidentRecorder
+from mmguard.distributed.ballots import Ballot
+from mmguard.distributed.coordinator import RankCoordinator
+from mmguard.findings import Blame, Finding, Position
+
+
+class FaultContext(NamedTuple):
+    """``own_fault`` is why this rank left the step, before the ranks pooled their faults."""
+
+    position: Position
+    progress: RunProgress
+    own_fault: Finding | None
+    ends_run: bool
+
+
+def diagnose_fault(
+    finding: Finding,
+    context: FaultContext,
+    diagnoser: Diagnoser,
+    recorder: IncidentRecorder,
+    coordinator: RankCoordinator | None,
+) -> Finding:
+    """Return the finding with its diagnosis and its incident. All ranks that vote call this.
+
+    Each rank runs its own batch by itself. So a fault that the ranks shared, through gradients or
+    statistics, shows only on those where it began.
+    """
+    position, progress, own_fault, last = context
+    diagnoser.announce(finding, position, last)
+    if coordinator is None:
+        diagnosed = diagnoser.examine(finding, progress, last)
+    else:
+        own = own_fault if coordinator.rank in finding.ranks else None
+        own = own and diagnoser.examine(own, progress, last)
+        ballots = coordinator.vote(Ballot(position.step, "the diagnosis", fault=own))
+        diagnosed = _combine(finding, [ballot.fault for ballot in ballots])
+    if diagnosed:
+        diagnoser.accept(diagnosed)
+        finding = diagnosed
+    elif diagnoser.is_enabled:  # it was not worth a look, so it is not worth a folder
+        return finding
+    if coordinator is None:
+        return recorder.reserve(finding, position, progress, last, weights=True)
+    keeper, kept = finding.ranks[0], None
+    if coordinator.rank == keeper:
+        kept = recorder.reserve(finding, position, progress, last, weights=True)
+    ballots = coordinator.vote(Ballot(position.step, "the incident", fault=kept))
+    return ballots[keeper].fault or finding
+
+
+def _combine(finding: Finding, results: Sequence[Finding | None]) -> Finding | None:
+    made = {rank: result for rank, result in enumerate(results) if result}
+    repeated = {r: f for r, f in made.items() if f.facts.blame is not Blame.NOT_REPEATED}
+    if not repeated:
+        if not made:
+            return None
+        first = next(iter(made.values()))
+        details = (*finding.details, first.details[-1])
+        return replace(finding, details=details, fix=first.fix, facts=first.facts)
+    # A rank whose image is singled out has the better evidence than one that found nothing.
+    ranks = tuple(rank for rank, f in repeated.items() if f.files) or tuple(repeated)
+    first = repeated[ranks[0]]
+    note = (f"These figures are those of rank {ranks[0]}.",) if len(ranks) > 1 else ()
+    return replace(
+        first,
+        ranks=ranks,
+        details=(*first.details, *note),
+        files=tuple(file for rank in ranks for file in repeated[rank].files),
+        batch=tuple(file for rank in ranks for file in repeated[rank].batch),
+    )

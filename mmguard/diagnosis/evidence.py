@@ -1,0 +1,125 @@
+"""Try a failed batch in several ways: as it was, in float32, a sample at a time, and a good one."""
+
+from __future__ import annotations
+
+import time
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Sequence
+
+import numpy as np
+
+from mmguard.advice import RunProgress
+from mmguard.diagnosis.adapter import ModelAdapter
+from mmguard.diagnosis.history import HistoryPoint
+from mmguard.diagnosis.isolation import RandomState
+from mmguard.diagnosis.trials import Outcome, Trial, run_trial
+from mmguard.findings import Code
+from mmguard.targets.samples import Sample
+
+SECONDS = 60  # after which no further trial begins
+_WILD = 100  # times the values of a sample that passes
+
+
+class SeenBatch(NamedTuple):
+    """A batch, the random state that its iteration began with, and the loss that it had."""
+
+    batch: Any
+    random: RandomState
+    loss: float | None = None
+
+
+class FailedStep(NamedTuple):
+    """All that a diagnosis needs beside the model. ``good`` is the latest batch that passed."""
+
+    failed: SeenBatch
+    good: SeenBatch | None
+    history: Sequence[HistoryPoint]
+    progress: RunProgress
+
+
+@dataclass
+class Evidence:
+    """A trial that did not apply, or for which there was no time, is None or absent.
+
+    Attributes:
+        alone: The outcome for each sample by itself, by its index in the batch.
+        wild: What is extreme about a sample's values, by its index.
+    """
+
+    first: Outcome
+    samples: Sequence[Sample]
+    in_float32: Outcome | None = None
+    good: Outcome | None = None
+    other_random: Outcome | None = None
+    alone: dict[int, Outcome] = field(default_factory=dict)
+    wild: dict[int, str] = field(default_factory=dict)
+
+    @property
+    def failing(self) -> list[int]:
+        return [index for index, outcome in self.alone.items() if outcome.fault]
+
+    @property
+    def passed(self) -> list[Outcome]:
+        outcomes = self.in_float32, self.good, self.other_random, *self.alone.values()
+        return [outcome for outcome in outcomes if outcome and not outcome.fault]
+
+
+def gather(adapter: ModelAdapter, step: FailedStep) -> Evidence:
+    deadline = time.monotonic() + SECONDS
+    batch = step.failed.batch
+    trial = Trial(batch, step.failed.random)
+    first, samples = run_trial(adapter, trial), adapter.list_samples(batch)
+    evidence = Evidence(first, samples)
+    if first.fault is None:
+        return evidence
+    trial = trial._replace(backward=first.fault.code is Code.GRAD_NONFINITE)
+
+    def vary(**changes: Any) -> Outcome | None:
+        if time.monotonic() > deadline or changes.get("batch", batch) is None:
+            return None
+        try:
+            return run_trial(adapter, trial._replace(**changes))
+        except Exception:  # too little memory for float32, or a model that needs its batch size
+            return None
+
+    if adapter.precision:
+        evidence.in_float32 = vary(float32=True)
+    if step.good:
+        evidence.good = vary(batch=step.good.batch, random=step.good.random)
+    if evidence.good and evidence.good.fault:
+        return evidence
+    evidence.other_random = vary(random=None)
+    for index in range(len(samples)):
+        # Twice, as BatchNorm refuses a single value.
+        outcome = first if len(samples) == 1 else vary(batch=adapter.select(batch, [index, index]))
+        if outcome:
+            evidence.alone[index] = outcome
+    valid = [samples[index] for index, outcome in evidence.alone.items() if not outcome.fault]
+    valid += adapter.list_samples(step.good.batch) if step.good else []
+    for index in evidence.failing:
+        extreme = _extreme(samples[index], valid)
+        if extreme:
+            evidence.wild[index] = extreme
+    return evidence
+
+
+def _extreme(sample: Sample, valid: Sequence[Sample]) -> str:
+    others = [_peaks(other) for other in valid]
+    for kind, peak in _peaks(sample).items():
+        usual = max((peaks[kind] for peaks in others), default=0)
+        sides = [side for i in sample.instances for side in i.image_size or () if kind == "boxes"]
+        if usual and peak > _WILD * max(usual, 1, *sides):
+            return f"Its {kind} reach {peak:.3g}; those of the samples that pass, {usual:.3g}."
+    return ""
+
+
+def _peaks(sample: Sample) -> dict[str, float]:
+    arrays = {
+        "pixel values": [image.double().cpu().numpy() for image in sample.images],
+        "points": [cloud.double().cpu().numpy() for cloud in sample.clouds],
+        "boxes": [i.boxes for i in sample.instances if i.boxes is not None],
+    }
+    return {
+        kind: max((float(np.nanmax(np.abs(part), initial=0)) for part in parts), default=0)
+        for kind, parts in arrays.items()
+    }

@@ -1,0 +1,48 @@
+"""Torch's ways to see every operation, which came with torch 1.13."""
+
+from __future__ import annotations
+
+import functools
+import re
+from contextlib import nullcontext
+from importlib import import_module
+from typing import Any, ContextManager
+
+import torch
+
+HAS_MODES = tuple(map(int, re.findall(r"\d+", torch.__version__)[:2])) >= (1, 13)
+
+FunctionMode: Any = object
+DispatchMode: Any = object
+if HAS_MODES:
+    FunctionMode = import_module("torch.overrides").TorchFunctionMode
+    _dispatch = import_module("torch.utils._python_dispatch")
+    DispatchMode = _dispatch.TorchDispatchMode
+
+
+@functools.lru_cache(maxsize=None)
+def sees_subscripts() -> bool:
+    """Return whether a function mode is shown ``x[tensor]``. In torch 2.1 and before, it is not."""
+    seen = []
+
+    class Probe(FunctionMode):
+        def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+            seen.append(getattr(func, "__name__", ""))
+            return func(*args, **kwargs or {})
+
+    index = torch.zeros(1, dtype=torch.long, device="cpu")
+    with Probe():
+        index[index]
+    return "__getitem__" in seen  # under a dispatch mode it sees that mode's calls in any case
+
+
+def is_innermost(mode: Any) -> bool:
+    """Return whether a function mode or a dispatch mode could be left now."""
+    if isinstance(mode, FunctionMode):
+        return import_module("torch.overrides")._get_current_function_mode() is mode
+    return _dispatch._get_current_dispatch_mode() is mode
+
+
+def stepping_aside(mode: Any) -> ContextManager[Any]:
+    """Switch a dispatch mode off for a while, if it is the innermost."""
+    return _dispatch._pop_mode_temporarily() if is_innermost(mode) else nullcontext()

@@ -1,0 +1,170 @@
+"""Name what is not finite among losses, gradients, buffers and saved state.
+
+These functions look at every value and wait for the device many times. They run only after a
+cheap screen has failed, or before a checkpoint is written.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+import re
+import traceback
+from typing import Any, Collection, Iterable, Iterator, Mapping, Tuple
+
+import torch
+
+from mmguard.findings import Action, Code, Facts, Finding, counted, listing
+
+Named = Iterable[Tuple[str, torch.Tensor]]
+
+# Above this, the square overflows float32: in Adam's second moment, and in the norm for clipping.
+MAX_GRAD_NORM = math.sqrt(torch.finfo(torch.float32).max)
+
+
+BCE_RANGE = "A value that reached binary cross-entropy was NaN or outside [0, 1]."
+
+# What stock code raises when a NaN or an infinity reaches it, and what that means.
+_NUMERIC_ERRORS = {
+    "all elements of input should be between 0 and 1": BCE_RANGE,
+    "all elements of target should be between 0 and 1": BCE_RANGE,
+    "matrix contains invalid numeric entries": "The Hungarian assigner's cost held NaN.",
+    "cost matrix is infeasible": "The Hungarian assigner's cost was infinite.",
+}
+
+
+def nonfinite_names(tensors: Named) -> list[str]:
+    return [name for name, tensor in tensors if not _is_finite(tensor)]
+
+
+def check_error(error: BaseException) -> Finding | None:
+    """Recognise an error that bad numbers cause. Anything else is a bug, and not ours to hide."""
+    if isinstance(error, (RuntimeError, ValueError)):
+        for message, meaning in _NUMERIC_ERRORS.items():
+            if message in str(error):
+                return forward_fault(f"{meaning} ({type(error).__name__}: {message})")
+    if isinstance(error, AssertionError):
+        origin = traceback.extract_tb(error.__traceback__)[-1]
+        if re.search(r"\bis(finite|nan|inf)\(", origin.line or ""):
+            return forward_fault(
+                f"The model's own check failed at {origin.filename}:{origin.lineno}."
+            )
+    return None
+
+
+def forward_fault(*details: str) -> Finding:
+    return Finding(Code.FORWARD_NUMERIC, Action.SKIP, "the batch", details)
+
+
+def op_fault(messages: list[str]) -> Finding:
+    """Describe what safe ops reported, in their order: the first is nearest to the origin."""
+    first_by_op = {message.split()[0]: message for message in reversed(messages)}
+    detail = " ".join(sorted(first_by_op.values(), key=messages.index))
+    return _skip(Code.OP_NONFINITE, detail)
+
+
+def check_loss(total: torch.Tensor, terms: Mapping[str, Any]) -> Finding | None:
+    if _is_finite(total):
+        return None
+    values = {k: float(torch.as_tensor(v).detach().float().mean()) for k, v in terms.items()}
+    bad = [name for name, value in values.items() if not math.isfinite(value)]
+    found = listing((f"{name} is {values[name]}" for name in bad), 6)
+    finite = listing(f"{name} is {value:.4g}" for name, value in values.items() if name not in bad)
+    if not bad:
+        found = f"The total loss is {float(total.detach().float().sum())}"
+    return _skip(Code.LOSS_NONFINITE, f"{found}{'; ' if finite else ''}{finite}.", terms=bad)
+
+
+def check_buffers(buffers: Named) -> Finding | None:
+    bad = nonfinite_names(buffers)
+    if not bad:
+        return None
+    detail = f"{counted(len(bad), 'buffer')} became NaN or infinite, first {bad[0]}."
+    return _skip(Code.BUFFER_NONFINITE, detail, tensors=bad[:10])
+
+
+def check_gradients(gradients: Named, loss_scale: float = 1.0) -> Finding | None:
+    gradients = [(name, dense(gradient)) for name, gradient in gradients]
+    bad = nonfinite_names(gradients)
+    if bad:
+        # Backward runs from the last layer to the first, so the last is nearest to the origin.
+        detail = (
+            f"The loss is finite, but NaN or infinity is in {len(bad)} of "
+            f"{counted(len(gradients), 'gradient')}. Nearest to the loss: {bad[-1]}."
+        )
+        return _skip(Code.GRAD_NONFINITE, detail, tensors=bad[-10:])
+    norms = {name: float(grad.cpu().double().norm()) / loss_scale for name, grad in gradients}
+    total = functools.reduce(math.hypot, norms.values(), 0.0)
+    if total < MAX_GRAD_NORM:
+        return None
+    largest = max(norms, key=norms.__getitem__)
+    detail = (
+        f"The gradient norm is {total:.3g}, whose square overflows float32 in clipping and in "
+        f"the optimizer. The largest is {largest}."
+    )
+    return _skip(Code.GRAD_NONFINITE, detail, tensors=[largest])
+
+
+def check_moved_weights(weights: Named) -> Finding | None:
+    bad = nonfinite_names(weights)
+    if not bad:
+        return None
+    detail = (
+        f"NaN or infinity got into {counted(len(bad), 'weight')} before the optimizer's update, "
+        f"first {bad[0]}. The step has probably moved them by the gradient of an earlier backward "
+        "pass, as SAM does."
+    )
+    return _skip(Code.GRAD_NONFINITE, detail, tensors=bad[:10])
+
+
+def check_state(
+    parts: Mapping[str, Any], subject: str, fix: str, exempt: Collection[str]
+) -> Finding | None:
+    """Check nested containers of tensors, such as a checkpoint's, under the names of ``parts``.
+
+    ``exempt`` names buffers that hold infinities on purpose. They match behind any prefix.
+    """
+    details = []
+    endings = tuple(f".{name}" for name in exempt)
+    for part, content in parts.items():
+        tensors = [item for item in _walk(content, "") if not f".{item[0]}".endswith(endings)]
+        bad = nonfinite_names(tensors)
+        if bad:
+            details.append(
+                f"NaN or infinity is in {len(bad)} of the {counted(len(tensors), 'tensor')} of "
+                f"the {part}, first {bad[0]}."
+            )
+    return (
+        Finding(Code.STATE_NONFINITE, Action.STOP, subject, tuple(details), fix)
+        if details
+        else None
+    )
+
+
+def is_lazy(tensor: torch.Tensor) -> bool:
+    """Return whether a parameter or a buffer gets its shape only in the first forward pass."""
+    return isinstance(tensor, getattr(torch.nn.parameter, "UninitializedTensorMixin", ()))
+
+
+def dense(tensor: torch.Tensor) -> torch.Tensor:
+    """Return the stored values of a tensor that may be sparse, as an embedding's gradient is."""
+    return tensor.coalesce().values() if tensor.is_sparse else tensor
+
+
+def _is_finite(tensor: torch.Tensor) -> bool:
+    if not tensor.is_floating_point() or is_lazy(tensor):
+        return True
+    tensor = dense(tensor.detach())
+    return math.isfinite(tensor.sum(dtype=torch.float32)) or bool(torch.isfinite(tensor).all())
+
+
+def _walk(content: Any, path: str) -> Iterator[tuple[str, torch.Tensor]]:
+    if isinstance(content, torch.Tensor):
+        yield path, content
+    elif isinstance(content, (Mapping, list, tuple)):
+        for key, value in content.items() if isinstance(content, Mapping) else enumerate(content):
+            yield from _walk(value, f"{path}.{key}" if path else str(key))
+
+
+def _skip(code: Code, detail: str, **facts: Any) -> Finding:
+    return Finding(code, Action.SKIP, "the batch", (detail,), facts=Facts(**facts))

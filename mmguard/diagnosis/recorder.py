@@ -1,0 +1,172 @@
+"""Decide which faults are kept as incidents, and write each once its finding is in the log."""
+
+from __future__ import annotations
+
+import copy
+from collections import Counter
+from dataclasses import replace
+from pathlib import Path
+from typing import Callable, NamedTuple, Sequence
+
+import torch
+
+from mmguard.advice import RunProgress
+from mmguard.boundary import ErrorBoundary, is_device_error
+from mmguard.diagnosis.adapter import ModelAdapter
+from mmguard.diagnosis.attributes import Attributes
+from mmguard.diagnosis.diagnoser import PER_CODE, STILL_GUARDED, Diagnoser
+from mmguard.diagnosis.evidence import FailedStep
+from mmguard.diagnosis.incident import Incident, IncidentArchive, RunSetting
+from mmguard.diagnosis.incident_page import incident_page
+from mmguard.findings import Code, Finding, Position
+from mmguard.options import Options
+from mmguard.report.finding_log import FindingLog
+from mmguard.targets.labels import LabelSpace
+
+_TASK = "save an incident"
+_LATE_ERROR = (
+    "On a GPU such an error surfaces late, so its traceback may point at innocent code. A replay "
+    "runs this batch on a CPU with the last checkpoint, and checks each operation."
+)
+
+
+class _Reserved(NamedTuple):
+    path: Path
+    incident: Incident
+    with_weights: bool
+
+
+class IncidentRecorder:
+    """``reserve`` gives a finding the path of its incident. Log the finding, and then ``flush``.
+
+    In that order, a job that is killed while it writes has still told of its fault.
+
+    Args:
+        stop_for: Gives a finding as the stop that it will be in this run, or None.
+    """
+
+    def __init__(
+        self,
+        adapter: ModelAdapter,
+        diagnoser: Diagnoser,
+        options: Options,
+        space: LabelSpace,
+        log: FindingLog,
+        boundary: ErrorBoundary,
+        stop_for: Callable[[Finding], Finding | None] = lambda finding: None,
+    ) -> None:
+        self.archive = IncidentArchive(log.path.parent, options.max_incident_gb * 1e9)
+        self._adapter = adapter
+        self._diagnoser = diagnoser
+        self._options = options
+        self._space = space
+        self._log = log
+        self._boundary = boundary
+        self._stop_for = stop_for
+        self._attributes = Attributes(adapter.model)
+        self._attributes.save()
+        self._counts: Counter[Code] = Counter()
+        self._reserved: list[_Reserved] = []
+        self._can_write = options.max_incident_gb > 0
+
+    def reserve(
+        self, finding: Finding, position: Position, progress: RunProgress, last: bool, weights: bool
+    ) -> Finding:
+        """Return the finding with its incident's path, unless there are enough of its kind.
+
+        ``last`` says that the run ends here. The weights must not change before ``flush``.
+        """
+        is_silent = finding.code.value in self._options.silence
+        has_enough = self._counts[finding.code] >= PER_CODE or self._diagnoser.is_known(finding)
+        if not self._can_write or ((has_enough or is_silent) and not last):
+            return finding
+        self._counts[finding.code] += 1
+        with self._boundary.optional(_TASK, STILL_GUARDED, any_error=True):
+            step = self._diagnoser.failed_step(progress)
+            if step is not None:
+                path = self._reserve(finding, position, step, weights)
+                return finding.with_facts(
+                    incident=str(path), replay_needs=self._adapter.replay_needs
+                )
+        return finding
+
+    def reserve_bad_data(
+        self, findings: Sequence[Finding], position: Position, progress: RunProgress
+    ) -> list[Finding]:
+        """Do so for what the batch check found. Call this before the batch is repaired."""
+        reserved = list(findings)
+        for index, finding in enumerate(findings):
+            stops = bool(self._stop_for(finding))
+            if finding.code is not Code.BOX_CLIPPED:
+                reserved[index] = self.reserve(finding, position, progress, stops, weights=False)
+            if stops:  # the rest will never be logged
+                break
+        return reserved
+
+    def reserve_error(
+        self, error: Exception, finding: Finding, position: Position, progress: RunProgress
+    ) -> Finding:
+        """Do so for an error that ends the run."""
+        finding = finding.with_facts(error=type(error).__name__)
+        if is_device_error(error):  # after which the weights cannot be read
+            finding = replace(finding, details=(*finding.details, _LATE_ERROR))
+            return self.reserve(finding, position, progress, last=True, weights=False)
+        finding = self._diagnoser.name_bad_index(error, finding, progress)
+        return self.reserve(finding, position, progress, last=True, weights=True)
+
+    def flush(self) -> None:
+        reserved, self._reserved = self._reserved, []
+        for item in reserved:
+            consequence = f"{item.path} does not exist, and no more are tried. {STILL_GUARDED}"
+            with self._boundary.optional(_TASK, consequence, any_error=True):
+                could_write, self._can_write = self._can_write, False
+                self._write(item)
+                self._can_write = could_write
+
+    def _reserve(
+        self, finding: Finding, position: Position, step: FailedStep, weights: bool
+    ) -> Path:
+        adapter, log = self._adapter, self._log
+        self.archive.require_room(self._input_bytes(step))
+        rank = f"_rank{log.rank}" if log.rank else ""
+        when = (
+            f"step{position.step}" if adapter.training else f"{position.loop}{position.iteration}"
+        )
+        name = f"{log.run}_{when}_{finding.code.value}{rank}"
+        path = self.archive.new_path(name, taken=[item.path for item in self._reserved])
+        if not weights:  # the batch may yet be repaired
+            step = step._replace(
+                failed=step.failed._replace(batch=copy.deepcopy(step.failed.batch))
+            )
+        options = self._options
+        setting = RunSetting(
+            adapter.name,
+            next((p.device.type for p in adapter.model.parameters()), "cpu"),
+            adapter.precision,
+            adapter.last_checkpoint(),
+            self._space.names,
+            bool(finding.facts.samples) and adapter.annotations().mixes_images,
+            sorted({type(module).__module__ for module in adapter.model.modules()}),
+            options.num_classes and int(options.num_classes),
+            [int(label) for label in options.ignore_labels],
+        )
+        finding = finding.with_facts(replay_needs=adapter.replay_needs)
+        changes = self._attributes.changes()
+        incident = Incident(finding, position, step, setting, adapter.config(), changes)
+        self._reserved.append(_Reserved(path, incident, weights and adapter.can_rerun))
+        return path
+
+    def _write(self, item: _Reserved) -> None:
+        adapter, incident = self._adapter, item.incident
+        told = replace(incident, finding=self._stop_for(incident.finding) or incident.finding)
+        samples = adapter.list_samples(incident.step.failed.batch)
+        page = incident_page(told, samples, self._space, item.path, adapter.packages)
+        state = adapter.model.state_dict() if item.with_weights else {}
+        weights = {name: value for name, value in state.items() if isinstance(value, torch.Tensor)}
+        self.archive.add(item.path, incident.files(page, adapter.packages), weights)
+
+    def _input_bytes(self, step: FailedStep) -> int:
+        """Return a lower bound for the incident's size."""
+        batches = (seen.batch for seen in (step.failed, step.good) if seen)
+        samples = [sample for batch in batches for sample in self._adapter.list_samples(batch)]
+        return sum(t.numel() * t.element_size() for s in samples for t in (*s.images, *s.clouds))

@@ -1,0 +1,187 @@
+"""Bring an incident back in a new process, on a CPU."""
+
+from __future__ import annotations
+
+import os
+import re
+import sys
+import traceback
+import warnings
+from contextlib import suppress
+from dataclasses import replace
+from importlib import import_module
+from pathlib import Path
+from typing import Any, Callable, Iterator, NamedTuple, Optional, Sequence
+
+import torch
+
+from mmguard.diagnosis.adapter import ModelAdapter
+from mmguard.diagnosis.evidence import gather
+from mmguard.diagnosis.incident import WEIGHTS, Incident, RunSetting, load, read_summary
+from mmguard.diagnosis.modes import HAS_MODES
+from mmguard.diagnosis.verdict import explain
+from mmguard.findings import Action, Code, Finding, GuardError, counted, listing
+from mmguard.report.text import printable, render
+from mmguard.targets.annotation_index import AnnotationIndex
+from mmguard.targets.batch_check import check_batch
+from mmguard.targets.labels import LabelSpace
+
+_OF_THE_BATCH = {Code.NUM_CLASSES, Code.LABEL_RANGE, Code.COUNT_MISMATCH}
+_OF_THE_BATCH |= {code for code in Code if code.value.startswith(("box-", "input-"))}
+
+
+class RebuiltModel(NamedTuple):
+    """An incident's model, with random weights.
+
+    Attributes:
+        is_changed: Whether the user has asked for another model than the run had.
+        checkpoints: Where the run's weights may be, if the incident has none.
+    """
+
+    adapter: ModelAdapter
+    space: LabelSpace
+    is_changed: bool
+    checkpoints: Sequence[Path] = ()
+
+
+# Takes the incident, its folder, and the file that ``--config`` names.
+Rebuilder = Callable[[Incident, Path, Optional[Path]], RebuiltModel]
+
+
+def replay(
+    folder: Path,
+    rebuilder_for: Callable[[RunSetting, Path], Rebuilder],
+    config_file: Path | None,
+    checkpoint: Path | None,
+    say: Callable[[str], None],
+) -> bool:
+    """Say what happens to the incident's batch, and return whether it fails."""
+    summary = read_summary(folder)
+    if not HAS_MODES:
+        raise GuardError(f"a replay needs torch 1.13 or later; this is {torch.__version__}")
+    rebuild = rebuilder_for(summary.setting, folder)
+    _import_user_code(summary.setting)
+    incident = Incident.read(folder, summary)
+    rebuilt = rebuild(incident, folder, config_file)
+    adapter, is_changed = rebuilt.adapter, rebuilt.is_changed
+    adapter.model.train(adapter.training)
+    for name, module in adapter.model.named_modules():
+        vars(module).update(incident.attributes.get(name, {}))
+    for note in (
+        f"Replaying {incident.position} on a CPU, with {config_file or 'the recorded config'}.",
+        *_load_weights(rebuilt, incident, folder, checkpoint),
+        *_match_device(adapter, incident.setting),
+    ):
+        say(printable(note))
+
+    good = incident.step.good
+    if good and (is_changed or checkpoint or not (folder / WEIGHTS).exists()):
+        # Under other weights or losses, a change in this loss says nothing of the run.
+        incident = replace(incident, step=incident.step._replace(good=good._replace(loss=None)))
+
+    recorded = incident.finding
+    try:
+        finding = _reproduce(rebuilt, incident)
+    except Exception as error:
+        trace = "\n".join(map(printable, traceback.format_exc().rstrip().split("\n")))
+        if not is_changed and type(error).__name__ != recorded.facts.error:
+            raise GuardError(f"the model does not run here:\n{trace}") from error
+        say(f"\n{trace}\n\nThe batch raises {type(error).__name__}.")
+        return True
+    if finding is None:
+        say(f"\nThe run had reported:\n{render(recorded, incident.position)}\n")
+        say("With this config the fault is gone." if is_changed else "Here the batch passes.")
+        return False
+    say(f"\n{render(finding, incident.position)}\n")
+    if is_changed:
+        say("With this config it still fails. Only its model and its precision take part.")
+    else:
+        say("The fault is reproduced.")
+    return True
+
+
+def _import_user_code(setting: RunSetting) -> None:
+    """Import what defines the model's classes, from the current folder too, as training did."""
+    sys.path.append(os.getcwd())
+    for name in setting.imports:
+        with suppress(ImportError):  # building the model will name what is missing
+            import_module(name)
+
+
+def _load_weights(
+    rebuilt: RebuiltModel, incident: Incident, folder: Path, given: Path | None
+) -> Iterator[str]:
+    path = given or next(filter(Path.is_file, [folder / WEIGHTS, *rebuilt.checkpoints]), None)
+    if path is None:
+        if incident.finding.code not in _OF_THE_BATCH:
+            yield "It has no weights and no checkpoint was found, so the weights are random."
+        return
+    content, own = load(path), rebuilt.adapter.model.state_dict()
+    stored: Any = content.get("state_dict", content) if isinstance(content, dict) else {}
+    stored = {re.sub(r"^module\.", "", key): value for key, value in stored.items()}
+    fitting = {
+        key: value
+        for key, value in stored.items()
+        if key in own and getattr(value, "shape", None) == getattr(own[key], "shape", ())
+    }
+    if own and not fitting:
+        raise GuardError(f"none of the weights in {printable(str(path))} fits the model")
+    # Not load_state_dict, whose hooks convert what has no version as if it were of an old one.
+    for key, value in fitting.items():
+        own[key].copy_(value)
+    if path != folder / WEIGHTS:
+        yield f"The weights are those of {path}."
+    unfit = [key for key in own if key not in fitting]
+    if unfit:
+        yield f"Random, for want of a match: {counted(len(unfit), 'tensor')}, {listing(unfit, 2)}."
+
+
+def _match_device(adapter: ModelAdapter, setting: RunSetting) -> Iterator[str]:
+    """Choose a precision that a CPU has, and say how the replay differs from the run."""
+    if adapter.precision and not _cpu_computes_in(adapter.precision):
+        yield f"Here a CPU cannot compute in {adapter.precision}, so this is in float32."
+        adapter.precision = None
+    elif adapter.precision != setting.precision:
+        now, then = adapter.precision or "float32", setting.precision or "float32"
+        yield f"This config computes in {now}. The run did in {then}."
+    if setting.device != "cpu":
+        yield f"The run was on {setting.device}, whose rounding and random numbers differ."
+
+
+def _cpu_computes_in(precision: str) -> bool:
+    dtype = getattr(torch, precision)
+    with suppress(RuntimeError), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        with torch.autocast("cpu", dtype=dtype):
+            return (torch.ones(1, 1) @ torch.ones(1, 1)).dtype == dtype
+    return False
+
+
+def _reproduce(rebuilt: RebuiltModel, incident: Incident) -> Finding | None:
+    """Check and repair the batch as the guard does, and then run it."""
+    adapter, step, mixed = rebuilt.adapter, incident.step, incident.setting.mixed
+    step = step._replace(failed=step.failed._replace(batch=adapter.editable(step.failed.batch)))
+    samples = adapter.list_samples(step.failed.batch) if adapter.training else ()
+    index = AnnotationIndex(mixes_images=mixed)
+    report = check_batch(samples, rebuilt.space, lambda: index, adapter.advice)
+    report.repair(samples)
+    fault = _batch_fault(report.findings, incident.finding)
+    if fault:
+        return fault
+    evidence = gather(adapter, step)
+    if evidence.first.fault is None:
+        return None
+    files = tuple(file for sample in evidence.samples for file in sample.files)
+    fault = replace(evidence.first.fault, batch=files)
+    return explain(adapter, step, evidence, fault, lambda: mixed)
+
+
+def _batch_fault(findings: Sequence[Finding], recorded: Finding) -> Finding | None:
+    """Return the recorded fault if it is among these, or else one that no drop removes."""
+    rows = recorded.facts.samples, recorded.facts.rows
+    for finding in findings:
+        if recorded.code in _OF_THE_BATCH and (finding.facts.samples, finding.facts.rows) == rows:
+            # Only the run could read the annotations, for where the fault came from.
+            is_same = finding.action is Action.DROP and finding.details[0] == recorded.details[0]
+            return recorded if is_same else finding
+    return next((finding for finding in findings if finding.action is not Action.DROP), None)

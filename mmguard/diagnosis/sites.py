@@ -1,0 +1,91 @@
+"""Find the source line and the module that an operation was called from."""
+
+from __future__ import annotations
+
+import linecache
+import os
+import re
+import sys
+from types import FrameType
+from typing import Iterator, NamedTuple
+
+import torch
+
+_TORCH = os.path.dirname(torch.__file__) + os.sep
+_OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_SAFE_OPS = os.path.join(_OURS, "ops", "")
+_INSTALLED = re.compile(r".*[/\\](site|dist)-packages[/\\]")
+
+
+class SourceLine(NamedTuple):
+    file: str
+    number: int
+    function: str
+
+    @property
+    def location(self) -> str:
+        file = _INSTALLED.sub("", self.file)
+        here = os.getcwd() + os.sep
+        if file.startswith(here):
+            file = file[len(here) :]
+        return f"{file}:{self.number}"
+
+    def __str__(self) -> str:
+        source = linecache.getline(self.file, self.number).strip()
+        return f"{self.location}, in {self.function}" + (f": {source}" if source else "")
+
+
+class Site(NamedTuple):
+    """Where an operation was called.
+
+    Attributes:
+        modules: Those whose methods are running, from the innermost.
+        line: The innermost line outside torch and mmguard.
+        own_line: The innermost line of the model that is not in an installed package.
+    """
+
+    modules: tuple[torch.nn.Module, ...] = ()
+    line: SourceLine | None = None
+    own_line: SourceLine | None = None
+    in_safe_op: bool = False
+
+    def module_name(self, model: torch.nn.Module | None = None) -> str:
+        """Return the innermost module's path in ``model``, or else in the outermost module."""
+        if not self.modules:
+            return ""
+        for root in filter(lambda root: root is not None, (model, *reversed(self.modules))):
+            assert root is not None
+            found = (name for name, module in root.named_modules() if module is self.modules[0])
+            name = re.sub(r"^(module(\.|$))+", "", next(found, ""))
+            if name:
+                return name
+        return type(self.modules[0]).__name__
+
+    def describe(self) -> Iterator[str]:
+        if self.line:
+            yield f"At {self.line}"
+        if self.own_line and self.own_line != self.line:
+            yield f"Called from {self.own_line}"
+
+
+def current_site(until: FrameType | None = None, start: FrameType | None = None) -> Site:
+    """Read the call stack, from the caller or ``start``, out to the frame ``until``."""
+    modules: list[torch.nn.Module] = []
+    line = own_line = confirmed = None
+    in_safe_op = False
+    frame: FrameType | None = start or sys._getframe(1)
+    while frame is not None and frame is not until:
+        code = frame.f_code
+        if code.co_filename.startswith(_OURS):
+            in_safe_op = in_safe_op or code.co_filename.startswith(_SAFE_OPS)
+        elif not (own_line or code.co_filename.startswith((_TORCH, "<frozen"))):
+            found = SourceLine(code.co_filename, frame.f_lineno, code.co_name)
+            line = line or found
+            own_line = None if "-packages" in code.co_filename else found
+        if code.co_varnames[:1] == ("self",):
+            owner = frame.f_locals.get("self")
+            if isinstance(owner, torch.nn.Module):
+                modules.append(owner)
+                confirmed = own_line  # a line beyond the outermost module only starts the loop
+        frame = frame.f_back
+    return Site(tuple(modules), line, confirmed, in_safe_op)

@@ -1,0 +1,178 @@
+"""Weigh the evidence: is it the data, the weights or the precision?
+
+A diverged model often fails on one image and not yet on the next. So an image is blamed only if it
+fails alone and either holds extreme values, or everything about the model is calm.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+from typing import Callable, Iterator, NamedTuple, Sequence
+
+import torch
+
+from mmguard.diagnosis.adapter import ModelAdapter
+from mmguard.diagnosis.evidence import Evidence, FailedStep, gather
+from mmguard.diagnosis.history import describe_loss_history, signs_of_divergence
+from mmguard.diagnosis.nan_tracing import NanOrigin, Operand
+from mmguard.findings import Action, Blame, Finding, counted, listing
+
+# No quantity of a healthy detector comes near this, not even the area of a wild box in pixels.
+_BRINK = 1e11
+_FIX_OPERATION = "make that operation safe, with a clamp or an epsilon"
+
+
+class Verdict(NamedTuple):
+    blame: Blame
+    details: Sequence[str]
+    fix: str = ""
+    blamed: Sequence[int] = ()  # indices in the batch
+
+
+def diagnose(
+    adapter: ModelAdapter, step: FailedStep, finding: Finding, mixed: Callable[[], bool]
+) -> Finding:
+    """Return ``finding`` with its origin and its cause. ``mixed`` says if samples are mosaics."""
+    return explain(adapter, step, gather(adapter, step), finding, mixed)
+
+
+def explain(
+    adapter: ModelAdapter,
+    step: FailedStep,
+    evidence: Evidence,
+    finding: Finding,
+    mixed: Callable[[], bool],
+) -> Finding:
+    fault, origin = evidence.first.fault, evidence.first.origin
+    verdict = judge(evidence, step, adapter)
+    details, fix = list(finding.details), verdict.fix or finding.fix
+    facts = replace(finding.facts, blame=verdict.blame)
+    if fault and fault.action is Action.STOP:  # the operation checker's
+        details += [line for line in fault.details if line not in details]
+        facts, fix = facts.over(fault.facts), fix if origin else finding.fix or fault.fix
+    if origin:
+        module = origin.site.module_name(adapter.model)
+        details += _describe_origin(origin, module)
+        line = origin.site.line and origin.site.line.location
+        found = dict(operation=origin.operation, module=module, line=line)
+        facts = replace(facts, nan_origin={**found, "backward": bool(origin.node)})
+    details += verdict.details
+    if verdict.blamed:
+        facts = replace(facts, samples=list(verdict.blamed))
+        files = tuple(file for index in verdict.blamed for file in evidence.samples[index].files)
+        if mixed():
+            details.append("That sample is mixed from several images. Any may be the cause.")
+        elif files:
+            finding = replace(finding, files=files, batch=())
+    return adapter.advice.complete(replace(finding, details=tuple(details), fix=fix, facts=facts))
+
+
+def judge(evidence: Evidence, step: FailedStep, adapter: ModelAdapter) -> Verdict:
+    fault, origin = evidence.first.fault, evidence.first.origin
+    precision, advice = adapter.precision, adapter.advice
+    if fault is None:
+        return Verdict(
+            Blame.NOT_REPEATED,
+            ["Run again with the same batch, weights and random state, it did not fail."],
+            "If this returns, suspect a kernel that is not deterministic, a hook that changes the "
+            "model for single iterations, or the hardware.",
+        )
+    if evidence.wild:
+        return _data(evidence, list(evidence.wild), "Fix that file or leave it out.")
+    good_fails = bool(evidence.good and evidence.good.fault)
+    failing, count = evidence.failing, len(evidence.samples)
+    all_fail = len(failing) == count > 1
+    stands_out = (
+        len(evidence.alone) == count
+        and 0 < len(failing) <= max(1, count // 2)
+        and (count > 1 or evidence.good is not None)
+    )
+    if fault.action is Action.STOP and not origin:  # a bad index is not a matter of the weights
+        return _data(evidence, failing, "") if stands_out else Verdict(Blame.SET_UP, ())
+
+    signs = list(_signs(evidence, step))
+    needs_half = evidence.in_float32 is not None and not evidence.in_float32.fault
+    overflow = not needs_half and (origin is None or (origin.overflow and origin.learned))
+    steep = origin and origin.operation == "exp"  # it makes much of a small difference in images
+    if step.progress.ever_stepped and (signs or (overflow and (good_fails or steep))):
+        reasons = ["A batch that passed before now fails too."] * good_fails + signs
+        details = ["The weights diverged; no image is to blame.", *reasons]
+        details += describe_loss_history(step.history)
+        return Verdict(Blame.WEIGHTS, details, advice.for_divergence(step.progress))
+    if needs_half:
+        other = ", or train in bfloat16" if precision == "float16" else ""
+        return Verdict(
+            Blame.PRECISION,
+            [f"The precision is to blame: it fails in {precision}, and passes in float32."],
+            f"Compute that part in float32, with autocast off and .float() on its inputs{other}.",
+        )
+    if good_fails or (all_fail and step.good is None):
+        if not step.progress.ever_stepped:
+            detail = "Each sample fails by itself, and none has passed yet: the set-up is to blame."
+            return Verdict(Blame.SET_UP, [detail], advice.check_setup)
+        proof = "a batch that passed before now fails too" if good_fails else "every sample fails"
+        return Verdict(
+            Blame.MODEL,
+            [f"No image is to blame: {proof}.", *describe_loss_history(step.history)],
+            "Look for a setting that changed at this point. If none did, it is the weights. "
+            f"{advice.for_divergence(step.progress)}",
+        )
+    if evidence.other_random and not evidence.other_random.fault:
+        detail = "With other random numbers it passes, so a rare draw sets it off."
+        return Verdict(Blame.CHANCE, [detail], f"If it returns, {_FIX_OPERATION}.")
+    if stands_out and not signs:
+        fix = f"Inspect that sample and its annotation. If they are right, {_FIX_OPERATION}."
+        return _data(evidence, failing, fix)
+    tried = f"{len(failing)} of {counted(len(evidence.alone), 'sample')} failed"
+    return Verdict(Blame.UNKNOWN, [f"No one sample stands out: tried singly, {tried}."])
+
+
+def _data(evidence: Evidence, indices: list[int], fix: str) -> Verdict:
+    names = listing(evidence.samples[index].name for index in indices)
+    valid = len(evidence.alone) - len(evidence.failing)
+    controls = [counted(valid, "other sample")] * bool(valid)
+    controls += ["an earlier batch"] * bool(evidence.good)
+    detail = f"The data is to blame: it fails with {names} alone, and not with {listing(controls)}."
+    wild = [evidence.wild[index] for index in indices if index in evidence.wild]
+    return Verdict(Blame.DATA, [detail, *wild[:1]], fix, indices)
+
+
+def _signs(evidence: Evidence, step: FailedStep) -> Iterator[str]:
+    """Return what shows that the model is unhealthy even where it does not fail."""
+    yield from signs_of_divergence(step.history)
+    peak = max((outcome.peak for outcome in evidence.passed), default=0)
+    if peak > _BRINK:
+        how = "overflow" if peak == math.inf else f"reach {peak:.3g}"
+        yield f"Even in trials that pass, the model's values {how}."
+    before, now = step.good and step.good.loss, evidence.good and evidence.good.loss
+    if before and now and before > 0 and not 0 <= now <= 10 * before:
+        yield f"The loss of the last good batch has gone from {before:.3g} to {now:.3g}."
+
+
+def _describe_origin(origin: NanOrigin, module: str) -> Iterator[str]:
+    value = "NaN" if origin.nan else "infinity"
+    where = f" in {module}" if module else ""
+    if origin.node:
+        where = f" in the backward pass ({origin.node}){f' of {module}' if module else ''}"
+    why = "."
+    if origin.constant:
+        why = ", as a constant."
+    elif origin.overflow:
+        largest = torch.finfo(getattr(torch, origin.dtype)).max
+        why = f": its result is beyond {largest:.3g}, the most that {origin.dtype} holds."
+    yield f"The first {value} came from {origin.operation}{where}{why}"
+    yield from origin.site.describe()
+    if origin.operands:
+        operands = "; ".join(map(_describe_operand, origin.operands[:3]))
+        results = counted(origin.size, "result")
+        yield f"Its inputs: {operands}. Not finite: {origin.bad:,} of {results}."
+
+
+def _describe_operand(operand: Operand) -> str:
+    if operand.shape == "scalar":
+        return f"{operand.low:.3g}"
+    if operand.low == operand.high:
+        return f"{operand.shape} values of {operand.low:.3g}"
+    zeros = f", {operand.zeros:,} of them 0" if operand.zeros else ""
+    return f"{operand.shape} values from {operand.low:.3g} to {operand.high:.3g}{zeros}"

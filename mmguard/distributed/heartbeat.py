@@ -1,0 +1,224 @@
+"""Two threads that act for a rank whose main thread may be stuck in a collective.
+
+The listener beats, watches the next rank's beat and reads the store. The reaper ends the process
+if the main thread does not, and never touches the store, which may be what hangs. Both count time
+in their own ticks, so a job that was suspended as a whole does not wake up to find itself late.
+"""
+
+from __future__ import annotations
+
+import itertools
+import os
+import sys
+import threading
+import time
+import traceback
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Callable
+
+import torch.distributed as dist
+
+from mmguard.distributed import rank_faults
+from mmguard.distributed.collective_log import CollectiveLog
+from mmguard.distributed.rank_faults import Beat
+from mmguard.distributed.store import Connections, StoreClient
+from mmguard.findings import Action, Finding
+
+WOKEN = "!"
+SAVING, EVALUATING = "saving a checkpoint", "evaluating"
+
+_TICK = 0.2  # seconds
+_TICKS_PER_BEAT = 5
+_GRACE = 8.0  # seconds for the main thread to end the run itself
+_BEAT_WAIT = 3.0  # seconds in which a live rank beats again
+_HEAD_START = 15.0  # seconds by which a stall is named before the process group times out
+_PLUMBING = ("mmguard.", "torch.distributed", "threading", "queue", "selectors", "multiprocessing")
+
+
+@dataclass
+class RankStatus:
+    """What the main thread is doing, as it tells the heartbeat."""
+
+    collectives: CollectiveLog
+    round: int = 0  # votes so far
+    in_step: bool = False
+    voting: bool = False  # at a vote, after a forward pass without a fault
+    finishing: bool = False
+    phase: str = ""  # such as SAVING, which may take any time
+    awaited: str | None = None  # the key that it is blocked on
+    lock: threading.Lock = field(default_factory=threading.Lock)
+
+
+class Heartbeat:
+    """Runs from its construction until ``stop``.
+
+    Attributes:
+        cause: Why the job ends, once that is known. If its action is no stop, only the guard ends.
+    """
+
+    def __init__(
+        self,
+        connections: Connections,
+        status: RankStatus,
+        timeout: float,
+        announce: Callable[[Finding], None],
+    ) -> None:
+        self.cause: Finding | None = None
+        self.store_is_lost = False
+        self._rank, self._size = dist.get_rank(), dist.get_world_size()
+        self._main_store, self._store = connections.main, connections.heartbeat
+        self._status = status
+        self._timeout = timeout
+        self._limit = max(timeout, connections.group_timeout - _HEAD_START)
+        self._announce = announce
+        self._main = threading.get_ident()
+        self._ticks = 0
+        self._stopped = threading.Event()
+        self._departures = itertools.count()
+        self._silence, self._wait = _UnchangedFor(), _UnchangedFor()
+        self._store.write_if("cause", None, expected="")
+        self._store.write_if("halt", -1, expected="")
+        self._beat()
+        for work in (self._listen, self._reap):
+            threading.Thread(target=work, name="mmguard", daemon=True).start()
+
+    def stop(self) -> None:
+        self._stopped.set()
+
+    def leave(self, store: StoreClient) -> int:
+        """Count this rank, once, among those that have logged the cause. Return their number."""
+        return store.add("left", int(next(self._departures) == 0))
+
+    def lose_store(self, reason: str) -> Finding:
+        self.store_is_lost = True
+        self.cause = self.cause or rank_faults.store_lost(reason)
+        return self.cause
+
+    def find_cause(self) -> Finding | None:
+        """After a broken connection, find the published cause or the ranks that do not beat."""
+        store = self._main_store
+        try:
+            before = self._beats(store)
+            for _ in range(round(_BEAT_WAIT / _TICK)):
+                if self.cause:
+                    return self.cause
+                time.sleep(_TICK)
+            now = self._beats(store)
+        except RuntimeError as error:
+            return self.lose_store(str(error))
+        silent = {rank: beat for rank, beat in enumerate(now) if beat.tick == before[rank].tick}
+        return self.cause or (rank_faults.lost(silent, None) if silent else None)
+
+    def _listen(self) -> None:
+        try:
+            self._poll_until_cause()
+            awaited = self._status.awaited
+            if self.cause and awaited:
+                self._store.write(awaited, WOKEN)
+        except RuntimeError as error:
+            self.lose_store(str(error))
+        if self.cause and self.cause.action is Action.STOP and not self._stopped.wait(1):
+            self._announce(self.cause)
+            with suppress(RuntimeError):
+                self.leave(self._store)
+
+    def _poll_until_cause(self) -> None:
+        try:
+            while not self._stopped.wait(_TICK) and not self.cause:
+                self._poll()
+        except RuntimeError:  # from the store
+            raise
+        except Exception as error:
+            self.cause = rank_faults.guard_off(self._rank, error)
+            self._store.write_if("cause", self.cause.dump(), expected="null")
+
+    def _poll(self) -> None:
+        self._ticks += 1
+        self._obey_halt()
+        found = self._look_round() if self._ticks % _TICKS_PER_BEAT == 0 else None
+        if found:
+            self._store.write_if("cause", found.dump(), expected="null")
+        published = self._store.read("cause")
+        if published:
+            self.cause = Finding.load(published)
+
+    def _reap(self) -> None:
+        deaf, overdue = _UnchangedFor(), 0.0
+        while not self._stopped.wait(_TICK):
+            if not self.cause:
+                if deaf.measure(self._ticks, _TICK) > self._timeout:
+                    self.lose_store(f"no answer for {self._timeout:g} s")
+                continue
+            if self.cause.action is not Action.STOP:
+                return
+            overdue += _TICK
+            if overdue > _GRACE + (self._timeout if self._status.phase == SAVING else 0):
+                self._announce(self.cause)
+                os._exit(1)
+
+    def _obey_halt(self) -> None:
+        halt, status = self._store.read("halt"), self._status
+        with status.lock:
+            due = halt == status.round and not status.collectives.frozen
+            entries = status.collectives.freeze() if due else None
+        if entries is not None:
+            self._store.write(f"collectives/{halt}/{self._rank}", entries)
+
+    def _look_round(self) -> Finding | None:
+        """Beat, and return a reason to end the job if there is one."""
+        mine, neighbour, period = (
+            self._beat(),
+            (self._rank + 1) % self._size,
+            _TICK * _TICKS_PER_BEAT,
+        )
+        theirs = Beat(*self._store.read(f"beat/{neighbour}"))
+        if self._silence.measure(theirs.tick, period) > self._timeout:
+            return rank_faults.lost({neighbour: theirs}, self._timeout)
+        if mine.voting and theirs.round == mine.round and theirs.collectives > mine.collectives:
+            counts = {self._rank: mine.collectives, neighbour: theirs.collectives}
+            return rank_faults.unequal_collectives(counts, {neighbour: theirs.where})
+        waited = self._wait.measure((mine.progress, self._status.finishing), period)
+        if not (mine.in_step or self._status.finishing) or waited <= self._timeout + 2 * period:
+            return None  # the margin lets a rank that is dead be found so first
+        stall = rank_faults.stalled(self._beats(self._store), self._rank, waited, self._limit)
+        if stall and stall.action is Action.STOP:
+            return stall
+        if stall and self._store.add(f"stall/{mine.round}", 1) == 1:  # one rank tells
+            self._announce(stall)
+        return None
+
+    def _beat(self) -> Beat:
+        status, where = self._status, _whereabouts(self._main)
+        with status.lock:
+            progress = status.round, status.in_step, len(status.collectives.entries)
+            beat = Beat(self._ticks, *progress, status.voting, status.phase, where)
+        self._store.write(f"beat/{self._rank}", beat)
+        return beat
+
+    def _beats(self, store: StoreClient) -> list[Beat]:
+        return [Beat(*store.read(f"beat/{rank}")) for rank in range(self._size)]
+
+
+class _UnchangedFor:
+    """Measures for how long a value has not changed."""
+
+    def __init__(self) -> None:
+        self._value: object = None
+        self._seconds = 0.0
+
+    def measure(self, value: object, period: float) -> float:
+        self._seconds = self._seconds + period if value == self._value else 0.0
+        self._value = value
+        return self._seconds
+
+
+def _whereabouts(thread: int) -> str:
+    """Return the innermost line of a thread that is more than plumbing."""
+    for frame, line in traceback.walk_stack(sys._current_frames().get(thread)):
+        module = frame.f_globals.get("__name__") or ""
+        if module.startswith("mmguard.distributed.coordinator"):
+            return rank_faults.AT_A_VOTE
+        if not module.startswith(_PLUMBING):
+            return f"{frame.f_code.co_filename}:{line}, in {frame.f_code.co_name}"
+    return "an unknown line"

@@ -1,0 +1,174 @@
+"""Describe what goes wrong between ranks."""
+
+from __future__ import annotations
+
+import re
+import traceback
+from typing import Any, Iterator, Mapping, NamedTuple, Sequence
+
+from mmguard.findings import (
+    Action,
+    Code,
+    Facts,
+    Finding,
+    GuardError,
+    counted,
+    limited,
+    listing,
+    name_ranks,
+)
+
+AT_A_VOTE = "a vote"
+
+_BROKEN_LINK = re.compile(
+    r"Connection (closed|reset) by|Broken pipe|Read error|remote process exited|NCCL.*abort", re.I
+)
+_SAME_PATH = (
+    "Every rank must take the same path through the model. Look for a branch that depends on the "
+    "batch, such as an early return for an image without boxes, or on a count that a skip left "
+    "uneven."
+)
+_SAME_KEYS = (
+    "Return every loss on every rank. Where there is nothing to learn from, return the "
+    "prediction's sum times 0."
+)
+
+
+class Beat(NamedTuple):
+    """A rank's sign of life. ``where`` is the line that its main thread is at."""
+
+    tick: int
+    round: int
+    in_step: bool
+    collectives: int
+    voting: bool
+    phase: str
+    where: str
+
+    @property
+    def progress(self) -> tuple[int, bool, int]:
+        return self.round, self.in_step, self.collectives
+
+
+def is_broken_link(error: BaseException) -> bool:
+    """Return whether an error is what a collective raises when another rank has gone."""
+    is_foreign = isinstance(error, RuntimeError) and not isinstance(error, GuardError)
+    return is_foreign and bool(_BROKEN_LINK.search(str(error)))
+
+
+def failed(rank: int, error: BaseException, batch: Sequence[str]) -> Finding:
+    """Describe a rank's error for the others."""
+    if isinstance(error, GuardError):
+        details, batch = tuple(str(error).splitlines()), ()
+    else:
+        origin = traceback.extract_tb(error.__traceback__)[-1]
+        details = (
+            f"{type(error).__name__}: {' '.join(str(error).split())[:1000]}",
+            f"Raised at {origin.filename}:{origin.lineno}, in {origin.name}.",
+        )
+    fix = f"The cause is on rank {rank}, which prints its traceback. The others only follow."
+    subject = f"an error on rank {rank}"
+    return Finding(
+        Code.RANK_FAILED, Action.STOP, subject, details, fix, batch=tuple(batch), ranks=(rank,)
+    )
+
+
+def guard_off(rank: int, error: Exception | None = None) -> Finding:
+    details = [f"({type(error).__name__}: {error})"] if error else []
+    return limited(f"the guard failed on rank {rank}", *details)
+
+
+def lost(silent: Mapping[int, Beat], seconds: float | None) -> Finding:
+    how = "The connection broke" if seconds is None else f"{seconds:g} s have passed (rank_timeout)"
+    return Finding(
+        Code.RANK_LOST,
+        Action.STOP,
+        f"the loss of {name_ranks(silent)}",
+        (
+            f"{how}, with no sign of life and no Python error.",
+            *(f"Up to a second before, rank {r} was at {b.where}." for r, b in silent.items()),
+        ),
+        "The process was probably killed for lack of host memory (see dmesg), crashed in "
+        "compiled code, or lost its machine.",
+        ranks=tuple(silent),
+    )
+
+
+def store_lost(reason: str) -> Finding:
+    return Finding(
+        Code.RANK_LOST,
+        Action.STOP,
+        "the loss of the job's store, which rank 0 or its launcher holds",
+        (f"It cannot be reached: {reason.splitlines()[0] if reason else 'no reason given'}",),
+        "Look at rank 0. It was probably killed, crashed in compiled code, or lost its machine.",
+    )
+
+
+def stalled(beats: Sequence[Beat], rank: int, waited: float, limit: float) -> Finding | None:
+    """Judge that ``rank`` has not moved, though all are alive. At ``limit`` seconds that is a stop.
+
+    It is none if a rank evaluates or saves, or if no rank is ahead of another: they may all be
+    compiling. If instead they wait for each other in a collective, that times out by itself.
+    """
+    working = {other: beat for other, beat in enumerate(beats) if beat.where != AT_A_VOTE}
+    least = min((beat.progress for beat in working.values()), default=None)
+    behind = tuple(other for other, beat in working.items() if beat.progress == least)
+    level = len(behind) in (0, len(beats))
+    if rank in behind and not level:
+        return None  # it is for those that wait to judge
+    has_phase = any(beat.phase for beat in beats)
+    if waited < limit and (has_phase or (level and beats[rank].round < 2)):
+        return None
+    may_end = not (has_phase or level)
+    locations = {other: beat.phase or f"at {beat.where}" for other, beat in enumerate(beats)}
+    fix = "If that is a dataloader, check its storage and try num_workers=0."
+    if may_end and waited < limit:
+        fix += f" The run stops when the wait reaches {limit:.0f} s."
+    return Finding(
+        Code.RANK_STALLED,
+        Action.STOP if may_end and waited >= limit else Action.NONE,
+        f"a wait of {waited:.0f} s for {'every rank' if level else name_ranks(behind)}",
+        tuple(_by_value(locations)),
+        "" if has_phase else fix,
+        ranks=behind,
+    )
+
+
+def out_of_step(points: Sequence[str]) -> Finding:
+    details = _by_value({rank: f"at {point}" for rank, point in enumerate(points)})
+    fix = f"{_SAME_PATH} Their samplers must also give equally many batches."
+    return _mismatch("ranks that are out of step", tuple(details), fix)
+
+
+def unequal_collectives(counts: Mapping[int, int], locations: Mapping[int, str]) -> Finding:
+    calls = {rank: f"{counted(count, 'collective')} so far" for rank, count in counts.items()}
+    details = (*_by_value(calls), *_by_value({r: f"waits at {p}" for r, p in locations.items()}))
+    return _mismatch("ranks that differ in their collectives in forward", details, _SAME_PATH)
+
+
+def unequal_keys(keys: Sequence[Sequence[str]], stop: bool) -> Finding | None:
+    """Compare the ranks' loss names. Unless ``stop``, a difference only earns a warning."""
+    names = dict.fromkeys(name for own in keys for name in own)
+    lacks = {rank: [name for name in names if name not in own] for rank, own in enumerate(keys)}
+    if not any(lacks.values()):
+        return None
+    details = _by_value({r: f"no {listing(lack, 8)}" for r, lack in lacks.items() if lack})
+    return Finding(
+        Code.RANK_MISMATCH,
+        Action.STOP if stop else Action.NONE,
+        "losses that differ between ranks",
+        (*details, "If a parameter gets its gradient only from these, the ranks cannot agree."),
+        _SAME_KEYS,
+        facts=Facts(loss_names=[list(own) for own in keys]),
+        ranks=tuple(rank for rank, lack in lacks.items() if lack),
+    )
+
+
+def _mismatch(subject: str, details: tuple[str, ...], fix: str) -> Finding:
+    return Finding(Code.RANK_MISMATCH, Action.STOP, subject, details, fix)
+
+
+def _by_value(values: Mapping[int, Any]) -> Iterator[str]:
+    for value in dict.fromkeys(values.values()):
+        ranks = [rank for rank, own in sorted(values.items()) if own == value]
+        yield f"{name_ranks(ranks).capitalize()}: {value}."

@@ -1,0 +1,161 @@
+"""The whole answer for a log, short enough for a screen or two."""
+
+from __future__ import annotations
+
+import textwrap
+from dataclasses import dataclass, field
+from typing import Iterable, Iterator
+
+from mmguard.explain.lines import LogLine
+from mmguard.explain.problems import LogProblem, problems, remarks
+from mmguard.explain.runs import LoggedRun, read_runs
+from mmguard.findings import counted, listing
+
+WIDTH = 100
+IN_FULL = 3  # problems; further ones get a line each
+IN_BRIEF = 8
+CAUSES = 3
+REMARKS = 3
+_KEPT = 100
+
+
+@dataclass
+class Answer:
+    """What was found. A problem that comes again, as after a restart, is told once.
+
+    Attributes:
+        repeats: For each problem, the first few lines at which it came again.
+        setting: The versions and settings of the first run with a problem, or of the last run.
+    """
+
+    problems: list[LogProblem] = field(default_factory=list)
+    repeats: list[list[int]] = field(default_factory=list)
+    remarks: list[str] = field(default_factory=list)
+    setting: str = ""
+    loss_lines: int = 0
+    reached: str = ""
+
+    def __str__(self) -> str:
+        return "\n".join(_lines(self))
+
+
+def explain(lines: Iterable[LogLine]) -> Answer:
+    answer = Answer()
+    for run in read_runs(lines):
+        for problem in problems(run):
+            _add(answer, problem)
+            answer.setting = answer.setting or _setting(run)
+        answer.remarks = [*answer.remarks, *remarks(run)][:REMARKS]
+        answer.loss_lines += run.losses.count
+        if run.losses.last:
+            answer.reached = str(run.losses.last.position)
+    answer.setting = answer.setting or _setting(run)
+    return answer
+
+
+def _add(answer: Answer, problem: LogProblem) -> None:
+    """A mention of an error, as in a report's title, gives way to the error itself."""
+    for index, known in reversed(list(enumerate(answer.problems))):
+        if _is_mere_mention(known, problem):
+            del answer.problems[index], answer.repeats[index]
+    for known, repeats in zip(answer.problems, answer.repeats):
+        if _is_mere_mention(problem, known):
+            return
+        if known.messages[0] == problem.messages[0]:
+            repeats += [problem.line][: _KEPT - len(repeats)]
+            return
+    if len(answer.problems) < _KEPT:
+        answer.problems.append(problem)
+        answer.repeats.append([])
+
+
+def _is_mere_mention(one: LogProblem, other: LogProblem) -> bool:
+    return one.is_mention and not other.is_mention and one.messages[0] in other.messages
+
+
+def _setting(run: LoggedRun) -> str:
+    s = run.settings
+    versions = ", ".join(f"{name} {version}" for name, version in s.versions.items())
+    config = [
+        s.model,
+        s.num_classes and f"num_classes {listing(s.num_classes)}",
+        s.batch_size and f"batch size {s.batch_size}" + (f" x {s.gpus} GPUs" * ((s.gpus or 1) > 1)),
+        s.lr and f"learning rate {s.lr:g}",
+        s.half and "mixed precision",
+    ]
+    return "; ".join(filter(None, (versions, ", ".join(str(part) for part in config if part))))
+
+
+def _lines(answer: Answer) -> Iterator[str]:
+    found = answer.problems
+    yield from _wrapped(_verdict(answer))
+    if answer.setting:
+        yield from _wrapped(f"The log shows {answer.setting}.")
+    told: set[object] = set()
+    for problem, repeats in zip(found[:IN_FULL], answer.repeats):
+        yield ""
+        yield from _in_full(problem, repeats, told)
+    if found[IN_FULL:]:
+        yield ""
+    for problem in found[IN_FULL : IN_FULL + IN_BRIEF]:
+        cause = problem.suspects[0].cause.what if problem.suspects else problem.facts[0]
+        yield from _wrapped(f"{_headline(problem)} {'Likeliest: ' * bool(problem.suspects)}{cause}")
+    rest = found[IN_FULL + IN_BRIEF :]
+    if rest:
+        yield f"More follow, from line {rest[0].line:,}."
+    for remark in answer.remarks:
+        yield ""
+        yield from _wrapped(f"Note: {remark}")
+
+
+def _verdict(answer: Answer) -> str:
+    count = len(answer.problems)
+    if count:
+        return f"Found {counted(count, 'problem')}{' or more' * (count == _KEPT)}."
+    if not answer.loss_lines:
+        return "Found no error, and no loss line either. Is this all of the run's output?"
+    return (
+        f"Found nothing wrong in {counted(answer.loss_lines, 'loss line')}, up to {answer.reached}."
+        " If the run crashed, give its console output: the log in work_dir has no tracebacks."
+    )
+
+
+def _headline(problem: LogProblem) -> str:
+    return f"Line {problem.line:,}: {problem.kind.meaning if problem.kind else 'not recognised'}."
+
+
+def _in_full(problem: LogProblem, repeats: list[int], told: set[object]) -> Iterator[str]:
+    """``told`` has the advice that was given before, and is not given again."""
+    yield _headline(problem)
+    for fact in problem.facts:
+        sentence, *source = fact.split("\n")
+        yield from _wrapped(sentence, "  ")
+        yield from (f"      {line}" for line in source)
+    if repeats:
+        lines = listing([f"{line:,}" for line in repeats[:3]] + ["later"] * bool(repeats[3:]))
+        yield f"  It comes again at line{'s' * bool(repeats[1:])} {lines}."
+    if problem.suspects:
+        yield "  Likely causes, in order:" if problem.suspects[1:] else "  Likely cause:"
+    for number, (cause, _, evidence) in enumerate(problem.suspects[:CAUSES], 1):
+        yield from _wrapped(cause.what, f"  {number}. ", 5)
+        yield from _wrapped(" ".join(evidence[:3]), "     Seen: ", 11)
+        if cause.step not in told:
+            yield from _wrapped(cause.step, "     Next: ", 11)
+        told.add(cause.step)
+    for tool in problem.tools:
+        if tool not in told:
+            yield from _wrapped(tool.value, "  ")
+        told.add(tool)
+
+
+def _wrapped(text: str, start: str = "", indent: int | None = None) -> list[str]:
+    """Paths and names stay whole, so that they can be copied."""
+    hanging = " " * (len(start) + 2 * bool(start) if indent is None else indent)
+    return textwrap.wrap(
+        text,
+        WIDTH,
+        initial_indent=start,
+        subsequent_indent=hanging,
+        break_long_words=False,
+        break_on_hyphens=False,
+    )

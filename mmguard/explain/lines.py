@@ -1,0 +1,153 @@
+"""Turn a log's bytes back into the lines that were printed, in bounded memory."""
+
+from __future__ import annotations
+
+import codecs
+import html
+import io
+import json
+import re
+from functools import lru_cache
+from typing import Iterator, NamedTuple
+
+from mmguard.findings import GuardError
+
+LONGEST = 1 << 16  # characters read at a time
+_USUAL = 2000  # characters; longer lines are not cached
+_ZEROS = bytes.maketrans(b"123456789", b"000000000")
+_OVERLAP = 500  # read again after a forced cut, so that a message across it is seen whole
+
+_NOT_TEXT = {
+    (b"\x1f\x8b", b"BZh9", b"\xfd7zXZ", b"(\xb5/\xfd"): "is compressed: unpack it first",
+    (b"PK\x03\x04", b"\x80\x02", b"\x80\x04"): "is an archive or a checkpoint, not a log",
+    (b"\x89PNG", b"\xff\xd8\xff", b"%PDF"): "is a picture or a document: give the text itself",
+}
+_ESCAPES = re.compile(
+    r"\x1b\][^\x07\x1b]{0,500}(\x07|\x1b\\)|\x1b\[[0-?]{0,40}[@-~]|\x1b\(B"
+    r"|(\^\[|[\ufffd\u241b])?\[[\d;]{1,20}m(?![a-z]*\])"  # colours whose escape was lost
+)
+_TAGS = re.compile(r"</?(pre|code|span|details|summary|div|p|b|em|strong)( [^<>]{0,200})?>")
+_BREAKS = re.compile(r"[\r\n]|<br ?/?>")
+_ENTITY = re.compile(r"&(lt|gt|amp|quot|nbsp|#\d{1,5}|#x[\da-fA-F]{1,4});")
+_ASCII = str.maketrans("\u201c\u201d\u2018\u2019\uff1a", "\"\"'':")
+_JSON_STRING = re.compile(r'"(?:[^"\\]|\\.)*"?')  # an open one too, so that it is read once
+_RANK = r"\[(?:rank|default|\d{1,4},)(\d{1,4})\](?:<std\w\w\w>)?:"
+# What quoting, launchers, containers and loggers put before a message.
+_HEAD = re.compile(
+    rf"(?:[\s>`*]|{_RANK}|(\d{{1,3}}): |\(\w+ pid=\d+\)|\[?[\d/-]{{5,10}}[ T]\d\d:\d\d:\d\d"
+    r"[\d,.]{0,10}Z?(?:\]| [\w.]+\]:)?"
+    r"|(?:- )?(?:[\w.]{1,50} (?:- )?)?(INFO|WARNING|ERROR)(?: -|:| (?=\[)))"
+    r"{0,200}"
+)
+# Where a line begins or ends, though the line break was lost.
+_SEAM = re.compile(
+    r"Traceback \(most|File \"|what\(\):|During handling of|The above exception|Exception ignored"
+    r"|Epoch ?[\[(]|Iter ?[\[(]|\{\"|\[rank\d|\[default\d|\d{4}[-/]\d\d[-/]\d\d[ T]\d\d:"
+    r"|\[\d\d/\d\d \d\d:| \d\d/\d\d \d\d:\d\d:\d\d - | failed\.(?= ?[./]|\s\w:\\)"
+)
+_ERROR = re.compile(r" [\w.]{1,60}Error: ")
+
+
+class LogLine(NamedTuple):
+    """A printed line without its prefixes. Lines that were joined share a ``number``."""
+
+    number: int
+    text: str
+    rank: int | None = None
+    level: str = ""
+
+
+def read_lines(stream: io.BufferedReader, name: str) -> Iterator[LogLine]:
+    """Return the lines that are not blank. Nothing unprintable is left in them."""
+    number, rest, text = 1, "", _decoded(stream, name)
+    while True:
+        chunk = text.readline(LONGEST)
+        whole, rest = rest + chunk, ""
+        if not whole:
+            return
+        is_cut = len(chunk) == LONGEST and not chunk.endswith("\n")
+        if is_cut:
+            whole, rest = _cut(whole)
+        for part in _restored(whole):
+            yield from _unjoined(number, part)
+        number += not is_cut
+
+
+def _decoded(stream: io.BufferedReader, name: str) -> io.TextIOWrapper:
+    start = stream.peek(8)
+    if not start:
+        raise GuardError(f"{name} is empty")
+    for marks, problem in _NOT_TEXT.items():
+        if start.startswith(marks):
+            raise GuardError(f"{name} {problem}")
+    is_wide = start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    return io.TextIOWrapper(stream, "utf-16" if is_wide else "utf-8-sig", "replace", newline="\n")
+
+
+def _cut(text: str) -> tuple[str, str]:
+    """Split an unfinished line into what can be read now, and what must wait for more."""
+    tail = len(text) - LONGEST // 4
+    seams = [_at(seam) for seam in _SEAM.finditer(text, tail)]
+    seams = seams or [error.start() for error in _ERROR.finditer(text, tail)]
+    return (text[: seams[-1]], text[seams[-1] :]) if seams else (text, text[-_OVERLAP:])
+
+
+def _restored(text: str) -> list[str]:
+    """Undo JSON's and HTML's escapes, and take out what a terminal would act on."""
+    text = text.strip().replace("\t", " ")
+    if "\\n" in text and text.startswith(("{", '"')):
+        text = _unquoted(text)
+    if "<" in text:
+        text = _BREAKS.sub("\n", _TAGS.sub("", text))
+    if "&" in text:
+        text = _ENTITY.sub(lambda entity: html.unescape(entity[0]), text)
+    if text.isascii() and text.isprintable() and "[0m" not in text:
+        return [text]
+    parts = _BREAKS.split(_ESCAPES.sub("", text.replace("\0", "")).translate(_ASCII))
+    return [part if part.isprintable() else "".join(map(_printable, part)) for part in parts]
+
+
+def _unquoted(text: str) -> str:
+    """A container's log, a notebook or MMCV's JSON log holds lines within strings."""
+    try:
+        strings = [json.loads(string) for string in _JSON_STRING.findall(text) if "\\n" in string]
+    except ValueError:
+        return text
+    return "\n".join(strings) or text
+
+
+def _printable(character: str) -> str:
+    return character if character.isprintable() else " " * character.isspace()
+
+
+def _at(seam: re.Match[str]) -> int:
+    return seam.end() if "failed" in seam[0] else seam.start()
+
+
+def _unjoined(number: int, text: str) -> Iterator[LogLine]:
+    layout = _layout if len(text) < _USUAL else _layout.__wrapped__
+    rank = None
+    for prefix, body, level in layout(text.encode().translate(_ZEROS)):
+        digits = text[prefix]
+        if digits:
+            rank = int(digits)
+        yield LogLine(number, text[body], rank, level)
+
+
+@lru_cache(maxsize=256)
+def _layout(text: bytes) -> list[tuple[slice, slice, str]]:
+    """Return the span of each printed line's rank and of its text, and its level.
+
+    A large log repeats a few lines with other numbers, so this is cached, with all digits as 0.
+    """
+    start, found, line = 0, [], text.decode()
+    while start < len(line):
+        head = _HEAD.match(line, start)
+        assert head is not None
+        seam = _SEAM.search(line, head.end() + 1)
+        start = _at(seam) if seam else len(line)
+        body = line[head.end() : start].rstrip(" `*")
+        if body:
+            rank = slice(*max(head.span(1), head.span(2)))
+            found.append((rank, slice(head.end(), head.end() + len(body)), head[3] or ""))
+    return found

@@ -1,0 +1,142 @@
+"""Follow one run's loss lines: what went non-finite, and whether it collapsed."""
+
+from __future__ import annotations
+
+from collections import deque
+from math import isfinite
+from typing import NamedTuple
+
+from mmguard.explain.progress import ProgressLine
+from mmguard.findings import Position
+from mmguard.rollback.loss_monitor import (
+    NORM,
+    Collapse,
+    LossMonitorState,
+    collapse,
+    expect_change,
+    is_box_term,
+    observe,
+)
+
+_SETTLED = 200  # iterations in which a loss scale finds its level
+
+
+class LossLine(NamedTuple):
+    """A loss line."""
+
+    line: int
+    position: Position
+    terms: dict[str, float]
+    lr: float
+
+    @property
+    def total(self) -> float:
+        return sum(self.terms.values())
+
+    @property
+    def nonfinite(self) -> list[str]:
+        return [name for name, value in self.terms.items() if not isfinite(value)]
+
+    @property
+    def box_terms(self) -> dict[str, float]:
+        return {name: value for name, value in self.terms.items() if is_box_term(name)}
+
+
+class Streak(NamedTuple):
+    """Lines in a row with a non-finite value, the lines before them, and the one after."""
+
+    first: LossLine
+    before: tuple[LossLine, ...]
+    after: LossLine | None = None
+
+
+class Losses:
+    """What the lines so far have shown.
+
+    Attributes:
+        nonfinite: The latest spell of a non-finite loss.
+        overflow: The latest spell of a non-finite gradient norm under a finite loss.
+        onset: The line at which the collapse, if there is one, first shows.
+        negative: The first line with a negative box term.
+    """
+
+    def __init__(self) -> None:
+        self.count = 0
+        self.recent: deque[LossLine] = deque(maxlen=5)
+        self.nonfinite: Streak | None = None
+        self.first_nonfinite: LossLine | None = None
+        self.overflow: Streak | None = None
+        self.onset: LossLine | None = None
+        self.negative: LossLine | None = None
+        self.monitor = LossMonitorState()
+        self._epoch_start = 0
+
+    @property
+    def last(self) -> LossLine | None:
+        return self.recent[-1] if self.recent else None
+
+    @property
+    def collapse(self) -> Collapse | None:
+        return collapse(self.monitor)
+
+    @property
+    def stuck_gradient(self) -> Streak | None:
+        """Return the spell of overflows, if it has lasted too long to be the scaler's search."""
+        spell, last = self.overflow, self.last
+        if not spell or not last or spell.after or self.nonfinite or spell.first in self.recent:
+            return None
+        return spell if last.position.step - spell.first.position.step >= _SETTLED else None
+
+    def goes_back(self, progress: ProgressLine, lines: int) -> bool:
+        """Return whether it is from before the last few lines."""
+        if not self.recent:
+            return False
+        oldest = self.recent[max(0, len(self.recent) - lines)]
+        return _order(progress) < _order(oldest.position)
+
+    def add(self, line: int, progress: ProgressLine, switch_epoch: int | None) -> bool:
+        """Take in a line, and say whether it was new. The loss changes after ``switch_epoch``."""
+        last, terms = self.last, progress.losses
+        if not terms or (last and _order(progress) <= _order(last.position)):
+            return False
+        if last and progress.epoch != last.position.epoch:
+            self._epoch_start = last.position.step
+            if last.position.epoch == switch_epoch:
+                self.monitor = expect_change(self.monitor)
+        position = Position(progress.epoch, progress.iteration, self._step(progress))
+        point = LossLine(line, position, terms, progress.lr)
+        is_finite = isfinite(point.total)
+        self.nonfinite = self._spell(self.nonfinite, point, is_finite)
+        if is_finite:
+            norm = progress.values.get(NORM)
+            self.overflow = self._spell(self.overflow, point, isfinite(norm or 0))
+            self._observe(point, norm)
+        else:
+            self.first_nonfinite = self.first_nonfinite or point
+        self.recent.append(point)
+        self.count += 1
+        return True
+
+    def _step(self, progress: ProgressLine) -> int:
+        if progress.step is not None:
+            return progress.step
+        if progress.length and progress.epoch:
+            return (progress.epoch - 1) * progress.length + progress.iteration
+        return self._epoch_start + progress.iteration
+
+    def _spell(self, spell: Streak | None, point: LossLine, is_finite: bool) -> Streak | None:
+        if spell and not spell.after:
+            return spell._replace(after=point) if is_finite else spell
+        return spell if is_finite else Streak(point, tuple(self.recent))
+
+    def _observe(self, point: LossLine, norm: float | None) -> None:
+        values = point.terms if norm is None or not isfinite(norm) else {**point.terms, NORM: norm}
+        self.monitor = observe(self.monitor, point.position.step, values, point.lr)
+        if self.monitor.excursion and self.monitor.excursion.first.step == point.position.step:
+            self.onset = point
+        if not self.negative and min(point.terms.values()) < 0:
+            self.negative = point if min(point.box_terms.values(), default=0) < 0 else None
+
+
+def _order(location: ProgressLine | Position) -> tuple[int, int]:
+    return location.epoch or 0, location.iteration

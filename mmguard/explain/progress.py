@@ -1,0 +1,98 @@
+"""Read the lines in which a run tells how far it is, as text or as JSON."""
+
+from __future__ import annotations
+
+import re
+from types import MappingProxyType
+from typing import Mapping, NamedTuple
+
+_MARK = re.compile(
+    r"(?:Epoch|Iter) ?(?:\((?P<loop>train|val|test)\))? *(?:\[(?P<epoch>\d{1,9})\])?"
+    r"\[ *(?P<iteration>\d{1,9})(?:/(?P<length>\d{1,9}))?\]"
+)
+_BAR = re.compile(r"\[[> ]*\] \d+/\d+, |Inference done \d+/\d+")
+_OTHER_START = re.compile(r'\{ ?"|eta: \d|iter: \d')
+_NUMBER = r"[-+]?(?:\d+\.?\d*(?:[eE][-+]?\d+)?|nan|NaN|inf|Infinity)"
+_PAIR = re.compile(rf'(?<![\w./@-])([A-Za-z][\w./@-]{{0,60}})"?: ?({_NUMBER})')
+_PAIRS = re.compile(
+    r'(?:[ ,{}]*"?[\w./@-]{1,60}"?: ?(?:\d+ days?, )?(?:[-+]?\d[\w.:+-]*|"\w*"|-?(?i:nan|inf)\w*))*'
+)
+_TOTALS = ("loss", "total_loss")
+
+
+class ProgressLine(NamedTuple):
+    """One such line.
+
+    Attributes:
+        loop: "train", "val" or "test"; "evaluation" for a bar, which may be of either.
+        iteration: As the log counts it: within the epoch, if ``step`` is not known.
+        length: The iterations in an epoch.
+        values: The loss terms with their sum, and the other numbers.
+    """
+
+    loop: str
+    epoch: int | None = None
+    iteration: int = 0
+    length: int | None = None
+    step: int | None = None
+    values: Mapping[str, float] = MappingProxyType({})
+
+    @property
+    def losses(self) -> dict[str, float]:
+        """Return the terms, or their sum where it stands alone."""
+        losses = {name: value for name, value in self.values.items() if "loss" in name}
+        losses.pop("loss_scale", None)
+        return {name: value for name, value in losses.items() if name not in _TOTALS} or losses
+
+    @property
+    def lr(self) -> float:
+        return self.values.get("base_lr", self.values.get("lr", 0.0))
+
+    @property
+    def score(self) -> float | None:
+        scores = (value for name, value in self.values.items() if "mAP" in name)
+        return max(scores, default=None)
+
+
+def read_progress(text: str) -> tuple[ProgressLine, str] | None:
+    """Return the progress that a line begins with, and whatever was printed after it."""
+    mark = _MARK.match(text)
+    if mark:
+        values, rest = _values(text, mark.end())
+        epoch, length = (int(n) if n else None for n in mark.group("epoch", "length"))
+        iteration = int(mark["iteration"])
+        step = iteration if epoch is None else None
+        loop = mark["loop"] or ("val" if "mAP" in text else "train")
+        return ProgressLine(loop, epoch, iteration, length, step, values), rest
+    bar = _BAR.match(text)
+    if bar:
+        return ProgressLine("evaluation"), text[bar.end() :].rpartition("ETA:")[2].lstrip(
+            " 0123456789s"
+        )
+    if _OTHER_START.match(text):
+        values, rest = _values(text, 0)
+        progress = _unmarked(values, text)
+        return progress and (progress, rest)
+    return None
+
+
+def _values(text: str, start: int) -> tuple[dict[str, float], str]:
+    pairs = _PAIRS.match(text, start)
+    assert pairs is not None
+    values = {name: float(value) for name, value in _PAIR.findall(pairs[0])}
+    return values, text[pairs.end() :].lstrip(" ,}")
+
+
+def _unmarked(values: dict[str, float], text: str) -> ProgressLine | None:
+    """JSON lines and Detectron2's give their place among the other numbers."""
+    epoch, iteration, step = (
+        int(values[name]) if 0 <= values.get(name, -1) < 1e9 else None
+        for name in ("epoch", "iteration" if "iteration" in values else "iter", "step")
+    )
+    if '"val"' in text or any("mAP" in name for name in values):
+        return ProgressLine("val", epoch, values=values)
+    if iteration is None or not any("loss" in name for name in values):
+        return None
+    if epoch is None:
+        step = iteration + ("total_loss" in values)  # Detectron2 counts from 0
+    return ProgressLine("train", epoch, iteration, None, step, values)

@@ -1,0 +1,174 @@
+"""What a log says of its run: the versions, and the settings in its config.
+
+The config is searched, never run. It may be cut short, lack its indentation, or be on one line.
+"""
+
+from __future__ import annotations
+
+import re
+from typing import NamedTuple
+
+_ROOM = 1 << 18  # characters that are searched
+_PACKAGES = {
+    "MMDetection3D": r"(?:MMDetection3D|mmdet3d)",
+    "MMDetection": r"(?:MMDetection|mmdet)",
+    "Detectron2": r"[dD]etectron2",
+    "MMEngine": r"(?:MMEngine|mmengine)",
+    "MMCV": r"(?:MMCV|mmcv(?:-full)?)",
+    "torch": r"(?:PyTorch|\btorch)",
+}
+_VERSION = r"(?::? +|:|==)v?(\d{1,2}\.\d{1,2}(?:\.\d{1,2})?(?:rc\d)?)"
+_NUMBER = r"(\d{1,9}\.?\d{0,20}(?:e-?\d\d?)?)"
+_CLASSES = re.compile(
+    r"\b(?:classes|CLASSES|class_names)['\"]? ?[=:] ?[(\[]"
+    r"((?:\s*(?:'[^'\n]*'|\"[^\"\n]*\"),?)+)\s*[)\]]"
+)
+_BATCH_SIZES = (
+    r"train_dataloader ?= ?dict\((?:(?!_dataloader).){0,500}?\bbatch_size=(\d{1,6})",
+    r"(?:samples|imgs)_per_gpu['\"]? ?[=:] ?(\d{1,6})",
+)
+_HALF = r"AmpOptimWrapper|Fp16OptimizerHook|fp16 ?= ?dict\(|AMP:\s+ENABLED: [tT]rue|--amp\b"
+_SPARSE = r"Mink[A-Zo]|Sparse(?:Encoder|UNet|Conv)|spconv|(?i:fcaf3d)"
+_WEIGHTS = (
+    r"(?:pretrained|load_from|resume_from|checkpoint) ?= ?\s?['\"]\w|WEIGHTS: ['\"]?[\w./]"
+    r"|[lL]oads? (?:checkpoint|model) (?:from|by)"
+)
+_MISMATCH = (
+    r"size mismatch for ([\w.]{0,200}(?:cls|class|logits)[\w.]{0,200}): copying a param with shape "
+    r"torch\.Size\(\[(\d{1,9})[^)]{0,50}\) from checkpoint, the shape in current model is "
+    r"torch\.Size\(\[(\d{1,9})"
+)
+
+
+class Mismatch(NamedTuple):
+    """A classifier of the checkpoint that did not load, with its outputs there and here."""
+
+    name: str
+    theirs: int
+    ours: int
+
+
+class Settings(NamedTuple):
+    """Whatever the log does not show is None, empty or False.
+
+    Attributes:
+        num_classes: Each value that the config has.
+        classes: The length of the first class list.
+        default_names: It uses CocoDataset, and gives it no class list.
+        batch_size: On each GPU.
+        frozen_norm: BatchNorm is frozen, and the config names no weights to start from.
+        blocking: The command had CUDA_LAUNCH_BLOCKING=1.
+    """
+
+    versions: dict[str, str]
+    model: str | None
+    num_classes: tuple[int, ...]
+    classes: int | None
+    default_names: bool
+    vocabulary: int | None
+    batch_size: int | None
+    gpus: int | None
+    optimizer: str | None
+    lr: float | None
+    half: bool
+    sparse: bool
+    zero_std: bool
+    frozen_norm: bool
+    undecoded_iou: bool
+    mismatch: Mismatch | None
+    blocking: bool
+
+    def version(self, package: str) -> tuple[int, ...] | None:
+        """Return the major and minor numbers."""
+        version = self.versions.get(package)
+        return tuple(map(int, re.findall(r"\d+", version)[:2])) if version else None
+
+
+class Header:
+    """The first of a run's lines that are neither errors nor loss lines, in a bounded size.
+
+    Attributes:
+        switch_epoch: The last epoch of TOOD's first assigner.
+    """
+
+    def __init__(self) -> None:
+        self.lines: list[str] = []
+        self.switch_epoch: int | None = None
+        self._room = _ROOM
+        self._settings: Settings | None = None
+
+    @property
+    def settings(self) -> Settings:
+        self._settings = self._settings or _read("\n".join(self.lines))
+        return self._settings
+
+    def add(self, text: str) -> None:
+        if self._room <= 0:
+            return
+        self._room, self._settings = self._room - len(text) - 1, None
+        self.lines.append(text)
+        switch = re.search(r"initial_epoch=(\d{1,6})", text)
+        if switch:
+            self.switch_epoch = int(switch[1])
+
+    def close(self) -> None:
+        self._room = 0
+
+
+def _read(text: str) -> Settings:
+    def first(*patterns: str) -> str | None:
+        matches = (re.search(pattern, text, re.DOTALL) for pattern in patterns)
+        return next((match[1] for match in matches if match), None)
+
+    def whole(*patterns: str) -> int | None:
+        digits = first(*patterns)
+        return int(digits) if digits else None
+
+    def has(pattern: str) -> bool:
+        return bool(re.search(pattern, text))
+
+    versions = {name: first(pattern + _VERSION) for name, pattern in _PACKAGES.items()}
+    counts = re.findall(r"\b(?:num_classes|n_classes)['\"]? ?[=:] ?(\d{1,6})", text)
+    names, mismatch = _CLASSES.search(text), re.search(_MISMATCH, text)
+    gpus = whole(
+        r"GPU number: (\d{1,5})", r"World size: (\d{1,5})", r"gpu_ids = range\(0, (\d{1,5})\)"
+    )
+    total = whole(r"IMS_PER_BATCH: (\d{1,6})")
+    lr = first(
+        rf"optimizer ?= ?dict\([^=]{{0,9}}(?:=[^=]{{0,40}}){{0,6}}?\blr={_NUMBER}",
+        rf"BASE_LR: {_NUMBER}",
+    )
+    return Settings(
+        versions={name: version for name, version in versions.items() if version},
+        model=_model_type(text) or first(r"META_ARCHITECTURE: ['\"]?(\w{1,50})"),
+        num_classes=tuple(dict.fromkeys(map(int, counts))),
+        classes=len(re.findall(r"'[^']*'|\"[^\"]*\"", names[1])) if names else None,
+        default_names=has(r"['\"]CocoDataset['\"]") and not has(r"\bclasses ?=|metainfo"),
+        vocabulary=whole(r"VOC_SIZE: (\d{1,9})"),
+        batch_size=whole(*_BATCH_SIZES) or (total and total // (gpus or 1)),
+        gpus=gpus,
+        optimizer=first(r"type=['\"](SGD|AdamW?)['\"]"),
+        lr=float(lr) if lr else None,
+        half=has(_HALF),
+        sparse=has(_SPARSE),
+        zero_std=has(r"\bstd=\s?[\[(](?:[\d.,\s]{0,40},)?\s*0(?:\.0*)?\s*[,\])]"),
+        frozen_norm=has(r"norm_eval=True") and has(r"load_from ?= ?None") and not has(_WEIGHTS),
+        undecoded_iou=has(r"type=['\"](?:Retina|Shared\dFCBBox|SSD)Head")
+        and has(r"loss_bbox=dict\([^()]{0,100}type=['\"][GDCE]?IoULoss")
+        and not has(r"reg_decoded_bbox=True"),
+        mismatch=Mismatch(mismatch[1], int(mismatch[2]), int(mismatch[3])) if mismatch else None,
+        blocking=has(r"CUDA_LAUNCH_BLOCKING=1 +(?:\w+=\S+ +){0,5}(?:python|bash|torchrun|mim|\./)"),
+    )
+
+
+def _model_type(text: str) -> str | None:
+    """Find the model's own type among its parts' types. MMEngine prints it last."""
+    model = re.search(r"\bmodel ?= ?dict\(", text)
+    depth = 0
+    for token in re.finditer(
+        r"[()]|\btype=['\"]([\w.]{1,50})", text[model.end() :] if model else ""
+    ):
+        depth += {"(": 1, ")": -1}.get(token[0], 0)
+        if depth < 0 or (depth == 0 and token[1]):
+            return token[1]
+    return None

@@ -1,1 +1,0 @@
-"""One iteration's life: what to check when, what to undo, and when to give up."""

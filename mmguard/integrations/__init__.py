@@ -1,0 +1,15 @@
+"""One package a framework. Nothing outside this package imports an ``mm*`` package."""
+
+import sys
+from importlib import import_module
+from importlib.util import find_spec
+
+
+def installed_generation() -> str:
+    """Name the package for this environment's MMDetection: "mmengine" or "mmcv1".
+
+    MMEngine may be installed beside MMCV 1.x, so it is MMCV that tells the generation.
+    """
+    if "mmcv" not in sys.modules and find_spec("mmcv") is None:
+        return "mmengine"
+    return "mmcv1" if import_module("mmcv").__version__.startswith("1.") else "mmengine"

@@ -1,0 +1,114 @@
+"""Run a batch through an MMDetection 2.x model outside its loop: live, or in a replay."""
+
+from __future__ import annotations
+
+from contextlib import contextmanager
+from importlib import import_module
+from typing import Any, Iterator, Mapping, Sequence
+
+import torch
+from mmcv.parallel import DataContainer, scatter
+from mmcv.utils import Config
+
+from mmguard.findings import Position
+from mmguard.integrations.mmcv1.batches import read_batch
+from mmguard.integrations.mmdet.adapter import (
+    DetectorAdapter,
+    local_file,
+    pick,
+    quietly,
+    without_pretraining,
+)
+from mmguard.integrations.mmdet.advice import ADVICE_2X
+from mmguard.patches import Patches
+from mmguard.targets.samples import Sample
+
+
+class Mmcv1Adapter(DetectorAdapter):
+    name = "mmcv1"
+    advice = ADVICE_2X
+
+    def read_batch(self, batch: Any) -> Sequence[Sample]:
+        return read_batch(batch)
+
+    def select(self, batch: Any, indices: Sequence[int]) -> Any:
+        if not self.training or len(batch["img_metas"].data) > 1:
+            return None
+        return {key: _select(column, indices) for key, column in batch.items()}
+
+    @contextmanager
+    def autocast(self, float32: bool) -> Iterator[None]:
+        """On a GPU, each module casts its own inputs."""
+        if self.device.type == "cpu":
+            with super().autocast(float32):
+                yield
+            return
+        with Patches() as patches:
+            for module in self.model.modules():
+                if hasattr(module, "fp16_enabled"):
+                    patches.set(module, "fp16_enabled", bool(self.precision) and not float32)
+            yield
+
+    def predict(self, batch: Any) -> Any:
+        return self.model(**self._scatter(batch))
+
+    def _forward(self, batch: Any) -> tuple[torch.Tensor, Mapping[str, Any]]:
+        outputs = self.model.train_step(self._scatter(batch), None)
+        return outputs["loss"], outputs.get("log_vars", {})
+
+    def _scatter(self, batch: Any) -> Any:
+        device = self.device
+        return scatter(batch, [-1 if device.type == "cpu" else device.index])[0]
+
+
+class RunnerAdapter(Mmcv1Adapter):
+    """The model of a live runner."""
+
+    def __init__(self, runner: Any, training: bool) -> None:
+        model = getattr(runner.model, "module", runner.model)
+        is_half = any(getattr(module, "fp16_enabled", False) for module in model.modules())
+        super().__init__(model, "float16" if is_half else None, training)
+        self._runner = runner
+
+    def config(self) -> Any:
+        """Return its text, which is there if tools/train.py started the run."""
+        return (self._runner.meta or {}).get("config")
+
+    def last_checkpoint(self) -> str | None:
+        return local_file(latest_checkpoint(self._runner))
+
+
+def latest_checkpoint(runner: Any) -> str | None:
+    return (runner.meta or {}).get("hook_msgs", {}).get("last_ckpt")
+
+
+def read_config(file: str) -> Any:
+    return Config.fromfile(file)
+
+
+def restore_config(stored: str) -> Any:
+    return Config.fromstring(stored, ".py")
+
+
+def configured_precision(config: Any, loop: str) -> str | None:
+    by_hook = "Fp16" in (config.get("optimizer_config") or {}).get("type", "")
+    return "float16" if by_hook or config.get("fp16") is not None else None
+
+
+def build_adapter(config: Any, position: Position) -> Mmcv1Adapter:
+    """Build the model on a CPU, with random weights."""
+    older = {key: config.get(key) for key in ("train_cfg", "test_cfg")}
+    model = import_module("mmdet.models").build_detector(
+        without_pretraining(config["model"]), **older
+    )
+    with quietly():
+        model.init_weights()
+    model = import_module("mmcv.cnn.utils").revert_sync_batchnorm(model)
+    return Mmcv1Adapter(model, None, position.loop == "train")
+
+
+def _select(column: Any, indices: Sequence[int]) -> Any:
+    if not isinstance(column, DataContainer):
+        return pick(column, indices)
+    settings = column.stack, column.padding_value, column.cpu_only, column.pad_dims
+    return DataContainer([pick(column.data[0], indices)], *settings)

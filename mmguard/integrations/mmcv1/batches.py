@@ -1,0 +1,111 @@
+"""Read MMDetection 2.x's batches and results into plain values."""
+
+from __future__ import annotations
+
+from typing import Any, Iterator
+
+import numpy as np
+import torch
+
+from mmguard.integrations.mmdet.fields import box_format
+from mmguard.integrations.mmdet.pipeline import file_of
+from mmguard.targets.samples import Instances, Sample, as_array, select_rows
+from mmguard.training.predictions import Prediction
+
+_PER_INSTANCE = ("gt_bboxes", "gt_labels", "gt_masks")
+_PER_IMAGE = {"img", "img_metas", "points", "proposals", "gt_bboxes_ignore", "gt_semantic_seg"}
+
+
+def read_batch(batch: Any) -> list[Sample]:
+    """Return a view of each sample. Raises TypeError for a layout that it does not know."""
+    if isinstance(batch, dict) and isinstance(batch.get("img_metas"), list):
+        return _read_test_batch(batch)
+    if not isinstance(batch, dict) or not _is_container(batch.get("img_metas")):
+        found = list(batch) if isinstance(batch, dict) else type(batch).__name__
+        raise TypeError(f"expected a dict with a DataContainer 'img_metas', found {found}")
+    containers = {key: value.data for key, value in batch.items() if _is_container(value)}
+    return [
+        sample
+        for device in range(len(containers["img_metas"]))
+        for sample in _read_samples({key: parts[device] for key, parts in containers.items()})
+    ]
+
+
+def read_files(batch: Any) -> list[str | None]:
+    try:
+        return [sample.file for sample in read_batch(batch)]
+    except (TypeError, LookupError):
+        return []
+
+
+def read_results(results: Any) -> list[Prediction]:
+    """Read what ``forward_test`` gives: for each image, a table of boxes for each class."""
+    predictions = []
+    for result in results:
+        result = result.get("ins_results", ()) if isinstance(result, dict) else result
+        tables = result[0] if isinstance(result, tuple) and result else result  # with masks
+        tables = [tables] if isinstance(tables, np.ndarray) else tables  # an RPN's
+        labels = [label for label, table in enumerate(tables) if len(table)]
+        numbers = [torch.as_tensor(tables[label]) for label in labels]
+        predictions.append(Prediction(numbers, torch.tensor(labels)))
+    return predictions
+
+
+def _read_test_batch(batch: Any) -> list[Sample]:
+    """Read the first of its augmentations."""
+    firsts = {key: batch[key][0] for key in ("img_metas", "img", "points") if key in batch}
+    return list(_read_samples({k: v.data[0] if _is_container(v) else v for k, v in firsts.items()}))
+
+
+def _read_samples(columns: dict[str, Any]) -> Iterator[Sample]:
+    for index, meta in enumerate(columns["img_metas"]):
+        file = file_of({"ori_filename": None, **meta})
+        sample = Sample(file or f"sample {index} of the batch", file, _size(meta.get("ori_shape")))
+        sample.is_rgb = bool((meta.get("img_norm_cfg") or {}).get("to_rgb"))
+        for key, tensors in (("img", sample.images), ("points", sample.clouds)):
+            if key in columns:
+                tensors.append(columns[key][index])
+        if "gt_bboxes" in columns or "gt_labels" in columns:
+            instances = _read_instances(columns, index)
+            instances.image_size = _size(meta.get("img_shape"))  # the tensor is padded
+            sample.instances.append(instances)
+        yield sample
+
+
+def _read_instances(columns: dict[str, Any], index: int) -> Instances:
+    fields = {key: columns[key][index] for key in _PER_INSTANCE if key in columns}
+
+    def keep(mask: np.ndarray) -> None:
+        # Forks add fields, such as keypoints. They are known by having a row for each object.
+        counts = [len(value) for value in columns[next(iter(fields))]]
+        for key, column in columns.items():
+            is_own = (
+                key not in _PER_IMAGE and isinstance(column, list) and _lengths(column) == counts
+            )
+            if key in fields or is_own:
+                column[index] = select_rows(column[index], mask)
+
+    instances = Instances({key: len(value) for key, value in fields.items()}, keep)
+    if "gt_bboxes" in fields:
+        instances.boxes = as_array(fields["gt_bboxes"])
+        instances.form = box_format(fields["gt_bboxes"], instances.boxes)
+    if "gt_labels" in fields:
+        labels = as_array(fields["gt_labels"])
+        instances.labels = labels if labels.ndim == 1 else None
+    return instances
+
+
+def _lengths(column: list[Any]) -> list[int] | None:
+    try:
+        return [len(value) for value in column]
+    except TypeError:
+        return None
+
+
+def _size(shape: Any) -> tuple[int, int] | None:
+    is_one = isinstance(shape, tuple) and len(shape) in (2, 3) and np.isscalar(shape[0])
+    return (shape[1], shape[0]) if is_one and 0 not in shape else None
+
+
+def _is_container(value: Any) -> bool:
+    return hasattr(value, "cpu_only")

@@ -1,0 +1,174 @@
+"""``NanGuardHook`` for MMCV 1.x."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any, Callable
+
+from mmcv.runner import HOOKS, BaseRunner, CheckpointHook, Hook, IterBasedRunner, IterLoader
+from mmcv.utils import Registry
+
+from mmguard.boundary import shielded
+from mmguard.findings import Position
+from mmguard.integrations.mmcv1.adapter import RunnerAdapter, latest_checkpoint
+from mmguard.integrations.mmcv1.batches import read_files, read_results
+from mmguard.integrations.mmcv1.integration import Mmcv1Integration, unwrap_loader
+from mmguard.integrations.mmcv1.train_step import Mmcv1Step
+from mmguard.integrations.mmdet.classes import class_list, heads_of
+from mmguard.integrations.mmdet.hook import GuardHook, first_guard_hook, guard_saving
+from mmguard.integrations.mmdet.pipeline import describe_replaceable
+from mmguard.patches import Patches
+from mmguard.training.checkpoints import require_finite_checkpoint
+from mmguard.training.dataloader import LoaderWatch
+from mmguard.training.evaluation import Evaluation
+from mmguard.training.guard import Guard
+from mmguard.training.run import GuardedRun
+
+_SCOPED = HOOKS.children.get("mmguard") or Registry("hook", parent=HOOKS, scope="mmguard")
+
+
+@HOOKS.register_module(force=True)
+@_SCOPED.register_module(force=True)  # for type='mmguard.NanGuardHook'
+class NanGuardHook(GuardHook, Hook):
+    __doc__ = GuardHook.__doc__
+
+    def _reset(self) -> None:
+        super()._reset()
+        self._loaded_meta: Any = None
+        self._first_loader: Any = None
+        with self._boundary.optional("follow a resume", "The counters may start at 0."):
+            self._early_patches.wrap(BaseRunner, "load_checkpoint", _hand_over_state)
+
+    def before_run(self, runner: Any) -> None:
+        self._open(runner)
+        self._wrap_runner(runner)
+
+    def after_run(self, runner: Any) -> None:
+        if self._guard:
+            self._guard.close()
+
+    @shielded
+    def before_train_epoch(self, runner: Any) -> None:
+        if self._run:
+            self._run.buffers.rescan()
+
+    @shielded
+    def before_train_iter(self, runner: Any) -> None:
+        if self._run:
+            inner = runner.inner_iter if _by_epoch(runner) else runner.iter
+            self._step.begin_iteration(Position(_epoch(runner), inner + 1, runner.iter + 1))
+
+    @shielded
+    def after_train_iter(self, runner: Any) -> None:
+        if self._run:
+            self._step.end_iteration()
+
+    @shielded
+    def _wrap_runner(self, runner: Any) -> None:
+        guard = self._guard
+        assert guard is not None
+        loaders = LoaderWatch(partial(self._trains, runner), describe_replaceable)
+        loaders.start(guard.patches)
+        guard.patches.wrap(runner, "train", partial(self._train, guard, runner, loaders))
+        for name in ("train", "val", "call_hook"):
+            guard.patches.wrap(runner, name, self._close_on_error)
+        for hook in runner.hooks:  # the runner is in the middle of calling these
+            if hook is not self:
+                guard.patches.wrap(hook, "before_run", self._close_on_error)
+        if not _by_epoch(runner):
+            once = guard.patches.scope()
+            once.wrap(IterLoader, "__init__", partial(self._note_first_loader, once))
+
+    def _note_first_loader(
+        self, once: Patches, stock: Callable[..., None], endless: Any, dataloader: Any
+    ) -> None:
+        """An iteration-based run starts its workers before it names the loader that trains."""
+        once.close()
+        self._first_loader = dataloader
+        try:
+            stock(endless, dataloader)
+        finally:
+            self._first_loader = None
+
+    def _trains(self, runner: Any, loader: Any) -> bool:
+        current = getattr(runner, "data_loader", None) if runner.mode == "train" else None
+        return loader is self._first_loader or loader is unwrap_loader(current)
+
+    def _train(
+        self,
+        guard: Guard,
+        runner: Any,
+        loaders: LoaderWatch,
+        stock: Callable[..., None],
+        loader: Any,
+        **kwargs: Any,
+    ) -> None:
+        """Run an epoch, or an iteration. Only here is the loader known, and every hook ready."""
+        if guard.run is None:
+            self._start_training(guard, runner, loaders, loader)
+        stock(loader, **kwargs)
+
+    def _start_training(self, guard: Guard, runner: Any, loaders: LoaderWatch, loader: Any) -> None:
+        # load_from starts at iteration 0. An epoch-based runner keeps the meta that it resumes.
+        meta, self._loaded_meta = self._loaded_meta or runner.meta or {}, None
+        stored = meta.get("mmguard") if runner.iter > 0 else None
+        run = self._start_run(
+            guard, runner, partial(Mmcv1Integration, runner, guard, loader), stored
+        )
+        assert isinstance(run.integration, Mmcv1Integration)
+        self._step = Mmcv1Step(runner, run, run.integration, loaders)
+        run.patches.wrap(runner, "save_checkpoint", partial(_save_with_state, runner, run))
+        for hook in runner.hooks:
+            if isinstance(hook, CheckpointHook):
+                guard_saving(run, hook, "_save_checkpoint", partial(latest_checkpoint, runner))
+            elif hasattr(hook, "_do_evaluate"):
+                run.patches.wrap(hook, "_do_evaluate", partial(_evaluate, guard, run, hook))
+
+
+def _save_with_state(
+    runner: Any, run: GuardedRun, stock: Callable[..., None], *args: Any, **kwargs: Any
+) -> None:
+    require_finite_checkpoint(run)
+    with run.patches.scope() as patches:
+        patches.set(runner, "meta", {**(runner.meta or {}), "mmguard": run.state.dump()})
+        stock(*args, **kwargs)
+
+
+def _evaluate(
+    guard: Guard, run: GuardedRun, hook: Any, stock: Callable[[Any], None], runner: Any
+) -> None:
+    if not hook._should_evaluate(runner):
+        return stock(runner)
+    adapter, dataset = RunnerAdapter(runner, training=False), hook.dataloader.dataset
+    adapter.can_rerun = not run.policy.cannot_skip
+    like_coco = hasattr(dataset, "cat_ids")
+    classes = class_list(adapter.model, dataset, indexed=like_coco, by_file=like_coco)
+    position = Position(_epoch(runner), 0, runner.iter + (not _by_epoch(runner)), "validation")
+    evaluation = Evaluation(guard, adapter, heads_of(adapter.model), classes, position)
+
+    def predict(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        evaluation.before_batch(kwargs, read_files(kwargs))
+        results = evaluation.predict(stock, *args, **kwargs)
+        evaluation.after_batch(lambda: read_results(results))
+        return results
+
+    evaluation.check_weights(None)
+    evaluation.patches.wrap(runner.model, "forward", predict)  # where the batch is still on the CPU
+    return evaluation.run(partial(stock, runner))
+
+
+def _by_epoch(runner: Any) -> bool:
+    return not isinstance(runner, IterBasedRunner)
+
+
+def _epoch(runner: Any) -> int | None:
+    return runner.epoch + 1 if _by_epoch(runner) else None
+
+
+def _hand_over_state(stock: Callable[..., Any], runner: Any, *args: Any, **kwargs: Any) -> Any:
+    """A resume comes before any hook is called, and an iteration-based runner forgets its meta."""
+    checkpoint = stock(runner, *args, **kwargs)
+    hook = first_guard_hook(runner)
+    if hook:
+        hook._loaded_meta = checkpoint.get("meta")
+    return checkpoint

@@ -1,0 +1,162 @@
+"""Run MMCV's training step as a transaction.
+
+It comes in two parts: the model's ``train_step`` is the forward pass, and an OptimizerHook later
+does backward and the update. The guard wraps both, and the transaction pauses between them.
+"""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any, Callable, Generator
+
+import torch
+
+from mmguard.findings import Position, limited
+from mmguard.integrations.mmcv1.integration import Mmcv1Integration
+from mmguard.integrations.mmdet.fields import loss_terms, total_loss
+from mmguard.integrations.mmdet.hook import NO_TRAIN_STEP, suspend_hooks, take_load_failures
+from mmguard.integrations.mmdet.integration import scaler_of
+from mmguard.patches import Patches
+from mmguard.training.custom_step import watch_optimizers
+from mmguard.training.dataloader import LoaderWatch
+from mmguard.training.result import StepResult
+from mmguard.training.run import GuardedRun
+from mmguard.training.transaction import StepTransaction, finish, resume
+
+
+class Mmcv1Step:
+    """Takes over one iteration after each ``begin_iteration``."""
+
+    def __init__(
+        self, runner: Any, run: GuardedRun, integration: Mmcv1Integration, loaders: LoaderWatch
+    ) -> None:
+        self._runner = runner
+        self._run = run
+        self._integration = integration
+        self._loaders = loaders
+        self._hook: Any = integration.optimizer_hook
+        self._forward_entry = run.patches.scope()
+        self._rest_of_iteration = run.patches.scope()
+        self._was_called = False
+        self._call_hook: Any = None  # only during the second part
+        if not integration.sees_gradients:
+            run.reporter.report(limited("cannot check gradients under Apex"), agreed=True)
+
+    def begin_iteration(self, position: Position) -> None:
+        self._rest_of_iteration.close()
+        self._forward_entry.close()
+        self._was_called = False
+        wrapper = partial(self._train_step, position)
+        self._forward_entry.wrap(self._runner.model, "train_step", wrapper)
+
+    def end_iteration(self) -> None:
+        self._forward_entry.close()
+        if not self._was_called:
+            self._run.reporter.report(limited(NO_TRAIN_STEP))
+
+    def _train_step(
+        self, position: Position, stock: Callable[..., Any], batch: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        self._forward_entry.close()
+        self._was_called, outputs = True, []
+        failures = take_load_failures(self._run, self._loaders, self._integration.loader())
+        transaction = StepTransaction(self._run, position, batch, failures)
+
+        def forward(batch: Any) -> None:
+            outputs.append(self._forward(transaction, lambda: stock(batch, *args, **kwargs)))
+
+        update = [partial(self._update, transaction)] if self._hook else []
+        iteration = transaction.iterate(forward, *update)
+        result = resume(iteration)
+        if result is None:
+            self._rest_of_iteration.wrap(
+                self._hook, "after_train_iter", partial(self._go_on, iteration)
+            )
+            return outputs.pop()
+        self._end(result)
+        if not result.skipped:
+            return outputs.pop()
+        # An OptimizerHook that the guard no longer holds back must be able to call backward.
+        loss = torch.tensor(float("nan"), requires_grad=self._run.boundary.is_off)
+        # No log_vars: a NaN would spoil the log's means.
+        return {"loss": loss, "num_samples": _batch_size(batch)}
+
+    def _forward(self, transaction: StepTransaction, train_step: Callable[[], Any]) -> Any:
+        model = self._integration.model
+        with self._scope(transaction) as patches:
+            if self._run.voters and hasattr(model, "_parse_losses"):
+                patches.wrap(model, "_parse_losses", partial(_agree_on_losses, transaction))
+            outputs = train_step()
+        if self._hook and isinstance(outputs, dict):
+            terms = loss_terms(outputs.get("log_vars", {}))
+            transaction.before_backward(total_loss(outputs.get("loss")), terms)
+        return outputs
+
+    def _go_on(
+        self, iteration: Generator[None, None, StepResult], stock: Callable[..., None], runner: Any
+    ) -> None:
+        self._rest_of_iteration.close()
+        self._call_hook = partial(stock, runner)
+        try:
+            result = finish(iteration)
+        finally:
+            self._call_hook = None
+        if result.skipped:
+            runner.outputs["loss"] = torch.tensor(float("nan"))
+        self._end(result)
+
+    def _update(self, transaction: StepTransaction, batch: Any) -> None:
+        """Call the hook, and check the gradients before the first thing that it does with them."""
+        hook, optimizer, scaler = self._hook, self._runner.optimizer, scaler_of(self._hook)
+        visible = self._integration.optimizers() if self._integration.sees_gradients else []
+        is_updating = False
+
+        def first_use(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            nonlocal is_updating
+            if not is_updating:
+                is_updating = True
+                transaction.before_update(visible, scaler)
+            return stock(*args, **kwargs)
+
+        with self._scope(transaction) as patches:
+            self._integration.accumulation.shift(patches)
+            for each in visible:
+                patches.wrap(each, "step", first_use)
+            if visible:
+                patches.wrap(hook, "clip_grads", first_use)
+            if scaler:
+                patches.wrap(scaler.stock, "unscale_", first_use)
+            self._call_hook()
+        if is_updating:
+            transaction.after_update(optimizer)
+        elif not transaction.has_updated:
+            transaction.after_backward(visible, scaler)
+
+    def _scope(self, transaction: StepTransaction) -> Patches:
+        patches = self._run.patches.scope()
+        if self._integration.has_custom_step():
+            watch_optimizers(patches, transaction, self._integration.optimizers())
+        return patches
+
+    def _end(self, result: StepResult) -> None:
+        """This comes before any hook can save a checkpoint, or write the log."""
+        runner, patches = self._runner, self._rest_of_iteration
+        if result.skipped and self._hook:
+            patches.wrap(self._hook, "after_train_iter", lambda stock, runner: None)
+        with self._run.boundary.optional("end an iteration", "The EMA and the log may be off."):
+            runner.log_buffer.output.update(self._run.state.scalars())
+            if result.skipped:
+                suspend_hooks(patches, runner.hooks)
+
+
+def _agree_on_losses(
+    transaction: StepTransaction, stock: Callable[..., Any], losses: Any, *args: Any, **kwargs: Any
+) -> Any:
+    """The stock method averages each loss over the ranks, by its position and not its name."""
+    transaction.agree_on_losses("the names of the losses", list(losses), must_match=True)
+    return stock(losses, *args, **kwargs)
+
+
+def _batch_size(batch: Any) -> int:
+    metas = batch.get("img_metas") if isinstance(batch, dict) else None
+    return sum(map(len, getattr(metas, "data", ())))

@@ -1,0 +1,1 @@
+"""What MMDetection's models, datasets and configs mean, on both generations."""

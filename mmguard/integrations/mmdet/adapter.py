@@ -1,0 +1,79 @@
+"""What the two generations' ways to run a batch outside a loop have in common."""
+
+from __future__ import annotations
+
+import copy
+import io
+import logging
+import os
+import warnings
+from abc import abstractmethod
+from contextlib import contextmanager, nullcontext, redirect_stdout
+from typing import Any, ContextManager, Iterator, Mapping, Sequence
+
+import torch
+
+from mmguard.diagnosis.adapter import ModelAdapter
+from mmguard.integrations.mmdet.fields import loss_terms
+from mmguard.preflight.settings import walk
+
+
+class DetectorAdapter(ModelAdapter):
+    packages = "mmengine", "mmcv", "mmdet", "mmdet3d"
+
+    def __init__(self, model: Any, precision: str | None, training: bool) -> None:
+        self.model: Any = model
+        self.precision = precision
+        self.training = training
+
+    @property
+    def device(self) -> torch.device:
+        return next((weight.device for weight in self.model.parameters()), torch.device("cpu"))
+
+    def autocast(self, float32: bool) -> ContextManager[Any]:
+        if float32 or self.precision is None:
+            return nullcontext()
+        return torch.autocast(self.device.type, dtype=getattr(torch, self.precision))
+
+    def losses(self, batch: Any) -> tuple[torch.Tensor, Mapping[str, Any]]:
+        total, logged = self._forward(batch)
+        return total, loss_terms(logged)
+
+    @abstractmethod
+    def _forward(self, batch: Any) -> tuple[torch.Tensor, Mapping[str, Any]]: ...
+
+
+def pick(column: Any, indices: Sequence[int]) -> Any:
+    """Take samples out of a list or a stacked tensor, each as a copy of its own."""
+    if isinstance(column, torch.Tensor):
+        return column[list(indices)]
+    return [copy.deepcopy(column[index]) for index in indices]
+
+
+def without_pretraining(settings: Any) -> Any:
+    """Copy a model's config less the weights that it names, so that nothing is downloaded."""
+    settings = copy.deepcopy(settings)
+    for _, node in walk(settings):
+        starts = node.get("init_cfg")
+        starts = starts if isinstance(starts, (list, tuple)) else [starts]
+        if any(isinstance(start, dict) and "checkpoint" in start for start in starts):
+            node["init_cfg"] = None
+        node.update({key: None for key in ("pretrained", "teacher_ckpt") if node.get(key)})
+    return settings
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """Keep the framework's logs, prints and warnings from the terminal."""
+    level = logging.root.manager.disable
+    logging.disable()
+    try:
+        with warnings.catch_warnings(), redirect_stdout(io.StringIO()):
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logging.disable(level)
+
+
+def local_file(path: Any) -> str | None:
+    return os.path.abspath(path) if path and os.path.isfile(path) else None

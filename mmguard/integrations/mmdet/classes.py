@@ -1,0 +1,153 @@
+"""Find out which labels a model takes."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from types import SimpleNamespace
+from typing import Any, Collection, Iterator
+
+import torch
+
+from mmguard.preflight.settings import type_name, walk
+from mmguard.targets.labels import LabelSpace
+from mmguard.training.predictions import ClassList
+
+# Heads that are trained on the labels of the instances. An RPN or a semantic head is not.
+_HEADS = ("bbox_head", "pts_bbox_head", "mask_head", "panoptic_head", "track_head")
+_HOLDERS = ("student", "detector", "roi_head")
+_FOLLOWS_HEADS = re.compile(
+    r"(?<!rpn_head)\.(head_module|mask_iou_head|point_head|loss_cls|\w*assigner)$"
+)
+_NEED_BOXES = {"FCAF3DHead"}  # its targets take a minimum over the boxes
+
+
+def find_label_space(
+    model: torch.nn.Module,
+    config: Any,
+    dataset: Any,
+    num_classes: int | None,
+    ignore_labels: Collection[int],
+) -> LabelSpace:
+    """Take the class count from the option, else the heads, else the config, else the dataset.
+
+    Where heads disagree the smallest counts, since that is the one that would fail.
+    """
+    names = class_names(dataset)
+    heads = list(_heads(model, "model"))
+    ignored = frozenset({*ignore_labels, *_ignore_indices(heads)})
+    kinds = {base.__name__ for _, head in heads for base in type(head).__mro__}
+    space = LabelSpace(
+        names=names, ignored=ignored, needs_boxes=min(kinds & _NEED_BOXES, default="")
+    )
+    if num_classes is not None:
+        return replace(space, num_classes=num_classes, source="NanGuardHook's num_classes")
+    if not heads or hasattr(model, "language_model"):  # there, labels are positions in a prompt
+        return space
+    counts = list(_counts(heads)) or list(_counts(list(_heads(config, "model"))))
+    count, source = min(counts) if counts else (len(names) or None, "the length of the class list")
+    return replace(space, num_classes=count, source=source)
+
+
+def configured_label_space(
+    config: Any, names: tuple[str, ...], num_classes: int | None, ignore_labels: Collection[int]
+) -> LabelSpace:
+    """The same before a model or a dataset is built."""
+    if "language_model" in config:
+        return LabelSpace(num_classes, names=names, ignored=frozenset(ignore_labels))
+    dataset = SimpleNamespace(CLASSES=names)
+    return find_label_space(config, config, dataset, num_classes, ignore_labels)
+
+
+def configured_hook(config: Any) -> Mapping[str, Any]:
+    """Return the options that a config gives NanGuardHook, with its type; empty if it has none."""
+    hooks = (node for _, node in walk(config.get("custom_hooks")))
+    return next((node for node in hooks if type_name(node) == "NanGuardHook"), {})
+
+
+def head_counts(model: Any) -> dict[str, int]:
+    """Return the class count of each head that is trained on the instances' labels."""
+    return {path: count for count, path in _counts(list(_heads(model, "model")))}
+
+
+def class_counts(config: Any) -> dict[str, int]:
+    """Return those, and every other count in a model's config that must equal them."""
+    nodes = [(path, node) for path, node in walk(config, "model") if _FOLLOWS_HEADS.search(path)]
+    if not list(_heads(config, "model")):
+        return {}
+    return {**head_counts(config), **{path: count for count, path in _counts(nodes)}}
+
+
+def heads_of(model: torch.nn.Module) -> dict[str, torch.nn.Module]:
+    return {
+        name: module
+        for name, module in model.named_modules()
+        if any(base.__name__.endswith("Head") for base in type(module).__mro__)
+    }
+
+
+def class_names(dataset: Any) -> tuple[str, ...]:
+    metainfo = getattr(dataset, "metainfo", None) or {}
+    if isinstance(metainfo, list):  # a concatenation whose parts differ, perhaps only in palette
+        lists = {class_names(SimpleNamespace(metainfo=part)) for part in metainfo}
+        return lists.pop() if len(lists) == 1 else ()
+    classes = metainfo.get("classes", getattr(dataset, "CLASSES", None))
+    classes = [classes] if isinstance(classes, str) else classes
+    return () if classes is None else tuple(map(str, classes))
+
+
+def class_list(model: torch.nn.Module, dataset: Any, indexed: bool, by_file: bool) -> ClassList:
+    """Return the labels that a dataset can be evaluated on.
+
+    ``by_file`` says that the metric knows only the classes that the annotation file has.
+    """
+    if hasattr(model, "language_model"):
+        return ClassList()
+    names = class_names(dataset)
+    return ClassList(names, len(getattr(dataset, "cat_ids", names) if by_file else names), indexed)
+
+
+def _heads(owner: Any, path: str) -> Iterator[tuple[str, Any]]:
+    """Walk a model or its config alike."""
+    for name in _HOLDERS:
+        holder = _get(owner, name)
+        if holder is not None:
+            yield from _heads(holder, f"{path}.{name}")
+    for name in _HEADS:
+        head = _get(owner, name)
+        if isinstance(head, (list, tuple, torch.nn.ModuleList)):
+            yield from ((f"{path}.{name}[{stage}]", item) for stage, item in enumerate(head))
+        elif head is not None and not _is_rpn(head):
+            yield f"{path}.{name}", head
+
+
+def _counts(heads: list[tuple[str, Any]]) -> Iterator[tuple[int, str]]:
+    for path, head in heads:
+        count = _get(head, "num_classes")
+        if isinstance(count, (list, tuple)):  # CenterHead has a count for each task
+            count = sum(count)
+        if isinstance(count, int) and count > 0 and not _is_agnostic(head):
+            yield count, f"{path}.num_classes"
+
+
+def _ignore_indices(heads: list[tuple[str, Any]]) -> set[int]:
+    """Return the ``ignore_index`` of the classification losses, if all have the same."""
+    losses = (_get(head, "loss_cls") for _, head in heads)
+    indices = {_get(loss, "ignore_index") for loss in losses if loss is not None}
+    return {index for index in indices if index is not None} if len(indices) == 1 else set()
+
+
+def _is_agnostic(head: Any) -> bool:
+    kind = type_name(head) if isinstance(head, Mapping) else type(head).__name__
+    return bool(_get(head, "class_agnostic")) or kind == "PointRCNNBboxHead"
+
+
+def _is_rpn(head: Any) -> bool:
+    if isinstance(head, Mapping):
+        return "RPN" in type_name(head)
+    return any("RPN" in base.__name__ for base in type(head).__mro__)
+
+
+def _get(owner: Any, name: str) -> Any:
+    return owner.get(name) if isinstance(owner, Mapping) else getattr(owner, name, None)

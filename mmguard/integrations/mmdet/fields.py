@@ -1,0 +1,34 @@
+"""What the boxes of a sample and the logged values of a step mean."""
+
+from __future__ import annotations
+
+from typing import Any, Mapping
+
+import numpy as np
+import torch
+
+from mmguard.targets.boxes import BoxFormat
+
+_FORMAT_BY_COLUMNS = {4: BoxFormat.XYXY, 5: BoxFormat.ROTATED, 8: BoxFormat.QUAD}
+_BOX_TYPES = {"HorizontalBoxes", "RotatedBoxes", "QuadriBoxes"}
+
+
+def box_format(boxes: Any, array: np.ndarray) -> BoxFormat:
+    if hasattr(boxes, "tensor") and not any(c.__name__ in _BOX_TYPES for c in type(boxes).__mro__):
+        return BoxFormat.UNKNOWN
+    return _FORMAT_BY_COLUMNS.get(array.shape[-1], BoxFormat.UNKNOWN)
+
+
+def total_loss(loss: Any) -> torch.Tensor | None:
+    """Return what backward is given as one tensor. A wrapper of the user's may take several."""
+    if isinstance(loss, torch.Tensor):
+        return loss
+    items = loss.values() if isinstance(loss, Mapping) else loss
+    parts = list(map(total_loss, items)) if isinstance(loss, (Mapping, list, tuple)) else []
+    tensors = [part.detach().float().sum() for part in parts if part is not None]
+    return torch.stack(tensors).sum() if tensors else None
+
+
+def loss_terms(logged: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the parts of the total loss, among all that a step logs."""
+    return {key: value for key, value in logged.items() if "loss" in key and key != "loss"}

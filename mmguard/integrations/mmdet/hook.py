@@ -1,0 +1,173 @@
+"""What the hooks of the two generations have in common."""
+
+from __future__ import annotations
+
+import re
+import weakref
+from functools import partial
+from pathlib import Path
+from typing import Any, Callable, Iterable, Mapping, Sequence
+
+from mmguard.boundary import ErrorBoundary, warn_to
+from mmguard.distributed.heartbeat import SAVING
+from mmguard.findings import Code, Finding, limited
+from mmguard.integrations.mmdet.integration import DetectorIntegration
+from mmguard.options import Options, takes_options
+from mmguard.patches import Patches
+from mmguard.report.finding_log import FindingLog
+from mmguard.training.checkpoints import require_finite_checkpoint, require_finite_start
+from mmguard.training.dataloader import LoaderWatch
+from mmguard.training.guard import Guard, restore_state
+from mmguard.training.run import GuardedRun
+from mmguard.training.state import RunState
+
+NO_TRAIN_STEP = "cannot check or skip steps: the loop does not call the model's train_step"
+# Hooks that must not see a skipped iteration: those that average weights, and one that asserts.
+_SUSPENDED = re.compile(r"EMA(?![A-Z]{2})|Ema(?![a-z])|MeanTeacher|CheckInvalidLoss")
+
+
+@takes_options
+class GuardHook:
+    """Survives bad data and non-finite numbers in training, or stops with their cause.
+
+    A bad instance is dropped, a sample that does not load is replaced, and a batch with any other
+    fault is skipped, on all ranks, as if it had never come. A healthy run is unchanged, bit for
+    bit. Validation and test are watched, and nothing is skipped there.
+
+    Args:
+    """
+
+    def __init__(
+        self,
+        on_fault: str = Options.on_fault,
+        num_classes: int | None = Options.num_classes,
+        **options: Any,
+    ) -> None:
+        given = dict(options, on_fault=on_fault, num_classes=num_classes)
+        self._options = Options.parse("NanGuardHook", given)
+        self._reset()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy has the options, and no part in this hook's run."""
+        return {k: v for k, v in vars(self).items() if k == "_options" or not k.startswith("_")}
+
+    def __setstate__(self, state: Mapping[str, Any]) -> None:
+        vars(self).update(state)
+        self._reset()
+
+    def _reset(self) -> None:
+        self._guard: Guard | None = None
+        self._is_in_loop = False
+        self._boundary = ErrorBoundary()
+        # For what the framework does before it calls any hook.
+        self._early_patches = Patches(self._boundary)
+        weakref.finalize(self, self._early_patches.close)
+
+    @property
+    def _run(self) -> GuardedRun | None:
+        return self._guard.run if self._guard else None
+
+    def _open(self, runner: Any) -> Guard | None:
+        """Begin anew, with a guard that is switched on. A second hook of this kind gets none."""
+        if self._guard:
+            self._guard.patches.close()
+        self._guard, self._boundary = None, ErrorBoundary(partial(warn_to, runner.logger))
+        with self._boundary.essential():
+            if first_guard_hook(runner) not in (self, None):
+                runner.logger.warning(
+                    "mmguard: NanGuardHook is given twice; only the first is used"
+                )
+                self._early_patches.close()
+                self._boundary.is_off = True
+                return None
+            silence = {Code(code) for code in self._options.silence}
+            folder = Path(runner.work_dir or ".", "mmguard")
+            log = FindingLog(folder, runner.logger, runner.timestamp, silence, runner.rank)
+            self._guard = Guard(self._options, log)
+            self._boundary = self._guard.boundary
+        return self._guard
+
+    def _close_on_error(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """No hook is called when a runner raises, yet the patches must go and the ranks be told."""
+        was_in_loop, self._is_in_loop = self._is_in_loop, True
+        try:
+            return stock(*args, **kwargs)
+        except BaseException as error:
+            if self._guard and not was_in_loop:
+                self._guard.close(error)
+            raise
+        finally:
+            self._is_in_loop = was_in_loop
+
+    def _start_run(
+        self,
+        guard: Guard,
+        runner: Any,
+        integrate: Callable[[], DetectorIntegration],
+        stored: Any,
+        has_ema: bool = True,
+    ) -> GuardedRun:
+        """``stored`` is the guard's state from the checkpoint that the run resumes, if any."""
+        self._early_patches.close()
+        state = RunState()
+        if stored:
+            restore_state(guard, state, stored)
+        run = guard.start_run(integrate, state, runner.world_size)
+        require_finite_start(run, has_ema)
+        if self._options.check_first and runner.rank == 0:
+            _check_first(runner, run)
+        return run
+
+
+def first_guard_hook(runner: Any) -> Any:
+    hooks = getattr(runner, "hooks", ())
+    return next((hook for hook in hooks if isinstance(hook, GuardHook)), None)
+
+
+def take_load_failures(run: GuardedRun, watch: LoaderWatch, loader: Any) -> Sequence[Finding]:
+    if not watch.reaches(loader):
+        run.reporter.report(limited("cannot replace failing samples of this dataloader"))
+    return watch.take_failures()
+
+
+def suspend_hooks(patches: Patches, hooks: Iterable[Any]) -> None:
+    """Keep the hooks that must not see a skipped iteration from it, until ``patches`` closes."""
+    for hook in hooks:
+        if any(_SUSPENDED.search(base.__name__) for base in type(hook).__mro__):
+            patches.wrap(hook, "after_train_iter", lambda *args, **kwargs: None)
+
+
+def guard_saving(run: GuardedRun, hook: Any, method: str, latest: Callable[[], str | None]) -> None:
+    """Check the live state before a hook that saves does anything. ``latest`` is its newest file.
+
+    A check of the checkpoint itself is too late: by then the hook may have deleted the oldest
+    file, which with ``max_keep_ckpts=1`` is the only good one. For the same reason, no file is
+    deleted while the weights are finite but may have diverged.
+    """
+
+    def save(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        may_have_diverged = bool(run.last_result and run.last_result.has_numeric_fault)
+        with run.phase(SAVING), run.patches.scope() as patches:
+            require_finite_checkpoint(run)
+            if may_have_diverged:
+                patches.set(hook, "max_keep_ckpts", -1)
+            result = stock(*args, **kwargs)
+        if not (may_have_diverged or run.state.rollback.monitor.excursion):
+            run.good_checkpoint = latest()
+        return result
+
+    run.patches.wrap(hook, method, save)
+
+
+def _check_first(runner: Any, run: GuardedRun) -> None:
+    """Run the cheap part of ``mmguard check``."""
+    with run.boundary.optional("check the set-up", "Each batch is still checked."):
+        # Not at the top, as this module is loaded with every framework in the environment.
+        from mmguard.integrations.mmdet.preflight.live import check_live, report_review
+
+        integration: Any = run.integration
+        with run.phase("checking the set-up"):
+            review = check_live(
+                runner, integration.model, integration.dataset(), run.options.num_classes
+            )
+        report_review(review, run)

@@ -1,0 +1,52 @@
+"""What a live run of MMDetection is like on both generations."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from typing import Any
+
+from mmguard.findings import Position
+from mmguard.integrations.mmdet.classes import find_label_space
+from mmguard.integrations.mmdet.datasets import AnnotationReader
+from mmguard.targets.annotation_index import AnnotationIndex
+from mmguard.targets.labels import LabelSpace
+from mmguard.training.amp import Scaler
+from mmguard.training.guard import Guard
+from mmguard.training.integration import Integration
+
+
+class DetectorIntegration(Integration):
+    def __init__(self, guard: Guard, model_config: Any) -> None:
+        options = guard.options
+        self.label_space = LabelSpace(options.num_classes, ignored=frozenset(options.ignore_labels))
+        with guard.boundary.optional("find out the classes", "Set NanGuardHook's num_classes."):
+            self.label_space = find_label_space(
+                self.model, model_config, self.dataset(), options.num_classes, options.ignore_labels
+            )
+        self._reader = AnnotationReader(self.dataset(), self.label_space)
+        # After these, TOOD and its relatives switch their assigner.
+        ends = (vars(module).get("initial_epoch") for module in self.model.modules())
+        self._switching_epochs = {end + 1 for end in ends if isinstance(end, int)}
+
+    @abstractmethod
+    def loader(self) -> Any:
+        """Return the dataloader that trains now. A hook may have replaced the first."""
+
+    def dataset(self) -> Any:
+        return getattr(self.loader(), "dataset", None)
+
+    def annotations(self) -> AnnotationIndex:
+        if self._reader.dataset is not self.dataset():
+            self._reader = AnnotationReader(self.dataset(), self.label_space)
+        return self._reader()
+
+    def changes_objective(self, position: Position) -> bool:
+        return position.iteration == 1 and position.epoch in self._switching_epochs
+
+
+def scaler_of(owner: Any) -> Scaler | None:
+    """Return the scaler of an optimizer wrapper or hook, if it has one that is switched on."""
+    stock = getattr(owner, "loss_scaler", None)
+    if stock is None or not hasattr(stock, "is_enabled") or not stock.is_enabled():
+        return None
+    return Scaler(stock, fixed=getattr(owner, "_scale_update_param", None) is not None)

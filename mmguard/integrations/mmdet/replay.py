@@ -1,0 +1,61 @@
+"""Rebuild an incident's detector from its config."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from importlib import import_module
+from pathlib import Path
+from types import SimpleNamespace
+
+import torch
+
+from mmguard.diagnosis.incident import MODEL, Incident
+from mmguard.diagnosis.replay import RebuiltModel
+from mmguard.findings import GuardError
+from mmguard.integrations import installed_generation
+from mmguard.integrations.mmdet.classes import configured_hook, find_label_space
+from mmguard.report.text import printable
+
+
+def rebuild(incident: Incident, folder: Path, config_file: Path | None) -> RebuiltModel:
+    try:
+        generation = import_module(f"mmguard.integrations.{installed_generation()}.adapter")
+    except ImportError as error:
+        raise GuardError(f"a replay needs MMDetection's environment: {error}") from error
+    if not (config_file or incident.config):
+        raise GuardError("the run had no config to record. Give its config with --config.")
+    try:
+        if config_file:
+            config = generation.read_config(str(config_file))
+        else:
+            config = generation.restore_config(incident.config)
+        torch.manual_seed(0)
+        adapter = generation.build_adapter(config, incident.position)
+    except Exception as error:
+        raise GuardError(
+            f"cannot build the model of {printable(str(config_file or folder / MODEL))}: "
+            f"{type(error).__name__}: {error}\n"
+            "If it has classes of your own, replay from the folder that you train from."
+        ) from error
+    setting = incident.setting
+    adapter.precision = setting.precision
+    if config_file:
+        adapter.precision = generation.configured_precision(config, incident.position.loop)
+    options = configured_hook(config) or setting._asdict()
+    space = find_label_space(
+        adapter.model,
+        config.get("model"),
+        SimpleNamespace(CLASSES=setting.classes),
+        options.get("num_classes"),
+        options.get("ignore_labels", ()),
+    )
+    checkpoints = _checkpoints(setting.checkpoint, folder.resolve().parent.parent)
+    return RebuiltModel(adapter, space, bool(config_file), checkpoints)
+
+
+def _checkpoints(recorded: str | None, work_dir: Path) -> list[Path]:
+    """The work folder may have been moved since."""
+    paths = [Path(recorded), work_dir / Path(recorded).name] if recorded else []
+    with suppress(OSError):
+        paths.append(work_dir / Path((work_dir / "last_checkpoint").read_text().strip()).name)
+    return [*paths, work_dir / "latest.pth"]

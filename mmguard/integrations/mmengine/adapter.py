@@ -1,0 +1,124 @@
+"""Run a batch through an MMEngine model outside its loop: in a live run, or in a replay."""
+
+from __future__ import annotations
+
+from typing import Any, Mapping, Sequence
+
+import torch
+from mmengine.config import Config
+from mmengine.logging import MessageHub
+from mmengine.model import is_model_wrapper, revert_sync_batchnorm
+from mmengine.registry import MODELS, init_default_scope
+from mmengine.utils import import_modules_from_strings
+
+from mmguard.distributed.ddp import is_ddp
+from mmguard.findings import Position
+from mmguard.integrations.mmdet.adapter import (
+    DetectorAdapter,
+    local_file,
+    pick,
+    quietly,
+    without_pretraining,
+)
+from mmguard.integrations.mmdet.advice import ADVICE
+from mmguard.integrations.mmengine.batches import read_batch
+from mmguard.integrations.mmengine.stock_bugs import fix_ssd_heads
+from mmguard.targets.samples import Sample
+
+_LOOP_SETTINGS = {"validation": "val_cfg", "test": "test_cfg"}
+
+
+class MMEngineAdapter(DetectorAdapter):
+    name = "engine"
+    advice = ADVICE
+
+    def read_batch(self, batch: Any) -> Sequence[Sample]:
+        return read_batch(batch)
+
+    def select(self, batch: Any, indices: Sequence[int]) -> Any:
+        inputs, truths = batch["inputs"], batch["data_samples"]
+        if isinstance(truths, dict) and "bboxes_labels" in truths:
+            return dict(inputs=pick(inputs, indices), data_samples=_select_rows(truths, indices))
+        if isinstance(truths, dict) or len(truths) != len(read_batch(batch)):  # branches, or clips
+            return None
+        if isinstance(inputs, dict):
+            inputs = {kind: pick(column, indices) for kind, column in inputs.items()}
+        else:
+            inputs = pick(inputs, indices)
+        return dict(inputs=inputs, data_samples=pick(truths, indices))
+
+    def predict(self, batch: Any) -> Any:
+        return self.model.test_step(batch)
+
+    def _forward(self, batch: Any) -> tuple[torch.Tensor, Mapping[str, Any]]:
+        model = self.model
+        return model.parse_losses(model._run_forward(model.data_preprocessor(batch, True), "loss"))
+
+
+class RunnerAdapter(MMEngineAdapter):
+    """The model of a live runner."""
+
+    def __init__(self, runner: Any, precision: str | None, training: bool) -> None:
+        super().__init__(bare_model(runner), precision, training)
+        self.can_rerun = not has_unknown_wrapper(runner)
+        self._runner = runner
+
+    def config(self) -> Any:
+        config, scope = self._runner.cfg, self._runner.default_scope
+        if not isinstance(config.get("model"), dict):
+            return None
+        kept = {key: config.get(key) for key in ("model", "data_preprocessor", "custom_imports")}
+        return {**kept, "default_scope": getattr(scope, "scope_name", None)}
+
+    def last_checkpoint(self) -> str | None:
+        saved = self._runner.message_hub.runtime_info.get("last_ckpt")
+        return local_file(saved) or local_file(self._runner._load_from)
+
+
+def bare_model(runner: Any) -> Any:
+    return runner.model.module if is_model_wrapper(runner.model) else runner.model
+
+
+def has_unknown_wrapper(runner: Any) -> bool:
+    """Such as FSDP or DeepSpeed, which have state and collectives of their own."""
+    return is_model_wrapper(runner.model) and not is_ddp(runner.model)
+
+
+def read_config(file: str) -> Any:
+    return Config.fromfile(file)
+
+
+def restore_config(stored: Any) -> Any:
+    import_modules_from_strings(**stored["custom_imports"] or {"imports": []})
+    return stored
+
+
+def configured_precision(config: Any, loop: str) -> str | None:
+    if loop != "train":
+        return "float16" if (config.get(_LOOP_SETTINGS[loop]) or {}).get("fp16") else None
+    wrapper = config.get("optim_wrapper") or {}
+    precision = wrapper.get("dtype") or "float16"
+    return precision if "Amp" in str(wrapper.get("type")) and precision != "float32" else None
+
+
+def build_adapter(config: Any, position: Position) -> MMEngineAdapter:
+    """Build the model on a CPU, with random weights."""
+    init_default_scope(config.get("default_scope") or "mmengine")
+    settings = without_pretraining(config["model"])
+    if config.get("data_preprocessor"):
+        settings.setdefault("data_preprocessor", config["data_preprocessor"])
+    model = revert_sync_batchnorm(MODELS.build(settings))
+    with quietly():
+        model.init_weights()
+    fix_ssd_heads(model)
+    hub = MessageHub.get_current_instance()
+    hub.update_info_dict(dict(iter=position.step - 1, epoch=(position.epoch or 1) - 1))
+    return MMEngineAdapter(model, None, position.loop == "train")
+
+
+def _select_rows(truths: Mapping[str, Any], indices: Sequence[int]) -> dict[str, Any]:
+    """Cut MMYOLO's table, whose first column is the index in the batch."""
+    rows = [(truths["bboxes_labels"][:, 0] == index).nonzero()[:, 0] for index in indices]
+    selected = {key: value[torch.cat(rows)] for key, value in truths.items()}
+    selected["bboxes_labels"][:, 0] = torch.cat([0 * part + new for new, part in enumerate(rows)])
+    return selected

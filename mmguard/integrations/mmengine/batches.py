@@ -1,0 +1,109 @@
+"""Read the batch layouts of MMDetection 3.x and its relatives into plain samples."""
+
+from __future__ import annotations
+
+from typing import Any, Iterator
+
+import numpy as np
+import torch
+
+from mmguard.integrations.mmdet.fields import box_format
+from mmguard.integrations.mmdet.pipeline import file_of
+from mmguard.targets.boxes import BoxFormat
+from mmguard.targets.samples import Instances, Sample, as_array, select_rows
+
+_DONT_CARE_3D = frozenset({-1})
+
+
+def read_batch(batch: Any) -> list[Sample]:
+    """Return a view of each sample. Raises TypeError for a layout that it does not know."""
+    if not isinstance(batch, dict) or "inputs" not in batch or "data_samples" not in batch:
+        found = list(batch) if isinstance(batch, dict) else type(batch).__name__
+        raise TypeError(f"expected a dict with 'inputs' and 'data_samples', found {found}")
+    inputs, truths = batch["inputs"], batch["data_samples"]
+    if not isinstance(truths, dict):
+        return list(_read_samples(inputs, truths))
+    if "bboxes_labels" in truths:
+        return list(_read_yolo(inputs, truths))
+    # Semi-supervised: a batch for each branch, with None where a sample is not in the branch.
+    return [sample for key in truths for sample in _read_samples(inputs[key], truths[key])]
+
+
+def _read_samples(inputs: Any, truths: Any) -> Iterator[Sample]:
+    by_kind = inputs if isinstance(inputs, dict) else {"img": inputs}
+    for index, truth in enumerate(truths):
+        if truth is None:
+            continue
+        if not hasattr(truth, "metainfo_keys"):
+            raise TypeError(f"expected MMEngine data samples, found {type(truth).__name__}")
+        if hasattr(truth, "video_data_samples"):  # a clip: its frames are a batch of their own
+            yield from _read_samples(inputs[index], truth.video_data_samples)
+            continue
+        file = file_of(vars(truth))
+        sample = Sample(file or f"sample {index} of the batch", file)
+        shape = getattr(truth, "ori_shape", None)
+        if isinstance(shape, tuple) and len(shape) >= 2:
+            sample.loaded_size = shape[1], shape[0]
+        for kind, values in by_kind.items():
+            (sample.clouds if kind == "points" else sample.images).extend(_tensors(values[index]))
+        in_3d = hasattr(type(truth), "gt_instances_3d")
+        if hasattr(truth, "gt_instances"):
+            sample.instances.append(_read_instances(truth, "", _image_size(sample.images), in_3d))
+        if in_3d and hasattr(truth, "gt_instances_3d"):
+            sample.instances.append(_read_instances(truth, "_3d", None, in_3d))
+        yield sample
+
+
+def _read_instances(truth: Any, suffix: str, size: Any, in_3d: bool) -> Instances:
+    attribute = "gt_instances_3d" if suffix else "gt_instances"
+    data = getattr(truth, attribute)
+    fields = {name: getattr(data, name) for name in data._data_fields}
+
+    def keep(mask: np.ndarray) -> None:
+        kept = type(data)(metainfo=data.metainfo)
+        for name, value in fields.items():
+            kept.set_field(select_rows(value, mask), name)
+        setattr(truth, attribute, kept)
+
+    instances = Instances({name: len(value) for name, value in fields.items()}, keep)
+    instances.image_size = size
+    instances.ignored = _DONT_CARE_3D if in_3d else frozenset()
+    boxes, labels = fields.get(f"bboxes{suffix}"), fields.get(f"labels{suffix}")
+    if boxes is not None:
+        instances.boxes = as_array(getattr(boxes, "tensor", boxes))
+        instances.form = BoxFormat.CUBOID if suffix else box_format(boxes, instances.boxes)
+    if labels is not None:
+        array = as_array(labels)
+        instances.labels = array if array.ndim == 1 else None  # not multi-hot or text
+    return instances
+
+
+def _read_yolo(inputs: Any, truths: Any) -> Iterator[Sample]:
+    """Read MMYOLO's ``yolov5_collate``: one table of (image, label, box) for the whole batch."""
+    table = as_array(truths["bboxes_labels"])
+    fields = {key: value for key, value in truths.items() if len(value) == len(table)}
+    kept = np.ones(len(table), dtype=bool)
+    for index, image in enumerate(inputs):
+        rows = np.flatnonzero(table[:, 0] == index)
+
+        def keep(mask: np.ndarray, rows: np.ndarray = rows) -> None:
+            kept[rows] = mask
+            truths.update({key: select_rows(value, kept) for key, value in fields.items()})
+
+        boxes = table[rows, 2:]
+        form, size = box_format(boxes, boxes), _image_size([image])
+        instances = Instances({"bboxes": len(rows)}, keep, boxes, form, table[rows, 1], size)
+        yield Sample(f"sample {index} of the batch", images=[image], instances=[instances])
+    counts = {key: len(value) for key, value in truths.items()}
+    if len(fields) < len(counts):
+        yield Sample("unequal fields", instances=[Instances(counts, lambda mask: None)])
+
+
+def _image_size(images: list[torch.Tensor]) -> tuple[int, int] | None:
+    shape = images[0].shape if len(images) == 1 else ()
+    return (shape[-1], shape[-2]) if len(shape) >= 3 and 0 not in shape else None
+
+
+def _tensors(value: Any) -> list[torch.Tensor]:
+    items = value if isinstance(value, (list, tuple)) else [value]
+    return [item for item in items if isinstance(item, torch.Tensor)]

@@ -1,0 +1,233 @@
+"""``NanGuardHook`` for MMEngine."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any, Callable
+
+from mmengine.hooks import CheckpointHook, Hook
+from mmengine.registry import HOOKS
+
+from mmguard.boundary import shielded
+from mmguard.findings import Position
+from mmguard.integrations.mmdet.classes import class_list, heads_of
+from mmguard.integrations.mmdet.hook import GuardHook, first_guard_hook, guard_saving
+from mmguard.integrations.mmdet.pipeline import describe_replaceable
+from mmguard.integrations.mmengine.adapter import RunnerAdapter, has_unknown_wrapper
+from mmguard.integrations.mmengine.integration import MMEngineIntegration
+from mmguard.integrations.mmengine.predictions import read_files, read_predictions
+from mmguard.integrations.mmengine.stock_bugs import fix_ssd_heads
+from mmguard.integrations.mmengine.train_step import MMEngineStep
+from mmguard.patches import Patches
+from mmguard.training.checkpoints import NOT_WRITTEN
+from mmguard.training.dataloader import LoaderWatch
+from mmguard.training.evaluation import Evaluation
+from mmguard.training.guard import Guard
+from mmguard.training.run import GuardedRun
+from mmguard.training.weight_loading import LoadTracker
+
+_SAVED_PARTS = ("state_dict", "ema_state_dict", "optimizer")
+_LOOPS = {"_train_loop": "train", "_val_loop": "validation", "_test_loop": "test"}
+# What a runner does between ``before_run`` and its loop.
+_PREPARATIONS = ("_init_model_weights", "load_or_resume", "_maybe_compile")
+
+
+@HOOKS.register_module(force=True)
+class NanGuardHook(GuardHook, Hook):
+    __doc__ = GuardHook.__doc__
+
+    # After EMAHook (50), which swaps the weights. Before LoggerHook (60), which logs the counters.
+    priority = 55
+
+    def _reset(self) -> None:
+        super()._reset()
+        self._loaded_meta: dict[str, Any] = {}
+        self._loaded: LoadTracker | None = None
+        self._evaluation: Evaluation | None = None
+        self._latest_run: GuardedRun | None = None  # it outlives training, for a save by hand
+        self._wrapped_loops: list[Any] = []
+        with self._boundary.optional("watch the dataloader", "Failing samples may end the run."):
+            from mmengine.runner import IterBasedTrainLoop
+
+            self._early_patches.wrap(IterBasedTrainLoop, "__init__", _start_tolerant_workers)
+
+    def before_run(self, runner: Any) -> None:
+        if not self._is_in_loop:  # else another hook evaluates in the middle of training
+            self._wrapped_loops = []
+            self._open(runner)
+        self._wrap_runner(runner)
+
+    def after_run(self, runner: Any) -> None:
+        if self._guard and not self._is_in_loop:
+            self._guard.close()
+
+    def before_train(self, runner: Any) -> None:
+        if self._guard is None and not self._boundary.is_off:  # the loop is driven by hand
+            self._open(runner)
+        self._start_training(runner)
+
+    @shielded
+    def before_train_epoch(self, runner: Any) -> None:
+        if self._run:
+            self._run.buffers.rescan()
+
+    @shielded
+    def before_train_iter(self, runner: Any, batch_idx: int, data_batch: Any = None) -> None:
+        if self._run:
+            epoch = runner.epoch + 1 if _by_epoch(runner) else None
+            self._step.begin_iteration(Position(epoch, batch_idx + 1, runner.iter + 1), data_batch)
+
+    @shielded
+    def after_train_iter(
+        self, runner: Any, batch_idx: int, data_batch: Any = None, outputs: Any = None
+    ) -> None:
+        if not self._run:
+            return
+        self._step.end_iteration()
+        # The logger repeats a scalar's latest value, so only changes need a place in its history.
+        for name, value in self._run.state.scalars().items():
+            if value != self._published.get(name):
+                runner.message_hub.update_scalar(f"train/{name}", value)
+                self._published[name] = value
+
+    @shielded
+    def after_train(self, runner: Any) -> None:
+        if self._guard:
+            self._guard.finish_run()
+
+    @shielded
+    def before_save_checkpoint(self, runner: Any, checkpoint: dict[str, Any]) -> None:
+        run = self._latest_run
+        if run:
+            saved = {f"checkpoint's {k}": checkpoint[k] for k in _SAVED_PARTS if k in checkpoint}
+            run.require_finite(saved, NOT_WRITTEN)
+            checkpoint["meta"]["mmguard"] = run.state.dump()
+
+    @shielded
+    def after_load_checkpoint(self, runner: Any, checkpoint: dict[str, Any]) -> None:
+        """Despite its name, this comes before the weights are loaded."""
+        meta = checkpoint.get("meta") or {}
+        self._loaded_meta = {key: meta[key] for key in ("iter", "mmguard") if key in meta}
+        if not (self._latest_run or has_unknown_wrapper(runner)):
+            self._loaded = self._loaded or LoadTracker(runner.model)
+            self._loaded.expect(checkpoint.get("state_dict", checkpoint))
+
+    @shielded
+    def before_val_epoch(self, runner: Any) -> None:
+        if self._evaluation:  # by now EMAHook has swapped its weights in
+            self._evaluation.check_weights(self._loaded)
+
+    @shielded
+    def before_val_iter(self, runner: Any, batch_idx: int, data_batch: Any = None) -> None:
+        if self._evaluation:
+            self._evaluation.before_batch(data_batch, read_files(data_batch))
+
+    @shielded
+    def after_val_iter(
+        self, runner: Any, batch_idx: int, data_batch: Any = None, outputs: Any = None
+    ) -> None:
+        if self._evaluation:
+            self._evaluation.after_batch(lambda: read_predictions(outputs))
+
+    before_test_epoch = before_val_epoch
+    before_test_iter = before_val_iter
+    after_test_iter = after_val_iter
+
+    @shielded
+    def _wrap_runner(self, runner: Any) -> None:
+        guard = self._guard
+        assert guard is not None
+        for head in fix_ssd_heads(runner.model):
+            runner.logger.info(
+                f"mmguard set {head}.loss_cls to None, without which it cannot predict"
+            )
+        if not isinstance(getattr(runner, "_train_loop", None), dict):  # so it will not be built
+            self._early_patches.close()
+        for name in _PREPARATIONS:
+            if hasattr(runner, name) and not self._is_in_loop:
+                guard.patches.wrap(runner, name, self._close_on_error)
+        for attribute, name in _LOOPS.items():
+            loop = getattr(runner, attribute, None)
+            if hasattr(type(loop), "run") and loop not in self._wrapped_loops:
+                self._wrapped_loops.append(loop)
+                guard.patches.wrap(loop, "run", partial(self._run_loop, guard, runner, loop, name))
+
+    def _run_loop(
+        self, guard: Guard, runner: Any, loop: Any, name: str, stock: Callable[[], Any]
+    ) -> Any:
+        work = (
+            stock if name == "train" else partial(self._evaluate, guard, runner, loop, name, stock)
+        )
+        result = self._close_on_error(work)
+        if not self._is_in_loop:
+            guard.close()
+        return result
+
+    @shielded
+    def _start_training(self, runner: Any) -> None:
+        guard = self._guard
+        assert guard is not None
+        self._loaded = None  # fine-tuning starts from a head that does not fit
+        # load_from also passes through after_load_checkpoint, but starts at iteration 0.
+        meta, self._loaded_meta = self._loaded_meta, {}
+        stored = meta.get("mmguard") if 0 < runner.iter == meta.get("iter") else None
+        integrate = partial(MMEngineIntegration, runner, guard)
+        # At iteration 0 the EMA is still a copy of uninitialised memory.
+        run = self._start_run(guard, runner, integrate, stored, has_ema=runner.iter > 0)
+        integration, self._latest_run = run.integration, run
+        assert isinstance(integration, MMEngineIntegration)
+        if self._options.rollback and runner.iter == 0 and not run.policy.cannot_skip:
+            # The EMA's first update does the same, but a rollback may go back to before it.
+            for average in integration.train_state().modules[1:]:
+                average.get_submodule("module").load_state_dict(integration.model.state_dict())
+        loaders = LoaderWatch(lambda loader: loader is integration.loader(), describe_replaceable)
+        loaders.start(run.patches)
+        self._step = MMEngineStep(runner, run, integration, loaders)
+        self._published: dict[str, float] = {}
+        for hook in runner.hooks:
+            if isinstance(hook, CheckpointHook):
+                latest = partial(vars(hook).get, "last_ckpt")
+                guard_saving(run, hook, "_save_checkpoint", latest)
+                if hook.save_best:
+                    guard_saving(run, hook, "_save_best_checkpoint", latest)
+
+    def _evaluate(
+        self, guard: Guard, runner: Any, loop: Any, name: str, stock: Callable[[], Any]
+    ) -> Any:
+        adapter = RunnerAdapter(runner, "float16" if getattr(loop, "fp16", False) else None, False)
+        metrics = getattr(getattr(loop, "evaluator", None), "metrics", ())
+        indexed = any(hasattr(metric, "cat_ids") for metric in metrics)
+        by_file = any(getattr(metric, "_coco_api", None) is not None for metric in metrics)
+        dataset = getattr(loop.dataloader, "dataset", None)
+        classes = class_list(adapter.model, dataset, indexed, by_file)
+        position = Position(None, 0, 0, name)
+        if self._run:
+            position = Position(runner.epoch if _by_epoch(runner) else None, 0, runner.iter, name)
+        evaluation = Evaluation(guard, adapter, heads_of(adapter.model), classes, position)
+        step = "test_step" if name == "test" else "val_step"
+        evaluation.patches.wrap(runner.model, step, evaluation.predict)
+        outer, self._evaluation = self._evaluation, evaluation
+        try:
+            return evaluation.run(stock)
+        finally:
+            self._evaluation = outer
+
+
+def _by_epoch(runner: Any) -> bool:
+    return not hasattr(runner.train_loop, "dataloader_iterator")
+
+
+def _start_tolerant_workers(
+    stock: Callable[..., None], loop: Any, *args: Any, **kwargs: Any
+) -> None:
+    """An iteration-based loop starts its workers in its constructor, before any hook is called.
+
+    Restarting them would change the order of the data. A runner without the hook is not affected.
+    """
+
+    def trains(loader: Any) -> bool:
+        return loader is getattr(loop, "dataloader", None) and bool(first_guard_hook(loop.runner))
+
+    with Patches() as patches:
+        LoaderWatch(trains, describe_replaceable).start(patches)
+        stock(loop, *args, **kwargs)

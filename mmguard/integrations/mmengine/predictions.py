@@ -1,0 +1,37 @@
+"""Read the batches and the outputs of MMEngine's validation and test loops."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from mmguard.integrations.mmdet.pipeline import file_of
+from mmguard.training.predictions import Prediction
+
+
+def read_files(batch: Any) -> list[str | None]:
+    samples = batch.get("data_samples") if isinstance(batch, dict) else None
+    if not isinstance(samples, (list, tuple)):
+        return []
+    if samples and isinstance(samples[0], (list, tuple)):  # a batch for each augmentation
+        samples = samples[0]
+    return [file_of(getattr(sample, "__dict__", {})) for sample in samples]
+
+
+def read_predictions(outputs: Any) -> list[Prediction]:
+    # A validation loop may add a sample that only carries the losses.
+    return [_read(sample) for sample in outputs or () if not hasattr(sample, "loss")]
+
+
+def _read(sample: Any) -> Prediction:
+    numbers, labels = [], torch.empty(0)
+    for suffix in ("", "_3d"):
+        instances = getattr(sample, f"pred_instances{suffix}", None)
+        for name in ("bboxes", "scores"):
+            value = getattr(instances, name + suffix, None)
+            value = getattr(value, "tensor", value)
+            if isinstance(value, torch.Tensor):
+                numbers.append(value)
+        labels = getattr(instances, f"labels{suffix}", labels)
+    return Prediction(numbers, torch.as_tensor(labels))

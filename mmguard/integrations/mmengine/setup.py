@@ -1,0 +1,151 @@
+"""Read the set-up of an MMEngine run, from its config or from its runner."""
+
+from __future__ import annotations
+
+import copy
+from functools import partial
+from typing import Any, Iterator, Mapping, Sequence
+
+from mmengine.config import DictAction
+from mmengine.fileio import list_from_file
+from mmengine.registry import DATASETS, FUNCTIONS, init_default_scope
+from mmengine.runner.checkpoint import _load_checkpoint_to_model
+
+from mmguard.annotations.source import Filters, Form, Metric, Source
+from mmguard.integrations.mmdet.preflight import sources
+from mmguard.integrations.mmengine.adapter import build_adapter, read_config
+from mmguard.preflight.config_rules import Schedule
+from mmguard.preflight.settings import type_name, walk
+from mmguard.preflight.weights import Weights
+
+__all__ = ["DictAction", "build_adapter", "read_config"]
+
+load_weights = _load_checkpoint_to_model
+OTHER_GENERATION = "data", "MMDetection 2.x"
+
+
+def activate(config: Any) -> Any:
+    init_default_scope(config.get("default_scope") or "mmengine")
+    return config
+
+
+def splits(config: Any) -> Iterator[tuple[str, str, Any]]:
+    """Return each split with its key path in the config and its dataset."""
+    for split in ("train", "val", "test"):
+        dataset = (config.get(f"{split}_dataloader") or {}).get("dataset")
+        if dataset:
+            yield split, f"{split}_dataloader.dataset", dataset
+
+
+def dataset_class(settings: Mapping[str, Any]) -> Any:
+    with DATASETS.switch_scope_and_registry(settings.get("_scope_")) as registry:
+        kind = settings.get("type")
+        return registry.get(kind) if isinstance(kind, str) else kind
+
+
+def describe(split: str, key_path: str, kind: Any, settings: Mapping[str, Any]) -> Source:
+    given = settings.get("metainfo")
+    given = given if isinstance(given, Mapping) else {}
+    meta = {**getattr(kind, "METAINFO", {}), **given}
+    classes, loading = meta.get("classes"), sources.loading_of(settings)
+    ann_file = sources.ann_file_of(settings)
+    form, prefix = sources.form_of(kind, ann_file, loading), settings.get("data_prefix") or {}
+    filters = {} if settings.get("test_mode") else settings.get("filter_cfg") or {}
+    roots = {}
+    if form is Form.COCO:
+        roots = dict(image_root=sources.under(settings, prefix.get("img")))
+    elif form is Form.VOC:
+        root = sources.under(settings, prefix["sub_data_root"]) if "sub_data_root" in prefix else ""
+        roots = sources.voc_roots(root, settings)
+    return Source(
+        split,
+        key_path,
+        getattr(kind, "__name__", ""),
+        form,
+        ann_file,
+        sources.as_names(classes, list_from_file),
+        things=len(meta.get("thing_classes") or ()),
+        default_classes="classes" not in given,
+        filters=Filters(
+            filters.get("filter_empty_gt", False),
+            filters.get("min_size") or 0,
+            filters.get("bbox_min_size") or 0,
+            settings.get("indices"),
+        ),
+        loading=loading,
+        image_root=roots.get("image_root", ""),
+        xml_root=roots.get("xml_root", ""),
+    )
+
+
+def live_settings(dataset: Any) -> dict[str, Any]:
+    """Return a built dataset's settings. Its paths already hold ``data_root``."""
+    keys = "ann_file", "data_prefix", "filter_cfg", "test_mode", "img_subdir", "ann_subdir"
+    settings = {key: vars(dataset)[key] for key in (*keys, "backend_args") if key in vars(dataset)}
+    meta, default = getattr(dataset, "_metainfo", {}), getattr(dataset, "METAINFO", {})
+    if meta.get("classes") != default.get("classes"):
+        settings["metainfo"] = meta
+    return {**settings, "indices": getattr(dataset, "_indices", None)}
+
+
+def metrics(config: Any, split: str) -> Iterator[Metric]:
+    for key_path, node in walk(config.get(f"{split}_evaluator"), f"{split}_evaluator"):
+        if type_name(node) == "CocoMetric":
+            scores = bool(node.get("ann_file") and not node.get("format_only"))
+            masks = scores and "segm" in node.get("metric", ())
+            yield Metric(True, scores, masks, str(node.get("ann_file") or ""), key_path)
+
+
+def live_config(runner: Any) -> Any:
+    return runner.cfg
+
+
+def live_validation(runner: Any) -> Iterator[tuple[Any, Metric]]:
+    loop, found = runner._val_loop, Metric()
+    for item in getattr(getattr(loop, "evaluator", None), "metrics", ()):
+        if type(item).__name__ == "CocoMetric":
+            scores = item._coco_api is not None and not item.format_only
+            found = Metric(True, scores, scores and "segm" in item.metrics)
+    if hasattr(getattr(loop, "dataloader", None), "dataset"):
+        yield loop.dataloader.dataset, found
+
+
+def schedule(config: Any) -> Schedule:
+    wrapper, scaling = config.get("optim_wrapper") or {}, config.get("auto_scale_lr") or {}
+    batch = (config.get("train_dataloader") or {}).get("batch_size", 1)
+    return Schedule(
+        "optim_wrapper.optimizer",
+        wrapper.get("optimizer") or {},
+        batch * wrapper.get("accumulative_counts", 1),
+        scaling.get("base_batch_size"),
+        bool(scaling.get("enable")),
+    )
+
+
+def starting_weights(config: Any) -> Weights | None:
+    file = config.get("load_from")
+    return Weights(str(file), "load_from", bool(config.get("resume"))) if file else None
+
+
+def build_dataset(settings: Any, split: str) -> Any:
+    dataset = DATASETS.build(copy.deepcopy(settings))
+    if hasattr(dataset, "full_init"):
+        dataset.full_init()
+    return dataset
+
+
+def unfiltered(dataset: Any) -> Any:
+    """Return a twin with all that the file holds, if the dataset leaves some of it out."""
+    if type(dataset).filter_data.__qualname__.startswith("BaseDataset.") and not dataset._indices:
+        return dataset
+    twin = copy.copy(dataset)
+    twin.data_list, twin.serialize_data = twin.load_data_list(), False
+    return twin
+
+
+def collate(config: Any, split: str, samples: Sequence[Any]) -> Any:
+    function = config[f"{split}_dataloader"].get("collate_fn") or dict(type="pseudo_collate")
+    if isinstance(function, Mapping):
+        kind, arguments = function["type"], {k: v for k, v in function.items() if k != "type"}
+        function = partial(FUNCTIONS.get(kind) if isinstance(kind, str) else kind, **arguments)
+    return function(list(samples))

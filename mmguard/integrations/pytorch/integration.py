@@ -1,0 +1,96 @@
+"""A live run under ``TrainGuard``, as the core sees it."""
+
+from __future__ import annotations
+
+from contextlib import contextmanager
+from typing import Any, Iterator, Sequence
+
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DataParallel
+from torch.nn.parallel.scatter_gather import scatter_kwargs
+
+from mmguard.distributed.ddp import is_ddp
+from mmguard.integrations.pytorch.adapter import PyTorchAdapter
+from mmguard.integrations.pytorch.step import LossFn, PlainStep
+from mmguard.options import Options
+from mmguard.patches import Patches
+from mmguard.rollback.snapshot import TrainState
+from mmguard.training.backup import parameters_of
+from mmguard.training.integration import Integration
+
+
+class PyTorchIntegration(PyTorchAdapter, Integration):
+    def __init__(self, step: PlainStep, options: Options, box_format: str | None) -> None:
+        super().__init__(_unwrap(step.model)[-1], lambda batch: None, box_format)
+        self.label_space = self.find_label_space(options.num_classes, options.ignore_labels)
+        self.unsupported_reason = _unsupported_reason(step.model)
+        self._step = step
+        self._ddp = ddp_of(step.model)
+
+    def begin_step(self, loss_fn: LossFn, batch: Any) -> None:
+        self.loss_fn = loss_fn
+        self.box_format.observe(batch)
+
+    def wrapper(self) -> torch.nn.Module:
+        return self.model if self._ddp is None else self._ddp
+
+    def optimizers(self) -> list[Any]:
+        return [self._step.optimizer]
+
+    def train_state(self) -> TrainState:
+        scaler, others = self._step.scaler, self._parameters_outside_the_model()
+        modules = [self.model, *([torch.nn.ParameterList(others)] if others else [])]
+        return TrainState(modules, self.optimizers(), [scaler.stock] if scaler else [])
+
+    def accumulating(self) -> Sequence[Any]:
+        return self.optimizers() if self._step.done else []
+
+    @contextmanager
+    def isolated(self) -> Iterator[None]:
+        """``loss_fn`` calls the DDP wrapper, and may use weights of its own."""
+        others = [(p, p.grad) for p in self._parameters_outside_the_model()]
+        try:
+            for parameter, _ in others:
+                parameter.grad = None
+            with Patches() as patches:
+                if self._ddp is not None:
+                    patches.set(self._ddp, "forward", self._forward_alone)
+                yield
+        finally:
+            for parameter, gradient in others:
+                parameter.grad = gradient
+
+    def _forward_alone(self, *args: Any, **kwargs: Any) -> Any:
+        ddp: Any = self._ddp
+        if ddp.device_ids:  # it would move the inputs there
+            (args, *_), (kwargs, *_) = scatter_kwargs(args, kwargs, ddp.device_ids)
+        return ddp.module(*args, **kwargs)
+
+    def _parameters_outside_the_model(self) -> list[Any]:
+        own = {id(parameter) for parameter in self.model.parameters()}
+        return [p for p in parameters_of(self.optimizers()) if id(p) not in own]
+
+
+def ddp_of(model: torch.nn.Module, in_world: bool = False) -> torch.nn.Module | None:
+    """Return the model's DDP wrapper; with ``in_world``, only if that spans all ranks."""
+    ddp: Any = next(filter(is_ddp, _unwrap(model)), None)
+    if ddp is not None and in_world and ddp.process_group is not dist.group.WORLD:
+        return None
+    return ddp
+
+
+def _unwrap(model: Any) -> list[Any]:
+    """Return the wrappers of ``torch.compile`` and of data parallelism, and last the model."""
+    if "_orig_mod" in model._modules:
+        return [model, *_unwrap(model._orig_mod)]
+    if is_ddp(model) or isinstance(model, DataParallel):
+        return [model, *_unwrap(model.module)]
+    return [model]
+
+
+def _unsupported_reason(model: torch.nn.Module) -> str:
+    has_peers = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+    if not has_peers or ddp_of(model, in_world=True) is not None:
+        return ""
+    return "TrainGuard's model is not in DistributedDataParallel over all ranks"

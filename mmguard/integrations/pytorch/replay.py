@@ -1,0 +1,38 @@
+"""Rebuild the model of an incident from ``TrainGuard``, out of a file of the user's."""
+
+from __future__ import annotations
+
+import runpy
+from pathlib import Path
+
+import torch
+
+from mmguard.diagnosis.incident import Incident
+from mmguard.diagnosis.replay import RebuiltModel
+from mmguard.findings import GuardError, one_line
+from mmguard.integrations.pytorch.adapter import PyTorchAdapter
+from mmguard.report.text import printable
+
+
+def rebuild(incident: Incident, folder: Path, file: Path | None) -> RebuiltModel:
+    if file is None:
+        raise GuardError(
+            f"this incident is from TrainGuard. Give --config {PyTorchAdapter.replay_needs}."
+        )
+    shown = printable(str(file))
+    try:
+        torch.manual_seed(0)
+        names = runpy.run_path(str(file))
+    except Exception as error:
+        raise GuardError(
+            f"cannot run {shown}: {type(error).__name__}: {one_line(error)}"
+        ) from error
+    if not (isinstance(names.get("model"), torch.nn.Module) and callable(names.get("loss_fn"))):
+        raise GuardError(f"{shown} must define model, a torch.nn.Module, and loss_fn(batch)")
+    setting = incident.setting
+    adapter = PyTorchAdapter(names["model"], names["loss_fn"], names.get("box_format"))
+    adapter.precision = setting.precision
+    for seen in filter(None, (incident.step.good, incident.step.failed)):
+        adapter.box_format.observe(seen.batch)
+    space = adapter.find_label_space(setting.num_classes, setting.ignore_labels)
+    return RebuiltModel(adapter, space, is_changed=False)

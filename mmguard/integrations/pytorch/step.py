@@ -1,0 +1,127 @@
+"""The step of a hand-written PyTorch loop, with the transaction's checks at their moments."""
+
+from __future__ import annotations
+
+from contextlib import ExitStack, nullcontext
+from functools import partial
+from numbers import Real
+from typing import Any, Callable, ContextManager, Mapping, NamedTuple
+
+import torch
+
+from mmguard.findings import GuardError
+from mmguard.training.amp import Scaler
+from mmguard.training.transaction import StepTransaction
+
+LossFn = Callable[[Any], Any]
+
+
+class StepOutputs(NamedTuple):
+    terms: Mapping[str, Any]
+    stepped: bool
+
+
+class PlainStep:
+    """``done`` counts the batches whose gradients wait for the next update."""
+
+    def __init__(
+        self,
+        model: torch.nn.Module,
+        optimizer: torch.optim.Optimizer,
+        scaler: Any,
+        max_grad_norm: float | None,
+        accumulation_steps: int,
+    ) -> None:
+        self.model = model
+        self.optimizer = optimizer
+        self.scaler = Scaler(scaler) if scaler is not None and scaler.is_enabled() else None
+        self.done = 0
+        self._max_grad_norm = max_grad_norm
+        self._window = accumulation_steps
+
+    def run(
+        self, loss_fn: LossFn, batch: Any, checks: StepTransaction | None = None
+    ) -> StepOutputs:
+        """Without ``checks`` this is all that is left of the guard, once it is switched off."""
+        optimizer, scaler, window = self.optimizer, self.scaler, self._window
+        is_last = self.done + 1 == window
+        if self.done == 0:
+            optimizer.zero_grad()
+        no_sync: Any = getattr(self.model, "no_sync", nullcontext)
+        with nullcontext() if is_last else no_sync():
+            loss, terms = add_up(loss_fn(batch))
+            if checks:
+                checks.before_backward(loss, terms)
+            with without_autocast():
+                loss = loss / window if window > 1 else loss
+                (scaler.stock.scale(loss) if scaler else loss).backward()
+        if checks:
+            checks.after_backward(None if is_last else [optimizer], scaler)
+        if is_last:
+            if checks:
+                checks.before_update([optimizer], scaler)
+            with without_autocast():
+                self._update()
+            if checks:
+                checks.after_update(optimizer)
+        self.done = 0 if is_last else self.done + 1
+        return StepOutputs(terms, is_last)
+
+    def _update(self) -> None:
+        optimizer, scaler = self.optimizer, self.scaler and self.scaler.stock
+        if self._max_grad_norm is not None:
+            if scaler:
+                scaler.unscale_(optimizer)
+            torch.nn.utils.clip_grad_norm_(self._trained_parameters(), self._max_grad_norm)
+        if scaler:
+            scaler.step(optimizer)
+            scaler.update()
+        else:
+            optimizer.step()
+
+    def _trained_parameters(self) -> list[torch.Tensor]:
+        """In the model's order, as the rounding of the norm depends on it."""
+        trained = {id(p): p for group in self.optimizer.param_groups for p in group["params"]}
+        own = [trained.pop(id(p)) for p in self.model.parameters() if id(p) in trained]
+        return [*own, *trained.values()]
+
+
+def add_up(losses: Any) -> tuple[torch.Tensor, Mapping[str, Any]]:
+    """Return the total and the terms of what a ``loss_fn`` gave."""
+    is_dict = isinstance(losses, Mapping)
+    terms = dict(losses) if is_dict else {"loss": losses}
+    for name, term in terms.items():
+        is_tensor = isinstance(term, torch.Tensor)
+        if not (term.numel() == 1 if is_tensor else isinstance(term, Real)):
+            found = f"a tensor of shape {tuple(term.shape)}" if is_tensor else type(term).__name__
+            raise GuardError(
+                f"TrainGuard: loss_fn gave {found}{f' as {name!r}' if is_dict else ''}; expected "
+                "a scalar loss, or a dict of such terms"
+            )
+    total = sum(terms.values()) if is_dict else losses
+    if not isinstance(total, torch.Tensor):
+        raise GuardError("TrainGuard: loss_fn gave no tensor to call backward on")
+    return total, terms
+
+
+def without_autocast() -> ContextManager[Any]:
+    """Leave an ``autocast`` that the user has put around the whole step."""
+    stack = ExitStack()
+    for device in autocast_dtypes():
+        has_devices = hasattr(torch, "autocast")
+        off = partial(torch.autocast, device) if has_devices else torch.cuda.amp.autocast
+        stack.enter_context(off(enabled=False))
+    return stack
+
+
+def autocast_dtypes() -> dict[str, torch.dtype]:
+    """Return the devices that autocast is on for now, each with its type."""
+    api: Any = torch
+    if hasattr(api, "get_autocast_dtype"):  # from torch 2.4, which deprecates the others
+        return {d: api.get_autocast_dtype(d) for d in ("cpu", "cuda") if api.is_autocast_enabled(d)}
+    if not hasattr(api, "autocast"):  # before torch 1.10
+        return {"cuda": torch.float16} if api.is_autocast_enabled() else {}
+    on_gpu = {"cuda": api.get_autocast_gpu_dtype()} if api.is_autocast_enabled() else {}
+    return (
+        {"cpu": api.get_autocast_cpu_dtype(), **on_gpu} if api.is_autocast_cpu_enabled() else on_gpu
+    )

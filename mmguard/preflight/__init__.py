@@ -1,0 +1,1 @@
+"""The rules of ``mmguard check``, and its report. They take plain values."""

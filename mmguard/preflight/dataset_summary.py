@@ -1,0 +1,72 @@
+"""Count every image and box of a file: used, or left out for one reason."""
+
+from __future__ import annotations
+
+from typing import Iterator
+
+import numpy as np
+
+from mmguard.annotations.table import Table, lookup
+from mmguard.findings import Code, Facts, counted
+from mmguard.preflight.review import DatasetSummary, DropReason
+from mmguard.report.problems import Problem, Severity, problem
+
+
+def apply_filters(table: Table) -> None:
+    """Note the images that the stock COCO and VOC loaders leave out."""
+    filters, lost = table.source.filters, table.dropped_images
+    if filters.empty:  # even a box that is dropped keeps its image in
+        annotated = np.bincount(table.image[table.listed], minlength=len(table.files)) > 0
+        lost["without a box of a listed class (filter_empty_gt)"] = ~annotated
+    side = filters.image_side
+    if side:
+        lost[f"in an image under {side:g} pixels (min_size)"] = (table.sizes < side).any(1)
+    indices = filters.indices
+    if indices is not None:
+        rows = np.flatnonzero(table.used_images)
+        if isinstance(indices, int):
+            rows = rows[:indices] if indices >= 0 else rows[indices:]
+        else:
+            rows = rows[[index for index in indices if -len(rows) <= index < len(rows)]]
+        lost["not among the indices"] = ~np.isin(np.arange(len(table.files)), rows)
+
+
+def summarise(table: Table) -> DatasetSummary:
+    images, boxes = np.ones(len(table.files), bool), np.ones(len(table.image), bool)
+    reasons = []
+
+    def lose(reason: str, of_images: np.ndarray | bool, of_boxes: np.ndarray) -> None:
+        drop = DropReason(reason, int((images & of_images).sum()), int((boxes & of_boxes).sum()))
+        images[of_images], boxes[of_boxes] = False, False
+        if drop.images or drop.boxes:
+            reasons.append(drop)
+
+    for reason, mask in table.dropped.items():
+        lose(reason, False, mask)
+    for reason, mask in table.dropped_images.items():
+        lose(reason, mask, lookup(mask, table.image, False))
+    for reason, mask in table.ignored.items():
+        lose(reason, False, mask)
+    source = table.source
+    return DatasetSummary((source.split,), source.title, len(images), len(boxes), tuple(reasons))
+
+
+def check_summary(summary: DatasetSummary, is_whole: bool) -> Iterator[Problem]:
+    """``is_whole``: it is all that is trained on. A part or a test set may be without boxes."""
+    if summary.images_left and (summary.boxes_left or not (summary.boxes or is_whole)):
+        return
+    details = [
+        f"It has {counted(summary.images, 'image')} and {counted(summary.boxes, 'box', 'boxes')}."
+    ]
+    for drop in sorted(summary.drops, key=lambda drop: -drop.boxes - drop.images)[:3]:
+        lost = counted(drop.boxes, "box", "boxes") if drop.boxes else counted(drop.images, "image")
+        details.append(f"Left out: {lost} {drop.reason}.")
+    yield problem(
+        Severity.ERROR,
+        Code.DATA_EMPTY,
+        f"no {'box' if summary.images_left else 'image'} of {summary.file} is left",
+        *details,
+        fix="Remove the cause of that." if summary.drops else "Is this the right file?",
+        files=(summary.file,),
+        facts=Facts(leaves_nothing=is_whole and summary.boxes > 0),
+    )

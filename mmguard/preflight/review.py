@@ -1,0 +1,129 @@
+"""What a check before training found: the problems, and what becomes of the data."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
+from typing import Any, Iterable, Mapping, NamedTuple
+
+from mmguard.findings import Code
+from mmguard.report.problems import Problem, Severity
+
+FORMAT_VERSION = 1
+
+
+class DropReason(NamedTuple):
+    reason: str
+    images: int
+    boxes: int
+
+
+class DatasetSummary(NamedTuple):
+    """What one annotation file holds, and why some of it is not used."""
+
+    splits: tuple[str, ...]
+    file: str
+    images: int
+    boxes: int
+    drops: tuple[DropReason, ...]
+
+    @property
+    def images_left(self) -> int:
+        return self.images - sum(drop.images for drop in self.drops)
+
+    @property
+    def boxes_left(self) -> int:
+        return self.boxes - sum(drop.boxes for drop in self.drops)
+
+
+@dataclass
+class Review:
+    """All that one check found. ``steps`` says what was done, and what was not."""
+
+    config: str = ""
+    problems: list[Problem] = field(default_factory=list)
+    summaries: list[DatasetSummary] = field(default_factory=list)
+    steps: list[str] = field(default_factory=list)
+
+    def add(self, problems: Iterable[Problem], split: str = "") -> None:
+        """Keep the worst first and causes together. What several splits share is kept once."""
+        for new in problems:
+            new = replace(new, splits=(split,)) if split else new
+            twin = next((old for old in self.problems if _gist(old) == _gist(new)), None)
+            if twin:
+                self.problems.remove(twin)
+                new = replace(
+                    min(twin, new, key=_rank),
+                    splits=_union(twin.splits, new.splits),
+                    settings=_union(twin.settings, new.settings),
+                )
+            self.problems.append(new)
+        self.problems.sort(key=_rank)
+
+    def enter(self, summary: DatasetSummary) -> None:
+        for index, old in enumerate(self.summaries):
+            if old[1:] == summary[1:] and "train" not in old.splits:
+                self.summaries[index] = old._replace(splits=_union(old.splits, summary.splits))
+                return
+        self.summaries.append(summary)
+
+    def share(self, split: str, twin: str, settings: Mapping[str, str]) -> None:
+        """Say that what holds for ``split`` holds for ``twin``, at the settings that match."""
+        for index, item in enumerate(self.problems):
+            if split in item.splits:
+                more = tuple(settings[name] for name in item.settings if name in settings)
+                self.problems[index] = replace(
+                    item, splits=(*item.splits, twin), settings=item.settings + more
+                )
+        for index, summary in enumerate(self.summaries):
+            if split in summary.splits:
+                self.summaries[index] = summary._replace(splits=(*summary.splits, twin))
+
+    def count(self, severity: Severity) -> int:
+        return sum(item.severity is severity for item in self.problems)
+
+    def passes(self, strict: bool) -> bool:
+        return not (self.count(Severity.ERROR) or (strict and self.count(Severity.WARNING)))
+
+    def dump(self, strict: bool) -> dict[str, Any]:
+        """Return it in JSON types."""
+        kept = "severity", "code", "subject", "count", "splits", "details", "settings", "fix"
+        return {
+            "format": FORMAT_VERSION,
+            "config": self.config,
+            "passed": self.passes(strict),
+            "counts": {severity.value: self.count(severity) for severity in Severity},
+            "findings": [
+                {name: getattr(item, name) for name in (*kept, "files")} for item in self.problems
+            ],
+            "data": [
+                {
+                    "splits": summary.splits,
+                    "file": summary.file,
+                    "images": summary.images,
+                    "boxes": summary.boxes,
+                    "losses": [drop._asdict() for drop in summary.drops],
+                    "images_left": summary.images_left,
+                    "boxes_left": summary.boxes_left,
+                }
+                for summary in self.summaries
+            ],
+            "steps": self.steps,
+        }
+
+
+# Causes come before what may follow from them.
+_FIRST = [Code.FILE_UNREADABLE, Code.FILE_ENCODING, Code.ANNOTATION_FORM, Code.CLASS_LIST]
+_FIRST += [Code.CLASS_NAMES, Code.ID_TYPE, Code.BOX_FORMAT]
+_ORDER = list(dict.fromkeys([*_FIRST, *Code]))
+
+
+def _rank(item: Problem) -> tuple[int, int]:
+    return list(Severity).index(item.severity), _ORDER.index(item.code)
+
+
+def _gist(item: Problem) -> tuple[Any, ...]:
+    return item.code, item.subject, item.details[:1]
+
+
+def _union(one: tuple[str, ...], other: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(one + other))

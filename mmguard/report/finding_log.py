@@ -1,0 +1,174 @@
+"""Write each finding at once: in the run's log and in ``findings.jsonl``."""
+
+from __future__ import annotations
+
+import json
+import logging
+import os
+from collections import Counter
+from contextlib import suppress
+from datetime import datetime
+from pathlib import Path
+from typing import Any, Collection, Mapping
+
+from mmguard.findings import Action, Code, Finding, Position, counted, limited
+from mmguard.report.finding_counter import FindingCounter
+from mmguard.report.text import indented, render
+
+FORMAT_VERSION = 1
+_MAX_TOLD_PER_CODE = 10
+_RANKS_APART = 30  # seconds by which another rank may have entered a loop earlier
+
+
+def read_records(path: Path) -> list[dict[str, Any]]:
+    """Read a findings file, less any line that a full disk or a kill has torn."""
+    records = []
+    with suppress(OSError):
+        for line in path.read_bytes().splitlines():
+            with suppress(ValueError):
+                records.append(json.loads(line))
+    return records
+
+
+class FindingLog:
+    """The record of one rank's run.
+
+    ``run`` tells it from other runs in the same folder. A silenced code stays out of the log, but
+    is still written to the file.
+    """
+
+    def __init__(
+        self,
+        folder: Path,
+        logger: logging.Logger,
+        run: str,
+        silence: Collection[Code] = (),
+        rank: int = 0,
+    ) -> None:
+        self.path = folder / ("findings.jsonl" if rank == 0 else f"findings.rank{rank}.jsonl")
+        self._logger = logger
+        self._silence = silence
+        self.run = run
+        self._opened = datetime.now().timestamp()
+        self.rank = rank
+        self._told: Counter[Code] = Counter()
+        self._limits: set[str] = set()
+
+    def for_another_loop(self) -> FindingLog:
+        """Return a log into the same file, which counts anew what it has told."""
+        return FindingLog(self.path.parent, self._logger, self.run, self._silence, self.rank)
+
+    def report(self, finding: Finding, position: Position | None) -> None:
+        if finding.code is Code.GUARD_LIMITED:
+            if finding.subject in self._limits:
+                return
+            self._limits.add(finding.subject)
+        self._tell(finding, position)
+        self.record(finding, position)
+
+    def record(self, finding: Finding, position: Position | None) -> None:
+        """Write a finding to the file alone."""
+        self._write(
+            "finding",
+            epoch=position and position.epoch,
+            iteration=position and position.iteration,
+            step=position and position.step,
+            loop=position.loop if position else "train",
+            ranks=finding.ranks,
+            code=finding.code.value,
+            action=finding.action.value,
+            files=finding.files,
+            batch=finding.batch,
+            message=render(finding, position),
+            facts=finding.facts.dump(),
+        )
+
+    def note(self, *lines: str, level: int = logging.INFO) -> None:
+        """Write to the log alone."""
+        self._log(level, indented(lines))
+
+    def warn(self, *lines: str) -> None:
+        self.note(*lines, level=logging.WARNING)
+
+    def relay(self, position: Position) -> None:
+        """On rank 0, whose log alone is kept, point at what the others found in this loop."""
+        if self.rank:
+            return
+        for path in sorted(self.path.parent.glob("findings.rank*.jsonl")):
+            records = (record for record in read_records(path) if self._is_of(record, position))
+            found = [record for record in records if record["code"] not in self._silence]
+            if found:
+                count = counted(len(found), "finding")
+                self.warn(
+                    f"mmguard: rank {found[0]['rank']} has {count} in {path}. The first:",
+                    *found[0]["message"].split("\n"),
+                )
+
+    def summarise(self, counters: Mapping[str, int], counter: FindingCounter) -> None:
+        """Close the run with what happened, if anything did."""
+        if not counter:
+            return
+        lines = [
+            f"mmguard summary: in {counted(counters['iterations'], 'iteration')}, "
+            f"skipped {counted(counters['skipped'], 'batch', 'batches')}, "
+            f"replaced {counted(counters['replaced'], 'sample')} and "
+            f"dropped {counted(counters['dropped'], 'box', 'boxes')}",
+            *[f"rolled back {counted(counters['rollbacks'], 'time')}"]
+            * bool(counters["rollbacks"]),
+            *counter.lines(),
+            f"The findings are in {self.path}",
+        ]
+        entries = counter.entries()
+        quiet = {Code.BOX_CLIPPED, *self._silence}
+        routine = all(Code(entry["code"]) in quiet for entry in entries)
+        self._log(logging.INFO if routine else logging.WARNING, indented(lines))
+        self._write("summary", counters=dict(counters), faults=entries)
+
+    def _is_of(self, record: Mapping[str, Any], position: Position) -> bool:
+        if (record.get("loop"), record.get("step")) != (position.loop, position.step):
+            return False
+        # By time, as each rank may name the run itself.
+        return datetime.fromisoformat(record["time"]).timestamp() > self._opened - _RANKS_APART
+
+    def _tell(self, finding: Finding, position: Position | None) -> None:
+        code, text = finding.code, render(finding, position)
+        if finding.action is Action.STOP or code is Code.STEP_ERROR:
+            self._log(logging.ERROR, text)
+        elif finding.action is Action.ROLLBACK:
+            self._log(logging.WARNING, text)
+        elif code not in self._silence and self._told[code] < _MAX_TOLD_PER_CODE:
+            self._told[code] += 1
+            if self._told[code] == _MAX_TOLD_PER_CODE:
+                text += indented(["", f"Further {code.value} findings go only to {self.path}"])
+            self._log(logging.INFO if code is Code.BOX_CLIPPED else logging.WARNING, text)
+
+    def _log(self, level: int, text: str) -> None:
+        if self.rank:  # frameworks show nothing but errors from the other ranks
+            text = f"rank {self.rank}: {text}"
+            level = logging.ERROR if level >= logging.WARNING else level
+        self._logger.log(level, text)
+
+    def _write(self, kind: str, **fields: Any) -> None:
+        time = datetime.now().astimezone().isoformat(timespec="seconds")
+        record = {
+            "format": FORMAT_VERSION,
+            "kind": kind,
+            "run": self.run,
+            "time": time,
+            "rank": self.rank,
+            **fields,
+        }
+        line = json.dumps(record, ensure_ascii=False) + "\n"
+        try:
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            with open(self.path, "ab+") as file:
+                if file.tell():
+                    file.seek(-1, os.SEEK_END)
+                    line = line if file.read(1) == b"\n" else f"\n{line}"  # after a torn one
+                # A file name that is not valid UTF-8 comes out as a JSON escape.
+                file.write(line.encode("utf-8", "backslashreplace"))
+        except OSError as error:
+            subject = f"cannot write {self.path}"
+            if subject not in self._limits:
+                self._limits.add(subject)
+                self._tell(limited(subject, f"{error}. Findings still go to this log."), None)

@@ -1,0 +1,74 @@
+"""Which snapshots are kept, and which can be trusted."""
+
+from __future__ import annotations
+
+import math
+import time
+from typing import NamedTuple
+
+from mmguard.rollback.loss_monitor import LossMonitorState
+from mmguard.rollback.snapshot import Snapshot, TrainState
+
+PROBATION = 50  # iterations that the run must stay healthy after a snapshot
+TRUSTED = 2  # snapshots, beside the one on probation
+_TIME_SHARE = 0.005
+
+
+class StoredSnapshot(NamedTuple):
+    """The run after ``step``. ``lr`` is None at its start, when none has proved healthy."""
+
+    step: int
+    lr: float | None
+    monitor: LossMonitorState
+    snapshot: Snapshot
+
+
+class SnapshotStore:
+    def __init__(self) -> None:
+        self._trusted: list[StoredSnapshot] = []
+        self._latest: StoredSnapshot | None = None  # on probation
+        self._tried: StoredSnapshot | None = None
+        self._cost = math.inf
+        self._next_time = 0.0
+
+    def has_time(self) -> bool:
+        """Return whether training has run long enough to pay for another snapshot."""
+        return time.monotonic() >= self._next_time
+
+    def start(
+        self, train_state: TrainState, step: int, lr: float | None, monitor: LossMonitorState
+    ) -> None:
+        """Keep the state that the user gave. There is nothing earlier, so it needs no probation."""
+        self._trusted = [self._take(train_state, step, lr, monitor)]
+
+    def is_due(self, step: int) -> bool:
+        """Note that the run is healthy at ``step``. Return whether there is room for another."""
+        if self._latest and step - self._latest.step >= PROBATION:
+            self._trusted, self._latest = [*self._trusted, self._latest][-TRUSTED:], None
+        return not self._latest and all(step - e.step >= PROBATION for e in self._trusted)
+
+    def add(
+        self, train_state: TrainState, step: int, lr: float | None, monitor: LossMonitorState
+    ) -> None:
+        self._latest = self._take(train_state, step, lr, monitor)
+
+    def choose(self) -> StoredSnapshot | None:
+        """Return the newest trusted one; or the one before, if going on from that has failed."""
+        self._latest = None
+        if len(self._trusted) > 1 and self._trusted[-1] is self._tried:
+            self._trusted.pop()
+        self._tried = self._trusted[-1] if self._trusted else None
+        return self._tried
+
+    def _take(
+        self, train_state: TrainState, step: int, lr: float | None, monitor: LossMonitorState
+    ) -> StoredSnapshot:
+        if not any(entry is self._tried for entry in self._trusted):
+            self._tried = None
+        start = time.monotonic()
+        snapshot = Snapshot(train_state)
+        end = time.monotonic()
+        if step:  # the first has no optimizer state yet
+            self._cost = min(self._cost, end - start)
+            self._next_time = end + self._cost / _TIME_SHARE
+        return StoredSnapshot(step, lr, monitor, snapshot)

@@ -1,0 +1,70 @@
+"""A batch's samples in one form, whichever framework made it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any, Callable
+
+import numpy as np
+import torch
+
+from mmguard.targets.boxes import BoxFormat
+
+
+@dataclass
+class Instances:
+    """One sample's ground truth of one kind, 2D or 3D.
+
+    Attributes:
+        counts: The length of each per-instance field: boxes, labels, masks and so on.
+        keep: Makes the framework's batch hold only the rows that a boolean mask selects.
+        ignored: Labels that this layout, whatever the model, uses for "don't care".
+    """
+
+    counts: dict[str, int]
+    keep: Callable[[np.ndarray], None]
+    boxes: np.ndarray | None = None
+    form: BoxFormat = BoxFormat.XYXY
+    labels: np.ndarray | None = None
+    image_size: tuple[int, int] | None = None  # width, height
+    ignored: frozenset[int] = frozenset()
+
+    def __len__(self) -> int:
+        return max(self.counts.values(), default=0)
+
+    @property
+    def counts_agree(self) -> bool:
+        return len(set(self.counts.values())) <= 1
+
+
+@dataclass
+class Sample:
+    """A view of one sample. It shares memory with the batch."""
+
+    name: str  # the file, or the index in the batch if the file is not known
+    file: str | None = None
+    loaded_size: tuple[int, int] | None = None  # width and height, before any transform
+    images: list[torch.Tensor] = field(default_factory=list)
+    clouds: list[torch.Tensor] = field(default_factory=list)
+    instances: list[Instances] = field(default_factory=list)
+    is_rgb: bool = False  # or BGR, as images are loaded
+
+    @property
+    def files(self) -> tuple[str, ...]:
+        return () if self.file is None else (self.file,)
+
+
+def as_array(value: Any) -> np.ndarray:
+    if not isinstance(value, torch.Tensor):
+        return np.asarray(value)
+    if value.device.type != "cpu" or value.requires_grad:
+        value = value.detach().cpu()
+    return (value.float() if value.dtype == torch.bfloat16 else value).numpy()
+
+
+def select_rows(value: Any, mask: np.ndarray) -> Any:
+    if isinstance(value, (list, tuple)):
+        return type(value)(item for item, wanted in zip(value, mask) if wanted)
+    rows = np.flatnonzero(mask)
+    is_tensor = isinstance(getattr(value, "tensor", value), torch.Tensor)
+    return value[torch.from_numpy(rows) if is_tensor else rows]

@@ -1,0 +1,1 @@
+"""The core: one training step as a transaction, and the run that it belongs to."""

@@ -1,0 +1,64 @@
+"""Tell a GradScaler's ordinary overflows from a scale that no longer works."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple, Sequence
+
+from mmguard.advice import Advice
+from mmguard.findings import Action, Code, Facts, Finding, counted
+from mmguard.training.skip_budget import SkipBudget
+
+
+class Scaler(NamedTuple):
+    """A GradScaler that is switched on. ``fixed``: its scale is reset after every step."""
+
+    stock: Any
+    fixed: bool = False
+
+    def scale(self) -> float:
+        return self.stock.get_scale()  # host sync
+
+    def check_collapse(self, overflowed: Sequence[str]) -> Finding | None:
+        """Judge an overflow of these gradients. At a scale of 1, the scale is not its cause."""
+        scale, first = self.scale(), getattr(self.stock, "_init_scale", 2.0**16)
+        if self.fixed or scale > min(1, first / 256):
+            return None
+        return Finding(
+            Code.LOSS_SCALE,
+            Action.SKIP,
+            "the batch",
+            (
+                f"The loss scale has fallen from {first:g} to {scale:g}, yet NaN or infinity is "
+                f"in {counted(len(overflowed), 'gradient')}. Nearest to the loss: "
+                f"{overflowed[-1]}.",
+            ),
+            "A lower scale would not help. Run the layers after that one in float32, or train in "
+            "bfloat16. If it also happens without AMP, lower the learning rate.",
+            facts=Facts(scale=scale, tensors=list(overflowed[-10:])),
+        )
+
+
+class FixedScaleBudget:
+    """A fixed scale never backs off, so the steps that it loses are held to the skip limits."""
+
+    def __init__(self, limits: tuple[int, float], advice: Advice) -> None:
+        self._limits = limits
+        self._advice = advice
+        self._budget = SkipBudget()
+        self._steps = 0
+
+    def count(self, scaler: Scaler, overflowed: bool) -> Finding | None:
+        self._steps += 1
+        self._budget = self._budget.spend(self._steps, float(overflowed))
+        exceeded = self._budget.exceeded(*self._limits) if overflowed else None
+        if not exceeded:
+            return None
+        scale = scaler.scale()
+        return Finding(
+            Code.LOSS_SCALE,
+            Action.STOP,
+            f"a fixed loss scale of {scale:g}, at which the gradients keep overflowing",
+            (f"The scaler leaves out each such step: {exceeded[0]}.",),
+            self._advice.dynamic_scale,
+            facts=Facts(scale=scale),
+        )

@@ -1,0 +1,101 @@
+"""Copy what a step may change, and put it back when the step is skipped."""
+
+from __future__ import annotations
+
+from typing import Any, Callable, Iterable, Sequence
+
+import torch
+
+from mmguard.boundary import ErrorBoundary
+from mmguard.diagnosis.attributes import Attributes
+from mmguard.diagnosis.nonfinite import is_lazy
+from mmguard.distributed.ddp import DdpState, is_ddp
+from mmguard.training.buffers import Buffers
+from mmguard.training.integration import Integration
+
+_CONSEQUENCE = "A skipped batch may leave a trace in the model."
+
+
+class StepBackup:
+    """One step's copies.
+
+    Attributes:
+        has_weights: Whether the weights are among them, as the step is the user's own.
+    """
+
+    def __init__(
+        self,
+        integration: Integration,
+        buffers: Buffers,
+        attributes: Attributes,
+        boundary: ErrorBoundary,
+    ) -> None:
+        self.has_weights = integration.has_custom_step() and not integration.unsupported_reason
+        self._integration = integration
+        self._boundary = boundary
+        self._parts: list[Any] = [buffers, attributes]
+        if is_ddp(integration.wrapper()):
+            self._parts.append(DdpState(integration.wrapper()))
+        self._accumulating = integration.accumulating()
+        self._saved: list[Any] = []
+        self._weights: list[tuple[torch.Tensor, torch.Tensor]] = []
+        self._gradients: list[tuple[torch.Tensor, torch.Tensor | None]] | None = None
+
+    def save(self) -> None:
+        """Call this before the model runs."""
+        for part in self._parts:
+            with self._optional():
+                part.save()
+                self._saved.append(part)
+        if self.has_weights:
+            self.save_gradients()  # its backward may go past the guard
+            with self._optional():
+                trained = (
+                    p for p in parameters_of(self._integration.optimizers()) if p.requires_grad
+                )
+                self._weights = [(p, p.detach().clone()) for p in trained if not is_lazy(p)]
+
+    def save_gradients(self) -> None:
+        """Call this before each backward pass. Only the first call copies."""
+        if self._gradients is None:
+            self._gradients = []
+            with self._optional():
+                waiting = parameters_of(self._accumulating)
+                self._gradients = [(p, None if p.grad is None else p.grad.clone()) for p in waiting]
+
+    def restore(self, stepped: Sequence[Any]) -> None:
+        """Undo the step, except for the updates of the optimizers that have ``stepped``."""
+        updated = {id(parameter) for parameter in parameters_of(stepped)}
+        undo: list[Callable[[], None]] = [part.restore for part in self._saved]
+        undo.append(lambda: self._restore_weights(updated))
+        undo.append(lambda: self._restore_gradients(updated))
+        undo.append(lambda: self._integration.undo_step(stepped))
+        for action in undo:
+            with self._optional():
+                action()
+
+    def _restore_weights(self, updated: set[int]) -> None:
+        for parameter, values in self._weights:
+            if id(parameter) not in updated:
+                parameter.data.copy_(values)
+
+    def _restore_gradients(self, updated: set[int]) -> None:
+        if self._gradients is None:  # no backward pass has begun
+            return
+        state = self._integration.train_state()
+        for optimizer in state.optimizers:
+            optimizer.zero_grad()
+        for scaler in state.scalers:  # or it would take the next gradients for unscaled ones
+            scaler._per_optimizer_states.clear()
+        for parameter, gradient in self._gradients:
+            if id(parameter) not in updated:
+                parameter.grad = gradient
+
+    def _optional(self) -> Any:
+        return self._boundary.optional("undo all of a step", _CONSEQUENCE)
+
+
+def parameters_of(optimizers: Iterable[Any]) -> list[torch.Tensor]:
+    return [
+        p for optimizer in optimizers for group in optimizer.param_groups for p in group["params"]
+    ]

@@ -1,0 +1,137 @@
+"""Undo what a forward pass does to a model's buffers.
+
+Withholding the optimizer's step is not enough: BatchNorm, and losses such as GHM and Seesaw,
+update their statistics in forward.
+"""
+
+from __future__ import annotations
+
+from itertools import chain
+from operator import is_
+from typing import Any, Collection, Iterator
+
+import torch
+from torch._utils import _flatten_dense_tensors
+
+from mmguard.diagnosis.nonfinite import is_lazy
+
+
+class _Group:
+    """Buffers alike in data type, device and dimensions, which one kernel can copy."""
+
+    def __init__(self, buffers: list[torch.Tensor], checked: bool) -> None:
+        self.buffers = buffers
+        self.checked = checked
+        self.shapes = [buffer.shape for buffer in buffers]
+        self.flat_shape = (sum(shape.numel() for shape in self.shapes),)
+        self._dimensions = len(self.shapes[0])
+
+    def copy(self) -> torch.Tensor:
+        if self._dimensions < 2:
+            return torch.cat(self.buffers) if self._dimensions else torch.stack(self.buffers)
+        flat = _flatten_dense_tensors(self.buffers)
+        return flat.clone() if len(self.buffers) == 1 else flat  # one tensor comes back as a view
+
+    def fill(self, flat: torch.Tensor) -> None:
+        values = flat.split([shape.numel() for shape in self.shapes])
+        for buffer, shape, value in zip(self.buffers, self.shapes, values):
+            if buffer.shape != shape:
+                buffer.resize_(shape)
+            if not torch.equal(buffer, value.view(shape)):  # an expanded constant cannot be set
+                buffer.copy_(value.view(shape))
+
+
+class Buffers:
+    """All buffers of a model. Modules may rebind them, so their slots are looked at each time.
+
+    Args:
+        excluded_buffers: Those that no forward pass touches, and that are too large to copy.
+
+    Attributes:
+        unbounded: Buffers that hold infinities on purpose, such as attention masks, as judged by
+            their first value. They are restored like the others, but not checked.
+    """
+
+    def __init__(self, model: torch.nn.Module, excluded_buffers: Collection[str] = ()) -> None:
+        self._model = model
+        self._excluded = frozenset(excluded_buffers)
+        self.unbounded = {name for name, b in model.named_buffers() if _is_mask(name, b)}
+        self._saved: list[torch.Tensor] = []
+        self._saves = 0
+        self.rescan()
+
+    def rescan(self) -> None:
+        """Take note of the modules that have buffers, and of what their slots hold."""
+        modules = self._model.named_modules()
+        self._owners = [(f"{name}." if name else "", module._buffers) for name, module in modules]
+        self._views = [slots.values() for _, slots in self._owners if slots]
+        self._slots = [(slots, *item) for _, slots in self._owners for item in slots.items()]
+        self._held = [buffer for *_, buffer in self._slots]
+        named = dict(self.named())
+        self._names, checked = set(named), {id(buffer) for buffer in named.values()}
+        groups: dict[Any, list[torch.Tensor]] = {}
+        for _, name, buffer in self._slots:
+            if _has_values(buffer) and name not in self._excluded:
+                kind = (id(buffer) in checked, buffer.dtype, buffer.device, min(buffer.dim(), 2))
+                groups.setdefault(kind, []).append(buffer)
+        self._groups = [_Group(buffers, checked=kind[0]) for kind, buffers in groups.items()]
+
+    def save(self) -> None:
+        # Modules may register their first buffer in their first forward pass.
+        copies = self._copy(self._groups) if self._saves > 1 else None
+        if copies is not None:
+            self._saved = copies
+            return
+        self._saves += 1
+        self.rescan()
+        self._saved = [group.copy() for group in self._groups]
+
+    @torch.no_grad()
+    def restore(self) -> None:
+        for group, flat in zip(self._groups, self._saved):
+            group.fill(flat)
+        for slots, name, buffer in self._slots:
+            slots[name] = buffer
+
+    def values(self) -> list[torch.Tensor]:
+        """Return the values that must stay finite, in as few tensors as is cheap."""
+        copies = self._copy([group for group in self._groups if group.checked])
+        return [buffer for _, buffer in self.named()] if copies is None else copies
+
+    def named(self) -> Iterator[tuple[str, torch.Tensor]]:
+        """Return the buffers that must stay finite, with their names."""
+        for prefix, slots in self._owners:
+            for name, buffer in slots.items():
+                exempt = prefix + name in self.unbounded or name in self._excluded
+                if _is_float(buffer) and not exempt:
+                    yield prefix + name, buffer
+
+    def exempt_new_masks(self) -> None:
+        """Add the masks that the latest forward pass made to ``unbounded``."""
+        new = [(name, buffer) for name, buffer in self.named() if name not in self._names]
+        self.unbounded.update(name for name, buffer in new if _is_mask(name, buffer))
+
+    def _copy(self, groups: list[_Group]) -> list[torch.Tensor] | None:
+        """Copy the groups, unless a buffer was rebound or resized since they were formed."""
+        held = list(chain.from_iterable(self._views))
+        if len(held) != len(self._held) or not all(map(is_, held, self._held)):
+            return None
+        try:
+            copies = [group.copy() for group in groups]
+        except RuntimeError:
+            return None
+        return copies if all(c.shape == g.flat_shape for c, g in zip(copies, groups)) else None
+
+
+def _is_float(buffer: torch.Tensor | None) -> bool:
+    return buffer is not None and buffer.is_floating_point() and _has_values(buffer)
+
+
+def _has_values(buffer: torch.Tensor | None) -> bool:
+    return buffer is not None and not buffer.is_sparse and not is_lazy(buffer)
+
+
+def _is_mask(name: str, buffer: torch.Tensor) -> bool:
+    if not _is_float(buffer) or "running_" in name:
+        return False
+    return bool(buffer.isinf().any() and not buffer.isnan().any())

@@ -1,0 +1,72 @@
+"""A step's batch, once it has been checked and repaired."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any, NamedTuple, Sequence
+
+from mmguard.distributed.step_votes import StepFindings
+from mmguard.findings import Action, Finding, Position
+from mmguard.targets.batch_check import check_batch
+from mmguard.targets.samples import Sample
+from mmguard.training.dataloader import MissingBatch
+from mmguard.training.result import StepResult
+from mmguard.training.run import GuardedRun
+
+
+class CheckedBatch(NamedTuple):
+    """``cost`` is the share of its samples or of its instances that was lost."""
+
+    data: Any
+    samples: Sequence[Sample] = ()
+    findings: tuple[Finding, ...] = ()
+    dropped: int = 0
+    cost: float = 0.0
+    has_boxes: bool = True
+
+    @property
+    def files(self) -> tuple[str, ...]:
+        return tuple(file for sample in self.samples for file in sample.files)
+
+
+def check_and_repair(
+    run: GuardedRun, position: Position, data: Any, load_failures: Sequence[Finding]
+) -> CheckedBatch:
+    if isinstance(data, MissingBatch):
+        return CheckedBatch(data, findings=(*load_failures, *data.failures), cost=1.0)
+    batch = CheckedBatch(data)
+    with run.boundary.optional("check this batch", "Its loss and gradients still are."):
+        batch = _check(run, position, data)
+    if not load_failures:
+        return batch
+    share = len(load_failures) / (len(batch.samples) + len(load_failures))
+    return batch._replace(findings=(*load_failures, *batch.findings), cost=max(batch.cost, share))
+
+
+def check_without_step(
+    run: GuardedRun, position: Position, data: Any, load_failures: Sequence[Finding]
+) -> None:
+    """Drop invalid instances, and only warn of the rest, where the guard cannot reach the step."""
+    run.before_step(position, data)
+    batch = check_and_repair(run, position, data, load_failures)
+    findings = tuple(
+        replace(finding, action=Action.NONE) if finding.action is Action.SKIP else finding
+        for finding in batch.findings
+    )
+    handled = tuple(run.handle_findings(StepFindings(findings)))
+    run.after_step(StepResult(position, False, handled, dropped=batch.dropped, cost=batch.cost))
+
+
+def _check(run: GuardedRun, position: Position, data: Any) -> CheckedBatch:
+    integration = run.integration
+    samples, findings = integration.read_batch(data), []
+    space, advice = integration.label_space, integration.advice
+    report = check_batch(samples, space, integration.annotations, advice)
+    if report.findings:
+        findings = run.recorder.reserve_bad_data(report.findings, position, run.progress())
+    if report.cuts:
+        data = integration.editable(data)
+        findings += report.repair(integration.read_batch(data))
+        samples = integration.read_batch(data)
+    has_boxes = any(len(instances) for sample in samples for instances in sample.instances)
+    return CheckedBatch(data, samples, tuple(findings), report.dropped, report.cost, has_boxes)

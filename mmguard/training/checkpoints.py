@@ -1,0 +1,36 @@
+"""Keep non-finite state out of checkpoints."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from mmguard.rollback.snapshot import TrainState
+from mmguard.training.run import GuardedRun
+
+_BEFORE_THE_START = "Load or resume from an earlier checkpoint, or fix the initialisation."
+NOT_WRITTEN = "a checkpoint, which was not written"
+
+
+def require_finite_start(run: GuardedRun, with_ema: bool = True) -> None:
+    state = run.integration.train_state()
+    state = state if with_ema else state._replace(modules=state.modules[:1])
+    run.require_finite(_live_tensors(state), "the start", _BEFORE_THE_START)
+
+
+def require_finite_checkpoint(run: GuardedRun) -> None:
+    run.require_finite(_live_tensors(run.integration.train_state()), NOT_WRITTEN)
+
+
+def _live_tensors(state: TrainState) -> dict[str, Any]:
+    """Return what a checkpoint would hold now. Not ``state_dict()``: under FSDP, a collective."""
+    model, *averages = (
+        dict([*module.named_parameters(), *module.named_buffers()]) for module in state.modules
+    )
+    names = {id(tensor): name for name, tensor in model.items()}
+    moments = {
+        names.get(id(parameter), str(id(parameter))): values
+        for optimizer in state.optimizers
+        for parameter, values in getattr(optimizer, "state", {}).items()
+    }
+    ema = {name: tensor for average in averages for name, tensor in average.items()}
+    return {"weights": model, "optimizer state": moments, "EMA": ema}

@@ -1,0 +1,57 @@
+"""Follow a step that the user wrote, which may go to the optimizers past the framework."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any, Callable, Iterable, Iterator
+
+import torch
+
+from mmguard.patches import Patches
+from mmguard.training.transaction import StepTransaction
+
+
+def watch_optimizers(
+    patches: Patches, transaction: StepTransaction, optimizers: Iterable[Any]
+) -> None:
+    """Check the gradients at each ``step``, also of an optimizer within another, as in SAM."""
+    for outer in optimizers:
+        for optimizer in _within(outer):
+            patches.wrap(optimizer, "step", partial(_step, transaction, outer, optimizer))
+
+
+def is_from(function: Any, *packages: str) -> bool:
+    return (getattr(function, "__module__", None) or "").startswith(packages)
+
+
+def _within(optimizer: Any) -> Iterator[Any]:
+    yield optimizer
+    for value in vars(optimizer).values():
+        if isinstance(value, torch.optim.Optimizer) and value is not optimizer:
+            yield value
+
+
+def _step(
+    transaction: StepTransaction,
+    outer: Any,
+    optimizer: Any,
+    stock: Callable[..., Any],
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    if hasattr(optimizer, "found_inf") or "grad_scaler" in kwargs:  # it handles overflows itself
+        return stock(*args, **kwargs)
+
+    def checked(closure: Callable[[], Any]) -> Any:
+        loss = closure()
+        transaction.before_update([outer])
+        return loss
+
+    if args and callable(args[0]):
+        args = (partial(checked, args[0]), *args[1:])
+    elif callable(kwargs.get("closure")):
+        kwargs["closure"] = partial(checked, kwargs["closure"])
+    transaction.before_update([outer])
+    result = stock(*args, **kwargs)
+    transaction.after_update(outer)
+    return result

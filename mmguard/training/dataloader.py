@@ -1,0 +1,201 @@
+"""Make a torch DataLoader go on without the samples that fail to load.
+
+Only the code that fetches a batch gets the tolerant dataset. ``loader.dataset`` and
+``get_worker_info().dataset`` stay the user's own object, and the iterator stays torch's.
+"""
+
+from __future__ import annotations
+
+import bisect
+import operator
+import random
+import weakref
+from dataclasses import replace
+from functools import partial
+from typing import Any, Callable, NamedTuple, Optional, Sequence
+
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+
+from mmguard.findings import Action, Code, Finding
+from mmguard.patches import Patches
+from mmguard.report.text import render
+
+# Takes an error and the sample's index. None says that no sample is at fault. Workers unpickle it.
+DescribeFailure = Callable[[Exception, Any], Optional[Finding]]
+
+_TRIES = 10
+
+
+class MissingBatch(dict):
+    """Stands for a batch of which some sample could be neither loaded nor replaced."""
+
+    def __init__(self, failures: Sequence[Finding] = ()) -> None:
+        super().__init__()
+        self.failures = failures
+
+
+class LoaderWatch:
+    """Collects the failures of whichever loader trains, also after it was replaced by another.
+
+    Args:
+        trains: Says whether a loader is the one that the run trains on now.
+    """
+
+    def __init__(self, trains: Callable[[Any], bool], describe: DescribeFailure) -> None:
+        self.trains = trains
+        self._describe = describe
+        self._failures: list[Finding] = []
+        self._has_begun = False
+        self._source: Any = None
+
+    def start(self, patches: Patches) -> None:
+        """Watch until ``patches`` closes. Workers that are already running cannot be reached."""
+        patches.wrap(DataLoader, "_get_iterator", self._get_iterator)
+        patches.set(_Active, "watch", self)
+
+    def reaches(self, loader: Any) -> bool:
+        """Return whether this loader's latest batch came through the tolerant dataset."""
+        return self._source is not None and self._source() is loader
+
+    def take_failures(self) -> list[Finding]:
+        """Return the samples that were replaced since the last call."""
+        failures, self._failures, self._has_begun = self._failures, [], True
+        return failures
+
+    def receive(self, loader: weakref.ref[Any], failures: Sequence[Finding]) -> None:
+        self._source = loader
+        # A resumed run may first read past the batches that it has already trained on.
+        self._failures = [*(self._failures if self._has_begun else ()), *failures]
+
+    def _get_iterator(self, stock: Callable[[Any], Any], loader: Any) -> Any:
+        dataset = loader.dataset
+        is_plain = not isinstance(dataset, (IterableDataset, _TolerantDataset))
+        if not (is_plain and loader.batch_sampler is not None and self.trains(loader)):
+            return stock(loader)
+        with Patches() as patches:
+            patches.set(loader, "dataset", _TolerantDataset(dataset, self._describe))
+            patches.set(loader, "collate_fn", partial(_collate, loader.collate_fn))
+            patches.set(loader, "worker_init_fn", partial(_init_worker, loader.worker_init_fn))
+            iterator = stock(loader)
+        # Weakly, as the iterator ends its workers when it is freed.
+        iterator._next_data = partial(_next_data, weakref.ref(iterator), weakref.ref(loader))
+        return iterator
+
+
+class _Active:
+    """Persistent workers outlive a run, so their iterator asks here who is watching now."""
+
+    watch: LoaderWatch | None = None
+
+
+class _Fetched(NamedTuple):
+    """Samples or a batch on the way from a worker, with the failures met in loading them."""
+
+    data: Any  # None if nothing could be loaded
+    failures: Sequence[Finding]
+
+
+def _next_data(iterator: weakref.ref[Any], loader: weakref.ref[Any]) -> Any:
+    live: Any = iterator()
+    batch = type(live)._next_data(live)
+    batch, failures = batch if isinstance(batch, _Fetched) else (batch, ())
+    is_missing, watch = bool(failures) and batch is None, _Active.watch
+    if watch:
+        watch.receive(loader, () if is_missing else failures)
+    elif failures:  # no guard would report it, so fail as the stock loader does
+        raise RuntimeError(render(replace(failures[0], action=Action.STOP), None))
+    return MissingBatch(failures) if is_missing else batch
+
+
+def _init_worker(stock: Callable[[int], None] | None, worker: int) -> None:
+    info: Any = get_worker_info()
+    object.__setattr__(info, "dataset", info.dataset.dataset)  # its own __setattr__ refuses
+    if stock is not None:
+        stock(worker)
+
+
+def _collate(stock: Callable[[Any], Any], samples: Any) -> Any:
+    if isinstance(samples, _Fetched):  # from __getitems__
+        data, failures = samples
+    else:
+        fetched = [s for s in samples if isinstance(s, _Fetched)] if type(samples) is list else []
+        if not fetched:
+            return stock(samples)
+        failures = [failure for sample in fetched for failure in sample.failures]
+        loaded = [sample.data if isinstance(sample, _Fetched) else sample for sample in samples]
+        data = None if any(sample.data is None for sample in fetched) else loaded
+    if data is None:
+        return _Fetched(None, [replace(failure, action=Action.SKIP) for failure in failures])
+    return _Fetched(stock(data), failures)
+
+
+class _TolerantDataset:
+    """Loads another sample in place of one that raises.
+
+    The batch keeps its size, which heads with per-sample collectives depend on.
+    """
+
+    def __init__(self, dataset: Any, describe: DescribeFailure) -> None:
+        self.dataset = dataset
+        self._describe = describe
+        self._chance: random.Random | None = None
+
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+    def __getitem__(self, index: Any) -> Any:
+        _, sample, failures = self._load(lambda index: self.dataset[index], index)
+        return _Fetched(sample, failures) if failures else sample
+
+    @property
+    def __getitems__(self) -> Any:
+        """Absent where the dataset's is, as torch asks for it."""
+        return self.dataset.__getitems__ and self._load_batch
+
+    def _load_batch(self, indices: Sequence[Any]) -> Any:
+        load = self.dataset.__getitems__
+        try:
+            return load(indices)
+        except Exception:
+            tried = [self._load(lambda index: load([index]), index) for index in indices]
+            failures = [failure for *_, found in tried for failure in found]
+            if not failures:  # no one sample is at fault
+                raise
+        if any(found and sample is None for _, sample, found in tried):
+            return _Fetched(None, failures)
+        return _Fetched(load([index for index, *_ in tried]), failures)
+
+    def _load(self, load: Callable[[Any], Any], index: Any) -> tuple[Any, Any, list[Finding]]:
+        """Return the index that loaded, its sample or else None, and the failures before it."""
+        failures: list[Finding] = []
+        for _ in range(_TRIES):
+            try:
+                return index, load(index), failures
+            except Exception as error:
+                failure = self._failure(error, index)
+                if failure is None:
+                    raise
+                failures.append(failure)
+            if not hasattr(index, "__index__"):  # a sampler's own kind of key
+                break
+            index = self._another(operator.index(index))
+        return index, None, failures
+
+    def _failure(self, error: Exception, index: Any) -> Finding | None:
+        try:
+            return self._describe(error, index)
+        except Exception:
+            detail = f"The dataset raised {error!r}"
+            return Finding(Code.PIPELINE_ERROR, Action.REPLACE, f"sample {index}", (detail,))
+
+    def _another(self, index: int) -> int:
+        """Draw from the same part of a concatenation: labelled must not turn into unlabelled."""
+        ends = getattr(self.dataset, "cumulative_sizes", None) or [len(self.dataset)]
+        part = bisect.bisect_right(ends, index)
+        start, end = ends[part - 1] if part else 0, ends[min(part, len(ends) - 1)]
+        if end - start < 2:
+            start, end = 0, ends[-1]
+        # A generator of its own, so that the run's random streams do not move.
+        self._chance = self._chance or random.Random(index)
+        other = self._chance.randrange(start, max(end - 1, start + 1))
+        return min(other + (other >= index), end - 1)

@@ -1,0 +1,149 @@
+"""Start a guarded run, and end it on every way out."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any, Callable
+
+from mmguard.boundary import ErrorBoundary
+from mmguard.distributed.coordinator import PeerFailed, RankCoordinator
+from mmguard.distributed.rank_faults import failed
+from mmguard.distributed.store import connect
+from mmguard.findings import Finding, limited
+from mmguard.options import Options
+from mmguard.patches import Patches
+from mmguard.report.finding_log import FindingLog
+from mmguard.training.integration import Integration
+from mmguard.training.policy import Policy
+from mmguard.training.reporter import Reporter
+from mmguard.training.run import GuardedRun
+from mmguard.training.state import RunState
+
+
+class Guard:
+    """What ``TrainGuard`` and the hooks have in common: from ``open`` to ``close``, once.
+
+    Attributes:
+        patches: The owner of every patch. Closing the guard removes them all.
+        run: The training run, between ``start_run`` and its end.
+    """
+
+    def __init__(self, options: Options, log: FindingLog) -> None:
+        self.options = options
+        self.reporter = Reporter(log)
+        self.boundary = ErrorBoundary(self.reporter.report, self._switch_off)
+        self.patches = Patches(self.boundary)
+        self.run: GuardedRun | None = None
+        self._coordinator: RankCoordinator | None = None
+
+    def start_run(
+        self, integrate: Callable[[], Integration], state: RunState, world_size: int
+    ) -> GuardedRun:
+        """On several ranks this is a collective, so it comes before all that could fail on one."""
+        connections = connect() if world_size > 1 else None
+        if connections:
+            timeout = self.options.rank_timeout
+            self._coordinator = RankCoordinator(connections, timeout, self.reporter.announce)
+        integration = integrate()
+        lacks_store = world_size > 1 and not connections
+        cannot_skip = integration.unsupported_reason or "the ranks share no TCP store" * lacks_store
+        integration.can_rerun = integration.can_rerun and not cannot_skip
+        run = self.run = GuardedRun(
+            integration,
+            self.options,
+            Policy(self.options.on_fault, cannot_skip),
+            state,
+            self.reporter,
+            self.boundary,
+            self.patches.scope(),
+            self._coordinator,
+        )
+        self.reporter.before_stop = run.summarise
+        if self.reporter.log.rank == 0:
+            with self.boundary.optional("tidy the work folder", "That takes only space."):
+                run.recorder.archive.remove_unfinished()
+        self._introduce(run, world_size)
+        return run
+
+    def finish_run(self) -> None:
+        """End a run that went through. This waits for the other ranks."""
+        run = self.run
+        if run is None:
+            return
+        try:
+            with self.boundary.essential():
+                if self._coordinator:
+                    self._coordinator.finish(
+                        run.last_result.position.step if run.last_result else 0
+                    )
+                self._coordinator = None
+                run.summarise()
+        except BaseException as error:
+            self.close(error)
+            raise
+        self.run = None
+        run.patches.close()
+
+    def close(self, error: BaseException | None = None) -> None:
+        """Remove every patch. After an ``error``, tell the other ranks why this one ends.
+
+        If the error is only the echo of another rank's end, this raises the real cause instead.
+        """
+        try:
+            if error is None:
+                self.finish_run()
+            else:
+                with self.boundary.essential():
+                    self._abandon(error)
+        finally:
+            self.run = None
+            self.patches.close()
+
+    def _abandon(self, error: BaseException) -> None:
+        coordinator, self._coordinator = self._coordinator, None
+        if coordinator is None:
+            return
+        cause = None
+        try:
+            is_echo = isinstance(error, PeerFailed)
+            cause = error.cause if isinstance(error, PeerFailed) else coordinator.cause_of(error)
+            if cause:
+                self.reporter.stop(cause, cause=None if is_echo else error)
+        finally:
+            told = None if self.reporter.all_know else cause or self._own_cause(coordinator, error)
+            coordinator.abandon(told)
+
+    def _own_cause(self, coordinator: RankCoordinator, error: BaseException) -> Finding:
+        stop = self.reporter.last_stop
+        if stop:
+            return replace(stop, ranks=stop.ranks or (coordinator.rank,))
+        return failed(coordinator.rank, error, self.run.step_files if self.run else ())
+
+    def _switch_off(self) -> None:
+        coordinator, self._coordinator = self._coordinator, None
+        run, self.run = self.run, None
+        try:
+            if coordinator:
+                coordinator.switch_off()
+        finally:
+            self.patches.close()
+        if run:
+            run.summarise()
+
+    def _introduce(self, run: GuardedRun, world_size: int) -> None:
+        space, guard = run.integration.label_space, run.integration.advice.guard
+        labels = f"labels have no upper bound, as no head gives one (set {guard}'s num_classes)"
+        ranks = f" on {world_size} ranks, which skip together" if run.voters else ""
+        self.reporter.log.note(
+            f"mmguard is on{ranks}; {space.expectation() if space.num_classes else labels}"
+        )
+        if run.policy.cannot_skip:
+            outlook = "Bad boxes and files are still survived. Other faults are named, and stop it."
+            outlook += " Nothing is rolled back." * self.options.rollback
+            subject = f"cannot skip a batch in this run, as {run.policy.cannot_skip}"
+            self.reporter.report(limited(subject, outlook), agreed=True)
+
+
+def restore_state(guard: Guard, state: RunState, stored: Any) -> None:
+    with guard.boundary.optional("read its stored state", "The counters start at 0."):
+        state.load(stored)

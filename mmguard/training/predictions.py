@@ -1,0 +1,94 @@
+"""What makes a metric meaningless: weights that did not load, and predictions that are no use."""
+
+from __future__ import annotations
+
+from typing import Mapping, NamedTuple, Sequence
+
+import torch
+
+from mmguard.findings import Action, Code, Facts, Finding, counted, listing
+
+_CLASSES_FIX = "Test with the config that the checkpoint was trained with."
+
+
+class Prediction(NamedTuple):
+    """One image's detections. ``numbers`` holds its boxes and scores."""
+
+    numbers: Sequence[torch.Tensor]
+    labels: torch.Tensor
+
+
+class ClassList(NamedTuple):
+    """The classes of a dataset that is evaluated.
+
+    Attributes:
+        known: How many of the names its annotation file has. With no names, labels go unchecked.
+        indexed: Whether the metric will look each label up, and so fail on one too large.
+    """
+
+    names: Sequence[str] = ()
+    known: int = 0
+    indexed: bool = False
+
+
+def nonfinite_prediction(name: str, files: Sequence[str], where: str) -> Finding:
+    return Finding(
+        Code.PREDICTION_NONFINITE,
+        Action.NONE,
+        f"a prediction for {name} that is not finite",
+        (where,),
+        "Check the image for NaN. With AMP, evaluate in float32. If many images are "
+        "hit, the weights are close to diverging.",
+        tuple(files),
+    )
+
+
+def unknown_label(name: str, files: Sequence[str], label: int, classes: ClassList) -> Finding:
+    names, known, indexed = classes
+    found = f"The class list has {counted(len(names), 'name')}: {listing(names, 6)}."
+    fix = "Give the evaluated dataset the classes that the head was trained on, in their order."
+    if known < len(names):
+        found += f" The annotation file has only {known} of them."
+        fix = "Spell the class names as the annotation file's categories do."
+    effect = (
+        "would fail on it after all inference" if indexed else "may leave it out, or fail on it"
+    )
+    return Finding(
+        Code.PREDICTION_LABEL,
+        Action.STOP if indexed else Action.NONE,
+        f"label {label}, predicted for {name}, which the dataset has no class for",
+        (found, f"The metric {effect}."),
+        fix,
+        facts=Facts(label=label, classes=min(known, len(names)), images=list(files)),
+    )
+
+
+def wrong_shapes(shapes: Mapping[str, tuple[Sequence[int], Sequence[int]]]) -> Finding:
+    """Describe weights that did not load, each with its stored shape and the model's."""
+    details = [
+        f"{name} is {list(stored)} in the checkpoint, but {list(own)} in the model."
+        for name, (stored, own) in list(shapes.items())[:3]
+    ]
+    return Finding(
+        Code.CHECKPOINT_MISMATCH,
+        Action.STOP,
+        f"a checkpoint that does not fit {counted(len(shapes), 'weight')} of the model",
+        (*details, "Those weights are still random, so the metric would mean nothing."),
+        f"{_CLASSES_FIX} If only the first size differs, num_classes does.",
+        facts=Facts(tensors=list(shapes)[:10]),
+    )
+
+
+def not_loaded(names: Sequence[str], in_use: bool) -> Finding:
+    """Describe weights that the checkpoint lacks. ``in_use``: a head is predicting with them."""
+    effect = "They are still random, so"
+    if not in_use:
+        effect = "Unless only training uses them, or they are set elsewhere,"
+    return Finding(
+        Code.CHECKPOINT_MISMATCH,
+        Action.STOP if in_use else Action.NONE,
+        f"a checkpoint that lacks {counted(len(names), 'weight')} of the model",
+        (f"It has no {listing(names, 3)}.", f"{effect} the metric means nothing."),
+        f"{_CLASSES_FIX} Is this a backbone's checkpoint, or do its keys have a prefix?",
+        facts=Facts(tensors=list(names[:10])),
+    )

@@ -1,0 +1,134 @@
+"""Say what a series of faults had in common, when there were too many to go on."""
+
+from __future__ import annotations
+
+import os
+from collections import Counter
+from dataclasses import replace
+from typing import Iterable, Iterator, Sequence
+
+from mmguard.advice import Advice, RunProgress
+from mmguard.findings import (
+    BEYOND_CHANCE,
+    NUMERIC_CODES,
+    Action,
+    Blame,
+    Code,
+    Facts,
+    Finding,
+    counted,
+    listing,
+    name_ranks,
+)
+
+_BEYOND_CHANCE_ON_ONE_RANK = 6
+_CONCLUSIVE = Blame.DATA, Blame.WEIGHTS, Blame.PRECISION, Blame.SET_UP, Blame.MODEL
+_SUBJECT = "the limit of what may be skipped"
+
+
+def explain_limit(
+    exceeded: str, faults: Sequence[Finding], progress: RunProgress, advice: Advice
+) -> Finding:
+    """Describe the stop. ``faults`` are those that used up the budget, oldest first."""
+    if not faults:
+        facts = Facts(codes={}, diverged=False)
+        return Finding(Code.SKIP_LIMIT, Action.STOP, _SUBJECT, (f"{exceeded}.",), facts=facts)
+    kinds = Counter(fault.code for fault in faults).most_common()
+    commonest = kinds[0][0]
+    numeric = commonest in NUMERIC_CODES
+    alike = [f for f in faults if f.code is commonest or (numeric and f.code in NUMERIC_CODES)]
+    latest = alike[-1]
+    details = [
+        f"{exceeded}.",
+        f"The faults: {listing((f'{code.value} ({n})' for code, n in kinds), 8)}.",
+    ]
+    ranks = sorted({rank for fault in alike for rank in fault.ranks})
+    if ranks:
+        details.append(f"They were on {name_ranks(ranks)}.")
+    diagnosed = [fault for fault in alike if fault.facts.blame in _CONCLUSIVE]
+    facts = Facts(codes={code.value: n for code, n in kinds})
+    for own in (fault.facts for fault in (*alike, *diagnosed)):
+        facts = Facts(
+            blame=own.blame,
+            nan_origin=own.nan_origin,
+            incident=own.incident,
+            replay_needs=own.replay_needs,
+        ).over(facts)
+    files: tuple[str, ...]
+    diverged = False
+    if commonest in (Code.LOSS_SCALE, Code.OUT_OF_MEMORY):
+        files, fix = (), latest.fix
+        details += ["The latest:", *(f"  {line}" for line in latest.details)]
+    elif diagnosed and not (len(ranks) == 1 and diagnosed[-1].facts.blame is not Blame.DATA):
+        blamed = diagnosed if diagnosed[-1].files else ()
+        files = tuple(dict.fromkeys(file for fault in blamed for file in fault.files))
+        fix, lines = diagnosed[-1].fix, (f"  {line}" for line in diagnosed[-1].details)
+        details += [*_shared_facts(alike), "The latest that was run again:", *lines]
+        diverged = diagnosed[-1].facts.blame in (Blame.WEIGHTS, Blame.MODEL)
+    elif numeric:
+        distinct = len({frozenset(fault.batch) for fault in alike})
+        files = _shared(fault.batch for fault in alike) if distinct >= BEYOND_CHANCE else ()
+        cause, fix = _numeric_cause(files, progress, advice)
+        diverged = progress.ever_stepped and not files
+        if len(ranks) == 1 and len(alike) >= _BEYOND_CHANCE_ON_ONE_RANK and not files:
+            cause = "The other ranks have the same weights, so those are probably not the cause."
+            fix = f"Check the device of rank {ranks[0]} for faults, and its share of the data."
+            diverged = False
+        details += [*_shared_facts(alike), cause, f"The latest: {' '.join(latest.details)}"]
+    else:
+        files = tuple(dict.fromkeys(file for fault in alike for file in fault.files))
+        details += [*_shared_folder(files), *_shared_facts(alike)]
+        details += [f"The latest, {latest.subject}:", *(f"  {line}" for line in latest.details)]
+        fix = latest.fix
+        if commonest is Code.BOX_CLIPPED:
+            fix = "The pipeline leaves no boxes to learn from. Check its crops and shifts."
+        elif not progress.ever_stepped and len(files) > 1:
+            details.append("No batch has been valid yet, so the cause is probably in the config.")
+    facts = replace(facts, diverged=diverged)
+    return Finding(Code.SKIP_LIMIT, Action.STOP, _SUBJECT, tuple(details), fix, files, facts=facts)
+
+
+def _numeric_cause(
+    shared_files: Sequence[str], progress: RunProgress, advice: Advice
+) -> tuple[str, str]:
+    if not progress.ever_stepped:
+        return (
+            "No iteration has succeeded yet, so the cause is probably the set-up, not a file.",
+            advice.check_setup,
+        )
+    if shared_files:
+        return (
+            f"Each of these batches held {listing(shared_files)}, which is probably the cause.",
+            "Inspect that file and its annotation.",
+        )
+    return (
+        "The batches passed the data checks and no one file stands out, so the weights have "
+        "probably diverged.",
+        advice.for_divergence(progress),
+    )
+
+
+def _shared_folder(files: Sequence[str]) -> Iterator[str]:
+    if len(files) == 1:
+        yield f"All point at {files[0]}."
+    elif files:
+        folder = os.path.dirname(os.path.commonprefix(list(files)))
+        yield f"They point at {counted(len(files), 'file')}{f' in {folder}' if folder else ''}."
+
+
+def _shared_facts(faults: Sequence[Finding]) -> Iterator[str]:
+    terms = _shared(fault.facts.terms or () for fault in faults)
+    if terms:
+        yield f"Not finite each time: {listing(terms)}."
+    labels = _shared(fault.facts.labels or () for fault in faults)
+    if labels:
+        yield f"Out of range each time: label {listing(labels)}."
+    failures = {(fault.facts.transform, fault.facts.error) for fault in faults}
+    transform, error = failures.pop()
+    if transform and not failures:
+        yield f"Each time, {transform} raised {error}."
+
+
+def _shared(groups: Iterable[Sequence[str]]) -> tuple[str, ...]:
+    first, *others = groups
+    return tuple(item for item in dict.fromkeys(first) if all(item in other for other in others))

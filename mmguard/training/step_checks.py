@@ -1,0 +1,103 @@
+"""Read a step's loss and gradients, each with one wait for the device, and name what is wrong."""
+
+from __future__ import annotations
+
+import math
+from contextlib import ExitStack
+from typing import Any, Mapping, NamedTuple, Sequence
+
+import torch
+
+from mmguard.boundary import ErrorBoundary
+from mmguard.diagnosis import nonfinite
+from mmguard.diagnosis.checker import OpChecker
+from mmguard.findings import Finding
+from mmguard.ops.alarms import Listener, nan_where, read_alarms
+from mmguard.patches import Patches
+from mmguard.training.amp import Scaler
+from mmguard.training.bce import BceFence
+from mmguard.training.buffers import Buffers
+from mmguard.training.screen import FEW_VALUES, finite_norm, read_losses
+
+
+class LossReading(NamedTuple):
+    value: float
+    terms: dict[str, float]
+    fault: Finding | None = None
+
+
+class GradientReading(NamedTuple):
+    """An overflow under a GradScaler is no fault: the scaler must see it, to lower its scale."""
+
+    norm: float | None = None
+    overflowed: bool = False
+    fault: Finding | None = None
+
+
+class StepChecks:
+    def __init__(self, model: torch.nn.Module, buffers: Buffers, boundary: ErrorBoundary) -> None:
+        self.needs_fence = any(parameter.is_cuda for parameter in model.parameters())
+        self._model = model
+        self._buffers = buffers
+        self._listener = Listener()
+        self._fence = BceFence(boundary)
+        self._is_small = sum(map(_size, model.parameters())) < FEW_VALUES
+
+    def watch(self, stack: ExitStack, patches: Patches, checker: OpChecker | None) -> None:
+        """Follow the model's operations until ``stack`` closes."""
+        stack.enter_context(self._listener)
+        if self.needs_fence:
+            self._fence.watch(patches, checker)
+        if checker:
+            stack.enter_context(checker)
+
+    def read_loss(self, loss: torch.Tensor, terms: Mapping[str, Any]) -> LossReading:
+        """``loss`` is the sum of ``terms``, so it speaks for each."""
+        alarms, breach = self._listener.alarms, self._fence.breach()
+        total = loss if breach is None else loss.detach() + 0 * breach
+        if alarms:
+            total = total.detach() + nan_where(torch.stack([a.values[0] for a in alarms]).any())
+        value, numbers = read_losses(total, terms)
+        if math.isfinite(value):
+            return LossReading(value, numbers)
+        heard = read_alarms(alarms)
+        if heard:
+            return LossReading(value, numbers, nonfinite.op_fault(heard))
+        if breach is not None and breach.isnan():
+            return LossReading(value, numbers, nonfinite.forward_fault(nonfinite.BCE_RANGE))
+        return LossReading(value, numbers, nonfinite.check_loss(loss, terms))
+
+    def read_gradients(
+        self, parameters: Sequence[torch.Tensor], scaler: Scaler | None
+    ) -> GradientReading:
+        """Read the model's buffers with them."""
+        gradients = [grad for grad in (p.grad for p in parameters) if grad is not None]
+        scale = scaler.stock.scale if scaler else None
+        norm = finite_norm(gradients, self._buffers.values(), self._is_small, scale)
+        if norm is not None:
+            return GradientReading(norm)
+        self._buffers.exempt_new_masks()
+        fault = nonfinite.check_buffers(self._buffers.named())
+        if fault:
+            return GradientReading(fault=fault)
+        named = [(name, p.grad) for name, p in self._named(parameters) if p.grad is not None]
+        if scaler is None:
+            return GradientReading(fault=nonfinite.check_gradients(named))
+        overflowed = nonfinite.nonfinite_names(named)
+        if overflowed:
+            return GradientReading(overflowed=True, fault=scaler.check_collapse(overflowed))
+        return GradientReading(fault=nonfinite.check_gradients(named, scaler.scale()))
+
+    def check_moved_weights(self, parameters: Sequence[torch.Tensor]) -> Finding | None:
+        """For a step that changes the weights before its update."""
+        if finite_norm([p.detach() for p in parameters], [], self._is_small) is not None:
+            return None
+        return nonfinite.check_moved_weights(self._named(parameters))
+
+    def _named(self, parameters: Sequence[torch.Tensor]) -> list[tuple[str, torch.Tensor]]:
+        names = {id(parameter): name for name, parameter in self._model.named_parameters()}
+        return [(names.get(id(p), f"parameter {index}"), p) for index, p in enumerate(parameters)]
+
+
+def _size(parameter: torch.Tensor) -> int:
+    return 0 if nonfinite.is_lazy(parameter) else parameter.numel()

@@ -1,0 +1,302 @@
+"""One training step as a transaction: it takes effect on all ranks, or is undone on all."""
+
+from __future__ import annotations
+
+from contextlib import ExitStack
+from dataclasses import replace
+from enum import Enum
+from typing import Any, Callable, Generator, Mapping, NamedTuple, Sequence
+
+import torch
+
+from mmguard.boundary import blame_user_code, is_own, shielded
+from mmguard.diagnosis.checker import OpChecker, OpError
+from mmguard.diagnosis.nonfinite import check_error
+from mmguard.distributed.ddp import is_ddp, rebuild_buckets
+from mmguard.distributed.rank_faults import unequal_keys
+from mmguard.distributed.step_votes import RankVotes, StepFindings, StepVotes
+from mmguard.findings import Code, Finding, Position, SkipStep, limited
+from mmguard.training.amp import Scaler
+from mmguard.training.backup import StepBackup, parameters_of
+from mmguard.training.checked_batch import CheckedBatch, check_and_repair
+from mmguard.training.oom import is_out_of_memory, out_of_memory
+from mmguard.training.result import StepNumbers, StepResult
+from mmguard.training.run import GuardedRun
+from mmguard.training.step_checks import GradientReading
+
+# The framework's own code for a step, or for a part of one. It takes the repaired batch.
+StepPart = Callable[[Any], None]
+
+_UNSEEN = "cannot check losses and gradients: the step does not go through the optimizer it knows"
+_PARTIAL = "cannot undo all of a skipped batch: one optimizer had stepped before the fault"
+
+
+class Stage(str, Enum):
+    FORWARD = "forward"
+    BACKWARD = "backward"
+    UPDATE = "the optimizer's step"
+
+
+class _Abort(NamedTuple):
+    """Why this rank left the step. A fault of the batch is among the batch's findings."""
+
+    fault: Finding | None
+    is_own: bool
+
+
+class StepTransaction:
+    """``iterate`` is the whole iteration.
+
+    The framework's code runs forward, backward and the optimizer, and on its way calls
+    ``before_backward``, ``after_backward``, ``before_update`` and ``after_update``. A fault leaves
+    that code as a ``SkipStep``.
+
+    Args:
+        load_failures: The samples of this batch that did not load.
+    """
+
+    def __init__(
+        self,
+        run: GuardedRun,
+        position: Position,
+        batch: Any,
+        load_failures: Sequence[Finding] = (),
+    ) -> None:
+        self._run = run
+        self._boundary = run.boundary
+        self._position = position
+        self._batch = batch
+        self._load_failures = load_failures
+        self._backup = StepBackup(run.integration, run.buffers, run.attributes, run.boundary)
+        self._votes = StepVotes()
+        if run.voters:
+            self._votes = RankVotes(run.voters, position.step, run.stop_all)
+        # What the framework's code has done so far.
+        self._stage = Stage.FORWARD
+        self._numbers = StepNumbers()
+        self._stepped: list[Any] = []
+        self._was_checked = False
+
+    @property
+    def has_updated(self) -> bool:
+        return bool(self._stepped)
+
+    def run(self, step: StepPart) -> StepResult:
+        return finish(self.iterate(step))
+
+    def iterate(self, *parts: StepPart) -> Generator[None, None, StepResult]:
+        """Pauses between the parts, for a framework that runs other code between them."""
+        run, votes, position = self._run, self._votes, self._position
+        run.before_step(position, self._batch)
+
+        # Check the batch, and drop its invalid instances.
+        batch = check_and_repair(run, position, self._batch, self._load_failures)
+        abort = _Abort(None, is_own=True) if any(map(run.policy.skips, batch.findings)) else None
+        found, handled = StepFindings(batch.findings, batch.dropped, batch.cost), []
+        if not run.voters:  # there is nobody to wait for, and the model may crash the process
+            handled, found = run.handle_findings(found), found._replace(findings=())
+        votes.submit(found)
+        votes.begin_forward()
+
+        # Forward, check and vote; backward, check and vote; the optimizer's step.
+        if not abort:
+            self._backup.save()
+            checker = run.before_forward(batch.data, batch.samples)
+            for number, part in enumerate(parts):
+                if number:
+                    yield
+                abort = self._attempt(part, batch, checker)
+                if abort:
+                    break
+
+        with self._boundary.essential():
+            # Let the other ranks leave too, and undo.
+            if abort:
+                votes.leave(abort.fault, abort.is_own)
+                self._undo(abort)
+            elif not self._was_checked:
+                run.reporter.report(limited(_UNSEEN))
+
+            # Diagnose and report. This may roll back, or stop.
+            handled += run.handle_findings(votes.found, abort.fault if abort else None)
+            if abort:
+                with run.capping_lr():
+                    run.integration.finish_skipped_step(self._stepped)
+
+        _, dropped, cost, agreed = votes.found
+        result = StepResult(
+            position,
+            bool(abort),
+            tuple(handled),
+            self._numbers,
+            batch.has_boxes,
+            dropped,
+            cost,
+            agreed,
+        )
+        run.after_step(result)
+        return result
+
+    @shielded
+    def before_backward(
+        self, loss: torch.Tensor | None, terms: Mapping[str, Any], divisor: float = 1
+    ) -> None:
+        """Check the loss. ``divisor`` is what it was divided by, for gradient accumulation."""
+        run, self._was_checked = self._run, True
+        self._votes.end_forward()
+        reading = None
+        with self._boundary.optional("check the loss", "Its gradients still are."):
+            run.check_memory()
+            reading = None if loss is None else run.checks.read_loss(loss, terms)
+        if reading and reading.fault:
+            raise SkipStep(reading.fault)
+        if reading:
+            value = divisor * reading.value
+            self._numbers = StepNumbers(value, reading.terms or {"total": value})
+        self.agree_on_losses("the loss", list(terms))
+        self._backup.save_gradients()
+        self._stage = Stage.BACKWARD
+
+    @shielded
+    def after_backward(
+        self, accumulating: Sequence[Any] | None = None, scaler: Scaler | None = None
+    ) -> None:
+        """Check the gradients of the optimizers that now wait for further batches, if any do."""
+        if accumulating is not None:
+            self._check_gradients(accumulating, scaler)
+        self._stage = Stage.FORWARD
+        if self._backup.has_weights:  # such a step may run the model again
+            self._votes.begin_forward()
+
+    @shielded
+    def before_update(self, optimizers: Sequence[Any], scaler: Scaler | None = None) -> None:
+        """Check the gradients before they are unscaled, clipped or applied."""
+        self._was_checked = True
+        self._backup.save_gradients()
+        reading = self._check_gradients(optimizers, scaler)
+        if optimizers and self._stage is not Stage.UPDATE:
+            self._numbers = self._numbers._replace(
+                grad_norm=reading.norm, overflowed=reading.overflowed
+            )
+        if scaler:
+            self._run.count_scaled_step(scaler, reading.overflowed)
+        self._stage = Stage.UPDATE
+
+    @shielded
+    def after_update(self, optimizer: Any) -> None:
+        self._stepped.append(optimizer)
+        self._stage = Stage.FORWARD
+
+    @shielded
+    def agree_on_losses(self, point: str, names: Sequence[str], must_match: bool = False) -> None:
+        """Vote. With ``must_match``, the framework cannot go on if the ranks' losses differ."""
+        self._votes.agree(point, names)
+        mismatch = unequal_keys(self._votes.loss_names, must_match)
+        if mismatch and must_match:
+            self._run.stop_all(mismatch)
+        elif mismatch:
+            self._run.reporter.report_once(mismatch, agreed=True)
+
+    def _attempt(
+        self, part: StepPart, batch: CheckedBatch, checker: OpChecker | None
+    ) -> _Abort | None:
+        """Run the framework's code. The failed graph, and the error that holds it, end here."""
+        run = self._run
+        try:
+            with ExitStack() as stack:
+                patches = stack.enter_context(run.capping_lr())
+                self._votes.watch_collectives(patches)
+                run.checks.watch(stack, patches, checker)
+                part(batch.data)
+            return None
+        except SkipStep as skip:
+            fault = skip.finding and (self._poisoned_weights() or skip.finding)
+        except Exception as error:
+            if is_own(error):
+                raise
+            fault = self._recognise(error, batch)
+            # After another rank has left, an error may come from its zeros. A bug will show again.
+            if not (fault or self._votes.has_bogus_inputs):
+                run.report_error(error, self._votes.found.findings, batch.files)
+                raise
+        if fault is None:
+            return _Abort(None, is_own=False)
+        return _Abort(run.integration.advice.complete(replace(fault, batch=batch.files)), True)
+
+    def _undo(self, abort: _Abort) -> None:
+        run = self._run
+        if abort.fault and abort.fault.code is Code.OUT_OF_MEMORY:
+            run.memory.release()
+        # Under a wrapper that the guard does not know, even this may hang. Such a run stops.
+        if not run.policy.cannot_skip:
+            self._backup.restore(self._stepped)
+        if self._stepped:
+            run.reporter.report(limited(_PARTIAL))
+
+    def _check_gradients(self, optimizers: Sequence[Any], scaler: Scaler | None) -> GradientReading:
+        self._votes.end_forward()
+        self._rebuild_buckets()
+        reading = GradientReading()
+        with self._boundary.optional("check the gradients", "The loss still is."):
+            reading = self._run.checks.read_gradients(parameters_of(optimizers), scaler)
+        fault = reading.fault or self._poisoned_weights()
+        if fault:
+            raise SkipStep(fault)
+        self._votes.agree("the gradients")
+        return reading
+
+    def _rebuild_buckets(self) -> None:
+        wrapper = self._run.integration.wrapper()
+        if not (self._run.voters and is_ddp(wrapper)):
+            return
+        try:
+            rebuild_buckets(wrapper)
+        except RuntimeError as error:
+            mismatch = unequal_keys(self._votes.loss_names, stop=True)
+            if mismatch:
+                self._run.reporter.stop(mismatch, cause=error)
+            blame_user_code(error)
+            raise
+
+    def _poisoned_weights(self) -> Finding | None:
+        """A step that moves the weights by a bad gradient fails later, in some other way."""
+        if self._backup.has_weights and not self._stepped:
+            with self._boundary.optional("check the weights within a step", "They are after it."):
+                parameters = parameters_of(self._run.integration.optimizers())
+                return self._run.checks.check_moved_weights(parameters)
+        return None
+
+    def _recognise(self, error: Exception, batch: CheckedBatch) -> Finding | None:
+        """Return the fault behind an error, if the step can be skipped for it."""
+        run, stage = self._run, self._stage
+        if not self._votes.can_leave:
+            return None
+        if is_out_of_memory(error):
+            is_alone = not (run.coordinator or is_ddp(run.integration.wrapper()))
+            if stage is Stage.FORWARD or (stage is Stage.BACKWARD and is_alone):
+                memory, advice = run.memory.read(), run.integration.advice
+                return out_of_memory(error, stage.value, batch.samples, memory, advice)
+            return None
+        fault = error.finding if isinstance(error, OpError) else check_error(error)
+        poisoned = fault and self._poisoned_weights()
+        if poisoned or fault is None or stage is not Stage.FORWARD:
+            return poisoned
+        hint = run.memory.hint(error) if isinstance(error, OpError) else ()
+        fix = " ".join([*hint[-1:], fault.fix]).strip()
+        return replace(fault, details=(*fault.details, *hint[:-1]), fix=fix)
+
+
+def resume(iteration: Generator[None, None, StepResult]) -> StepResult | None:
+    """Run an iteration's next part. Return its result if it has ended."""
+    try:
+        next(iteration)
+    except StopIteration as end:
+        return end.value
+    return None
+
+
+def finish(iteration: Generator[None, None, StepResult]) -> StepResult:
+    while True:
+        result = resume(iteration)
+        if result:
+            return result

@@ -1,1 +1,0 @@
-"""`mmguard check`, and its part in the hook. One suite for both generations."""

@@ -1,1 +1,0 @@
-"""These need only torch, and run on every stack."""

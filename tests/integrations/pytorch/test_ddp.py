@@ -1,0 +1,56 @@
+"""``TrainGuard`` on two real ranks."""
+
+import pytest
+from torch.nn.parallel import DistributedDataParallel
+
+from tests.support import loops
+from tests.support.loops import Loop, batches, detector, without
+from tests.support.ranks import launch
+from tests.support.records import differences
+
+
+def make(folder, **settings):
+    return Loop(folder, DistributedDataParallel(detector("RetinaNet")), **settings)
+
+
+def skip_together(rank, folder, window):
+    data = batches(8, first=10 * rank)
+    faults = [{2: loops.nan_activations}, {5: loops.nan_gradient}][rank]
+    healthy = make(folder / "healthy", accumulation_steps=window).guarded(data)
+    guarded = make(folder / "guarded", accumulation_steps=window).guarded(data, faults)
+    return (
+        differences(healthy, make(folder, accumulation_steps=window).by_hand(data)),
+        differences(guarded, make(folder, accumulation_steps=window).by_hand(without(data, 2, 5))),
+        [number for number, result in enumerate(guarded.results, 1) if result.skipped],
+        bool(make(folder, accumulation_steps=window).by_hand(data, faults).poisoned),
+    )
+
+
+@pytest.mark.parametrize("window", [1, 2])
+def test_the_ranks_equal_the_hand_written_loop_and_skip_together(window, tmp_path):
+    outcomes = launch(2, tmp_path, skip_together, window)
+    assert [outcome.value for outcome in outcomes] == [([], [], [2, 5], True)] * 2
+
+
+def diagnose_and_roll_back(rank, folder):
+    data = batches(8, first=10 * rank)
+    data[2][0][1][0, 5, 5] = -3.4e38 * rank
+    guarded = make(folder, rollback=True).guarded(data, {6: loops.nan_weights} if rank else {})
+    return guarded.poisoned, guarded.first_conv.weight.tolist(), guarded.findings
+
+
+def test_one_ranks_bad_image_is_named_and_its_bad_weights_roll_back_all(tmp_path):
+    first, second = (outcome.value for outcome in launch(2, tmp_path, diagnose_and_roll_back))
+    assert first[0] == second[0] == [] and first[1] == second[1]
+    skip, rollback = first[2]
+    assert (skip["files"], skip["ranks"], rollback["action"]) == (["25.jpg"], [1], "rollback")
+
+
+def fail_on_one(rank, folder):
+    make(folder).guarded(batches(), {3: lambda loop: 1 / (1 - rank) and None})
+
+
+def test_an_error_on_one_rank_ends_the_other_with_its_cause(tmp_path):
+    first, second = launch(2, tmp_path, fail_on_one, patience=60)
+    assert second.value.startswith("ZeroDivisionError")
+    assert first.value.startswith("GuardError") and "ZeroDivisionError" in first.value

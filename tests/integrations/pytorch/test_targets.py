@@ -1,0 +1,93 @@
+"""Boxes and labels in torchvision's format."""
+
+import pytest
+import torch
+from torchvision.ops import box_convert
+
+from tests.support.loops import CLASSES, DETECTORS, NAN, batches, detect, detector, harm, without
+from tests.support.records import differences
+
+FAULTS = {
+    "box-degenerate": ("boxes", [9, 9, 9, 20]),
+    "box-inverted": ("boxes", [30, 9, 9, 20]),
+    "box-nonfinite": ("boxes", [9, 9, NAN, 20]),
+    "label-range": ("labels", CLASSES),
+}
+
+
+def planted(key, value):
+    data = batches(4)
+    data[2][1][1][key][0] = torch.tensor(value)
+    return data
+
+
+@pytest.mark.parametrize("code", FAULTS)
+@pytest.mark.parametrize("model", DETECTORS)
+def test_a_bad_object_is_dropped_and_the_users_target_is_unchanged(model, code, loop):
+    data, clean = planted(*FAULTS[code]), batches(4)
+    target = clean[2][1][1]
+    target.update({key: target[key][1:] for key in ("boxes", "labels", "masks")})
+    reference, stock = loop(model).by_hand(clean), loop(model)
+    assert harm(stock, data) or differences(stock, reference)
+    guarded = loop(model, max_incident_gb=0).guarded(data)
+    assert differences(guarded, reference) == []
+    assert guarded.codes == [code] and guarded.findings[0]["files"] == ["5.jpg"]
+    assert len(data[2][1][1]["boxes"]) == 2
+
+
+@pytest.mark.parametrize("model", DETECTORS)
+def test_the_highest_label_and_an_image_without_objects_pass(model, loop):
+    data = planted("labels", CLASSES - 1)
+    target = data[1][1][0]
+    target.update({key: target[key][:0] for key in ("boxes", "labels", "masks")})
+    if harm(loop(model), data):
+        pytest.skip("this release of the detector fails on an image without objects")
+    guarded = loop(model).guarded(data)
+    assert guarded.logged() == [] and differences(guarded, loop(model).by_hand(data)) == []
+
+
+def test_a_nan_pixel_skips_the_batch(loop):
+    data = batches(4)
+    data[2][0][1][0, 5, 5] = NAN
+    assert harm(loop(), data)
+    guarded = loop().guarded(data)
+    assert guarded.codes == ["input-nonfinite"]
+    assert differences(guarded, loop().by_hand(without(data, 3))) == []
+
+
+LAYOUTS = {
+    "dict": (
+        lambda images, targets: {0: images, "images": images, "targets": targets},
+        lambda batch: (batch["images"], batch["targets"]),
+    ),
+    "pairs": (lambda images, targets: list(zip(images, targets)), lambda batch: zip(*batch)),
+    "stacked": (lambda images, targets: [torch.stack(images), list(targets)], lambda batch: batch),
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_other_ways_to_collate_are_read_too(layout, loop):
+    pack, unpack = LAYOUTS[layout]
+    data = [pack(*batch) for batch in planted(*FAULTS["box-inverted"])]
+    guarded = loop(loss=lambda model, batch: detect(model, unpack(batch))).guarded(data)
+    assert guarded.codes == ["box-inverted"]
+    assert differences(guarded, loop().guarded(planted(*FAULTS["box-inverted"]))) == []
+
+
+@pytest.mark.parametrize("model", ["the user's own", "torchvision's"])
+@pytest.mark.parametrize(("form", "unit"), [("xywh", 1), ("cxcywh", 1), ("cxcywh", 128)])
+def test_boxes_that_loss_fn_converts_are_not_taken_for_faults(form, unit, model, loop):
+    def convert(batch, boxes):
+        return batch[0], [{**target, "boxes": boxes(target["boxes"])} for target in batch[1]]
+
+    def loss(model, batch):
+        corners = convert(batch, lambda boxes: box_convert(boxes * unit, form, "xyxy"))
+        return detect(getattr(model, "inner", model), corners)
+
+    def make():
+        inner = detector("RetinaNet")
+        return loop(torch.nn.ModuleDict(dict(inner=inner)) if "own" in model else inner, loss)
+
+    data = [convert(batch, lambda b: box_convert(b, "xyxy", form) / unit) for batch in batches()]
+    guarded = make().guarded(data)
+    assert guarded.logged() == [] and differences(guarded, make().by_hand(data)) == []

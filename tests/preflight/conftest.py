@@ -1,0 +1,31 @@
+import gc
+import os
+from pathlib import Path
+
+import pytest
+
+from tests.conftest import ROOT
+from tests.support.projects import Project
+
+
+@pytest.fixture(autouse=True)
+def as_a_process_of_its_own(monkeypatch):
+    """The command sets these for its process. And MMEngine collects garbage for each dataset."""
+    for name in ("CUDA_VISIBLE_DEVICES", "HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"):
+        monkeypatch.setenv(name, os.environ.get(name, ""))
+    gc.freeze()
+    yield
+    gc.unfreeze()
+
+
+@pytest.fixture
+def project(tmp_path, clean, coco):
+    return Project(tmp_path / "my data", clean)
+
+
+@pytest.fixture(scope="session")
+def exports():
+    root = Path(os.environ.get("MMGUARD_EXPORTS") or ROOT.parent / "shared/data/exports")
+    if not root.is_dir():
+        pytest.skip("needs real Roboflow and CVAT exports: set MMGUARD_EXPORTS to their folder")
+    return root

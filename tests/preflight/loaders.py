@@ -1,0 +1,63 @@
+"""Datasets and transforms as users write them."""
+
+import torch
+from mmdet.datasets import CocoDataset, XMLDataset
+
+from tests.support.common import V2
+
+if V2:
+    from mmdet.datasets import DATASETS
+    from mmdet.datasets import PIPELINES as TRANSFORMS
+else:
+    from mmdet.registry import DATASETS, TRANSFORMS
+
+
+@DATASETS.register_module()
+class FromOneDataset(XMLDataset):
+    def _parse_instance_info(self, *args, **kwargs):
+        instances = super()._parse_instance_info(*args, **kwargs)
+        return [dict(item, bbox_label=item["bbox_label"] + 1) for item in instances]
+
+    def get_ann_info(self, place):
+        truth = super().get_ann_info(place)
+        return dict(truth, labels=truth["labels"] + 1)
+
+
+@DATASETS.register_module()
+class OwnCocoDataset(CocoDataset):
+    """Its constructor might change anything, so its files are not read past it."""
+
+    def __init__(self, **settings):
+        super().__init__(**settings)
+
+
+@DATASETS.register_module()
+class ShapesDataset(CocoDataset):
+    CLASSES = ("disc", "square", "triangle")
+    METAINFO = dict(classes=CLASSES)  # noqa: RUF012
+
+
+@TRANSFORMS.register_module()
+class Refuse:
+    def __call__(self, results):
+        raise ValueError("not today")
+
+
+@TRANSFORMS.register_module()
+class Discard:
+    def __call__(self, results):
+        return None
+
+
+if not V2:
+    from mmdet.registry import MODELS
+
+    @MODELS.register_module()
+    class OneOutput(torch.nn.Linear):
+        def __init__(self, in_features, out_features):
+            super().__init__(in_features, 1)
+
+    @MODELS.register_module()
+    class Downloading(torch.nn.Module):
+        def __init__(self, **settings):
+            torch.hub.load_state_dict_from_url("file:///absent/weights.pth")

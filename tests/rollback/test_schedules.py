@@ -1,0 +1,30 @@
+"""The learning rate after a rollback, under MMEngine's own schedulers."""
+
+import pytest
+
+from tests.rollback.test_rollback import ROLLBACK, SHORT, spoil, watching_lrs
+from tests.support.common import At
+from tests.support.runs import voc
+
+
+@pytest.mark.parametrize(
+    "scheduler",
+    [
+        dict(type="CosineAnnealingLR", T_max=40),  # works from the present learning rate
+        dict(type="OneCycleLR", eta_max=1e-3, total_steps=40, pct_start=0.1),  # from the first
+    ],
+    ids=lambda scheduler: scheduler["type"],
+)
+def test_the_schedule_keeps_its_shape_at_half_the_height(scheduler, engine_run, clean, monkeypatch):
+    for setting in SHORT:
+        monkeypatch.setattr(*setting)
+
+    def lrs(*hooks):
+        watch, schedule = watching_lrs(), [dict(scheduler, by_epoch=False)]
+        settings = dict(optimizer=dict(type="SGD", lr=1e-3), param_scheduler=schedule)
+        engine_run(voc(clean, indices=2), [watch, *hooks], iterations=32, **settings).train()
+        return watch.lrs
+
+    stock, guarded = lrs(), lrs(At(20, spoil), ROLLBACK)
+    shares = [guarded[step] / stock[step] for step in range(24, 33)]
+    assert shares == pytest.approx([1, 1] + [0.5] * 7, rel=0.01) and stock[32] < stock[26] / 2

@@ -1,1 +1,0 @@
-"""What only MMDetection 2.x has: `make test-2x`."""

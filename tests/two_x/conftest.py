@@ -1,3 +1,0 @@
-from tests.behaviour.conftest import run
-
-__all__ = ["run"]

@@ -5,6 +5,7 @@ os.environ.setdefault(
     "TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD", "1"
 )  # MMEngine 0.10 cannot resume otherwise
 
+import gc
 import json
 import shutil
 import subprocess
@@ -29,6 +30,14 @@ settings.load_profile("seeded")
 ROOT = Path(__file__).parent.parent
 if not (find_spec("mmcv") and find_spec("mmcv.runner")):
     collect_ignore = ["integrations/mmcv1"]
+
+
+@pytest.fixture(autouse=True)
+def quick_garbage_collection():
+    """MMEngine collects garbage for each dataset, which would take a third of a short run."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 @pytest.fixture(scope="session")
@@ -123,7 +132,7 @@ def source(tmp_path_factory):
 @pytest.fixture(scope="session")
 def wheel(source, tmp_path_factory):
     folder = tmp_path_factory.mktemp("wheel")
-    pip = [sys.executable, "-m", "pip", "wheel", *PIP_OFFLINE, "-w", folder, source]
+    pip = [sys.executable, "-m", "pip", "wheel", "--no-deps", *PIP_OFFLINE, "-w", folder, source]
     subprocess.run(pip, check=True, capture_output=True)
     (path,) = folder.glob("*.whl")
     return path

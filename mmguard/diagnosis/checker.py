@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 from typing import Any, Callable, ContextManager
 
 import torch
 
 from mmguard.advice import Advice
+from mmguard.boundary import ErrorBoundary
 from mmguard.diagnosis.bounds import RULES, Bound, BoundKind
 from mmguard.diagnosis.compiled import before_compiled_code, is_compiling
 from mmguard.diagnosis.modes import (
@@ -26,6 +27,7 @@ from mmguard.patches import Patches
 from mmguard.report.text import render
 
 NAN_AS_INTEGER = (-(2**63), -(2**31))
+_NOTHING: ContextManager[Any] = nullcontext()
 _FIXES = {
     BoundKind.INDEX: "If these are labels or a list of classes, they belong to another dataset "
     "than the model was built for: compare them with num_classes and with the class list.",
@@ -63,30 +65,38 @@ def checked_ops(model: torch.nn.Module | None = None) -> ContextManager[None]:
     """
     if not HAS_MODES:
         raise GuardError(f"checked_ops needs torch 1.13 or later; this is {torch.__version__}")
-    return OpChecker(model)
+    return OpChecker(model, ErrorBoundary())
 
 
 class OpChecker(FunctionMode):
     """Unlike a dispatch mode, a function mode leaves torch's choice of kernels as it is.
 
     Args:
+        boundary: Keeps its own errors from the model's code, within which it runs.
         yields_to_compiled_code: End early where compiled code begins, which would otherwise be
             compiled again for this mode.
     """
 
     def __init__(
-        self, model: torch.nn.Module | None, yields_to_compiled_code: bool = False
+        self,
+        model: torch.nn.Module | None,
+        boundary: ErrorBoundary | None = None,
+        yields_to_compiled_code: bool = False,
     ) -> None:
         super().__init__()
         self.is_active = False
         self._model = model
         self._yields = yields_to_compiled_code
-        self._subscripts = None if sees_subscripts() else _Subscripts(self._check)
+        self._boundary = boundary
+        self._optional = _NOTHING
+        if boundary:
+            self._optional = boundary.optional("check each operation", "The step still is.")
+        self._subscripts = None if sees_subscripts() else _Subscripts(self._check, self._optional)
         self._entered = ExitStack()
 
     def __enter__(self) -> None:
         with ExitStack() as stack:
-            patches = stack.enter_context(Patches())
+            patches = stack.enter_context(Patches(self._boundary))
             patches.wrap(torch.overrides, "has_torch_function", _has_subclass)
             if self._yields:
                 before_compiled_code(patches, self._end_early)
@@ -107,12 +117,12 @@ class OpChecker(FunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        kwargs = kwargs or {}
-        if self._subscripts is None:
-            self._check(func, args, kwargs)
-            return func(*args, **kwargs)
-        with stepping_aside(self._subscripts):
-            self._check(func, args, kwargs)
+        kwargs, aside = kwargs or {}, _NOTHING
+        with self._optional:
+            aside = stepping_aside(self._subscripts) if self._subscripts else aside
+        with aside:
+            with self._optional:
+                self._check(func, args, kwargs)
             return func(*args, **kwargs)
 
     def _check(self, func: Callable[..., Any], args: Any, kwargs: Any) -> None:
@@ -138,14 +148,15 @@ class OpChecker(FunctionMode):
 class _Subscripts(DispatchMode):
     """Sees ``x[tensor]`` on a torch whose function modes miss it. Nothing else gets this far."""
 
-    def __init__(self, check: Callable[..., None]) -> None:
+    def __init__(self, check: Callable[..., None], optional: ContextManager[None]) -> None:
         super().__init__()
         self._check = check
+        self._optional = optional
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func._schema.name in ("aten::index", "aten::index_put_"):
             key = tuple(slice(None) if index is None else index for index in args[1])
-            with torch._C.DisableTorchFunction():
+            with self._optional, torch._C.DisableTorchFunction():
                 self._check(torch.Tensor.__getitem__, (args[0], key), {})
         return func(*args, **kwargs or {})
 

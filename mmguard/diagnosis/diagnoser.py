@@ -71,7 +71,7 @@ class Diagnoser:
         is_wanted = isinstance(first, str) or self._steps <= first
         if not (is_wanted and HAS_MODES):
             return None
-        return OpChecker(self._adapter.model, yields_to_compiled_code=True)
+        return OpChecker(self._adapter.model, self._boundary, yields_to_compiled_code=True)
 
     def before_forward(self, batch: object, samples: Sequence[Sample] = ()) -> None:
         """Call this last before the model runs, with the batch as it has been repaired."""

@@ -144,8 +144,13 @@ class _TolerantDataset:
         return len(self.dataset)
 
     def __getitem__(self, index: Any) -> Any:
-        _, sample, failures = self._load(lambda index: self.dataset[index], index)
-        return _Fetched(sample, failures) if failures else sample
+        try:
+            return self.dataset[index]
+        except Exception as error:
+            failure = self._failure(error, index)
+            if failure is None:
+                raise
+        return _Fetched(*self._replace(lambda index: self.dataset[index], index, failure)[1:])
 
     @property
     def __getitems__(self) -> Any:
@@ -167,8 +172,20 @@ class _TolerantDataset:
 
     def _load(self, load: Callable[[Any], Any], index: Any) -> tuple[Any, Any, list[Finding]]:
         """Return the index that loaded, its sample or else None, and the failures before it."""
-        failures: list[Finding] = []
-        for _ in range(_TRIES):
+        try:
+            return index, load(index), []
+        except Exception as error:
+            failure = self._failure(error, index)
+            if failure is None:
+                raise
+        return self._replace(load, index, failure)
+
+    def _replace(
+        self, load: Callable[[Any], Any], index: Any, first: Finding
+    ) -> tuple[Any, Any, list[Finding]]:
+        failures = [first]
+        while len(failures) < _TRIES and hasattr(index, "__index__"):  # not a sampler's own key
+            index = self._another(operator.index(index))
             try:
                 return index, load(index), failures
             except Exception as error:
@@ -176,9 +193,6 @@ class _TolerantDataset:
                 if failure is None:
                     raise
                 failures.append(failure)
-            if not hasattr(index, "__index__"):  # a sampler's own kind of key
-                break
-            index = self._another(operator.index(index))
         return index, None, failures
 
     def _failure(self, error: Exception, index: Any) -> Finding | None:

@@ -49,11 +49,8 @@ class Evaluation:
         classes: ClassList,
         position: Position,
     ) -> None:
-        log, options, boundary = (
-            guard.reporter.log.for_another_loop(),
-            guard.options,
-            guard.boundary,
-        )
+        log = guard.reporter.log.for_another_loop()
+        options, boundary = guard.options, guard.boundary
         space = LabelSpace(names=tuple(classes.names))
         self.patches = guard.patches.scope()
         self._guard = guard
@@ -99,16 +96,20 @@ class Evaluation:
             if loaded:
                 self._check_loaded(loaded)
 
-    def before_batch(self, batch: Any, files: Sequence[str | None]) -> None:
+    def before_batch(self, batch: Any, read_files: Callable[[Any], Sequence[str | None]]) -> None:
         self._position = self._position._replace(iteration=self._position.iteration + 1)
-        self._reporter.position, self._files, self._peaks = self._position, files, []
+        self._reporter.position, self._files, self._peaks = self._position, (), []
         with self._optional():
+            self._files = read_files(batch)
             self._diagnoser.begin_step(batch)
             self._diagnoser.before_forward(batch)
 
     def predict(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Call the model, in the first batches under the operation checker."""
-        with self._diagnoser.new_checker() or nullcontext():
+        checker = None
+        with self._optional():
+            checker = self._diagnoser.new_checker()
+        with checker or nullcontext():
             return stock(*args, **kwargs)
 
     def after_batch(self, read_predictions: Callable[[], Sequence[Prediction]]) -> None:

@@ -16,6 +16,7 @@ from mmguard.diagnosis.distributed_diagnosis import FaultContext, diagnose_fault
 from mmguard.diagnosis.history import HistoryPoint
 from mmguard.diagnosis.nonfinite import check_state
 from mmguard.diagnosis.recorder import IncidentRecorder
+from mmguard.distributed.ballots import Ballot
 from mmguard.distributed.coordinator import RankCoordinator
 from mmguard.distributed.rank_faults import is_broken_link
 from mmguard.distributed.step_votes import StepFindings
@@ -228,8 +229,7 @@ class GuardedRun:
     ) -> list[Finding]:
         handled = []
         if any(finding.code in NUMERIC_CODES for finding in findings):
-            weights = {"weights": dict(self.integration.model.named_parameters())}
-            ruin = self._check_state(weights, "weights that are not finite")
+            ruin = self._check_weights(agreed)
             if ruin:
                 handled.append(self._roll_back(ruin, agreed and self.options.rollback))
                 findings = [finding for finding in findings if finding.code not in NUMERIC_CODES]
@@ -240,6 +240,18 @@ class GuardedRun:
             self._act_on(finding, agreed, only_if_new=True)
             handled.append(finding)
         return handled
+
+    def _check_weights(self, agreed: bool) -> Finding | None:
+        """Weights may have gone bad on one rank alone, and all ranks must then act alike."""
+        weights = {"weights": dict(self.integration.model.named_parameters())}
+        ruin = None
+        with self.boundary.optional("check the weights", "Each step is still checked."):
+            ruin = self._check_state(weights, "weights that are not finite")
+        if not (agreed and self.voters):
+            return ruin
+        assert self.reporter.position is not None
+        ballots = self.voters.vote(Ballot(self.reporter.position.step, "the weights", fault=ruin))
+        return next((ballot.fault for ballot in ballots if ballot.fault), None)
 
     def _diagnose(self, finding: Finding, own_fault: Finding | None) -> Finding:
         position = self.reporter.position

@@ -114,7 +114,7 @@ class StepTransaction:
             if abort:
                 votes.leave(abort.fault, abort.is_own)
                 self._undo(abort)
-            elif not self._was_checked:
+            elif not (self._was_checked or self._boundary.is_off):
                 run.reporter.report(limited(_UNSEEN))
 
             # Diagnose and report. This may roll back, or stop.

@@ -35,14 +35,15 @@ def edit(path, old, new, encoding="utf-8"):
     "encoding, says",
     [("utf-16", "is saved as UTF-16"), ("gbk", "is not UTF-8 at line 1, byte 11"), ("utf-8", "")],
 )
-def test_coco_in_any_encoding_is_still_checked(project, encoding, says):
+def test_coco_in_another_encoding_is_named_and_checked_once_that_is_fixed(project, encoding, says):
     project.boxes[0]["bbox"][2] = 0
     project.encode = lambda text: ('{"info": " 数据",' + text[1:]).encode(encoding)
     result = project.check("--quick")
-    assert result.found == [("error", "file-encoding")] * bool(says) + [
-        ("warning", "box-degenerate")
-    ]
+    assert result.found == [("error", "file-encoding") if says else ("warning", "box-degenerate")]
     assert says in result.text("file-encoding") and loader_fails(project) == bool(says)
+    assert ("Save it as UTF-8" in result.text("file-encoding")) == bool(says)
+    encoding = "utf-8"
+    assert project.check("--quick").found == [("warning", "box-degenerate")]
 
 
 @pytest.mark.parametrize(
@@ -217,7 +218,7 @@ def test_voc_forms(project, old, new, encoding, code, says):
     result = project.check("--quick")
     assert result.found == [("error", code)] * bool(code)
     assert says in result.text(code) and loader_fails(project) == bool(code)
-    assert result.report["data"][0]["boxes_left"] == (22 if code == "file-unreadable" else 24)
+    assert result.report["data"][0]["boxes_left"] == (22 if str(code).startswith("file-") else 24)
 
 
 @pytest.mark.parametrize(

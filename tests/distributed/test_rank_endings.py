@@ -122,7 +122,7 @@ def slow_phase(rank, folder, root, phase):
     return make_run(folder, root, hooks, **settings).train().logged()
 
 
-@pytest.mark.parametrize("chore", ["saving", "validating"])
+@pytest.mark.parametrize("phase", ["saving", "validating"])
 def test_a_rank_that_saves_or_validates_is_not_even_mentioned(phase, tmp_path, clean):
     outcomes = launch(2, tmp_path, slow_phase, clean, phase)
     assert [(outcome.exit_code, outcome.value) for outcome in outcomes] == [(0, [])] * 2

@@ -1,4 +1,3 @@
-import gc
 import os
 from pathlib import Path
 
@@ -10,12 +9,9 @@ from tests.support.projects import Project
 
 @pytest.fixture(autouse=True)
 def as_a_process_of_its_own(monkeypatch):
-    """The command sets these for its process. And MMEngine collects garbage for each dataset."""
+    """The command sets these for its process."""
     for name in ("CUDA_VISIBLE_DEVICES", "HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"):
         monkeypatch.setenv(name, os.environ.get(name, ""))
-    gc.freeze()
-    yield
-    gc.unfreeze()
 
 
 @pytest.fixture

@@ -72,13 +72,16 @@ def test_the_page_shows_the_boxes_and_nothing_else_is_written(project, monkeypat
 
     before, terminal = files(), io.StringIO()
     terminal.isatty = lambda: True
+    monkeypatch.setenv("TERM", "xterm")
     monkeypatch.setattr(sys, "stdout", terminal)
     monkeypatch.setattr(sys, "stderr", terminal)
     assert main(["check", str(config), "--html", "report.html"]) == 0
     after = files()
     page = after.pop(project.root / "report.html").decode()
     assert after == before
-    assert "\x1b" not in terminal.getvalue() and "\r" in terminal.getvalue()
+    progress, _, report = terminal.getvalue().rpartition("\x1b[2K")  # which erases its line
+    assert "\x1b" not in report and r"\x1b[2J.jpg" in report
+    assert "\r" in progress and "\x1b[2J" not in progress
     assert "<script" not in page and "&lt;script&gt;" in page and 'class="marked"' in page
     (picture,) = re.findall(r'base64,([^"]+)', page)
     assert Image.open(io.BytesIO(base64.b64decode(picture))).size == (128, 96)

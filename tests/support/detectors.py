@@ -135,3 +135,15 @@ def made_safe(model):
         elif node.get("type") in ("MaxIoUAssigner", "ATSSAssigner", "TaskAlignedAssigner"):
             node.setdefault("iou_calculator", dict(type="SafeBboxOverlaps2D"))
     return model
+
+
+def tiny_ssd():
+    """The quickest. tests/released holds checkpoints of it, so it must stay as it is."""
+    model = small_model("ssd")
+    del model["neck"]
+    model["backbone"].update(stem_channels=2, base_channels=2, num_stages=2, out_indices=(1,))
+    model["backbone"].update(strides=(1, 2), dilations=(1, 1))
+    model["bbox_head"].update(in_channels=(4,))
+    anchors = dict(strides=[8], ratios=[[2]], min_sizes=[24], max_sizes=[48])
+    model["bbox_head"]["anchor_generator"].update(anchors)
+    return model

@@ -71,7 +71,7 @@ def sample(number):
 
 
 def batches(count=6, first=0):
-    """Each is a tuple of two images and one of their targets, as torchvision's tutorial collates."""
+    """Each is ``(images, targets)`` for two samples, as torchvision's tutorial collates."""
     return [tuple(zip(sample(2 * n), sample(2 * n + 1))) for n in range(first, first + count)]
 
 

@@ -1,5 +1,6 @@
 """Real processes on loopback, with no launcher to kill those that hang."""
 
+import gc
 import multiprocessing
 import os
 import pickle
@@ -60,6 +61,7 @@ def _be_rank(rank, size, port, backend, group_timeout, folder, work, args):
         for stream in (1, 2):
             os.dup2(output.fileno(), stream)
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), GLOO_SOCKET_IFNAME="lo")
+    gc.freeze()  # or each collection would copy the forked memory
     gpus = torch.cuda.device_count()
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank % (gpus or 1)), WORLD_SIZE=str(size))
     if gpus:

@@ -43,6 +43,7 @@ class NanGuardHook(GuardHook, Hook):
         self._open(runner)
         self._wrap_runner(runner)
 
+    @shielded
     def after_run(self, runner: Any) -> None:
         if self._guard:
             self._guard.close()
@@ -147,7 +148,7 @@ def _evaluate(
     evaluation = Evaluation(guard, adapter, heads_of(adapter.model), classes, position)
 
     def predict(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        evaluation.before_batch(kwargs, read_files(kwargs))
+        evaluation.before_batch(kwargs, read_files)
         results = evaluation.predict(stock, *args, **kwargs)
         evaluation.after_batch(lambda: read_results(results))
         return results

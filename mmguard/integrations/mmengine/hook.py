@@ -57,6 +57,7 @@ class NanGuardHook(GuardHook, Hook):
             self._open(runner)
         self._wrap_runner(runner)
 
+    @shielded
     def after_run(self, runner: Any) -> None:
         if self._guard and not self._is_in_loop:
             self._guard.close()
@@ -120,7 +121,7 @@ class NanGuardHook(GuardHook, Hook):
     @shielded
     def before_val_iter(self, runner: Any, batch_idx: int, data_batch: Any = None) -> None:
         if self._evaluation:
-            self._evaluation.before_batch(data_batch, read_files(data_batch))
+            self._evaluation.before_batch(data_batch, read_files)
 
     @shielded
     def after_val_iter(

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import copy
 from contextlib import contextmanager
-from typing import Any, Callable, Collection, Iterator, Mapping, Sequence
+from typing import Any, Callable, Collection, Iterator, Mapping, NamedTuple, NoReturn, Sequence
 
 import torch
 
 from mmguard.advice import Advice
 from mmguard.diagnosis.adapter import ModelAdapter
+from mmguard.diagnosis.compiled import run_eagerly
+from mmguard.diagnosis.isolation import replaying, without_ranks
 from mmguard.integrations.pytorch import batches
 from mmguard.integrations.pytorch.step import LossFn, add_up, autocast_dtypes, without_autocast
 from mmguard.patches import Patches
+from mmguard.targets.batch_check import check_instances
 from mmguard.targets.labels import LabelSpace
 from mmguard.targets.samples import Sample
 from mmguard.training.custom_step import is_from
@@ -27,6 +31,15 @@ _PADDING = frozenset({-1, -100})
 _MAX_SAMPLES_TRIED = 64
 
 
+class _Passes(NamedTuple):
+    boxes: bool
+    labels: bool
+
+
+class _ReachedModel(BaseException):
+    """Carries the targets out of ``loss_fn``, past any ``except Exception`` in it."""
+
+
 class PyTorchAdapter(ModelAdapter):
     name = "pytorch"
     packages = ("torchvision",)
@@ -40,27 +53,48 @@ class PyTorchAdapter(ModelAdapter):
         other_box_format="If your boxes are no corners, tell TrainGuard their box_format.",
     )
 
-    def __init__(self, model: torch.nn.Module, loss_fn: LossFn, box_format: str | None) -> None:
+    def __init__(
+        self,
+        model: torch.nn.Module,
+        loss_fn: LossFn,
+        box_format: str | None,
+        num_classes: int | None,
+        ignore_labels: Collection[int],
+    ) -> None:
         self.model = model
         self.loss_fn = loss_fn
-        # Only if its forward is torchvision's too: another may convert boxes and labels.
-        self._is_torchvision = is_from(type(model).forward, "torchvision.models.detection")
-        known = "xyxy" if self._is_torchvision else None
-        self.box_format = batches.BoxFormatGuess(box_format or known)
+        self._given_format = box_format
+        self._given_space = LabelSpace(
+            num_classes, "TrainGuard's num_classes", ignored=frozenset(ignore_labels)
+        )
+        self._guess = batches.BoxFormatGuess()
+        # Whether torchvision's own forward gets the batch's boxes, and its labels, as they are.
+        is_torchvision = is_from(type(model).forward, "torchvision.models.detection")
+        self._passes = _Passes(is_torchvision, is_torchvision)
+        self._is_assumed = is_torchvision
+        self.label_space = self._find_label_space()
 
-    def find_label_space(self, num_classes: int | None, ignored: Collection[int]) -> LabelSpace:
-        if num_classes is None and self._is_torchvision:
-            for path in _CLASS_COUNTS:
-                count: Any = self.model
-                for name in path.split("."):
-                    count = getattr(count, name, None)
-                if isinstance(count, int):
-                    return LabelSpace(count, f"model.{path}", ignored=frozenset(ignored))
-        return LabelSpace(num_classes, "TrainGuard's num_classes", ignored=frozenset(ignored))
+    def observe(self, batch: Any) -> None:
+        """Learn the targets' format. Call this before the batch is checked.
+
+        ``loss_fn`` may convert boxes or labels on their way to the model. So before the first
+        object is taken for a fault, the guard looks at what the model would really be given.
+        """
+        if not self._given_format:
+            self._guess.observe(batch)
+        if self._is_assumed and self._has_invalid_objects(batch):
+            self._is_assumed, self._passes = False, _Passes(False, False)
+            self.label_space = self._given_space  # should the look fail
+            given = self._targets_at_the_model(batch)
+            self._passes = _Passes(
+                *(batches.has_same(key, batch, given) for key in _Passes._fields)
+            )
+            self.label_space = self._find_label_space()
 
     def read_batch(self, batch: Any) -> Sequence[Sample]:
-        ignored = frozenset() if self._is_torchvision else _PADDING
-        return batches.read_batch(batch, self.box_format.is_xyxy, ignored)
+        is_xyxy = self._passes.boxes or self._guess.is_xyxy
+        is_xyxy = self._given_format == "xyxy" if self._given_format else is_xyxy
+        return batches.read_batch(batch, is_xyxy, frozenset() if self._passes.labels else _PADDING)
 
     def list_samples(self, batch: Any) -> Sequence[Sample]:
         size = batches.batch_size(batch)
@@ -96,3 +130,34 @@ class PyTorchAdapter(ModelAdapter):
 
     def losses(self, batch: Any) -> tuple[torch.Tensor, Mapping[str, Any]]:
         return add_up(self.loss_fn(batch))
+
+    def _find_label_space(self) -> LabelSpace:
+        given = self._given_space
+        if given.num_classes is None and self._passes.labels:
+            for path in _CLASS_COUNTS:
+                count: Any = self.model
+                for name in path.split("."):
+                    count = getattr(count, name, None)
+                if isinstance(count, int):
+                    return LabelSpace(count, f"model.{path}", ignored=given.ignored)
+        return given
+
+    def _has_invalid_objects(self, batch: Any) -> bool:
+        found = (instances for sample in self.read_batch(batch) for instances in sample.instances)
+        return any(i.counts_agree and check_instances(i, self.label_space) for i in found)
+
+    def _targets_at_the_model(self, batch: Any) -> Any:
+        """Run ``loss_fn`` on a copy of the batch, as far as its call of the model."""
+
+        def forward(images: Any, targets: Any = None) -> NoReturn:
+            raise _ReachedModel(targets)
+
+        with Patches() as patches, self.isolated(), replaying(None):
+            without_ranks(patches)
+            run_eagerly(patches)
+            patches.set(self.model, "forward", forward)
+            try:
+                self.loss_fn(copy.deepcopy(batch))
+            except _ReachedModel as reached:
+                return reached.args[0]
+        return None

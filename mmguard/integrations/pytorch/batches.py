@@ -34,19 +34,16 @@ class BoxFormatGuess:
     DETR's are fractions of the image. Sizes, read as corners, make most boxes look inverted.
     """
 
-    def __init__(self, given: str | None) -> None:
-        self._given = given
+    def __init__(self) -> None:
         self._boxes = self._inverted = 0
         self._has_pixels = False
 
     @property
     def is_xyxy(self) -> bool:
-        if self._given:
-            return self._given == "xyxy"
         return self._has_pixels and 3 * self._inverted <= self._boxes
 
     def observe(self, batch: Any) -> None:
-        pairs = None if self._given or self._boxes >= _ENOUGH_BOXES else _pairs(batch)
+        pairs = None if self._boxes >= _ENOUGH_BOXES else _pairs(batch)
         for target in pairs.targets if pairs else ():
             boxes = as_array(target["boxes"])
             if boxes.ndim == 2 and boxes.shape[1] == 4:
@@ -75,6 +72,17 @@ def read_batch(batch: Any, is_xyxy: bool, ignored: frozenset[int]) -> list[Sampl
         name = file or f"sample {index} of the batch"
         samples.append(Sample(name, file, images=images, instances=[instances], is_rgb=True))
     return samples
+
+
+def has_same(key: str, batch: Any, targets: Any) -> bool:
+    """Return whether these targets hold the batch's own values under ``key``."""
+    pairs, others = _pairs(batch), _pairs((None, targets))
+    if pairs is None or others is None or len(pairs.targets) != len(others.targets):
+        return False
+    return all(
+        key in one and key in other and _values(one[key]) == _values(other[key])
+        for one, other in zip(pairs.targets, others.targets)
+    )
 
 
 def with_own_targets(batch: Any) -> Any:
@@ -172,6 +180,10 @@ def _file_of(target: Mapping[str, Any]) -> str | None:
     if isinstance(number, (torch.Tensor, np.ndarray, np.generic)):
         number = number.item() if np.prod(number.shape) == 1 else None
     return f"image_id {number}" if isinstance(number, (int, str)) else None
+
+
+def _values(tensor: torch.Tensor) -> bytes:
+    return as_array(_plain(tensor)).astype(np.float32).tobytes()
 
 
 def _plain(tensor: torch.Tensor) -> torch.Tensor:

@@ -131,7 +131,8 @@ class TrainGuard:
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         guard, self._guard, self._is_open = self._guard, None, False
         if guard:
-            guard.close(error)
+            with guard.boundary.essential():
+                guard.close(error)
 
     def step(self, loss_fn: LossFn, batch: Any) -> TrainStepResult:
         """Zero the gradients, call ``loss_fn(batch)``, run backward, and step the optimizer.
@@ -185,8 +186,9 @@ class TrainGuard:
         run, outputs = self._guard.run, []
         integration, number = run.integration, self._state.counters.iterations + 1
         assert isinstance(integration, PyTorchIntegration)
+        integration.loss_fn = loss_fn
         with self._boundary.optional("check this batch", "Its loss and gradients still are."):
-            integration.begin_step(loss_fn, batch)
+            integration.observe(batch)
         transaction = StepTransaction(run, Position(None, number, number), batch)
         result = transaction.run(lambda batch: outputs.append(plain(loss_fn, batch, transaction)))
         if result.skipped:

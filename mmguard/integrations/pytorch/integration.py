@@ -12,7 +12,7 @@ from torch.nn.parallel.scatter_gather import scatter_kwargs
 
 from mmguard.distributed.ddp import is_ddp
 from mmguard.integrations.pytorch.adapter import PyTorchAdapter
-from mmguard.integrations.pytorch.step import LossFn, PlainStep
+from mmguard.integrations.pytorch.step import PlainStep
 from mmguard.options import Options
 from mmguard.patches import Patches
 from mmguard.rollback.snapshot import TrainState
@@ -22,15 +22,11 @@ from mmguard.training.integration import Integration
 
 class PyTorchIntegration(PyTorchAdapter, Integration):
     def __init__(self, step: PlainStep, options: Options, box_format: str | None) -> None:
-        super().__init__(_unwrap(step.model)[-1], lambda batch: None, box_format)
-        self.label_space = self.find_label_space(options.num_classes, options.ignore_labels)
+        model, labels = _unwrap(step.model)[-1], (options.num_classes, options.ignore_labels)
+        super().__init__(model, lambda batch: None, box_format, *labels)
         self.unsupported_reason = _unsupported_reason(step.model)
         self._step = step
         self._ddp = ddp_of(step.model)
-
-    def begin_step(self, loss_fn: LossFn, batch: Any) -> None:
-        self.loss_fn = loss_fn
-        self.box_format.observe(batch)
 
     def wrapper(self) -> torch.nn.Module:
         return self.model if self._ddp is None else self._ddp

@@ -30,9 +30,9 @@ def rebuild(incident: Incident, folder: Path, file: Path | None) -> RebuiltModel
     if not (isinstance(names.get("model"), torch.nn.Module) and callable(names.get("loss_fn"))):
         raise GuardError(f"{shown} must define model, a torch.nn.Module, and loss_fn(batch)")
     setting = incident.setting
-    adapter = PyTorchAdapter(names["model"], names["loss_fn"], names.get("box_format"))
+    labels = setting.num_classes, setting.ignore_labels
+    adapter = PyTorchAdapter(names["model"], names["loss_fn"], names.get("box_format"), *labels)
     adapter.precision = setting.precision
     for seen in filter(None, (incident.step.good, incident.step.failed)):
-        adapter.box_format.observe(seen.batch)
-    space = adapter.find_label_space(setting.num_classes, setting.ignore_labels)
-    return RebuiltModel(adapter, space, is_changed=False)
+        adapter.observe(seen.batch)
+    return RebuiltModel(adapter, adapter.label_space, is_changed=False)

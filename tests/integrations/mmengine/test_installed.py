@@ -4,9 +4,11 @@ import shutil
 import subprocess
 import sys
 import zipfile
+from importlib import metadata
 
 import pytest
 from mmengine.config import Config
+from packaging.requirements import Requirement
 
 from mmguard.demo.drawn import add_box
 from tests.demo.test_demo import row
@@ -17,12 +19,22 @@ from tests.support.records import read_findings
 from tests.support.runs import voc
 
 
-def test_wheel_requires_nothing_outside_the_mim_extra(wheel):
+def test_wheel_requires_no_framework_outside_the_mim_extra(wheel):
     with zipfile.ZipFile(wheel) as archive:
         (name,) = (name for name in archive.namelist() if name.endswith("/METADATA"))
         lines = archive.read(name).decode().splitlines()
-    required = [line for line in lines if line.startswith("Requires-Dist")]
-    assert len(required) == 3 and all('extra == "mim"' in line for line in required)
+    required = [Requirement(line[14:]) for line in lines if line.startswith("Requires-Dist")]
+    assert sum('extra == "mim"' in str(item.marker) for item in required) == 3
+
+    def closure(requirements):
+        for item in requirements:
+            if not item.marker or item.marker.evaluate(dict(extra="")):
+                yield item.name.lower()
+                yield from closure(map(Requirement, metadata.requires(item.name) or ()))
+
+    needed = set(closure(required))
+    assert "markupsafe" in needed  # through Jinja2
+    assert not [name for name in needed if name.startswith(("torch", "numpy", "mm"))]
 
 
 def test_demo_from_the_wheel(installed, tmp_path):

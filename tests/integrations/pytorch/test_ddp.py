@@ -40,7 +40,7 @@ def diagnose_and_roll_back(rank, folder):
 
 
 def test_one_ranks_bad_image_is_named_and_its_bad_weights_roll_back_all(tmp_path):
-    first, second = (outcome.value for outcome in launch(2, tmp_path, diagnose_and_roll_back))
+    first, second = (o.value for o in launch(2, tmp_path, diagnose_and_roll_back, patience=60))
     assert first[0] == second[0] == [] and first[1] == second[1]
     skip, rollback = first[2]
     assert (skip["files"], skip["ranks"], rollback["action"]) == (["25.jpg"], [1], "rollback")

@@ -97,7 +97,7 @@ def test_the_guilty_image_is_named_and_its_incident_replays(loop, tmp_path):
     assert harm(loop(), spoiled())
     guarded = loop().guarded(spoiled())
     (finding,), (incident,) = guarded.findings, guarded.incidents
-    assert finding["files"] == ["7.jpg"] and finding["facts"]["blame"] == "sample"
+    assert finding["files"] == ["7.jpg"] and finding["facts"]["blame"] == "data"
     assert "7.jpg" in (incident / "report.html").read_text(encoding="utf-8")
 
     def replay(*arguments):

@@ -74,6 +74,24 @@ def test_other_ways_to_collate_are_read_too(layout, loop):
     assert differences(guarded, loop().guarded(planted(*FAULTS["box-inverted"]))) == []
 
 
+def test_labels_that_loss_fn_maps_are_not_taken_for_faults(loop):
+    def scale(batch, by):
+        return batch[0], [{**t, "labels": (t["labels"] * by).long()} for t in batch[1]]
+
+    def loss(model, batch):
+        return detect(model, scale(batch, 1 / 16))
+
+    guarded = loop(loss=loss).guarded([scale(batch, 16) for batch in batches()])
+    assert guarded.logged() == [] and differences(guarded, loop().by_hand(batches())) == []
+
+
+def test_a_first_batch_with_mostly_bad_boxes_is_not_taken_for_another_format(loop):
+    data = batches(2)
+    data[0][1][0]["boxes"] = data[0][1][0]["boxes"].flip(1)
+    assert harm(loop(), data)
+    assert loop().guarded(data).codes == ["box-inverted"]
+
+
 @pytest.mark.parametrize("model", ["the user's own", "torchvision's"])
 @pytest.mark.parametrize(("form", "unit"), [("xywh", 1), ("cxcywh", 1), ("cxcywh", 128)])
 def test_boxes_that_loss_fn_converts_are_not_taken_for_faults(form, unit, model, loop):

@@ -1,0 +1,57 @@
+"""An error in any part of the hook costs one warning, on both generations."""
+
+import pytest
+
+from mmguard.demo.drawn import CLASSES
+from mmguard.training.transaction import StepTransaction
+from tests.support import faults
+from tests.support.common import GUARD, At
+from tests.support.detectors import tiny_ssd
+from tests.support.generations import make_run
+from tests.support.ranks import launch
+from tests.support.records import differences
+from tests.support.sabotage import raising, sweep
+
+SHARES = 4
+EXEMPT = (
+    "options:",
+    # These set the boundary up.
+    "integrations.mmdet.hook:GuardHook._open",
+    *(f"integrations.{name}.hook:NanGuardHook.before_run" for name in ("mmengine", "mmcv1")),
+    "integrations.mmengine.hook:NanGuardHook.before_train ",
+    # These only hand a healthy batch on, partly in other processes.
+    *(f"training.dataloader:{name}" for name in ("_next_data", "_collate", "LoaderWatch.receive")),
+    "training.dataloader:_TolerantDataset.__getitem",
+)
+
+
+def let_ssd_predict(runner, batch):
+    faults.detector(runner).bbox_head.loss_cls = None  # stock MMDetection 3.3 looks for it
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("share", range(SHARES))
+def test_each_function_may_raise(share, run):
+    def make(hooks=(dict(GUARD, rollback=True, checked_iterations=1),)):
+        settings = dict(images=range(4), window=2, save_every=1, validate=CLASSES)
+        return run([At(1, let_ssd_predict), *hooks], model=tiny_ssd(), **settings)
+
+    count = sweep(make, lambda run: run.train(), make([]).train(), EXEMPT, (share, SHARES))
+    assert count > 30
+
+
+def fail_on_rank_1(rank, folder, root, part):
+    def sabotage(runner, batch):
+        context.__enter__()
+
+    context = raising(getattr(StepTransaction, part))
+    stock = make_run(folder / "stock", root, []).train()
+    guarded = make_run(folder / "guarded", root, [At(2, sabotage)] * rank + [GUARD]).train()
+    warned = [r for r in guarded.records if "mmguard [guard-limited]" in r.getMessage()]
+    return differences(guarded, stock), len(warned)
+
+
+@pytest.mark.parametrize("part", ["__init__", "_check_gradients"])
+def test_when_one_rank_switches_off_all_train_on(part, tmp_path, clean):
+    outcomes = launch(2, tmp_path, fail_on_rank_1, clean, part, patience=60)
+    assert [outcome.value for outcome in outcomes] == [([], 1)] * 2

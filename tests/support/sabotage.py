@@ -1,0 +1,85 @@
+"""Make each function of mmguard's that a run calls raise, in turn."""
+
+import gc
+import sys
+import types
+from contextlib import contextmanager
+
+from mmguard import GuardError
+from tests.conftest import ROOT
+from tests.support.records import differences
+
+PACKAGE = f"{ROOT}/mmguard/"
+# The boundary itself, and what calls it: there is nothing outside these to catch their errors.
+EXEMPT = (
+    "boundary:",
+    "patches:_StandIn.__",
+    "diagnosis.checker:OpChecker.__torch_function__",
+    "diagnosis.checker:_Subscripts.__torch_dispatch__",
+)
+
+
+def functions_called_by(work, exempt):
+    """Return them by name, less those that start with one of ``exempt``. A space ends a name."""
+    codes = set()
+    sys.setprofile(lambda frame, event, arg: codes.add(frame.f_code) if event == "call" else None)
+    try:
+        work()
+    finally:
+        sys.setprofile(None)
+    codes = {code for code in codes if code.co_filename.startswith(PACKAGE)}
+    gc.collect()
+    functions = (item for item in gc.get_objects() if type(item) is types.FunctionType)
+    named = {
+        f"{f.__module__[len('mmguard.') :]}:{f.__qualname__}": f
+        for f in functions
+        # A local function is part of the one around it.
+        if f.__code__ in codes
+        and "<" not in f.__qualname__
+        and f.__code__.co_name == f.__name__
+        and f.__module__
+    }
+    return {name: named[name] for name in sorted(named) if not f"{name} ".startswith(exempt)}
+
+
+@contextmanager
+def raising(function):
+    """Every reference to the function is affected, as its code is replaced."""
+    stock, names = function.__code__, {}
+    cells = "".join(f"{name}, " for name in stock.co_freevars)
+    broken = f"def broken(*args, **kwargs): raise LookupError([{cells}][:0])"
+    exec(f"def outer({cells}):\n {broken}\n return broken", names)
+    function.__code__ = names["outer"](*stock.co_freevars).__code__
+    try:
+        yield
+    finally:
+        function.__code__ = stock
+
+
+def sweep(make, train, stock, exempt, share=(0, 1)):
+    """Return how many functions were made to raise.
+
+    ``train(make())`` must end, and with the state of ``stock`` if that is given. It may warn once,
+    and once more if the same error then switches the guard off, or keeps it from a fault.
+    ``share`` is ``(k, n)`` for the k-th of every n functions.
+    """
+    train(make())  # so that what is done only once, such as imports, is left out
+    made = make()
+    functions = functions_called_by(lambda: train(made), (*EXEMPT, *exempt))
+    names, wrong = list(functions)[share[0] :: share[1]], {}
+    for name in names:
+        run = make()
+        try:
+            with raising(functions[name]):
+                train(run)
+        except Exception as error:
+            if stock or "LookupError" in repr(error) or not isinstance(error, GuardError):
+                wrong[name] = repr(error)[:200]
+            continue
+        warnings = [line[:120] for line in run.logged() if "[guard-limited]" in line]
+        if len(warnings) > 1 + (
+            "switched itself off" in warnings[-1] if stock and warnings else 1
+        ) or (stock and differences(run, stock)):
+            wrong[name] = warnings
+    assert not wrong, "".join(f"\n{name}: {what}" for name, what in wrong.items())
+    return len(names)

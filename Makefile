@@ -5,35 +5,52 @@ RUN = stack=$$($(PYTHON) scripts/stack.py $(STACK)) && PATH="$$stack/bin:$$PATH"
 # One more than two cores, as the tests of lost and slow ranks mostly wait.
 WORKERS = -n 3 --dist worksteal
 
-.PHONY: demo test test-2x test-3d test-new test-gpu lint benchmark
+# Those that need torch alone, and those written for both generations of MMDetection.
+TORCH_ONLY = tests/diagnosis/test_checked_ops.py tests/diagnosis/test_nan_tracing.py
+TRAINING = $(patsubst %,tests/training/test_%.py,training amp oom validation)
+DIAGNOSIS = tests/diagnosis/test_verdicts.py tests/diagnosis/test_replay.py
+BOTH = $(TRAINING) $(DIAGNOSIS) tests/rollback/test_rollback.py tests/distributed/test_rank*.py \
+	tests/integrations/test_*.py tests/report/test_interruptions.py tests/released \
+	tests/preflight tests/annotations tests/ops
+
+.PHONY: demo test test-slow test-2x test-3d test-new test-old test-gpu lint benchmark
 
 demo:
 	@$(RUN) python -m mmguard demo $(ARGS)
 
 test:
-	@$(RUN) python -m pytest $(WORKERS) $(ARGS)
+	@$(RUN) python -m pytest $(WORKERS) -m "not slow" $(ARGS)
+
+test-slow:
+	@$(RUN) python -m pytest $(WORKERS) -m slow $(ARGS)
 
 test-2x: STACK = mmdet2
 test-2x:
-	@$(RUN) python -m pytest $(WORKERS) tests/behaviour tests/check tests/two_x tests/ops \
-		tests/diagnose -k "not (pulled_back or slow or stuck or falls_silent)" $(ARGS)
+	@$(RUN) python -m pytest $(WORKERS) $(BOTH) $(TORCH_ONLY) tests/integrations/mmcv1 \
+		-k "not (pulled_back or a_slow_rank or stuck or falls_silent)" $(ARGS)
 
-# That stack has Python 3.8, the oldest supported, so some of the core runs there too.
 test-3d: STACK = mmdet3d
 test-3d:
-	@$(RUN) python -m pytest $(WORKERS) tests/three_d tests/behaviour \
-		-k "three_d or exact or validation or other_collectives" $(ARGS)
+	@$(RUN) python -m pytest $(WORKERS) tests/integrations/mmdet3d $(TRAINING) \
+		tests/distributed/test_ranks.py -k "mmdet3d or exact or validation or other_collectives" $(ARGS)
 
 # A recent torch has half-precision kernels and a GradScaler for the CPU, and another TCP store.
 test-new: STACK = torch-new
 test-new:
-	@$(RUN) python -m pytest $(WORKERS) tests/ops tests/diagnose tests/test_torchrun.py \
-		$(patsubst %,tests/behaviour/test_%.py,mixed_precision diagnosis ranks rollback) \
-		-k "not (accumulation or pulled_back or four_ranks)" $(ARGS)
+	@$(RUN) python -m pytest $(WORKERS) tests/ops $(TORCH_ONLY) tests/integrations/pytorch \
+		tests/training/test_amp.py tests/diagnosis/test_verdicts.py tests/rollback/test_rollback.py \
+		tests/distributed/test_ranks.py tests/distributed/test_torchrun.py \
+		tests/integrations/test_user_code.py \
+		-k "not (test_accumulation or pulled_back or four_ranks)" $(ARGS)
+
+test-old: STACK = torch-old
+test-old:
+	@$(RUN) python -m pytest $(WORKERS) tests/integrations/pytorch tests/explain \
+		tests/test_patches.py $(ARGS)
 
 # In your own environment, which needs CUDA, torch, MMEngine, pytest and hypothesis.
 test-gpu:
-	@$(PYTHON) -m pytest tests/gpu tests/diagnose $(ARGS)
+	@$(PYTHON) -m pytest tests/gpu $(TORCH_ONLY) $(ARGS)
 	@$(PYTHON) -m benchmarks.overhead plain
 
 lint:

@@ -72,7 +72,8 @@ USES = {
     ),
     "preflight/config_rules.py": (
         "from mmguard.cli import main\n"
-        "open('c.py', 'w').write('model = dict(type=\"X\", backbone=dict(drop_path_rate=1))')\n"
+        "print('model = dict(type=\"X\", backbone=dict(drop_path_rate=1))',\n"
+        "  'train_dataloader = dict(dataset=dict(type=\"X\"))', sep='\\n', file=open('c.py', 'w'))\n"
         "main(['check', '--quick', 'c.py'])",
         ["model.backbone.drop_path_rate"],
     ),
@@ -85,7 +86,8 @@ def test_each_recipe_of_the_architecture_page_works_by_one_file(file, tmp_path):
     recipe = re.search(rf"(?s)```python\n# mmguard/{file}.*?\n(.*?)```", page)[1]
     for name in ("mmguard", "tests/support"):
         shutil.copytree(ROOT / name, tmp_path / name)
-    shutil.copy(ROOT / "_mmguard_boot.py", tmp_path)
+    for name in ("_mmguard_boot.py", "tests/__init__.py"):
+        shutil.copy(ROOT / name, tmp_path / name)
     path = tmp_path / "mmguard" / file
     source, fields_end = path.read_text(), "\n    @classmethod\n    def parse"
     before, end, after = source.partition(fields_end)

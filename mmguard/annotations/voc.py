@@ -160,7 +160,7 @@ class _Reader:
     def __init__(self) -> None:
         self.sizes: list[tuple[float, float]] = []
         self.failed: list[bool] = []
-        self.numbers: list[float] = []  # for each box: corners, image, place, category, difficult
+        self.numbers: list[float] = []  # for each box: corners, image, index, category, difficult
         self.categories: dict[str, int] = {}
         self.faults: dict[Code, dict[str, str]] = defaultdict(dict)  # the first of each file
 

@@ -162,7 +162,7 @@ KINDS = (
     ),
     ErrorKind(
         "class-count",
-        "the head and the data set differ in their number of classes",
+        "the head and the dataset differ in their number of classes",
         ("does not matches the length of",),
         (c.SMALL_HEAD, c.LARGE_HEAD, c.NO_CLASS_LIST),
         (Tool.CHECK,),

@@ -250,7 +250,7 @@ def _is_raised(line: LogLine, message: re.Match[str]) -> bool:
 
 
 def _continues(error: Error, text: str) -> bool:
-    """Join a message's next line to it, if a console wrapped it or it began with only a place."""
+    """Join a message's next line to it, if a console wrapped it or it had only a location."""
     whole = f"{error.text} {text}"
     kind = recognise(whole, error.frames)
     is_unfinished = text.startswith(":") or _PLACE_ONLY.search(error.text)

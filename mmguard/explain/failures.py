@@ -16,7 +16,7 @@ class Failure:
     """A first error and its follow-on errors.
 
     Attributes:
-        after: The last loss line's place.
+        after: The last loss line's position.
         loop: What was running: "train", "val", "test", or "" if nothing had been logged.
         survived: Training went on afterwards.
     """

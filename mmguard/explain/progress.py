@@ -84,7 +84,7 @@ def _values(text: str, start: int) -> tuple[dict[str, float], str]:
 
 
 def _unmarked(values: dict[str, float], text: str) -> ProgressLine | None:
-    """JSON lines and Detectron2's give their place among the other numbers."""
+    """JSON lines and Detectron2's give their position among the other numbers."""
     epoch, iteration, step = (
         int(values[name]) if 0 <= values.get(name, -1) < 1e9 else None
         for name in ("epoch", "iteration" if "iteration" in values else "iter", "step")

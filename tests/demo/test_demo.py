@@ -26,6 +26,7 @@ def test_bccd_poisons_stock_ssd_and_not_the_guarded_one(bccd, tmp_path, capsys):
     assert stock == 0 and guarded > 0.3
 
 
+@pytest.mark.slow
 def test_a_healthy_folder_without_split_lists_and_with_an_odd_name(data, tmp_path, capsys):
     for path in data.glob("ImageSets/Main/*"):
         path.unlink()

@@ -41,6 +41,7 @@ def diagnosis(finding):
     return finding["message"].split("\n  Report: ")[0]
 
 
+@pytest.mark.slow
 def test_in_a_new_process_it_prints_the_same_diagnosis(run, data, tmp_path, replay):
     model = with_backbone("StretchingResNet")
     guarded = run([At(3, faults.blank_image), GUARD], data, model=model, with_config=True).train()

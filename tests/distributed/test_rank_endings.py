@@ -78,6 +78,7 @@ def test_running_out_of_memory_in_backward(tmp_path, clean):
     assert_ended([second], "[step-error]", "GiB are in use")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("size", "at", "model"), [(2, 1, "fcos"), (4, 2, "ssd"), (2, 0, "ssd")])
 def test_a_rank_that_is_killed(size, at, model, tmp_path, clean):
     job = clean, "killed", at, 2, dict(rank_timeout=5), dict(model=model)
@@ -86,6 +87,7 @@ def test_a_rank_that_is_killed(size, at, model, tmp_path, clean):
     assert_ended(outcomes, "[rank-lost]", f"rank {at}", "probably killed")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("at", [0, 1])
 def test_a_rank_that_falls_silent_with_its_sockets_open(at, tmp_path, clean):
     job = clean, "frozen", at, 2, dict(rank_timeout=3)
@@ -93,6 +95,7 @@ def test_a_rank_that_falls_silent_with_its_sockets_open(at, tmp_path, clean):
     assert_ended([outcomes[1 - at]], "[rank-lost]", f"rank {at}")
 
 
+@pytest.mark.slow
 def test_a_rank_that_is_stuck_is_named_and_then_ends_the_run(tmp_path, clean):
     job = clean, "stuck", 1, 2, dict(rank_timeout=3)
     outcomes = launch(2, tmp_path, train, *job, group_timeout=23)
@@ -101,6 +104,7 @@ def test_a_rank_that_is_stuck_is_named_and_then_ends_the_run(tmp_path, clean):
     assert "The run stops when the wait reaches 8 s" in "".join(o.output for o in outcomes)
 
 
+@pytest.mark.slow
 def test_a_slow_rank_is_waited_for(tmp_path, clean):
     first, second = launch(2, tmp_path, train, clean, "slow", 1, 2, dict(rank_timeout=3))
     assert (first.exit_code, second.exit_code) == (0, 0)
@@ -122,6 +126,7 @@ def slow_phase(rank, folder, root, phase):
     return make_run(folder, root, hooks, **settings).train().logged()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("phase", ["saving", "validating"])
 def test_a_rank_that_saves_or_validates_is_not_even_mentioned(phase, tmp_path, clean):
     outcomes = launch(2, tmp_path, slow_phase, clean, phase)

@@ -108,6 +108,7 @@ def test_ranks_that_fail_at_once_at_different_points(tmp_path, clean):
     assert 1 in result.findings[0]["ranks"] and result.findings[1]["ranks"] == [0, 3]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ddp", [{}, dict(find_unused_parameters=True)], ids=str)
 def test_accumulation(ddp, tmp_path, clean):
     plan = [(2, 1, "NaN"), (4, 0, "late error"), (6, 1, "gradient"), (8, 1, "bad batch")]

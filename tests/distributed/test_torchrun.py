@@ -15,6 +15,7 @@ from tests.support.generations import make_run
 from tests.support.ranks import free_port
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "store",
     [

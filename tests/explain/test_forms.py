@@ -135,7 +135,7 @@ def test_memory_does_not_grow_with_the_log():
     ("data", "message"),
     [
         (b"", "the log is empty"),
-        (gzip.compress(b"a log"), "the log is compressed"),
+        pytest.param(gzip.compress(b"a log"), "the log is compressed", id="gzip"),
         (b"PK\x03\x04....", "an archive or a checkpoint"),
         (b"\x89PNG\r\n", "a picture"),
     ],

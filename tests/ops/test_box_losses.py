@@ -79,6 +79,7 @@ def test_gradcheck(key):
     assert torch.autograd.gradcheck(safe(key, reduction="none"), inputs)
 
 
+@pytest.mark.slow
 @every_loss
 @pytest.mark.parametrize("dtype", DTYPES)
 @given(data=st.data(), autocast=st.booleans())
@@ -142,6 +143,7 @@ def share_recovered(loss, dimensions=2, steps=1000):
     return float((misses < 0.1).float().mean())
 
 
+@pytest.mark.slow
 @every_loss
 def test_inverted_boxes_are_pulled_back(key):
     # Once a box has unfolded into a sliver, these two have stock's gradient, which Adam is slow on.

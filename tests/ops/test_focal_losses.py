@@ -111,6 +111,7 @@ def test_gradcheck(quality, activated, exponent):
     assert torch.autograd.gradcheck(loss, (pred, soft, weight))
 
 
+@pytest.mark.slow
 @every_loss
 @both_forms
 @pytest.mark.parametrize("dtype", DTYPES)

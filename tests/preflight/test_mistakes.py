@@ -141,7 +141,7 @@ def _(p):
     p.image(5).write_bytes(data[: len(data) // 2])
 
 
-@mistake("17 duplicate ids", (ERROR, "id-duplicate"), says="id 2 is at places [1] and [9]")
+@mistake("17 duplicate ids", (ERROR, "id-duplicate"), says="id 2 is at indices [1] and [9]")
 def _(p):
     p.boxes[9]["id"] = 2
 

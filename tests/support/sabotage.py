@@ -28,7 +28,7 @@ def functions_called_by(work, exempt):
     finally:
         sys.setprofile(None)
     codes = {code for code in codes if code.co_filename.startswith(PACKAGE)}
-    gc.collect()
+    gc.unfreeze()  # or they would not be listed
     functions = (item for item in gc.get_objects() if type(item) is types.FunctionType)
     named = {
         f"{f.__module__[len('mmguard.') :]}:{f.__qualname__}": f
@@ -39,6 +39,7 @@ def functions_called_by(work, exempt):
         and f.__code__.co_name == f.__name__
         and f.__module__
     }
+    gc.freeze()
     return {name: named[name] for name in sorted(named) if not f"{name} ".startswith(exempt)}
 
 
@@ -77,9 +78,8 @@ def sweep(make, train, stock, exempt, share=(0, 1)):
                 wrong[name] = repr(error)[:200]
             continue
         warnings = [line[:120] for line in run.logged() if "[guard-limited]" in line]
-        if len(warnings) > 1 + (
-            "switched itself off" in warnings[-1] if stock and warnings else 1
-        ) or (stock and differences(run, stock)):
+        allowed = 2 if not stock or "switched itself off" in "".join(warnings) else 1
+        if len(warnings) > allowed or (stock and differences(run, stock)):
             wrong[name] = warnings
     assert not wrong, "".join(f"\n{name}: {what}" for name, what in wrong.items())
     return len(names)

@@ -51,6 +51,7 @@ def test_two_reads_an_iteration(window, engine_run, clean):
     assert reads([dict(GUARD, checked_iterations=0)]) - reads([]) == 2 * 6
 
 
+@pytest.mark.slow
 def test_memory_stays_flat_as_the_run_goes_on(engine_run, clean, monkeypatch):
     monkeypatch.setattr("mmguard.diagnosis.history.LENGTH", 20)  # so that both are full by then
     monkeypatch.setattr("mmguard.rollback.loss_monitor.MEMORY", 20)

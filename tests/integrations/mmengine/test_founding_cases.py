@@ -156,6 +156,7 @@ def short_of_memory(rank, folder, root, guard):
         raise
 
 
+@pytest.mark.slow
 def test_3_then_one_rank_runs_out_of_memory(tmp_path, clean):
     guarded = launch(2, tmp_path / "guarded", short_of_memory, clean, [GUARD])
     assert [outcome.exit_code for outcome in guarded] == [0, 0]

@@ -42,6 +42,7 @@ def validation(coco):
     return dict(val_dataloader=loader, val_cfg={}, val_evaluator=dict(type="VOCMetric"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FILES)
 def test_detector(name, compare, coco):
     labels = dict(type="LoadAnnotations", with_mask=name == "mask_rcnn")
@@ -66,6 +67,7 @@ def small_pipeline(pipeline):
     return pipeline
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [0, 2])
 def test_yolox_with_mosaic_ema_and_its_switch_of_mode(workers, compare, clean):
     config = stock("yolox")

@@ -72,6 +72,7 @@ def test_buffers_that_a_loss_rebinds_are_restored(engine_run, clean):
     assert torch.equal(seen[2], seen[3])
 
 
+@pytest.mark.slow
 def test_compiled_train_step(engine_run, clean, monkeypatch):
     # torch 2.1 cannot trace MMEngine's data preprocessor, with or without the guard.
     monkeypatch.setattr(pytest.importorskip("torch._dynamo").config, "suppress_errors", True)

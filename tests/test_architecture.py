@@ -73,7 +73,8 @@ USES = {
     "preflight/config_rules.py": (
         "from mmguard.cli import main\n"
         "print('model = dict(type=\"X\", backbone=dict(drop_path_rate=1))',\n"
-        "  'train_dataloader = dict(dataset=dict(type=\"X\"))', sep='\\n', file=open('c.py', 'w'))\n"
+        "  'train_dataloader = dict(dataset=dict(type=\"X\"))', sep='\\n',\n"
+        "  file=open('c.py', 'w'))\n"
         "main(['check', '--quick', 'c.py'])",
         ["model.backbone.drop_path_rate"],
     ),

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import torch
 from torch import nn
+from torchvision.extension import _has_ops
 from torchvision.models import detection
 from torchvision.models.detection.anchor_utils import AnchorGenerator
 from torchvision.models.detection.faster_rcnn import FastRCNNPredictor, TwoMLPHead
@@ -21,6 +22,7 @@ CLASSES = 4  # with the background
 # Those that this torchvision has.
 DETECTORS = [n for n in ("FasterRCNN", "MaskRCNN", "RetinaNet", "FCOS") if hasattr(detection, n)]
 DETECTORS += ["SSD"] * hasattr(detection, "ssd")
+DETECTORS = [name for name in DETECTORS if _has_ops() or not name.endswith("RCNN")]
 
 
 def backbone(width=32):

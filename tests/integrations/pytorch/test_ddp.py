@@ -3,6 +3,7 @@
 import pytest
 from torch.nn.parallel import DistributedDataParallel
 
+from mmguard.diagnosis.modes import HAS_MODES
 from tests.support import loops
 from tests.support.loops import Loop, batches, detector, without
 from tests.support.ranks import launch
@@ -43,7 +44,8 @@ def test_one_ranks_bad_image_is_named_and_its_bad_weights_roll_back_all(tmp_path
     first, second = (o.value for o in launch(2, tmp_path, diagnose_and_roll_back, patience=60))
     assert first[0] == second[0] == [] and first[1] == second[1]
     skip, rollback = first[2]
-    assert (skip["files"], skip["ranks"], rollback["action"]) == (["25.jpg"], [1], "rollback")
+    assert (skip["ranks"], rollback["action"]) == ([1], "rollback")
+    assert skip["files"] == ["25.jpg"] * HAS_MODES
 
 
 def fail_on_one(rank, folder):

@@ -16,6 +16,7 @@ from mmguard.diagnosis.modes import (
     HAS_MODES,
     DispatchMode,
     FunctionMode,
+    allow_constructors,
     is_innermost,
     sees_subscripts,
     stepping_aside,
@@ -103,6 +104,7 @@ class OpChecker(FunctionMode):
             super().__enter__()
             stack.push(super().__exit__)
             if self._subscripts:
+                allow_constructors(patches)
                 stack.enter_context(self._subscripts)
             self._entered, self.is_active = stack.pop_all(), True
 

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import functools
 import re
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from importlib import import_module
-from typing import Any, ContextManager
+from typing import Any, Callable, ContextManager
 
 import torch
+
+from mmguard.patches import Patches
 
 HAS_MODES = tuple(map(int, re.findall(r"\d+", torch.__version__)[:2])) >= (1, 13)
 
@@ -41,6 +43,19 @@ def is_innermost(mode: Any) -> bool:
     if isinstance(mode, FunctionMode):
         return import_module("torch.overrides")._get_current_function_mode() is mode
     return _dispatch._get_current_dispatch_mode() is mode
+
+
+def allow_constructors(patches: Patches) -> None:
+    """Under any dispatch mode ``as_subclass`` raises, and in an old torch ``Tensor([...])`` too."""
+    for name in ("as_subclass",) if sees_subscripts() else ("as_subclass", "__new__"):
+        patches.wrap(torch.Tensor, name, _without_dispatch_modes)
+
+
+def _without_dispatch_modes(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    with ExitStack() as stack:
+        while _dispatch._get_current_dispatch_mode() is not None:
+            stack.enter_context(_dispatch._pop_mode_temporarily())
+        return stock(*args, **kwargs)
 
 
 def stepping_aside(mode: Any) -> ContextManager[Any]:

@@ -19,6 +19,7 @@ from mmguard.diagnosis.isolation import (
     replaying,
     without_ranks,
 )
+from mmguard.diagnosis.modes import HAS_MODES, allow_constructors
 from mmguard.diagnosis.nan_tracing import NanOrigin, Tracer
 from mmguard.findings import Action, Finding
 from mmguard.ops.alarms import Listener, read_alarms
@@ -53,6 +54,8 @@ def run_trial(adapter: ModelAdapter, trial: Trial) -> Outcome:
         patches = stack.enter_context(Patches())
         without_ranks(patches)
         run_eagerly(patches)
+        if HAS_MODES:
+            allow_constructors(patches)
         stack.enter_context(adapter.isolated())
         stack.enter_context(replaying(trial.random))
         stack.enter_context(on_copies(model))

@@ -209,3 +209,25 @@ def test_what_torch_shows_is_found_out_rightly_inside_a_trial_too():
     with Tracer([]):
         inside = sees_subscripts.__wrapped__()
     assert inside == sees_subscripts.__wrapped__()
+
+
+class Marked(torch.Tensor):
+    pass
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: torch.Tensor([1, 2]),
+        lambda: torch.Tensor(torch.ones(2)),
+        lambda: torch.FloatTensor([1]),
+        lambda: torch.nn.Parameter(torch.ones(2)),
+        lambda: torch.ones(2).as_subclass(Marked),
+        lambda: Marked([1, 2]),
+    ],
+)
+def test_every_way_to_make_a_tensor_still_works(make):
+    with checked_ops():
+        made = make()
+    assert type(made) is type(make()) and torch.equal(made, make())
+    assert not {"__new__", "as_subclass"} & set(vars(torch.Tensor))

@@ -13,8 +13,12 @@ from tests.support.records import differences
 from tests.support.sabotage import raising, sweep
 
 SHARES = 4
+HOOKS = "mmdet.hook:Guard", "mmcv1.hook:NanGuard"
 EXEMPT = (
     "options:",
+    # On 2.x the hook is made within the run.
+    "patches:Patches.__init__",
+    *(f"integrations.{name}Hook._" + part for name in HOOKS for part in ("_init__", "reset")),
     # These set the boundary up.
     "integrations.mmdet.hook:GuardHook._open",
     *(f"integrations.{name}.hook:NanGuardHook.before_run" for name in ("mmengine", "mmcv1")),

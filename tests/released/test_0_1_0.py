@@ -48,7 +48,8 @@ def test_a_run_resumes_from_it_and_adds_to_its_findings(stored, run):
         resume=stored / "iter_28.pth",
         save_every=32,
     ).train()
-    counts = dict(iterations=32, skipped=2, dropped=28, rollbacks=1)
+    # MMCV 1.x saves one iteration too few, and so repeats it.
+    counts = dict(iterations=32 + V2, skipped=2, dropped=28, rollbacks=1)
     assert resumed.counters.items() >= counts.items()
     assert load(stored / "iter_32.pth")["meta"]["mmguard"]["ceiling"]["rate"] == 5e-5
     assert resumed.lines[: len(before)] == before and len(resumed.incidents) == 3

@@ -15,6 +15,7 @@ EXEMPT = (
     "boundary:",
     "patches:_StandIn.__",
     "diagnosis.checker:OpChecker.__torch_function__",
+    "diagnosis.checker:OpChecker.__exit__",  # which alone can leave torch's modes
     "diagnosis.checker:_Subscripts.__torch_dispatch__",
 )
 

@@ -69,11 +69,21 @@ def on_copies(model: torch.nn.Module) -> Iterator[None]:
     """
     copies: dict[int, Any] = {}
     originals = [(vars(module), dict(vars(module))) for module in model.modules()]
+    scripted = [  # these keep their tensors outside Python
+        (module, name, tensor)
+        for module in model.modules()
+        if isinstance(module, torch.jit.ScriptModule)
+        for name, tensor in (*module._parameters.items(), *module._buffers.items())
+    ]
     try:
         for slots, saved in originals:
             slots.update({name: _copy(value, copies) for name, value in saved.items()})
+        for module, name, tensor in scripted:
+            setattr(module, name, _copy(tensor, copies))
         yield
     finally:
+        for module, name, tensor in scripted:
+            setattr(module, name, tensor)
         for slots, saved in originals:
             slots.clear()
             slots.update(saved)

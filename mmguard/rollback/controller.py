@@ -9,6 +9,7 @@ from typing import Any, Callable, Mapping, Sequence
 
 from mmguard.advice import Advice, RunProgress
 from mmguard.boundary import ErrorBoundary
+from mmguard.diagnosis.nonfinite import is_lazy
 from mmguard.distributed.ballots import Ballot
 from mmguard.distributed.coordinator import RankCoordinator
 from mmguard.findings import Action, Finding, as_stop, counted
@@ -59,6 +60,7 @@ class RollbackController:
         self._voters = voters
         self._boundary = boundary
         self._snapshots: SnapshotStore | None = None
+        self._is_first_step = True
         self._saw_boxes = False
         self._objective_changed_at = 0
 
@@ -72,7 +74,7 @@ class RollbackController:
         if objective_changes:
             state.monitor = loss_monitor.expect_change(state.monitor)
             self._objective_changed_at = step
-        if self._keeps_snapshots and self._snapshots is None:
+        if self._keeps_snapshots and self._snapshots is None and not self._has_lazy_weights():
             self._snapshots, healthy = SnapshotStore(), state.monitor.healthy
             if not state.monitor.excursion:  # a run may be resumed from within a collapse
                 self._take_snapshot(
@@ -148,6 +150,12 @@ class RollbackController:
             values, lr, has_time = loss_monitor.pool(shares, mean), max(lrs), all(times)
         self._state.monitor = loss_monitor.close(self._state.monitor, step, values, lr)
         return has_time
+
+    def _has_lazy_weights(self) -> bool:
+        """Those have no values before the first forward pass. Some may never be used."""
+        is_first, self._is_first_step = self._is_first_step, False
+        modules = self._train_state().modules if is_first else ()
+        return any(is_lazy(p) for m in modules for p in m.parameters())
 
     def _take_snapshot(self, keep: Callable[..., None], step: int, lr: float | None) -> None:
         with self._boundary.optional("take a snapshot", "A rollback may go further back."):

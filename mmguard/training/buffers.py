@@ -6,7 +6,6 @@ update their statistics in forward.
 
 from __future__ import annotations
 
-from itertools import chain
 from operator import is_
 from typing import Any, Collection, Iterator
 
@@ -64,7 +63,7 @@ class Buffers:
         """Take note of the modules that have buffers, and of what their slots hold."""
         modules = self._model.named_modules()
         self._owners = [(f"{name}." if name else "", module._buffers) for name, module in modules]
-        self._views = [slots.values() for _, slots in self._owners if slots]
+        self._filled = [slots for _, slots in self._owners if slots]
         self._slots = [(slots, *item) for _, slots in self._owners for item in slots.items()]
         self._held = [buffer for *_, buffer in self._slots]
         named = dict(self.named())
@@ -113,7 +112,7 @@ class Buffers:
 
     def _copy(self, groups: list[_Group]) -> list[torch.Tensor] | None:
         """Copy the groups, unless a buffer was rebound or resized since they were formed."""
-        held = list(chain.from_iterable(self._views))
+        held = [buffer for slots in self._filled for buffer in slots.values()]
         if len(held) != len(self._held) or not all(map(is_, held, self._held)):
             return None
         try:

@@ -165,8 +165,8 @@ def test_the_ema_works_when_training_goes_on_after_a_stop(run):
     assert not [hook for hook in runner.hooks if "after_train_iter" in vars(hook)]
     assert "train_step" not in vars(runner.model)
     hooks[0].iterations = []
-    if V2:
-        runner.run([runner.data_loader], [("train", 1)])
+    if V2:  # its EMA hooks do not survive a second `run`
+        runner.train(runner.data_loader)
     else:
         runner.train()
     assert before and all(not torch.equal(before[k], v) for k, v in ema().items() if "conv" in k)

@@ -69,7 +69,7 @@ class PyTorchAdapter(ModelAdapter):
         )
         self._guess = batches.BoxFormatGuess()
         # Whether torchvision's own forward gets the batch's boxes, and its labels, as they are.
-        is_torchvision = is_from(type(model).forward, "torchvision.models.detection")
+        is_torchvision = is_from(model.forward, "torchvision.models.detection")
         self._passes = _Passes(is_torchvision, is_torchvision)
         self._is_assumed = is_torchvision
         self.label_space = self._find_label_space()

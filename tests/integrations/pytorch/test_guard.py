@@ -227,3 +227,25 @@ def test_it_loads_no_mm_package(tmp_path):
     output = subprocess.check_output([sys.executable, "-c", code, tmp_path], cwd=ROOT, text=True)
     count, names = output.split(" ", 1)
     assert count == "1" and eval(names) - {"mmap"} == {"mmguard"}
+
+
+ODD_MODELS = {
+    "scripted": lambda: torch.jit.script(nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4))),
+    "lazy": lambda: nn.Sequential(nn.LazyLinear(4), nn.BatchNorm1d(4)),
+    "spectral norm": lambda: nn.utils.spectral_norm(nn.Linear(3, 4)),
+    "DataParallel": lambda: nn.DataParallel(nn.Sequential(nn.Linear(3, 4), nn.Dropout())),
+}
+
+
+@pytest.mark.parametrize("kind", ODD_MODELS)
+def test_odd_models_are_guarded_in_full(kind, loop):
+    def make():
+        torch.manual_seed(0)
+        return loop(ODD_MODELS[kind](), lambda m, batch: m(batch[0]).square().sum(), rollback=True)
+
+    data = [(torch.rand(4, 3) * 9,) for _ in range(4)]
+    data[2][0][1, 1] = loops.NAN
+    assert harm(make(), data)
+    guarded = make().guarded(data)
+    assert guarded.codes == ["loss-nonfinite"]
+    assert differences(guarded, make().by_hand(without(data, 3))) == []

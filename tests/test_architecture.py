@@ -81,6 +81,7 @@ USES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("file", USES)
 def test_each_recipe_of_the_architecture_page_works_by_one_file(file, tmp_path):
     page = (ROOT / "docs/architecture.md").read_text()

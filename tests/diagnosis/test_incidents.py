@@ -92,6 +92,7 @@ def test_the_cap_costs_first_the_weights_then_the_incident_and_deletes_nothing(e
     assert second.counters["skipped"] == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("when", ["nearly full", "full while writing"])
 def test_a_full_disk_costs_one_warning_and_leaves_no_part(when, engine_run, clean, monkeypatch):
     def write_bytes(path, content):

@@ -82,6 +82,7 @@ def test_gradients_are_checked_before_clipping(run):
     assert "The largest is backbone.conv1.weight" in guarded.findings[0]["message"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", [faults.nan_activations, faults.nan_gradient])
 @pytest.mark.parametrize(
     ("window", "skipped"), [(2, [1]), (2, [2]), (2, [6]), (3, [2, 3]), (4, [3]), (4, [6])]

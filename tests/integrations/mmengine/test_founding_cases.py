@@ -50,6 +50,7 @@ def tood(run, root, guard, lr, seed=0, frozen=False, clip=None, atss=4, warm_up=
     return run(voc(root), [*hooks, *guard], model, **settings)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "recipe",
     [

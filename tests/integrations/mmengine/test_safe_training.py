@@ -36,6 +36,7 @@ MODELS.update(
 )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", MODELS)
 def test_training_follows_stock(name, engine_run, clean):
     model, settings = MODELS[name](), dict(optimizer={**SGD, "lr": 1e-4})

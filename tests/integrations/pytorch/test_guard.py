@@ -45,6 +45,7 @@ def test_the_result_has_the_terms_and_cannot_be_changed(loop):
         good.skipped = True
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("window", [1, 3])
 @pytest.mark.parametrize("fault", [loops.nan_activations, loops.nan_gradient])
 @pytest.mark.parametrize("model", DETECTORS)
@@ -218,6 +219,7 @@ def test_a_step_outside_with_is_refused(loop):
         TrainGuard(made.model, made.optimizer).step(made.loss_fn, batches(1)[0])
 
 
+@pytest.mark.slow
 def test_it_loads_no_mm_package(tmp_path):
     code = (
         "import sys; from tests.support.loops import *\n"

@@ -72,9 +72,10 @@ def read_json(path: str) -> Any:
 
 def misencoded(path: str, flaw: str) -> Problem:
     detail = "MMDetection's loader fails on that. The rest of the file is not checked."
-    return problem(
-        Severity.ERROR, Code.FILE_ENCODING, f"{path} {flaw}", detail, fix=AS_UTF8, files=(path,)
-    )
+    fix, subject = AS_UTF8, f"{path} {flaw}"
+    if codecs.lookup(locale.getpreferredencoding(False)).name != "utf-8":
+        fix += " Set PYTHONUTF8=1 too, as the loader otherwise expects this locale's encoding."
+    return problem(Severity.ERROR, Code.FILE_ENCODING, subject, detail, fix=fix, files=(path,))
 
 
 def _not_json(error: json.JSONDecodeError) -> str:

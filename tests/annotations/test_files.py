@@ -46,6 +46,14 @@ def test_coco_in_another_encoding_is_named_and_checked_once_that_is_fixed(projec
     assert project.check("--quick").found == [("warning", "box-degenerate")]
 
 
+@pytest.mark.parametrize("encoding", ["ascii", "UTF-8"])
+def test_the_fix_names_a_locale_that_is_not_utf_8(project, encoding, monkeypatch):
+    monkeypatch.setattr("locale.getpreferredencoding", lambda do_setlocale=True: encoding)
+    project.encode = lambda text: ('{"info": "数据",' + text[1:]).encode("gbk")
+    fix = project.check("--quick").text("file-encoding")
+    assert ("PYTHONUTF8=1" in fix) == (encoding == "ascii")
+
+
 @pytest.mark.parametrize(
     "data, says",
     [

@@ -19,6 +19,7 @@ from mmguard.diagnosis.isolation import CollectiveCalled
 from mmguard.diagnosis.modes import DispatchMode
 from mmguard.diagnosis.sites import Site
 
+GIVEN = "an input or a stored tensor"  # as the operation of what no operation made
 _ALLOCATES = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
 # These take only a shape from their first argument.
 _OVERWRITES = {
@@ -149,15 +150,15 @@ class Tracer(DispatchMode):
                 if origin.learned and origin.overflow and not origin.site.in_safe_op:
                     self.peak = math.inf
             elif learned and name in _AMPLIFIES and not self.graph.node:
-                self.peak = max(self.peak, float(output.abs().max()))
+                self.peak = max(self.peak, float(output.detach().abs().max()))
         return result
 
     def _explain(self, tensor: Tensor) -> NanOrigin:
-        """Return a tensor's birth. One that has none was written by compiled code, or is stored."""
+        """Return a tensor's origin. One without was written by compiled code, or was given."""
         key = _storage(tensor)
         if key not in self._origins:
             compiled = key in self._made
-            name = "a compiled op" if compiled else "a stored tensor"
+            name = "a compiled op" if compiled else GIVEN
             own = replace(self._new_origin(name, [], [], tensor, compiled), constant=not compiled)
             self._origins[key] = (compiled and self.latest) or own  # its inputs were not seen
         return self._origins[key]
@@ -208,7 +209,7 @@ def _is_view(func: Any) -> bool:
 
 
 def _is_finite(tensor: Tensor) -> bool:
-    total = tensor.sum(dtype=torch.promote_types(tensor.dtype, torch.float32))
+    total = tensor.detach().sum(dtype=torch.promote_types(tensor.dtype, torch.float32))
     return math.isfinite(total) or bool(tensor.isfinite().all())
 
 
@@ -217,7 +218,7 @@ def _storage(tensor: Tensor) -> int:
 
 
 def _measure(tensor: Tensor) -> Operand:
-    values = tensor.double() if tensor.dtype == torch.float64 else tensor.float()
+    values = tensor.detach().to(torch.promote_types(tensor.dtype, torch.float32))
     finite = values[values.isfinite()]
     low, high = (float(finite.min()), float(finite.max())) if len(finite) else (0.0, 0.0)
     return Operand(show_shape(tensor), low, high, int((values == 0).sum()))

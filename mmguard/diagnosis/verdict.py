@@ -15,7 +15,7 @@ import torch
 from mmguard.diagnosis.adapter import ModelAdapter
 from mmguard.diagnosis.evidence import Evidence, FailedStep, gather
 from mmguard.diagnosis.history import describe_loss_history, signs_of_divergence
-from mmguard.diagnosis.nan_tracing import NanOrigin, Operand
+from mmguard.diagnosis.nan_tracing import GIVEN, NanOrigin, Operand
 from mmguard.findings import Action, Blame, Finding, counted, listing
 
 # No quantity of a healthy detector comes near this, not even the area of a wild box in pixels.
@@ -157,7 +157,7 @@ def _describe_origin(origin: NanOrigin, module: str) -> Iterator[str]:
         where = f" in the backward pass ({origin.node}){f' of {module}' if module else ''}"
     why = "."
     if origin.constant:
-        why = ", as a constant."
+        why = "." if origin.operation == GIVEN else ", as a constant."
     elif origin.overflow:
         largest = torch.finfo(getattr(torch, origin.dtype)).max
         why = f": its result is beyond {largest:.3g}, the most that {origin.dtype} holds."

@@ -16,6 +16,7 @@ from mmguard.report.finding_counter import FindingCounter
 from mmguard.report.text import indented, render
 
 FORMAT_VERSION = 1
+_UNWRITTEN = "Findings still go to this log. Check that work_dir is a folder with space to write."
 _MAX_TOLD_PER_CODE = 10
 _RANKS_APART = 30  # seconds by which another rank may have entered a loop earlier
 
@@ -171,4 +172,4 @@ class FindingLog:
             subject = f"cannot write {self.path}"
             if subject not in self._limits:
                 self._limits.add(subject)
-                self._tell(limited(subject, f"{error}. Findings still go to this log."), None)
+                self._tell(limited(subject, f"{error}. {_UNWRITTEN}"), None)

@@ -57,7 +57,7 @@ def invalid_input(sample: Sample) -> Iterator[SampleFault]:
                     f"The {noun} is empty: its shape is {tuple(tensor.shape)}.",
                     "Check the file, and the transforms that crop or filter it.",
                 )
-            elif bad:
+            elif bad and not sample.may_have_nan:
                 yield SampleFault(
                     Code.INPUT_NONFINITE,
                     f"The {noun} has NaN or infinity in {bad:,} of its {size:,} values.",

@@ -48,6 +48,7 @@ class Sample:
     clouds: list[torch.Tensor] = field(default_factory=list)
     instances: list[Instances] = field(default_factory=list)
     is_rgb: bool = False  # or BGR, as images are loaded
+    may_have_nan: bool = False  # for code that fills in missing values by itself
 
     @property
     def files(self) -> tuple[str, ...]:

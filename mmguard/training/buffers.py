@@ -6,6 +6,8 @@ update their statistics in forward.
 
 from __future__ import annotations
 
+import math
+from itertools import chain
 from operator import is_
 from typing import Any, Collection, Iterator
 
@@ -31,13 +33,16 @@ class _Group:
         flat = _flatten_dense_tensors(self.buffers)
         return flat.clone() if len(self.buffers) == 1 else flat  # one tensor comes back as a view
 
-    def fill(self, flat: torch.Tensor) -> None:
+    def split(self, flat: torch.Tensor) -> list[torch.Tensor]:
         values = flat.split([shape.numel() for shape in self.shapes])
-        for buffer, shape, value in zip(self.buffers, self.shapes, values):
-            if buffer.shape != shape:
-                buffer.resize_(shape)
-            if not torch.equal(buffer, value.view(shape)):  # an expanded constant cannot be set
-                buffer.copy_(value.view(shape))
+        return [value.view(shape) for value, shape in zip(values, self.shapes)]
+
+    def fill(self, flat: torch.Tensor) -> None:
+        for buffer, value in zip(self.buffers, self.split(flat)):
+            if buffer.shape != value.shape:
+                buffer.resize_(value.shape)
+            if not torch.equal(buffer, value):  # an expanded constant cannot be set
+                buffer.copy_(value)
 
 
 class Buffers:
@@ -47,27 +52,39 @@ class Buffers:
         excluded_buffers: Those that no forward pass touches, and that are too large to copy.
 
     Attributes:
-        unbounded: Buffers that hold infinities on purpose, such as attention masks, as judged by
-            their first value. They are restored like the others, but not checked.
+        unbounded: What holds infinities on purpose, such as attention masks: buffers that got them
+            outside a step or with a new shape, and frozen parameters with minus infinity. Such
+            buffers are restored like the others, but not checked.
     """
 
     def __init__(self, model: torch.nn.Module, excluded_buffers: Collection[str] = ()) -> None:
         self._model = model
         self._excluded = frozenset(excluded_buffers)
-        self.unbounded = {name for name, b in model.named_buffers() if _is_mask(name, b)}
+        self.unbounded: set[str] = set()
         self._saved: list[torch.Tensor] = []
         self._saves = 0
+        self.exempt_masks()
         self.rescan()
+
+    def exempt_masks(self) -> None:
+        """Call this between steps, when any infinity is the user's: a step's own is undone."""
+        self.unbounded.update(name for name, b in self._model.named_buffers() if _is_mask(name, b))
+        frozen = ((name, p) for name, p in self._model.named_parameters() if not p.requires_grad)
+        self.unbounded.update(n for n, p in frozen if _is_mask(n, p) and p.max() < math.inf)
 
     def rescan(self) -> None:
         """Take note of the modules that have buffers, and of what their slots hold."""
-        modules = self._model.named_modules()
+        modules = list(self._model.named_modules())
         self._owners = [(f"{name}." if name else "", module._buffers) for name, module in modules]
-        self._filled = [slots for _, slots in self._owners if slots]
         self._slots = [(slots, *item) for _, slots in self._owners for item in slots.items()]
-        self._held = [buffer for *_, buffer in self._slots]
-        named = dict(self.named())
-        self._names, checked = set(named), {id(buffer) for buffer in named.values()}
+        # The submodules too, as one may be replaced. A view is quicker, but only a dict's is live.
+        tables = [slots for _, slots in self._owners]
+        tables += [module._modules for _, module in modules if module._modules]
+        self._views = [table.values() for table in tables if isinstance(table, dict)]
+        self._scripted = [table for table in tables if not isinstance(table, dict)]
+        self._held = self._holds()
+        self._checked = dict(self.named())
+        checked = {id(buffer) for buffer in self._checked.values()}
         groups: dict[Any, list[torch.Tensor]] = {}
         for _, name, buffer in self._slots:
             if _has_values(buffer) and name not in self._excluded:
@@ -106,13 +123,25 @@ class Buffers:
                     yield prefix + name, buffer
 
     def exempt_new_masks(self) -> None:
-        """Add the masks that the latest forward pass made to ``unbounded``."""
-        new = [(name, buffer) for name, buffer in self.named() if name not in self._names]
-        self.unbounded.update(name for name, buffer in new if _is_mask(name, buffer))
+        """Add to ``unbounded`` the masks that this step found, made, or gave another shape."""
+        saved = {
+            id(buffer): value
+            for group, flat in zip(self._groups, self._saved)
+            for buffer, value in zip(group.buffers, group.split(flat))
+        }
+        for name, buffer in list(self.named()):
+            before = saved.get(id(self._checked.get(name)))
+            is_new = before is None or before.shape != buffer.shape
+            if _is_mask(name, buffer) and (is_new or _is_mask(name, before)):
+                self.unbounded.add(name)
+                self._saves = 0  # so that the next step forms its groups anew
+
+    def _holds(self) -> list[Any]:
+        return [*chain(*self._views), *chain(*(table.values() for table in self._scripted))]
 
     def _copy(self, groups: list[_Group]) -> list[torch.Tensor] | None:
-        """Copy the groups, unless a buffer was rebound or resized since they were formed."""
-        held = [buffer for slots in self._filled for buffer in slots.values()]
+        """Copy the groups, unless a buffer or a module has changed since they were formed."""
+        held = self._holds()
         if len(held) != len(self._held) or not all(map(is_, held, self._held)):
             return None
         try:
@@ -130,7 +159,7 @@ def _has_values(buffer: torch.Tensor | None) -> bool:
     return buffer is not None and not buffer.is_sparse and not is_lazy(buffer)
 
 
-def _is_mask(name: str, buffer: torch.Tensor) -> bool:
+def _is_mask(name: str, buffer: Any) -> bool:
     if not _is_float(buffer) or "running_" in name:
         return False
     return bool(buffer.isinf().any() and not buffer.isnan().any())

@@ -60,8 +60,11 @@ def check_without_step(
 def _check(run: GuardedRun, position: Position, data: Any) -> CheckedBatch:
     integration = run.integration
     samples, findings = integration.read_batch(data), []
-    space, advice = integration.label_space, integration.advice
-    report = check_batch(samples, space, integration.annotations, advice)
+    annotations, advice = integration.annotations, integration.advice
+    report = check_batch(samples, integration.label_space, annotations, advice)
+    if report.findings and integration.reconsider(data):
+        samples = integration.read_batch(data)
+        report = check_batch(samples, integration.label_space, annotations, advice)
     if report.findings:
         findings = run.recorder.reserve_bad_data(report.findings, position, run.progress())
     if report.cuts:

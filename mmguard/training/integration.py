@@ -44,6 +44,10 @@ class Integration(ModelAdapter, Protocol):
     def accumulating(self) -> Sequence[Any]:
         """Return the optimizers that hold gradients of earlier batches. Called before a step."""
 
+    def reconsider(self, batch: Any) -> bool:
+        """Test what ``read_batch`` assumes, before a fault is acted on. True has it read again."""
+        return False
+
     def has_custom_step(self) -> bool:
         """Return whether the user's own code drives backward and the optimizer.
 

@@ -63,7 +63,7 @@ class GuardedRun:
         patches: Patches,
         coordinator: RankCoordinator | None,
     ) -> None:
-        model, log, space = integration.model, reporter.log, integration.label_space
+        log, space = reporter.log, integration.label_space
         self.integration = integration
         self.options = options
         self.policy = policy
@@ -73,10 +73,7 @@ class GuardedRun:
         self.patches = patches
         self.coordinator = coordinator
         self.voters = None if policy.cannot_skip else coordinator
-        self.buffers = Buffers(model, integration.excluded_buffers)
-        self.attributes = Attributes(model)
-        self.checks = StepChecks(model, self.buffers, boundary)
-        self.memory = MemoryMonitor(model)
+        self._watch_model()
         self.diagnoser = Diagnoser(
             integration, options, log, boundary, lambda finding: state.faults.knows(finding)
         )
@@ -98,8 +95,14 @@ class GuardedRun:
         self._fixed_scale = FixedScaleBudget(options.limits, integration.advice)
         self._costly: deque[StepResult] = deque()  # those that the budget still counts
         self._steps_done = 0
+        self._summarised = state.summarised
         self._idle_phase = ""
         self._between_steps = patches.scope()
+
+    def follow_model(self) -> None:
+        """Call this first in a step. The user may have put another model in its place."""
+        if self.integration.model is not self._model:
+            self._watch_model()
 
     def before_step(self, position: Position, batch: Any) -> None:
         self.reporter.position, self._steps_done, self.step_files = position, position.step - 1, ()
@@ -205,6 +208,7 @@ class GuardedRun:
     def require_finite(self, parts: Mapping[str, Any], subject: str, fix: str = "") -> None:
         """Stop if the nested tensors of ``parts``, such as a checkpoint's, are not finite."""
         with self.boundary.optional("check the weights", "Each step is still checked."):
+            self.buffers.exempt_masks()
             finding = self._check_state(parts, subject, fix)
             if finding:
                 self.reporter.stop(finding)
@@ -220,9 +224,20 @@ class GuardedRun:
         return RunProgress(self._steps_done > self.state.counters.skipped, self.rollback.lr(), kept)
 
     def summarise(self) -> None:
-        if self.reporter.speaks(agreed=self.voters is not None):
+        """A guard that is entered for each epoch does so only after those with a fault."""
+        self.state.summarised = self.state.faults.entries()
+        if self.state.summarised != self._summarised and self.reporter.speaks(
+            agreed=self.voters is not None
+        ):
             with self.boundary.optional("write the summary", "The findings are in the log."):
                 self.reporter.log.summarise(asdict(self.state.counters), self.state.faults)
+
+    def _watch_model(self) -> None:
+        model = self._model = self.integration.model
+        self.buffers = Buffers(model, self.integration.excluded_buffers)
+        self.attributes = Attributes(model)
+        self.checks = StepChecks(model, self.buffers, self.boundary)
+        self.memory = MemoryMonitor(model)
 
     def _handle(
         self, findings: list[Finding], agreed: bool, own_fault: Finding | None

@@ -42,7 +42,8 @@ def finite_norm(
     if not tensors:
         return 0.0
     try:
-        vector = (_flatten_dense_tensors(tensors) if few_values else _norms(tensors)).float()
+        vector = _flatten_dense_tensors(tensors) if few_values else _norms(tensors)
+        vector = (vector.abs() if vector.is_complex() else vector).float()
         split = len(vector) - (sum(map(torch.numel, others)) if few_values else len(others))
         numbers = [part.dot(part) for part in (vector[:split], vector[split:])]
         numbers += [scale(vector.new_ones(())).reshape(())] if scale else []

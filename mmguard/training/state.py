@@ -30,6 +30,7 @@ class RunState:
     budget: SkipBudget = field(default_factory=SkipBudget)
     faults: FindingCounter = field(default_factory=FindingCounter)
     rollback: RollbackState = field(default_factory=RollbackState)
+    summarised: object = None  # the faults as they were last summed up; not stored
 
     def scalars(self) -> dict[str, float]:
         """Return what belongs in the training log, by its name there."""

@@ -62,6 +62,7 @@ class StepTransaction:
         batch: Any,
         load_failures: Sequence[Finding] = (),
     ) -> None:
+        run.follow_model()
         self._run = run
         self._boundary = run.boundary
         self._position = position

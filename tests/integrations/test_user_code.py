@@ -294,3 +294,12 @@ def test_rollback_with_no_skips_allowed_and_nan_weights(run):
     guarded = run([At(3, spoil), dict(GUARD, rollback=True, max_consecutive_skips=0)]).train()
     assert [finding["action"] for finding in guarded.findings] == ["rollback"]
     assert guarded.poisoned == []
+
+
+def test_a_model_that_a_hook_puts_in_is_restored_by_a_skip(run):
+    def swap(runner, batch):
+        runner.model = copy.deepcopy(runner.model)
+
+    hooks = [At(4, swap), At(6, faults.nan_activations)]
+    assert harm(run(hooks))
+    assert differences(run([*hooks, GUARD]).train(), run(hooks, images=range(10)).train()) == []

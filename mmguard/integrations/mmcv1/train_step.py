@@ -46,6 +46,7 @@ class Mmcv1Step:
         self._rest_of_iteration.close()
         self._forward_entry.close()
         self._was_called = False
+        self._integration.model = getattr(self._runner.model, "module", self._runner.model)
         wrapper = partial(self._train_step, position)
         self._forward_entry.wrap(self._runner.model, "train_step", wrapper)
 

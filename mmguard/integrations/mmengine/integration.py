@@ -10,7 +10,7 @@ import torch
 from mmguard.distributed.ddp import unknown_wrapper
 from mmguard.integrations.mmdet.integration import DetectorIntegration, scaler_of
 from mmguard.integrations.mmengine.accumulation import is_mid_window, shorten_plan
-from mmguard.integrations.mmengine.adapter import RunnerAdapter, has_unknown_wrapper
+from mmguard.integrations.mmengine.adapter import RunnerAdapter, bare_model, has_unknown_wrapper
 from mmguard.rollback.snapshot import TrainState
 from mmguard.training.custom_step import is_from
 from mmguard.training.guard import Guard
@@ -40,7 +40,8 @@ class MMEngineIntegration(RunnerAdapter, DetectorIntegration):
             self.unsupported_reason = unknown_wrapper(runner.model)
 
     def begin_step(self, train_step: Any) -> None:
-        """Look at the optimizers again, as a hook may have replaced them."""
+        """Look at the model and the optimizers again, as a hook may have replaced them."""
+        self.model = bare_model(self._runner)
         whole = self._runner.optim_wrapper
         wrappers = list(getattr(whole, "optim_wrappers", {"": whole}).values())
         if wrappers != self.wrappers:

@@ -119,9 +119,9 @@ class MMEngineStep:
 
     def _prepare_wraps(self, is_compiled: bool) -> None:
         wrappers, model = self._integration.wrappers, self._integration.model
-        if self._wrapped == (wrappers, is_compiled):
+        if self._wrapped == (wrappers, model, is_compiled):
             return
-        self._wrapped = wrappers, is_compiled
+        self._wrapped = wrappers, model, is_compiled
         wrap = partial(Wrap, decorate=not_compiled) if is_compiled else Wrap
         self._wraps = [wrap(w, "backward", partial(self._backward, w)) for w in wrappers]
         self._wraps += [wrap(w, "step", partial(self._step, w)) for w in wrappers]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from contextlib import contextmanager
-from typing import Any, Callable, Collection, Iterator, Mapping, NamedTuple, NoReturn, Sequence
+from typing import Any, Callable, Collection, Iterator, Mapping, NoReturn, Sequence
 
 import torch
 
@@ -14,8 +14,8 @@ from mmguard.diagnosis.compiled import run_eagerly
 from mmguard.diagnosis.isolation import replaying, without_ranks
 from mmguard.integrations.pytorch import batches
 from mmguard.integrations.pytorch.step import LossFn, add_up, autocast_dtypes, without_autocast
+from mmguard.integrations.pytorch.target_format import STRICT_PARTS, TargetFormat
 from mmguard.patches import Patches
-from mmguard.targets.batch_check import check_instances
 from mmguard.targets.labels import LabelSpace
 from mmguard.targets.samples import Sample
 from mmguard.training.custom_step import is_from
@@ -26,18 +26,11 @@ _CLASS_COUNTS = (
     "head.classification_head.num_classes",
     "head.classification_head.num_columns",
 )
-# What other models take for padding, or for "ignore".
-_PADDING = frozenset({-1, -100})
 _MAX_SAMPLES_TRIED = 64
 
 
-class _Passes(NamedTuple):
-    boxes: bool
-    labels: bool
-
-
 class _ReachedModel(BaseException):
-    """Carries the targets out of ``loss_fn``, past any ``except Exception`` in it."""
+    """Carries the model's inputs out of ``loss_fn``, past any ``except Exception`` in it."""
 
 
 class PyTorchAdapter(ModelAdapter):
@@ -63,38 +56,28 @@ class PyTorchAdapter(ModelAdapter):
     ) -> None:
         self.model = model
         self.loss_fn = loss_fn
-        self._given_format = box_format
         self._given_space = LabelSpace(
             num_classes, "TrainGuard's num_classes", ignored=frozenset(ignore_labels)
         )
-        self._guess = batches.BoxFormatGuess()
-        # Whether torchvision's own forward gets the batch's boxes, and its labels, as they are.
-        is_torchvision = is_from(model.forward, "torchvision.models.detection")
-        self._passes = _Passes(is_torchvision, is_torchvision)
-        self._is_assumed = is_torchvision
+        # Only if its forward is torchvision's too: another may convert boxes and labels.
+        self._is_assumed = is_from(model.forward, "torchvision.models.detection")
+        self.format = TargetFormat(box_format, strict=STRICT_PARTS if self._is_assumed else ())
         self.label_space = self._find_label_space()
 
-    def observe(self, batch: Any) -> None:
-        """Learn the targets' format. Call this before the batch is checked.
+    def reconsider(self, batch: Any) -> bool:
+        """``loss_fn`` may change the batch on its way, so look at what the model is given.
 
-        ``loss_fn`` may convert boxes or labels on their way to the model. So before the first
-        object is taken for a fault, the guard looks at what the model would really be given.
+        The user may also have replaced the model's head.
         """
-        if not self._given_format:
-            self._guess.observe(batch)
-        if self._is_assumed and self._has_invalid_objects(batch):
-            self._is_assumed, self._passes = False, _Passes(False, False)
+        if self._is_assumed:
+            self._is_assumed, self.format.strict = False, ()
             self.label_space = self._given_space  # should the look fail
-            given = self._targets_at_the_model(batch)
-            self._passes = _Passes(
-                *(batches.has_same(key, batch, given) for key in _Passes._fields)
-            )
-            self.label_space = self._find_label_space()
+            self.format.strict = batches.unchanged_parts(batch, self._inputs_of_the_model(batch))
+        self.label_space = self._find_label_space()
+        return True
 
     def read_batch(self, batch: Any) -> Sequence[Sample]:
-        is_xyxy = self._passes.boxes or self._guess.is_xyxy
-        is_xyxy = self._given_format == "xyxy" if self._given_format else is_xyxy
-        return batches.read_batch(batch, is_xyxy, frozenset() if self._passes.labels else _PADDING)
+        return batches.read_batch(batch, self.format)
 
     def list_samples(self, batch: Any) -> Sequence[Sample]:
         size = batches.batch_size(batch)
@@ -133,7 +116,7 @@ class PyTorchAdapter(ModelAdapter):
 
     def _find_label_space(self) -> LabelSpace:
         given = self._given_space
-        if given.num_classes is None and self._passes.labels:
+        if given.num_classes is None and "labels" in self.format.strict:
             for path in _CLASS_COUNTS:
                 count: Any = self.model
                 for name in path.split("."):
@@ -142,15 +125,11 @@ class PyTorchAdapter(ModelAdapter):
                     return LabelSpace(count, f"model.{path}", ignored=given.ignored)
         return given
 
-    def _has_invalid_objects(self, batch: Any) -> bool:
-        found = (instances for sample in self.read_batch(batch) for instances in sample.instances)
-        return any(i.counts_agree and check_instances(i, self.label_space) for i in found)
-
-    def _targets_at_the_model(self, batch: Any) -> Any:
+    def _inputs_of_the_model(self, batch: Any) -> Any:
         """Run ``loss_fn`` on a copy of the batch, as far as its call of the model."""
 
         def forward(images: Any, targets: Any = None) -> NoReturn:
-            raise _ReachedModel(targets)
+            raise _ReachedModel((images, targets))
 
         with Patches() as patches, self.isolated(), replaying(None):
             without_ranks(patches)

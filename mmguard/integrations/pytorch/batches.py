@@ -13,14 +13,14 @@ from typing import Any, Mapping, NamedTuple, Sequence
 import numpy as np
 import torch
 
+from mmguard.integrations.pytorch.target_format import TargetFormat
 from mmguard.targets.boxes import BoxFormat
 from mmguard.targets.samples import Instances, Sample, as_array, select_rows
 
-BOX_FORMATS = (None, "xyxy", "xywh", "cxcywh")
 _COUNTED = {"boxes": 2, "labels": 1, "masks": 3, "keypoints": 3}  # with their dimensions
-_PER_IMAGE = {"image_id", "size", "orig_size"}
 _FILE_KEYS = ("file_name", "filename", "image_path", "img_path", "path")
-_ENOUGH_BOXES = 200
+# What other models than torchvision's take for padding, or for "ignore".
+_PADDING = frozenset({-1, -100})
 
 
 class _Pairs(NamedTuple):
@@ -28,32 +28,12 @@ class _Pairs(NamedTuple):
     targets: Sequence[Any]
 
 
-class BoxFormatGuess:
-    """Other formats than corners in pixels go by the same key, and must not be taken for faults.
-
-    DETR's are fractions of the image. Sizes, read as corners, make most boxes look inverted.
-    """
-
-    def __init__(self) -> None:
-        self._boxes = self._inverted = 0
-        self._has_pixels = False
-
-    @property
-    def is_xyxy(self) -> bool:
-        return self._has_pixels and 3 * self._inverted <= self._boxes
-
-    def observe(self, batch: Any) -> None:
-        pairs = None if self._boxes >= _ENOUGH_BOXES else _pairs(batch)
-        for target in pairs.targets if pairs else ():
-            boxes = as_array(target["boxes"])
-            if boxes.ndim == 2 and boxes.shape[1] == 4:
-                boxes = boxes[np.isfinite(boxes).all(1)]
-                self._boxes += len(boxes)
-                self._inverted += int((boxes[:, 2:] < boxes[:, :2]).any(1).sum())
-                self._has_pixels |= bool((boxes > 2).any())
+def targets_of(batch: Any) -> Sequence[Any]:
+    pairs = _pairs(batch)
+    return pairs.targets if pairs else ()
 
 
-def read_batch(batch: Any, is_xyxy: bool, ignored: frozenset[int]) -> list[Sample]:
+def read_batch(batch: Any, form: TargetFormat) -> list[Sample]:
     """Return a view of each sample, or none if the batch is in another format."""
     pairs = _pairs(batch)
     if pairs is None:
@@ -64,25 +44,30 @@ def read_batch(batch: Any, is_xyxy: bool, ignored: frozenset[int]) -> list[Sampl
             pairs.images[index] if isinstance(pairs.images, (list, tuple, torch.Tensor)) else None
         )
         images = [_plain(image)] if isinstance(image, torch.Tensor) else []
-        instances = _read_instances(target, is_xyxy)
-        instances.ignored = ignored
+        instances = _read_instances(target, form)
         if images and images[0].dim() == 3 and 0 < images[0].shape[0] <= min(images[0].shape[1:]):
             instances.image_size = images[0].shape[2], images[0].shape[1]
         file = _file_of(target)
         name = file or f"sample {index} of the batch"
         samples.append(Sample(name, file, images=images, instances=[instances], is_rgb=True))
+        samples[-1].may_have_nan = "images" not in form.strict
     return samples
 
 
-def has_same(key: str, batch: Any, targets: Any) -> bool:
-    """Return whether these targets hold the batch's own values under ``key``."""
-    pairs, others = _pairs(batch), _pairs((None, targets))
-    if pairs is None or others is None or len(pairs.targets) != len(others.targets):
-        return False
-    return all(
-        key in one and key in other and _values(one[key]) == _values(other[key])
-        for one, other in zip(pairs.targets, others.targets)
-    )
+def unchanged_parts(batch: Any, inputs: Any) -> set[str]:
+    """Name the parts of a batch that a model's ``(images, targets)`` hold as they are."""
+    ours, theirs = _pairs(batch), _pairs(inputs)
+    if ours is None or theirs is None or len(ours.targets) != len(theirs.targets):
+        return set()
+    pairs = list(zip(ours.targets, theirs.targets))
+    same = {
+        key
+        for key in _COUNTED
+        if all(_values(one.get(key)) == _values(other.get(key)) for one, other in pairs)
+    }
+    # Images may be scaled on their way. What matters is whether a NaN is filled in.
+    has_nan = [not all(image.isfinite().all() for image in p.images) for p in (ours, theirs)]
+    return same | {"images"} if has_nan[1] or not has_nan[0] else same
 
 
 def with_own_targets(batch: Any) -> Any:
@@ -139,25 +124,32 @@ def _is_list_of_pairs(batch: Any) -> bool:
     return isinstance(batch, (list, tuple)) and bool(batch) and all(map(is_pair, batch))
 
 
-def _read_instances(target: Any, is_xyxy: bool) -> Instances:
+def _read_instances(target: Any, form: TargetFormat) -> Instances:
     boxes = target["boxes"]
     counts = {
         key: len(target[key])
         for key, dimensions in _COUNTED.items()
         if isinstance(target.get(key), torch.Tensor) and target[key].dim() == dimensions
+        if form.must_match(key)
     }
 
     def keep(mask: np.ndarray) -> None:
         for key, value in list(target.items()):
-            if key not in _PER_IMAGE and _is_column(value) and len(value) == len(mask):
+            if _is_column(value) and len(value) == len(mask) and form.is_per_object(key):
                 target[key] = _keep_rows(value, mask)
 
-    instances = Instances(counts, keep)
+    instances = Instances(
+        counts, keep, ignored=frozenset() if "labels" in form.strict else _PADDING
+    )
     if "boxes" in counts:
         declared = getattr(getattr(boxes, "format", None), "name", None)  # by a tv_tensor
-        is_xyxy = boxes.shape[1] == 4 and (declared == "XYXY" if declared else is_xyxy)
-        instances.boxes = as_array(_plain(boxes))
+        is_xyxy = boxes.shape[1] == 4 and (declared == "XYXY" if declared else form.is_xyxy)
+        instances.boxes = values = as_array(_plain(boxes))
         instances.form = BoxFormat.XYXY if is_xyxy else BoxFormat.UNKNOWN
+        if is_xyxy and "boxes" not in form.strict:  # a row of 0 or of -1 is padding
+            is_padding = (values == 0).all(1) | (values == -1).all(1)
+            if is_padding.any():
+                instances.boxes = np.where(is_padding[:, None], [0, 0, 1, 1], values)
     if "labels" in counts:
         instances.labels = as_array(_plain(target["labels"]))
     return instances
@@ -182,8 +174,9 @@ def _file_of(target: Mapping[str, Any]) -> str | None:
     return f"image_id {number}" if isinstance(number, (int, str)) else None
 
 
-def _values(tensor: torch.Tensor) -> bytes:
-    return as_array(_plain(tensor)).astype(np.float32).tobytes()
+def _values(value: Any) -> bytes | None:
+    is_tensor = isinstance(value, torch.Tensor)
+    return as_array(_plain(value)).astype(np.float32).tobytes() if is_tensor else None
 
 
 def _plain(tensor: torch.Tensor) -> torch.Tensor:

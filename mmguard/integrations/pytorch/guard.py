@@ -14,9 +14,10 @@ import torch.distributed as dist
 
 from mmguard.boundary import ErrorBoundary, shielded
 from mmguard.findings import Code, GuardError, Position
-from mmguard.integrations.pytorch.batches import BOX_FORMATS
+from mmguard.integrations.pytorch.batches import targets_of
 from mmguard.integrations.pytorch.integration import PyTorchIntegration, ddp_of
 from mmguard.integrations.pytorch.step import LossFn, PlainStep, StepOutputs
+from mmguard.integrations.pytorch.target_format import BOX_FORMATS
 from mmguard.options import (
     Options,
     Valid,
@@ -161,6 +162,7 @@ class TrainGuard:
         except (KeyError, TypeError, ValueError) as error:
             why = f"{type(error).__name__}: {error}"
             raise GuardError(f"TrainGuard: that is no state_dict of a guard's ({why})") from error
+        self._step.done = 0  # the gradients that were waiting belong to other weights
         if self._guard and self._guard.run:
             self._guard.run.rollback.forget_snapshots()
 
@@ -188,7 +190,7 @@ class TrainGuard:
         assert isinstance(integration, PyTorchIntegration)
         integration.loss_fn = loss_fn
         with self._boundary.optional("check this batch", "Its loss and gradients still are."):
-            integration.observe(batch)
+            integration.format.observe(targets_of(batch))
         transaction = StepTransaction(run, Position(None, number, number), batch)
         result = transaction.run(lambda batch: outputs.append(plain(loss_fn, batch, transaction)))
         if result.skipped:

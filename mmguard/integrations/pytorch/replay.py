@@ -11,6 +11,7 @@ from mmguard.diagnosis.incident import Incident
 from mmguard.diagnosis.replay import RebuiltModel
 from mmguard.findings import GuardError, one_line
 from mmguard.integrations.pytorch.adapter import PyTorchAdapter
+from mmguard.integrations.pytorch.batches import targets_of
 from mmguard.report.text import printable
 
 
@@ -34,5 +35,6 @@ def rebuild(incident: Incident, folder: Path, file: Path | None) -> RebuiltModel
     adapter = PyTorchAdapter(names["model"], names["loss_fn"], names.get("box_format"), *labels)
     adapter.precision = setting.precision
     for seen in filter(None, (incident.step.good, incident.step.failed)):
-        adapter.observe(seen.batch)
+        adapter.format.observe(targets_of(seen.batch))
+    adapter.reconsider(incident.step.failed.batch)
     return RebuiltModel(adapter, adapter.label_space, is_changed=False)

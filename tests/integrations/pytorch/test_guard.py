@@ -251,3 +251,68 @@ def test_odd_models_are_guarded_in_full(kind, loop):
     guarded = make().guarded(data)
     assert guarded.codes == ["loss-nonfinite"]
     assert differences(guarded, make().by_hand(without(data, 3))) == []
+
+
+def test_a_module_that_is_swapped_in_is_restored_by_a_skip(loop):
+    def swap(loop):
+        loop.model.backbone.layer0[1] = nn.BatchNorm2d(8)
+
+    faults = {4: swap, 6: loops.nan_activations}
+    assert harm(loop(), batches(), faults)
+    reference = loop().by_hand(batches(5), faults)
+    assert differences(loop().guarded(batches(), faults), reference) == []
+
+
+class Masked(nn.Linear):
+    """Holds infinities on purpose, in each of the ways that models do."""
+
+    def __init__(self):
+        super().__init__(3, 3)
+        self.frozen = nn.Parameter(torch.tensor([0, -math.inf]), requires_grad=False)
+        self.register_buffer("causal", torch.empty(0))
+        self.register_buffer("best", torch.ones(()))
+
+    def forward(self, x):
+        if len(self.causal) != len(x):
+            self.causal = torch.full((len(x), len(x)), -math.inf).triu(1)
+        return (self.causal.softmax(1) @ super().forward(x)).square().mean()
+
+
+def test_infinities_that_are_meant_are_no_faults(loop):
+    def reset(loop):
+        loop.model.best.fill_(math.inf)
+
+    def observe(loop):
+        loop.model.observer = torch.quantization.MinMaxObserver()
+        assert loop.guard.state_dict()
+
+    data = [(torch.rand(1 + n // 2, 3),) for n in range(8)]
+    guarded = loop(Masked(), lambda model, batch: model(batch[0]))
+    assert guarded.guarded(data, {5: reset, 7: observe}).logged() == []
+
+
+def test_an_infinity_that_a_step_puts_into_a_buffer_is_a_fault(loop):
+    def loss(model, batch):
+        model.best = model.best * batch[1]
+        return model(batch[0])
+
+    data = [(torch.rand(2, 3), factor) for factor in (1, 1, 1, math.inf, 1)]
+    guarded = loop(Masked(), loss).guarded(data)
+    assert guarded.codes == ["buffer-nonfinite"] and guarded.model.best == 1
+
+
+def test_loading_a_state_begins_a_new_window(loop):
+    def reload(loop):
+        loop.guard.load_state_dict(loop.guard.state_dict())
+
+    guarded = loop(accumulation_steps=2).guarded(batches(4), {2: reload})
+    assert [result.stepped for result in guarded.results] == [False, False, True, False]
+
+
+def test_a_guard_that_is_entered_for_each_epoch_sums_up_only_after_a_fault(loop, caplog):
+    made = loop().guarded(batches(2), {2: loops.nan_gradient})
+    caplog.clear()
+    with made.guard as guard:
+        guard.step(made.loss_fn, batches(1)[0])
+    assert "summary" in made.logged()[-1] and "summary" not in caplog.text
+    assert guard.state_dict()["counters"]["iterations"] == 3

@@ -109,3 +109,65 @@ def test_boxes_that_loss_fn_converts_are_not_taken_for_faults(form, unit, model,
     data = [convert(batch, lambda b: box_convert(b, "xyxy", form) / unit) for batch in batches()]
     guarded = make().guarded(data)
     assert guarded.logged() == [] and differences(guarded, make().by_hand(data)) == []
+
+
+class OwnModel(torch.nn.Module):
+    """Takes torchvision's keys, and needs every field at its full length."""
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.conv = torch.nn.Conv2d(3, 1, 8, 8)
+
+    def forward(self, images, targets):
+        fields = [torch.stack([target[key] for target in targets]).sum() for key in targets[0]]
+        return self.conv(torch.stack(images).nan_to_num()).square().mean() * sum(fields) / 1e3
+
+
+OWN_CONVENTIONS = {
+    "padding": lambda image, target: target["boxes"][1].mul_(target["labels"][0] != 1),
+    "semantic mask": lambda image, target: target.update(masks=target["masks"][:1]),
+    "image labels": lambda image, target: target.update(labels=torch.tensor([0, 1, 1])),
+    "missing pixels": lambda image, target: image[0, 0].fill_(NAN),
+}
+
+
+@pytest.mark.parametrize("convention", OWN_CONVENTIONS)
+def test_another_models_conventions_are_no_faults(convention, loop):
+    data = batches()
+    for sample in (sample for batch in data for sample in zip(*batch)):
+        OWN_CONVENTIONS[convention](*sample)
+    guarded = loop(OwnModel()).guarded(data)
+    assert guarded.logged() == [] and differences(guarded, loop(OwnModel()).by_hand(data)) == []
+
+
+def test_a_drop_leaves_the_images_own_fields_whole(loop):
+    def loss(model, batch):
+        seen.append({key: len(value) for key, value in batch[1][1].items() if key != "file_name"})
+        return detect(model, batch)
+
+    data, seen = planted(*FAULTS["box-degenerate"]), []
+    for number, (_, targets) in enumerate(data):
+        for target in targets:
+            weather = torch.ones(2 if number == 2 else 3)
+            target.update(img_size=torch.tensor([64, 96]), weather=weather, area=torch.ones(2))
+    assert loop(loss=loss).guarded(data[:3]).codes == ["box-degenerate"]
+    assert seen[-1] == dict(boxes=1, labels=1, masks=1, area=1, img_size=2, weather=2)
+
+
+def test_nan_pixels_that_loss_fn_fills_in_are_no_fault(loop):
+    def loss(model, batch):
+        return detect(model, ([image.nan_to_num() for image in batch[0]], batch[1]))
+
+    data = batches(3)
+    data[1][0][1][0, 5, 5] = NAN
+    assert loop(loss=loss).guarded(data).logged() == []
+
+
+def test_the_class_count_follows_a_new_head(loop):
+    def more_classes(loop):
+        head = loop.model.head.classification_head
+        head.num_classes, head.cls_logits = 9, torch.nn.Conv2d(32, 9, 3, padding=1)
+
+    assert harm(loop(), planted("labels", 8))
+    assert loop().guarded(planted("labels", 8), {2: more_classes}).logged() == []

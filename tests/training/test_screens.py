@@ -1,6 +1,7 @@
 """What a healthy iteration pays for, and the parts that only odd models reach."""
 
 import gc
+import sys
 import tracemalloc
 
 import pytest
@@ -63,10 +64,11 @@ def test_memory_stays_flat_as_the_run_goes_on(engine_run, clean, monkeypatch):
         def after_train_iter(self, runner, batch_idx, data_batch=None, outputs=None):
             if runner.iter + 1 in (50, 300):
                 gc.collect()
+                sys._clear_type_cache()
                 ours = [tracemalloc.Filter(True, f"{ROOT}/mmguard/*")]
-                traces = tracemalloc.take_snapshot().filter_traces(ours).traces
+                snapshot = tracemalloc.take_snapshot().filter_traces(ours)
                 tensors = sum(type(item) is torch.Tensor for item in gc.get_objects())
-                marks[runner.iter + 1] = sum(trace.size for trace in traces), tensors
+                marks[runner.iter + 1] = snapshot, tensors
 
     hooks = [At(range(4, 999, 30), faults.nan_gradient), Meter(), dict(GUARD, diagnose=False)]
     guarded = engine_run(voc(clean), hooks, iterations=300, log_level="ERROR")
@@ -79,7 +81,10 @@ def test_memory_stays_flat_as_the_run_goes_on(engine_run, clean, monkeypatch):
     assert losses[-20:].mean() < 0.8 * losses[:20].mean()
     assert guarded.counters["skipped"] == 10
     assert marks[300][1] == marks[50][1]
-    assert marks[50][0] > 0 and marks[300][0] - marks[50][0] < 10_000
+    # Python gives a function a frame at its first call, and two caches at its 1,024th.
+    lines = marks[300][0].compare_to(marks[50][0], "lineno")
+    lines = [s for s in lines if not (0 < s.count_diff <= 2 and s.size_diff < 1500)]
+    assert marks[50][0].traces and sum(line.size_diff for line in lines) < 10_000
 
 
 def test_buffers_are_restored_however_they_changed():

@@ -40,13 +40,18 @@ class ErrorBoundary:
         self._report = report or functools.partial(warn_to, logging.getLogger("mmguard"))
         self._on_off = on_off
         self._warned: set[object] = set()
+        self._catches: dict[object, _Catch] = {}
 
     def optional(self, task: str, consequence: str, any_error: bool = False) -> _Catch:
         """Enclose a part that the guard can do without. ``task`` follows "cannot".
 
         With ``any_error``, it runs the user's code only for the guard's sake, and nothing passes.
         """
-        return _Catch(lambda error: self._warn(error, f"cannot {task}", consequence), any_error)
+        key = task, consequence, any_error
+        if key not in self._catches:  # a healthy step enters a dozen
+            warn = functools.partial(self._warn, subject=f"cannot {task}", consequence=consequence)
+            self._catches[key] = _Catch(warn, any_error)
+        return self._catches[key]
 
     def essential(self) -> _Catch:
         """Enclose a part without which the guard cannot go on."""
@@ -102,10 +107,13 @@ def shielded(method: _Method) -> _Method:
 
     @functools.wraps(method)
     def call(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if not self._boundary.is_off:
-            with self._boundary.essential():
-                return method(self, *args, **kwargs)
-        return None
+        try:
+            return None if self._boundary.is_off else method(self, *args, **kwargs)
+        except Exception as error:
+            if not is_own(error):
+                raise
+            self._boundary.turn_off(error)
+            return None
 
     return cast(_Method, call)
 

@@ -45,6 +45,24 @@ class _Group:
                 buffer.copy_(value)
 
 
+class _Tables:
+    """Tells quickly whether these modules' buffers, or submodules, are still the same objects."""
+
+    def __init__(self, tables: list[Any]) -> None:
+        # A plain dict's view is live, and quicker than an OrderedDict's.
+        self._views = [dict.values(table) for table in tables if isinstance(table, dict) and table]
+        self._scripted = [table for table in tables if not isinstance(table, dict)]
+        self._held = self._read()
+
+    def are_unchanged(self) -> bool:
+        held = self._read()
+        return len(held) == len(self._held) and all(map(is_, held, self._held))
+
+    def _read(self) -> list[Any]:
+        views = [table.values() for table in self._scripted]
+        return list(chain(*self._views, *views))
+
+
 class Buffers:
     """All buffers of a model. Modules may rebind them, so their slots are looked at each time.
 
@@ -77,12 +95,8 @@ class Buffers:
         modules = list(self._model.named_modules())
         self._owners = [(f"{name}." if name else "", module._buffers) for name, module in modules]
         self._slots = [(slots, *item) for _, slots in self._owners for item in slots.items()]
-        # The submodules too, as one may be replaced. A view is quicker, but only a dict's is live.
-        tables = [slots for _, slots in self._owners]
-        tables += [module._modules for _, module in modules if module._modules]
-        self._views = [table.values() for table in tables if isinstance(table, dict)]
-        self._scripted = [table for table in tables if not isinstance(table, dict)]
-        self._held = self._holds()
+        self._buffer_tables = _Tables([slots for _, slots in self._owners])
+        self._module_tables = _Tables([module._modules for _, module in modules])
         self._checked = dict(self.named())
         checked = {id(buffer) for buffer in self._checked.values()}
         groups: dict[Any, list[torch.Tensor]] = {}
@@ -94,7 +108,8 @@ class Buffers:
 
     def save(self) -> None:
         # Modules may register their first buffer in their first forward pass.
-        copies = self._copy(self._groups) if self._saves > 1 else None
+        is_known = self._saves > 1 and self._module_tables.are_unchanged()
+        copies = self._copy(self._groups) if is_known else None
         if copies is not None:
             self._saved = copies
             return
@@ -136,13 +151,9 @@ class Buffers:
                 self.unbounded.add(name)
                 self._saves = 0  # so that the next step forms its groups anew
 
-    def _holds(self) -> list[Any]:
-        return [*chain(*self._views), *chain(*(table.values() for table in self._scripted))]
-
     def _copy(self, groups: list[_Group]) -> list[torch.Tensor] | None:
-        """Copy the groups, unless a buffer or a module has changed since they were formed."""
-        held = self._holds()
-        if len(held) != len(self._held) or not all(map(is_, held, self._held)):
+        """Copy the groups, unless a buffer was rebound or resized since they were formed."""
+        if not self._buffer_tables.are_unchanged():
             return None
         try:
             copies = [group.copy() for group in groups]

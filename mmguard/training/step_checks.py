@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from contextlib import ExitStack
+from operator import attrgetter
 from typing import Any, Mapping, NamedTuple, Sequence
 
 import torch
@@ -18,6 +19,8 @@ from mmguard.training.amp import Scaler
 from mmguard.training.bce import BceFence
 from mmguard.training.buffers import Buffers
 from mmguard.training.screen import FEW_VALUES, finite_norm, read_losses
+
+_gradient = attrgetter("grad")
 
 
 class LossReading(NamedTuple):
@@ -71,7 +74,7 @@ class StepChecks:
         self, parameters: Sequence[torch.Tensor], scaler: Scaler | None
     ) -> GradientReading:
         """Read the model's buffers with them."""
-        gradients = [grad for grad in (p.grad for p in parameters) if grad is not None]
+        gradients = [grad for grad in map(_gradient, parameters) if grad is not None]
         scale = scaler.stock.scale if scaler else None
         norm = finite_norm(gradients, self._buffers.values(), self._is_small, scale)
         if norm is not None:

@@ -32,6 +32,7 @@ class MMEngineIntegration(RunnerAdapter, DetectorIntegration):
         self.sees_gradients = True
         self._has_custom_wrapper = self._has_custom_train_step = False
         self._counts: list[int] = []
+        self._whole_model = runner.model
         RunnerAdapter.__init__(self, runner, None, training=True)
         DetectorIntegration.__init__(self, guard, runner.cfg.get("model"))
         self.begin_step(runner.model.train_step)
@@ -41,7 +42,8 @@ class MMEngineIntegration(RunnerAdapter, DetectorIntegration):
 
     def begin_step(self, train_step: Any) -> None:
         """Look at the model and the optimizers again, as a hook may have replaced them."""
-        self.model = bare_model(self._runner)
+        if self._runner.model is not self._whole_model:
+            self._whole_model, self.model = self._runner.model, bare_model(self._runner)
         whole = self._runner.optim_wrapper
         wrappers = list(getattr(whole, "optim_wrappers", {"": whole}).values())
         if wrappers != self.wrappers:

@@ -137,8 +137,12 @@ def _stem(line: str, folder: str) -> str:
 def _parse(path: str) -> ElementTree.Element:
     """Like the loader, let the parser decode the file by its declaration."""
     data, declared = read_bytes(path, MAX_XML_BYTES), ["UTF-8"]
-    parser = DefusedXMLParser()
+    tree = ElementTree.TreeBuilder()
+    parser = DefusedXMLParser(target=tree)
     expat = parser.parser
+    # Past the parser's own handlers for elements, which are in Python and take most of its time.
+    expat.ordered_attributes = False
+    expat.StartElementHandler, expat.EndElementHandler = tree.start, tree.end
     expat.XmlDeclHandler = lambda version, encoding, _: declared.append(encoding or "UTF-8")
     try:
         parser.feed(data)

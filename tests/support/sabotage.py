@@ -4,8 +4,10 @@ import gc
 import sys
 import types
 from contextlib import contextmanager
+from unittest import mock
 
 from mmguard import GuardError
+from mmguard.patches import Patch
 from tests.conftest import ROOT
 from tests.support.records import differences
 
@@ -16,6 +18,7 @@ EXEMPT = (
     "patches:_StandIn.__",
     "diagnosis.checker:OpChecker.__torch_function__",
     "diagnosis.checker:OpChecker.__exit__",  # which alone can leave torch's modes
+    "ops.alarms:Listener.__exit__",  # without which later tests would lose their alarms
     "diagnosis.checker:_Subscripts.__torch_dispatch__",
 )
 
@@ -58,6 +61,24 @@ def raising(function):
         function.__code__ = stock
 
 
+@contextmanager
+def lifting_patches():
+    """What is made to raise may be the very code that removes them."""
+    applied, stock = [], Patch.apply
+
+    def apply(patch, *args):
+        applied.append(patch)
+        return stock(patch, *args)
+
+    try:
+        with mock.patch.object(Patch, "apply", apply):
+            yield
+    finally:
+        for patch in reversed(applied):
+            patch.remove()
+            patch.lift()
+
+
 def sweep(make, train, stock, exempt, share=(0, 1)):
     """Return how many functions were made to raise.
 
@@ -72,7 +93,7 @@ def sweep(make, train, stock, exempt, share=(0, 1)):
     for name in names:
         run = make()
         try:
-            with raising(functions[name]):
+            with lifting_patches(), raising(functions[name]):
                 train(run)
         except Exception as error:
             if stock or "LookupError" in repr(error) or not isinstance(error, GuardError):

@@ -144,6 +144,10 @@ class Options:
         return cls(**given)
 
     @property
+    def silenced(self) -> set[Code]:
+        return {Code(code) for code in self.silence}
+
+    @property
     def limits(self) -> tuple[int, float]:
         return self.max_consecutive_skips, self.max_skip_share
 

@@ -148,8 +148,6 @@ class _TolerantDataset:
             return self.dataset[index]
         except Exception as error:
             failure = self._failure(error, index)
-            if failure is None:
-                raise
         return _Fetched(*self._replace(lambda index: self.dataset[index], index, failure)[1:])
 
     @property
@@ -176,8 +174,6 @@ class _TolerantDataset:
             return index, load(index), []
         except Exception as error:
             failure = self._failure(error, index)
-            if failure is None:
-                raise
         return self._replace(load, index, failure)
 
     def _replace(
@@ -189,18 +185,19 @@ class _TolerantDataset:
             try:
                 return index, load(index), failures
             except Exception as error:
-                failure = self._failure(error, index)
-                if failure is None:
-                    raise
-                failures.append(failure)
+                failures.append(self._failure(error, index))
         return index, None, failures
 
-    def _failure(self, error: Exception, index: Any) -> Finding | None:
+    def _failure(self, error: Exception, index: Any) -> Finding:
+        """Describe the error, or raise it if no sample is at fault."""
         try:
-            return self._describe(error, index)
+            failure = self._describe(error, index)
         except Exception:
             detail = f"The dataset raised {error!r}"
             return Finding(Code.PIPELINE_ERROR, Action.REPLACE, f"sample {index}", (detail,))
+        if failure is None:
+            raise error
+        return failure
 
     def _another(self, index: int) -> int:
         """Draw from the same part of a concatenation: labelled must not turn into unlabelled."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import Any, Callable
+from typing import Callable
 
 from mmguard.boundary import ErrorBoundary
 from mmguard.distributed.coordinator import PeerFailed, RankCoordinator
@@ -142,8 +142,3 @@ class Guard:
             outlook += " Nothing is rolled back." * self.options.rollback
             subject = f"cannot skip a batch in this run, as {run.policy.cannot_skip}"
             self.reporter.report(limited(subject, outlook), agreed=True)
-
-
-def restore_state(guard: Guard, state: RunState, stored: Any) -> None:
-    with guard.boundary.optional("read its stored state", "The counters start at 0."):
-        state.load(stored)

@@ -10,14 +10,14 @@ from typing import Any, Callable, Iterable, Mapping, Sequence
 
 from mmguard.boundary import ErrorBoundary, warn_to
 from mmguard.distributed.heartbeat import SAVING
-from mmguard.findings import Code, Finding, limited
+from mmguard.findings import Finding, limited
 from mmguard.integrations.mmdet.integration import DetectorIntegration
 from mmguard.options import Options, takes_options
 from mmguard.patches import Patches
 from mmguard.report.finding_log import FindingLog
 from mmguard.training.checkpoints import require_finite_checkpoint, require_finite_start
 from mmguard.training.dataloader import LoaderWatch
-from mmguard.training.guard import Guard, restore_state
+from mmguard.training.guard import Guard
 from mmguard.training.run import GuardedRun
 from mmguard.training.state import RunState
 
@@ -80,8 +80,7 @@ class GuardHook:
                 self._early_patches.close()
                 self._boundary.is_off = True
                 return None
-            silence = {Code(code) for code in self._options.silence}
-            folder = Path(runner.work_dir or ".", "mmguard")
+            folder, silence = Path(runner.work_dir or ".", "mmguard"), self._options.silenced
             log = FindingLog(folder, runner.logger, runner.timestamp, silence, runner.rank)
             self._guard = Guard(self._options, log)
             self._boundary = self._guard.boundary
@@ -111,7 +110,8 @@ class GuardHook:
         self._early_patches.close()
         state = RunState()
         if stored:
-            restore_state(guard, state, stored)
+            with guard.boundary.optional("read its stored state", "The counters start at 0."):
+                state.load(stored)
         run = guard.start_run(integrate, state, runner.world_size)
         require_finite_start(run, has_ema)
         if self._options.check_first and runner.rank == 0:

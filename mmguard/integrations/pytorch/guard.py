@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 from mmguard.boundary import ErrorBoundary, shielded
-from mmguard.findings import Code, GuardError, Position
+from mmguard.findings import GuardError, Position
 from mmguard.integrations.pytorch.batches import targets_of
 from mmguard.integrations.pytorch.integration import PyTorchIntegration, ddp_of
 from mmguard.integrations.pytorch.step import LossFn, PlainStep, StepOutputs
@@ -169,9 +169,8 @@ class TrainGuard:
     @shielded
     def _start(self) -> None:
         is_distributed = dist.is_available() and dist.is_initialized()
-        silence = {Code(code) for code in self._options.silence}
         rank, logger = dist.get_rank() if is_distributed else 0, logging.getLogger("mmguard")
-        log = FindingLog(self._folder, logger, self._name, silence, rank)
+        log = FindingLog(self._folder, logger, self._name, self._options.silenced, rank)
         guard = self._guard = Guard(self._options, log)
         self._boundary = guard.boundary
         with guard.boundary.essential():

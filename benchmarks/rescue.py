@@ -2,7 +2,7 @@
 
 See benchmarks/training.py for the runs. The guard leaves a run as it is until it acts, bit for bit,
 so a run in which it did not act stands for the one without that action, which is not repeated.
-Results are appended to a file as they come, and a second call goes on from there.
+Each run is appended to a file as it ends, and a second call goes on from there.
 """
 
 from __future__ import annotations
@@ -16,9 +16,9 @@ from pathlib import Path
 import torch
 from mmengine.hooks import Hook
 
-from benchmarks.training import train
+from benchmarks.training import FINE_TUNED, train
 
-MODELS = ("tood", "atss", "ssd", "ssd on BCCD")
+MODELS = ("tood", "atss", "ssd", "ssd on BCCD", f"{FINE_TUNED} on BCCD")
 METHODS = ("stock", "clipping", "skipping", "rollback")
 FAULTS = {
     "jump": "Rate x50 from step 161",
@@ -45,64 +45,64 @@ class Burst(Hook):
                 sample.gt_instances.bboxes.tensor[:, 2:] *= 1000
 
 
-def measure(name: str, seed: int, fault: str, bccd: Path | None) -> dict:
-    model, data = name.split()[0], bccd if "BCCD" in name else None
-    if fault == "none":
-        result = train(model, seed, [dict(GUARD, rollback=True)], data)
-        return dict(mAP=result.mAP, codes=[finding["code"] for finding in result.findings])
+def measure(name: str, seed: int, fault: str, method: str, bccd: Path | None) -> dict:
     jump = dict(type="MultiStepLR", by_epoch=False, milestones=[ONSET], gamma=FACTOR)
-    change = dict(jump=dict(schedule=(jump,)), high=dict(rate=FACTOR), burst={})[fault]
-
-    def under(*hooks, **settings):
-        planted = [Burst()] * (fault == "burst")
-        return train(model, seed, [*planted, *hooks], data, **change, **settings)
-
-    rollback = under(dict(GUARD, rollback=True))
-    actions = [finding["action"] for finding in rollback.findings]
-    skipping = under(GUARD) if "rollback" in actions else rollback
-    stock = under() if any(f["action"] != "none" for f in skipping.findings) else skipping
-    results = dict(zip(METHODS, (stock, under(clip=CLIP), skipping, rollback)))
-    first = next((f for f in rollback.findings if f["action"] == "rollback"), None)
+    settings = dict(jump=dict(schedule=(jump,)), high=dict(rate=FACTOR)).get(fault, {})
+    guards = dict(skipping=[GUARD], rollback=[dict(GUARD, rollback=True)])
+    hooks = [*[Burst()] * (fault == "burst"), *guards.get(method, ())]
+    data, clip = bccd if "BCCD" in name else None, CLIP if method == "clipping" else None
+    result = train(name.split()[0], seed, hooks, data, clip=clip, **settings)
+    rollbacks = [f for f in result.findings if f["action"] == "rollback"]
     return dict(
-        {method: result.mAP for method, result in results.items()},
-        rollbacks=actions.count("rollback"),
-        trigger=first and first["code"],
-        delay=first and first["step"] - (0 if fault == "high" else ONSET),
-        error=rollback.error,
+        mAP=result.mAP,
+        error=result.error,
+        codes=sorted({f["code"] for f in result.findings if not f["code"].startswith("box-")}),
+        acted=any(f["action"] != "none" for f in result.findings),
+        rollbacks=[(f["code"], f["step"], f["facts"]["rollback"]) for f in rollbacks],
     )
+
+
+def known_already(records: dict, case: tuple, method: str) -> dict | None:
+    rollback, skipping = (records.get((*case, m)) for m in ("rollback", "skipping"))
+    if method == "skipping" and rollback and not rollback["rollbacks"]:
+        return rollback
+    return skipping if method == "stock" and skipping and not skipping["acted"] else None
 
 
 def read(path: Path) -> dict:
     lines = path.read_text().splitlines() if path.exists() else []
-    return {tuple(record["case"]): record for record in map(json.loads, lines)}
+    return {tuple(record["run"]): record for record in map(json.loads, lines)}
+
+
+def faulty_cases(records: dict) -> list[tuple]:
+    """Return each model, seed and fault for which all methods have run."""
+    cases = dict.fromkeys(run[:3] for run in records)
+    return [case for case in cases if all((*case, method) in records for method in METHODS)]
+
+
+def share(records: dict, case: tuple, method: str) -> float:
+    return records[(*case, method)]["mAP"] / records[(*case[:2], "none", "rollback")]["mAP"]
 
 
 def report(records: dict) -> None:
-    def kept(case, method):
-        return records[case][method] >= 0.9 * records[(*case[:2], "none")]["mAP"]
-
-    print(f"| Model | Fault | {' | '.join(METHODS)} | undisturbed |")
-    for name, fault in itertools.product(MODELS, FAULTS):
-        cases = [case for case in records if (case[0], case[2]) == (name, fault)]
-        if cases:
-            means = [statistics.mean(records[case][m] for case in cases) for m in METHODS]
-            means.append(statistics.mean(records[(*case[:2], "none")]["mAP"] for case in cases))
-            print(f"| {name} | {fault} | {' | '.join(f'{mean:.2f}' for mean in means)} |")
-    faulty = [case for case in records if case[2] != "none"]
-    lost = [case for case in faulty if not kept(case, "stock")]
-    print(f"Stock loses {len(lost)} of {len(faulty)} runs. Of those, within 10% of undisturbed:")
-    for method in METHODS[1:]:
-        print(f"  {method}: {sum(kept(case, method) for case in lost)}")
-    for case in faulty:
-        if not kept(case, "rollback"):
-            print("Not kept:", records[case], "of", records[(*case[:2], "none")]["mAP"])
-    for trigger in ("collapse", "skip-limit"):
-        delays = [records[c]["delay"] for c in faulty if records[c]["trigger"] == trigger]
-        if delays:
-            spread = f"{min(delays)} to {max(delays)}, median {statistics.median(delays):g}"
-            print(f"First rollback by {trigger}: {len(delays)} runs, after {spread} iterations")
-    codes = [code for record in records.values() for code in record.get("codes", ())]
-    print(f"Findings in the undisturbed runs: {codes}")
+    lost = [case for case in faulty_cases(records) if share(records, case, "stock") < 0.9]
+    print(f"Stock loses {len(lost)} of {len(faulty_cases(records))} runs. Within 10% of the")
+    print(f"undisturbed mAP:\n| | Runs | {' | '.join(METHODS[1:])} | Step of the first rollback |")
+    for part in (*MODELS, *FAULTS, "all"):
+        cases = [case for case in lost if part in (*case, "all")]
+        kept = [sum(share(records, case, m) >= 0.9 for case in cases) for m in METHODS[1:]]
+        taken = (records[(*case, "rollback")]["rollbacks"] for case in cases)
+        steps = [rollbacks[0][1] for rollbacks in taken if rollbacks] or [0]
+        when = f"{statistics.median(steps):g} ({min(steps)} to {max(steps)})"
+        print(f"| {part} | {len(cases)} | {' | '.join(map(str, kept))} | {when} |")
+    for case in faulty_cases(records):
+        rollback, skipping = (share(records, case, m) for m in ("rollback", "skipping"))
+        if rollback < max(0.9, skipping):
+            taken = records[(*case, "rollback")]["rollbacks"]
+            print(f"{case}: {rollback:.2f} of undisturbed; skipping alone {skipping:.2f}", taken)
+    undisturbed = [record for run, record in records.items() if run[2] == "none"]
+    codes = [code for record in undisturbed for code in record["codes"]]
+    print(f"Findings in the {len(undisturbed)} undisturbed runs: {codes}")
 
 
 def plot(records: dict, path: Path) -> None:
@@ -111,18 +111,16 @@ def plot(records: dict, path: Path) -> None:
     figure = Figure(figsize=(10, 3.6), layout="constrained")
     panels = figure.subplots(1, len(FAULTS), sharey=True)
     for panel, (fault, title) in zip(panels, FAULTS.items()):
-        for number, (name, marker) in enumerate(zip(MODELS, "os^D")):
-            cases = [case for case in records if (case[0], case[2]) == (name, fault)]
+        for number, (name, marker) in enumerate(zip(MODELS, "os^Dv")):
+            cases = [case for case in faulty_cases(records) if case[::2] == (name, fault)]
             spots = [
-                (place + 0.19 * (number - 1.5) + 0.025 * (run - 2), records[case][method], case)
+                (place + 0.16 * (number - 2) + 0.02 * (run - 2), share(records, case, method))
                 for run, case in enumerate(cases)
                 for place, method in enumerate(METHODS)
             ]
-            shares = [score / records[(*case[:2], "none")]["mAP"] for _, score, case in spots]
             label = name.replace(name.split()[0], name.split()[0].upper())
-            panel.scatter(
-                [x for x, *_ in spots], shares, 20, marker=marker, alpha=0.75, label=label
-            )
+            label = label.replace(FINE_TUNED.upper(), "Fine-tuned Faster R-CNN")
+            panel.scatter(*zip(*spots), 20, marker=marker, alpha=0.75, label=label)
         panel.axhline(0.9, color="grey", linestyle="--", linewidth=0.8)
         panel.set(title=title, xticks=range(len(METHODS)), xticklabels=METHODS)
         panel.spines[["top", "right"]].set_visible(False)
@@ -138,14 +136,18 @@ def main() -> None:
     parser.add_argument("--bccd", type=Path, help="BCCD's VOC folder")
     parser.add_argument("--models", nargs="+", default=MODELS, choices=MODELS)
     parser.add_argument("--seeds", type=int, nargs="*", default=range(10, 15))
+    parser.add_argument("--methods", nargs="+", default=METHODS[::-1], choices=METHODS)
+    parser.add_argument("--faults", nargs="+", default=["none", *FAULTS], choices=["none", *FAULTS])
     parser.add_argument("--plot", type=Path)
     options = parser.parse_args()
     models = [name for name in options.models if options.bccd or "BCCD" not in name]
-    for seed, name, fault in itertools.product(options.seeds, models, ("none", *FAULTS)):
-        if (name, seed, fault) not in read(options.results):
-            record = dict(case=(name, seed, fault), **measure(name, seed, fault, options.bccd))
+    runs = itertools.product(options.seeds, models, options.faults, options.methods)
+    for seed, name, fault, method in runs:
+        case, records = (name, seed, fault), read(options.results)
+        if (*case, method) not in records and (fault != "none" or method == "rollback"):
+            record = known_already(records, case, method) or measure(*case, method, options.bccd)
             with options.results.open("a") as file:
-                print(json.dumps(record), file=file)
+                print(json.dumps({**record, "run": (*case, method)}), file=file)
     records = read(options.results)
     report(records)
     if options.plot:

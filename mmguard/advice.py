@@ -26,14 +26,29 @@ class RunProgress(NamedTuple):
 _STORED_PROGRESS = "ever_stepped", "rate", "sound_checkpoint"
 
 
+class Setting(NamedTuple):
+    key: str
+    value: float
+
+
+class Remedy(NamedTuple):
+    """``cause`` is empty where none was found."""
+
+    cause: str
+    fix: str
+
+
 @dataclass(frozen=True)
 class Advice:
     """The defaults hold in any training loop. Lower-case ones continue a sentence."""
 
     guard: str = "the guard"
     clip_gradients: str = "clip the gradients"
+    lr_key: str = "the optimizer's lr"
     restart: str = "start again from the weights of {checkpoint}."
     check_setup: str = "Check the normalisation of the inputs, the losses and the loaded weights."
+    normalise_inputs: str = "Subtract the images' mean and divide by their std, before the model."
+    sigmoid_root: str = ""
     filter_boxes: str = "filter such boxes out after the augmentations"
     filter_empty: str = "leave such samples out"
     ignore_object: str = "Fix the label"
@@ -44,28 +59,23 @@ class Advice:
     save_assigner_memory: str = "Compute the IoU in chunks, or lower the image scale."
     dynamic_scale: str = "Use a dynamic loss scale, or a lower one."
 
-    def for_divergence(self, progress: RunProgress) -> str:
-        now = "" if progress.lr is None else f" (now {progress.lr:.3g})"
-        restart = self.restart.format(
-            checkpoint=progress.good_checkpoint or "an earlier checkpoint"
-        )
-        return (
-            f"Lower the learning rate{now}, lengthen the warmup or {self.clip_gradients}, and "
-            f"{restart}"
-        )
+    def for_divergence(self, progress: RunProgress, first: str = "", clips: bool = False) -> str:
+        """``first`` removes the cause, if that is known. ``clips``: the run clips its gradients."""
+        if not first:
+            first = "Look for what changed just before: the batches, a hook or a setting."
+            first += f" To limit what one batch can do, {self.clip_gradients}." * (not clips)
+        checkpoint = progress.good_checkpoint
+        return f"{first} Then {self.restart.format(checkpoint=checkpoint)}" if checkpoint else first
 
-    def for_nonfinite_state(self) -> str:
-        return (
-            f"No skip can repair this. Lower the learning rate or {self.clip_gradients}, check any "
-            "code that changes these tensors, and start again from the last checkpoint."
+    def for_nonfinite_state(self, progress: RunProgress) -> str:
+        return self.for_divergence(
+            progress,
+            "No skip can repair this. The gradients were finite, so look for a hook or an "
+            "optimizer setting, such as an eps of 0, that writes such values.",
         )
 
     def complete(self, finding: Finding) -> Finding:
         """Give a NaN or an infinity the general fix, unless its cause is known."""
         if finding.fix or finding.code not in NUMERIC_CODES:
             return finding
-        return replace(
-            finding,
-            fix="If one sample is in every such batch, inspect it. Otherwise lower the learning "
-            f"rate, lengthen the warmup or {self.clip_gradients}.",
-        )
+        return replace(finding, fix="If one sample is in every such batch, inspect it.")

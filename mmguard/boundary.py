@@ -13,7 +13,7 @@ import re
 import traceback
 from typing import Any, Callable, TypeVar, cast
 
-from mmguard.findings import Finding, GuardError, limited, one_line
+from mmguard.findings import Finding, GuardError, limited, quote
 
 _FROM_USER_CODE = "_raised_outside_mmguard"
 # A GPU reports these late, so they may surface in the guard's code though they began in the model.
@@ -90,8 +90,7 @@ class ErrorBoundary:
             return
         self._warned |= keys
         try:
-            found = f"{type(error).__name__}: {one_line(error)}"
-            self._report(limited(subject, found, consequence))
+            self._report(limited(subject, quote(error), consequence))
         except Exception:  # the log itself is what fails
             logging.getLogger("mmguard").warning("mmguard [guard-limited] %s: %r", subject, error)
 

@@ -168,6 +168,7 @@ class Facts:
     since: int | None = None
     lr: float | None = None
     levels: Mapping[str, Sequence[float]] | None = None
+    confirmed: bool | None = None
     rollback: Mapping[str, Any] | None = None
     # Before training
     severity: str | None = None
@@ -210,6 +211,7 @@ class Finding:
         batch: Files that were merely in the batch.
         facts: The same evidence for programs.
         ranks: The ranks that it was found on, if there are several in the run.
+        evidence: The figures behind the details, for those who read on after the fix.
     """
 
     code: Code
@@ -221,6 +223,7 @@ class Finding:
     batch: tuple[str, ...] = ()
     facts: Facts = Facts()
     ranks: tuple[int, ...] = ()
+    evidence: tuple[str, ...] = ()
 
     def with_facts(self, **facts: Any) -> Finding:
         return replace(self, facts=replace(self.facts, **facts))
@@ -259,6 +262,10 @@ class SkipStep(BaseException):
 
 def one_line(error: BaseException) -> str:
     return " ".join(str(error).split())[:400]
+
+
+def quote(error: BaseException) -> str:
+    return f"{type(error).__name__}: {one_line(error)}".rstrip(": ")
 
 
 def listing(items: Iterable[object], most: int = 4) -> str:

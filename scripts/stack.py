@@ -33,7 +33,7 @@ STACKS = {
     "mmdet3": Stack(
         conda="python=3.10 mmcv=2.1.0=cpu* pytorch=2.1.*=cpu* torchvision mmdet=3.3.0 "
         "mmengine=0.10.7 numpy<2 setuptools<80 pip wheel git openmim numba prettytable",
-        pip="pytest pytest-xdist hypothesis ruff==0.14.* mypy==1.18.*",
+        pip="pytest pytest-xdist hypothesis ruff==0.14.* mypy==1.18.* huggingface_hub safetensors",
         pip_no_deps="mmdet3d==1.4.0 mmyolo==0.6.0 mmrotate==1.0.0rc1 e2cnn==0.2.3",
     ),
     "mmdet2": Stack(

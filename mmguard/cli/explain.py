@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import json
 import sys
 from typing import Any
 
@@ -15,15 +16,17 @@ def add_command(commands: Any) -> None:
         "explain",
         help=about,
         description=about,
-        epilog="Exit status 1: a failure or a collapse was found; 0: none was; 2: the log could "
-        "not be read.",
+        epilog="Exit status 1: a failure or a lasting collapse was found; 0: none was; 2: the log "
+        "could not be read.",
     )
     parser.add_argument("log", metavar="LOG", help="a file, or - for standard input")
+    parser.add_argument("--json", action="store_true", help="print the answer for programs")
     parser.set_defaults(run=_run)
 
 
 def _run(options: argparse.Namespace) -> int:
     from mmguard.explain.answer import explain
+    from mmguard.explain.answer_json import dump
     from mmguard.explain.lines import read_lines
 
     is_piped = options.log == "-"
@@ -36,5 +39,6 @@ def _run(options: argparse.Namespace) -> int:
     except OSError as error:
         raise GuardError(f"cannot read {name}: {error.strerror}") from error
     encoding = sys.stdout.encoding or "utf-8"  # a console may lack a path's letters
-    sys.stdout.write(f"{answer}\n".encode(encoding, "backslashreplace").decode(encoding))
+    text = json.dumps(dump(answer), indent=1) if options.json else answer
+    sys.stdout.write(f"{text}\n".encode(encoding, "backslashreplace").decode(encoding))
     return int(bool(answer.problems))

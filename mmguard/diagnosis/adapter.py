@@ -25,6 +25,7 @@ class ModelAdapter(Protocol):
         precision: The type that autocast computes in, or None for float32.
         can_rerun: False where one rank cannot run or copy the model by itself.
         replay_needs: What a user must give a replay, if the model cannot be rebuilt without it.
+        takes_raw_pixels: Whether its weights expect images that are not divided by their std.
     """
 
     name: str
@@ -35,6 +36,7 @@ class ModelAdapter(Protocol):
     precision: str | None = None
     can_rerun: bool = True
     replay_needs: str | None = None
+    takes_raw_pixels: bool = False
 
     @abstractmethod
     def read_batch(self, batch: Any) -> Sequence[Sample]:

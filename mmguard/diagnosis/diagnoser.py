@@ -9,15 +9,15 @@ from typing import Callable, Sequence
 
 import numpy as np
 
-from mmguard.advice import RunProgress
+from mmguard.advice import Remedy, RunProgress
 from mmguard.boundary import ErrorBoundary
 from mmguard.diagnosis import history
 from mmguard.diagnosis.adapter import ModelAdapter
 from mmguard.diagnosis.checker import OpChecker
-from mmguard.diagnosis.evidence import FailedStep, SeenBatch
+from mmguard.diagnosis.evidence import FailedStep, SeenBatch, gather
 from mmguard.diagnosis.isolation import RandomState
 from mmguard.diagnosis.modes import HAS_MODES
-from mmguard.diagnosis.verdict import diagnose
+from mmguard.diagnosis.verdict import Context, explain
 from mmguard.findings import Blame, Code, Finding, Position
 from mmguard.options import Options
 from mmguard.report.finding_log import FindingLog
@@ -26,7 +26,7 @@ from mmguard.targets.samples import Sample
 PER_CODE = 3
 STILL_GUARDED = "Faults are still caught and reported."
 _STEPS_FOR_ANOTHER = 1000
-_LASTING = {Blame.WEIGHTS, Blame.MODEL, Blame.SET_UP}
+LASTING = {Blame.WEIGHTS, Blame.MODEL, Blame.SET_UP}
 _BAD_INDEX = re.compile(r"out of (bounds|range)|Class values must|out of DATA bounds")
 
 
@@ -35,6 +35,7 @@ class Diagnoser:
 
     Args:
         is_known: Says whether a finding repeats an earlier one.
+        remedy_for_weights: Finds out why the weights diverged, with the batches that it is given.
     """
 
     def __init__(
@@ -44,9 +45,11 @@ class Diagnoser:
         log: FindingLog,
         boundary: ErrorBoundary,
         is_known: Callable[[Finding], bool] = lambda finding: False,
+        remedy_for_weights: Callable[[Sequence[object]], Remedy] = lambda batches: Remedy("", ""),
     ) -> None:
         self.is_enabled = HAS_MODES and options.diagnose and adapter.can_rerun
         self.is_known = is_known
+        self._remedy_for_weights = remedy_for_weights
         self._adapter = adapter
         self._options = options
         self._log = log
@@ -113,19 +116,19 @@ class Diagnoser:
             return None
         self._examined[finding.code] += 1
         with self._boundary.optional("run a failed batch again", STILL_GUARDED, any_error=True):
-            return diagnose(self._adapter, step, finding, self._mixes_images)
+            return self._diagnose(step, finding)
         return None
 
     def accept(self, diagnosed: Finding) -> None:
         """Take note of a diagnosis, whichever rank made it."""
-        self._verdict_stands = diagnosed.facts.blame in _LASTING
+        self._verdict_stands = diagnosed.facts.blame in LASTING
 
     def name_bad_index(self, error: Exception, finding: Finding, progress: RunProgress) -> Finding:
         """Add the operation and its module, if the error is a CPU's refusal of an index."""
         step = self.failed_step(progress)
         if step and self.is_enabled and _BAD_INDEX.search(str(error)):
             with suppress(Exception):  # the same error again, from something that is no kernel
-                named = diagnose(self._adapter, step, finding, self._mixes_images)
+                named = self._diagnose(step, finding)
                 return named if named.facts.operation else finding
         return finding
 
@@ -134,5 +137,9 @@ class Diagnoser:
         is_news = self._examined[finding.code] < allowed and not self.is_known(finding)
         return self.is_enabled and not self._verdict_stands and (is_news or last)
 
-    def _mixes_images(self) -> bool:
-        return self._adapter.annotations().mixes_images
+    def _diagnose(self, step: FailedStep, finding: Finding) -> Finding:
+        adapter, batches = self._adapter, [seen.batch for seen in (step.good, step.failed) if seen]
+        context = Context(
+            lambda: adapter.annotations().mixes_images, lambda: self._remedy_for_weights(batches)
+        )
+        return explain(adapter, step, gather(adapter, step), finding, context)

@@ -14,12 +14,18 @@ from mmguard.findings import Blame, Finding, Position
 
 
 class FaultContext(NamedTuple):
-    """``own_fault`` is why this rank left the step, before the ranks pooled their faults."""
+    """What a diagnosis needs to know of the run.
+
+    Attributes:
+        own_fault: Why this rank left the step, before the ranks pooled their faults.
+        is_quiet: Whether the log has told of a cause that this fault probably shares.
+    """
 
     position: Position
     progress: RunProgress
     own_fault: Finding | None
     ends_run: bool
+    is_quiet: bool
 
 
 def diagnose_fault(
@@ -34,8 +40,9 @@ def diagnose_fault(
     Each rank runs its own batch by itself. So a fault that the ranks shared, through gradients or
     statistics, shows only on those where it began.
     """
-    position, progress, own_fault, last = context
-    diagnoser.announce(finding, position, last)
+    position, progress, own_fault, last, is_quiet = context
+    if not is_quiet:
+        diagnoser.announce(finding, position, last)
     if coordinator is None:
         diagnosed = diagnoser.examine(finding, progress, last)
     else:
@@ -73,7 +80,7 @@ def _combine(finding: Finding, results: Sequence[Finding | None]) -> Finding | N
     return replace(
         first,
         ranks=ranks,
-        details=(*first.details, *note),
+        evidence=(*first.evidence, *note),
         files=tuple(file for rank in ranks for file in repeated[rank].files),
         batch=tuple(file for rank in ranks for file in repeated[rank].batch),
     )

@@ -11,6 +11,7 @@ import numpy as np
 from mmguard.advice import RunProgress
 from mmguard.diagnosis.adapter import ModelAdapter
 from mmguard.diagnosis.history import HistoryPoint
+from mmguard.diagnosis.input_scale import is_unusual
 from mmguard.diagnosis.isolation import RandomState
 from mmguard.diagnosis.trials import Outcome, Trial, run_trial
 from mmguard.findings import Code
@@ -42,6 +43,7 @@ class Evidence:
     """A trial that did not apply, or for which there was no time, is None or absent.
 
     Attributes:
+        rescaled: The outcome with normalised inputs, if theirs is an unusual scale.
         alone: The outcome for each sample by itself, by its index in the batch.
         wild: What is extreme about a sample's values, by its index.
     """
@@ -49,6 +51,7 @@ class Evidence:
     first: Outcome
     samples: Sequence[Sample]
     in_float32: Outcome | None = None
+    rescaled: Outcome | None = None
     good: Outcome | None = None
     other_random: Outcome | None = None
     alone: dict[int, Outcome] = field(default_factory=dict)
@@ -84,6 +87,8 @@ def gather(adapter: ModelAdapter, step: FailedStep) -> Evidence:
 
     if adapter.precision:
         evidence.in_float32 = vary(float32=True)
+    if is_unusual(first.input_spread, adapter.takes_raw_pixels):
+        evidence.rescaled = vary(rescale_inputs=True)
     if step.good:
         evidence.good = vary(batch=step.good.batch, random=step.good.random)
     if evidence.good and evidence.good.fault:

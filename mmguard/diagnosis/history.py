@@ -41,7 +41,7 @@ def signs_of_divergence(history: Sequence[HistoryPoint]) -> Iterator[str]:
 
 
 def describe_loss_history(history: Sequence[HistoryPoint]) -> Iterator[str]:
-    names = {"lr": "learning rate", "loss": "loss", "gradient_norm": "gradient norm"}
+    names = {"lr": "lr", "loss": "loss", "gradient_norm": "gradient norm"}
     parts = []
     for field, name in names.items():
         values = [f"{value:.3g}" for _, value in _series(history, field)[-_SHOWN:]]

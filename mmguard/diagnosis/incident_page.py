@@ -71,6 +71,7 @@ def incident_page(
         above=f"{where}: {heading}" if verdict else where,
         heading=verdict or heading,
         details=list(map(_split_off_source, finding.details)),
+        evidence=list(map(_split_off_source, finding.evidence)),
         panels=panels,
         is_blamed=any(panel.blamed for panel in panels),
         batch_size=len(samples),

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import random
 from collections import OrderedDict
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any, Iterator, NamedTuple
 
 import numpy as np
 import torch
 import torch.distributed as dist
 
+from mmguard.diagnosis.adapter import ModelAdapter
+from mmguard.diagnosis.compiled import run_eagerly
+from mmguard.diagnosis.modes import HAS_MODES, allow_constructors
 from mmguard.patches import Patches
 
 # On one rank these leave their tensors as they are.
@@ -40,6 +43,24 @@ class RandomState(NamedTuple):
         torch.set_rng_state(self.cpu)
         if self.gpu is not None and torch.cuda.is_initialized():
             torch.cuda.set_rng_state(self.gpu)
+
+
+@contextmanager
+def sandbox(adapter: ModelAdapter, random_state: RandomState | None) -> Iterator[None]:
+    """Model, gradients and random state are as before afterwards, and no rank hears of it."""
+    with ExitStack() as stack:
+        patches = stack.enter_context(Patches())
+        without_ranks(patches)
+        run_eagerly(patches)
+        if HAS_MODES:
+            allow_constructors(patches)
+        stack.enter_context(adapter.isolated())
+        stack.enter_context(replaying(random_state))
+        stack.enter_context(on_copies(adapter.model))
+        try:
+            yield
+        except CollectiveCalled as call:
+            raise RuntimeError(f"the model calls {call}, which needs the other ranks") from None
 
 
 @contextmanager

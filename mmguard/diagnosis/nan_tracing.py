@@ -173,6 +173,7 @@ class Tracer(DispatchMode):
         huge = max((o.peak for o in operands), default=0) > torch.finfo(output.dtype).max ** 0.25
         at_pole = name in _POLES and operands and operands[-1].zeros
         at_pole = at_pole or name.startswith("log") or (name == "div" and 0 in scalars)
+        at_pole = at_pole or (name == "pow" and operands and operands[0].zeros and not huge)
         overflow = bool(inputs) and not (constant or at_pole) and (huge or not nan)
         return NanOrigin(
             name,

@@ -141,6 +141,10 @@ def check_state(
     )
 
 
+def is_norm_statistic(name: str) -> bool:
+    return name.rpartition(".")[2] in ("running_mean", "running_var")
+
+
 def is_lazy(tensor: torch.Tensor) -> bool:
     """Return whether a parameter or a buffer gets its shape only in the first forward pass."""
     return isinstance(tensor, getattr(torch.nn.parameter, "UninitializedTensorMixin", ()))

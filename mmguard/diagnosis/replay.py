@@ -15,12 +15,14 @@ from typing import Any, Callable, Iterator, NamedTuple, Optional, Sequence
 
 import torch
 
+from mmguard.advice import Remedy
 from mmguard.diagnosis.adapter import ModelAdapter
 from mmguard.diagnosis.evidence import gather
 from mmguard.diagnosis.incident import WEIGHTS, Incident, RunSetting, load, read_summary
+from mmguard.diagnosis.missing_values import without_filled_inputs
 from mmguard.diagnosis.modes import HAS_MODES
-from mmguard.diagnosis.verdict import explain
-from mmguard.findings import Action, Code, Finding, GuardError, counted, listing
+from mmguard.diagnosis.verdict import Context, explain
+from mmguard.findings import Action, Blame, Code, Finding, GuardError, counted, listing
 from mmguard.report.text import printable, render
 from mmguard.targets.annotation_index import AnnotationIndex
 from mmguard.targets.batch_check import check_batch
@@ -165,7 +167,8 @@ def _reproduce(rebuilt: RebuiltModel, incident: Incident) -> Finding | None:
     index = AnnotationIndex(mixes_images=mixed)
     report = check_batch(samples, rebuilt.space, lambda: index, adapter.advice)
     report.repair(samples)
-    fault = _batch_fault(report.findings, incident.finding)
+    findings = without_filled_inputs(report.findings, adapter, step.failed.batch)
+    fault = _batch_fault(findings, incident.finding)
     if fault:
         return fault
     evidence = gather(adapter, step)
@@ -173,7 +176,10 @@ def _reproduce(rebuilt: RebuiltModel, incident: Incident) -> Finding | None:
         return None
     files = tuple(file for sample in evidence.samples for file in sample.files)
     fault = replace(evidence.first.fault, batch=files)
-    return explain(adapter, step, evidence, fault, lambda: mixed)
+    # Only the run had the optimizer and the snapshot to try the learning rate with.
+    was_diverged = incident.finding.facts.blame in (Blame.WEIGHTS, Blame.MODEL)
+    fix = incident.finding.fix if was_diverged else adapter.advice.for_divergence(step.progress)
+    return explain(adapter, step, evidence, fault, Context(lambda: mixed, lambda: Remedy("", fix)))
 
 
 def _batch_fault(findings: Sequence[Finding], recorded: Finding) -> Finding | None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from contextlib import ExitStack
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -11,19 +11,11 @@ import torch
 from mmguard.diagnosis import nonfinite
 from mmguard.diagnosis.adapter import ModelAdapter
 from mmguard.diagnosis.checker import NAN_AS_INTEGER, OpChecker, OpError
-from mmguard.diagnosis.compiled import run_eagerly
-from mmguard.diagnosis.isolation import (
-    CollectiveCalled,
-    RandomState,
-    on_copies,
-    replaying,
-    without_ranks,
-)
-from mmguard.diagnosis.modes import HAS_MODES, allow_constructors
+from mmguard.diagnosis.input_scale import InputScale
+from mmguard.diagnosis.isolation import RandomState, sandbox
 from mmguard.diagnosis.nan_tracing import NanOrigin, Tracer
 from mmguard.findings import Action, Finding
 from mmguard.ops.alarms import Listener, read_alarms
-from mmguard.patches import Patches
 
 
 class Trial(NamedTuple):
@@ -33,6 +25,7 @@ class Trial(NamedTuple):
     random: RandomState | None
     float32: bool = False
     backward: bool = True
+    rescale_inputs: bool = False
 
 
 class Outcome(NamedTuple):
@@ -42,36 +35,25 @@ class Outcome(NamedTuple):
     origin: NanOrigin | None = None
     loss: float | None = None
     peak: float = 0.0
+    input_spread: float = math.nan
 
 
 def run_trial(adapter: ModelAdapter, trial: Trial) -> Outcome:
-    """Model, gradients, batch and random state are as before afterwards, and no rank hears of it.
-
-    An error that is no known fault passes through.
-    """
+    """The batch stays as it is. An error that is no known fault passes through."""
     model, batch = adapter.model, copy.deepcopy(trial.batch)
-    with ExitStack() as stack:
-        patches = stack.enter_context(Patches())
-        without_ranks(patches)
-        run_eagerly(patches)
-        if HAS_MODES:
-            allow_constructors(patches)
-        stack.enter_context(adapter.isolated())
-        stack.enter_context(replaying(trial.random))
-        stack.enter_context(on_copies(model))
-        stack.enter_context(torch.set_grad_enabled(adapter.training))
-        tracer = Tracer(model.parameters())
-        stack.callback(tracer.graph.release)
+    with sandbox(adapter, trial.random), torch.set_grad_enabled(adapter.training):
+        tracer, inputs = Tracer(model.parameters()), InputScale(model, trial.rescale_inputs)
         try:
-            return _run(adapter, trial, batch, tracer)._replace(peak=tracer.peak)
-        except CollectiveCalled as call:
-            raise RuntimeError(f"the model calls {call}, which needs the other ranks") from None
+            outcome = _run(adapter, trial, batch, tracer)
         except Exception as error:
             fault = error.finding if isinstance(error, OpError) else nonfinite.check_error(error)
             if fault is None:
                 raise
             from_nan = fault.action is not Action.STOP or fault.facts.value in NAN_AS_INTEGER
-            return Outcome(fault, tracer.latest if from_nan else None, peak=tracer.peak)
+            outcome = Outcome(fault, tracer.latest if from_nan else None)
+        finally:
+            tracer.graph.release()
+    return outcome._replace(peak=tracer.peak, input_spread=inputs.spread)
 
 
 def _run(adapter: ModelAdapter, trial: Trial, batch: Any, tracer: Tracer) -> Outcome:

@@ -12,10 +12,13 @@ from typing import Callable, Iterator, NamedTuple, Sequence
 
 import torch
 
+from mmguard.advice import Remedy
+from mmguard.diagnosis import input_scale, unsafe_ops
 from mmguard.diagnosis.adapter import ModelAdapter
-from mmguard.diagnosis.evidence import Evidence, FailedStep, gather
+from mmguard.diagnosis.evidence import Evidence, FailedStep
 from mmguard.diagnosis.history import describe_loss_history, signs_of_divergence
 from mmguard.diagnosis.nan_tracing import GIVEN, NanOrigin, Operand
+from mmguard.diagnosis.nonfinite import nonfinite_names
 from mmguard.findings import Action, Blame, Finding, counted, listing
 
 # No quantity of a healthy detector comes near this, not even the area of a wild box in pixels.
@@ -25,56 +28,82 @@ _FIX_OPERATION = "make that operation safe, with a clamp or an epsilon"
 
 class Verdict(NamedTuple):
     blame: Blame
-    details: Sequence[str]
+    cause: str
     fix: str = ""
+    evidence: Sequence[str] = ()
     blamed: Sequence[int] = ()  # indices in the batch
+    is_unsafe_op: bool = False
 
 
-def diagnose(
-    adapter: ModelAdapter, step: FailedStep, finding: Finding, mixed: Callable[[], bool]
-) -> Finding:
-    """Return ``finding`` with its origin and its cause. ``mixed`` says if samples are mosaics."""
-    return explain(adapter, step, gather(adapter, step), finding, mixed)
+class Context(NamedTuple):
+    """What is slow to find out, and so is asked for only where it matters."""
+
+    mixes_images: Callable[[], bool]
+    remedy_for_weights: Callable[[], Remedy] = lambda: Remedy("", "")
 
 
 def explain(
-    adapter: ModelAdapter,
-    step: FailedStep,
-    evidence: Evidence,
-    finding: Finding,
-    mixed: Callable[[], bool],
+    adapter: ModelAdapter, step: FailedStep, evidence: Evidence, finding: Finding, context: Context
 ) -> Finding:
+    """Return ``finding`` with its cause first, then where it began, the fix, and the figures."""
     fault, origin = evidence.first.fault, evidence.first.origin
-    verdict = judge(evidence, step, adapter)
-    details, fix = list(finding.details), verdict.fix or finding.fix
+    verdict = judge(evidence, step, adapter, context)
+    symptoms, fix = list(finding.details), verdict.fix or finding.fix
     facts = replace(finding.facts, blame=verdict.blame)
     if fault and fault.action is Action.STOP:  # the operation checker's
-        details += [line for line in fault.details if line not in details]
+        symptoms += [line for line in fault.details if line not in symptoms]
         facts, fix = facts.over(fault.facts), fix if origin else finding.fix or fault.fix
+    details, figures = [*symptoms, *filter(None, [verdict.cause])], list(verdict.evidence)
     if origin:
         module = origin.site.module_name(adapter.model)
-        details += _describe_origin(origin, module)
+        details = [*filter(None, [verdict.cause]), *_describe_origin(origin, module)]
+        figures = [*symptoms, *_describe_operands(origin), *figures]
+        if origin.operation == GIVEN:
+            stored = [*adapter.model.named_parameters(), *adapter.model.named_buffers()]
+            names = nonfinite_names(stored)
+            details += [f"The model holds such values in {listing(names)}."] * bool(names)
         line = origin.site.line and origin.site.line.location
         found = dict(operation=origin.operation, module=module, line=line)
-        facts = replace(facts, nan_origin={**found, "backward": bool(origin.node)})
-    details += verdict.details
+        unsafe = {"unsafe": True} if verdict.is_unsafe_op else {}
+        facts = replace(facts, nan_origin={**found, "backward": bool(origin.node), **unsafe})
+    elif verdict.blame not in (Blame.NOT_REPEATED, Blame.UNKNOWN) and verdict.cause:
+        details = [verdict.cause, *symptoms]
     if verdict.blamed:
         facts = replace(facts, samples=list(verdict.blamed))
         files = tuple(file for index in verdict.blamed for file in evidence.samples[index].files)
-        if mixed():
+        if context.mixes_images():
             details.append("That sample is mixed from several images. Any may be the cause.")
         elif files:
             finding = replace(finding, files=files, batch=())
-    return adapter.advice.complete(replace(finding, details=tuple(details), fix=fix, facts=facts))
+    finding = replace(finding, details=tuple(details), evidence=tuple(figures))
+    return adapter.advice.complete(replace(finding, fix=fix, facts=facts))
 
 
-def judge(evidence: Evidence, step: FailedStep, adapter: ModelAdapter) -> Verdict:
-    fault, origin = evidence.first.fault, evidence.first.origin
-    precision, advice = adapter.precision, adapter.advice
+def judge(evidence: Evidence, step: FailedStep, adapter: ModelAdapter, context: Context) -> Verdict:
+    """An unsafe operation decides the fix, whatever has led to its inputs."""
+    origin = evidence.first.origin
+    unsafe = origin and unsafe_ops.remedy_for(origin, adapter.advice)
+    if not unsafe:
+        return _weigh(evidence, step, adapter, context.remedy_for_weights)
+    verdict = _weigh(evidence, step, adapter, lambda: Remedy("", ""))
+    if evidence.wild or verdict.blame is Blame.PRECISION or _is_input_scale(evidence):
+        return verdict
+    cause, fix = f"{unsafe.cause} {verdict.cause}", unsafe.fix
+    if verdict.blamed:
+        fix = f"{fix} Also inspect that sample and its annotation."
+    elif verdict.blame is not Blame.CHANCE:
+        cause = unsafe.cause + " No image is to blame." * (verdict.blame is not Blame.UNKNOWN)
+    return verdict._replace(cause=cause, fix=fix, is_unsafe_op=True)
+
+
+def _weigh(
+    evidence: Evidence, step: FailedStep, adapter: ModelAdapter, remedy: Callable[[], Remedy]
+) -> Verdict:
+    fault, origin, advice = evidence.first.fault, evidence.first.origin, adapter.advice
     if fault is None:
         return Verdict(
             Blame.NOT_REPEATED,
-            ["Run again with the same batch, weights and random state, it did not fail."],
+            "Run again with the same batch, weights and random state, it did not fail.",
             "If this returns, suspect a kernel that is not deterministic, a hook that changes the "
             "model for single iterations, or the hardware.",
         )
@@ -89,43 +118,61 @@ def judge(evidence: Evidence, step: FailedStep, adapter: ModelAdapter) -> Verdic
         and (count > 1 or evidence.good is not None)
     )
     if fault.action is Action.STOP and not origin:  # a bad index is not a matter of the weights
-        return _data(evidence, failing, "") if stands_out else Verdict(Blame.SET_UP, ())
+        return _data(evidence, failing, "") if stands_out else Verdict(Blame.SET_UP, "")
 
-    signs = list(_signs(evidence, step))
+    if _is_input_scale(evidence):
+        cause = f"{input_scale.describe(evidence.first.input_spread)} Normalised, they pass."
+        return Verdict(Blame.SET_UP, cause, advice.normalise_inputs)
     needs_half = evidence.in_float32 is not None and not evidence.in_float32.fault
-    overflow = not needs_half and (origin is None or (origin.overflow and origin.learned))
+    # A model may cast to float16 by itself, where no trial in float32 reaches.
+    in_half = bool(origin and origin.overflow and origin.dtype == "float16")
+    overflow = not (needs_half or in_half) and (not origin or (origin.overflow and origin.learned))
     steep = origin and origin.operation == "exp"  # it makes much of a small difference in images
+    signs = list(signs_of_divergence(step.history) if in_half else _signs(evidence, step))
     if step.progress.ever_stepped and (signs or (overflow and (good_fails or steep))):
         reasons = ["A batch that passed before now fails too."] * good_fails + signs
-        details = ["The weights diverged; no image is to blame.", *reasons]
-        details += describe_loss_history(step.history)
-        return Verdict(Blame.WEIGHTS, details, advice.for_divergence(step.progress))
-    if needs_half:
-        other = ", or train in bfloat16" if precision == "float16" else ""
-        return Verdict(
-            Blame.PRECISION,
-            [f"The precision is to blame: it fails in {precision}, and passes in float32."],
-            f"Compute that part in float32, with autocast off and .float() on its inputs{other}.",
-        )
+        cause, fix = remedy()
+        cause = f"The weights diverged; no image is to blame. {cause}".strip()
+        return Verdict(Blame.WEIGHTS, cause, fix, [*reasons, *describe_loss_history(step.history)])
+    if needs_half or in_half:
+        return _precision(adapter.precision if needs_half else "float16", needs_half)
     if good_fails or (all_fail and step.good is None):
         if not step.progress.ever_stepped:
-            detail = "Each sample fails by itself, and none has passed yet: the set-up is to blame."
-            return Verdict(Blame.SET_UP, [detail], advice.check_setup)
+            cause = "Each sample fails by itself, and none has passed yet: the set-up is to blame."
+            return Verdict(Blame.SET_UP, cause, advice.check_setup)
         proof = "a batch that passed before now fails too" if good_fails else "every sample fails"
-        return Verdict(
-            Blame.MODEL,
-            [f"No image is to blame: {proof}.", *describe_loss_history(step.history)],
-            "Look for a setting that changed at this point. If none did, it is the weights. "
-            f"{advice.for_divergence(step.progress)}",
-        )
+        fix = "Look for a setting that changed at this point, or a hook that changed the model."
+        history = list(describe_loss_history(step.history))
+        fix = advice.for_divergence(step.progress, fix)
+        return Verdict(Blame.MODEL, f"No image is to blame: {proof}.", fix, history)
     if evidence.other_random and not evidence.other_random.fault:
-        detail = "With other random numbers it passes, so a rare draw sets it off."
-        return Verdict(Blame.CHANCE, [detail], f"If it returns, {_FIX_OPERATION}.")
+        cause = "With other random numbers it passes, so a rare draw sets it off."
+        return Verdict(Blame.CHANCE, cause, f"If it returns, {_FIX_OPERATION}.")
     if stands_out and not signs:
         fix = f"Inspect that sample and its annotation. If they are right, {_FIX_OPERATION}."
         return _data(evidence, failing, fix)
     tried = f"{len(failing)} of {counted(len(evidence.alone), 'sample')} failed"
-    return Verdict(Blame.UNKNOWN, [f"No one sample stands out: tried singly, {tried}."])
+    return Verdict(Blame.UNKNOWN, f"No one sample stands out: tried singly, {tried}.")
+
+
+def _is_input_scale(evidence: Evidence) -> bool:
+    """Return whether normalising cures it, and the scale is that of the other batches too."""
+    rescaled, good = evidence.rescaled, evidence.good
+    if rescaled is None or rescaled.fault or rescaled.peak > _BRINK:
+        return False
+    return good is None or 0.1 < good.input_spread / evidence.first.input_spread < 10
+
+
+def _precision(precision: str | None, passes_in_float32: bool) -> Verdict:
+    found = f"a value overflows {precision}"
+    if passes_in_float32:
+        found = f"it fails in {precision}, and passes in float32"
+    other = ", or train in bfloat16" if precision == "float16" else ""
+    return Verdict(
+        Blame.PRECISION,
+        f"The precision is to blame: {found}.",
+        f"Compute that part in float32, with autocast off and .float() on its inputs{other}.",
+    )
 
 
 def _data(evidence: Evidence, indices: list[int], fix: str) -> Verdict:
@@ -133,9 +180,9 @@ def _data(evidence: Evidence, indices: list[int], fix: str) -> Verdict:
     valid = len(evidence.alone) - len(evidence.failing)
     controls = [counted(valid, "other sample")] * bool(valid)
     controls += ["an earlier batch"] * bool(evidence.good)
-    detail = f"The data is to blame: it fails with {names} alone, and not with {listing(controls)}."
+    cause = f"The data is to blame: it fails with {names} alone, and not with {listing(controls)}."
     wild = [evidence.wild[index] for index in indices if index in evidence.wild]
-    return Verdict(Blame.DATA, [detail, *wild[:1]], fix, indices)
+    return Verdict(Blame.DATA, " ".join([cause, *wild[:1]]), fix, blamed=indices)
 
 
 def _signs(evidence: Evidence, step: FailedStep) -> Iterator[str]:
@@ -163,6 +210,9 @@ def _describe_origin(origin: NanOrigin, module: str) -> Iterator[str]:
         why = f": its result is beyond {largest:.3g}, the most that {origin.dtype} holds."
     yield f"The first {value} came from {origin.operation}{where}{why}"
     yield from origin.site.describe()
+
+
+def _describe_operands(origin: NanOrigin) -> Iterator[str]:
     if origin.operands:
         operands = "; ".join(map(_describe_operand, origin.operands[:3]))
         results = counted(origin.size, "result")

@@ -15,7 +15,7 @@ from mmguard.distributed.ballots import Ballot, find_mismatch
 from mmguard.distributed.collective_log import CollectiveLog
 from mmguard.distributed.heartbeat import WOKEN, Heartbeat, RankStatus
 from mmguard.distributed.store import Connections
-from mmguard.findings import Action, Finding
+from mmguard.findings import Action, Code, Finding
 
 _ALIKE = "="
 _COUNT_BITS = 20
@@ -105,7 +105,9 @@ class RankCoordinator:
             if cause is not None:
                 self._store.write_if("cause", cause.dump(), expected="null")
             left, deadline = self._heartbeat.leave(self._store), time.monotonic() + _FAREWELL
-            while left < self.size and time.monotonic() < deadline:
+            known = self._heartbeat.cause or cause
+            lost = len(known.ranks) if known and known.code is Code.RANK_LOST else 0
+            while left < self.size - lost and time.monotonic() < deadline:
                 time.sleep(0.05)
                 left = self._store.add("left", 0)
 

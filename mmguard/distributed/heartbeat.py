@@ -30,7 +30,7 @@ SAVING, EVALUATING = "saving a checkpoint", "evaluating"
 
 _TICK = 0.2  # seconds
 _TICKS_PER_BEAT = 5
-_GRACE = 8.0  # seconds for the main thread to end the run itself
+_GRACE = 7.0  # seconds for the main thread to end the run itself
 _BEAT_WAIT = 3.0  # seconds in which a live rank beats again
 _HEAD_START = 15.0  # seconds by which a stall is named before the process group times out
 _PLUMBING = ("mmguard.", "torch.distributed", "threading", "queue", "selectors", "multiprocessing")
@@ -68,6 +68,7 @@ class Heartbeat:
         self.store_is_lost = False
         self._rank, self._size = dist.get_rank(), dist.get_world_size()
         self._main_store, self._store = connections.main, connections.heartbeat
+        self._lifeline = connections.lifeline
         self._status = status
         self._timeout = timeout
         self._limit = max(timeout, connections.group_timeout - _HEAD_START)
@@ -85,6 +86,7 @@ class Heartbeat:
 
     def stop(self) -> None:
         self._stopped.set()
+        self._lifeline.say_goodbye()
 
     def leave(self, store: StoreClient) -> int:
         """Count this rank, once, among those that have logged the cause. Return their number."""
@@ -137,6 +139,10 @@ class Heartbeat:
         self._ticks += 1
         self._obey_halt()
         found = self._look_round() if self._ticks % _TICKS_PER_BEAT == 0 else None
+        if self._lifeline.is_cut():
+            neighbour = (self._rank + 1) % self._size
+            last = Beat(*self._store.read(f"beat/{neighbour}"))
+            found = rank_faults.lost({neighbour: last}, None)
         if found:
             self._store.write_if("cause", found.dump(), expected="null")
         published = self._store.read("cause")
@@ -173,8 +179,10 @@ class Heartbeat:
             _TICK * _TICKS_PER_BEAT,
         )
         theirs = Beat(*self._store.read(f"beat/{neighbour}"))
-        if self._silence.measure(theirs.tick, period) > self._timeout:
-            return rank_faults.lost({neighbour: theirs}, self._timeout)
+        # A metric or a save may hold the interpreter's lock for long, and the beat with it.
+        limit = self._limit if theirs.phase in (SAVING, EVALUATING) else self._timeout
+        if self._silence.measure(theirs.tick, period) > limit:
+            return rank_faults.lost({neighbour: theirs}, limit)
         if mine.voting and theirs.round == mine.round and theirs.collectives > mine.collectives:
             counts = {self._rank: mine.collectives, neighbour: theirs.collectives}
             return rank_faults.unequal_collectives(counts, {neighbour: theirs.where})

@@ -14,6 +14,8 @@ from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
+from mmguard.distributed.lifeline import Lifeline
+
 _CONNECTING = timedelta(seconds=60)
 _WAITING = timedelta(days=20)  # the heartbeat ends a wait, not the store
 
@@ -47,6 +49,7 @@ class Connections(NamedTuple):
     main: StoreClient
     heartbeat: StoreClient
     group_timeout: float  # the seconds after which the process group gives a collective up
+    lifeline: Lifeline
 
 
 def connect() -> Connections | None:
@@ -56,15 +59,24 @@ def connect() -> Connections | None:
     try:
         host, port, timeout = _address()
         stores = [dist.TCPStore(host, port, is_master=False, timeout=_CONNECTING) for _ in range(2)]
-        token = uuid.uuid4().hex[:12]
+        lifeline = Lifeline((host, port))
+        offer = uuid.uuid4().hex[:12], lifeline.address
     except (KeyError, RuntimeError, ValueError):
-        token = None
-    tokens: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(tokens, token)
-    if not all(tokens):
+        offer = None
+    offers = _gather(offer)
+    if not all(offers):
         return None
-    main, heartbeat = (StoreClient(store, f"mmguard/{tokens[0]}/") for store in stores)
-    return Connections(main, heartbeat, timeout)
+    lifeline.join(offers[(dist.get_rank() + 1) % len(offers)][1])
+    _gather(None)
+    lifeline.accept()
+    main, heartbeat = (StoreClient(store, f"mmguard/{offers[0][0]}/") for store in stores)
+    return Connections(main, heartbeat, timeout, lifeline)
+
+
+def _gather(own: Any) -> list[Any]:
+    gathered: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(gathered, own)
+    return gathered
 
 
 def _address() -> tuple[str, int, float]:

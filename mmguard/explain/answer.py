@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 from typing import Iterable, Iterator
 
 from mmguard.explain.lines import LogLine
-from mmguard.explain.problems import LogProblem, problems, remarks
+from mmguard.explain.losses import Alarm
+from mmguard.explain.problems import LogProblem, Note, problems, remarks
 from mmguard.explain.runs import LoggedRun, read_runs
 from mmguard.findings import counted, listing
 
@@ -25,12 +26,14 @@ class Answer:
 
     Attributes:
         repeats: For each problem, the first few lines at which it came again.
+        alarms: Each collapse that a run ended in, also where its problem is a repeat.
         setting: The versions and settings of the first run with a problem, or of the last run.
     """
 
     problems: list[LogProblem] = field(default_factory=list)
     repeats: list[list[int]] = field(default_factory=list)
-    remarks: list[str] = field(default_factory=list)
+    remarks: list[Note] = field(default_factory=list)
+    alarms: list[Alarm] = field(default_factory=list)
     setting: str = ""
     loss_lines: int = 0
     reached: str = ""
@@ -44,8 +47,9 @@ def explain(lines: Iterable[LogLine]) -> Answer:
     for run in read_runs(lines):
         for problem in problems(run):
             _add(answer, problem)
+            answer.alarms += [problem.alarm] if problem.alarm and not answer.alarms[_KEPT:] else []
             answer.setting = answer.setting or _setting(run)
-        answer.remarks = [*answer.remarks, *remarks(run)][:REMARKS]
+        answer.remarks = [*answer.remarks, *remarks(run)][:_KEPT]
         answer.loss_lines += run.losses.count
         if run.losses.last:
             answer.reached = str(run.losses.last.position)
@@ -103,9 +107,11 @@ def _lines(answer: Answer) -> Iterator[str]:
     rest = found[IN_FULL + IN_BRIEF :]
     if rest:
         yield f"More follow, from line {rest[0].line:,}."
-    for remark in answer.remarks:
+    for remark in answer.remarks[:REMARKS]:
         yield ""
-        yield from _wrapped(f"Note: {remark}")
+        yield from _wrapped(f"Note: {remark.text}")
+    if answer.remarks[REMARKS:]:
+        yield f"--json has {counted(len(answer.remarks) - REMARKS, 'more note')}."
 
 
 def _verdict(answer: Answer) -> str:

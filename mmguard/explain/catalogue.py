@@ -40,6 +40,10 @@ class ErrorKind(NamedTuple):
     within: str = ""
     is_late: bool = False
 
+    @property
+    def follows_divergence(self) -> bool:
+        return self.is_late and c.DIVERGED in self.causes
+
 
 _LOADING = r"(?i)load|pipeline|transform|dataset|augment|sampler|image[/\\]io"
 

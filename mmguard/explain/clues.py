@@ -9,7 +9,7 @@ from mmguard.explain.frames import Frame
 from mmguard.explain.losses import Losses
 from mmguard.explain.settings import Settings
 from mmguard.findings import Position, listing
-from mmguard.rollback.loss_monitor import RISE
+from mmguard.rollback.bands import RISE
 
 _EARLY = 100  # iterations
 _STOCK_LR = 0.02 / 16  # SGD's learning rate for each image of a batch, in most stock configs

@@ -8,17 +8,18 @@ from typing import NamedTuple
 
 from mmguard.explain.progress import ProgressLine
 from mmguard.findings import Position
+from mmguard.rollback.bands import NORM, is_box_term
 from mmguard.rollback.loss_monitor import (
-    NORM,
     Collapse,
     LossMonitorState,
     collapse,
+    collapse_at_end,
     expect_change,
-    is_box_term,
     observe,
 )
 
 _SETTLED = 200  # iterations in which a loss scale finds its level
+MAX_ALARMS = 100
 
 
 class LossLine(NamedTuple):
@@ -50,13 +51,22 @@ class Streak(NamedTuple):
     after: LossLine | None = None
 
 
+class Alarm(NamedTuple):
+    """A collapse, the line at which it first shows, and the one at which it was over."""
+
+    found: Collapse
+    onset: LossLine
+    healed: LossLine | None = None
+
+
 class Losses:
     """What the lines so far have shown.
 
     Attributes:
         nonfinite: The latest spell of a non-finite loss.
         overflow: The latest spell of a non-finite gradient norm under a finite loss.
-        onset: The line at which the collapse, if there is one, first shows.
+        healed: The first collapses that the loss came back from.
+        crashed: Whether the run ended in an error that bad numbers cause.
         negative: The first line with a negative box term.
     """
 
@@ -66,7 +76,10 @@ class Losses:
         self.nonfinite: Streak | None = None
         self.first_nonfinite: LossLine | None = None
         self.overflow: Streak | None = None
-        self.onset: LossLine | None = None
+        self.healed: list[Alarm] = []
+        self.crashed = False
+        self._onset: LossLine | None = None
+        self._raised: Collapse | None = None
         self.negative: LossLine | None = None
         self.monitor = LossMonitorState()
         self._epoch_start = 0
@@ -77,7 +90,14 @@ class Losses:
 
     @property
     def collapse(self) -> Collapse | None:
-        return collapse(self.monitor)
+        """The one that the run ended in."""
+        is_lost = bool(self.nonfinite and not self.nonfinite.after)
+        return collapse_at_end(self.monitor, broke=self.crashed or is_lost)
+
+    @property
+    def last_alarm(self) -> Alarm | None:
+        found = self.collapse
+        return Alarm(found, self._onset) if found and self._onset else None
 
     @property
     def stuck_gradient(self) -> Streak | None:
@@ -132,8 +152,16 @@ class Losses:
     def _observe(self, point: LossLine, norm: float | None) -> None:
         values = point.terms if norm is None or not isfinite(norm) else {**point.terms, NORM: norm}
         self.monitor = observe(self.monitor, point.position.step, values, point.lr)
-        if self.monitor.excursion and self.monitor.excursion.first.step == point.position.step:
-            self.onset = point
+        excursion = self.monitor.excursion
+        if excursion and excursion.first.step == point.position.step:
+            self._onset = point
+        found = collapse(self.monitor) if excursion and not self._raised else None
+        self._raised = self._raised or found
+        if self._raised and self._onset and not excursion:
+            self.healed += [Alarm(self._raised, self._onset, point)][
+                : MAX_ALARMS - len(self.healed)
+            ]
+            self._raised = None
         if not self.negative and min(point.terms.values()) < 0:
             self.negative = point if min(point.box_terms.values(), default=0) < 0 else None
 

@@ -18,16 +18,18 @@ from mmguard.explain.causes import Suspect, Tool, suspects
 from mmguard.explain.clues import FailureContext
 from mmguard.explain.errors import Error
 from mmguard.explain.failures import Failure
-from mmguard.explain.losses import Losses, LossLine
+from mmguard.explain.losses import Alarm, Losses, LossLine
 from mmguard.explain.runs import LoggedRun
-from mmguard.findings import counted, listing, name_ranks
+from mmguard.findings import Code, counted, listing, name_ranks
 from mmguard.rollback.loss_monitor import lacks_box_loss
 
+_USEFUL_SCORE = 0.1  # mAP
 _QUOTED = 180  # characters of a message or of a source line
 _TESTING = r"_gpu_test|simple_test|forward_test|\b(?:val|test)_step|inference_on_dataset|evaluate"
 _FOLDERS = re.compile(r"[\w.-]*(?:/[^\s/]+){3,}/")
 _LOOPS = {"val": "validation", "test": "a test"}
 
+COLLAPSE = Code.COLLAPSE.value
 JUMPED = ErrorKind(
     "jump",
     "the loss jumped and never came back",
@@ -63,6 +65,7 @@ class LogProblem(NamedTuple):
         kind: None if it is not recognised.
         messages: The kinds of all its errors, or their texts.
         is_mention: The message stands in prose or in a warning, with no traceback.
+        alarm: The collapse that it is, or that led up to it.
     """
 
     line: int
@@ -72,6 +75,16 @@ class LogProblem(NamedTuple):
     tools: tuple[Tool, ...] = ()
     messages: tuple[str, ...] = ()
     is_mention: bool = False
+    alarm: Alarm | None = None
+
+
+class Note(NamedTuple):
+    """Something that looks alarming, but did no harm."""
+
+    code: str
+    line: int
+    text: str
+    alarm: Alarm | None = None
 
 
 def problems(run: LoggedRun) -> list[LogProblem]:
@@ -81,32 +94,55 @@ def problems(run: LoggedRun) -> list[LogProblem]:
     found = []
     for failure in failures:
         problem = _from_failure(failure, run)
-        if problem.kind and problem.kind.is_late and causes.DIVERGED in problem.kind.causes:
+        if problem.kind and problem.kind.follows_divergence:
             earlier = [one for one in trouble if one.line <= problem.line]
             trouble = [one for one in trouble if one not in earlier]
             facts = (fact for one in earlier for fact in one.facts[:1])
-            problem = problem._replace(facts=(*problem.facts, *facts))
+            alarm = next((one.alarm for one in earlier if one.alarm), None)
+            problem = problem._replace(facts=(*problem.facts, *facts), alarm=alarm)
         if run.guard_line:
             problem = problem._replace(tools=tuple(t for t in problem.tools if t is not Tool.HOOK))
         found.append(problem)
     return sorted([*found, *trouble, *_unloaded(run, failures)], key=lambda one: one.line)
 
 
-def remarks(run: LoggedRun) -> Iterator[str]:
-    """Return what looks alarming, but did no harm."""
+def remarks(run: LoggedRun) -> Iterator[Note]:
+    for alarm in run.losses.healed:
+        assert alarm.healed is not None
+        text = f"{describe_alarm(alarm)} It came back by {_place(alarm.healed)}."
+        yield Note(COLLAPSE, alarm.onset.line, text, alarm)
+    last = run.losses.last_alarm
+    if last and _scores_well_after(run, last.onset):
+        text = (
+            f"The mAP after it is {run.score:.3g}, so probably the objective or the data changed."
+        )
+        yield Note(COLLAPSE, last.onset.line, f"{describe_alarm(last)} {text}", last)
     spell = None if run.losses.nonfinite or run.losses.stuck_gradient else run.losses.overflow
     if spell and (spell.after or (run.settings.half and not run.failures)):
-        yield (
+        text = (
             f"grad_norm is not finite at line {spell.first.line:,}, but the loss is. Under mixed "
             "precision that is normal now and then: the scaler skips such a step."
         )
+        yield Note("overflow", spell.first.line, text)
     if run.guard_line:
-        yield f"mmguard's hook was on. Its own findings begin at line {run.guard_line:,}."
+        text = f"mmguard's hook was on. Its own findings begin at line {run.guard_line:,}."
+        yield Note("hook", run.guard_line, text)
     for failure in run.failures:
         first = failure.first
         is_error = first.raised or _fell_back(failure)
         if failure.survived and is_error and not run.guard_line and not _matters(failure, run):
-            yield f"Training went on after line {first.line:,}: {_message(first)}"
+            text = f"Training went on after line {first.line:,}: {_message(first)}"
+            yield Note("survived", first.line, text)
+
+
+def describe_alarm(alarm: Alarm) -> str:
+    found, onset = alarm.found, alarm.onset
+    shifts = (f"{name} from {s.before:.3g} to {s.after:.3g}" for name, s in found.moved.items())
+    terms = f": {listing(shifts, 3)}" if found.moved and len(onset.terms) > 1 else ""
+    return (
+        f"By {_place(onset)}, the loss left its level of {found.total.before:.3g}. It went to "
+        f"{found.total.after:.3g}{terms}."
+    )
 
 
 def _fell_back(failure: Failure) -> bool:
@@ -202,19 +238,17 @@ def _loss_problems(run: LoggedRun) -> Iterator[LogProblem]:
         return _problem(point.line, kind, case, *facts)
 
     first = losses.first_nonfinite
-    found, onset = losses.collapse, losses.onset
-    if found and onset:
-        shifts = (f"{name} from {s.before:.3g} to {s.after:.3g}" for name, s in found.moved.items())
-        terms = f": {listing(shifts, 3)}" if found.moved and len(onset.terms) > 1 else ""
+    alarm = losses.last_alarm
+    if alarm and not _scores_well_after(run, alarm.onset):
+        found, onset, _ = alarm
         facts = [
-            f"By {_place(onset)}, the loss left its level of {found.total.before:.3g}. It went to "
-            f"{found.total.after:.3g}{terms}.",
+            describe_alarm(alarm),
             *([f"The learning rate was {onset.lr:.3g}."] if onset.lr else []),
             *([f"The last mAP is {run.score:.3g}."] if _scored_since(run, onset) else []),
         ]
         if first and first.position.step > onset.position.step:
             facts[0], first = f"{facts[0]} {_nonfinite(first, losses)}", None
-        yield problem(onset, VANISHED if found.vanished else JUMPED, *facts)
+        yield problem(onset, VANISHED if found.vanished else JUMPED, *facts)._replace(alarm=alarm)
     if first:
         yield problem(first, NOT_A_NUMBER, _nonfinite(first, losses))
     stuck = losses.stuck_gradient
@@ -227,6 +261,12 @@ def _loss_problems(run: LoggedRun) -> Iterator[LogProblem]:
 
 def _scored_since(run: LoggedRun, point: LossLine) -> bool:
     return run.score is not None and run.score_line > point.line
+
+
+def _scores_well_after(run: LoggedRun, point: LossLine) -> bool:
+    """The model's own evaluation outweighs what its loss suggests."""
+    is_good = (run.score or 0) >= max(_USEFUL_SCORE, 0.9 * run.best_score)
+    return _scored_since(run, point) and is_good and not run.losses.first_nonfinite
 
 
 def _nonfinite(first: LossLine, losses: Losses) -> str:

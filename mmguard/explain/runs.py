@@ -24,6 +24,7 @@ class LoggedRun:
     Attributes:
         loop: What the last progress line was of: "train", "val", "test", or "" before any.
         score: The mAP in the last evaluation that gave one, and ``score_line`` its line.
+        best_score: The highest mAP so far.
         mismatch_line: The first line about a weight that did not load.
         guard_line: The first finding of mmguard's own hook.
     """
@@ -34,6 +35,7 @@ class LoggedRun:
         self.failures: list[Failure] = []
         self.loop = ""
         self.score: float | None = None
+        self.best_score = 0.0
         self.score_line = self.mismatch_line = self.guard_line = 0
         self._errors = Errors()
 
@@ -68,7 +70,7 @@ class LoggedRun:
         if progress.loop == "evaluation":
             self.loop = "val" if self.losses.count else "test"
         if progress.score is not None:
-            self.score, self.score_line = progress.score, line.number
+            self._note_score(progress.score, line)
 
     def add(self, line: LogLine) -> None:
         if "mmguard [" in line.text:
@@ -78,14 +80,20 @@ class LoggedRun:
             self.mismatch_line = self.mismatch_line or line.number
         score = _SCORE.match(line.text)
         if score:
-            self.score, self.score_line = float(score[1]), line.number
+            self._note_score(float(score[1]), line)
         elif not self._errors.add(line) or line.number == self.mismatch_line:
             self.header.add(line.text)
 
     def finish(self) -> LoggedRun:
         self._errors.finish()
         self._close(self.losses.last, survived=False)
+        kinds = (failure.first.kind for failure in self.failures if not failure.survived)
+        self.losses.crashed = any(kind and kind.follows_divergence for kind in kinds)
         return self
+
+    def _note_score(self, score: float, line: LogLine) -> None:
+        self.score, self.score_line = score, line.number
+        self.best_score = max(self.best_score, score)
 
     def _close(self, last: LossLine | None, survived: bool) -> None:
         for failure in group(self._errors.take()):

@@ -37,7 +37,7 @@ def check_fit(
     files, unloaded = (weights.file,), [*shapes, *missing]
     if weights.exact:
         if shapes:
-            finding = predictions.wrong_shapes(shapes)
+            finding = predictions.wrong_shapes(shapes, in_use=True)
             fix = f"{finding.fix} To fine-tune from it, give it as load_from, which allows this."
             yield Problem.of(replace(finding, files=files, fix=fix), Severity.ERROR)
         if missing:

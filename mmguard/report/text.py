@@ -27,11 +27,10 @@ def render(finding: Finding, position: Position | None) -> str:
     where = whereabouts(finding, position)
     lines = [f"mmguard [{finding.code.value}]{where and f' {where}:'} {headline(finding)}"]
     lines += finding.details
+    lines += [*filter(None, [finding.fix]), *finding.evidence]
     if finding.batch:
         noun = "Their batches" if len(finding.ranks) > 1 else "The batch"
         lines.append(f"{noun} held {listing(finding.batch, 32)}.")
-    if finding.fix:
-        lines.append(finding.fix)
     incident, needs = finding.facts.incident, finding.facts.replay_needs
     if incident:
         lines += [f"Report: {Path(incident, REPORT)}", f"Replay: {replay_command(incident, needs)}"]

@@ -1,20 +1,19 @@
-"""Put a collapse, and a rollback, into words."""
+"""Put a collapse, its trial and a rollback into words."""
 
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import NamedTuple
 
-from mmguard.advice import Advice
 from mmguard.findings import Action, Code, Facts, Finding, counted, listing
-from mmguard.rollback.loss_monitor import NORM, Collapse, Shift
+from mmguard.rollback.bands import NORM
+from mmguard.rollback.confirmation import Confirmation
+from mmguard.rollback.loss_monitor import Collapse, Shift
+from mmguard.rollback.trials import Relearning
 
-ROLLBACK_HINT = (
-    "With rollback=True, mmguard goes back to a healthy state and lowers the learning rate itself."
-)
+ROLLBACK_HINT = "With rollback=True, mmguard goes back to a healthy state itself."
 
 
-def collapsed(found: Collapse, step: int, fix: str) -> Finding:
+def collapsed(found: Collapse, step: int, tried: Confirmation | None) -> Finding:
     shifts = {"the loss": found.total, **found.moved}
     moves = listing((f"{name} from {_show(shift)}" for name, shift in shifts.items()), 5)
     details = [f"It has lasted {counted(step + 1 - found.since, 'iteration')}: {moves}."]
@@ -24,43 +23,42 @@ def collapsed(found: Collapse, step: int, fix: str) -> Finding:
             if min(shift.after for shift in shifts.values()) < 0
             else "That looks like success, but probably no prediction matches a box any more."
         )
-    elif NORM in found.moved and found.moved[NORM].after < found.moved[NORM].before:
-        details.append("With gradients so small, the network has probably lost its features.")
-    before, after = found.lr
-    rose = f", up from {before:.3g}" if after > before else ""
-    details.append(f"The learning rate was {after:.3g} then{rose}.")
+    if tried is None:
+        details.append(
+            "No trial could confirm it. If the losses' weights or the data changed then, it is "
+            "no fault."
+        )
+    elif tried.relearning:
+        details.append(_blindness(tried.relearning))
+    else:
+        details.append(f"The weights are to blame: {_comparison(tried)}.")
     return Finding(
         Code.COLLAPSE,
         Action.NONE,
         f"a collapse that began near step {found.since:,}",
         tuple(details),
-        fix,
         facts=Facts(
             since=found.since,
-            lr=after,
+            lr=found.lr.after,
             terms=[name for name in found.moved if name != NORM],
             levels={name: list(s) for name, s in {"loss": found.total, **found.moved}.items()},
+            confirmed=tried is not None,
         ),
     )
 
 
-def no_positives(step: int, has_boxes: bool, advice: Advice) -> Finding:
-    cause = (
-        "The batches have boxes, but the assigner matches none of them.",
-        "Compare the sizes of the boxes with the anchors or strides, and see that no loss_weight "
-        "is 0.",
+def never_learned(found: Relearning, since: int, step: int, lr: float) -> Finding:
+    subject = f"a run that has learned nothing in {counted(step + 1 - since, 'iteration')}"
+    facts = Facts(since=since, lr=lr, confirmed=True)
+    return Finding(Code.COLLAPSE, Action.NONE, subject, (_blindness(found),), facts=facts)
+
+
+def new_level(found: Collapse, tried: Confirmation) -> tuple[str, str]:
+    return (
+        f"mmguard: the loss went from {_show(found.total)} near step {found.since:,}, and that is "
+        "its new level.",
+        f"The objective or the data changed, and the weights are sound: {_comparison(tried)}.",
     )
-    if not has_boxes:
-        cause = "No batch has had a box.", advice.no_boxes
-    subject = f"the box loss has been 0 since the start, for {counted(step, 'iteration')}"
-    return Finding(Code.NO_POSITIVES, Action.NONE, subject, cause[:1], cause[1])
-
-
-class LrAdvice(NamedTuple):
-    """The ``lr`` for the config, and by what the schedule has multiplied the one in there."""
-
-    lr: float
-    raised: float
 
 
 def rolled_back(
@@ -68,29 +66,46 @@ def rolled_back(
     steps: tuple[int, int],
     count: tuple[int, int],
     lr: Shift,
-    advice: LrAdvice | None,
+    config_lr: float | None,
 ) -> Finding:
     """``steps`` are from and to; ``count`` is this rollback's number and the limit."""
     now, to = steps
     detail = (
         f"Rollback {count[0]} of at most {count[1]}: the weights and the optimizer are those of "
-        f"{f'step {to:,}' if to else 'the start'}, {counted(now - to, 'iteration')} ago. The "
-        f"learning rate goes from {_show(lr)}, and keeps the schedule's later decays."
+        f"{_when(to)}, {counted(now - to, 'iteration')} ago."
     )
-    fix = ""
-    if advice:
-        fix = f"For the next run, set the optimizer's lr={advice.lr:.2g}."
-    if advice and advice.raised > 1.5:
-        fix += f" Or fix the schedule, which had multiplied it by {advice.raised:.3g}."
-    advised = advice and advice.lr
-    rollback = {"number": count[0], "to": to, "rate": lr.after, "config_rate": advised}
+    if lr.after < lr.before:
+        detail += f" The learning rate goes from {_show(lr)}, and keeps its later decays."
+    rollback = {"number": count[0], "to": to, "rate": lr.after, "config_rate": config_lr}
     return replace(
         finding,
         action=Action.ROLLBACK,
         details=(*finding.details, detail),
-        fix=fix,
         facts=replace(finding.facts, rollback=rollback),
     )
+
+
+def has_own_fix(finding: Finding) -> bool:
+    """Return whether a diagnosis has found an unsafe operation, which no rollback repairs."""
+    return bool(finding.facts.nan_origin and finding.facts.nan_origin.get("unsafe"))
+
+
+def _comparison(tried: Confirmation) -> str:
+    return (
+        f"on the same batches the loss is {tried.present:.3g} now, and {tried.earlier:.3g} with "
+        f"the weights of {_when(tried.step)}"
+    )
+
+
+def _blindness(found: Relearning) -> str:
+    return (
+        f"The model ignores its images: its loss is {found.present.loss:.3g}, and "
+        f"{found.present.turned:.3g} with the images upside down."
+    )
+
+
+def _when(step: int) -> str:
+    return f"step {step:,}" if step else "the start"
 
 
 def _show(shift: Shift) -> str:

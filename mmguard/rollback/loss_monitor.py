@@ -5,46 +5,43 @@
         monitor = observe(monitor, step, values, lr)
     found = collapse(monitor)
 
-The series is cut into blocks of iterations, and each value is taken at its median in a block. Each
-loss term, their sum and the gradient norm have a band around their recent level. To leave it and
-stay away is a collapse. The levels stand still meanwhile, so no value of the collapse enters them.
+The series is cut into blocks of iterations, and each value is taken at its median in a block. To
+leave the ``bands`` and stay away is a collapse. The levels stand still meanwhile, so no value of
+the collapse enters them.
 
-A term's rise is measured against the sum, as a small term may multiply in a healthy run: a
-two-stage detector's box loss does while its proposals improve.
+Healthy runs have bumps too, and the older a run is, the longer they last. So the blocks and the
+time to come back grow with the run's age.
 """
 
 from __future__ import annotations
 
-import re
 from math import isfinite
 from statistics import median
-from typing import Any, Callable, Mapping, NamedTuple, Sequence
+from typing import Any, NamedTuple, Sequence
 
-TOTAL, NORM = "loss", "grad_norm"
-BLOCK = 10  # iterations, at least
-MEMORY = 200  # iterations that a level is taken from
-PATIENCE = 50  # iterations away that make a collapse
-MIN_BLOCKS = 3  # blocks that make a stay, however long they are
-RISE = 0.4  # of the sum's level: the least that is a jump
-NOISE = 4  # times the usual change between blocks: the least that is a jump
-FALL = 0.02  # of the sum's level: what is as good as zero
-_BOX_FALL = 0.001  # the same for a box term
-_NORM_RISE = 30  # times its level
-_NORM_FALL = 0.2  # of its level
-_NARROW = 0.5  # of a band, for the way back: so a plateau at its edge does not come and go
-_RECOVERING = 0.8  # of its excess of a few blocks ago: a sum below it is given more time
+from mmguard.rollback import bands
+from mmguard.rollback.bands import (
+    FALL,
+    MIN_BLOCKS,
+    NARROW,
+    NORM,
+    TOTAL,
+    WIDE,
+    Block,
+    Values,
+    level,
+    medians_of,
+)
+
+BLOCK, LONGEST_BLOCK = 10, 50  # iterations
+MEMORY = 20  # blocks that a level is taken from
+PATIENCE, LONGEST_PATIENCE = 50, 1000  # iterations away that make a collapse
+_BLOCK_SHARE, _PATIENCE_SHARE = 0.02, 0.5  # of the run's age
+_LAST_WORD = 0.4  # of the patience: what is enough where the series ends
+_RECOVERING = 0.8  # of its earlier excess: a sum below it is given more time
 _LEARNED = 0.8  # of the highest level: a level below it has something to lose
-_EXPLODED = 100  # and ten times the level: no loss rises so far while it settles
-# Not the terms of pseudo-labels, of which there may be none for long.
-_BOX_TERM = re.compile(r"(?!unsup).*(box|iou|_loc)")
-
-
-class Block(NamedTuple):
-    """The iterations up to ``step``. ``values`` has the terms, ``TOTAL``, and perhaps ``NORM``."""
-
-    step: int
-    values: Mapping[str, float]
-    lr: float
+_EXPLODED = 10  # times the level
+_SETTLING = 100  # a loss may rise so far while it settles, from however low a level
 
 
 class Excursion(NamedTuple):
@@ -64,19 +61,21 @@ class LossMonitorState(NamedTuple):
         highest: The highest level that the sum has had.
         top_lr: The highest learning rate of a healthy block.
         has_box_loss: Whether a box term has ever been other than 0; None if there is none.
+        began: The step at which the first block ended. A log may be pasted from its middle.
     """
 
-    pending: tuple[Mapping[str, float], ...] = ()
+    pending: tuple[Values, ...] = ()
     closed: int = 0
     highest: float = 0.0
     top_lr: float = 0.0
     has_box_loss: bool | None = None
     healthy: tuple[Block, ...] = ()
     excursion: Excursion | None = None
+    began: int = 0
 
     def dump(self) -> list[Any]:
-        """Return it in plain types."""
-        return _plain(self)
+        """Return it in plain types. A run is seen from its start, so ``began`` is left out."""
+        return _plain(self[:-1])
 
     @classmethod
     def load(cls, stored: Sequence[Any]) -> LossMonitorState:
@@ -108,170 +107,212 @@ class Collapse(NamedTuple):
     def vanished(self) -> bool:
         """Whether a loss fell to zero or below, rather than jumped."""
         leader = next((shift for name, shift in self.moved.items() if name != NORM), self.total)
-        return leader.after < leader.before * FALL / _NARROW
+        return leader.after < leader.before * FALL / NARROW
 
 
 def observe(
-    monitor: LossMonitorState, step: int, values: Mapping[str, float], lr: float = 0.0
+    monitor: LossMonitorState, step: int, values: Values, lr: float = 0.0
 ) -> LossMonitorState:
     """Take in the loss terms and ``NORM``, of one iteration or of all since the last call.
 
     Steps count from 1, and one that goes back starts the series anew. Without ``lr``, a warmup
     cannot be told.
     """
-    monitor = add(LossMonitorState() if step < monitor.closed else monitor, values)
+    if step < monitor.closed or not monitor.closed:
+        monitor = LossMonitorState(began=step - 1)
+    monitor = add(monitor, values)
     return close(monitor, step, summary(monitor), lr) if ends_block(monitor, step) else monitor
 
 
-def add(monitor: LossMonitorState, values: Mapping[str, float]) -> LossMonitorState:
-    """If any value is NaN or infinite, all are passed over."""
+def add(monitor: LossMonitorState, values: Values) -> LossMonitorState:
+    """If any value is NaN or infinite, all are passed over.
+
+    The terms of pseudo-labels are left out, as those come and go with the teacher's confidence.
+    """
     if not values or not isfinite(sum(values.values())):
         return monitor
-    return monitor._replace(pending=(*monitor.pending[1 - BLOCK :], dict(values)))
+    row = {name: value for name, value in values.items() if not name.startswith("unsup")}
+    pending = (*monitor.pending[1 - LONGEST_BLOCK :], row)
+    if monitor.has_box_loss:
+        return monitor._replace(pending=pending)
+    boxes = [value for name, value in row.items() if bands.is_box_term(name)]
+    has_box_loss = any(boxes) if boxes else monitor.has_box_loss
+    return monitor._replace(pending=pending, has_box_loss=has_box_loss)
 
 
 def ends_block(monitor: LossMonitorState, step: int) -> bool:
     """The first iteration is a block by itself, as it may be the only healthy one."""
-    return not monitor.closed or step - monitor.closed >= BLOCK
+    length = min(max(BLOCK, _BLOCK_SHARE * (monitor.closed - monitor.began)), LONGEST_BLOCK)
+    return not monitor.closed or step - monitor.closed >= length
 
 
 def summary(monitor: LossMonitorState) -> dict[str, float]:
-    return pool(monitor.pending, median)
+    return bands.pool(monitor.pending, median)
 
 
-def pool(
-    rows: Sequence[Mapping[str, float]], average: Callable[[list[float]], float]
-) -> dict[str, float]:
-    """Average each name over the rows that have it."""
-    if len(rows) == 1:
-        return dict(rows[0])
-    names = dict.fromkeys(name for row in rows for name in row)
-    return {name: average([row[name] for row in rows if name in row]) for name in names}
-
-
-def close(
-    monitor: LossMonitorState, step: int, values: Mapping[str, float], lr: float
-) -> LossMonitorState:
+def close(monitor: LossMonitorState, step: int, values: Values, lr: float) -> LossMonitorState:
     """End a block. ``values`` are its ``summary``, or the mean of several ranks' summaries."""
-    terms = {name: value for name, value in values.items() if name != NORM}
-    if not terms:
+    if not any(name != NORM for name in values):
         return monitor
-    block = Block(step, {**values, TOTAL: sum(terms.values())}, lr)
-    boxes = [value for name, value in terms.items() if is_box_term(name)]
-    has_box_loss = monitor.has_box_loss or (any(boxes) if boxes else monitor.has_box_loss)
     if monitor.healthy and 2 * monitor.healthy[-1].lr < lr < 1.1 * monitor.top_lr:  # a warm restart
         monitor = expect_change(monitor)
-    return _judge(monitor, block)._replace(pending=(), closed=step, has_box_loss=has_box_loss)
+    return _judge(monitor, Block(step, with_total(values), lr))._replace(pending=(), closed=step)
+
+
+def with_total(values: Values) -> dict[str, float]:
+    return {**values, TOTAL: sum(value for name, value in values.items() if name != NORM)}
 
 
 def expect_change(monitor: LossMonitorState) -> LossMonitorState:
     """Let the loss settle anew, as when TOOD switches its assigner. It may still not die."""
     if monitor.excursion or not monitor.healthy:
         return monitor
-    start = monitor.healthy[-1].step - MIN_BLOCKS * BLOCK
-    return monitor._replace(
-        healthy=tuple(b for b in monitor.healthy if b.step > start), highest=0.0
-    )
+    return monitor._replace(healthy=monitor.healthy[-MIN_BLOCKS:], highest=0.0)
+
+
+def take_new_level(monitor: LossMonitorState) -> LossMonitorState:
+    """End an excursion as a change of the objective or of the data."""
+    assert monitor.excursion is not None
+    latest = monitor.excursion.latest
+    healthy = latest[-max(MIN_BLOCKS, len(latest) // 2) :]
+    return monitor._replace(healthy=healthy, highest=0.0, excursion=None)
 
 
 def collapse(monitor: LossMonitorState) -> Collapse | None:
-    """Return the collapse that the series is in now. One that it came back from is forgotten."""
+    """Return the collapse that the series is in now."""
+    excursion = monitor.excursion
+    return _describe(excursion, monitor) if excursion and excursion.is_collapse else None
+
+
+def collapse_at_end(monitor: LossMonitorState, broke: bool = False) -> Collapse | None:
+    """The same for a series that has ended, and so has no time left to come back.
+
+    ``broke`` says that it ended in NaN or a crash, which confirms what came just before.
+    """
     excursion, healthy = monitor.excursion, monitor.healthy
-    if not (excursion and excursion.is_collapse):
-        return None
-    now = _medians_of(excursion.latest[-MIN_BLOCKS:])
-    shifts = {name: Shift(_level(healthy, name), value) for name, value in now.items()}
-    names = [name for name in _still_outside(now, healthy) if name != TOTAL]
-    names.sort(key=lambda name: (name == NORM, -abs(shifts[name].after - shifts[name].before)))
-    moved = {name: shifts[name] for name in names}
-    lr = Shift(min(block.lr for block in healthy[-2:]), excursion.first.lr)
-    return Collapse(excursion.since, shifts[TOTAL], moved, lr)
+    if excursion is None or excursion.is_collapse:
+        return collapse(monitor)
+    blocks, lasted = excursion.latest, monitor.closed + 1 - excursion.since
+    if broke:
+        is_sure = len(blocks) > 1 and lasted >= PATIENCE
+    else:
+        is_sure = len(blocks) > MIN_BLOCKS and lasted >= _LAST_WORD * patience(monitor)
+        is_sure = is_sure and lasted >= PATIENCE and not _is_recovering(blocks, healthy)
+    is_steady = all(bands.outside(block.values, healthy) for block in blocks[-MIN_BLOCKS - 1 :])
+    if is_sure and is_steady and not _is_settling(_recent(blocks), monitor):
+        return _describe(excursion, monitor)
+    return None
+
+
+def patience(monitor: LossMonitorState) -> float:
+    """Return for how many iterations the series may stay away."""
+    left = monitor.excursion.since if monitor.excursion else monitor.closed
+    age = left - monitor.began - PATIENCE - 2 * BLOCK
+    return min(max(PATIENCE, _PATIENCE_SHARE * age), LONGEST_PATIENCE)
 
 
 def lacks_box_loss(monitor: LossMonitorState) -> bool:
     """Return whether every box term has been 0 from the start, for long enough to be sure."""
-    return monitor.has_box_loss is False and _span(monitor.healthy) >= PATIENCE
-
-
-def is_box_term(name: str) -> bool:
-    return bool(_BOX_TERM.match(name))
+    return monitor.has_box_loss is False and monitor.closed - monitor.began > PATIENCE
 
 
 def _judge(monitor: LossMonitorState, block: Block) -> LossMonitorState:
     healthy = monitor.healthy
     if monitor.excursion:
-        later = _stay_away(monitor, monitor.excursion, block)
-        if later is not None:
-            return later
+        return _stay_away(monitor, monitor.excursion, block)
     # The first levels are high, as a loss falls fast from where it starts. So less is let pass.
-    elif healthy and _outside(block.values, healthy, 1 if len(healthy) >= MIN_BLOCKS else _NARROW):
+    if healthy and bands.outside(block.values, healthy, WIDE if _is_known(healthy) else NARROW):
         if _has_new_term(block, healthy):
             return monitor._replace(healthy=(block,), highest=0.0)
         return monitor._replace(excursion=Excursion(monitor.closed + 1, block, (block,)))
-    if len(healthy) > MIN_BLOCKS and _span(healthy) >= MEMORY:
-        healthy = healthy[1:]
-    healthy = (*healthy, block)
-    highest, top_lr = max(monitor.highest, _level(healthy, TOTAL)), max(monitor.top_lr, block.lr)
+    return _extend(monitor, [block])
+
+
+def _extend(monitor: LossMonitorState, blocks: Sequence[Block]) -> LossMonitorState:
+    healthy = (*monitor.healthy, *blocks)[-MEMORY:]
+    highest = max(monitor.highest, level(healthy, TOTAL))
+    top_lr = max(monitor.top_lr, healthy[-1].lr)
     return monitor._replace(healthy=healthy, highest=highest, top_lr=top_lr, excursion=None)
 
 
-def _stay_away(
-    monitor: LossMonitorState, excursion: Excursion, block: Block
-) -> LossMonitorState | None:
-    """Add a block to an excursion. Give None if the series is back."""
-    latest, healthy = (*excursion.latest, block)[-2 * MIN_BLOCKS :], monitor.healthy
-    now = _medians_of(latest[-MIN_BLOCKS:])
-    has_lasted = len(latest) >= MIN_BLOCKS and block.step + 1 - excursion.since >= PATIENCE
-    is_away = bool(_still_outside(now, healthy))
+def _stay_away(monitor: LossMonitorState, excursion: Excursion, block: Block) -> LossMonitorState:
+    latest, healthy = (*excursion.latest, block)[-MEMORY:], monitor.healthy
+    away = monitor._replace(excursion=excursion._replace(latest=latest))
+    lasted, now = block.step + 1 - excursion.since, medians_of(latest[-MIN_BLOCKS:])
+    is_long = len(latest) >= MIN_BLOCKS and lasted >= PATIENCE
     # The first levels are soon regained, whatever has become of the network.
-    if not is_away and (has_lasted or len(healthy) >= MIN_BLOCKS):
-        return None
-    if has_lasted and not excursion.is_collapse and _is_settling(now, monitor):
-        return monitor._replace(healthy=latest[-MIN_BLOCKS:], highest=0.0, excursion=None)
-    is_collapse = excursion.is_collapse or (has_lasted and not _is_recovering(latest, healthy))
-    return monitor._replace(excursion=excursion._replace(latest=latest, is_collapse=is_collapse))
+    if not _still_outside(now, healthy, NARROW) and (is_long or _is_known(healthy)):
+        # Left out, the upper side of the noise would never enter the level.
+        bump = [b for b in latest[:-1] if 1 < b.values[TOTAL] / (level(healthy, TOTAL) or 1) < 2]
+        return _extend(monitor, [block] if excursion.is_collapse else [*bump, block])
+    if excursion.is_collapse or not is_long:
+        return away
+    is_settling = _is_settling(now, monitor)
+    if is_settling or not _is_ruin(latest[-MIN_BLOCKS:], monitor):
+        if is_settling and not _is_known(healthy):
+            return take_new_level(away)
+        if lasted < patience(monitor) or len(latest) < MIN_BLOCKS + 2:
+            return away
+        if is_settling:
+            return take_new_level(away)
+        if not _still_outside(_recent(latest), healthy, WIDE if _is_known(healthy) else NARROW):
+            return take_new_level(away)._replace(highest=monitor.highest)
+        if _is_recovering(latest, healthy) or not _still_outside(now, healthy, WIDE):
+            return away
+    return monitor._replace(excursion=excursion._replace(latest=latest, is_collapse=True))
+
+
+def _is_ruin(blocks: Sequence[Block], monitor: LossMonitorState) -> bool:
+    """Return whether each block is so far out that no patience is due."""
+    healthy = monitor.healthy
+    limit = max(_EXPLODED * level(healthy, TOTAL), monitor.highest)
+
+    def is_ruined(values: Values) -> bool:
+        fallen = bands.fallen(values, healthy)
+        return values[TOTAL] > limit or any(n == TOTAL or values[n] < 0 for n in fallen)
+
+    return all(is_ruined(block.values) for block in blocks)
 
 
 def _is_recovering(latest: Sequence[Block], healthy: Sequence[Block]) -> bool:
     """Return whether the sum is well on its way back."""
-    if len(latest) <= MIN_BLOCKS:
-        return False
-    level, now = _level(healthy, TOTAL), _medians_of(latest[-MIN_BLOCKS:])
-    excess = _medians_of(latest[:-MIN_BLOCKS])[TOTAL] - level
-    is_near = 0 < now[TOTAL] - level < min(_RECOVERING * excess, 2 * level)
-    return is_near and not _is_dead(now, healthy)
+    usual, now = level(healthy, TOTAL), _recent(latest)
+    excess = medians_of(latest[: len(latest) // 2])[TOTAL] - usual
+    is_near = 0 < now[TOTAL] - usual < min(_RECOVERING * excess, 2 * usual)
+    return is_near and not bands.is_dead(now, healthy)
 
 
-def _outside(values: Mapping[str, float], healthy: Sequence[Block], width: float) -> list[str]:
-    """Name the values that are outside their bands."""
-    total = _level(healthy, TOTAL)
-    if total <= 0:  # a likelihood may be negative, and then has no scale to judge by
-        return []
+def _is_settling(values: Values, monitor: LossMonitorState) -> bool:
+    """Return whether this is a rise of the kind that healthy runs have.
 
-    def is_outside(name: str, value: float) -> bool:
-        level = _level(healthy, name)
-        if name == NORM:
-            return 0 < width * _NORM_RISE * level < value
-        if value > level + width * RISE * total:
-            return value > level + width * NOISE * _usual_change(healthy, name)
-        if name == TOTAL:
-            return value < level * FALL / width
-        return is_box_term(name) and level > FALL * total and value < level * _BOX_FALL / width
-
-    return [name for name, value in values.items() if is_outside(name, value)]
-
-
-def _still_outside(values: Mapping[str, float], healthy: Sequence[Block]) -> list[str]:
-    return _outside(values, healthy, _NARROW) + [NORM] * _is_dead(values, healthy)
-
-
-def _is_dead(values: Mapping[str, float], healthy: Sequence[Block]) -> bool:
-    """After a jump the loss may come down again while the gradients stay away.
-
-    The network has then lost its features, and learns no more than its biases.
+    Losses that are weighted by the quality of the predictions, as in RTMDet, rise before they
+    fall. Those of a second stage rise with its positives, and may come up to where the sum began.
     """
-    has_learned = values[TOTAL] < _level(healthy, TOTAL) / 2
-    return NORM in values and values[NORM] < _NORM_FALL * _level(healthy, NORM) and not has_learned
+    healthy = monitor.healthy
+    usual = level(healthy, TOTAL)
+    if bands.fallen(values, healthy, NARROW) or bands.is_dead(values, healthy):
+        return False
+    is_warming_up = healthy[-1].lr > healthy[0].lr
+    is_early = is_warming_up or len(healthy) <= MIN_BLOCKS or _span(healthy) < 2 * PATIENCE
+    has_learned = _is_known(healthy) and usual < _LEARNED * monitor.highest
+    if is_early and not has_learned and values[TOTAL] < max(_SETTLING, _EXPLODED * usual):
+        return True
+    return bands.proposals_improve(values, healthy) and values[TOTAL] < max(
+        monitor.highest, 3 * usual * (is_early or monitor.closed <= LONGEST_PATIENCE)
+    )
+
+
+def _describe(excursion: Excursion, monitor: LossMonitorState) -> Collapse:
+    now, healthy = medians_of(excursion.latest[-MIN_BLOCKS:]), monitor.healthy
+    shifts = {name: Shift(level(healthy, name), value) for name, value in now.items()}
+    names = [name for name in _still_outside(now, healthy, NARROW) if name != TOTAL]
+    names.sort(key=lambda name: (name == NORM, -abs(shifts[name].after - shifts[name].before)))
+    lr = Shift(min(block.lr for block in healthy[-2:]), excursion.first.lr)
+    return Collapse(excursion.since, shifts[TOTAL], {name: shifts[name] for name in names}, lr)
+
+
+def _still_outside(values: Values, healthy: Sequence[Block], width: float) -> list[str]:
+    return bands.outside(values, healthy, width) + [NORM] * bands.is_dead(values, healthy)
 
 
 def _has_new_term(block: Block, healthy: Sequence[Block]) -> bool:
@@ -282,40 +323,16 @@ def _has_new_term(block: Block, healthy: Sequence[Block]) -> bool:
     )
 
 
-def _is_settling(values: Mapping[str, float], monitor: LossMonitorState) -> bool:
-    """Losses weighted by the quality of the predictions, as in RTMDet, rise before they fall."""
-    healthy = monitor.healthy
-    level = _level(healthy, TOTAL)
-    is_early = healthy[-1].lr > healthy[0].lr or _span(healthy) < MEMORY / 2
-    has_learned = len(healthy) >= MIN_BLOCKS and level < _LEARNED * monitor.highest
-    names = _outside(values, healthy, _NARROW)
-    only_rose = all(values[name] > _level(healthy, name) for name in names)
-    is_mild = values[TOTAL] < max(_EXPLODED, 10 * level) and not _is_dead(values, healthy)
-    return is_early and not has_learned and only_rose and is_mild
+def _is_known(healthy: Sequence[Block]) -> bool:
+    return len(healthy) >= MIN_BLOCKS
 
 
-def _level(healthy: Sequence[Block], name: str) -> float:
-    """The later half follows a falling value, and the whole is not dragged up by a rising one."""
-    series = _series(healthy, name) or [0.0]
-    return min(median(series), median(series[-max(MIN_BLOCKS, len(series) // 2) :]))
-
-
-def _usual_change(healthy: Sequence[Block], name: str) -> float:
-    series = _series(healthy, name)
-    changes = [abs(one - other) for one, other in zip(series, series[1:])]
-    return median(changes) if len(series) >= MIN_BLOCKS else 0.0
-
-
-def _series(blocks: Sequence[Block], name: str) -> list[float]:
-    return [block.values[name] for block in blocks if name in block.values]
+def _recent(latest: Sequence[Block]) -> dict[str, float]:
+    return medians_of(latest[len(latest) // 2 :])
 
 
 def _span(blocks: Sequence[Block]) -> int:
-    return blocks[-1].step - blocks[0].step if blocks else 0
-
-
-def _medians_of(blocks: Sequence[Block]) -> dict[str, float]:
-    return pool([block.values for block in blocks], median)
+    return blocks[-1].step - blocks[0].step
 
 
 def _plain(value: Any) -> Any:

@@ -7,6 +7,8 @@ from typing import Any, Callable, NamedTuple, Sequence
 
 import torch
 
+from mmguard.diagnosis.nonfinite import is_norm_statistic
+
 
 class TrainState(NamedTuple):
     """The live objects. ``modules`` are the model and any averages of it."""
@@ -14,6 +16,9 @@ class TrainState(NamedTuple):
     modules: Sequence[torch.nn.Module]
     optimizers: Sequence[Any]
     scalers: Sequence[Any]
+
+    def model_alone(self) -> TrainState:
+        return TrainState(self.modules[:1], (), ())
 
 
 class _Held(NamedTuple):
@@ -28,6 +33,22 @@ class Snapshot:
         self._weights = [_map(_hold, _tensors(module)) for module in train_state.modules]
         self._moments = [_map(_hold, _state(optimizer)) for optimizer in train_state.optimizers]
         self._scales = [scaler.state_dict() for scaler in train_state.scalers]
+        self._trained = _trained(train_state.modules[0])
+
+    @torch.no_grad()
+    def lend_weights(self, model: torch.nn.Module) -> None:
+        """Give a model what training had learned by then.
+
+        Its other buffers and frozen parameters stay, as they may weight the losses.
+        """
+        weights, learned = self._weights[0], self._trained | _trained(model)
+        for name, tensor in _tensors(model).items():
+            if name in weights and (name in learned or is_norm_statistic(name)):
+                _fill(tensor, weights[name].values)
+
+    def trains_less_than(self, model: torch.nn.Module) -> bool:
+        """Return whether weights have been unfrozen since."""
+        return bool(_trained(model) - self._trained)
 
     @torch.no_grad()
     def restore(self, train_state: TrainState) -> None:
@@ -46,6 +67,10 @@ class Snapshot:
 
 def _tensors(module: torch.nn.Module) -> dict[str, torch.Tensor]:
     return dict(chain(module.named_parameters(), module.named_buffers()))
+
+
+def _trained(module: torch.nn.Module) -> set[str]:
+    return {name for name, weight in module.named_parameters() if weight.requires_grad}
 
 
 def _state(optimizer: Any) -> Any:

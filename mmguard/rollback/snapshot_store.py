@@ -10,7 +10,6 @@ from mmguard.rollback.loss_monitor import LossMonitorState
 from mmguard.rollback.snapshot import Snapshot, TrainState
 
 PROBATION = 50  # iterations that the run must stay healthy after a snapshot
-TRUSTED = 2  # snapshots, beside the one on probation
 _TIME_SHARE = 0.005
 
 
@@ -24,7 +23,15 @@ class StoredSnapshot(NamedTuple):
 
 
 class SnapshotStore:
-    def __init__(self) -> None:
+    """Those that are only for trials are fewer, and may take a fifth of the time.
+
+    Attributes:
+        first: The state that the user gave, until the run has shown that it learns.
+    """
+
+    def __init__(self, for_rollback: bool) -> None:
+        self.first: StoredSnapshot | None = None
+        self._for_rollback = for_rollback
         self._trusted: list[StoredSnapshot] = []
         self._latest: StoredSnapshot | None = None  # on probation
         self._tried: StoredSnapshot | None = None
@@ -40,11 +47,13 @@ class SnapshotStore:
     ) -> None:
         """Keep the state that the user gave. There is nothing earlier, so it needs no probation."""
         self._trusted = [self._take(train_state, step, lr, monitor)]
+        self.first = self._trusted[0] if self._for_rollback and not step else None
 
     def is_due(self, step: int) -> bool:
         """Note that the run is healthy at ``step``. Return whether there is room for another."""
         if self._latest and step - self._latest.step >= PROBATION:
-            self._trusted, self._latest = [*self._trusted, self._latest][-TRUSTED:], None
+            kept = 2 if self._for_rollback else 1
+            self._trusted, self._latest = [*self._trusted, self._latest][-kept:], None
         return not self._latest and all(step - e.step >= PROBATION for e in self._trusted)
 
     def add(
@@ -52,13 +61,18 @@ class SnapshotStore:
     ) -> None:
         self._latest = self._take(train_state, step, lr, monitor)
 
-    def choose(self) -> StoredSnapshot | None:
-        """Return the newest trusted one; or the one before, if going on from that has failed."""
-        self._latest = None
-        if len(self._trusted) > 1 and self._trusted[-1] is self._tried:
-            self._trusted.pop()
-        self._tried = self._trusted[-1] if self._trusted else None
-        return self._tried
+    def candidates(self, on_probation: bool) -> list[StoredSnapshot]:
+        """Return them from the newest, less one that going on from has just failed."""
+        trusted = self._trusted
+        if len(trusted) > 1 and trusted[-1] is self._tried:
+            trusted = trusted[:-1]
+        latest = [self._latest] if on_probation and self._latest else []
+        return [*latest, *reversed(trusted)]
+
+    def go_back_to(self, chosen: StoredSnapshot) -> None:
+        """Forget what came after it."""
+        self._trusted = [*(e for e in self._trusted if e.step < chosen.step), chosen][-2:]
+        self._latest, self._tried = None, chosen
 
     def _take(
         self, train_state: TrainState, step: int, lr: float | None, monitor: LossMonitorState
@@ -66,9 +80,9 @@ class SnapshotStore:
         if not any(entry is self._tried for entry in self._trusted):
             self._tried = None
         start = time.monotonic()
-        snapshot = Snapshot(train_state)
+        snapshot = Snapshot(train_state if self._for_rollback else train_state.model_alone())
         end = time.monotonic()
         if step:  # the first has no optimizer state yet
             self._cost = min(self._cost, end - start)
-            self._next_time = end + self._cost / _TIME_SHARE
+            self._next_time = end + self._cost / _TIME_SHARE * (1 if self._for_rollback else 5)
         return StoredSnapshot(step, lr, monitor, snapshot)

@@ -58,10 +58,18 @@ class AnnotationIndex:
     extents: dict[str, Extent] = field(default_factory=dict)
     labels_seen: set[int] = field(default_factory=set)
     complete: bool = False
+    images: int = 0
+    images_with_boxes: int = 0
     mixes_images: bool = False
+
+    @property
+    def share_with_boxes(self) -> float | None:
+        return self.images_with_boxes / self.images if self.images else None
 
     def add(self, annotations: Iterable[Annotation], space: LabelSpace) -> None:
         for file, size, boxes, labels in annotations:
+            self.images += 1
+            self.images_with_boxes += bool(labels)
             array = np.array(boxes, dtype=np.float32).reshape(len(labels), 4)
             if boxes:
                 needed = max(box[0] for box in boxes), max(box[1] for box in boxes)

@@ -69,9 +69,11 @@ def check_batch(
         findings += [finding.with_facts(samples=[index]) for finding in found]
     if not dropped:
         return BatchReport(findings)
-    # What an augmentation cropped away is no loss, unless it left nothing to learn from.
+    # What an augmentation cropped away is no loss. That leaves a line at the border, or by rare
+    # chance a point in a corner: a batch of nothing but points has another cause.
     clipped = sum(f.facts.count or 0 for f in findings if f.code is Code.BOX_CLIPPED)
-    cost = 1.0 if dropped == total else (dropped - clipped) / total
+    is_emptied = dropped == total and (clipped < dropped or _has_only_points(samples))
+    cost = 1.0 if is_emptied else (dropped - clipped) / total
     return BatchReport(findings, dropped, cost, cuts)
 
 
@@ -86,6 +88,11 @@ def check_instances(instances: Instances, space: LabelSpace) -> list[RowFault]:
     labels, ignored = instances.labels.tolist(), space.ignored | instances.ignored
     # The box of an ignored label is often a placeholder.
     return sorted(fault for fault in faults.values() if labels[fault.row] not in ignored)
+
+
+def _has_only_points(samples: Sequence[Sample]) -> bool:
+    arrays = (i.boxes for sample in samples for i in sample.instances if i.boxes is not None)
+    return all(np.array_equal(boxes[:, :2], boxes[:, 2:4]) for boxes in arrays)
 
 
 def _check_sample(sample: Sample) -> Iterator[Finding]:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Sequence
 
 from mmguard.advice import Advice
 from mmguard.findings import Action, Code, Facts, Finding, counted
-from mmguard.training.skip_budget import SkipBudget
+from mmguard.training.skip_budget import WINDOW, SkipBudget
 
 
 class Scaler(NamedTuple):
@@ -33,30 +33,33 @@ class Scaler(NamedTuple):
                 f"{overflowed[-1]}.",
             ),
             "A lower scale would not help. Run the layers after that one in float32, or train in "
-            "bfloat16. If it also happens without AMP, lower the learning rate.",
+            "bfloat16.",
             facts=Facts(scale=scale, tensors=list(overflowed[-10:])),
         )
 
 
 class FixedScaleBudget:
-    """A fixed scale never backs off, so the steps that it loses are held to the skip limits."""
+    """A fixed scale never backs off. Losing steps to it earns a warning, and losing all a stop."""
 
     def __init__(self, limits: tuple[int, float], advice: Advice) -> None:
         self._limits = limits
         self._advice = advice
         self._budget = SkipBudget()
         self._steps = 0
+        self._has_warned = False
 
     def count(self, scaler: Scaler, overflowed: bool) -> Finding | None:
         self._steps += 1
         self._budget = self._budget.spend(self._steps, float(overflowed))
         exceeded = self._budget.exceeded(*self._limits) if overflowed else None
-        if not exceeded:
+        in_a_row = self._budget.in_a_row
+        is_stuck = in_a_row > self._limits[0] and in_a_row >= min(self._steps, WINDOW)
+        if not exceeded or (self._has_warned and not is_stuck):
             return None
-        scale = scaler.scale()
+        self._has_warned, scale = True, scaler.scale()
         return Finding(
             Code.LOSS_SCALE,
-            Action.STOP,
+            Action.STOP if is_stuck else Action.NONE,
             f"a fixed loss scale of {scale:g}, at which the gradients keep overflowing",
             (f"The scaler leaves out each such step: {exceeded[0]}.",),
             self._advice.dynamic_scale,

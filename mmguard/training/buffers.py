@@ -6,7 +6,6 @@ update their statistics in forward.
 
 from __future__ import annotations
 
-import math
 from itertools import chain
 from operator import is_
 from typing import Any, Collection, Iterator
@@ -14,7 +13,7 @@ from typing import Any, Collection, Iterator
 import torch
 from torch._utils import _flatten_dense_tensors
 
-from mmguard.diagnosis.nonfinite import is_lazy
+from mmguard.diagnosis.nonfinite import is_lazy, is_norm_statistic, nonfinite_names
 
 
 class _Group:
@@ -70,25 +69,36 @@ class Buffers:
         excluded_buffers: Those that no forward pass touches, and that are too large to copy.
 
     Attributes:
-        unbounded: What holds infinities on purpose, such as attention masks: buffers that got them
-            outside a step or with a new shape, and frozen parameters with minus infinity. Such
-            buffers are restored like the others, but not checked.
+        unbounded: Buffers that hold NaN or infinity on purpose, such as attention masks and
+            placeholders: they got them outside a step, or with a new shape. They are restored like
+            the others, but not checked.
+        idle: Parameters that were not finite from the start, and belong to no layer. They may be
+            masks, or never used.
     """
 
     def __init__(self, model: torch.nn.Module, excluded_buffers: Collection[str] = ()) -> None:
         self._model = model
         self._excluded = frozenset(excluded_buffers)
-        self.unbounded: set[str] = set()
+        self.unbounded = {name for name, b in model.named_buffers() if _has_placeholders(name, b)}
+        loose = (p for p in model.named_parameters() if not p[0].endswith(("weight", "bias")))
+        self.idle = set(nonfinite_names(loose))
         self._saved: list[torch.Tensor] = []
         self._saves = 0
-        self.exempt_masks()
         self.rescan()
 
-    def exempt_masks(self) -> None:
-        """Call this between steps, when any infinity is the user's: a step's own is undone."""
-        self.unbounded.update(name for name, b in self._model.named_buffers() if _is_mask(name, b))
-        frozen = ((name, p) for name, p in self._model.named_parameters() if not p.requires_grad)
-        self.unbounded.update(n for n, p in frozen if _is_mask(n, p) and p.max() < math.inf)
+    def users_own(self) -> set[str]:
+        """Name what may be NaN or infinite between steps, also as the copy in an EMA.
+
+        What a step does to a buffer is checked and undone, so anything else there is meant.
+        Only the statistics of a norm layer never are.
+        """
+        buffers = (name for name, _ in self._model.named_buffers() if name not in self._excluded)
+        names = {name for name in buffers if not is_norm_statistic(name)} | self.idle
+        return names | {f"ema_{name.replace('.', '_')}" for name in names}
+
+    def exempt(self, names: Collection[str]) -> None:
+        self.unbounded.update(names)
+        self._saves = 0  # so that the next step forms its groups anew
 
     def rescan(self) -> None:
         """Take note of the modules that have buffers, and of what their slots hold."""
@@ -137,8 +147,8 @@ class Buffers:
                 if _is_float(buffer) and not exempt:
                     yield prefix + name, buffer
 
-    def exempt_new_masks(self) -> None:
-        """Add to ``unbounded`` the masks that this step found, made, or gave another shape."""
+    def exempt_new_placeholders(self) -> None:
+        """Add to ``unbounded`` those that this step found, made, or gave another shape."""
         saved = {
             id(buffer): value
             for group, flat in zip(self._groups, self._saved)
@@ -147,9 +157,8 @@ class Buffers:
         for name, buffer in list(self.named()):
             before = saved.get(id(self._checked.get(name)))
             is_new = before is None or before.shape != buffer.shape
-            if _is_mask(name, buffer) and (is_new or _is_mask(name, before)):
-                self.unbounded.add(name)
-                self._saves = 0  # so that the next step forms its groups anew
+            if _has_placeholders(name, buffer) and (is_new or _has_placeholders(name, before)):
+                self.exempt([name])
 
     def _copy(self, groups: list[_Group]) -> list[torch.Tensor] | None:
         """Copy the groups, unless a buffer was rebound or resized since they were formed."""
@@ -170,7 +179,5 @@ def _has_values(buffer: torch.Tensor | None) -> bool:
     return buffer is not None and not buffer.is_sparse and not is_lazy(buffer)
 
 
-def _is_mask(name: str, buffer: Any) -> bool:
-    if not _is_float(buffer) or "running_" in name:
-        return False
-    return bool(buffer.isinf().any() and not buffer.isnan().any())
+def _has_placeholders(name: str, buffer: Any) -> bool:
+    return _is_float(buffer) and not is_norm_statistic(name) and not buffer.isfinite().all()

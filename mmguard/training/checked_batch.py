@@ -5,8 +5,9 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any, NamedTuple, Sequence
 
+from mmguard.diagnosis.missing_values import has_nonfinite_input
 from mmguard.distributed.step_votes import StepFindings
-from mmguard.findings import Action, Finding, Position
+from mmguard.findings import Action, Code, Finding, Position
 from mmguard.targets.batch_check import check_batch
 from mmguard.targets.samples import Sample
 from mmguard.training.dataloader import MissingBatch
@@ -53,7 +54,7 @@ def check_without_step(
         replace(finding, action=Action.NONE) if finding.action is Action.SKIP else finding
         for finding in batch.findings
     )
-    handled = tuple(run.handle_findings(StepFindings(findings)))
+    handled = tuple(run.handler.handle(StepFindings(findings)))
     run.after_step(StepResult(position, False, handled, dropped=batch.dropped, cost=batch.cost))
 
 
@@ -65,6 +66,11 @@ def _check(run: GuardedRun, position: Position, data: Any) -> CheckedBatch:
     if report.findings and integration.reconsider(data):
         samples = integration.read_batch(data)
         report = check_batch(samples, integration.label_space, annotations, advice)
+    if has_nonfinite_input(report.findings) and run.accepts_missing_values(data):
+        others = [
+            finding for finding in report.findings if finding.code is not Code.INPUT_NONFINITE
+        ]
+        report = report._replace(findings=others)
     if report.findings:
         findings = run.recorder.reserve_bad_data(report.findings, position, run.progress())
     if report.cuts:

@@ -19,7 +19,7 @@ from mmguard.diagnosis.history import HistoryPoint
 from mmguard.diagnosis.nonfinite import check_state
 from mmguard.diagnosis.recorder import IncidentRecorder
 from mmguard.distributed.heartbeat import EVALUATING
-from mmguard.findings import Action, Code, Finding, GuardError, Position, counted
+from mmguard.findings import Action, Code, Finding, GuardError, Position, counted, quote
 from mmguard.targets.labels import LabelSpace
 from mmguard.training import predictions
 from mmguard.training.buffers import Buffers
@@ -55,6 +55,7 @@ class Evaluation:
         self.patches = guard.patches.scope()
         self._guard = guard
         self._model = adapter.model
+        self._excluded = guard.run.integration.excluded_buffers if guard.run else ()
         self._heads = heads
         self._classes = classes
         self._policy = Policy(options.on_fault)
@@ -66,7 +67,7 @@ class Evaluation:
         self._peaks: list[tuple[str, torch.Tensor]] = []
         self._images = self._nonfinite_images = 0
         self._label_told = False
-        self._doubt: Finding | None = None
+        self._doubts: list[Finding] = []
 
     def run(self, loop: Callable[[], Any]) -> Any:
         training = self._guard.run
@@ -89,7 +90,10 @@ class Evaluation:
         with self._optional():
             model = self._model
             weights = {"weights": dict([*model.named_parameters(), *model.named_buffers()])}
-            subject, exempt = "weights that are not finite", Buffers(model).unbounded
+            subject, exempt = (
+                "weights that are not finite",
+                Buffers(model, self._excluded).users_own(),
+            )
             finding = check_state(weights, subject, _RESTART, exempt)
             if finding:
                 self._reporter.stop(finding)
@@ -132,17 +136,23 @@ class Evaluation:
                 self.patches.wrap(head, "forward", partial(self._watch_head, name))
 
     def _check_loaded(self, loaded: LoadTracker) -> None:
+        """Stop when a weight that did not load is used. Others may serve training alone."""
         shapes, missing = loaded.wrong_shapes(), loaded.missing()
-        if shapes:
-            self._reporter.stop(predictions.wrong_shapes(shapes))
-        # A head may have parts that only training uses, which published checkpoints leave out.
-        absent = {id(weight) for weight in missing.values()}
-        absent &= {id(weight) for head in self._heads.values() for weight in head.parameters()}
-        refusal = predictions.not_loaded(list(missing), in_use=True)
+        in_heads = {id(weight) for head in self._heads.values() for weight in head.parameters()}
+        # Elsewhere, a part that has no place in the checkpoint may be loaded or set by itself.
+        absent = {id(weight) for weight in missing.values()} & in_heads
+        unfit = {id(weight) for weight in loaded.unfit()}
         for module in self._model.modules():
-            if any(id(weight) in absent for weight in module.parameters(recurse=False)):
-                self.patches.wrap(module, "forward", lambda *_, **__: self._reporter.stop(refusal))
-        self._doubt = predictions.not_loaded(list(missing), in_use=False) if missing else None
+            own = {id(t) for t in (*module.parameters(False), *module.buffers(False))}
+            if own & unfit:
+                self._refuse(module, predictions.wrong_shapes(shapes, in_use=True))
+            elif own & absent:
+                self._refuse(module, predictions.not_loaded(list(missing), in_use=True))
+        self._doubts = [predictions.wrong_shapes(shapes, in_use=False)] if shapes else []
+        self._doubts += [predictions.not_loaded(list(missing), in_use=False)] if missing else []
+
+    def _refuse(self, module: torch.nn.Module, finding: Finding) -> None:
+        self.patches.wrap(module, "forward", lambda *_, **__: self._reporter.stop(finding))
 
     def _describe(self, error: Exception) -> None:
         """Stop with the diagnosis of a bad index. Add the batch's files to any other error."""
@@ -157,7 +167,8 @@ class Evaluation:
             elif self._files and not isinstance(error, GuardError):
                 subject = f"the loop raised {type(error).__name__}"
                 hint = MemoryMonitor(self._model).hint(error)
-                finding = Finding(Code.STEP_ERROR, Action.NONE, subject, hint, batch=files)
+                details = (quote(error), *hint)
+                finding = Finding(Code.STEP_ERROR, Action.NONE, subject, details, batch=files)
                 self._reporter.report(
                     self._recorder.reserve_error(error, finding, position, RunProgress())
                 )
@@ -167,8 +178,8 @@ class Evaluation:
     def _conclude(self) -> None:
         """Say, next to the metric, what it has to be read with."""
         log = self._reporter.log
-        if self._doubt:
-            self._reporter.report(self._doubt)
+        for doubt in self._doubts:
+            self._reporter.report(doubt)
         if self._nonfinite_images:
             share = f"{self._nonfinite_images:,} of {counted(self._images, 'image')}"
             log.warn(

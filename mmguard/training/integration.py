@@ -8,13 +8,12 @@ from typing import Any, Sequence
 import torch
 from typing_extensions import Protocol
 
-from mmguard.diagnosis.adapter import ModelAdapter
 from mmguard.findings import Position
-from mmguard.rollback.snapshot import TrainState
+from mmguard.rollback.trainable import Trainable
 from mmguard.targets.labels import LabelSpace
 
 
-class Integration(ModelAdapter, Protocol):
+class Integration(Trainable, Protocol):
     """A framework's live run.
 
     Beside implementing this, an integration runs each step in a ``StepTransaction``, and calls the
@@ -32,13 +31,6 @@ class Integration(ModelAdapter, Protocol):
     @abstractmethod
     def wrapper(self) -> torch.nn.Module:
         """Return the model as the step calls it: inside DDP, if that is used."""
-
-    @abstractmethod
-    def optimizers(self) -> Sequence[Any]: ...
-
-    @abstractmethod
-    def train_state(self) -> TrainState:
-        """Return all that a rollback must restore."""
 
     @abstractmethod
     def accumulating(self) -> Sequence[Any]:

@@ -23,7 +23,7 @@ class ClassList(NamedTuple):
 
     Attributes:
         known: How many of the names its annotation file has. With no names, labels go unchecked.
-        indexed: Whether the metric will look each label up, and so fail on one too large.
+        indexed: Whether the metric is known to look each label up, and so to fail on one too large.
     """
 
     names: Sequence[str] = ()
@@ -63,17 +63,23 @@ def unknown_label(name: str, files: Sequence[str], label: int, classes: ClassLis
     )
 
 
-def wrong_shapes(shapes: Mapping[str, tuple[Sequence[int], Sequence[int]]]) -> Finding:
+def wrong_shapes(
+    shapes: Mapping[str, tuple[Sequence[int], Sequence[int]]], in_use: bool
+) -> Finding:
     """Describe weights that did not load, each with its stored shape and the model's."""
+    effect = "Those weights are still random, so the metric would mean nothing."
+    if not in_use:
+        effect = "Those weights are still random. Unless only training uses them, the metric "
+        effect += "means nothing."
     details = [
         f"{name} is {list(stored)} in the checkpoint, but {list(own)} in the model."
         for name, (stored, own) in list(shapes.items())[:3]
     ]
     return Finding(
         Code.CHECKPOINT_MISMATCH,
-        Action.STOP,
+        Action.STOP if in_use else Action.NONE,
         f"a checkpoint that does not fit {counted(len(shapes), 'weight')} of the model",
-        (*details, "Those weights are still random, so the metric would mean nothing."),
+        (*details, effect),
         f"{_CLASSES_FIX} If only the first size differs, num_classes does.",
         facts=Facts(tensors=list(shapes)[:10]),
     )

@@ -7,6 +7,8 @@ from typing import Mapping, NamedTuple
 
 from mmguard.findings import NUMERIC_CODES, Action, Code, Finding, Position
 
+_HARMLESS_ONCE_DROPPED = {Code.BOX_CLIPPED, Code.BOX_DEGENERATE, Code.BOX_OUTSIDE}
+
 
 class StepNumbers(NamedTuple):
     """What a step did not get to, or what was not finite, is None or empty."""
@@ -41,6 +43,13 @@ class StepResult(NamedTuple):
     @property
     def has_numeric_fault(self) -> bool:
         return any(finding.code in NUMERIC_CODES for finding in self.findings)
+
+    @property
+    def only_dropped_boxes(self) -> bool:
+        """Whether all that was lost is boxes that are flat or off their image."""
+        if self.skipped or not self.findings:
+            return False
+        return all(finding.code in _HARMLESS_ONCE_DROPPED for finding in self.findings)
 
     def costly(self) -> list[Finding]:
         """Return the findings that are the reason for what was lost."""

@@ -1,50 +1,43 @@
-"""What lasts from step to step: the counters, the limits, and the decisions between two steps."""
+"""What lasts from step to step: the parts of a guarded run, and its bookkeeping."""
 
 from __future__ import annotations
 
-from collections import deque
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from os.path import exists
 from typing import Any, ContextManager, Mapping, NoReturn, Sequence
 
-from mmguard.advice import RunProgress
+from mmguard.advice import Remedy, RunProgress
 from mmguard.boundary import ErrorBoundary, shielded
 from mmguard.diagnosis.attributes import Attributes
 from mmguard.diagnosis.checker import OpChecker
 from mmguard.diagnosis.diagnoser import STILL_GUARDED, Diagnoser
-from mmguard.diagnosis.distributed_diagnosis import FaultContext, diagnose_fault
 from mmguard.diagnosis.history import HistoryPoint
-from mmguard.diagnosis.nonfinite import check_state
+from mmguard.diagnosis.missing_values import fills_missing_values
 from mmguard.diagnosis.recorder import IncidentRecorder
-from mmguard.distributed.ballots import Ballot
 from mmguard.distributed.coordinator import RankCoordinator
 from mmguard.distributed.rank_faults import is_broken_link
-from mmguard.distributed.step_votes import StepFindings
-from mmguard.findings import BATCH_CODES, NUMERIC_CODES, Action, Code, Finding, Position
+from mmguard.findings import Action, Code, Finding, Position, quote
 from mmguard.options import Options
 from mmguard.patches import Patches
 from mmguard.rollback.controller import RollbackController
+from mmguard.rollback.fixes import Fixes
+from mmguard.rollback.watch import CollapseWatch
 from mmguard.targets.samples import Sample
 from mmguard.training.amp import FixedScaleBudget, Scaler
 from mmguard.training.buffers import Buffers
+from mmguard.training.handler import FindingHandler
 from mmguard.training.integration import Integration
 from mmguard.training.memory import MemoryMonitor
 from mmguard.training.policy import Policy
+from mmguard.training.positives import PositivesWatch, lacks_box_loss
 from mmguard.training.reporter import Reporter
 from mmguard.training.result import StepResult
-from mmguard.training.skip_budget import SkipBudget
-from mmguard.training.skip_limit import explain_limit
 from mmguard.training.state import RunState
 from mmguard.training.step_checks import StepChecks
 
-_TRACEABLE = NUMERIC_CODES | {Code.INDEX_RANGE, Code.TARGET_RANGE}
-
 
 class GuardedRun:
-    """A ``StepTransaction`` calls ``before_step``, ``handle_findings`` and ``after_step``.
-
-    On several ranks each acts on the findings of all, so their counters and budgets stay alike and
-    they stop together.
+    """A ``StepTransaction`` calls ``before_step``, ``handler.handle`` and ``after_step``.
 
     Attributes:
         coordinator: The other ranks, if there are any and they share a store.
@@ -75,25 +68,45 @@ class GuardedRun:
         self.voters = None if policy.cannot_skip else coordinator
         self._watch_model()
         self.diagnoser = Diagnoser(
-            integration, options, log, boundary, lambda finding: state.faults.knows(finding)
+            integration,
+            options,
+            log,
+            boundary,
+            lambda finding: state.faults.knows(finding),
+            self._remedy_for_weights,
         )
         self.recorder = IncidentRecorder(
             integration, self.diagnoser, options, space, log, boundary, policy.stop_for
         )
-        self.rollback = RollbackController(
+        can_undo, limit = not policy.cannot_skip, options.max_rollbacks
+        self.watch = CollapseWatch(
             state.rollback,
-            integration.train_state,
-            integration.optimizers,
-            options.max_rollbacks if options.rollback else None,
-            not policy.cannot_skip,
+            integration,
+            options.rollback and can_undo,
+            options.diagnose,
             self.voters,
             boundary,
+            self._note,
         )
+        self.fixes = Fixes(integration, state.rollback, self.progress)
+        self.rollback = RollbackController(
+            self.watch,
+            integration,
+            self.fixes,
+            limit if options.rollback else None,
+            can_undo,
+            self.voters,
+        )
+        self.handler = FindingHandler(self)
         self.good_checkpoint: str | None = None
         self.last_result: StepResult | None = None
         self.step_files: Sequence[str] = ()
         self._fixed_scale = FixedScaleBudget(options.limits, integration.advice)
-        self._costly: deque[StepResult] = deque()  # those that the budget still counts
+        self._positives = PositivesWatch(
+            integration.annotations, integration.advice, bool(state.rollback.monitor.has_box_loss)
+        )
+        self._batch_size = 0
+        self._fills_missing_values = False
         self._steps_done = 0
         self._summarised = state.summarised
         self._idle_phase = ""
@@ -110,29 +123,30 @@ class GuardedRun:
         if self.coordinator:
             self._between_steps.close()
             self.coordinator.enter_step()
-        with self._optional("watch for a collapse"):
-            self.rollback.before_step(position.step, self.integration.changes_objective(position))
+        with self.optional("watch for a collapse"):
+            self.watch.before_step(position.step, self.integration.changes_objective(position))
         with self.boundary.optional("diagnose faults", STILL_GUARDED):
             self.diagnoser.begin_step(batch)
 
     def before_forward(self, batch: Any, samples: Sequence[Sample]) -> OpChecker | None:
         """Return the operation checker, if this step runs under it."""
         self.step_files = [file for sample in samples for file in sample.files]
+        self._batch_size = len(samples)
+        with self.boundary.optional("watch for a collapse", STILL_GUARDED):
+            self.watch.before_forward(batch, samples)
         with self.boundary.optional("diagnose faults", STILL_GUARDED):
             self.diagnoser.before_forward(batch, samples)
             return self.diagnoser.new_checker()
         return None
 
-    def handle_findings(
-        self, found: StepFindings, own_fault: Finding | None = None
-    ) -> list[Finding]:
-        """Diagnose and report them, and return them as they were told. The step must be undone."""
-        if not found.findings:
-            return []
-        try:
-            return self._handle(list(found.findings), found.agreed, own_fault)
-        finally:
-            self.recorder.flush()
+    def accepts_missing_values(self, batch: Any) -> bool:
+        """Once the model has filled in NaN pixels, they are left to the checks of the step."""
+        if not self._fills_missing_values:
+            can_try = self.integration.can_rerun
+            self._fills_missing_values = not can_try or fills_missing_values(
+                self.integration, batch
+            )
+        return self._fills_missing_values
 
     @shielded
     def after_step(self, result: StepResult) -> None:
@@ -145,11 +159,11 @@ class GuardedRun:
         counters.dropped += result.dropped
         counters.replaced += sum(finding.action is Action.REPLACE for finding in result.findings)
         with self.boundary.optional("diagnose faults", STILL_GUARDED):
-            point = HistoryPoint(step, numbers.loss, numbers.grad_norm, self.rollback.lr())
+            point = HistoryPoint(step, numbers.loss, numbers.grad_norm, self.watch.lr())
             self.diagnoser.end_step(point, passed=not result.skipped)
         if not result.rolled_back:
-            self._spend(result)
-        with self._optional("watch for a collapse"):
+            self.handler.spend(result)
+        with self.optional("watch for a collapse"):
             self._watch_losses(result)
 
     def leave_step(self) -> None:
@@ -167,7 +181,7 @@ class GuardedRun:
         """Return a scope in which the optimizers step at the lr that a rollback has left."""
         patches = self.patches.scope()
         with self.boundary.optional("lower the learning rate", "It stays as scheduled."):
-            self.rollback.cap_lr(patches)
+            self.rollback.cap_lr(patches, self._steps_done + 1)
         return patches
 
     def check_memory(self) -> None:
@@ -177,9 +191,9 @@ class GuardedRun:
 
     def count_scaled_step(self, scaler: Scaler, overflowed: bool) -> None:
         self.state.counters.overflows += overflowed
-        stop = self._fixed_scale.count(scaler, overflowed) if scaler.fixed else None
-        if stop:
-            self.stop_all(stop)
+        finding = self._fixed_scale.count(scaler, overflowed) if scaler.fixed else None
+        if finding:
+            self.handler.act_on(finding, agreed=self.voters is not None)
 
     def stop_all(self, finding: Finding) -> NoReturn:
         """Stop with a finding that every rank which votes has."""
@@ -197,7 +211,8 @@ class GuardedRun:
                 self.reporter.report(finding)
             subject = f"the training step raised {type(error).__name__}, which cannot be skipped"
             hint, position = self.memory.hint(error), self.reporter.position
-            finding = Finding(Code.STEP_ERROR, Action.NONE, subject, hint, batch=files)
+            details = (quote(error), *hint)
+            finding = Finding(Code.STEP_ERROR, Action.NONE, subject, details, batch=files)
             assert position is not None
             self.reporter.report(
                 self.recorder.reserve_error(error, finding, position, self.progress())
@@ -208,8 +223,7 @@ class GuardedRun:
     def require_finite(self, parts: Mapping[str, Any], subject: str, fix: str = "") -> None:
         """Stop if the nested tensors of ``parts``, such as a checkpoint's, are not finite."""
         with self.boundary.optional("check the weights", "Each step is still checked."):
-            self.buffers.exempt_masks()
-            finding = self._check_state(parts, subject, fix)
+            finding = self.handler.check_state(parts, subject, fix)
             if finding:
                 self.reporter.stop(finding)
 
@@ -221,7 +235,7 @@ class GuardedRun:
     def progress(self) -> RunProgress:
         path = self.good_checkpoint
         kept = path if path and ("://" in path or exists(path)) else None
-        return RunProgress(self._steps_done > self.state.counters.skipped, self.rollback.lr(), kept)
+        return RunProgress(self._steps_done > self.state.counters.skipped, self.watch.lr(), kept)
 
     def summarise(self) -> None:
         """A guard that is entered for each epoch does so only after those with a fault."""
@@ -239,103 +253,28 @@ class GuardedRun:
         self.checks = StepChecks(model, self.buffers, self.boundary)
         self.memory = MemoryMonitor(model)
 
-    def _handle(
-        self, findings: list[Finding], agreed: bool, own_fault: Finding | None
-    ) -> list[Finding]:
-        handled = []
-        if any(finding.code in NUMERIC_CODES for finding in findings):
-            ruin = self._check_weights(agreed)
-            if ruin:
-                handled.append(self._roll_back(ruin, agreed and self.options.rollback))
-                findings = [finding for finding in findings if finding.code not in NUMERIC_CODES]
-        for finding in findings:
-            if finding.code in _TRACEABLE:
-                with self._optional("diagnose faults"):
-                    finding = self._diagnose(finding, own_fault)
-            self._act_on(finding, agreed, only_if_new=True)
-            handled.append(finding)
-        return handled
-
-    def _check_weights(self, agreed: bool) -> Finding | None:
-        """Weights may have gone bad on one rank alone, and all ranks must then act alike."""
-        weights = {"weights": dict(self.integration.model.named_parameters())}
-        ruin = None
-        with self.boundary.optional("check the weights", "Each step is still checked."):
-            ruin = self._check_state(weights, "weights that are not finite")
-        if not (agreed and self.voters):
-            return ruin
-        assert self.reporter.position is not None
-        ballots = self.voters.vote(Ballot(self.reporter.position.step, "the weights", fault=ruin))
-        return next((ballot.fault for ballot in ballots if ballot.fault), None)
-
-    def _diagnose(self, finding: Finding, own_fault: Finding | None) -> Finding:
-        position = self.reporter.position
-        assert position is not None
-        over_limit = self.state.budget.spend(position.step, 1.0).exceeded(*self.options.limits)
-        ends_run = bool(self.policy.stop_for(finding) or over_limit)
-        context = FaultContext(position, self.progress(), own_fault, ends_run)
-        return diagnose_fault(finding, context, self.diagnoser, self.recorder, self.voters)
-
-    def _act_on(self, finding: Finding, agreed: bool, only_if_new: bool = False) -> None:
-        stop = self.policy.stop_for(finding)
-        if stop:
-            self.reporter.stop(stop, agreed)
-        with self.boundary.optional("report a fault", "It has been acted on."):
-            if self.state.faults.add(finding) or not only_if_new:
-                self.reporter.report(finding, agreed)
-            elif finding.code in BATCH_CODES:
-                # Its batch shares a file with an earlier fault's, which may be chance.
-                self.reporter.record(finding, agreed)
-
-    def _spend(self, result: StepResult) -> None:
-        state, cost = self.state, 1.0 if result.skipped else result.cost
-        if cost or state.budget.recent:
-            state.budget = state.budget.spend(result.position.step, cost)
-        if not cost:
-            return
-        self._costly.append(result)
-        while len(self._costly) > len(state.budget.recent):
-            self._costly.popleft()
-        exceeded = state.budget.exceeded(*self.options.limits)
-        if exceeded:
-            how, since = exceeded
-            faults = [f for r in self._costly if r.position.step >= since for f in r.costly()]
-            limit = explain_limit(how, faults, self.progress(), self.integration.advice)
-            if not limit.facts.diverged:
-                self.reporter.stop(limit, result.agreed)
-            self._roll_back(limit, result.agreed)
-
     def _watch_losses(self, result: StepResult) -> None:
-        numbers, agreed = result.numbers, self.voters is not None
-        terms = {} if result.skipped else numbers.terms
-        self.rollback.add(terms, numbers.grad_norm, result.has_boxes)
-        advice = self.integration.advice
-        alarm = self.rollback.judge(result.position.step, result.skipped, self.progress, advice)
-        if alarm and alarm.code is Code.COLLAPSE:
-            self._roll_back(alarm, agreed)
-        elif alarm:
-            self._act_on(alarm, agreed)
+        terms = {} if result.skipped else result.numbers.terms
+        # A batch without boxes rightly has no box loss, and says nothing of the usual level.
+        if terms and (result.has_boxes or not lacks_box_loss(terms)):
+            self.watch.add(terms, result.numbers.grad_norm)
+        alarm = self.watch.judge(result.position.step, result.skipped)
+        if alarm:
+            self.handler.answer_alarm(alarm, agreed=self.voters is not None)
+        if self.reporter.log.rank == 0:
+            no_positives = self._positives.add(terms, result.has_boxes, self._batch_size)
+            if no_positives:
+                self.handler.act_on(no_positives, agreed=False)
 
-    def _roll_back(self, finding: Finding, agreed: bool) -> Finding:
-        """Act on weights that have gone bad: go back if that is wanted, else warn or stop."""
-        assert self.reporter.position is not None
-        counters = self.state.counters
-        finding = self.rollback.answer(finding, self.reporter.position.step, counters.rollbacks)
-        if finding.action is Action.ROLLBACK:
-            counters.rollbacks += 1
-            self.state.budget = SkipBudget()
-            self._costly.clear()
-            self.diagnoser.after_rollback()
-        self._act_on(finding, agreed)
-        return finding
+    def _remedy_for_weights(self, batches: Sequence[Any]) -> Remedy:
+        return self.fixes.remedy(self.watch.find_cause(batches))
 
-    def _check_state(self, parts: Mapping[str, Any], subject: str, fix: str = "") -> Finding | None:
-        finding = check_state(parts, subject, fix, exempt=self.buffers.unbounded)
-        if finding is None or fix:
-            return finding
-        return replace(finding, fix=self.integration.advice.for_nonfinite_state())
+    def _note(self, *lines: str) -> None:
+        is_wanted = Code.COLLAPSE.value not in self.options.silence
+        if is_wanted and self.reporter.speaks(agreed=self.voters is not None):
+            self.reporter.log.note(*lines)
 
-    def _optional(self, task: str) -> ContextManager[Any]:
+    def optional(self, task: str) -> ContextManager[Any]:
         """For a part in which the ranks vote: one that left it out would fall out of step."""
         if self.voters:
             return self.boundary.essential()

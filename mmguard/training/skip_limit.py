@@ -5,9 +5,9 @@ from __future__ import annotations
 import os
 from collections import Counter
 from dataclasses import replace
-from typing import Iterable, Iterator, Sequence
+from typing import Callable, Iterable, Iterator, Sequence
 
-from mmguard.advice import Advice, RunProgress
+from mmguard.advice import Advice, Remedy, RunProgress
 from mmguard.findings import (
     BEYOND_CHANCE,
     NUMERIC_CODES,
@@ -23,13 +23,22 @@ from mmguard.findings import (
 
 _BEYOND_CHANCE_ON_ONE_RANK = 6
 _CONCLUSIVE = Blame.DATA, Blame.WEIGHTS, Blame.PRECISION, Blame.SET_UP, Blame.MODEL
+_GIST = 2  # details of a diagnosis: the cause, and the operation
 _SUBJECT = "the limit of what may be skipped"
 
 
 def explain_limit(
-    exceeded: str, faults: Sequence[Finding], progress: RunProgress, advice: Advice
+    exceeded: str,
+    faults: Sequence[Finding],
+    told: Finding | None,
+    progress: RunProgress,
+    advice: Advice,
+    remedy_for_weights: Callable[[], Remedy],
 ) -> Finding:
-    """Describe the stop. ``faults`` are those that used up the budget, oldest first."""
+    """Describe the stop. ``faults`` are those that used up the budget, oldest first.
+
+    ``told`` is a diagnosis of their cause that the log has in full already.
+    """
     if not faults:
         facts = Facts(codes={}, diverged=False)
         return Finding(Code.SKIP_LIMIT, Action.STOP, _SUBJECT, (f"{exceeded}.",), facts=facts)
@@ -38,14 +47,12 @@ def explain_limit(
     numeric = commonest in NUMERIC_CODES
     alike = [f for f in faults if f.code is commonest or (numeric and f.code in NUMERIC_CODES)]
     latest = alike[-1]
-    details = [
-        f"{exceeded}.",
-        f"The faults: {listing((f'{code.value} ({n})' for code, n in kinds), 8)}.",
-    ]
+    counts = f"{exceeded}. The faults: {listing((f'{code.value} ({n})' for code, n in kinds), 8)}."
     ranks = sorted({rank for fault in alike for rank in fault.ranks})
-    if ranks:
-        details.append(f"They were on {name_ranks(ranks)}.")
+    counts += f" They were on {name_ranks(ranks)}." if ranks else ""
+    evidence = [counts]
     diagnosed = [fault for fault in alike if fault.facts.blame in _CONCLUSIVE]
+    diagnosed += [told] if told and numeric else []
     facts = Facts(codes={code.value: n for code, n in kinds})
     for own in (fault.facts for fault in (*alike, *diagnosed)):
         facts = Facts(
@@ -58,38 +65,43 @@ def explain_limit(
     diverged = False
     if commonest in (Code.LOSS_SCALE, Code.OUT_OF_MEMORY):
         files, fix = (), latest.fix
-        details += ["The latest:", *(f"  {line}" for line in latest.details)]
+        details, evidence = [counts, *latest.details], []
     elif diagnosed and not (len(ranks) == 1 and diagnosed[-1].facts.blame is not Blame.DATA):
-        blamed = diagnosed if diagnosed[-1].files else ()
+        chosen = diagnosed[-1]
+        blamed = diagnosed if chosen.files else ()
         files = tuple(dict.fromkeys(file for fault in blamed for file in fault.files))
-        fix, lines = diagnosed[-1].fix, (f"  {line}" for line in diagnosed[-1].details)
-        details += [*_shared_facts(alike), "The latest that was run again:", *lines]
-        diverged = diagnosed[-1].facts.blame in (Blame.WEIGHTS, Blame.MODEL)
+        fix, details = chosen.fix, list(chosen.details[: _GIST if chosen is told else None])
+        evidence += [] if chosen is told else [*_shared_facts(alike), *chosen.evidence]
+        diverged = chosen.facts.blame in (Blame.WEIGHTS, Blame.MODEL)
     elif numeric:
         distinct = len({frozenset(fault.batch) for fault in alike})
         files = _shared(fault.batch for fault in alike) if distinct >= BEYOND_CHANCE else ()
-        cause, fix = _numeric_cause(files, progress, advice)
         diverged = progress.ever_stepped and not files
         if len(ranks) == 1 and len(alike) >= _BEYOND_CHANCE_ON_ONE_RANK and not files:
             cause = "The other ranks have the same weights, so those are probably not the cause."
             fix = f"Check the device of rank {ranks[0]} for faults, and its share of the data."
             diverged = False
-        details += [*_shared_facts(alike), cause, f"The latest: {' '.join(latest.details)}"]
+        else:
+            cause, fix = _numeric_cause(files, progress, advice, remedy_for_weights)
+        details = [cause]
+        evidence += [*_shared_facts(alike), f"The latest: {' '.join(latest.details)}"]
     else:
         files = tuple(dict.fromkeys(file for fault in alike for file in fault.files))
-        details += [*_shared_folder(files), *_shared_facts(alike)]
+        details = [*_shared_folder(files), *_shared_facts(alike)]
         details += [f"The latest, {latest.subject}:", *(f"  {line}" for line in latest.details)]
         fix = latest.fix
-        if commonest is Code.BOX_CLIPPED:
-            fix = "The pipeline leaves no boxes to learn from. Check its crops and shifts."
-        elif not progress.ever_stepped and len(files) > 1:
+        if not progress.ever_stepped and len(files) > 1:
             details.append("No batch has been valid yet, so the cause is probably in the config.")
     facts = replace(facts, diverged=diverged)
-    return Finding(Code.SKIP_LIMIT, Action.STOP, _SUBJECT, tuple(details), fix, files, facts=facts)
+    stop = Finding(Code.SKIP_LIMIT, Action.STOP, _SUBJECT, tuple(details), fix, files, facts=facts)
+    return replace(stop, evidence=tuple(evidence))
 
 
 def _numeric_cause(
-    shared_files: Sequence[str], progress: RunProgress, advice: Advice
+    shared_files: Sequence[str],
+    progress: RunProgress,
+    advice: Advice,
+    remedy_for_weights: Callable[[], Remedy],
 ) -> tuple[str, str]:
     if not progress.ever_stepped:
         return (
@@ -101,11 +113,9 @@ def _numeric_cause(
             f"Each of these batches held {listing(shared_files)}, which is probably the cause.",
             "Inspect that file and its annotation.",
         )
-    return (
-        "The batches passed the data checks and no one file stands out, so the weights have "
-        "probably diverged.",
-        advice.for_divergence(progress),
-    )
+    cause, fix = remedy_for_weights()
+    weights = "The batches passed the data checks and no one file stands out, so the weights have"
+    return f"{weights} probably diverged. {cause}".strip(), fix
 
 
 def _shared_folder(files: Sequence[str]) -> Iterator[str]:

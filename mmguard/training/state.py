@@ -6,9 +6,9 @@ from dataclasses import asdict, dataclass, field
 from typing import Any, Mapping
 
 from mmguard.report.finding_counter import FindingCounter
-from mmguard.rollback.controller import RollbackState
 from mmguard.rollback.loss_monitor import LossMonitorState
 from mmguard.rollback.lr_cap import LrCap
+from mmguard.rollback.watch import RollbackState
 from mmguard.training.skip_budget import SkipBudget
 
 FORMAT_VERSION = 1

@@ -40,6 +40,7 @@ class GradientReading(NamedTuple):
 class StepChecks:
     def __init__(self, model: torch.nn.Module, buffers: Buffers, boundary: ErrorBoundary) -> None:
         self.needs_fence = any(parameter.is_cuda for parameter in model.parameters())
+        self.tolerated_terms: set[str] = set()  # they may be NaN while the gradients are finite
         self._model = model
         self._buffers = buffers
         self._listener = Listener()
@@ -68,7 +69,9 @@ class StepChecks:
             return LossReading(value, numbers, nonfinite.op_fault(heard))
         if breach is not None and breach.isnan():
             return LossReading(value, numbers, nonfinite.forward_fault(nonfinite.BCE_RANGE))
-        return LossReading(value, numbers, nonfinite.check_loss(loss, terms))
+        fault = nonfinite.check_loss(loss, terms)
+        bad = set(fault.facts.terms or ()) if fault else set()
+        return LossReading(value, numbers, None if bad and bad <= self.tolerated_terms else fault)
 
     def read_gradients(
         self, parameters: Sequence[torch.Tensor], scaler: Scaler | None
@@ -79,7 +82,7 @@ class StepChecks:
         norm = finite_norm(gradients, self._buffers.values(), self._is_small, scale)
         if norm is not None:
             return GradientReading(norm)
-        self._buffers.exempt_new_masks()
+        self._buffers.exempt_new_placeholders()
         fault = nonfinite.check_buffers(self._buffers.named())
         if fault:
             return GradientReading(fault=fault)

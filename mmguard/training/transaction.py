@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from contextlib import ExitStack
 from dataclasses import replace
 from enum import Enum
@@ -95,7 +96,7 @@ class StepTransaction:
         abort = _Abort(None, is_own=True) if any(map(run.policy.skips, batch.findings)) else None
         found, handled = StepFindings(batch.findings, batch.dropped, batch.cost), []
         if not run.voters:  # there is nobody to wait for, and the model may crash the process
-            handled, found = run.handle_findings(found), found._replace(findings=())
+            handled, found = run.handler.handle(found), found._replace(findings=())
         votes.submit(found)
         votes.begin_forward()
 
@@ -119,7 +120,7 @@ class StepTransaction:
                 run.reporter.report(limited(_UNSEEN))
 
             # Diagnose and report. This may roll back, or stop.
-            handled += run.handle_findings(votes.found, abort.fault if abort else None)
+            handled += run.handler.handle(votes.found, abort.fault if abort else None)
             if abort:
                 with run.capping_lr():
                     run.integration.finish_skipped_step(self._stepped)
@@ -151,7 +152,7 @@ class StepTransaction:
             reading = None if loss is None else run.checks.read_loss(loss, terms)
         if reading and reading.fault:
             raise SkipStep(reading.fault)
-        if reading:
+        if reading and math.isfinite(reading.value):
             value = divisor * reading.value
             self._numbers = StepNumbers(value, reading.terms or {"total": value})
         self.agree_on_losses("the loss", list(terms))

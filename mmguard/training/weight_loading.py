@@ -41,6 +41,10 @@ class LoadTracker:
             if doubt.stored_shape is not None
         }
 
+    def unfit(self) -> list[torch.Tensor]:
+        """Return the weights that have another shape in the checkpoint."""
+        return [doubt.weight for _, doubt in self._unloaded() if doubt.stored_shape is not None]
+
     def missing(self) -> dict[str, torch.Tensor]:
         return {name: d.weight for name, d in self._unloaded() if d.stored_shape is None}
 

@@ -19,11 +19,13 @@ from mmguard.integrations.mmdet.hook import GuardHook, first_guard_hook, guard_s
 from mmguard.integrations.mmdet.pipeline import describe_replaceable
 from mmguard.patches import Patches
 from mmguard.training.checkpoints import require_finite_checkpoint
+from mmguard.training.custom_step import is_from
 from mmguard.training.dataloader import LoaderWatch
 from mmguard.training.evaluation import Evaluation
 from mmguard.training.guard import Guard
 from mmguard.training.run import GuardedRun
 
+_SCORING = "evaluate", "format_results", "results2json", "_det2json", "_segm2json"
 _SCOPED = HOOKS.children.get("mmguard") or Registry("hook", parent=HOOKS, scope="mmguard")
 
 
@@ -143,7 +145,10 @@ def _evaluate(
     adapter, dataset = RunnerAdapter(runner, training=False), hook.dataloader.dataset
     adapter.can_rerun = not run.policy.cannot_skip
     like_coco = hasattr(dataset, "cat_ids")
-    classes = class_list(adapter.model, dataset, indexed=like_coco, by_file=like_coco)
+    methods = [getattr(dataset, name, None) for name in _SCORING] + [hook.evaluate]
+    # Code of the user's may filter a label out before it is looked up.
+    indexed = like_coco and all(is_from(method, "mmdet.", "mmcv.") for method in methods)
+    classes = class_list(adapter.model, dataset, indexed, by_file=like_coco)
     position = Position(_epoch(runner), 0, runner.iter + (not _by_epoch(runner)), "validation")
     evaluation = Evaluation(guard, adapter, heads_of(adapter.model), classes, position)
 

@@ -66,6 +66,12 @@ class Mmcv1Integration(RunnerAdapter, DetectorIntegration):
         scalers = [scaler.stock for scaler in map(scaler_of, self._runner.hooks) if scaler]
         return TrainState([self.model], self.optimizers(), scalers)
 
+    def max_grad_norm(self) -> float | None:
+        return (getattr(self.optimizer_hook, "grad_clip", None) or {}).get("max_norm")
+
+    def last_step(self) -> int | None:
+        return self._runner.max_iters
+
     def accumulating(self) -> list[Any]:
         return self.optimizers() if self.accumulation.is_mid_window() else []
 

@@ -25,6 +25,7 @@ class DetectorAdapter(ModelAdapter):
         self.model: Any = model
         self.precision = precision
         self.training = training
+        self.takes_raw_pixels = any(map(_is_caffe_style, model.modules()))
 
     @property
     def device(self) -> torch.device:
@@ -41,6 +42,11 @@ class DetectorAdapter(ModelAdapter):
 
     @abstractmethod
     def _forward(self, batch: Any) -> tuple[torch.Tensor, Mapping[str, Any]]: ...
+
+
+def _is_caffe_style(module: torch.nn.Module) -> bool:
+    settings = vars(module)
+    return settings.get("style") == "caffe" or "caffe" in str(settings.get("init_cfg"))
 
 
 def pick(column: Any, indices: Sequence[int]) -> Any:

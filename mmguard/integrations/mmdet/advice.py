@@ -6,9 +6,13 @@ from mmguard.advice import Advice
 
 ADVICE = Advice(
     guard="NanGuardHook",
-    clip_gradients="set clip_grad",
-    restart="start from {checkpoint} with load_from. A resume would bring the old learning rate "
-    "back.",
+    clip_gradients="set optim_wrapper.clip_grad=dict(max_norm=35)",
+    lr_key="optim_wrapper.optimizer.lr",
+    restart="start from {checkpoint} with load_from. A resume would bring the old optimizer back.",
+    normalise_inputs="Set mean and std in model.data_preprocessor to those of your images, on the "
+    "scale that their files have.",
+    sigmoid_root="For the root of a product of two sigmoids, as in TOOD, use "
+    "sigmoid_geometric_mean from mmdet.models.utils (MMDetection 2.21 or later).",
     check_setup="Check the preprocessor's std for a 0, the loss settings and the loaded weights.",
     filter_boxes="add dict(type='FilterAnnotations', min_gt_bbox_wh=(1, 1)) to the pipeline",
     filter_empty="leave the scene out, as filter_empty_gt=True does with empty ones",
@@ -23,7 +27,10 @@ ADVICE = Advice(
 )
 ADVICE_2X = replace(
     ADVICE,
-    clip_gradients="set optimizer_config.grad_clip",
+    clip_gradients="set optimizer_config.grad_clip=dict(max_norm=35)",
+    lr_key="optimizer.lr",
+    normalise_inputs="Set mean and std in the pipelines' Normalize to those of your images, on "
+    "the scale that their files have.",
     check_setup="Check Normalize's std for a 0, the loss settings and the loaded weights.",
     ignore_object="Fix the label. To have an object ignored, mark it as iscrowd or difficult",
 )

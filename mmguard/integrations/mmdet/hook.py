@@ -114,6 +114,8 @@ class GuardHook:
                 state.load(stored)
         run = guard.start_run(integrate, state, runner.world_size)
         require_finite_start(run, has_ema)
+        if runner.iter and not state.rollback.monitor.excursion:
+            run.good_checkpoint = run.integration.last_checkpoint()
         if self._options.check_first and runner.rank == 0:
             _check_first(runner, run)
         return run

@@ -15,7 +15,7 @@ from mmguard.integrations.mmdet.hook import GuardHook, first_guard_hook, guard_s
 from mmguard.integrations.mmdet.pipeline import describe_replaceable
 from mmguard.integrations.mmengine.adapter import RunnerAdapter, has_unknown_wrapper
 from mmguard.integrations.mmengine.integration import MMEngineIntegration
-from mmguard.integrations.mmengine.predictions import read_files, read_predictions
+from mmguard.integrations.mmengine.predictions import looks_labels_up, read_files, read_predictions
 from mmguard.integrations.mmengine.stock_bugs import fix_ssd_heads
 from mmguard.integrations.mmengine.train_step import MMEngineStep
 from mmguard.patches import Patches
@@ -197,7 +197,7 @@ class NanGuardHook(GuardHook, Hook):
     ) -> Any:
         adapter = RunnerAdapter(runner, "float16" if getattr(loop, "fp16", False) else None, False)
         metrics = getattr(getattr(loop, "evaluator", None), "metrics", ())
-        indexed = any(hasattr(metric, "cat_ids") for metric in metrics)
+        indexed = any(looks_labels_up(loop.evaluator, metric) for metric in metrics)
         by_file = any(getattr(metric, "_coco_api", None) is not None for metric in metrics)
         dataset = getattr(loop.dataloader, "dataset", None)
         classes = class_list(adapter.model, dataset, indexed, by_file)

@@ -7,10 +7,12 @@ from typing import Any, Sequence
 
 import torch
 
+from mmguard.advice import Setting
 from mmguard.distributed.ddp import unknown_wrapper
 from mmguard.integrations.mmdet.integration import DetectorIntegration, scaler_of
 from mmguard.integrations.mmengine.accumulation import is_mid_window, shorten_plan
 from mmguard.integrations.mmengine.adapter import RunnerAdapter, bare_model, has_unknown_wrapper
+from mmguard.preflight.settings import type_name, walk
 from mmguard.rollback.snapshot import TrainState
 from mmguard.training.custom_step import is_from
 from mmguard.training.guard import Guard
@@ -69,6 +71,23 @@ class MMEngineIntegration(RunnerAdapter, DetectorIntegration):
         averages = [hook.ema_model for hook in self._runner.hooks if hasattr(hook, "ema_model")]
         scalers = [scaler.stock for scaler in map(scaler_of, self.wrappers) if scaler]
         return TrainState([self.model, *averages], self.optimizers(), scalers)
+
+    def max_grad_norm(self) -> float | None:
+        return (getattr(self.wrappers[0], "clip_grad_kwargs", None) or {}).get("max_norm")
+
+    def last_step(self) -> int | None:
+        return self._runner.max_iters
+
+    def lr_setting(self) -> Setting | None:
+        """A one-cycle schedule has a peak of its own, and ignores the optimizer's lr."""
+        for path, node in walk(self._runner.cfg.get("param_scheduler"), "param_scheduler"):
+            if isinstance(node.get("eta_max"), float) and "LR" in type_name(node):
+                return Setting(f"{path}.eta_max", node["eta_max"])
+        setting = super().lr_setting()
+        name = next(iter(getattr(self._runner.optim_wrapper, "optim_wrappers", ())), None)
+        if setting and name:
+            return setting._replace(key=f"optim_wrapper.{name}.optimizer.lr")
+        return setting
 
     def accumulating(self) -> list[Any]:
         return self.visible([wrapper for wrapper in self.wrappers if is_mid_window(wrapper)])

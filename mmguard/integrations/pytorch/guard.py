@@ -164,7 +164,7 @@ class TrainGuard:
             raise GuardError(f"TrainGuard: that is no state_dict of a guard's ({why})") from error
         self._step.done = 0  # the gradients that were waiting belong to other weights
         if self._guard and self._guard.run:
-            self._guard.run.rollback.forget_snapshots()
+            self._guard.run.watch.snapshots = None
 
     @shielded
     def _start(self) -> None:

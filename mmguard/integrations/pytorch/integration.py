@@ -39,6 +39,9 @@ class PyTorchIntegration(PyTorchAdapter, Integration):
         modules = [self.model, *([torch.nn.ParameterList(others)] if others else [])]
         return TrainState(modules, self.optimizers(), [scaler.stock] if scaler else [])
 
+    def max_grad_norm(self) -> float | None:
+        return self._step.max_grad_norm
+
     def accumulating(self) -> Sequence[Any]:
         return self.optimizers() if self._step.done else []
 

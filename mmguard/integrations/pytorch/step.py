@@ -36,7 +36,7 @@ class PlainStep:
         self.optimizer = optimizer
         self.scaler = Scaler(scaler) if scaler is not None and scaler.is_enabled() else None
         self.done = 0
-        self._max_grad_norm = max_grad_norm
+        self.max_grad_norm = max_grad_norm
         self._window = accumulation_steps
 
     def run(
@@ -69,10 +69,10 @@ class PlainStep:
 
     def _update(self) -> None:
         optimizer, scaler = self.optimizer, self.scaler and self.scaler.stock
-        if self._max_grad_norm is not None:
+        if self.max_grad_norm is not None:
             if scaler:
                 scaler.unscale_(optimizer)
-            torch.nn.utils.clip_grad_norm_(self._trained_parameters(), self._max_grad_norm)
+            torch.nn.utils.clip_grad_norm_(self._trained_parameters(), self.max_grad_norm)
         if scaler:
             scaler.step(optimizer)
             scaler.update()

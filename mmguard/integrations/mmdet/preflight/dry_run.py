@@ -12,7 +12,8 @@ import torch
 from mmguard.advice import RunProgress
 from mmguard.diagnosis.evidence import FailedStep, SeenBatch, gather
 from mmguard.diagnosis.isolation import RandomState
-from mmguard.diagnosis.verdict import explain
+from mmguard.diagnosis.missing_values import without_filled_inputs
+from mmguard.diagnosis.verdict import Context, explain
 from mmguard.findings import Action, Code, Finding, one_line
 from mmguard.integrations.mmdet.datasets import leaves_of
 from mmguard.integrations.mmdet.pipeline import describe_failure
@@ -75,7 +76,8 @@ def run_batch(
         if adapter.training:
             annotations = AnnotationIndex(mixes_images=mixed)
             report = check_batch(samples, space, lambda: annotations, adapter.advice)
-            findings = [*report.findings, *report.repair(samples)]
+            findings = [*without_filled_inputs(report.findings, adapter, batch)]
+            findings += report.repair(samples)
             unfit = [item for item in findings if item.action is not Action.DROP]
             if unfit:
                 subject = f"the dry run cannot use {unfit[0].subject}"
@@ -95,7 +97,8 @@ def run_batch(
         raise Skipped("its focal loss takes the label -1 only on a GPU")
     files = tuple(file for sample in samples for file in sample.files)
     fault = replace(fault, subject=f"the dry run's {stage} fails", batch=files)
-    return [Problem.of(explain(adapter, case, evidence, fault, lambda: mixed), Severity.ERROR)]
+    fault = explain(adapter, case, evidence, fault, Context(lambda: mixed))
+    return [Problem.of(replace(fault, details=fault.details + fault.evidence), Severity.ERROR)]
 
 
 def beyond_this_machine(error: Exception) -> str:

@@ -1,0 +1,52 @@
+"""Tell NaN that marks missing pixels, and that the model fills in, from NaN that would reach it."""
+
+from __future__ import annotations
+
+import copy
+import re
+from typing import Any, Sequence
+
+import torch
+
+from mmguard.diagnosis import nonfinite
+from mmguard.diagnosis.adapter import ModelAdapter
+from mmguard.diagnosis.graph import floats
+from mmguard.diagnosis.isolation import sandbox
+from mmguard.findings import Code, Finding
+
+# Layers of libraries, which fill nothing in. A layer of the user's own may.
+_LIBRARY = re.compile(r"torch\.nn\.|\w+\.(cnn\.bricks|ops)\.")
+
+
+class _Reached(BaseException):
+    """Leaves the model at its first layer, past any ``except Exception`` in it."""
+
+
+def has_nonfinite_input(findings: Sequence[Finding]) -> bool:
+    return any(finding.code is Code.INPUT_NONFINITE for finding in findings)
+
+
+def fills_missing_values(adapter: ModelAdapter, batch: Any) -> bool:
+    """Run the model as far as its first layer with weights, and see what arrives there."""
+
+    def stop(module: torch.nn.Module, inputs: Any) -> None:
+        raise _Reached(not nonfinite.nonfinite_names(("", tensor) for tensor in floats(inputs)))
+
+    try:
+        with sandbox(adapter, None), adapter.autocast(False), torch.no_grad():
+            for module in adapter.model.modules():
+                if _LIBRARY.match(type(module).__module__) and module._parameters:
+                    module.register_forward_pre_hook(stop)
+            return bool(adapter.losses(copy.deepcopy(batch))[0].isfinite().all())
+    except _Reached as reached:
+        return reached.args[0]
+    except Exception:  # such as the model's own check
+        return False
+
+
+def without_filled_inputs(
+    findings: Sequence[Finding], adapter: ModelAdapter, batch: Any
+) -> Sequence[Finding]:
+    if has_nonfinite_input(findings) and fills_missing_values(adapter, batch):
+        return [finding for finding in findings if finding.code is not Code.INPUT_NONFINITE]
+    return findings

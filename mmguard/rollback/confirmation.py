@@ -1,0 +1,63 @@
+"""Decide by trials whether the weights have gone bad, and which snapshot to go back to."""
+
+from __future__ import annotations
+
+from typing import NamedTuple, Sequence
+
+import torch
+
+from mmguard.rollback import bands
+from mmguard.rollback.bands import NARROW, TOTAL, Block, Values
+from mmguard.rollback.snapshot_store import StoredSnapshot
+from mmguard.rollback.trials import Relearning, Trials
+
+_AS_GOOD = 1.1  # times the loss of the best snapshot
+_UNFROZEN = 3  # times a snapshot's loss: what newly trained layers may cost for a while
+
+
+class Confirmation(NamedTuple):
+    """The sum of the losses now and under a snapshot, on the same batches.
+
+    Attributes:
+        better: A snapshot that does better, as it is or after ``relearning``. Without one, the
+            weights are sound.
+    """
+
+    present: float
+    earlier: float
+    step: int
+    better: StoredSnapshot | None = None
+    relearning: Relearning | None = None
+
+
+def confirm(
+    trials: Trials, candidates: Sequence[StoredSnapshot], model: torch.nn.Module, lr: float
+) -> Confirmation | None:
+    """``candidates`` are from the newest. None says that no trial could run."""
+    present = trials.losses() if candidates else None
+    measured = [(stored, trials.losses(stored.snapshot)) for stored in candidates if present]
+    tried = [(stored, values) for stored, values in measured if values]
+    if not (present and tried):
+        return None
+    better = [(s, values[TOTAL]) for s, values in tried if _is_worse(present, values, s, model)]
+    if better:
+        best = min(loss for _, loss in better)
+        stored, loss = next(pair for pair in better if pair[1] <= _AS_GOOD * best)
+        return Confirmation(present[TOTAL], loss, stored.step, stored)
+    # The snapshot may be from before anything was learned, and then has no lower loss to show.
+    oldest, values = tried[-1]
+    relearning = trials.relearn(oldest.snapshot, lr)
+    if relearning:
+        return Confirmation(present[TOTAL], values[TOTAL], oldest.step, oldest, relearning)
+    return Confirmation(present[TOTAL], tried[0][1][TOTAL], tried[0][0].step)
+
+
+def _is_worse(
+    present: Values, earlier: Values, stored: StoredSnapshot, model: torch.nn.Module
+) -> bool:
+    level = [Block(stored.step, earlier, 0.0)]
+    if bands.fallen(present, level, NARROW):
+        return True
+    if stored.snapshot.trains_less_than(model):
+        return present[TOTAL] > _UNFROZEN * earlier[TOTAL] > 0
+    return bool(bands.risen(present, level, NARROW))

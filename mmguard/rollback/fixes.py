@@ -1,0 +1,64 @@
+"""What to change, for each cause of bad weights."""
+
+from __future__ import annotations
+
+from typing import Callable
+
+from mmguard.advice import Remedy, RunProgress
+from mmguard.findings import Finding
+from mmguard.rollback.causes import Cause
+from mmguard.rollback.collapse_messages import has_own_fix
+from mmguard.rollback.lr_cap import highest_lr
+from mmguard.rollback.trainable import Trainable
+from mmguard.rollback.watch import RollbackState
+
+
+class Fixes:
+    def __init__(
+        self, run: Trainable, state: RollbackState, progress: Callable[[], RunProgress]
+    ) -> None:
+        self._run = run
+        self._state = state
+        self._progress = progress
+
+    def remedy(self, cause: Cause) -> Remedy:
+        """For a run that the user must start again."""
+        clips = bool(self._run.max_grad_norm())
+        fix = self._run.advice.for_divergence(self._progress(), self._removal(cause), clips)
+        return Remedy(cause.evidence, fix)
+
+    def after_rollback(self, finding: Finding, cause: Cause) -> str:
+        if has_own_fix(finding):
+            return finding.fix
+        fix = self._removal(cause)
+        return fix and f"For the next run, {fix[0].lower()}{fix[1:]}"
+
+    def config_lr(self, safe_lr: float) -> float | None:
+        """Return the value of the lr's setting under which the schedule stays below ``safe_lr``."""
+        setting, (_, peak) = self._run.lr_setting(), self._schedule()
+        return setting.value * safe_lr / peak if setting and peak else None
+
+    def _removal(self, cause: Cause) -> str:
+        if cause.is_input_scale:
+            return self._run.advice.normalise_inputs
+        if not cause.safe_lr:
+            return ""
+        setting, lower = self._run.lr_setting(), self.config_lr(cause.safe_lr)
+        if not (setting and lower):
+            return f"Keep the learning rate below {cause.safe_lr:.2g}."
+        full, peak = self._schedule()
+        fix = f"Lower {setting.key} from {setting.value:g} to {lower:.2g}"
+        if peak > 1.5 * full and setting.key == self._run.advice.lr_key:
+            return f"{fix}, or fix the schedule, which had multiplied it by {peak / full:.3g}."
+        return f"{fix}."
+
+    def _schedule(self) -> tuple[float, float]:
+        """Return the lr before any schedule, and the highest that is still to come."""
+        optimizers, monitor, cap = self._run.optimizers(), self._state.monitor, self._state.lr_cap
+        present = highest_lr(optimizers) or 0.0
+        groups = [group for optimizer in optimizers for group in optimizer.param_groups]
+        default = getattr(optimizers[0], "defaults", {}).get("lr") if groups else None
+        starts = [group.get("max_lr", group.get("initial_lr", default)) for group in groups]
+        full = float(max(filter(None, starts), default=present))
+        has_decayed = present < (cap.peak if cap else monitor.top_lr)
+        return full, present if has_decayed else max(present, full)

@@ -1,0 +1,133 @@
+"""A stand-in for the run's model, to measure and to train without a trace in the run."""
+
+from __future__ import annotations
+
+import copy
+import inspect
+import math
+from contextlib import ExitStack, contextmanager, nullcontext
+from itertools import cycle
+from statistics import median
+from typing import Any, Iterator, Sequence
+
+import torch
+
+from mmguard.diagnosis import nonfinite
+from mmguard.diagnosis.checker import OpChecker, OpError
+from mmguard.diagnosis.input_scale import InputScale
+from mmguard.diagnosis.isolation import replaying, sandbox
+from mmguard.diagnosis.modes import HAS_MODES
+from mmguard.rollback.bands import TOTAL, Values, pool
+from mmguard.rollback.loss_monitor import with_total
+from mmguard.rollback.snapshot import Snapshot
+from mmguard.rollback.trainable import Trainable
+
+FAILED: Values = {TOTAL: math.inf}
+_DIVERGED = 5  # times the highest loss before any step
+
+
+def can_try(run: Trainable) -> bool:
+    """On a GPU, only the operation checker keeps a trial's NaN from a device-side assert."""
+    return run.can_rerun and (HAS_MODES or not _is_on_gpu(run))
+
+
+@contextmanager
+def trial_model(run: Trainable, snapshot: Snapshot | None = None) -> Iterator[TrialModel]:
+    """It has the present weights, or the snapshot's. The loss is always the present one."""
+    names = {id(weight): name for name, weight in run.model.named_parameters()}
+    with sandbox(run, None):
+        if snapshot:
+            snapshot.lend_weights(run.model)
+        yield TrialModel(run, names)
+
+
+class TrialModel:
+    def __init__(self, run: Trainable, names: dict[int, str]) -> None:
+        self.inputs = InputScale(run.model)
+        self._run = run
+        self._names = names
+
+    @torch.no_grad()
+    def measure(self, batches: Sequence[Any], upside_down: bool = False) -> Values:
+        """Return the median of each term and of their sum, under the same random numbers each time.
+
+        ``upside_down`` turns the images, and leaves their boxes where they were.
+        """
+        rows = []
+        for batch in map(copy.deepcopy, batches):
+            for sample in self._run.list_samples(batch) if upside_down else ():
+                for image in sample.images:
+                    image.copy_(image.flip(-2, -1))
+            with replaying(None):
+                rows.append(self._forward(batch)[1])
+        return pool(rows, median)
+
+    def fails(self, batch: Any) -> bool:
+        """Return whether the loss or a gradient is not finite."""
+        return not math.isfinite(self._backward(batch))
+
+    def train(self, batches: Sequence[Any], steps: int, lr: float, warmup: int) -> bool:
+        """Train as the run does, with ``lr`` as its highest. Return False if that diverges.
+
+        The optimizer starts without its moments, hence the steps of ``warmup``.
+        """
+        optimizers = [self._twin_of(optimizer) for optimizer in self._run.optimizers()]
+        groups = [(g, float(g["lr"])) for optimizer in optimizers for g in optimizer.param_groups]
+        highest, max_norm = max(own for _, own in groups), self._run.max_grad_norm()
+        first = [abs(self.measure([batch])[TOTAL]) for batch in batches]
+        usable = [batch for batch, loss in zip(batches, first) if math.isfinite(loss)]
+        limit = _DIVERGED * max(filter(math.isfinite, first), default=0.0)
+        for step, batch in zip(range(1, steps + 1), cycle(usable)):
+            if not abs(self._backward(batch)) <= limit:
+                return False
+            if max_norm:
+                torch.nn.utils.clip_grad_norm_(self._run.model.parameters(), max_norm)
+            for group, own in groups:
+                group["lr"] = own / highest * lr * min(1, step / warmup)
+            for optimizer in optimizers:
+                optimizer.step()
+        return bool(usable)
+
+    def _forward(self, batch: Any) -> tuple[torch.Tensor | None, Values]:
+        run = self._run
+        try:
+            with ExitStack() as stack:
+                stack.enter_context(run.autocast(False))
+                stack.enter_context(OpChecker(run.model) if _is_on_gpu(run) else nullcontext())
+                loss, terms = run.losses(batch)
+        except Exception as error:
+            if isinstance(error, OpError) or nonfinite.check_error(error):
+                return None, FAILED
+            raise
+        values = {name: float(term) for name, term in terms.items() if name != TOTAL}
+        values = with_total(values or {"total": float(loss.sum())})
+        return (loss, values) if math.isfinite(values[TOTAL]) else (None, FAILED)
+
+    @torch.enable_grad()
+    def _backward(self, batch: Any) -> float:
+        weights = list(self._run.model.parameters())
+        for weight in weights:
+            weight.grad = None
+        loss, values = self._forward(copy.deepcopy(batch))
+        if loss is not None and loss.requires_grad:
+            loss.sum().backward()
+        gradients = (("", weight.grad) for weight in weights if weight.grad is not None)
+        return math.inf if nonfinite.nonfinite_names(gradients) else values[TOTAL]
+
+    def _twin_of(self, optimizer: Any) -> Any:
+        """Build another of its kind, which shares nothing with it."""
+        optimizer = getattr(optimizer, "optim", optimizer)  # ZeRO keeps the real one in there
+        own, names = dict(self._run.model.named_parameters()), self._names
+        groups = [
+            {**group, "params": [own[names[id(p)]] for p in group["params"] if id(p) in names]}
+            for group in optimizer.param_groups
+        ]
+        for group in groups:
+            group["lr"] = float(group["lr"])  # a tensor would be shared
+        accepted = inspect.signature(type(optimizer)).parameters
+        settings = {name: value for name, value in optimizer.defaults.items() if name in accepted}
+        return type(optimizer)([group for group in groups if group["params"]], **settings)
+
+
+def _is_on_gpu(run: Trainable) -> bool:
+    return any(weight.is_cuda for weight in run.model.parameters())

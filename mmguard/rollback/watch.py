@@ -1,0 +1,211 @@
+"""Notice a run that has gone bad as a whole, confirm that by trials, and find the cause."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from statistics import mean
+from typing import Any, Callable, NamedTuple, Sequence
+
+from mmguard.boundary import ErrorBoundary
+from mmguard.diagnosis.nonfinite import is_lazy
+from mmguard.distributed.ballots import Ballot
+from mmguard.distributed.coordinator import RankCoordinator
+from mmguard.findings import Finding
+from mmguard.rollback import causes, collapse_messages, loss_monitor, trials
+from mmguard.rollback.bands import NORM, Values, pool
+from mmguard.rollback.causes import Cause
+from mmguard.rollback.confirmation import confirm
+from mmguard.rollback.loss_monitor import Collapse, LossMonitorState, collapse
+from mmguard.rollback.lr_cap import LrCap, highest_lr
+from mmguard.rollback.snapshot_store import SnapshotStore, StoredSnapshot
+from mmguard.rollback.trainable import Trainable
+from mmguard.rollback.trial_model import can_try
+from mmguard.targets.samples import Sample
+
+FIRST_LOOK, _LAST_LOOK = 40, 2560  # steps at which a run must have learned something; they double
+_MAX_TRIAL_BYTES = 512e6  # of the weights, for snapshots that no rollback needs
+
+
+@dataclass
+class RollbackState:
+    """The part that checkpoints keep."""
+
+    monitor: LossMonitorState = field(default_factory=LossMonitorState)
+    lr_cap: LrCap | None = None
+
+
+class Alarm(NamedTuple):
+    """``better`` is a snapshot that a trial has shown to be worth going back to."""
+
+    finding: Finding
+    cause: Cause
+    better: StoredSnapshot | None
+
+
+class CollapseWatch:
+    """Every decision rests on numbers that all ranks share, so they take it together.
+
+    Args:
+        rolls_back: Whether the snapshots must hold all that a rollback restores.
+        runs_trials: Whether to keep snapshots for the trials' sake alone.
+        note: Writes lines to the log, on one rank.
+    """
+
+    def __init__(
+        self,
+        state: RollbackState,
+        run: Trainable,
+        rolls_back: bool,
+        runs_trials: bool,
+        voters: RankCoordinator | None,
+        boundary: ErrorBoundary,
+        note: Callable[..., None],
+    ) -> None:
+        self.state = state
+        self.snapshots: SnapshotStore | None = None
+        self.trials = trials.Trials(run, voters, boundary)
+        self._run = run
+        self._rolls_back = rolls_back
+        self._keeps_snapshots = rolls_back or runs_trials
+        self._voters = voters
+        self._boundary = boundary
+        self._note = note
+        self._is_first_step = True
+        self._objective_changed_at = self._began = self._keeps_batches_until = 0
+        self._next_look = FIRST_LOOK
+        self._cause: Cause | None = None
+
+    def lr(self) -> float | None:
+        """Return the learning rate that steps are really taken at."""
+        scheduled, cap = highest_lr(self._run.optimizers()), self.state.lr_cap
+        return scheduled and scheduled * (cap.under(scheduled).factor if cap else 1)
+
+    def before_step(self, step: int, objective_changes: bool) -> None:
+        state, self.trials.step = self.state, step
+        if objective_changes:
+            state.monitor = loss_monitor.expect_change(state.monitor)
+            self._objective_changed_at = step
+        if self._keeps_snapshots and self.snapshots is None and not self._has_lazy_weights():
+            self._start_snapshots(step)
+
+    def before_forward(self, batch: Any, samples: Sequence[Sample]) -> None:
+        """Keep the batch, if a trial may soon need it."""
+        step, excursion = self.trials.step, self.state.monitor.excursion
+        is_needed = step <= self._keeps_batches_until or bool(
+            excursion and not excursion.is_collapse
+        )
+        if self.snapshots and self.snapshots.first:
+            is_needed = is_needed or step > self._began + self._next_look - trials.KEPT
+        if self.snapshots and is_needed:
+            self.trials.keep(batch, samples)
+        else:
+            self.trials.forget()
+
+    def note_numeric_fault(self) -> None:
+        self._keeps_batches_until = self.trials.step + trials.KEPT
+
+    def add(self, terms: Values, grad_norm: float | None) -> None:
+        norm = {} if grad_norm is None else {NORM: grad_norm}
+        self.state.monitor = loss_monitor.add(self.state.monitor, {**terms, **norm})
+
+    def judge(self, step: int, skipped: bool) -> Alarm | None:
+        """Return a collapse when it is new. Take a snapshot when one is due."""
+        state, snapshots, before = self.state, self.snapshots, self.state.monitor
+        if not loss_monitor.ends_block(before, step):
+            return None
+        lr = self.lr() or 0.0
+        all_have_time = self._close_block(step, lr, bool(snapshots and snapshots.has_time()))
+        found = None if collapse(before) else collapse(state.monitor)
+        alarm = self._confirm(found, step, lr) if found else self._look_for_learning(step, lr)
+        if not (alarm or state.monitor.excursion or skipped):
+            if step > self._keeps_batches_until:
+                self._cause = None
+            if snapshots and snapshots.is_due(step) and all_have_time:
+                self._take_snapshot(snapshots.add, step, lr)
+        return alarm
+
+    def find_cause(self, batches: Sequence[Any] = ()) -> Cause:
+        """Say why the weights have gone bad, once each time that they do. This takes no vote."""
+        if self._cause is None:
+            lr, monitor = self.lr() or 0.0, self.state.monitor
+            jump = causes.find_jump(monitor, lr)
+            self._cause = causes.of_jump(jump) if jump else self._try_lr(lr, batches)
+        return self._cause
+
+    def went_back(self, chosen: StoredSnapshot, step: int) -> None:
+        monitor = chosen.monitor
+        monitor = monitor._replace(closed=step if monitor.closed else 0)
+        monitor = monitor._replace(began=monitor.began + step - chosen.step)
+        if chosen.step < self._objective_changed_at:
+            monitor = loss_monitor.expect_change(monitor)
+        self.state.monitor, self._cause, self._keeps_batches_until = monitor, None, 0
+        self.trials.forget()
+        if not chosen.step:
+            self._began, self._next_look = step, FIRST_LOOK
+
+    def _confirm(self, found: Collapse, step: int, lr: float) -> Alarm | None:
+        candidates = self.snapshots.candidates(on_probation=True) if self.snapshots else []
+        tried = confirm(self.trials, candidates, self._run.model, lr)
+        if tried and not tried.better:
+            self.state.monitor = loss_monitor.take_new_level(self.state.monitor)
+            self._note(*collapse_messages.new_level(found, tried))
+            return None
+        finding = collapse_messages.collapsed(found, step, tried)
+        if tried and tried.relearning and not causes.find_jump(self.state.monitor, lr):
+            self._cause = causes.of_relearning(tried.relearning, lr)
+        return Alarm(finding, self.find_cause(), tried.better if tried else None)
+
+    def _look_for_learning(self, step: int, lr: float) -> Alarm | None:
+        """At too high a learning rate, the loss may fall smoothly to a level that means nothing."""
+        first = self.snapshots and self.snapshots.first
+        if not (self.snapshots and first) or step < self._began + self._next_look:
+            return None
+        if self._next_look >= _LAST_LOOK:
+            self.snapshots.first = None
+        self._next_look *= 2
+        found = self.trials.relearn(first.snapshot, lr)
+        if not found:
+            return None
+        self._cause = causes.of_relearning(found, lr)
+        finding = collapse_messages.never_learned(found, self._began + 1, step, lr)
+        return Alarm(finding, self._cause, first)
+
+    def _try_lr(self, lr: float, batches: Sequence[Any]) -> Cause:
+        trusted = self.snapshots.candidates(on_probation=False) if self.snapshots else []
+        found = self.trials.stability(trusted[0].snapshot, lr, batches) if trusted else None
+        if found is None:
+            return causes.of_circumstances(self.state.monitor, lr)
+        return causes.of_trial(found, self.state.monitor, lr, trusted[0].step)
+
+    def _close_block(self, step: int, lr: float, has_time: bool) -> bool:
+        """Judge the block by its mean over the ranks. Return whether all have time to snapshot."""
+        values = loss_monitor.summary(self.state.monitor)
+        if self._voters:
+            ballot = Ballot(step, "the loss monitor", figures=(values, lr, has_time))
+            ballots = self._voters.vote(ballot)
+            if any(not ballot.figures for ballot in ballots):  # the next vote will name that
+                return False
+            shares, lrs, times = zip(*(ballot.figures for ballot in ballots))
+            values, lr, has_time = pool(shares, mean), max(lrs), all(times)
+        self.state.monitor = loss_monitor.close(self.state.monitor, step, values, lr)
+        return has_time
+
+    def _has_lazy_weights(self) -> bool:
+        """Those have no values before the first forward pass. Some may never be used."""
+        is_first, self._is_first_step = self._is_first_step, False
+        modules = self._run.train_state().modules if is_first else ()
+        return any(is_lazy(p) for m in modules for p in m.parameters())
+
+    def _start_snapshots(self, step: int) -> None:
+        weights = (p for p in self._run.model.parameters() if not is_lazy(p))
+        is_light = sum(p.numel() * p.element_size() for p in weights) <= _MAX_TRIAL_BYTES
+        self._keeps_snapshots = self._rolls_back or (is_light and can_try(self._run))
+        if self._keeps_snapshots:
+            self.snapshots, monitor = SnapshotStore(self._rolls_back), self.state.monitor
+            if not monitor.excursion:  # a run may be resumed from within a collapse
+                lr = monitor.healthy[-1].lr if monitor.healthy else None
+                self._take_snapshot(self.snapshots.start, step - 1, lr)
+
+    def _take_snapshot(self, keep: Callable[..., None], step: int, lr: float | None) -> None:
+        with self._boundary.optional("take a snapshot", "An earlier one stands in for it."):
+            keep(self._run.train_state(), step, lr, self.state.monitor)

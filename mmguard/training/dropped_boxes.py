@@ -1,0 +1,45 @@
+"""Boxes that are flat or off their image do no harm once they are dropped, however many."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from mmguard.findings import Action, Code, Facts, Finding
+from mmguard.training.result import StepResult
+from mmguard.training.skip_budget import SkipBudget
+
+
+class DroppedBoxes:
+    """Past a skip limit they earn one warning. They stop a run only if no box was ever left."""
+
+    def __init__(self, limits: tuple[int, float]) -> None:
+        self._limits = limits
+        self._budget = SkipBudget()
+        self._has_kept_a_box = self._has_warned = False
+
+    def count(self, result: StepResult) -> Finding | None:
+        self._has_kept_a_box = self._has_kept_a_box or result.has_boxes
+        cost = result.cost if result.only_dropped_boxes else 0.0
+        if not (cost or self._budget.recent):
+            return None
+        self._budget = self._budget.spend(result.position.step, cost)
+        exceeded = self._budget.exceeded(*self._limits) if cost else None
+        is_fatal = not self._has_kept_a_box and self._budget.in_a_row > self._limits[0]
+        if not exceeded or (self._has_warned and not is_fatal):
+            return None
+        self._has_warned, latest = True, result.costly()[-1]
+        finding = Finding(
+            Code.SKIP_LIMIT,
+            Action.NONE,
+            "many boxes are dropped",
+            (f"{exceeded[0]}.", f"The latest, {latest.subject}:", *latest.details),
+            latest.fix,
+            latest.files,
+            facts=Facts(diverged=False),
+        )
+        if latest.code is Code.BOX_CLIPPED:
+            fix = "The pipeline leaves few boxes to learn from. Check its crops and shifts."
+            finding = replace(finding, fix=fix)
+        if is_fatal:
+            return replace(finding, action=Action.STOP, subject="a run with no box to learn from")
+        return finding

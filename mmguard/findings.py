@@ -160,6 +160,7 @@ class Facts:
     # The diagnosis
     blame: Blame | None = None
     nan_origin: Mapping[str, Any] | None = None
+    trial: str | None = None
     incident: str | None = None
     replay_needs: str | None = None
     # The run as a whole

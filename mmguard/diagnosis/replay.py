@@ -177,9 +177,10 @@ def _reproduce(rebuilt: RebuiltModel, incident: Incident) -> Finding | None:
     files = tuple(file for sample in evidence.samples for file in sample.files)
     fault = replace(evidence.first.fault, batch=files)
     # Only the run had the optimizer and the snapshot to try the learning rate with.
-    was_diverged = incident.finding.facts.blame in (Blame.WEIGHTS, Blame.MODEL)
-    fix = incident.finding.fix if was_diverged else adapter.advice.for_divergence(step.progress)
-    return explain(adapter, step, evidence, fault, Context(lambda: mixed, lambda: Remedy("", fix)))
+    recorded, remedy = incident.finding, Remedy("", adapter.advice.for_divergence(step.progress))
+    if recorded.facts.blame is Blame.WEIGHTS:
+        remedy = Remedy(recorded.facts.trial or "", recorded.fix)
+    return explain(adapter, step, evidence, fault, Context(lambda: mixed, lambda: remedy))
 
 
 def _batch_fault(findings: Sequence[Finding], recorded: Finding) -> Finding | None:

@@ -33,6 +33,7 @@ class Verdict(NamedTuple):
     evidence: Sequence[str] = ()
     blamed: Sequence[int] = ()  # indices in the batch
     is_unsafe_op: bool = False
+    trial: str | None = None  # why the weights diverged
 
 
 class Context(NamedTuple):
@@ -49,7 +50,7 @@ def explain(
     fault, origin = evidence.first.fault, evidence.first.origin
     verdict = judge(evidence, step, adapter, context)
     symptoms, fix = list(finding.details), verdict.fix or finding.fix
-    facts = replace(finding.facts, blame=verdict.blame)
+    facts = replace(finding.facts, blame=verdict.blame, trial=verdict.trial)
     if fault and fault.action is Action.STOP:  # the operation checker's
         symptoms += [line for line in fault.details if line not in symptoms]
         facts, fix = facts.over(fault.facts), fix if origin else finding.fix or fault.fix
@@ -131,9 +132,10 @@ def _weigh(
     signs = list(signs_of_divergence(step.history) if in_half else _signs(evidence, step))
     if step.progress.ever_stepped and (signs or (overflow and (good_fails or steep))):
         reasons = ["A batch that passed before now fails too."] * good_fails + signs
-        cause, fix = remedy()
-        cause = f"The weights diverged; no image is to blame. {cause}".strip()
-        return Verdict(Blame.WEIGHTS, cause, fix, [*reasons, *describe_loss_history(step.history)])
+        reasons += describe_loss_history(step.history)
+        why, fix = remedy()
+        cause = f"The weights diverged; no image is to blame. {why}".strip()
+        return Verdict(Blame.WEIGHTS, cause, fix, reasons, trial=why or None)
     if needs_half or in_half:
         return _precision(adapter.precision if needs_half else "float16", needs_half)
     if good_fails or (all_fail and step.good is None):

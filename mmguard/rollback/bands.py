@@ -12,9 +12,11 @@ from typing import Callable, Mapping, NamedTuple, Sequence
 TOTAL, NORM = "loss", "grad_norm"
 MIN_BLOCKS = 3  # the fewest that a level or a trend is taken from
 RISE = 0.4  # of the sum's level: the least that is a jump
-NOISE = 4  # times the usual change between blocks: the least that is a jump
+NOISE = 3  # times the usual change between blocks: the least that is a jump
+_FEW_BLOCKS = 20  # from fewer the usual change is uncertain, and counts once more
 FALL = 0.02  # of the sum's level: what is as good as zero
 WIDE, NARROW = 1.0, 0.5  # the band to leave, and the one to come back to
+_TRADE = 0.1  # of the sum's level: by which it must rise with a term
 _BOX_FALL = 0.001  # the same for a box term
 _USUAL_LOSS = 2.0  # a fall from far above this is learning, unless it ends near zero
 _NORM_FALL = 0.2  # of its level
@@ -38,14 +40,17 @@ def outside(values: Values, healthy: Sequence[Block], width: float = WIDE) -> li
 
 
 def risen(values: Values, healthy: Sequence[Block], width: float = WIDE) -> list[str]:
-    """While the sum falls, its terms only trade places."""
+    """Unless the sum rises too, its terms only trade places."""
     total = level(healthy, TOTAL)
-    if total <= 0 or values[TOTAL] < total:  # a negative likelihood has no scale to judge by
+    if total <= 0:  # a negative likelihood has no scale to judge by
         return []
+    if values[TOTAL] < (1 + width * _TRADE) * total:
+        return []
+    noise = NOISE + (len(healthy) < _FEW_BLOCKS)
 
     def has_risen(name: str) -> bool:
         excess = (values[name] - level(healthy, name)) / width
-        return excess > RISE * total and excess > NOISE * _usual_change(healthy, name)
+        return excess > RISE * total and excess > noise * _usual_change(healthy, name)
 
     return [name for name in values if name != NORM and has_risen(name)]
 

@@ -12,7 +12,7 @@ from mmguard.rollback.snapshot_store import StoredSnapshot
 from mmguard.rollback.trials import Relearning, Trials
 
 _AS_GOOD = 1.1  # times the loss of the best snapshot
-_UNFROZEN = 3  # times a snapshot's loss: what newly trained layers may cost for a while
+_ADAPTING = 3  # times a snapshot's loss: what a new objective or new layers may cost for a while
 
 
 class Confirmation(NamedTuple):
@@ -55,9 +55,11 @@ def confirm(
 def _is_worse(
     present: Values, earlier: Values, stored: StoredSnapshot, model: torch.nn.Module
 ) -> bool:
+    """A snapshot that has lost its own level shows that the objective or the data changed."""
     level = [Block(stored.step, earlier, 0.0)]
     if bands.fallen(present, level, NARROW):
         return True
-    if stored.snapshot.trains_less_than(model):
-        return present[TOTAL] > _UNFROZEN * earlier[TOTAL] > 0
+    then = stored.monitor.healthy
+    if (then and bands.risen(earlier, then)) or stored.snapshot.trains_less_than(model):
+        return present[TOTAL] > _ADAPTING * earlier[TOTAL] > 0
     return bool(bands.risen(present, level, NARROW))

@@ -36,11 +36,13 @@ from mmguard.rollback.bands import (
 BLOCK, LONGEST_BLOCK = 10, 50  # iterations
 MEMORY = 20  # blocks that a level is taken from
 PATIENCE, LONGEST_PATIENCE = 50, 1000  # iterations away that make a collapse
-_BLOCK_SHARE, _PATIENCE_SHARE = 0.02, 0.5  # of the run's age
+_BLOCK_SHARE, _PATIENCE_SHARE = 0.02, 0.75  # of the run's age, the second beyond its start
+_STAY = 5  # blocks that make a collapse, however long they are
 _LAST_WORD = 0.4  # of the patience: what is enough where the series ends
 _RECOVERING = 0.8  # of its earlier excess: a sum below it is given more time
 _LEARNED = 0.8  # of the highest level: a level below it has something to lose
 _EXPLODED = 10  # times the level
+_SECOND_STAGE = 3  # times the level, in a young run
 _SETTLING = 100  # a loss may rise so far while it settles, from however low a level
 
 
@@ -173,8 +175,7 @@ def expect_change(monitor: LossMonitorState) -> LossMonitorState:
 def take_new_level(monitor: LossMonitorState) -> LossMonitorState:
     """End an excursion as a change of the objective or of the data."""
     assert monitor.excursion is not None
-    latest = monitor.excursion.latest
-    healthy = latest[-max(MIN_BLOCKS, len(latest) // 2) :]
+    healthy = _later_half(monitor.excursion.latest)
     return monitor._replace(healthy=healthy, highest=0.0, excursion=None)
 
 
@@ -207,7 +208,7 @@ def collapse_at_end(monitor: LossMonitorState, broke: bool = False) -> Collapse 
 def patience(monitor: LossMonitorState) -> float:
     """Return for how many iterations the series may stay away."""
     left = monitor.excursion.since if monitor.excursion else monitor.closed
-    age = left - monitor.began - PATIENCE - 2 * BLOCK
+    age = left - monitor.began - 2 * PATIENCE
     return min(max(PATIENCE, _PATIENCE_SHARE * age), LONGEST_PATIENCE)
 
 
@@ -225,45 +226,44 @@ def _judge(monitor: LossMonitorState, block: Block) -> LossMonitorState:
         if _has_new_term(block, healthy):
             return monitor._replace(healthy=(block,), highest=0.0)
         return monitor._replace(excursion=Excursion(monitor.closed + 1, block, (block,)))
-    return _extend(monitor, [block])
+    return _extend(monitor, block)
 
 
-def _extend(monitor: LossMonitorState, blocks: Sequence[Block]) -> LossMonitorState:
-    healthy = (*monitor.healthy, *blocks)[-MEMORY:]
+def _extend(monitor: LossMonitorState, block: Block) -> LossMonitorState:
+    healthy = (*monitor.healthy, block)[-MEMORY:]
     highest = max(monitor.highest, level(healthy, TOTAL))
     top_lr = max(monitor.top_lr, healthy[-1].lr)
     return monitor._replace(healthy=healthy, highest=highest, top_lr=top_lr, excursion=None)
 
 
 def _stay_away(monitor: LossMonitorState, excursion: Excursion, block: Block) -> LossMonitorState:
+    """Add a block to an excursion, and see whether it is over, goes on, or is a collapse."""
     latest, healthy = (*excursion.latest, block)[-MEMORY:], monitor.healthy
     away = monitor._replace(excursion=excursion._replace(latest=latest))
-    lasted, now = block.step + 1 - excursion.since, medians_of(latest[-MIN_BLOCKS:])
+    collapsed = monitor._replace(excursion=excursion._replace(latest=latest, is_collapse=True))
+    lasted, now = block.step + 1 - excursion.since, _recent(latest)
     is_long = len(latest) >= MIN_BLOCKS and lasted >= PATIENCE
     # The first levels are soon regained, whatever has become of the network.
     if not _still_outside(now, healthy, NARROW) and (is_long or _is_known(healthy)):
-        # Left out, the upper side of the noise would never enter the level.
-        bump = [b for b in latest[:-1] if 1 < b.values[TOTAL] / (level(healthy, TOTAL) or 1) < 2]
-        return _extend(monitor, [block] if excursion.is_collapse else [*bump, block])
+        return _extend(monitor, block)
     if excursion.is_collapse or not is_long:
         return away
-    is_settling = _is_settling(now, monitor)
-    if is_settling or not _is_ruin(latest[-MIN_BLOCKS:], monitor):
-        if is_settling and not _is_known(healthy):
-            return take_new_level(away)
-        if lasted < patience(monitor) or len(latest) < MIN_BLOCKS + 2:
-            return away
-        if is_settling:
-            return take_new_level(away)
-        if not _still_outside(_recent(latest), healthy, WIDE if _is_known(healthy) else NARROW):
-            return take_new_level(away)._replace(highest=monitor.highest)
-        if _is_recovering(latest, healthy) or not _still_outside(now, healthy, WIDE):
-            return away
-    return monitor._replace(excursion=excursion._replace(latest=latest, is_collapse=True))
+    is_due = lasted >= patience(monitor) and len(latest) >= _STAY
+    if _is_settling(now, monitor):
+        return take_new_level(away) if is_due or not _is_known(healthy) else away
+    if _is_ruin(latest, monitor):
+        return collapsed
+    if not is_due:
+        return away
+    if not _still_outside(now, healthy, WIDE if _is_known(healthy) else NARROW):
+        return take_new_level(away)._replace(highest=monitor.highest)
+    return away if _is_recovering(latest, healthy) else collapsed
 
 
-def _is_ruin(blocks: Sequence[Block], monitor: LossMonitorState) -> bool:
-    """Return whether each block is so far out that no patience is due."""
+def _is_ruin(latest: Sequence[Block], monitor: LossMonitorState) -> bool:
+    """Return whether the last blocks are each so far out that no further patience is due."""
+    count = sum(block.step > latest[-1].step - PATIENCE for block in latest)
+    blocks = latest[-max(MIN_BLOCKS, count) :]
     healthy = monitor.healthy
     limit = max(_EXPLODED * level(healthy, TOTAL), monitor.highest)
 
@@ -297,13 +297,13 @@ def _is_settling(values: Values, monitor: LossMonitorState) -> bool:
     has_learned = _is_known(healthy) and usual < _LEARNED * monitor.highest
     if is_early and not has_learned and values[TOTAL] < max(_SETTLING, _EXPLODED * usual):
         return True
-    return bands.proposals_improve(values, healthy) and values[TOTAL] < max(
-        monitor.highest, 3 * usual * (is_early or monitor.closed <= LONGEST_PATIENCE)
-    )
+    is_young = is_early or monitor.closed <= LONGEST_PATIENCE
+    limit = max(monitor.highest, _SECOND_STAGE * usual if is_young else 0)
+    return bands.proposals_improve(values, healthy) and values[TOTAL] < limit
 
 
 def _describe(excursion: Excursion, monitor: LossMonitorState) -> Collapse:
-    now, healthy = medians_of(excursion.latest[-MIN_BLOCKS:]), monitor.healthy
+    now, healthy = _recent(excursion.latest), monitor.healthy
     shifts = {name: Shift(level(healthy, name), value) for name, value in now.items()}
     names = [name for name in _still_outside(now, healthy, NARROW) if name != TOTAL]
     names.sort(key=lambda name: (name == NORM, -abs(shifts[name].after - shifts[name].before)))
@@ -328,7 +328,11 @@ def _is_known(healthy: Sequence[Block]) -> bool:
 
 
 def _recent(latest: Sequence[Block]) -> dict[str, float]:
-    return medians_of(latest[len(latest) // 2 :])
+    return medians_of(_later_half(latest))
+
+
+def _later_half(latest: Sequence[Block]) -> tuple[Block, ...]:
+    return tuple(latest[-max(MIN_BLOCKS, len(latest) // 2) :])
 
 
 def _span(blocks: Sequence[Block]) -> int:

@@ -22,7 +22,7 @@ KEPT, MEASURED = 20, 6  # batches
 RELEARNING_STEPS, _STABILITY_STEPS = 40, 16
 _MAX_BYTES = 256e6  # of the images that are kept
 _BLIND = 0.05  # by which turning the images raises the loss, at most
-_BETTER = 0.01  # of a loss
+_BETTER = 0.1  # of a loss
 _RELEARNING_CUTS = 1 / 5, 1 / 25
 _STABILITY_CUTS = [1 / 3**power for power in range(1, 8)]  # a trial that diverges ends soon
 

@@ -72,16 +72,15 @@ class Buffers:
         unbounded: Buffers that hold NaN or infinity on purpose, such as attention masks and
             placeholders: they got them outside a step, or with a new shape. They are restored like
             the others, but not checked.
-        idle: Parameters that were not finite from the start, and belong to no layer. They may be
-            masks, or never used.
     """
 
     def __init__(self, model: torch.nn.Module, excluded_buffers: Collection[str] = ()) -> None:
         self._model = model
         self._excluded = frozenset(excluded_buffers)
         self.unbounded = {name for name, b in model.named_buffers() if _has_placeholders(name, b)}
+        # Parameters that belong to no layer may be masks, or never used.
         loose = (p for p in model.named_parameters() if not p[0].endswith(("weight", "bias")))
-        self.idle = set(nonfinite_names(loose))
+        self._idle = set(nonfinite_names(loose))
         self._saved: list[torch.Tensor] = []
         self._saves = 0
         self.rescan()
@@ -93,7 +92,7 @@ class Buffers:
         Only the statistics of a norm layer never are.
         """
         buffers = (name for name, _ in self._model.named_buffers() if name not in self._excluded)
-        names = {name for name in buffers if not is_norm_statistic(name)} | self.idle
+        names = {name for name in buffers if not is_norm_statistic(name)} | self._idle
         return names | {f"ema_{name.replace('.', '_')}" for name in names}
 
     def exempt(self, names: Collection[str]) -> None:

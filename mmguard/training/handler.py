@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import deque
 from dataclasses import replace
-from typing import TYPE_CHECKING, AbstractSet, Any, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Mapping, Sequence
 
 from mmguard.advice import Remedy
 from mmguard.diagnosis.diagnoser import LASTING
@@ -102,16 +102,10 @@ class FindingHandler:
                 # Its batch shares a file with an earlier fault's, which may be chance.
                 run.reporter.record(finding, agreed)
 
-    def check_state(
-        self,
-        parts: Mapping[str, Any],
-        subject: str,
-        fix: str = "",
-        suspects: AbstractSet[str] = frozenset(),
-    ) -> Finding | None:
+    def check_state(self, parts: Mapping[str, Any], subject: str, fix: str = "") -> Finding | None:
         run = self._run
         fix = fix or run.integration.advice.for_nonfinite_state(run.progress())
-        return check_state(parts, subject, fix, exempt=run.buffers.users_own() - suspects)
+        return check_state(parts, subject, fix, exempt=run.buffers.users_own())
 
     def _handle(
         self, findings: list[Finding], agreed: bool, own_fault: Finding | None
@@ -153,8 +147,7 @@ class FindingHandler:
         run, ruin = self._run, None
         weights = {"weights": dict(run.integration.model.named_parameters())}
         with run.boundary.optional("check the weights", "Each step is still checked."):
-            unproved = set() if run.progress().ever_stepped else run.buffers.idle
-            ruin = self.check_state(weights, "weights that are not finite", suspects=unproved)
+            ruin = self.check_state(weights, "weights that are not finite")
         if not (agreed and run.voters):
             return ruin
         ballots = run.voters.vote(Ballot(self._position().step, "the weights", fault=ruin))

@@ -61,7 +61,7 @@ class RunState:
         counters, faults = Counters(**stored["counters"]), FindingCounter(stored["faults"])
         recent = tuple((iteration, cost) for iteration, cost in stored["recent"])
         budget, cap = SkipBudget(stored["in_a_row"], recent), stored.get("ceiling")
-        monitor = LossMonitorState.load(stored.get("course") or LossMonitorState())
+        monitor = LossMonitorState.load(stored.get("course") or LossMonitorState().dump())
         cap = cap and LrCap(cap["rate"], cap["peak"])
         self.counters, self.budget, self.faults = counters, budget, faults
         self.rollback.monitor, self.rollback.lr_cap = monitor, cap

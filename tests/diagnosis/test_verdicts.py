@@ -43,10 +43,9 @@ def test_an_ordinary_image_that_meets_a_weak_operation_is_named_with_it(run, cle
 
 def test_diverged_weights_accuse_no_image(run):
     guarded = run(model="tood", optimizer={**SGD, "lr": 1.0}, epochs=9)
-    with pytest.raises(
-        GuardError, match=r"(?s)The weights diverged.*learning rate 1; loss 2"
-    ) as stop:
+    with pytest.raises(GuardError, match="The weights diverged") as stop:
         guarded.train()
+    assert "Leading up to it: lr 1; loss 2" in guarded.logged()[0]
     assert {(f["facts"].get("blame", "weights"), *f["files"]) for f in guarded.findings} == {
         ("weights",)
     }
@@ -85,7 +84,7 @@ def test_a_std_of_zero_is_the_set_up(run):
     model = small_model("ssd")
     model["data_preprocessor"]["std"] = [0, 0, 0]
     guarded = run(model=model, epochs=2)
-    with pytest.raises(GuardError, match=r"(?s)div in data_preprocessor.*the set-up is to blame"):
+    with pytest.raises(GuardError, match=r"(?s)the set-up is to blame.*div in data_preprocessor"):
         guarded.train()
     assert len(guarded.incidents) == 1  # the weights never changed, so one look was enough
 

@@ -13,6 +13,7 @@ from mmguard.rollback.loss_monitor import (
     LossMonitorState,
     Shift,
     collapse,
+    collapse_at_end,
     expect_change,
     lacks_box_loss,
     observe,
@@ -33,24 +34,73 @@ def alarms(rows, **settings):
     return [collapse(monitor) for monitor in states(rows, **settings)]
 
 
+def last_alarm(rows, broke=False, **settings):
+    *_, monitor = states(rows, **settings)
+    return collapse_at_end(monitor, broke)
+
+
 def noisy(totals, seed, spread=0.25):
     chance = random.Random(seed)
     return [total * chance.lognormvariate(0, spread) for total in totals]
 
 
-def test_exact_report_and_delay():
-    found = alarms([dict(cls=0.5, box=1.0)] * 301 + [dict(cls=0.5, box=2.0)] * 50)
-    assert not any(found[:-1])
-    assert found[-1] == Collapse(302, Shift(1.5, 2.5), dict(box=Shift(1.0, 2.0)), Shift(0.01, 0.01))
+@pytest.mark.parametrize(("age", "delay"), [(161, 50), (301, 160), (1001, 690), (5001, 1000)])
+def test_exact_report_and_a_delay_that_grows_with_the_age(age, delay):
+    found = alarms([dict(cls=0.5, box=1.0)] * age + [dict(cls=0.5, box=2.0)] * 1100)
+    step, first = next((step, one) for step, one in enumerate(found, 1) if one)
+    assert step - age == pytest.approx(delay, rel=0.05) and all(found[step:])
+    moved = dict(box=Shift(1.0, 2.0))
+    assert first == Collapse(first.since, Shift(1.5, 2.5), moved, Shift(0.01, 0.01))
+    assert first.since == pytest.approx(age + 1, abs=age / 100)
 
 
-def test_one_that_comes_back_is_forgotten():
-    found = alarms([1.5] * 10 + [3.0] * 5 + [1.5] * 2, every=50)
-    assert [bool(one) for one in found[10:]] == [False, False, True, True, True, True, False]
+@pytest.mark.parametrize("end", [100.0, 0.0, -1.0])
+def test_an_explosion_or_a_vanished_loss_gets_no_patience_at_any_age(end):
+    assert [bool(one) for one in alarms([1.5] * 200 + [end] * 3, every=50)[200:]] == [0, 0, 1]
+
+
+def test_one_that_comes_back_is_over():
+    found = alarms([1.5] * 10 + [3.0] * 7 + [1.5] * 3, every=50)
+    assert [bool(one) for one in found[10:]] == [0, 0, 0, 0, 0, 1, 1, 1, 1, 0]
 
 
 def test_one_good_line_does_not_end_it():
-    assert alarms([1.5] * 10 + [3.0, 3.0, 3.0, 1.5, 3.0], every=50)[-1].since == 501
+    assert alarms([1.5] * 10 + [3.0, 3.0, 3.0, 1.5, 3.0, 3.0], every=50)[-1].since == 501
+
+
+@pytest.mark.parametrize(("age", "bump", "enough"), [(10, 3, 4), (1000, 7, 8)])
+def test_a_bump_in_the_last_lines_is_none_unless_the_run_broke(age, bump, enough):
+    assert not last_alarm([1.5] * age + [2.5] * bump, every=50)
+    assert last_alarm([1.5] * age + [2.5] * enough, every=50)
+    assert last_alarm([1.5] * age + [2.5] * 2, broke=True, every=50)
+
+
+@pytest.mark.parametrize("every", [1, 50])
+def test_a_huge_first_loss_is_not_the_level_for_good(every):
+    start = [22000.0] + [3.0] * (1000 // every)
+    assert not any(alarms(start, every=every)) and not last_alarm(start, every=every)
+    assert alarms(start + [6.0] * (800 // every), every=every)[-1].total == Shift(3.0, 6.0)
+
+
+@pytest.mark.parametrize("every", [1, 50])
+@pytest.mark.parametrize(("rpn", "alarmed"), [(0.05, False), (0.6, True)])
+def test_a_second_stage_may_rise_while_its_proposals_improve(rpn, alarmed, every):
+    def rows(iterations, rpn, second):
+        row = dict(loss_rpn_cls=rpn, loss_cls=second, loss_bbox=second)
+        return [row] * (iterations // every)
+
+    series = rows(50, 0.7, 0.3) + rows(300, 0.1, 0.08) + rows(600, rpn, 0.3)
+    assert any(alarms(series, every=every)) == alarmed
+
+
+def test_a_term_that_rises_while_the_sum_falls():
+    rows = [dict(cls=1.0, box=0.05)] * 10 + [dict(cls=0.3, box=0.6)] * 20
+    assert not any(alarms(rows, every=50))
+
+
+def test_pseudo_labels_may_come_and_go():
+    rows = [dict(cls=1.0, unsup_loss_cls=share) for share in [0.01] * 20 + [2.0] * 30 + [0.0] * 30]
+    assert not any(alarms(rows, every=50))
 
 
 def test_level_stands_still_however_long_it_lasts():
@@ -63,22 +113,20 @@ def test_fall_to_zero_or_below(end):
 
 
 def test_a_term_that_jumps_while_another_falls():
-    found = alarms([dict(cls=0.7, box=0.8)] * 10 + [dict(cls=0.0, box=1.7)] * 3, every=50)[-1]
+    found = alarms([dict(cls=0.7, box=0.8)] * 10 + [dict(cls=0.0, box=1.7)] * 6, every=50)[-1]
     assert found.moved == dict(box=Shift(0.8, 1.7)) and not found.vanished
 
 
 @pytest.mark.parametrize("end", [0.0, -0.3])
 def test_a_box_term_that_vanishes_by_itself(end):
-    found = alarms([dict(cls=0.7, box=0.8)] * 10 + [dict(cls=0.7, box=end)] * 3, every=50)[-1]
+    found = alarms([dict(cls=0.7, box=0.8)] * 10 + [dict(cls=0.7, box=end)] * 6, every=50)[-1]
     assert found.moved == dict(box=Shift(0.8, end)) and found.vanished
 
 
-def test_a_gradient_norm_that_jumps_by_itself():
-    def rows(norm):
-        return [dict(box=1.0, grad_norm=3.0)] * 10 + [dict(box=1.0, grad_norm=norm)] * 3
-
-    assert alarms(rows(300.0), every=50)[-1].moved == dict(grad_norm=Shift(3.0, 300.0))
-    assert not any(alarms(rows(30.0), every=50) + alarms(rows(0.1), every=50))
+@pytest.mark.parametrize("norm", [3000.0, 0.1])
+def test_a_gradient_norm_that_jumps_under_a_flat_loss_is_none(norm):
+    rows = [dict(box=1.0, grad_norm=3.0)] * 10 + [dict(box=1.0, grad_norm=norm)] * 30
+    assert not any(alarms(rows, every=50))
 
 
 @pytest.mark.parametrize(("norm", "is_dead"), [(0.3, True), (3.0, False)])
@@ -155,7 +203,6 @@ def test_healthy_series_never_alarm(shape, spread):
         assert not any(alarms(noisy(HEALTHY[shape], seed, spread)))
 
 
-@pytest.mark.xfail(strict=True, reason="a known false alarm: see docs/rollback.md")
 def test_a_slow_rise_in_heavy_noise_never_alarms():
     assert not any(alarms(noisy(HEALTHY["slow rise"], 19160, 0.5)))
 
@@ -163,7 +210,7 @@ def test_a_slow_rise_in_heavy_noise_never_alarms():
 def test_rise_in_the_warm_up_counts_only_after_the_loss_has_fallen():
     warming = dict(every=50, lr=lambda step: min(step, 1000) / 1e5)
     assert not any(alarms([0.5, 0.5, 0.6, 0.9, 1.4, 1.9, 2.1, 2.1, 2.0, 2.0, 2.0], **warming))
-    assert alarms([3.0, 2.0, 1.6, 1.5, 1.5, 1.5, 1.5, 2.5, 2.5, 2.5], **warming)[-1]
+    assert alarms([3.0, 2.0, 1.6, 1.5, 1.5, 1.5, 1.5, *[2.5] * 5], **warming)[-1]
 
 
 def test_terms_that_trade_places_as_at_toods_switch():
@@ -199,8 +246,8 @@ def test_nonfinite_values_enter_nothing(places, bad):
 
 
 def test_state_is_bounded():
-    sizes = [len(repr(monitor)) for monitor in states([1.5] * 2000 + [3.0] * 2000)]
-    assert max(sizes) < 1.3 * max(sizes[:300])
+    sizes = [len(repr(monitor)) for monitor in states([1.5] * 3000 + [3.0] * 5000)]
+    assert max(sizes) < 1.05 * max(sizes[:4500])
 
 
 def test_the_stored_form_of_format_1_still_reads():

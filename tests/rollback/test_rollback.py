@@ -8,6 +8,7 @@ import torch
 from mmguard import GuardError
 from mmguard.patches import Wrap
 from mmguard.rollback import loss_monitor, snapshot_store
+from mmguard.rollback import watch as collapse_watch
 from mmguard.rollback.snapshot import Snapshot
 from tests.support import faults
 from tests.support.common import GUARD, SGD, V2, At
@@ -17,7 +18,8 @@ from tests.support.ranks import launch
 from tests.support.records import differences, harm, load
 
 ROLLBACK = dict(GUARD, rollback=True, diagnose=False)
-SHORT = [(loss_monitor, "BLOCK", 2), (loss_monitor, "PATIENCE", 6), (loss_monitor, "MEMORY", 12)]
+SHORT = [(loss_monitor, "BLOCK", 2), (loss_monitor, "PATIENCE", 6), (loss_monitor, "MEMORY", 8)]
+SHORT += [(loss_monitor, "LONGEST_PATIENCE", 6), (collapse_watch, "FIRST_LOOK", 999)]
 SHORT += [(snapshot_store, "PROBATION", 6), (snapshot_store, "_TIME_SHARE", 1e9)]
 # One batch over and over, so that the loss is smooth. Snapshots follow steps 0, 7, 13 and 19.
 STEADY = dict(images=[0, 1], optimizer={**SGD, "lr": 1e-4})
@@ -78,7 +80,8 @@ def test_a_collapse_is_told_once_and_the_run_is_left_as_it_is(run):
     assert differences(guarded, run([At(20, spoil)], **settings).train()) == []
     assert told(guarded) == [("collapse", "none", 25)] and not guarded.poisoned
     message = guarded.logged()[0]
-    assert "began near step 20" in message and "The learning rate was 0.0001 then" in message
+    assert "began near step 20" in message and "with the weights of step 19" in message
+    assert "learning rate" not in message  # a hook did this
     assert "iter_16.pth with load_from" in message and "rollback=True" in message
 
 
@@ -95,13 +98,13 @@ def test_all_state_goes_back_to_before_it_began(settings, run):
     def note(runner, batch):
         states[runner.iter] = copy.deepcopy(guarded.state)
 
-    hooks = [At(20, spoil), At([14, 26], note), ROLLBACK]
+    hooks = [At([20, 26], note), At(20, spoil), ROLLBACK]
     guarded = run(hooks, images=[0, 1], iterations=34, ema=not V2, **settings)
     guarded.train()
     assert told(guarded) == [("collapse", "rollback", 25)] and guarded.counters["rollbacks"] == 1
-    assert "are those of step 13, 12 iterations ago" in guarded.logged()[0]
-    assert any(key.startswith("optimizer.") for key in states[13])
-    assert all(torch.equal(states[25][key], value) for key, value in states[13].items())
+    assert "are those of step 19, 6 iterations ago" in guarded.logged()[0]
+    assert any(key.startswith("optimizer.") for key in states[19])
+    assert all(torch.equal(states[25][key], value) for key, value in states[19].items())
 
 
 @pytest.mark.skipif(not V2, reason="on 3.x the test above has the EMA")
@@ -118,38 +121,38 @@ def test_the_rate_is_held_down_keeps_its_decays_and_survives_a_resume(run):
         return 1e-3 * (1 if step < 20 else 4 if step < 28 else 8) * (1 if step < 33 else 0.1)
 
     settings = dict(images=[0, 1], optimizer=dict(type="SGD", lr=1e-3), iterations=35)
-    watch = watching_lrs()
-    hooks = [schedule(lrs), watch, At(20, spoil), ROLLBACK]
+    lrs_seen = watching_lrs()
+    hooks = [schedule(lrs), lrs_seen, At(20, spoil), ROLLBACK]
     guarded = run(hooks, save_every=30, **settings).train()
     expected = {19: 1e-3, 25: 4e-3, 26: 1e-3, 28: 1e-3, 32: 1e-3, 33: 1e-4, 35: 1e-4}
-    assert {step: watch.lrs[step] for step in expected} == pytest.approx(expected, rel=0.01)
+    assert {step: lrs_seen.lrs[step] for step in expected} == pytest.approx(expected, rel=0.01)
     assert guarded.findings[0]["facts"]["rollback"]["config_rate"] == pytest.approx(2.5e-4)
     assert any("guard/lr_factor: 0.125" in record.getMessage() for record in guarded.records)
 
-    watch.lrs.clear()
+    lrs_seen.lrs.clear()
     resumed = run(hooks, resume=guarded.folder / "iter_30.pth", **settings).train()
-    assert [watch.lrs[32], watch.lrs[33]] == pytest.approx([1e-3, 1e-4], rel=0.01)
+    assert [lrs_seen.lrs[32], lrs_seen.lrs[33]] == pytest.approx([1e-3, 1e-4], rel=0.01)
     assert resumed.counters["rollbacks"] == 1
 
 
-def test_each_further_rollback_goes_lower_until_the_run_stops(run):
+def test_a_stable_rate_is_kept_once_and_then_lowered_until_the_run_stops(run):
     guarded = run([At([20, 27, 34], spoil), dict(ROLLBACK, max_rollbacks=2)], **STEADY, epochs=50)
     with pytest.raises(GuardError, match=r"(?s)stopped at a collapse.*2 rollbacks did not help"):
         guarded.train()
     first, second = (finding["facts"]["rollback"] for finding in guarded.findings[:2])
-    assert [first["to"], second["to"]] == [13, 7]
-    assert [first["rate"], second["rate"]] == pytest.approx([5e-5, 1.25e-5])
+    assert [first["to"], second["to"]] == [19, 13]
+    assert [first["rate"], second["rate"]] == pytest.approx([1e-4, 2.5e-5])
+    assert ["optimizer.lr" in message for message in guarded.logged()[:2]] == [False, True]
 
 
-def test_the_statistics_survive_a_resume_and_a_collapse_from_before_it_stops_a_rollback(run):
+def test_the_statistics_survive_a_resume_and_a_collapse_from_before_it_is_only_told(run):
     settings = dict(STEADY, iterations=28)
     first = run([At(20, spoil), GUARD], save_every=22, **settings).train()
     checkpoint = first.folder / "iter_22.pth"
     assert "mmguard." not in repr(load(checkpoint)["meta"]["mmguard"])
     assert told(run(resume=checkpoint, **settings).train()) == told(first) != []
-    assert "no snapshot from before it began" in harm(
-        run([ROLLBACK], resume=checkpoint, **settings)
-    )
+    resumed = run([ROLLBACK], resume=checkpoint, **settings).train()
+    assert told(resumed) == told(first) and "No trial could confirm it" in resumed.logged()[0]
 
 
 def test_a_rate_too_high_from_the_start_is_taken_back_at_the_skip_limit(run):
@@ -158,14 +161,24 @@ def test_a_rate_too_high_from_the_start_is_taken_back_at_the_skip_limit(run):
     guarded = run([dict(ROLLBACK, diagnose=True, max_consecutive_skips=2)], **settings).train()
     taken = next(f for f in guarded.findings if f["action"] == "rollback")
     assert taken["code"] == "skip-limit" and "The weights diverged" in taken["message"]
-    assert taken["facts"]["rollback"] == dict(number=1, to=0, rate=0.05, config_rate=0.05)
+    rollback = taken["facts"]["rollback"]
+    assert (rollback["to"], rollback["config_rate"]) == (0, pytest.approx(rollback["rate"]))
+    assert 0.002 < rollback["rate"] < 0.1
     assert not guarded.poisoned and guarded.counters["skipped"] < 8
 
 
-def test_in_the_warm_up_the_advice_allows_for_the_rise_to_come(run):
+def test_a_mishap_in_the_warm_up_leaves_the_schedule_as_it_is(run):
     hooks = [schedule(lambda step: 1e-4 * step / 100), At(20, spoil), ROLLBACK]
-    taken = run(hooks, **STEADY, iterations=26).train().findings[0]["facts"]["rollback"]
-    assert taken["rate"] == pytest.approx(1.25e-5) == taken["config_rate"]
+    guarded = run(hooks, **STEADY, iterations=26).train()
+    assert told(guarded) == [("collapse", "rollback", 25)]
+    assert not any("lr_factor" in record.getMessage() for record in guarded.records)
+
+
+def test_in_the_warm_up_the_advice_allows_for_the_rise_to_come(run):
+    hooks = [schedule(lambda step: 1e-6 if step < 20 else 1e-5), At(20, spoil), ROLLBACK]
+    taken = run(hooks, **STEADY, iterations=26).train().findings[0]
+    assert taken["facts"]["rollback"]["config_rate"] == pytest.approx(1e-6)
+    assert "optimizer.lr from 0.0001 to 1e-06." in taken["message"]
 
 
 def test_weights_that_are_not_finite_are_taken_back_at_once(run):
@@ -191,7 +204,7 @@ def test_the_loss_scale_goes_back(run):
     scaling = dict(init_scale=4.0, growth_interval=4)
     guarded = run([At(20, spoil), note, ROLLBACK], **STEADY, iterations=26, loss_scale=scaling)
     guarded.train()
-    assert scales[25] == scales[13] < scales[24]
+    assert scales[25] == scales[19] < scales[24]
 
 
 def test_a_snapshot_that_fails_costs_a_warning(run, monkeypatch):
@@ -228,11 +241,7 @@ def on_two_ranks(rank, folder, root):
     for setting in SHORT:
         setattr(*setting)
 
-    def loud(runner, batch):  # on this rank's batches alone, so the other cannot see it by itself
-        head = faults.detector(runner).bbox_head
-        return head.cls_convs[0].register_forward_hook(lambda m, x, output: output * 300)
-
-    hooks = [*[At(range(20, 26), loud)] * rank, ROLLBACK]
+    hooks = [*[At(20, spoil)] * rank, ROLLBACK]  # the other rank cannot see it by itself
     settings = dict(images=range(4), optimizer={**SGD, "lr": 1e-7}, epochs=28)
     guarded = make_run(folder, root, hooks, **settings).train()
     return told(guarded), faults.first_conv(guarded.runner).weight.detach()

@@ -15,7 +15,7 @@ from tests.support.runs import voc
     ],
     ids=lambda scheduler: scheduler["type"],
 )
-def test_the_schedule_keeps_its_shape_at_half_the_height(scheduler, engine_run, clean, monkeypatch):
+def test_the_schedule_keeps_its_shape_at_a_lower_height(scheduler, engine_run, clean, monkeypatch):
     for setting in SHORT:
         monkeypatch.setattr(*setting)
 
@@ -25,6 +25,6 @@ def test_the_schedule_keeps_its_shape_at_half_the_height(scheduler, engine_run, 
         engine_run(voc(clean, indices=2), [watch, *hooks], iterations=32, **settings).train()
         return watch.lrs
 
-    stock, guarded = lrs(), lrs(At(20, spoil), ROLLBACK)
+    stock, guarded = lrs(), lrs(At([14, 20], spoil), ROLLBACK)  # the second lowers the lr
     shares = [guarded[step] / stock[step] for step in range(24, 33)]
-    assert shares == pytest.approx([1, 1] + [0.5] * 7, rel=0.01) and stock[32] < stock[26] / 2
+    assert shares == pytest.approx([1, 1] + [0.25] * 7, rel=0.01) and stock[32] < stock[26] / 2

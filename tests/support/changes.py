@@ -1,7 +1,5 @@
 """Hooks that change a run's objective or its data on purpose, so that its loss jumps."""
 
-import torch
-
 from mmguard.patches import Wrap
 from tests.support.common import V2, At
 from tests.support.faults import detector
@@ -9,20 +7,28 @@ from tests.support.faults import detector
 ALWAYS = range(10**6)
 
 
+def labels_of(batch):
+    if V2:
+        return batch["gt_labels"].data[0]
+    return [sample.gt_instances.labels for sample in batch["data_samples"]]
+
+
+def weigh_box_loss(head, weight):
+    def loss(stock, *args, **kwargs):
+        losses = stock(*args, **kwargs)
+        return {**losses, "loss_bbox": [weight() * part for part in losses["loss_bbox"]]}
+
+    patch = Wrap(head, "loss" if V2 else "loss_by_feat", loss)
+    patch.apply()
+    return patch
+
+
 def ramp_box_weight(start, end, last):
     """Weight the box loss by 1 up to step ``start``, and by ``last`` from ``end``."""
 
     def weigh(runner, batch):
         share = min(max((runner.iter + 1 - start) / (end - start), 0), 1)
-
-        def loss(stock, *args, **kwargs):
-            losses = stock(*args, **kwargs)
-            weight = 1 + (last - 1) * share
-            return {**losses, "loss_bbox": [weight * part for part in losses["loss_bbox"]]}
-
-        patch = Wrap(detector(runner).bbox_head, "loss" if V2 else "loss_by_feat", loss)
-        patch.apply()
-        return patch
+        return weigh_box_loss(detector(runner).bbox_head, lambda: 1 + (last - 1) * share)
 
     return At(ALWAYS, weigh)
 
@@ -42,11 +48,8 @@ def keep_one_class(steps):
     """A curriculum that begins with finding the objects, whatever their class."""
 
     def merge(runner, batch):
-        samples = () if V2 else batch["data_samples"]
-        for labels in (
-            batch["gt_labels"].data[0] if V2 else (s.gt_instances.labels for s in samples)
-        ):
-            labels.copy_(torch.zeros_like(labels))
+        for labels in labels_of(batch):
+            labels.zero_()
 
     return At(steps, merge)
 

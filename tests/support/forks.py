@@ -64,3 +64,52 @@ def zero_shot(seen):
     config = small_model("faster_rcnn")
     config["roi_head"]["bbox_head"].update(type="ZeroShotBBoxHead", seen=seen)
     return config
+
+
+@MODELS.register_module()
+class FillingResNet(ResNet):
+    """Takes NaN for a missing pixel."""
+
+    def forward(self, images):
+        return super().forward(images.masked_fill(images.isnan(), 0))
+
+
+@MODELS.register_module()
+class StatefulResNet(ResNet):
+    """Holds values that are not finite on purpose. With ``clears``, each step writes one."""
+
+    def __init__(self, clears=False, **settings):
+        super().__init__(**settings)
+        self.clears = clears
+        self.register_buffer("placeholder", torch.full((2,), float("nan")))
+        self.register_buffer("running_min", torch.zeros(1))
+        self.register_buffer("scratch", torch.zeros(1))
+        self.unused = torch.nn.Parameter(torch.full((1,), float("nan")))
+
+    def forward(self, images):
+        self.placeholder[0] = images.mean()
+        self.running_min.copy_(torch.minimum(self.running_min, images.min()))
+        if self.clears:
+            self.scratch.fill_(float("nan"))
+        return super().forward(images)
+
+
+@MODELS.register_module()
+class UnsafeResNet(ResNet):
+    """Applies an operation to its last features, many of which are 0 after their ReLU."""
+
+    def __init__(self, operation, **settings):
+        super().__init__(**settings)
+        self.operation = operation
+
+    def forward(self, images):
+        *others, last = super().forward(images)
+        return (*others, UNSAFE[self.operation](last + 0 * self.conv1.weight.sum()))
+
+
+UNSAFE = {
+    "sqrt": lambda x: x.sqrt(),
+    "log": lambda x: x.log(),
+    "pow": lambda x: x.pow(0.5),
+    "half": lambda x: (x.half() * 6e4 * 6e4).float() / 1e9,
+}

@@ -57,7 +57,8 @@ def test_a_high_rate_is_put_down_to_the_weights_and_no_image(engine_run, clean):
         engine_run(voc(clean), [], **settings).train()
     guarded = engine_run(voc(clean), [UNDIAGNOSED], **settings)
     message = stop_of(guarded)
-    assert "the weights have probably diverged" in message and "(now 1)" in message
+    assert "the weights have probably diverged" in message
+    assert "probably too high" in message and "optimizer.lr from 1 to 0.1." in message
     assert [finding["files"] for finding in guarded.findings if finding["files"]] == []
 
 

@@ -1,0 +1,88 @@
+"""The collapse rule on real training logs: false alarms, and collapses that are planted in them.
+
+INDEX is a table with tabs. Its column `file` names logs beside it, which may be gzipped, and its
+column `state` is "healthy" for the runs that ended well.
+"""
+
+from __future__ import annotations
+
+import argparse
+import csv
+import gzip
+import random
+import statistics
+from pathlib import Path
+
+from mmguard.explain.lines import read_lines
+from mmguard.explain.losses import Losses
+from mmguard.explain.progress import read_progress
+from mmguard.rollback.loss_monitor import LossMonitorState, collapse, collapse_at_end, observe
+
+JUMP = 2.5 / 1.5  # as in the first founding case
+
+
+def read_series(path: Path) -> list[tuple[int, dict, float]]:
+    """Return the step, the values and the lr of each loss line."""
+    losses, series = Losses(), []
+    with (gzip.open if path.suffix == ".gz" else open)(path, "rb") as stream:
+        for line in read_lines(stream, str(path)):
+            progress, _ = read_progress(line.text) or (None, "")
+            if progress and progress.loop == "train" and losses.add(line.number, progress, None):
+                norm = {k: v for k, v in progress.values.items() if k == "grad_norm"}
+                series.append((losses.last.position.step, {**progress.losses, **norm}, progress.lr))
+    return series
+
+
+def each_iteration(series: list, spread: float, last: int):
+    """Spread each line's means over its iterations, with log-normal noise of that sigma."""
+    chance, done = random.Random(0), 0
+    for end, values, lr in series:
+        for step in range(done + 1, min(end, last) + 1):
+            factor = chance.lognormvariate(-(spread**2) / 2, spread)
+            yield step, {name: value * factor for name, value in values.items()}, lr
+        done = end
+
+
+def monitors(series):
+    monitor = LossMonitorState()
+    for step, values, lr in series:
+        monitor = observe(monitor, step, values, lr)
+        yield monitor
+
+
+def delay(series: list, share: float) -> int | None:
+    """Plant a jump at this share of the run, and return the iterations until the alarm."""
+    onset = series[int(share * len(series))][0]
+    planted = (
+        (step, {k: v * (JUMP if step > onset else 1) for k, v in values.items()}, lr)
+        for step, values, lr in series
+    )
+    found = (m.closed - onset for m in monitors(planted) if m.closed > onset and collapse(m))
+    return next(found, None)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("index", type=Path, metavar="INDEX")
+    parser.add_argument("--iterations", type=int, default=100_000, help="of each run, one by one")
+    options = parser.parse_args()
+    with options.index.open(encoding="utf-8") as file:
+        rows = [row for row in csv.DictReader(file, delimiter="\t") if row["state"] == "healthy"]
+    runs = {row["file"]: read_series(options.index.parent / row["file"]) for row in rows}
+
+    def tell(title: str, form) -> None:
+        fired = [name for name, run in runs.items() if any(map(collapse, monitors(form(run))))]
+        print(f"{title}: an alarm in {len(fired)} of {len(runs)} healthy runs", *fired, flush=True)
+
+    tell("As logged", lambda run: run)
+    ends = [bool(collapse_at_end(monitor)) for run in runs.values() for monitor in monitors(run)]
+    print(f"Cut off at any line: an alarm at {sum(ends)} of {len(ends):,} lines")
+    delays = [delay(run, share) for run in runs.values() for share in (0.1, 0.5)]
+    found = [one for one in delays if one and one <= 2500]
+    middle = statistics.median(found)
+    print(f"A planted jump: {len(found)} of {len(delays)} found, after {middle:g} iterations")
+    tell("Each iteration", lambda run: each_iteration(run, 0.5, options.iterations))
+
+
+if __name__ == "__main__":
+    main()

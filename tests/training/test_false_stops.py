@@ -1,0 +1,121 @@
+"""Legitimate set-ups next to a fault. Stock finishes each, and so does the guard."""
+
+import pytest
+import torch
+
+from mmguard import GuardError
+from mmguard.demo.drawn import CLASSES
+from mmguard.patches import Wrap
+from tests.support import faults
+from tests.support.common import GUARD, V2, At
+from tests.support.forks import with_backbone
+from tests.support.records import differences, harm
+
+ALWAYS = range(999)
+
+
+def boxes_of(batch):
+    return (
+        batch["gt_bboxes"].data[0]
+        if V2
+        else [s.gt_instances.bboxes.tensor for s in batch["data_samples"]]
+    )
+
+
+def test_missing_pixels_that_the_model_fills_in(run):
+    hooks, model = [At(ALWAYS, faults.nan_pixel)], with_backbone("FillingResNet")
+    guarded = run([*hooks, GUARD], model=model, epochs=2).train()
+    assert guarded.logged() == [] and not differences(
+        guarded, run(hooks, model=model, epochs=2).train()
+    )
+
+
+def test_an_infinity_that_it_does_not_fill_in_is_still_skipped(run):
+    hooks = [At(1, faults.nan_pixel), At(3, faults.set_pixels(float("inf")))]
+    model = with_backbone("FillingResNet")
+    assert harm(run(hooks, model=model))
+    guarded = run([*hooks, GUARD], model=model).train()
+    assert [(f["step"], f["action"]) for f in guarded.findings] == [(3, "skip")]
+    assert not guarded.poisoned
+
+
+def reset_minimum(runner, batch):
+    faults.detector(runner).backbone.running_min.fill_(float("inf"))
+
+
+class ResetAfterEpoch(At):
+    def after_train_epoch(self, runner):
+        reset_minimum(runner, None)
+
+
+def test_buffers_and_unused_weights_that_are_not_finite_on_purpose(run):
+    reset = ResetAfterEpoch(3, reset_minimum)
+    model = with_backbone("StatefulResNet", "retinanet")
+    settings = dict(model=model, epochs=2, save_every=1, ema=True)
+    settings.update(images=range(8), validate=CLASSES)
+    guarded = run([reset, dict(GUARD, check_first=False)], **settings).train()
+    assert guarded.logged() == [] and (guarded.folder / "epoch_2.pth").exists()
+    assert differences(guarded, run([reset], **settings).train()) == []
+
+
+def test_a_buffer_that_every_step_fills_with_nan(run):
+    settings = dict(model=with_backbone("StatefulResNet", clears=True), epochs=2)
+    guarded = run([dict(GUARD, max_consecutive_skips=2)], **settings).train()
+    assert guarded.counters["skipped"] == 3
+    assert "no longer checks backbone.scratch" in guarded.logged()[-2]
+
+
+def test_a_placeholder_that_does_reach_the_loss_is_named(run):
+    def use(runner, batch):
+        backbone = faults.detector(runner).backbone
+        conv = faults.first_conv(runner)
+        return conv.register_forward_hook(lambda m, x, output: output + backbone.placeholder[1])
+
+    guarded = run([At(2, use), GUARD], model=with_backbone("StatefulResNet")).train()
+    assert "The model holds such values in" in guarded.logged()[0]
+    assert "backbone.placeholder" in guarded.logged()[0]
+
+
+def test_a_loss_that_is_the_mean_of_nothing(run):
+    def add_term(runner, batch):
+        def loss(stock, scores, *args, **kwargs):
+            return {**stock(scores, *args, **kwargs), "loss_extra": scores[0][:0].mean()}
+
+        patch = Wrap(faults.detector(runner).bbox_head, "loss" if V2 else "loss_by_feat", loss)
+        patch.apply()
+        return patch
+
+    assert not harm(run([At(ALWAYS, add_term)], epochs=3))
+    guarded = run([At(ALWAYS, add_term), GUARD], epochs=3).train()
+    assert guarded.counters["skipped"] == 1 and not guarded.poisoned
+    assert "the mean of no elements" in guarded.logged()[0]
+
+
+def test_placeholder_boxes_in_many_batches_earn_one_warning(run):
+    def flatten(runner, batch):
+        for boxes in boxes_of(batch):
+            boxes.zero_()
+
+    hooks, settings = [At(range(2, 99), flatten)], dict(model="fcos", epochs=3)
+    assert not harm(run(hooks, **settings))
+    guarded = run([*hooks, GUARD], **settings).train()
+    assert sum("many boxes are dropped" in message for message in guarded.logged()) == 1
+
+
+def test_images_that_are_nearly_all_background(run, data):
+    for path in sorted(data.glob("Annotations/train_*.xml"))[1:]:
+        text = path.read_text()
+        path.write_text(f"{text[: text.index('<object>')]}</annotation>")
+    images = [*list(range(1, 11)) * 11, 0, 1]  # the first box comes in iteration 56
+    guarded = run([dict(GUARD, check_first=False)], root=data, images=images)
+    assert guarded.train().logged() == [] and guarded.runner.iter == 56
+
+
+@pytest.mark.skipif(not (V2 or hasattr(torch.amp, "GradScaler")), reason="make test-new, test-2x")
+def test_a_fixed_loss_scale_that_overflows_now_and_then(run):
+    hooks, settings = [At(range(2, 7), faults.nan_gradient)], dict(loss_scale=4.0, epochs=2)
+    guarded = run([*hooks, dict(GUARD, max_consecutive_skips=2)], **settings).train()
+    assert [(f["code"], f["action"]) for f in guarded.findings] == [("loss-scale", "none")]
+    assert differences(guarded, run(hooks, **settings).train()) == []
+    with pytest.raises(GuardError, match="stopped at a fixed loss scale"):
+        run([At(ALWAYS, faults.nan_gradient), GUARD], **settings).train()

@@ -56,6 +56,12 @@ class RankCoordinator:
             _raise_for(self._heartbeat.cause)
         self.status.in_step = True
 
+    def say_busy(self, is_busy: bool) -> None:
+        """Tell the others at once, as the next beat may not get its turn."""
+        with suppress(RuntimeError):  # the next vote will name a lost store
+            if not self._heartbeat.store_is_lost:
+                self._store.write(f"busy/{self.rank}", is_busy)
+
     def vote(self, ballot: Ballot) -> list[Ballot]:
         """Return every rank's ballot. Raises ``PeerFailed`` instead of waiting in vain."""
         status = self.status

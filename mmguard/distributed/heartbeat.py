@@ -80,6 +80,7 @@ class Heartbeat:
         self._silence, self._wait = _UnchangedFor(), _UnchangedFor()
         self._store.write_if("cause", None, expected="")
         self._store.write_if("halt", -1, expected="")
+        self._store.write(f"busy/{self._rank}", False)
         self._beat()
         for work in (self._listen, self._reap):
             threading.Thread(target=work, name="mmguard", daemon=True).start()
@@ -179,10 +180,12 @@ class Heartbeat:
             _TICK * _TICKS_PER_BEAT,
         )
         theirs = Beat(*self._store.read(f"beat/{neighbour}"))
-        # A metric or a save may hold the interpreter's lock for long, and the beat with it.
-        limit = self._limit if theirs.phase in (SAVING, EVALUATING) else self._timeout
-        if self._silence.measure(theirs.tick, period) > limit:
-            return rank_faults.lost({neighbour: theirs}, limit)
+        silence = self._silence.measure(theirs.tick, period)
+        if silence > self._timeout:
+            # A metric or a save may hold the interpreter's lock for long, and the beat with it.
+            limit = self._limit if self._store.read(f"busy/{neighbour}") else self._timeout
+            if silence > limit:
+                return rank_faults.lost({neighbour: theirs}, limit)
         if mine.voting and theirs.round == mine.round and theirs.collectives > mine.collectives:
             counts = {self._rank: mine.collectives, neighbour: theirs.collectives}
             return rank_faults.unequal_collectives(counts, {neighbour: theirs.where})

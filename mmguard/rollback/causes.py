@@ -10,8 +10,7 @@ from mmguard.rollback.loss_monitor import LossMonitorState, Shift
 from mmguard.rollback.trials import RELEARNING_STEPS, Relearning, Stability
 
 _JUMP = 2  # from one block to the next
-# A whole run needs a lower lr than the highest that a short trial learns at, or survives.
-_LEARNING_MARGIN, _STABILITY_MARGIN = 1 / 3, 1 / 5
+_STABILITY_MARGIN = 1 / 5  # a whole run needs a lower lr than the highest that a trial survives
 
 
 _UNPROVED_CUT, _BLIND_CUT = 1 / 2, 1 / 20  # the second where no lr has proved healthy yet
@@ -50,8 +49,9 @@ def of_jump(lr: Shift) -> Cause:
 def of_relearning(found: Relearning, lr: float) -> Cause:
     return Cause(
         f"The learning rate is too high: in a trial, {RELEARNING_STEPS} iterations at "
-        f"{found.lr:.2g} instead of {lr:.2g} do learn from the images.",
-        found.lr * _LEARNING_MARGIN,
+        f"{found.lr:.2g} instead of {lr:.2g} learn from the images, to a loss of "
+        f"{found.trained.loss:.3g}.",
+        found.safe_lr,
         needs_training=True,
     )
 
@@ -70,7 +70,7 @@ def of_trial(found: Stability, monitor: LossMonitorState, lr: float, step: int) 
     if found.better_lr:
         trial = f"{start} get further at {found.better_lr:.2g} than at {lr:.2g}"
         safe_lr = found.better_lr * _STABILITY_MARGIN
-        return Cause(f"{_PROBABLY}: in a trial, {trial}.", safe_lr, _UNPROVED_CUT)
+        return Cause(f"{_PROBABLY}: in a trial, {trial}.", safe_lr, cut=1)
     if not found.is_stable:
         return Cause(cut=_untried_cut(monitor))
     # A short trial may survive what a run does not, so an lr that still rises stays suspect.

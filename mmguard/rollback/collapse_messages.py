@@ -8,7 +8,7 @@ from mmguard.findings import Action, Code, Facts, Finding, counted, listing
 from mmguard.rollback.bands import NORM
 from mmguard.rollback.confirmation import Confirmation
 from mmguard.rollback.loss_monitor import Collapse, Shift
-from mmguard.rollback.trials import Relearning
+from mmguard.rollback.trials import Relearning, Sight
 
 ROLLBACK_HINT = "With rollback=True, mmguard goes back to a healthy state itself."
 
@@ -29,7 +29,7 @@ def collapsed(found: Collapse, step: int, tried: Confirmation | None) -> Finding
             "no fault."
         )
     elif tried.relearning:
-        details.append(_blindness(tried.relearning))
+        details.append(_sight(tried.relearning.present))
     else:
         details.append(f"The weights are to blame: {_comparison(tried)}.")
     return Finding(
@@ -48,9 +48,17 @@ def collapsed(found: Collapse, step: int, tried: Confirmation | None) -> Finding
 
 
 def never_learned(found: Relearning, since: int, step: int, lr: float) -> Finding:
-    subject = f"a run that has learned nothing in {counted(step + 1 - since, 'iteration')}"
+    learned = "nothing" if found.present.is_blind else "little"
+    subject = f"a run that has learned {learned} in {counted(step + 1 - since, 'iteration')}"
     facts = Facts(since=since, lr=lr, confirmed=True)
-    return Finding(Code.COLLAPSE, Action.NONE, subject, (_blindness(found),), facts=facts)
+    return Finding(Code.COLLAPSE, Action.NONE, subject, (_sight(found.present),), facts=facts)
+
+
+def went_blind(sight: Sight, tried: Confirmation, lr: float) -> Finding:
+    details = _sight(sight), f"The weights are to blame: {_comparison(tried)}."
+    facts = Facts(since=tried.step + 1, lr=lr, confirmed=True)
+    subject = f"a collapse that began after step {tried.step:,}"
+    return Finding(Code.COLLAPSE, Action.NONE, subject, details, facts=facts)
 
 
 def new_level(found: Collapse, tried: Confirmation) -> tuple[str, str]:
@@ -97,10 +105,12 @@ def _comparison(tried: Confirmation) -> str:
     )
 
 
-def _blindness(found: Relearning) -> str:
+def _sight(sight: Sight) -> str:
+    if not sight.is_blind:
+        return f"On the same batches, the run's own loss is {sight.loss:.3g}."
     return (
-        f"The model ignores its images: its loss is {found.present.loss:.3g}, and "
-        f"{found.present.turned:.3g} with the images upside down."
+        f"The model ignores its images: its loss is {sight.loss:.3g}, and {sight.turned:.3g} with "
+        "the images upside down."
     )
 
 

@@ -30,8 +30,8 @@ class Confirmation(NamedTuple):
     relearning: Relearning | None = None
 
 
-def confirm(
-    trials: Trials, candidates: Sequence[StoredSnapshot], model: torch.nn.Module, lr: float
+def compare(
+    trials: Trials, candidates: Sequence[StoredSnapshot], model: torch.nn.Module
 ) -> Confirmation | None:
     """``candidates`` are from the newest. None says that no trial could run."""
     present = trials.losses() if candidates else None
@@ -40,16 +40,23 @@ def confirm(
     if not (present and tried):
         return None
     better = [(s, values[TOTAL]) for s, values in tried if _is_worse(present, values, s, model)]
-    if better:
-        best = min(loss for _, loss in better)
-        stored, loss = next(pair for pair in better if pair[1] <= _AS_GOOD * best)
-        return Confirmation(present[TOTAL], loss, stored.step, stored)
-    # The snapshot may be from before anything was learned, and then has no lower loss to show.
-    oldest, values = tried[-1]
-    relearning = trials.relearn(oldest.snapshot, lr)
-    if relearning:
-        return Confirmation(present[TOTAL], values[TOTAL], oldest.step, oldest, relearning)
-    return Confirmation(present[TOTAL], tried[0][1][TOTAL], tried[0][0].step)
+    if not better:
+        return Confirmation(present[TOTAL], tried[0][1][TOTAL], tried[0][0].step)
+    best = min(loss for _, loss in better)
+    stored, loss = next(pair for pair in better if pair[1] <= _AS_GOOD * best)
+    return Confirmation(present[TOTAL], loss, stored.step, stored)
+
+
+def confirm(
+    trials: Trials, candidates: Sequence[StoredSnapshot], model: torch.nn.Module, lr: float
+) -> Confirmation | None:
+    """The snapshots may be from before anything was learned, and have no lower loss to show."""
+    tried = compare(trials, candidates, model)
+    sight = trials.sight() if tried and not tried.better else None
+    if not (tried and sight and sight.is_blind):
+        return tried
+    relearning = trials.relearn(candidates[-1].snapshot, lr, sight)
+    return tried._replace(better=candidates[-1], relearning=relearning) if relearning else tried
 
 
 def _is_worse(

@@ -179,6 +179,13 @@ def take_new_level(monitor: LossMonitorState) -> LossMonitorState:
     return monitor._replace(healthy=healthy, highest=0.0, excursion=None)
 
 
+def took_new_level(before: LossMonitorState, after: LossMonitorState) -> bool:
+    """Return whether an excursion has ended between the two, without coming back."""
+    if not before.excursion or after.excursion:
+        return False
+    return after.healthy[0].step >= before.excursion.since
+
+
 def collapse(monitor: LossMonitorState) -> Collapse | None:
     """Return the collapse that the series is in now."""
     excursion = monitor.excursion

@@ -21,9 +21,10 @@ from mmguard.targets.samples import Sample
 KEPT, MEASURED = 20, 6  # batches
 RELEARNING_STEPS, _STABILITY_STEPS = 40, 16
 _MAX_BYTES = 256e6  # of the images that are kept
-_BLIND = 0.05  # by which turning the images raises the loss, at most
+_BLIND, _LEARNING, _SEEING = 0.05, 0.1, 0.3  # by which turning the images raises the loss
 _BETTER = 0.1  # of a loss
-_RELEARNING_CUTS = 1 / 5, 1 / 25
+_AHEAD = 0.05  # of a loss
+_RELEARNING_CUTS = (1 / 5, 1 / 15), (1 / 25, 1 / 40)  # of the lr: to try, and then to train at
 _STABILITY_CUTS = [1 / 3**power for power in range(1, 8)]  # a trial that diverges ends soon
 
 
@@ -34,17 +35,20 @@ class Sight(NamedTuple):
     turned: float
 
     @property
-    def is_blind(self) -> bool:
-        return self.loss > 0 and abs(self.turned - self.loss) < _BLIND * self.loss
+    def gap(self) -> float:
+        """By what share turning raises the loss. It is NaN where that cannot be told."""
+        return self.turned / self.loss - 1 if self.loss > 0 else math.nan
 
-    def beats(self, blind: Sight) -> bool:
-        return self.loss < blind.loss and self.turned > (1 + 2 * _BLIND) * self.loss
+    @property
+    def is_blind(self) -> bool:
+        return abs(self.gap) < _BLIND
 
 
 class Relearning(NamedTuple):
     """At ``lr``, a short training from a snapshot got further than the run has."""
 
     lr: float
+    safe_lr: float
     present: Sight
     trained: Sight
 
@@ -103,23 +107,30 @@ class Trials:
         found = self._ask(snapshot, share)
         return found and found["share"] > 0.5
 
-    def relearn(self, snapshot: Snapshot, lr: float) -> Relearning | None:
-        """If the model ignores its images, see whether it would learn from them at a lower lr."""
-        found = self._ask(None, self._sight)
-        present = found and Sight(**found)
-        if not (present and present.is_blind and lr):
-            return None
-        for cut in _RELEARNING_CUTS:
+    def sight(self, snapshot: Snapshot | None = None) -> Sight | None:
+        found = self._ask(snapshot, self._sight)
+        return found and Sight(**found)
 
-            def train(model: TrialModel, lower: float = lr * cut) -> Values:
-                seen = list(self._batches)[: -len(self._held_out())] or list(self._batches)
-                is_stable = model.train(seen, RELEARNING_STEPS, lower, warmup=10)
-                return self._sight(model) if is_stable else Sight(math.inf, math.inf)._asdict()
-
-            found = self._ask(snapshot, train)
-            if found and Sight(**found).beats(present):
-                return Relearning(lr * cut, present, Sight(**found))
+    def relearn(self, snapshot: Snapshot, lr: float, present: Sight) -> Relearning | None:
+        """For a model that ignores its images: would it learn from them at a lower lr?"""
+        for cut, safe_cut in _RELEARNING_CUTS:
+            trained = self._retrain(snapshot, lr * cut)
+            if trained and trained.loss < present.loss and trained.gap > _LEARNING:
+                return Relearning(lr * cut, lr * safe_cut, present, trained)
         return None
+
+    def outrun(self, first: Snapshot, lr: float, present: Sight) -> Relearning | None:
+        """Would a fresh start at a far lower lr have got further, in half the iterations?
+
+        A low loss alone proves nothing: some rise as a model learns, and a model that was trained
+        before loses a little at any usual lr. So it must begin blind, and end seeing clearly.
+        """
+        (cut, safe_cut), start = _RELEARNING_CUTS[-1], self.sight(first)
+        trained = self._retrain(first, lr * cut) if start and abs(start.gap) < _LEARNING else None
+        if not (start and trained and trained.gap > _SEEING):
+            return None
+        is_ahead = trained.loss < (1 - _AHEAD) * min(present.loss, start.loss)
+        return Relearning(lr * cut, lr * safe_cut, present, trained) if is_ahead else None
 
     def stability(self, snapshot: Snapshot, lr: float, batches: Sequence[Any]) -> Stability | None:
         """See whether the learning rate by itself ruins the snapshot. No other rank takes part."""
@@ -143,6 +154,17 @@ class Trials:
                 return Stability(False, input_spread=spread)
             return Stability(False, next((lr for lr in lower if train(lr)[0] < math.inf), None))
         return None
+
+    def _retrain(self, snapshot: Snapshot, lr: float) -> Sight | None:
+        """Train on the earlier batches, and measure on the later ones."""
+
+        def train(model: TrialModel) -> Values:
+            seen = list(self._batches)[: -len(self._held_out())] or list(self._batches)
+            is_stable = model.train(seen, RELEARNING_STEPS, lr, warmup=10)
+            return self._sight(model) if is_stable else Sight(math.inf, math.inf)._asdict()
+
+        found = self._ask(snapshot, train) if lr else None
+        return found and Sight(**found)
 
     def _held_out(self) -> list[Any]:
         return list(self._batches)[-min(MEASURED, (len(self._batches) + 1) // 2) :]

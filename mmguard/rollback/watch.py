@@ -14,12 +14,13 @@ from mmguard.findings import Finding
 from mmguard.rollback import causes, collapse_messages, loss_monitor, trials
 from mmguard.rollback.bands import NORM, Values, pool
 from mmguard.rollback.causes import Cause
-from mmguard.rollback.confirmation import confirm
+from mmguard.rollback.confirmation import compare, confirm
 from mmguard.rollback.loss_monitor import Collapse, LossMonitorState, collapse
 from mmguard.rollback.lr_cap import LrCap, highest_lr
 from mmguard.rollback.snapshot_store import SnapshotStore, StoredSnapshot
 from mmguard.rollback.trainable import Trainable
 from mmguard.rollback.trial_model import can_try
+from mmguard.rollback.trials import Sight
 from mmguard.targets.samples import Sample
 
 FIRST_LOOK, _LAST_LOOK = 40, 2560  # steps at which a run must have learned something; they double
@@ -73,6 +74,7 @@ class CollapseWatch:
         self._is_first_step = True
         self._objective_changed_at = self._began = self._keeps_batches_until = 0
         self._next_look = FIRST_LOOK
+        self._raced_lr = 0.0  # the run has kept up with a fresh start at this
         self._cause: Cause | None = None
 
     def lr(self) -> float | None:
@@ -116,7 +118,7 @@ class CollapseWatch:
         lr = self.lr() or 0.0
         all_have_time = self._close_block(step, lr, bool(snapshots and snapshots.has_time()))
         found = None if collapse(before) else collapse(state.monitor)
-        alarm = self._confirm(found, step, lr) if found else self._look_for_learning(step, lr)
+        alarm = self._confirm(found, step, lr) if found else self._look(before, step, lr)
         if not (alarm or state.monitor.excursion or skipped):
             if step > self._keeps_batches_until:
                 self._cause = None
@@ -124,11 +126,13 @@ class CollapseWatch:
                 self._take_snapshot(snapshots.add, step, lr)
         return alarm
 
-    def find_cause(self, batches: Sequence[Any] = ()) -> Cause:
+    def find_cause(
+        self, batches: Sequence[Any] = (), monitor: LossMonitorState | None = None
+    ) -> Cause:
         """Say why the weights have gone bad, once each time that they do. This takes no vote."""
         if self._cause is None:
-            lr, monitor = self.lr() or 0.0, self.state.monitor
-            jump = causes.find_jump(monitor, lr)
+            lr = self.lr() or 0.0
+            jump = causes.find_jump(monitor or self.state.monitor, lr)
             self._cause = causes.of_jump(jump) if jump else self._try_lr(lr, batches)
         return self._cause
 
@@ -141,7 +145,7 @@ class CollapseWatch:
         self.state.monitor, self._cause, self._keeps_batches_until = monitor, None, 0
         self.trials.forget()
         if not chosen.step:
-            self._began, self._next_look = step, FIRST_LOOK
+            self._began, self._next_look, self._raced_lr = step, FIRST_LOOK, 0.0
 
     def _confirm(self, found: Collapse, step: int, lr: float) -> Alarm | None:
         candidates = self.snapshots.candidates(on_probation=True) if self.snapshots else []
@@ -155,15 +159,34 @@ class CollapseWatch:
             self._cause = causes.of_relearning(tried.relearning, lr)
         return Alarm(finding, self.find_cause(), tried.better if tried else None)
 
-    def _look_for_learning(self, step: int, lr: float) -> Alarm | None:
-        """At too high a learning rate, the loss may fall smoothly to a level that means nothing."""
-        first = self.snapshots and self.snapshots.first
-        if not (self.snapshots and first) or step < self._began + self._next_look:
+    def _look(self, before: LossMonitorState, step: int, lr: float) -> Alarm | None:
+        """A model may lose its features, or never gain any, with too small a jump in its loss.
+
+        So look at it now and then while the run is young, and when a rise is taken for the level.
+        """
+        snapshots = self.snapshots
+        first = snapshots.first if snapshots and step >= self._began + self._next_look else None
+        if not (snapshots and (first or loss_monitor.took_new_level(before, self.state.monitor))):
             return None
-        if self._next_look >= _LAST_LOOK:
-            self.snapshots.first = None
-        self._next_look *= 2
-        found = self.trials.relearn(first.snapshot, lr)
+        if first:
+            snapshots.first = first if self._next_look < _LAST_LOOK else None
+            self._next_look *= 2
+        sight = self.trials.sight()
+        trained = [stored for stored in snapshots.candidates(on_probation=True) if stored.step]
+        tried = compare(self.trials, trained, self._run.model) if sight and sight.is_blind else None
+        if sight and tried and tried.better:
+            finding = collapse_messages.went_blind(sight, tried, lr)
+            return Alarm(finding, self.find_cause(monitor=before), tried.better)
+        return self._try_a_fresh_start(first, sight, step, lr) if first and sight else None
+
+    def _try_a_fresh_start(
+        self, first: StoredSnapshot, sight: Sight, step: int, lr: float
+    ) -> Alarm | None:
+        found, is_old_enough = None, step - self._began >= 2 * trials.RELEARNING_STEPS
+        if sight.is_blind:
+            found = self.trials.relearn(first.snapshot, lr, sight)
+        elif is_old_enough and lr > 1.5 * self._raced_lr and not self.state.monitor.excursion:
+            found, self._raced_lr = self.trials.outrun(first.snapshot, lr, sight), lr
         if not found:
             return None
         self._cause = causes.of_relearning(found, lr)

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from contextlib import contextmanager
 from dataclasses import asdict
 from os.path import exists
-from typing import Any, ContextManager, Mapping, NoReturn, Sequence
+from typing import Any, ContextManager, Iterator, Mapping, NoReturn, Sequence
 
 from mmguard.advice import Remedy, RunProgress
 from mmguard.boundary import ErrorBoundary, shielded
@@ -227,10 +228,18 @@ class GuardedRun:
             if finding:
                 self.reporter.stop(finding)
 
-    def phase(self, name: str) -> ContextManager[Any]:
+    @contextmanager
+    def phase(self, name: str) -> Iterator[None]:
         """Enclose work that the other ranks may have to wait long for."""
-        patches = self.patches.scope()
-        return patches.set(self.coordinator.status, "phase", name) if self.coordinator else patches
+        coordinator = self.coordinator
+        if coordinator is None:
+            yield
+            return
+        outer = coordinator.status.phase
+        coordinator.say_busy(True)
+        with self.patches.scope().set(coordinator.status, "phase", name):
+            yield
+        coordinator.say_busy(bool(outer))
 
     def progress(self) -> RunProgress:
         path = self.good_checkpoint

@@ -1,5 +1,6 @@
 """What cannot be survived ends every rank with the cause. No launcher helps: a hang would stay."""
 
+import ctypes
 import os
 import signal
 import threading
@@ -78,11 +79,18 @@ def test_running_out_of_memory_in_backward(tmp_path, clean):
     assert_ended([second], "[step-error]", "GiB are in use")
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(("size", "at", "model"), [(2, 1, "fcos"), (4, 2, "ssd"), (2, 0, "ssd")])
-def test_a_rank_that_is_killed(size, at, model, tmp_path, clean):
-    job = clean, "killed", at, 2, dict(rank_timeout=5), dict(model=model)
-    outcomes = launch(size, tmp_path, train, *job)
+@pytest.mark.parametrize(
+    ("size", "at", "settings"),
+    [
+        (2, 1, {}),
+        (2, 1, dict(model="ssd", workers=1)),
+        (4, 2, dict(model="ssd")),
+        (2, 0, dict(model="ssd")),
+    ],
+)
+def test_a_rank_that_is_killed_is_missed_without_a_time_out(size, at, settings, tmp_path, clean):
+    job = clean, "killed", at, 2, dict(rank_timeout=3000), settings
+    outcomes = launch(size, tmp_path, train, *job, patience=60)
     assert outcomes.pop(at).exit_code == -signal.SIGKILL
     assert_ended(outcomes, "[rank-lost]", f"rank {at}", "probably killed")
 
@@ -112,6 +120,8 @@ def test_a_slow_rank_is_waited_for(tmp_path, clean):
 
 
 def slow_phase(rank, folder, root, phase):
+    """A call through PyDLL keeps the interpreter's lock, so the heartbeat stops too."""
+
     def slow_down(runner, batch):
         if phase == "saving":
             owner, name = runner, "save_checkpoint"
@@ -119,7 +129,9 @@ def slow_phase(rank, folder, root, phase):
             hooks = [hook for hook in runner.hooks if hasattr(hook, "evaluate")]
             owner, name = hooks[0] if V2 else runner.val_loop.evaluator, "evaluate"
         stock, pauses = getattr(owner, name), [0, 7]
-        setattr(owner, name, lambda *a, **k: (stock(*a, **k), time.sleep(pauses.pop()))[0])
+        setattr(
+            owner, name, lambda *a, **k: (stock(*a, **k), ctypes.PyDLL(None).sleep(pauses.pop()))[0]
+        )
 
     hooks = [*[At(1, slow_down)] * (rank == 0), dict(GUARD, rank_timeout=3)]
     settings = dict(model="fcos", images=range(4), epochs=2, save_every=1, validate=CLASSES)

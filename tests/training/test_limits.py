@@ -103,6 +103,20 @@ def test_routine_clipping_is_not_taken_for_the_cause_of_a_stop(engine_run, clean
     assert "The faults: loss-nonfinite (11)." in message
 
 
+def test_an_augmentation_may_clip_the_only_box_of_most_batches(engine_run, data):
+    for path in data.glob("Annotations/train_*.xml"):
+        text = path.read_text()
+        path.write_text(text[: text.index("<object>")] + text[text.rindex("<object>") :])
+    shift = dict(type="TranslateX", min_mag=0.9, max_mag=1.0, reversal_prob=0.1)
+    dataset = voc(data, [*LOAD, shift, PACK])
+    model = small_model("fcos")
+    model["bbox_head"]["norm_cfg"] = dict(type="GN", num_groups=4)
+    settings = dict(model=model, loader=dict(batch_size=1), epochs=3)
+    assert not engine_run(dataset, [], **settings).train().poisoned
+    guarded = engine_run(dataset, **settings).train()
+    assert guarded.logged() == [] and guarded.counters["dropped"] > 30
+
+
 def test_the_checkpoint_from_before_a_divergence_is_kept_and_named(engine_run, clean):
     hooks = [At(range(10, 99), faults.nan_activations), GUARD]
     guarded = engine_run(voc(clean), hooks, epochs=5, checkpoint=dict(max_keep_ckpts=1))

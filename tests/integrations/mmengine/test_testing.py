@@ -2,6 +2,8 @@
 
 import pytest
 import torch
+from mmdet.evaluation import CocoMetric
+from mmdet.registry import METRICS
 from mmengine.runner import Runner
 
 from mmguard import GuardError
@@ -155,3 +157,33 @@ def test_a_concatenation_whose_parts_differ_in_their_metainfo(tester, checkpoint
     assert isinstance(loop.dataloader.dataset.metainfo, list)
     loop.evaluator.dataset_meta = dict(classes=CLASSES)  # as the stock metric cannot take a list
     assert "pascal_voc/mAP" in guarded.runner.val() and guarded.logged() == []
+
+
+@METRICS.register_module()
+class FilteringCocoMetric(CocoMetric):
+    """For a head with a spare output, such as "other"."""
+
+    def process(self, batch, samples):
+        for sample in samples:
+            found = sample["pred_instances"]
+            sample["pred_instances"] = {k: v[found["labels"] == 0] for k, v in found.items()}
+        super().process(batch, samples)
+
+
+def test_a_metric_that_filters_the_extra_label_out_is_left_to_do_so(tester, checkpoint, coco):
+    dataset = dict(coco, pipeline=TEST, metainfo=dict(classes=CLASSES[:1]), test_mode=True)
+    settings = dict(
+        dataset=dataset, metric=dict(type=FilteringCocoMetric, ann_file=coco["ann_file"])
+    )
+    guarded = tester(checkpoint, **settings)
+    assert guarded.runner.test() == tester(checkpoint, [], **settings).runner.test()
+    assert [(f["code"], f["action"]) for f in guarded.findings] == [("prediction-label", "none")]
+
+
+def test_a_part_that_only_training_uses_may_have_another_size(tester, checkpoint, tmp_path):
+    stored = {"bbox_head.auxiliary.weight": torch.ones(9, 2)}
+    guarded = tester(changed(checkpoint, tmp_path, lambda state: state.update(stored)))
+    guarded.runner.model.bbox_head.auxiliary = torch.nn.Embedding(2, 2)
+    assert "pascal_voc/mAP" in guarded.runner.test()
+    assert "is [9, 2] in the checkpoint" in guarded.logged()[0]
+    assert "Unless only training uses them" in guarded.logged()[0]

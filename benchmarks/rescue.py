@@ -21,8 +21,8 @@ from benchmarks.training import FINE_TUNED, train
 MODELS = ("tood", "atss", "ssd", "ssd on BCCD", f"{FINE_TUNED} on BCCD")
 METHODS = ("stock", "clipping", "skipping", "rollback")
 FAULTS = {
-    "jump": "Rate x50 from step 161",
-    "high": "Rate x50 from the start",
+    "jump": "lr x50 from step 161",
+    "high": "lr x50 from the start",
     "burst": "20 corrupt batches from step 161",
 }
 ONSET, FACTOR, CLIP = 160, 50, 35
@@ -74,10 +74,14 @@ def read(path: Path) -> dict:
     return {tuple(record["run"]): record for record in map(json.loads, lines)}
 
 
+def methods_of(records: dict) -> list[str]:
+    return [method for method in METHODS if any(run[3] == method for run in records)]
+
+
 def faulty_cases(records: dict) -> list[tuple]:
     """Return each model, seed and fault for which all methods have run."""
-    cases = dict.fromkeys(run[:3] for run in records)
-    return [case for case in cases if all((*case, method) in records for method in METHODS)]
+    cases, methods = dict.fromkeys(run[:3] for run in records), methods_of(records)
+    return [case for case in cases if all((*case, method) in records for method in methods)]
 
 
 def share(records: dict, case: tuple, method: str) -> float:
@@ -86,11 +90,12 @@ def share(records: dict, case: tuple, method: str) -> float:
 
 def report(records: dict) -> None:
     lost = [case for case in faulty_cases(records) if share(records, case, "stock") < 0.9]
+    methods = methods_of(records)[1:]
     print(f"Stock loses {len(lost)} of {len(faulty_cases(records))} runs. Within 10% of the")
-    print(f"undisturbed mAP:\n| | Runs | {' | '.join(METHODS[1:])} | Step of the first rollback |")
+    print(f"undisturbed mAP:\n| | Runs | {' | '.join(methods)} | Step of the first rollback |")
     for part in (*MODELS, *FAULTS, "all"):
         cases = [case for case in lost if part in (*case, "all")]
-        kept = [sum(share(records, case, m) >= 0.9 for case in cases) for m in METHODS[1:]]
+        kept = [sum(share(records, case, m) >= 0.9 for case in cases) for m in methods]
         taken = (records[(*case, "rollback")]["rollbacks"] for case in cases)
         steps = [rollbacks[0][1] for rollbacks in taken if rollbacks] or [0]
         when = f"{statistics.median(steps):g} ({min(steps)} to {max(steps)})"
@@ -109,20 +114,20 @@ def plot(records: dict, path: Path) -> None:
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(10, 3.6), layout="constrained")
-    panels = figure.subplots(1, len(FAULTS), sharey=True)
+    panels, methods = figure.subplots(1, len(FAULTS), sharey=True), methods_of(records)
     for panel, (fault, title) in zip(panels, FAULTS.items()):
         for number, (name, marker) in enumerate(zip(MODELS, "os^Dv")):
             cases = [case for case in faulty_cases(records) if case[::2] == (name, fault)]
             spots = [
                 (place + 0.16 * (number - 2) + 0.02 * (run - 2), share(records, case, method))
                 for run, case in enumerate(cases)
-                for place, method in enumerate(METHODS)
+                for place, method in enumerate(methods)
             ]
             label = name.replace(name.split()[0], name.split()[0].upper())
             label = label.replace(FINE_TUNED.upper(), "Fine-tuned Faster R-CNN")
             panel.scatter(*zip(*spots), 20, marker=marker, alpha=0.75, label=label)
         panel.axhline(0.9, color="grey", linestyle="--", linewidth=0.8)
-        panel.set(title=title, xticks=range(len(METHODS)), xticklabels=METHODS)
+        panel.set(title=title, xticks=range(len(methods)), xticklabels=methods)
         panel.spines[["top", "right"]].set_visible(False)
     panels[0].set_ylabel("Final mAP / undisturbed mAP")
     handles = panels[0].get_legend_handles_labels()
@@ -135,13 +140,14 @@ def main() -> None:
     parser.add_argument("results", type=Path, help="a JSON Lines file to keep the results in")
     parser.add_argument("--bccd", type=Path, help="BCCD's VOC folder")
     parser.add_argument("--models", nargs="+", default=MODELS, choices=MODELS)
-    parser.add_argument("--seeds", type=int, nargs="*", default=range(10, 15))
-    parser.add_argument("--methods", nargs="+", default=METHODS[::-1], choices=METHODS)
-    parser.add_argument("--faults", nargs="+", default=["none", *FAULTS], choices=["none", *FAULTS])
+    parser.add_argument("--seeds", type=int, nargs="*", default=range(20, 25))
+    parser.add_argument("--no-clipping", action="store_true", help="saves a quarter of the time")
+    parser.add_argument("--faults", nargs="+", default=FAULTS, choices=FAULTS)
     parser.add_argument("--plot", type=Path)
     options = parser.parse_args()
     models = [name for name in options.models if options.bccd or "BCCD" not in name]
-    runs = itertools.product(options.seeds, models, options.faults, options.methods)
+    methods = [m for m in reversed(METHODS) if not (options.no_clipping and m == "clipping")]
+    runs = itertools.product(options.seeds, models, ["none", *options.faults], methods)
     for seed, name, fault, method in runs:
         case, records = (name, seed, fault), read(options.results)
         if (*case, method) not in records and (fault != "none" or method == "rollback"):

@@ -83,10 +83,11 @@ def choose(family: Path) -> Path:
     return min(family.rglob("*.py"), key=plainness)
 
 
-def shrunk(size):
+def shrunk(size, least=128):
     if isinstance(size, (list, tuple)):
-        return type(size)(map(shrunk, size))
-    return max(round(size / SHRINK / 32), 4) * 32 if isinstance(size, int) and size > 200 else size
+        return type(size)(shrunk(side, least) for side in size)
+    is_large = isinstance(size, int) and size > 200
+    return max(round(size / SHRINK / 32) * 32, least) if is_large else size
 
 
 def _is_below(value, present) -> bool:
@@ -114,9 +115,11 @@ def prepare(path: Path) -> Config:
     for node in nodes([config.model, config.custom_hooks if "custom_hooks" in config else []]):
         node.update({k: v for k, v in _MODEL.items() if k in node and _is_below(v, node[k])})
     augments = config.model.get("data_preprocessor", {}).get("batch_augments")
+    # An hourglass ends at a 128th, and BatchNorm over single pixels gives gradients of 1e20.
+    least = 256 if "Hourglass" in config.model.get("backbone", {}).get("type", "") else 128
     for node in nodes([config.train_dataloader, config.val_dataloader, augments]):
         if "SSD" not in config.model.get("bbox_head", {}).get("type", ""):  # its levels need it all
-            node.update({key: shrunk(node[key]) for key in _SIZES if key in node})
+            node.update({key: shrunk(node[key], least) for key in _SIZES if key in node})
         if "border" in node and "Affine" in node["type"]:
             node["border"] = tuple(-shrunk(-2 * side) // 2 for side in node["border"])
         node.update({"times": 1} if "times" in node else {})

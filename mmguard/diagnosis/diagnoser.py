@@ -138,8 +138,9 @@ class Diagnoser:
         return self.is_enabled and not self._verdict_stands and (is_news or last)
 
     def _diagnose(self, step: FailedStep, finding: Finding) -> Finding:
-        adapter, batches = self._adapter, [seen.batch for seen in (step.good, step.failed) if seen]
+        adapter = self._adapter
         context = Context(
-            lambda: adapter.annotations().mixes_images, lambda: self._remedy_for_weights(batches)
+            lambda: adapter.annotations().mixes_images,
+            lambda: self._remedy_for_weights(step.batches),
         )
         return explain(adapter, step, gather(adapter, step), finding, context)

@@ -37,6 +37,10 @@ class FailedStep(NamedTuple):
     history: Sequence[HistoryPoint]
     progress: RunProgress
 
+    @property
+    def batches(self) -> list[object]:
+        return [seen.batch for seen in (self.good, self.failed) if seen]
+
 
 @dataclass
 class Evidence:

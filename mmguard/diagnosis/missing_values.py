@@ -19,7 +19,7 @@ _LIBRARY = re.compile(r"torch\.nn\.|\w+\.(cnn\.bricks|ops)\.")
 
 
 class _Reached(BaseException):
-    """Leaves the model at its first layer, past any ``except Exception`` in it."""
+    """Leaves the model at the layer that NaN reaches, past any ``except Exception`` in it."""
 
 
 def has_nonfinite_input(findings: Sequence[Finding]) -> bool:
@@ -27,10 +27,14 @@ def has_nonfinite_input(findings: Sequence[Finding]) -> bool:
 
 
 def fills_missing_values(adapter: ModelAdapter, batch: Any) -> bool:
-    """Run the model as far as its first layer with weights, and see what arrives there."""
+    """Run the model, and see whether NaN arrives at a layer with weights.
+
+    The first layer alone does not tell, as a model may take a batch in several passes.
+    """
 
     def stop(module: torch.nn.Module, inputs: Any) -> None:
-        raise _Reached(not nonfinite.nonfinite_names(("", tensor) for tensor in floats(inputs)))
+        if nonfinite.nonfinite_names(("", tensor) for tensor in floats(inputs[:1])):
+            raise _Reached
 
     try:
         with sandbox(adapter, None), adapter.autocast(False), torch.no_grad():
@@ -38,9 +42,7 @@ def fills_missing_values(adapter: ModelAdapter, batch: Any) -> bool:
                 if _LIBRARY.match(type(module).__module__) and module._parameters:
                     module.register_forward_pre_hook(stop)
             return bool(adapter.losses(copy.deepcopy(batch))[0].isfinite().all())
-    except _Reached as reached:
-        return reached.args[0]
-    except Exception:  # such as the model's own check
+    except (_Reached, Exception):  # such as the model's own check
         return False
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from typing import Any, Sequence
 
 from mmguard.distributed.ballots import Ballot
 from mmguard.distributed.coordinator import RankCoordinator
@@ -64,8 +65,10 @@ class RollbackController:
             return _not_rolled_back(finding, "too little of the run is left to learn anew")
         return self._go_back(finding, cause, better, step, earlier_rollbacks)
 
-    def answer_stop(self, finding: Finding, step: int, earlier_rollbacks: int) -> Finding:
-        """For weights that cannot go on: go back to some that can."""
+    def answer_stop(
+        self, finding: Finding, step: int, earlier_rollbacks: int, batches: Sequence[Any] = ()
+    ) -> Finding:
+        """For weights that cannot go on: go back to some that can. ``batches`` are for a trial."""
         snapshots = self._watch.snapshots
         if self._max_rollbacks is None or not self._can_undo or snapshots is None:
             return self._with_hint(finding)
@@ -75,7 +78,8 @@ class RollbackController:
         chosen = next((c for c in candidates if not self._watch.trials.fails(c.snapshot)), None)
         if chosen is None:
             return _not_rolled_back(finding, "the earlier weights fail on these batches too")
-        return self._go_back(finding, self._watch.find_cause(), chosen, step, earlier_rollbacks)
+        cause = self._watch.find_cause(batches)
+        return self._go_back(finding, cause, chosen, step, earlier_rollbacks)
 
     def _go_back(
         self, finding: Finding, cause: Cause, chosen: StoredSnapshot, step: int, earlier: int

@@ -117,7 +117,9 @@ class FindingHandler:
             run.watch.note_numeric_fault()
             ruin = self._check_weights(agreed)
             if ruin:
-                handled.append(self._roll_back(ruin, agreed and run.options.rollback))
+                step = run.diagnoser.failed_step(run.progress())
+                batches = step.batches if step else ()
+                handled.append(self._roll_back(ruin, agreed and run.options.rollback, batches))
                 findings = [finding for finding in findings if finding.code not in NUMERIC_CODES]
         for finding in findings:
             if finding.code in _TRACEABLE:
@@ -186,10 +188,10 @@ class FindingHandler:
     def _why(self) -> Remedy:
         return self._run.fixes.remedy(self._run.watch.find_cause())
 
-    def _roll_back(self, finding: Finding, agreed: bool) -> Finding:
+    def _roll_back(self, finding: Finding, agreed: bool, batches: Sequence[Any] = ()) -> Finding:
         run = self._run
         step, rollbacks = self._position().step, run.state.counters.rollbacks
-        return self._conclude(run.rollback.answer_stop(finding, step, rollbacks), agreed)
+        return self._conclude(run.rollback.answer_stop(finding, step, rollbacks, batches), agreed)
 
     def _conclude(self, finding: Finding, agreed: bool) -> Finding:
         run = self._run

@@ -144,6 +144,19 @@ def test_too_few_classes_stop_at_once(engine_run, clean):
     assert "Set num_classes=3" in str(caught.value)
 
 
+@pytest.mark.parametrize("comes", [False, True], ids=["never comes", "is declared"])
+def test_a_last_class_that_the_head_lacks_on_purpose(comes, engine_run, clean):
+    def relabel(runner, batch):
+        for sample in batch["data_samples"]:
+            sample.gt_instances.labels.clamp_(max=1 + comes)
+
+    model = small_model("ssd")
+    model["bbox_head"]["num_classes"] = 2
+    hooks, guard = [At(range(99), relabel)], dict(GUARD, ignore_labels=[2] * comes)
+    guarded = engine_run(voc(clean), [*hooks, guard], model=model).train()
+    assert differences(guarded, engine_run(voc(clean), hooks, model=model).train()) == []
+
+
 def test_the_one_stage_with_too_few_classes_is_named(engine_run, clean):
     model = small_model("cascade_rcnn")
     model["roi_head"]["bbox_head"][1]["num_classes"] = 1

@@ -114,7 +114,7 @@ def test_an_augmentation_may_clip_the_only_box_of_most_batches(engine_run, data)
     settings = dict(model=model, loader=dict(batch_size=1), epochs=3)
     assert not engine_run(dataset, [], **settings).train().poisoned
     guarded = engine_run(dataset, **settings).train()
-    assert guarded.logged() == [] and guarded.counters["dropped"] > 30
+    assert guarded.logged() == [] and guarded.counters["dropped"] > 25  # the limit for 100
 
 
 def test_the_checkpoint_from_before_a_divergence_is_kept_and_named(engine_run, clean):

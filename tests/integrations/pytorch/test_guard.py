@@ -137,17 +137,32 @@ def test_any_model_with_a_single_loss_is_guarded(loop):
 def test_weights_gone_bad_stop_the_run_in_words_of_no_framework(loop):
     with pytest.raises(GuardError, match="state-nonfinite") as stop:
         loop().guarded(batches(), {3: loops.nan_weights})
-    assert "max_grad_norm" in str(stop.value) and "clip_grad" not in str(stop.value)
+    assert "The gradients were finite" in str(stop.value) and "clip_grad" not in str(stop.value)
 
 
 @pytest.mark.parametrize("skips", [0, 10])
-def test_with_rollback_the_run_goes_back_at_a_lower_lr(skips, loop):
+def test_with_rollback_the_run_goes_back_and_keeps_an_innocent_lr(skips, loop):
     guarded = loop(rollback=True, max_consecutive_skips=skips)
     guarded.guarded(batches(), {3: loops.nan_weights})
     assert [finding["action"] for finding in guarded.findings] == ["rollback"]
+    assert guarded.guard.state_dict()["ceiling"] is None
+    assert differences(guarded, loop().by_hand(batches(3, first=3))) == []
+
+
+def test_with_rollback_the_run_goes_back_at_a_lower_lr(loop):
+    assert loop(lr=30).by_hand(batches(8)).poisoned
+    guarded = loop(lr=30, rollback=True, max_consecutive_skips=0).guarded(batches(8))
+    assert [finding["action"] for finding in guarded.findings] == ["skip", "rollback"]
     lr = guarded.guard.state_dict()["ceiling"]["rate"]
-    assert lr < 1e-3 == guarded.optimizer.param_groups[0]["lr"]
-    assert differences(guarded, loop(lr=lr).by_hand(batches(3, first=3))) == []
+    assert lr < 1 and guarded.optimizer.param_groups[0]["lr"] == 30
+
+    left = 8 - guarded.findings[-1]["step"]
+    warmup = {
+        step: lambda made, step=step: made.optimizer.param_groups[0].update(lr=lr * step / 20)
+        for step in range(1, left + 1)
+    }
+    by_hand = loop().by_hand(batches(left, first=8 - left), warmup)
+    assert left and torch.allclose(guarded.first_conv.weight, by_hand.first_conv.weight)
 
 
 def test_on_fault_raise_stops_with_the_model_as_it_was(loop):

@@ -8,8 +8,9 @@ WORKERS = -n 3 --dist worksteal
 # Those that need torch alone, and those written for both generations of MMDetection.
 TORCH_ONLY = tests/diagnosis/test_checked_ops.py tests/diagnosis/test_nan_tracing.py
 TRAINING = $(patsubst %,tests/training/test_%.py,training amp oom validation)
-DIAGNOSIS = tests/diagnosis/test_verdicts.py tests/diagnosis/test_replay.py
-BOTH = $(TRAINING) $(DIAGNOSIS) tests/rollback/test_rollback.py tests/distributed/test_rank*.py \
+DIAGNOSIS = $(patsubst %,tests/diagnosis/test_%.py,verdicts replay advice)
+BOTH = $(TRAINING) $(DIAGNOSIS) tests/rollback/test_rollback.py tests/rollback/test_trials.py \
+	tests/training/test_false_stops.py tests/distributed/test_rank*.py \
 	tests/integrations/test_*.py tests/report/test_interruptions.py tests/released \
 	tests/preflight tests/annotations tests/ops
 
@@ -41,6 +42,7 @@ test-new:
 		tests/training/test_amp.py tests/diagnosis/test_verdicts.py tests/rollback/test_rollback.py \
 		tests/distributed/test_ranks.py tests/distributed/test_torchrun.py \
 		tests/integrations/test_user_code.py \
+		tests/training/test_false_stops.py::test_a_fixed_loss_scale_that_overflows_now_and_then \
 		-k "not (test_accumulation or pulled_back or four_ranks)" $(ARGS)
 
 test-old: STACK = torch-old

@@ -101,7 +101,7 @@ def test_unfrozen_layers_may_cost_a_rise_for_a_while(unfreezes, actions, run):
 def test_a_rollback_in_the_last_iteration_leaves_a_better_model(run):
     def largest(*guard):
         state = run([At(20, spoil), *guard], **STEADY, iterations=25).train().state
-        return max(value.abs().max() for key, value in state.items() if key.startswith("bbox_head"))
+        return max(value.abs().max() for key, value in state.items() if "bbox_head" in key)
 
     assert largest(ROLLBACK) < largest() / 10
 

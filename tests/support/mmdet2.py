@@ -69,7 +69,9 @@ def dataset(folder, root, images, classes, pipeline=TRAIN):
     listing = folder / f"{uuid.uuid4().hex}.txt"
     listing.write_text("".join(f"train_{number:03}\n" for number in images))
     files = dict(ann_file=str(listing), img_prefix=str(root))
-    return dict(type="XMLDataset", classes=classes, pipeline=pipeline, **files)
+    return dict(
+        type="XMLDataset", classes=classes, pipeline=pipeline, filter_empty_gt=False, **files
+    )
 
 
 class GenerationRun(Record):

@@ -48,7 +48,7 @@ test-new:
 test-old: STACK = torch-old
 test-old:
 	@$(RUN) python -m pytest $(WORKERS) tests/integrations/pytorch tests/explain \
-		tests/test_patches.py $(ARGS)
+		tests/test_patches.py -k "not real_logs" $(ARGS)
 
 # In your own environment, which needs CUDA, torch, MMEngine, pytest and hypothesis.
 test-gpu:

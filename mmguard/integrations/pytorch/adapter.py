@@ -102,7 +102,8 @@ class PyTorchAdapter(ModelAdapter):
             return stock(autocast)
 
         with Patches() as patches:
-            patches.wrap(torch.autocast, "__enter__", enter)
+            if hasattr(torch, "autocast"):  # from torch 1.10
+                patches.wrap(torch.autocast, "__enter__", enter)
             if float32:
                 with without_autocast():
                     yield

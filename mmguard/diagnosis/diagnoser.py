@@ -58,6 +58,7 @@ class Diagnoser:
         self._random = RandomState.read()
         self._current: SeenBatch | None = None
         self._good: SeenBatch | None = None
+        self._failed: SeenBatch | None = None  # until the next step begins
         self._boxes: list[tuple[np.ndarray, np.ndarray]] = []
         self._good_boxes = self._boxes
         self._steps = 0
@@ -66,7 +67,7 @@ class Diagnoser:
 
     def begin_step(self, batch: object) -> None:
         self._steps += 1
-        self._current, self._boxes = SeenBatch(batch, self._random), []
+        self._current, self._failed, self._boxes = SeenBatch(batch, self._random), None, []
 
     def new_checker(self) -> OpChecker | None:
         """Return the operation checker, if this step is one of the first."""
@@ -89,7 +90,7 @@ class Diagnoser:
         if passed and self._current:
             self._good, self._good_boxes = self._current._replace(loss=point.loss), self._boxes
             self._verdict_stands = False
-        self._current = None
+        self._current, self._failed = None, None if passed else self._current
 
     def after_rollback(self) -> None:
         self._good, self._verdict_stands = None, False
@@ -98,10 +99,13 @@ class Diagnoser:
         """Return the present step with its batches as they came, or None between steps."""
         if self._current is None:
             return None
-        for array, original in (*self._boxes, *self._good_boxes):
-            if array.tobytes() != original.tobytes():
-                array[...] = original
+        self._restore_boxes()
         return FailedStep(self._current, self._good, list(self._history), progress)
+
+    def latest_batches(self) -> list[object]:
+        """Return the last batch that passed, and this step's if it failed, as they came."""
+        self._restore_boxes()
+        return [seen.batch for seen in (self._good, self._current or self._failed) if seen]
 
     def announce(self, finding: Finding, position: Position, last: bool) -> None:
         """Log a fault before its trials, which take time and memory and may get the job killed."""
@@ -131,6 +135,11 @@ class Diagnoser:
                 named = self._diagnose(step, finding)
                 return named if named.facts.operation else finding
         return finding
+
+    def _restore_boxes(self) -> None:
+        for array, original in (*self._boxes, *self._good_boxes):
+            if array.tobytes() != original.tobytes():
+                array[...] = original
 
     def _wants(self, finding: Finding, last: bool) -> bool:
         allowed = PER_CODE + self._steps // _STEPS_FOR_ANOTHER

@@ -22,8 +22,10 @@ class _Reached(BaseException):
     """Leaves the model at the layer that NaN reaches, past any ``except Exception`` in it."""
 
 
-def has_nonfinite_input(findings: Sequence[Finding]) -> bool:
-    return any(finding.code is Code.INPUT_NONFINITE for finding in findings)
+def has_nonfinite_pixels(findings: Sequence[Finding], adapter: ModelAdapter, batch: Any) -> bool:
+    """Point clouds get no trial, as a NaN coordinate can crash a sparse convolution's process."""
+    is_found = any(finding.code is Code.INPUT_NONFINITE for finding in findings)
+    return is_found and not any(sample.clouds for sample in adapter.list_samples(batch))
 
 
 def fills_missing_values(adapter: ModelAdapter, batch: Any) -> bool:
@@ -49,6 +51,6 @@ def fills_missing_values(adapter: ModelAdapter, batch: Any) -> bool:
 def without_filled_inputs(
     findings: Sequence[Finding], adapter: ModelAdapter, batch: Any
 ) -> Sequence[Finding]:
-    if has_nonfinite_input(findings) and fills_missing_values(adapter, batch):
+    if has_nonfinite_pixels(findings, adapter, batch) and fills_missing_values(adapter, batch):
         return [finding for finding in findings if finding.code is not Code.INPUT_NONFINITE]
     return findings

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any, NamedTuple, Sequence
 
-from mmguard.diagnosis.missing_values import has_nonfinite_input
+from mmguard.diagnosis.missing_values import has_nonfinite_pixels
 from mmguard.distributed.step_votes import StepFindings
 from mmguard.findings import Action, Code, Finding, Position
 from mmguard.targets.batch_check import check_batch
@@ -66,7 +66,8 @@ def _check(run: GuardedRun, position: Position, data: Any) -> CheckedBatch:
     if report.findings and integration.reconsider(data):
         samples = integration.read_batch(data)
         report = check_batch(samples, integration.label_space, annotations, advice)
-    if has_nonfinite_input(report.findings) and run.accepts_missing_values(data):
+    has_nan = has_nonfinite_pixels(report.findings, integration, data)
+    if has_nan and run.accepts_missing_values(data):
         others = [
             finding for finding in report.findings if finding.code is not Code.INPUT_NONFINITE
         ]

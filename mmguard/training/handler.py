@@ -117,9 +117,7 @@ class FindingHandler:
             run.watch.note_numeric_fault()
             ruin = self._check_weights(agreed)
             if ruin:
-                step = run.diagnoser.failed_step(run.progress())
-                batches = step.batches if step else ()
-                handled.append(self._roll_back(ruin, agreed and run.options.rollback, batches))
+                handled.append(self._roll_back(ruin, agreed and run.options.rollback))
                 findings = [finding for finding in findings if finding.code not in NUMERIC_CODES]
         for finding in findings:
             if finding.code in _TRACEABLE:
@@ -186,10 +184,11 @@ class FindingHandler:
         return True
 
     def _why(self) -> Remedy:
-        return self._run.fixes.remedy(self._run.watch.find_cause())
-
-    def _roll_back(self, finding: Finding, agreed: bool, batches: Sequence[Any] = ()) -> Finding:
         run = self._run
+        return run.fixes.remedy(run.watch.find_cause(run.diagnoser.latest_batches()))
+
+    def _roll_back(self, finding: Finding, agreed: bool) -> Finding:
+        run, batches = self._run, self._run.diagnoser.latest_batches()
         step, rollbacks = self._position().step, run.state.counters.rollbacks
         return self._conclude(run.rollback.answer_stop(finding, step, rollbacks, batches), agreed)
 

@@ -172,12 +172,16 @@ class CollapseWatch:
             snapshots.first = first if self._next_look < _LAST_LOOK else None
             self._next_look *= 2
         sight = self.trials.sight()
+        if not (sight and (first or sight.is_blind)):
+            return None
         trained = [stored for stored in snapshots.candidates(on_probation=True) if stored.step]
-        tried = compare(self.trials, trained, self._run.model) if sight and sight.is_blind else None
-        if sight and tried and tried.better:
-            finding = collapse_messages.went_blind(sight, tried, lr)
-            return Alarm(finding, self.find_cause(monitor=before), tried.better)
-        return self._try_a_fresh_start(first, sight, step, lr) if first and sight else None
+        tried = compare(self.trials, trained, self._run.model)
+        if not (tried and tried.better):
+            return self._try_a_fresh_start(first, sight, step, lr) if first else None
+        if not sight.is_blind:  # an upset, which may pass: that is for the rule to see
+            return None
+        finding = collapse_messages.went_blind(sight, tried, lr)
+        return Alarm(finding, self.find_cause(monitor=before), tried.better)
 
     def _try_a_fresh_start(
         self, first: StoredSnapshot, sight: Sight, step: int, lr: float

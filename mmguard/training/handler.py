@@ -99,8 +99,10 @@ class FindingHandler:
             if self._is_news(finding, is_new):
                 run.reporter.report(finding, agreed)
             elif finding.code in BATCH_CODES:
-                # Its batch shares a file with an earlier fault's, which may be chance.
-                run.reporter.record(finding, agreed)
+                # It has an earlier fault's cause, or shares a file with it, which may be chance.
+                told = self._told if finding.code in NUMERIC_CODES else None
+                fix = told.fix if told and not finding.facts.blame else finding.fix
+                run.reporter.record(replace(finding, fix=fix), agreed)
 
     def check_state(self, parts: Mapping[str, Any], subject: str, fix: str = "") -> Finding | None:
         run = self._run

@@ -98,6 +98,8 @@ def test_the_advised_rate_is_the_configs_and_works_and_the_cause_is_told_once(ru
     told = "\n".join(guarded.logged(logging.INFO))
     assert len(f"{told}\n{message}".splitlines()) <= 40
     assert told.count("skipped the batch") == 1 and "inspect it" not in told
+    skips = [finding["message"] for finding in guarded.findings if finding["action"] == "skip"]
+    assert len(skips) > 1 and all(f"Lower {LR_KEY}" in skip for skip in skips)
     assert told.index("is too high") < told.index("Lower ") < told.index("Its inputs")
     assert trained_at(lower).train().codes == []
 

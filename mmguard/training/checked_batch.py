@@ -66,12 +66,8 @@ def _check(run: GuardedRun, position: Position, data: Any) -> CheckedBatch:
     if report.findings and integration.reconsider(data):
         samples = integration.read_batch(data)
         report = check_batch(samples, integration.label_space, annotations, advice)
-    has_nan = has_nonfinite_pixels(report.findings, integration, data)
-    if has_nan and run.accepts_missing_values(data):
-        others = [
-            finding for finding in report.findings if finding.code is not Code.INPUT_NONFINITE
-        ]
-        report = report._replace(findings=others)
+    if has_nonfinite_pixels(report.findings, integration, data):
+        report = report._replace(findings=_judge_nan_pixels(run, report.findings, data))
     if report.findings:
         findings = run.recorder.reserve_bad_data(report.findings, position, run.progress())
     if report.cuts:
@@ -80,3 +76,15 @@ def _check(run: GuardedRun, position: Position, data: Any) -> CheckedBatch:
         samples = integration.read_batch(data)
     has_boxes = any(len(instances) for sample in samples for instances in sample.instances)
     return CheckedBatch(data, samples, tuple(findings), report.dropped, report.cost, has_boxes)
+
+
+def _judge_nan_pixels(run: GuardedRun, findings: list[Finding], data: Any) -> list[Finding]:
+    """The model may fill them in. Where that cannot be tried, they earn a warning."""
+    if not run.integration.can_rerun:
+        return [
+            replace(f, action=Action.NONE) if f.code is Code.INPUT_NONFINITE else f
+            for f in findings
+        ]
+    if run.accepts_missing_values(data):
+        return [finding for finding in findings if finding.code is not Code.INPUT_NONFINITE]
+    return findings

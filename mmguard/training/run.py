@@ -143,10 +143,7 @@ class GuardedRun:
     def accepts_missing_values(self, batch: Any) -> bool:
         """Once the model has filled in NaN pixels, they are left to the checks of the step."""
         if not self._fills_missing_values:
-            can_try = self.integration.can_rerun
-            self._fills_missing_values = not can_try or fills_missing_values(
-                self.integration, batch
-            )
+            self._fills_missing_values = fills_missing_values(self.integration, batch)
         return self._fills_missing_values
 
     @shielded

@@ -1,9 +1,12 @@
 """With a real GradScaler. MMDetection 3.x needs torch 2.3 for that on a CPU: `make test-new`."""
 
+import re
+
 import pytest
 import torch
 
 from mmguard import GuardError
+from mmguard.training import amp
 from tests.support import faults
 from tests.support.common import GUARD, V2, At
 from tests.support.generations import without
@@ -72,11 +75,19 @@ def test_a_scale_that_collapses_stops_the_run(window, run):
     ("iterations", "how"),
     [(range(3, 99), "11 iterations in a row"), (range(2, 99, 2), "max_skip_share=0.05")],
 )
-def test_a_fixed_scale_that_keeps_overflowing_stops_the_run(iterations, how, run):
-    settings = dict(loss_scale=512.0, epochs=3)
-    assert run([At(iterations, overflow)], **settings).train().scaler.get_scale() == 512
+def test_a_fixed_scale_that_keeps_overflowing_is_told(iterations, how, run):
+    hooks, settings = [At(iterations, overflow)], dict(loss_scale=512.0, epochs=3)
+    stock = run(hooks, **settings).train()
+    assert stock.scaler.get_scale() == 512
 
     guard = dict(GUARD, max_skip_share=0.05) if "share" in how else GUARD
-    with pytest.raises(GuardError, match=f"(?s)a fixed loss scale of 512.*{how}") as caught:
-        run([At(iterations, overflow), guard], **settings).train()
+    guarded = run([*hooks, guard], **settings).train()
+    assert guarded.codes == ["loss-scale"] and differences(guarded, stock) == []
+    assert re.search(f"(?s)a fixed loss scale of 512.*{how}", guarded.logged()[0])
+
+
+def test_a_fixed_scale_at_which_no_step_is_taken_any_more_stops_the_run(run, monkeypatch):
+    monkeypatch.setattr(amp, "WINDOW", 14)
+    with pytest.raises(GuardError, match=r"(?s)a fixed loss scale of 512.*14 iterations") as caught:
+        run([At(range(3, 99), overflow), GUARD], loss_scale=512.0, epochs=3).train()
     assert caught.value.code == "loss-scale"

@@ -3,8 +3,8 @@
 Each keeps its full-size model, its pipelines, its optimizer and its hooks, and trains for three
 iterations on drawn images in COCO's layout. Then it validates and saves. Images are a sixth as
 large, and there are fewer proposals. Nothing is downloaded, so BatchNorm is not frozen. A family
-with another dataset gets the stock COCO instance set-up. One that stock cannot run here is listed
-with its error.
+with another dataset gets the stock COCO instance set-up. If stock cannot run its plainest config
+here, larger images and two other configs are tried, and then it is listed with the first error.
 """
 
 from __future__ import annotations
@@ -73,14 +73,19 @@ def draw_coco(root: Path) -> None:
             (root / f"annotations/{kind}_{split}.json").write_text(json.dumps(content))
 
 
-def choose(family: Path) -> Path:
-    """The plainest config has the shortest name."""
+def choose(family: Path) -> list[tuple[Path, int]]:
+    """Return configs to try, each with its least image side. The plainest has the shortest name."""
 
     def plainness(path: Path) -> tuple:
         is_small = any(word in path.name for word in ("r50", "r18", "tiny", "_s_", "swin-t"))
         return "tta" in path.name, not is_small, "coco" not in path.name, len(path.name), path.name
 
-    return min(family.rglob("*.py"), key=plainness)
+    first, *others = sorted(family.rglob("*.py"), key=plainness)
+    return [
+        (first, 128),
+        (first, 320),
+        *((path, 128) for path in others[:: len(others) // 2 or 1][:2]),
+    ]
 
 
 def shrunk(size, least=128):
@@ -94,11 +99,16 @@ def _is_below(value, present) -> bool:
     return isinstance(present, int) and value < present
 
 
-def prepare(path: Path) -> Config:
+def prepare(path: Path, least: int) -> Config:
     config = Config.fromfile(str(path))
     config.model = without_pretraining(config.model)
     if "language_model" in config.model:
         raise ValueError("it would download a language model")
+    if "teacher_ckpt" in config.model:
+        config.model.teacher_ckpt = None
+    if "teacher_config" in config.model:
+        teacher = Config.fromfile(str(STOCK.parent / config.model.teacher_config))
+        config.model.teacher_config = dict(model=without_pretraining(teacher.model))
     files = [node["ann_file"] for node in nodes(config.train_dataloader) if "ann_file" in node]
     if not all(
         file.endswith(("instances_train2017.json", "panoptic_train2017.json")) for file in files
@@ -109,14 +119,20 @@ def prepare(path: Path) -> Config:
             config[key] = coco[key]
         config.val_evaluator.metric = "bbox"
         count = min(head_counts(config.model).values(), default=80)
-        classes = (*NAMES[:80], *map(str, range(80, count)))[:count]
+        for node in nodes(config.model):
+            node.update({"num_classes": 80} if node.get("num_classes") == count > 80 else {})
         for key in _LOADERS[:2]:
-            config[key].dataset.metainfo = dict(classes=classes)
+            config[key].dataset.metainfo = dict(classes=NAMES[: min(count, 80)])
     for node in nodes([config.model, config.custom_hooks if "custom_hooks" in config else []]):
         node.update({k: v for k, v in _MODEL.items() if k in node and _is_below(v, node[k])})
+        if node.get("type") == "ResNet":
+            node["norm_eval"] = False
+        if node.get("type") == "EfficientNet":
+            node["frozen_stages"] = 0  # its word for none
     augments = config.model.get("data_preprocessor", {}).get("batch_augments")
     # An hourglass ends at a 128th, and BatchNorm over single pixels gives gradients of 1e20.
-    least = 256 if "Hourglass" in config.model.get("backbone", {}).get("type", "") else 128
+    if "Hourglass" in config.model.get("backbone", {}).get("type", ""):
+        least = max(least, 256)
     for node in nodes([config.train_dataloader, config.val_dataloader, augments]):
         if "SSD" not in config.model.get("bbox_head", {}).get("type", ""):  # its levels need it all
             node.update({key: shrunk(node[key], least) for key in _SIZES if key in node})
@@ -140,11 +156,11 @@ def prepare(path: Path) -> Config:
     return config
 
 
-def train(path: Path, guarded: bool) -> dict:
+def train(path: Path, least: int, guarded: bool) -> dict:
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as folder, quietly():
         try:
-            config = prepare(path)
+            config = prepare(path, least)
             guard = [dict(type="NanGuardHook", checked_iterations=1)] * guarded
             config.update(
                 work_dir=folder, custom_hooks=[*(config.get("custom_hooks") or ()), *guard]
@@ -162,24 +178,30 @@ def train(path: Path, guarded: bool) -> dict:
     return dict(error=error, weights=digest.hexdigest(), told=told)
 
 
-def in_a_process(path: Path, guarded: bool) -> dict:
+def in_a_process(path: Path, least: int, guarded: bool) -> dict:
     with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
         try:
-            return pool.submit(train, path, guarded).result()
+            return pool.submit(train, path, least, guarded).result()
         except BrokenProcessPool:
             return dict(error="the process crashed", told=[])
 
 
-def compare(path: Path) -> tuple[str, list[str]]:
-    stock = in_a_process(path, guarded=False)
-    if stock["error"]:
-        return "stock fails here", [stock["error"]]
-    guarded = in_a_process(path, guarded=True)
+def compare(family: Path) -> tuple[Path, str, list[str]]:
+    failures = []
+    for path, least in choose(family):
+        stock = in_a_process(path, least, guarded=False)
+        if not stock["error"]:
+            return (path, *judge(stock, in_a_process(path, least, guarded=True)))
+        failures.append((path, "stock fails here", [stock["error"]]))
+    return failures[0]
+
+
+def judge(stock: dict, guarded: dict) -> tuple[str, list[str]]:
     if guarded["error"]:
         return "STOPPED", [guarded["error"], *guarded["told"]]
-    if guarded["told"]:
-        return "has findings", guarded["told"]
-    return "identical" if guarded["weights"] == stock["weights"] else "DIFFERS", []
+    if guarded["weights"] != stock["weights"]:
+        return "DIFFERS", guarded["told"]
+    return "identical, with findings" if guarded["told"] else "identical", guarded["told"]
 
 
 def main() -> None:
@@ -193,8 +215,7 @@ def main() -> None:
         draw_coco(Path(folder, "data/coco"))
         os.chdir(folder)
         for family in families:
-            path = choose(STOCK / family)
-            outcome, lines = compare(path)
+            path, outcome, lines = compare(STOCK / family)
             outcomes[outcome] += 1
             print(f"{path.relative_to(STOCK)}: {outcome}", *lines, sep="\n  ", flush=True)
     print(dict(outcomes))

@@ -78,7 +78,7 @@ def _check(run: GuardedRun, position: Position, data: Any) -> CheckedBatch:
     return CheckedBatch(data, samples, tuple(findings), report.dropped, report.cost, has_boxes)
 
 
-def _judge_nan_pixels(run: GuardedRun, findings: list[Finding], data: Any) -> list[Finding]:
+def _judge_nan_pixels(run: GuardedRun, findings: Sequence[Finding], data: Any) -> Sequence[Finding]:
     """The model may fill them in. Where that cannot be tried, they earn a warning."""
     if not run.integration.can_rerun:
         return [

@@ -20,7 +20,7 @@ import torch
 
 from mmguard import GuardError
 from mmguard.demo.drawn import draw_dataset
-from mmguard.diagnosis import diagnoser
+from mmguard.diagnosis.diagnoser import Diagnoser
 from mmguard.patches import Patches
 from tests.support import faults
 from tests.support.common import SGD, At, image
@@ -44,7 +44,7 @@ def first_fault(folder: Path, root: Path, model: str, seed: int, rate: float, ho
     clock = At(range(1000), lambda *_: ticks.append(time.process_time()))
     settings = dict(optimizer={**SGD, "lr": rate}, randomness=dict(seed=seed), log_level="CRITICAL")
     run = Run(folder, voc(root), [clock, *hooks, GUARD], model, epochs=4, **settings)
-    with Patches().wrap(diagnoser, "diagnose", timed), suppress(GuardError):
+    with Patches().wrap(Diagnoser, "_diagnose", timed), suppress(GuardError):
         run.train()
     if not spent:
         return None, None

@@ -30,11 +30,12 @@ def main() -> None:
         keep_freed_memory()
     for name in options.models:
         with tempfile.TemporaryDirectory() as folder:
-            stock, ours = build(name, Path(folder, "a")), build(name, Path(folder, "b"), True)
-            stock.hooks.pop()
+            stock = build(name, Path(folder, "a"))
+            stock.hooks.pop().after_train(stock)  # takes the guard's patches off
+            ours = build(name, Path(folder, "b"), True)
             times: dict[object, list[float]] = {stock: [], ours: []}
             for number in range((options.rounds or ROUNDS[name]) + 1):
-                batch = next(stock.train_loop.dataloader_iterator)
+                batch = next(ours.train_loop.dataloader_iterator)
                 for runner in list(times)[:: 1 if number % 2 else -1]:
                     fresh, step = copy.deepcopy(batch), runner.train_loop.run_iter
                     times[runner].append(seconds(lambda: step(fresh), 1, device))  # noqa: B023

@@ -142,6 +142,12 @@ class _StandIn:
             return self.wrapper(self.stock, *args, **kwargs)
         return self.boundary.intercept(self.wrapper, self.stock, args, kwargs)
 
+    def __eq__(self, other: object) -> bool:  # ``__torch_function__`` looks functions up
+        return other is self or other == self.stock
+
+    def __hash__(self) -> int:
+        return hash(self.stock)
+
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else MethodType(self, instance)
 

@@ -38,6 +38,10 @@ class ModelAdapter(Protocol):
     replay_needs: str | None = None
     takes_raw_pixels: bool = False
 
+    @property
+    def device(self) -> torch.device:
+        return device_of(self.model)
+
     @abstractmethod
     def read_batch(self, batch: Any) -> Sequence[Sample]:
         """Return a view of each sample to check. Raises TypeError for an unknown layout."""
@@ -66,8 +70,12 @@ class ModelAdapter(Protocol):
         return nullcontext()
 
     @abstractmethod
-    def autocast(self, float32: bool) -> ContextManager[Any]:
-        """Enclose a trial's forward pass, in the run's precision or in float32."""
+    def autocast(self, precision: str | None = None) -> ContextManager[Any]:
+        """Enclose a trial's forward pass, in the run's precision or in the one given."""
+
+    def may_use_bfloat16(self) -> bool:
+        """Return False if the framework, or a kernel that the model needs on a GPU, lacks it."""
+        return hasattr(torch, "autocast")  # from torch 1.10
 
     @abstractmethod
     def losses(self, batch: Any) -> tuple[torch.Tensor, Mapping[str, Any]]:
@@ -82,3 +90,7 @@ class ModelAdapter(Protocol):
 
     def last_checkpoint(self) -> str | None:
         return None
+
+
+def device_of(model: torch.nn.Module) -> torch.device:
+    return next((weight.device for weight in model.parameters()), torch.device("cpu"))

@@ -1,4 +1,4 @@
-"""The ranges that torch's GPU kernels assert on, read from the arguments of a call.
+"""The ranges that GPU kernels assert on or take for granted, read from the arguments of a call.
 
 Each rule takes the arguments of the functions that it is listed under, by the same names.
 """
@@ -13,16 +13,24 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from mmguard.diagnosis.modes import TORCH
+
 
 class BoundKind(Enum):
     INDEX = auto()
     ID = auto()
     TARGET = auto()
     PROBABILITY = auto()
+    IMAGE = auto()  # the first column of a region of interest
+    COORDINATE = auto()
 
 
 class Bound(NamedTuple):
-    """``values`` must lie from ``low`` to ``high``, inclusive, or equal ``ignored``."""
+    """``values`` must lie from ``low`` to ``high``, inclusive, or equal ``ignored``.
+
+    Attributes:
+        is_enforced: Whether a CPU raises for the others. If not, it may crash on them.
+    """
 
     kind: BoundKind
     values: Tensor
@@ -30,10 +38,15 @@ class Bound(NamedTuple):
     high: int
     into: str = ""  # what is indexed: "dimension 1 of a 100 x 49 tensor"
     ignored: int | None = None
+    is_enforced: bool = True
+    has_background: bool = False  # as its highest target
 
     def offenders(self) -> Tensor | None:
         values = self.values.detach()
-        bad = ~((values >= self.low) & (values <= self.high))
+        if self.kind is BoundKind.COORDINATE:  # a GPU's kernels pass a NaN on
+            bad = values.isinf() if values.is_cuda else ~values.isfinite()
+        else:
+            bad = ~((values >= self.low) & (values <= self.high))
         if self.ignored is not None:
             bad &= values != self.ignored
         return values[bad] if bad.any() else None  # host sync
@@ -106,11 +119,18 @@ def _take_along(input: Tensor, indices: Tensor, dim: Any = None, **_: Any) -> It
 def _embedding(input: Tensor, weight: Tensor, *_: Any, **__: Any) -> Iterator[Bound]:
     if input.is_floating_point():  # torch.embedding has them the other way round
         input, weight = weight, input
-    yield Bound(BoundKind.ID, input, 0, len(weight) - 1)
+    # An older embedding_bag reads past its table on a CPU.
+    yield Bound(BoundKind.ID, input, 0, len(weight) - 1, is_enforced=TORCH >= (1, 11))
 
 
 def _nll(
-    input: Tensor, target: Tensor, *_: Any, ignore_index: int = -100, **__: Any
+    input: Tensor,
+    target: Tensor,
+    weight: Any = None,
+    size_average: Any = None,
+    ignore_index: int = -100,
+    *_: Any,
+    **__: Any,
 ) -> Iterator[Bound]:
     if not target.is_floating_point():  # else they are probabilities
         classes = input.shape[min(1, input.dim() - 1)]
@@ -127,7 +147,26 @@ def _bce(input: Tensor, target: Tensor, *_: Any, **__: Any) -> Iterator[Bound]:
     yield Bound(BoundKind.PROBABILITY, target, 0, 1, "target")
 
 
-_RULES: dict[str, Callable[..., Iterator[Bound]]] = {
+def _regions(input: Tensor, rois: Tensor, *_: Any, **__: Any) -> Iterator[Bound]:
+    """Each row of ``rois`` is the index of an image in the batch, and then a box."""
+    if isinstance(rois, Tensor):  # else it is a list with the boxes of each image
+        yield Bound(BoundKind.COORDINATE, rois, 0, 0, is_enforced=False)
+        yield Bound(BoundKind.IMAGE, rois[:, 0].long(), 0, len(input) - 1, is_enforced=False)
+
+
+def _focal(
+    input: Tensor, target: Tensor, weight: Tensor, *_: Any, sigmoid: bool, **__: Any
+) -> Iterator[Bound]:
+    """A negative label is background or ignored, unless the class weights are looked up with it."""
+    looks_up = sigmoid and weight.numel() > 0
+    labels, background = target if looks_up else target.clamp(min=0), sigmoid and not looks_up
+    highest = input.shape[1] - 1 + background
+    yield Bound(BoundKind.TARGET, labels, 0, highest, is_enforced=False, has_background=background)
+
+
+Rule = Callable[..., Iterator[Bound]]
+VISION_POOLS = "roi_align", "roi_pool", "ps_roi_align", "ps_roi_pool"  # torchvision's
+_RULES: dict[str, Rule] = {
     "__getitem__": _subscript,
     "__setitem__": _subscript,
     "index_put": _index_put,
@@ -137,8 +176,20 @@ _RULES: dict[str, Callable[..., Iterator[Bound]]] = {
     **dict.fromkeys(("take", "put"), _take),
     "take_along_dim": _take_along,
     **dict.fromkeys(("embedding", "embedding_bag"), _embedding),
-    **dict.fromkeys(("nll_loss", "cross_entropy"), _nll),
+    **dict.fromkeys(("nll_loss", "nll_loss2d", "nll_loss_nd"), _nll),
+    **dict.fromkeys(("cross_entropy", "cross_entropy_loss"), _nll),
     "one_hot": _one_hot,
     "binary_cross_entropy": _bce,
+    **dict.fromkeys(VISION_POOLS, _regions),
 }
-RULES = {**_RULES, **{f"{name}_": rule for name, rule in _RULES.items()}}  # and in place
+TORCH_RULES = {**_RULES, **{f"{name}_": rule for name, rule in _RULES.items()}}  # and in place
+
+EXTENSION = "mmcv._ext"
+_POOLS = "roi_align", "roi_pool", "deform_roi_pool", "prroi_pool", "bezier_align"
+_ROTATED_POOLS = "roi_align_rotated", "riroi_align_rotated"
+EXTENSION_RULES: dict[str, Rule] = {
+    "sigmoid_focal_loss_forward": partial(_focal, sigmoid=True),
+    "softmax_focal_loss_forward": partial(_focal, sigmoid=False),
+    **{f"{name}_forward": _regions for name in (*_POOLS, *_ROTATED_POOLS)},
+}
+RULES = {**TORCH_RULES, **EXTENSION_RULES}

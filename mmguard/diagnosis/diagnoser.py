@@ -16,7 +16,6 @@ from mmguard.diagnosis.adapter import ModelAdapter
 from mmguard.diagnosis.checker import OpChecker
 from mmguard.diagnosis.evidence import FailedStep, SeenBatch, gather
 from mmguard.diagnosis.isolation import RandomState
-from mmguard.diagnosis.modes import HAS_MODES
 from mmguard.diagnosis.verdict import Context, explain
 from mmguard.findings import Blame, Code, Finding, Position
 from mmguard.options import Options
@@ -27,7 +26,9 @@ PER_CODE = 3
 STILL_GUARDED = "Faults are still caught and reported."
 _STEPS_FOR_ANOTHER = 1000
 LASTING = {Blame.WEIGHTS, Blame.MODEL, Blame.SET_UP}
-_BAD_INDEX = re.compile(r"out of (bounds|range)|Class values must|out of DATA bounds")
+_BAD_INDEX = re.compile(
+    r"out of (bounds|range)|Class values must|out of DATA bounds|target label should smaller"
+)
 
 
 class Diagnoser:
@@ -47,7 +48,7 @@ class Diagnoser:
         is_known: Callable[[Finding], bool] = lambda finding: False,
         remedy_for_weights: Callable[[Sequence[object]], Remedy] = lambda batches: Remedy("", ""),
     ) -> None:
-        self.is_enabled = HAS_MODES and options.diagnose and adapter.can_rerun
+        self.is_enabled = options.diagnose and adapter.can_rerun
         self.is_known = is_known
         self._remedy_for_weights = remedy_for_weights
         self._adapter = adapter
@@ -55,7 +56,8 @@ class Diagnoser:
         self._log = log
         self._boundary = boundary
         self._history: deque[history.HistoryPoint] = deque(maxlen=history.LENGTH)
-        self._random = RandomState.read()
+        self._device = adapter.device
+        self._random = RandomState.read(self._device)
         self._current: SeenBatch | None = None
         self._good: SeenBatch | None = None
         self._failed: SeenBatch | None = None  # until the next step begins
@@ -72,14 +74,13 @@ class Diagnoser:
     def new_checker(self) -> OpChecker | None:
         """Return the operation checker, if this step is one of the first."""
         first = self._options.checked_iterations
-        is_wanted = isinstance(first, str) or self._steps <= first
-        if not (is_wanted and HAS_MODES):
+        if not (isinstance(first, str) or self._steps <= first):
             return None
         return OpChecker(self._adapter.model, self._boundary, yields_to_compiled_code=True)
 
     def before_forward(self, batch: object, samples: Sequence[Sample] = ()) -> None:
         """Call this last before the model runs, with the batch as it has been repaired."""
-        self._random = RandomState.read()
+        self._random = RandomState.read(self._device)
         self._current = SeenBatch(batch, self._random)
         # On a CPU, some models scale the batch's boxes in place.
         boxes = (instances.boxes for sample in samples for instances in sample.instances)
@@ -121,14 +122,14 @@ class Diagnoser:
         self._examined[finding.code] += 1
         with self._boundary.optional("run a failed batch again", STILL_GUARDED, any_error=True):
             return self._diagnose(step, finding)
-        return None
+        return finding  # the trials ran out of memory, say. A replay may still tell.
 
     def accept(self, diagnosed: Finding) -> None:
         """Take note of a diagnosis, whichever rank made it."""
         self._verdict_stands = diagnosed.facts.blame in LASTING
 
     def name_bad_index(self, error: Exception, finding: Finding, progress: RunProgress) -> Finding:
-        """Add the operation and its module, if the error is a CPU's refusal of an index."""
+        """Add the operation and its module, if the error is a refusal of an index or a label."""
         step = self.failed_step(progress)
         if step and self.is_enabled and _BAD_INDEX.search(str(error)):
             with suppress(Exception):  # the same error again, from something that is no kernel

@@ -90,7 +90,7 @@ def gather(adapter: ModelAdapter, step: FailedStep) -> Evidence:
             return None
 
     if adapter.precision:
-        evidence.in_float32 = vary(float32=True)
+        evidence.in_float32 = vary(precision="float32")
     if is_unusual(first.input_spread, adapter.takes_raw_pixels):
         evidence.rescaled = vary(rescale_inputs=True)
     if step.good:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import sys
 from functools import partial
-from typing import Any, Callable, Iterable, Iterator
+from types import FrameType
+from typing import Any, Callable, Container, Iterable, Iterator
 
 import torch
 from torch import Tensor
@@ -17,23 +18,19 @@ from mmguard.diagnosis.sites import Site, current_site
 class Graph(FunctionMode):
     """Notes where each autograd node was made, as backward has no Python stack to tell.
 
-    Enter it for forward, then call ``follow_backward``.
+    Enter it for forward, then call ``follow_backward``. It reads the stack out to ``base``.
 
     Attributes:
         node: The name of the node that is running, if this is backward.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, base: FrameType | None) -> None:
         super().__init__()
         self.node = ""
         self._sites: dict[Any, Site] = {}
         self._functions: dict[Any, Site] = {}
         self._running: Site | None = None
-        self._base: Any = None
-
-    def __enter__(self) -> None:
-        self._base = sys._getframe(1)
-        super().__enter__()
+        self._base = base
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
@@ -42,14 +39,11 @@ class Graph(FunctionMode):
         if not torch.is_grad_enabled():
             self._note_functions()
         made = [args[0]] if getattr(func, "__name__", "") == "__setitem__" else [result]
-        nodes = [tensor.grad_fn for tensor in floats(made)]
         site = None
-        while nodes:
-            node = nodes.pop()
-            if node is not None and node not in self._sites:
+        for tensor in floats(made):
+            for node in new_nodes(tensor, self._sites):
                 site = site or self.site()
                 self._sites[node] = self._functions.get(node, site)
-                nodes += (earlier for earlier, _ in node.next_functions)
         return result
 
     def site(self) -> Site:
@@ -77,6 +71,17 @@ class Graph(FunctionMode):
 
     def _run(self, node: str, site: Site, gradients: Any) -> None:
         self.node, self._running = node, site
+
+
+def new_nodes(tensor: Tensor, known: Container[Any]) -> set[Any]:
+    """Return the autograd nodes that lead to a tensor, back to those that are ``known``."""
+    found, pending = set(), [tensor.grad_fn]
+    while pending:
+        node: Any = pending.pop()
+        if not (node is None or node in known or node in found):
+            found.add(node)
+            pending += (earlier for earlier, _ in node.next_functions)
+    return found
 
 
 def floats(values: Iterable[Any]) -> Iterator[Tensor]:

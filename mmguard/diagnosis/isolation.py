@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import random
+import re
 from collections import OrderedDict
 from contextlib import ExitStack, contextmanager
-from typing import Any, Iterator, NamedTuple
+from functools import partial
+from typing import Any, Iterator, NamedTuple, NoReturn
 
 import numpy as np
 import torch
@@ -13,11 +15,11 @@ import torch.distributed as dist
 
 from mmguard.diagnosis.adapter import ModelAdapter
 from mmguard.diagnosis.compiled import run_eagerly
-from mmguard.diagnosis.modes import HAS_MODES, allow_constructors
 from mmguard.patches import Patches
 
 # On one rank these leave their tensors as they are.
 _IDLE = ("all_reduce", "barrier", "broadcast", "broadcast_object_list", "reduce")
+_OF_A_GROUP = re.compile(r"_?(all(reduce|gather|toall)|barrier|broadcast|gather|reduce|scatter)")
 
 
 class CollectiveCalled(BaseException):
@@ -25,7 +27,10 @@ class CollectiveCalled(BaseException):
 
 
 class RandomState(NamedTuple):
-    """Reading it takes microseconds, and does not wait for the device."""
+    """Reading it takes microseconds, and does not wait for the device.
+
+    Its methods take the model's device, which need not be torch's current one.
+    """
 
     python: Any
     numpy: Any
@@ -33,16 +38,20 @@ class RandomState(NamedTuple):
     gpu: torch.Tensor | None
 
     @classmethod
-    def read(cls) -> RandomState:
-        gpu = torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None
+    def read(cls, device: torch.device | None = None) -> RandomState:
+        gpu = torch.cuda.get_rng_state(_gpu(device)) if torch.cuda.is_initialized() else None
         return cls(random.getstate(), np.random.get_state(), torch.get_rng_state(), gpu)
 
-    def restore(self) -> None:
+    def restore(self, device: torch.device | None = None) -> None:
         random.setstate(self.python)
         np.random.set_state(self.numpy)
         torch.set_rng_state(self.cpu)
         if self.gpu is not None and torch.cuda.is_initialized():
-            torch.cuda.set_rng_state(self.gpu)
+            torch.cuda.set_rng_state(self.gpu, _gpu(device))
+
+
+def _gpu(device: torch.device | None) -> Any:
+    return device if device is not None and device.type == "cuda" else "cuda"
 
 
 @contextmanager
@@ -52,10 +61,8 @@ def sandbox(adapter: ModelAdapter, random_state: RandomState | None) -> Iterator
         patches = stack.enter_context(Patches())
         without_ranks(patches)
         run_eagerly(patches)
-        if HAS_MODES:
-            allow_constructors(patches)
         stack.enter_context(adapter.isolated())
-        stack.enter_context(replaying(random_state))
+        stack.enter_context(replaying(random_state, adapter.device))
         stack.enter_context(on_copies(adapter.model))
         try:
             yield
@@ -64,21 +71,22 @@ def sandbox(adapter: ModelAdapter, random_state: RandomState | None) -> Iterator
 
 
 @contextmanager
-def replaying(state: RandomState | None) -> Iterator[None]:
+def replaying(state: RandomState | None, device: torch.device) -> Iterator[None]:
     """Draw from ``state``, or from a fixed other one, and then go on as before."""
-    outer = RandomState.read()
+    outer = RandomState.read(device)
     try:
         if state is None:
             random.seed(1)
             np.random.seed(1)
             torch.default_generator.manual_seed(1)
             if outer.gpu is not None:
-                torch.cuda.manual_seed(1)
+                with torch.cuda.device(_gpu(device)):
+                    torch.cuda.manual_seed(1)
         else:
-            state.restore()
+            state.restore(device)
         yield
     finally:
-        outer.restore()
+        outer.restore(device)
 
 
 @contextmanager
@@ -117,6 +125,14 @@ def without_ranks(patches: Patches) -> None:
     for name, answer in answers.items():
         patches.set(dist, name, lambda *_, answer=answer, **__: answer)
     patches.set(dist, "all_gather", _gather_own)
+    # What was imported by name, or has no stand-in, ends up in a method of the group.
+    for group in (dist.ProcessGroup, *dist.ProcessGroup.__subclasses__()):
+        for name in list(filter(_OF_A_GROUP.match, vars(group))):
+            patches.set(group, name, partial(_refuse, name))
+
+
+def _refuse(name: str, *_: Any, **__: Any) -> NoReturn:
+    raise CollectiveCalled(name)
 
 
 def _gather_own(tensor_list: list[torch.Tensor], tensor: torch.Tensor, *_: Any, **__: Any) -> None:

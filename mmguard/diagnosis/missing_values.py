@@ -39,7 +39,7 @@ def fills_missing_values(adapter: ModelAdapter, batch: Any) -> bool:
             raise _Reached
 
     try:
-        with sandbox(adapter, None), adapter.autocast(False), torch.no_grad():
+        with sandbox(adapter, None), adapter.autocast(), torch.no_grad():
             for module in adapter.model.modules():
                 if _LIBRARY.match(type(module).__module__) and module._parameters:
                     module.register_forward_pre_hook(stop)

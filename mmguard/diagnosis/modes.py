@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import functools
 import re
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack
 from importlib import import_module
-from typing import Any, Callable, ContextManager
+from typing import Any, Callable
 
 import torch
 
 from mmguard.patches import Patches
 
-HAS_MODES = tuple(map(int, re.findall(r"\d+", torch.__version__)[:2])) >= (1, 13)
+TORCH = tuple(map(int, re.findall(r"\d+", torch.__version__)[:2]))
+HAS_MODES = TORCH >= (1, 13)
 
 FunctionMode: Any = object
 DispatchMode: Any = object
@@ -39,15 +40,14 @@ def sees_subscripts() -> bool:
 
 
 def is_innermost(mode: Any) -> bool:
-    """Return whether a function mode or a dispatch mode could be left now."""
-    if isinstance(mode, FunctionMode):
-        return import_module("torch.overrides")._get_current_function_mode() is mode
-    return _dispatch._get_current_dispatch_mode() is mode
+    """Return whether a function mode could be left now."""
+    return import_module("torch.overrides")._get_current_function_mode() is mode
 
 
-def allow_constructors(patches: Patches) -> None:
-    """Under any dispatch mode ``as_subclass`` raises, and in an old torch ``Tensor([...])`` too."""
-    for name in ("as_subclass",) if sees_subscripts() else ("as_subclass", "__new__"):
+def allow_undispatched(patches: Patches) -> None:
+    """Let the legal calls through that raise under any dispatch mode, in some versions of torch."""
+    names = ["as_subclass", "record_stream", *["__new__"] * (not sees_subscripts())]
+    for name in names:
         patches.wrap(torch.Tensor, name, _without_dispatch_modes)
 
 
@@ -56,8 +56,3 @@ def _without_dispatch_modes(stock: Callable[..., Any], *args: Any, **kwargs: Any
         while _dispatch._get_current_dispatch_mode() is not None:
             stack.enter_context(_dispatch._pop_mode_temporarily())
         return stock(*args, **kwargs)
-
-
-def stepping_aside(mode: Any) -> ContextManager[Any]:
-    """Switch a dispatch mode off for a while, if it is the innermost."""
-    return _dispatch._pop_mode_temporarily() if is_innermost(mode) else nullcontext()

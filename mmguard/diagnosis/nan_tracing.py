@@ -7,19 +7,20 @@ not finite either. What never reaches the failure, such as a mask's infinity, is
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, replace
-from typing import Any, Iterable
+import re
+from contextlib import contextmanager
+from dataclasses import replace
+from types import FrameType
+from typing import Any, Iterable, Iterator
 
-import torch
 from torch import Tensor
 
-from mmguard.diagnosis.bounds import show_shape
 from mmguard.diagnosis.graph import Graph, floats, is_plain
 from mmguard.diagnosis.isolation import CollectiveCalled
-from mmguard.diagnosis.modes import DispatchMode
-from mmguard.diagnosis.sites import Site
+from mmguard.diagnosis.modes import DispatchMode, allow_undispatched
+from mmguard.diagnosis.nan_origin import GIVEN, NanOrigin, Operand, is_finite, is_huge
+from mmguard.patches import Patches
 
-GIVEN = "an input or a stored tensor"  # as the operation of what no operation made
 _ALLOCATES = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
 # These take only a shape from their first argument.
 _OVERWRITES = {
@@ -39,73 +40,45 @@ _OVERWRITES |= {f"{name}_like" for name in ("zeros", "ones", "full", "rand", "ra
 _AMPLIFIES = {"convolution", "addmm", "mm", "bmm", "mul", "pow", "exp"}
 _POLES = {"div", "reciprocal", "log", "log2", "log10", "log1p", "rsqrt", "logit", "atanh"}
 
-# Which of several births a result is put down to: the highest, and of those the first.
+# Their further results are notes for backward, which hold infinities or are padded with anything.
+_KEEPS_NOTES = re.compile(r"(attention|ctc_loss)(?!.*backward)")
+
+# Which of several origins a result is put down to: the highest, and of those the first.
 _CONSTANT, _FIXED, _LEARNED, _NAN = range(4)
 
 
-@dataclass(frozen=True)
-class Operand:
-    shape: str
-    low: float  # of its finite values
-    high: float
-    zeros: int
-
-    @property
-    def peak(self) -> float:
-        return max(-self.low, self.high)
-
-
-@dataclass(frozen=True)
-class NanOrigin:
-    """An operation whose result was not finite, though no fault had reached it.
-
-    Attributes:
-        node: The autograd node that was running, if this was in backward.
-        learned: Whether the result depends on the weights.
-        constant: Whether the value was written as such, as a mask's is, and not computed.
-        overflow: Whether the result was only too large for its type.
-    """
-
-    operation: str
-    site: Site
-    node: str
-    operands: tuple[Operand, ...]
-    dtype: str
-    bad: int
-    size: int
-    nan: bool
-    learned: bool
-    constant: bool
-    overflow: bool
-    order: int
-
-    @property
-    def precedence(self) -> tuple[int, int]:
-        if self.site.in_safe_op or (self.constant and not self.nan):
-            return _CONSTANT, -self.order
-        return _NAN if self.nan else _LEARNED if self.learned else _FIXED, -self.order
-
-
 class Tracer(DispatchMode):
-    """Sees every operation of one forward and backward pass. It waits for the device at each.
+    """A ``NanTracer`` that sees every operation of the code that the frame ``base`` calls."""
 
-    Attributes:
-        peak: The largest magnitude that the weights led to in forward; infinite after an overflow.
-        latest: The birth of the latest fault that any operation was given.
-    """
-
-    def __init__(self, weights: Iterable[Tensor]) -> None:
+    def __init__(self, weights: Iterable[Tensor], base: FrameType | None = None) -> None:
         super().__init__()
         self.peak = 0.0
         self.latest: NanOrigin | None = None
-        self.graph = Graph()
+        self.graph = Graph(base)
         self._origins: dict[int, NanOrigin] = {}  # by storage, which views share
         self._learned = {_storage(weight) for weight in weights if is_plain(weight)}
         self._made: set[int] = set()
+        self._notes: set[int] = set()
         self._count = 0
 
+    @contextmanager
+    def forward(self) -> Iterator[None]:
+        with Patches() as patches, self, self.graph:
+            allow_undispatched(patches)
+            yield
+
+    @contextmanager
+    def backward(self) -> Iterator[None]:
+        self.graph.follow_backward()
+        with Patches() as patches, self:
+            allow_undispatched(patches)
+            yield
+
+    def release(self) -> None:
+        self.graph.release()
+
     def origin_of(self, tensors: Iterable[Tensor]) -> NanOrigin | None:
-        keys = (_storage(t) for t in tensors if is_plain(t) and not _is_finite(t))
+        keys = (_storage(t) for t in tensors if is_plain(t) and not is_finite(t))
         origin = _foremost(self._origins[key] for key in keys if key in self._origins)
         return self.latest if origin is None or origin.site.in_safe_op else origin
 
@@ -120,9 +93,10 @@ class Tracer(DispatchMode):
         inputs = list(floats([*args[name in _OVERWRITES :], *kwargs.values()]))
         if name.startswith("lift"):  # torch.tensor(...) and torch.from_numpy(...)
             inputs = []
-        faulty = [tensor for tensor in inputs if not _is_finite(tensor)]
+        inputs = [tensor for tensor in inputs if _storage(tensor) not in self._notes]
+        faulty = [tensor for tensor in inputs if not is_finite(tensor)]
         inherited = _foremost(map(self._explain, faulty))
-        if inherited and inherited.precedence[0] > _CONSTANT:
+        if inherited and _precedence(inherited)[0] > _CONSTANT:
             self.latest = inherited
         learned = any(_storage(tensor) in self._learned for tensor in inputs)
         # An operation that works in place has lost its input by the time the result is known.
@@ -130,8 +104,13 @@ class Tracer(DispatchMode):
         result = func(*args, **kwargs)
         if name in _ALLOCATES and isinstance(result, Tensor) and is_plain(result):
             result.zero_()  # lest what was in that memory be taken for a fault
+        results = list(floats([result]))
+        self._notes.difference_update(map(_storage, results))
+        if _KEEPS_NOTES.search(name):
+            self._notes.update(map(_storage, results[1:]))
+            del results[1:]
         # BatchNorm updates its statistics without declaring so.
-        changed = list(floats([result, *(args[3:5] if "batch_norm" in name else ())]))
+        changed = [*results, *floats(args[3:5] if "batch_norm" in name else ())]
         scalars = [a for a in (*args, *kwargs.values()) if isinstance(a, float)]
         given = {_storage(tensor) for tensor in floats(args)}
         for output in changed:
@@ -142,7 +121,7 @@ class Tracer(DispatchMode):
                 self._made.add(key)
             if learned:
                 self._learned.add(key)
-            if not _is_finite(output):
+            if not is_finite(output):
                 origin = inherited
                 if origin is None or _outranks(output, faulty, scalars, origin):
                     origin = self._new_origin(name, before, scalars, output, learned)
@@ -167,41 +146,35 @@ class Tracer(DispatchMode):
         self, name: str, inputs: list[Tensor], scalars: list[float], output: Tensor, learned: bool
     ) -> NanOrigin:
         self._count += 1
-        operands = tuple(map(_measure, inputs))
-        nan = bool(output.isnan().any())
+        operands = tuple(map(Operand.of, inputs))
+        site, node = self.graph.site(), self.graph.node
+        origin = NanOrigin.of(output, name, site, node=node, operands=operands, learned=learned)
         constant = not inputs or not all(map(math.isfinite, scalars))
-        huge = max((o.peak for o in operands), default=0) > torch.finfo(output.dtype).max ** 0.25
+        huge = is_huge(operands, output.dtype)
         at_pole = name in _POLES and operands and operands[-1].zeros
         at_pole = at_pole or name.startswith("log") or (name == "div" and 0 in scalars)
         at_pole = at_pole or (name == "pow" and operands and operands[0].zeros and not huge)
-        overflow = bool(inputs) and not (constant or at_pole) and (huge or not nan)
-        return NanOrigin(
-            name,
-            self.graph.site(),
-            self.graph.node,
-            operands,
-            str(output.dtype).rpartition(".")[2],
-            int((~output.isfinite()).sum()),
-            output.numel(),
-            nan,
-            learned,
-            constant,
-            overflow,
-            self._count,
-        )
+        overflow = bool(inputs) and not (constant or at_pole) and (huge or not origin.nan)
+        return replace(origin, constant=constant, overflow=overflow, order=self._count)
+
+
+def _precedence(origin: NanOrigin) -> tuple[int, int]:
+    if origin.site.in_safe_op or (origin.constant and not origin.nan):
+        return _CONSTANT, -origin.order
+    return _NAN if origin.nan else _LEARNED if origin.learned else _FIXED, -origin.order
 
 
 def _outranks(
     output: Tensor, faulty: list[Tensor], scalars: list[float], origin: NanOrigin
 ) -> bool:
     """Return whether an operation made a NaN itself, out of infinities that were meant."""
-    if origin.precedence[0] > _CONSTANT or origin.site.in_safe_op:
+    if _precedence(origin)[0] > _CONSTANT or origin.site.in_safe_op:
         return False
     return bool(output.isnan().any()) and not any(tensor.isnan().any() for tensor in faulty)
 
 
 def _foremost(origins: Iterable[NanOrigin]) -> NanOrigin | None:
-    return max(origins, key=lambda origin: origin.precedence, default=None)
+    return max(origins, key=_precedence, default=None)
 
 
 def _is_view(func: Any) -> bool:
@@ -209,17 +182,5 @@ def _is_view(func: Any) -> bool:
     return any(r.alias_info is not None and not r.alias_info.is_write for r in returns)
 
 
-def _is_finite(tensor: Tensor) -> bool:
-    total = tensor.detach().sum(dtype=torch.promote_types(tensor.dtype, torch.float32))
-    return math.isfinite(total) or bool(tensor.isfinite().all())
-
-
 def _storage(tensor: Tensor) -> int:
     return tensor.data_ptr() - tensor.storage_offset() * tensor.element_size()
-
-
-def _measure(tensor: Tensor) -> Operand:
-    values = tensor.detach().to(torch.promote_types(tensor.dtype, torch.float32))
-    finite = values[values.isfinite()]
-    low, high = (float(finite.min()), float(finite.max())) if len(finite) else (0.0, 0.0)
-    return Operand(show_shape(tensor), low, high, int((values == 0).sum()))

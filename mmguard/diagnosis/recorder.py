@@ -141,7 +141,7 @@ class IncidentRecorder:
         options = self._options
         setting = RunSetting(
             adapter.name,
-            next((p.device.type for p in adapter.model.parameters()), "cpu"),
+            adapter.device.type,
             adapter.precision,
             adapter.last_checkpoint(),
             self._space.names,

@@ -20,7 +20,6 @@ from mmguard.diagnosis.adapter import ModelAdapter
 from mmguard.diagnosis.evidence import gather
 from mmguard.diagnosis.incident import WEIGHTS, Incident, RunSetting, load, read_summary
 from mmguard.diagnosis.missing_values import without_filled_inputs
-from mmguard.diagnosis.modes import HAS_MODES
 from mmguard.diagnosis.verdict import Context, explain
 from mmguard.findings import Action, Blame, Code, Finding, GuardError, counted, listing
 from mmguard.report.text import printable, render
@@ -59,8 +58,6 @@ def replay(
 ) -> bool:
     """Say what happens to the incident's batch, and return whether it fails."""
     summary = read_summary(folder)
-    if not HAS_MODES:
-        raise GuardError(f"a replay needs torch 1.13 or later; this is {torch.__version__}")
     rebuild = rebuilder_for(summary.setting, folder)
     _import_user_code(summary.setting)
     incident = Incident.read(folder, summary)
@@ -152,7 +149,7 @@ def _match_device(adapter: ModelAdapter, setting: RunSetting) -> Iterator[str]:
 
 def _cpu_computes_in(precision: str) -> bool:
     dtype = getattr(torch, precision)
-    with suppress(RuntimeError), warnings.catch_warnings():
+    with suppress(AttributeError, RuntimeError), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         with torch.autocast("cpu", dtype=dtype):
             return (torch.ones(1, 1) @ torch.ones(1, 1)).dtype == dtype

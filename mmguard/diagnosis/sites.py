@@ -68,19 +68,26 @@ class Site(NamedTuple):
             yield f"Called from {self.own_line}"
 
 
-def current_site(until: FrameType | None = None, start: FrameType | None = None) -> Site:
-    """Read the call stack, from the caller or ``start``, out to the frame ``until``."""
+def is_ours(frame: FrameType) -> bool:
+    return frame.f_code.co_filename.startswith(_OURS)
+
+
+def current_site(
+    until: FrameType | None = None, start: FrameType | None = None, line: int | None = None
+) -> Site:
+    """Read the call stack, from the caller or from ``start`` at ``line``, out to ``until``."""
     modules: list[torch.nn.Module] = []
-    line = own_line = confirmed = None
+    innermost = own_line = confirmed = None
     in_safe_op = False
     frame: FrameType | None = start or sys._getframe(1)
     while frame is not None and frame is not until:
         code = frame.f_code
-        if code.co_filename.startswith(_OURS):
+        if is_ours(frame):
             in_safe_op = in_safe_op or code.co_filename.startswith(_SAFE_OPS)
         elif not (own_line or code.co_filename.startswith((_TORCH, "<frozen"))):
-            found = SourceLine(code.co_filename, frame.f_lineno, code.co_name)
-            line = line or found
+            number = line if line and frame is start else frame.f_lineno
+            found = SourceLine(code.co_filename, number, code.co_name)
+            innermost = innermost or found
             own_line = None if "-packages" in code.co_filename else found
         if code.co_varnames[:1] == ("self",):
             owner = frame.f_locals.get("self")
@@ -88,4 +95,4 @@ def current_site(until: FrameType | None = None, start: FrameType | None = None)
                 modules.append(owner)
                 confirmed = own_line  # a line beyond the outermost module only starts the loop
         frame = frame.f_back
-    return Site(tuple(modules), line, confirmed, in_safe_op)
+    return Site(tuple(modules), innermost, confirmed, in_safe_op)

@@ -4,18 +4,24 @@ from __future__ import annotations
 
 import copy
 import math
+import sys
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
 
 from mmguard.diagnosis import nonfinite
 from mmguard.diagnosis.adapter import ModelAdapter
-from mmguard.diagnosis.checker import NAN_AS_INTEGER, OpChecker, OpError
+from mmguard.diagnosis.checker import OpChecker, OpError
 from mmguard.diagnosis.input_scale import InputScale
 from mmguard.diagnosis.isolation import RandomState, sandbox
-from mmguard.diagnosis.nan_tracing import NanOrigin, Tracer
+from mmguard.diagnosis.line_tracing import LineTracer
+from mmguard.diagnosis.modes import HAS_MODES
+from mmguard.diagnosis.nan_origin import NanOrigin, NanTracer
+from mmguard.diagnosis.nan_tracing import Tracer
 from mmguard.findings import Action, Finding
 from mmguard.ops.alarms import Listener, read_alarms
+from mmguard.targets.labels import is_cast_from_nan
 
 
 class Trial(NamedTuple):
@@ -23,7 +29,7 @@ class Trial(NamedTuple):
 
     batch: Any
     random: RandomState | None
-    float32: bool = False
+    precision: str | None = None  # in place of the run's
     backward: bool = True
     rescale_inputs: bool = False
 
@@ -40,27 +46,37 @@ class Outcome(NamedTuple):
 
 def run_trial(adapter: ModelAdapter, trial: Trial) -> Outcome:
     """The batch stays as it is. An error that is no known fault passes through."""
+    if HAS_MODES:
+        with suppress(Exception):  # it may be the dispatch mode's, which refuses some legal calls
+            return _trace(adapter, trial, by_operation=True)
+    return _trace(adapter, trial, by_operation=False)
+
+
+def _trace(adapter: ModelAdapter, trial: Trial, by_operation: bool) -> Outcome:
     model, batch = adapter.model, copy.deepcopy(trial.batch)
     with sandbox(adapter, trial.random), torch.set_grad_enabled(adapter.training):
-        tracer, inputs = Tracer(model.parameters()), InputScale(model, trial.rescale_inputs)
+        inputs = InputScale(model, trial.rescale_inputs)
+        tracer: NanTracer = LineTracer(sys._getframe())
+        if by_operation:
+            tracer = Tracer(model.parameters(), sys._getframe())
         try:
             outcome = _run(adapter, trial, batch, tracer)
         except Exception as error:
             fault = error.finding if isinstance(error, OpError) else nonfinite.check_error(error)
             if fault is None:
                 raise
-            from_nan = fault.action is not Action.STOP or fault.facts.value in NAN_AS_INTEGER
+            from_nan = fault.action is not Action.STOP or is_cast_from_nan(fault.facts.value)
             outcome = Outcome(fault, tracer.latest if from_nan else None)
         finally:
-            tracer.graph.release()
+            tracer.release()
     return outcome._replace(peak=tracer.peak, input_spread=inputs.spread)
 
 
-def _run(adapter: ModelAdapter, trial: Trial, batch: Any, tracer: Tracer) -> Outcome:
+def _run(adapter: ModelAdapter, trial: Trial, batch: Any, tracer: NanTracer) -> Outcome:
     model, listener = adapter.model, Listener()
     buffers = dict(model.named_buffers())
     bounded = set(buffers) - set(nonfinite.nonfinite_names(buffers.items()))
-    with adapter.autocast(trial.float32), listener, tracer, tracer.graph, OpChecker(model):
+    with adapter.autocast(trial.precision), listener, tracer.forward(), OpChecker(model):
         if not adapter.training:
             adapter.predict(batch)
             return Outcome(None)
@@ -79,8 +95,7 @@ def _run(adapter: ModelAdapter, trial: Trial, batch: Any, tracer: Tracer) -> Out
         return Outcome(fault, tracer.origin_of(buffers.values()), value)
     if not (trial.backward and loss.requires_grad):
         return Outcome(None, loss=value)
-    tracer.graph.follow_backward()
-    with listener, tracer:
+    with listener, tracer.backward():
         loss.sum().backward()
     gradients = {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
     fault = nonfinite.check_gradients(gradients.items())

@@ -6,7 +6,7 @@ import re
 from typing import NamedTuple
 
 from mmguard.advice import Advice, Remedy
-from mmguard.diagnosis.nan_tracing import NanOrigin
+from mmguard.diagnosis.nan_origin import NanOrigin
 
 
 class _Unsafe(NamedTuple):

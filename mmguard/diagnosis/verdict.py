@@ -17,7 +17,7 @@ from mmguard.diagnosis import input_scale, unsafe_ops
 from mmguard.diagnosis.adapter import ModelAdapter
 from mmguard.diagnosis.evidence import Evidence, FailedStep
 from mmguard.diagnosis.history import describe_loss_history, signs_of_divergence
-from mmguard.diagnosis.nan_tracing import GIVEN, NanOrigin, Operand
+from mmguard.diagnosis.nan_origin import GIVEN, NanOrigin, Operand
 from mmguard.diagnosis.nonfinite import nonfinite_names
 from mmguard.findings import Action, Blame, Finding, counted, listing
 

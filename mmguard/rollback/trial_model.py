@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import inspect
 import math
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import contextmanager
 from itertools import cycle
 from statistics import median
 from typing import Any, Iterator, Sequence
@@ -16,7 +16,6 @@ from mmguard.diagnosis import nonfinite
 from mmguard.diagnosis.checker import OpChecker, OpError
 from mmguard.diagnosis.input_scale import InputScale
 from mmguard.diagnosis.isolation import replaying, sandbox
-from mmguard.diagnosis.modes import HAS_MODES
 from mmguard.rollback.bands import TOTAL, Values, pool
 from mmguard.rollback.loss_monitor import with_total
 from mmguard.rollback.snapshot import Snapshot
@@ -24,11 +23,6 @@ from mmguard.rollback.trainable import Trainable
 
 FAILED: Values = {TOTAL: math.inf}
 _DIVERGED = 5  # times the highest loss before any step
-
-
-def can_try(run: Trainable) -> bool:
-    """On a GPU, only the operation checker keeps a trial's NaN from a device-side assert."""
-    return run.can_rerun and (HAS_MODES or not _is_on_gpu(run))
 
 
 @contextmanager
@@ -58,7 +52,7 @@ class TrialModel:
             for sample in self._run.list_samples(batch) if upside_down else ():
                 for image in sample.images:
                     image.copy_(image.flip(-2, -1))
-            with replaying(None):
+            with replaying(None, self._run.device):
                 rows.append(self._forward(batch)[1])
         return pool(rows, median)
 
@@ -91,9 +85,8 @@ class TrialModel:
     def _forward(self, batch: Any) -> tuple[torch.Tensor | None, Values]:
         run = self._run
         try:
-            with ExitStack() as stack:
-                stack.enter_context(run.autocast(False))
-                stack.enter_context(OpChecker(run.model) if _is_on_gpu(run) else nullcontext())
+            # The checker keeps a trial's NaN from a device-side assert, or from a crash.
+            with run.autocast(), OpChecker(run.model, on_a_cpu=run.device.type == "cpu"):
                 loss, terms = run.losses(batch)
         except Exception as error:
             if isinstance(error, OpError) or nonfinite.check_error(error):
@@ -127,7 +120,3 @@ class TrialModel:
         accepted = inspect.signature(type(optimizer)).parameters
         settings = {name: value for name, value in optimizer.defaults.items() if name in accepted}
         return type(optimizer)([group for group in groups if group["params"]], **settings)
-
-
-def _is_on_gpu(run: Trainable) -> bool:
-    return any(weight.is_cuda for weight in run.model.parameters())

@@ -15,7 +15,7 @@ from mmguard.distributed.coordinator import RankCoordinator
 from mmguard.rollback.bands import TOTAL, Values, pool
 from mmguard.rollback.snapshot import Snapshot
 from mmguard.rollback.trainable import Trainable
-from mmguard.rollback.trial_model import FAILED, TrialModel, can_try, trial_model
+from mmguard.rollback.trial_model import FAILED, TrialModel, trial_model
 from mmguard.targets.samples import Sample
 
 KEPT, MEASURED = 20, 6  # batches
@@ -144,7 +144,7 @@ class Trials:
                 return model.measure(batches)[TOTAL] if is_stable else math.inf, model.inputs.spread
 
         with self._optional():
-            if not (batches and lr and can_try(run)):
+            if not (batches and lr and run.can_rerun):
                 return None
             (loss, spread), lower = train(lr), [lr * cut for cut in _STABILITY_CUTS]
             if loss < math.inf:
@@ -178,7 +178,7 @@ class Trials:
     def _ask(self, snapshot: Snapshot | None, question: Callable[[TrialModel], Values]) -> Any:
         found = None
         with self._optional():
-            if self._batches and can_try(self._run):
+            if self._batches and self._run.can_rerun:
                 with trial_model(self._run, snapshot) as model:
                     found = question(model)
         if self._voters is None:

@@ -19,7 +19,6 @@ from mmguard.rollback.loss_monitor import Collapse, LossMonitorState, collapse
 from mmguard.rollback.lr_cap import LrCap, highest_lr
 from mmguard.rollback.snapshot_store import SnapshotStore, StoredSnapshot
 from mmguard.rollback.trainable import Trainable
-from mmguard.rollback.trial_model import can_try
 from mmguard.rollback.trials import Sight
 from mmguard.targets.samples import Sample
 
@@ -226,7 +225,7 @@ class CollapseWatch:
     def _start_snapshots(self, step: int) -> None:
         weights = (p for p in self._run.model.parameters() if not is_lazy(p))
         is_light = sum(p.numel() * p.element_size() for p in weights) <= _MAX_TRIAL_BYTES
-        self._keeps_snapshots = self._rolls_back or (is_light and can_try(self._run))
+        self._keeps_snapshots = self._rolls_back or (is_light and self._run.can_rerun)
         if self._keeps_snapshots:
             self.snapshots, monitor = SnapshotStore(self._rolls_back), self.state.monitor
             if not monitor.excursion:  # a run may be resumed from within a collapse

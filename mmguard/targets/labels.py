@@ -9,6 +9,10 @@ from typing import Collection
 from mmguard.advice import Advice
 from mmguard.findings import Action, Code, Facts, Finding, counted, listing
 
+CAST_FROM_NAN = (
+    "That is what NaN or infinity turns into as an integer, so the fault lies before it."
+)
+
 
 @dataclass(frozen=True)
 class LabelSpace:
@@ -39,6 +43,11 @@ class LabelSpace:
         return f"{self.source} is {self.num_classes}, so labels run 0 to {self.num_classes - 1}"
 
 
+def is_cast_from_nan(value: float | None) -> bool:
+    """A CPU casts to the least integer, a GPU also to the greatest. An offset may follow."""
+    return value is not None and any(abs(abs(value) - 2**bits) <= 2**16 for bits in (31, 63))
+
+
 def check_num_classes(space: LabelSpace, bad_labels: Collection[float]) -> Finding | None:
     """Tell a head that is too small from bad annotations.
 
@@ -67,6 +76,8 @@ def advise_on_labels(
 ) -> str:
     """Say what to change. ``seen`` holds all labels of the dataset, where they are known."""
     limit = space.num_classes
+    if any(map(is_cast_from_nan, bad)):
+        return CAST_FROM_NAN
     if limit is not None and seen and min(seen) == 1 and max(seen) == limit:
         return (
             f"The dataset's labels run from 1 to {limit} and none is 0, so they probably count "

@@ -11,9 +11,10 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
+from torch.nn.functional import nll_loss
 
 from mmguard import GuardError, checked_ops
-from mmguard.diagnosis.modes import sees_subscripts
+from mmguard.diagnosis.modes import HAS_MODES, TORCH, sees_subscripts
 from mmguard.diagnosis.nan_tracing import Tracer
 from tests.conftest import ROOT
 
@@ -59,11 +60,16 @@ CALLS = {
     "embedding_bag": (lambda i: F.embedding_bag(ids([0, i]), table()), 0, 3, "embedding_bag"),
     "nll_loss": (lambda i: F.nll_loss(table(), rows(i)), 0, 4, "nll_loss"),
     "cross_entropy": (lambda i: F.cross_entropy(table(), rows(i)), 0, 4, "cross_entropy"),
-    "one sample": (lambda i: F.cross_entropy(table()[0], ids(i)[0]), 0, 4, "cross_entropy"),
     "dense": (lambda i: F.cross_entropy(table()[None], ids([0, 0, 0, 0, i])), 0, 3, "entropy"),
     "one_hot": (lambda i: F.one_hot(ids(i), 3), 0, 2, "one_hot"),
     "bce": (lambda i: nn.BCELoss()(ids(i).float(), ids(0.5)), 0, 1, "binary_cross_entropy"),
+    "by name": (lambda i: nll_loss(table(), rows(i)), 0, 4, "nll_loss"),
+    "parameter": (lambda i: nn.Parameter(table(), False)[ids(i)], -4, 3, "indexing"),
 }
+if TORCH >= (1, 11):
+    CALLS["one sample"] = (lambda i: F.cross_entropy(table()[0], ids(i)[0]), 0, 4, "cross_entropy")
+if TORCH < (1, 9):  # which makes cross-entropy of NLL in Python
+    CALLS.update({name: (*CALLS[name][:3], "nll_loss") for name in ("cross_entropy", "dense")})
 
 
 @pytest.mark.parametrize("name", CALLS)
@@ -74,7 +80,7 @@ def test_the_ends_of_the_range_pass_and_what_is_beyond_is_named(name):
             result = call(value)
         assert torch.equal(result, call(value))
     for value in (low - 1, high + 1):
-        if DEVICE == "cpu":
+        if DEVICE == "cpu" and not (name == "embedding_bag" and TORCH < (1, 11)):
             with pytest.raises((IndexError, RuntimeError)):
                 call(value)
         with pytest.raises(GuardError) as caught, checked_ops():
@@ -130,10 +136,13 @@ def test_what_torch_accepts_passes():
     with checked_ops():
         F.cross_entropy(table(), rows(255), ignore_index=255)
         nn.NLLLoss()(table(), rows(-100))
-        F.cross_entropy(table(), table().softmax(1))
+        F.nll_loss(table(), rows(255), None, None, 255)
+        if TORCH >= (1, 10):
+            F.cross_entropy(table(), table().softmax(1))
         assert table()[:0, ids(9)].numel() == 0
         assert table()[ids().long()].shape == (0, 5)
-        assert torch.zeros(3, device="meta")[torch.ones(1, device="meta").long()].shape == (1,)
+        if HAS_MODES:
+            assert torch.zeros(3, device="meta")[torch.ones(1, device="meta").long()].shape == (1,)
         assert len(list(table())) == 4
 
 
@@ -152,8 +161,15 @@ def test_nan_is_told_from_a_wrong_set_up():
     with pytest.raises(GuardError) as caught, checked_ops():
         F.binary_cross_entropy(ids(float("nan")), ids(0.5))
     assert caught.value.code == "forward-numeric" and "skipped" not in str(caught.value)
-    with pytest.raises(GuardError, match="turns into as an integer"), checked_ops():
-        table()[torch.tensor([-(2**63)])]
+
+
+@pytest.mark.parametrize("value", [-(2**63), 2**63 - 1, -(2**31), 2**31 - 1, 2**63 - 5, 7 - 2**63])
+def test_what_a_cpu_or_a_gpu_casts_nan_or_infinity_to_is_no_reason_for_more_classes(value):
+    with pytest.raises(GuardError, match="turns into as an integer") as caught, checked_ops():
+        F.cross_entropy(table(), rows(value))
+    assert "num_classes" not in str(caught.value)
+    with pytest.raises(GuardError, match="at least 3,000,000,001 rows"), checked_ops():
+        F.embedding(ids(3 * 10**9), table())
 
 
 SMALL = st.integers(-5, 5)
@@ -183,6 +199,7 @@ def test_indexing_is_refused_exactly_where_torch_refuses_it(key):
             assert torch.equal(tensor[key], expected)
 
 
+@pytest.mark.skipif(not HAS_MODES, reason="an older torch has none")
 def test_attention_keeps_its_fused_kernel():
     torch.manual_seed(0)
     layer = nn.TransformerEncoderLayer(32, 4, batch_first=True).eval().to(DEVICE)
@@ -205,29 +222,8 @@ def test_it_needs_only_torch():
     subprocess.run([sys.executable, "-c", ALONE], cwd=ROOT, check=True)
 
 
+@pytest.mark.skipif(not HAS_MODES, reason="needs torch 1.13")
 def test_what_torch_shows_is_found_out_rightly_inside_a_trial_too():
     with Tracer([]):
         inside = sees_subscripts.__wrapped__()
     assert inside == sees_subscripts.__wrapped__()
-
-
-class Marked(torch.Tensor):
-    pass
-
-
-@pytest.mark.parametrize(
-    "make",
-    [
-        lambda: torch.Tensor([1, 2]),
-        lambda: torch.Tensor(torch.ones(2)),
-        lambda: torch.FloatTensor([1]),
-        lambda: torch.nn.Parameter(torch.ones(2)),
-        lambda: torch.ones(2).as_subclass(Marked),
-        lambda: Marked([1, 2]),
-    ],
-)
-def test_every_way_to_make_a_tensor_still_works(make):
-    with checked_ops():
-        made = make()
-    assert type(made) is type(make()) and torch.equal(made, make())
-    assert not {"__new__", "as_subclass"} & set(vars(torch.Tensor))

@@ -3,6 +3,7 @@
 import inspect
 import math
 import random
+import sys
 from contextlib import nullcontext
 
 import numpy as np
@@ -12,13 +13,22 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from mmguard.diagnosis import trials
 from mmguard.diagnosis.adapter import ModelAdapter
 from mmguard.diagnosis.isolation import RandomState
+from mmguard.diagnosis.modes import HAS_MODES, TORCH
 from mmguard.diagnosis.trials import Trial, run_trial
 from mmguard.ops.focal_kernel import Focal
 from mmguard.ops.focal_losses import focal_loss
 
 MASK = torch.tensor([False, False, True])
+by_operation = pytest.mark.skipif(not HAS_MODES, reason="needs torch 1.13")
+
+
+@pytest.fixture
+def by_line(monkeypatch):
+    """As on a torch before 1.13."""
+    monkeypatch.setattr(trials, "HAS_MODES", False)
 
 
 class Model(nn.Module):
@@ -35,7 +45,7 @@ class Model(nn.Module):
 class PlainAdapter(ModelAdapter):
     read_batch = select = None
 
-    def autocast(self, float32):
+    def autocast(self, precision=None):
         return nullcontext()
 
     def __init__(self, loss):
@@ -129,7 +139,7 @@ def in_backward(model, x):
 
 
 def in_a_checkpointed_backward(model, x):
-    return checkpoint(torch.sqrt, x, use_reentrant=True)  # div
+    return checkpoint(torch.sqrt, x, **dict(use_reentrant=True) if TORCH >= (1, 11) else {})  # div
 
 
 CASES = [overflow, area, zero_over_zero, log_of_a_target, in_place_through_a_view, after_masks]
@@ -138,12 +148,16 @@ CASES += [into_a_safe_loss, into_a_buffer_alone, only_the_gradient_shows_it, thr
 CASES += [in_backward, in_a_checkpointed_backward]
 
 
+def marked(loss):
+    lines, start = inspect.getsourcelines(loss)
+    (found,) = [(n, s.split("# ")[1].strip()) for n, s in enumerate(lines, start) if "# " in s]
+    return found
+
+
+@by_operation
 @pytest.mark.parametrize("loss", CASES, ids=lambda loss: loss.__name__)
 def test_the_birth_is_found(loss):
-    lines, start = inspect.getsourcelines(loss)
-    ((number, operation),) = [
-        (n, s.split("# ")[1].strip()) for n, s in enumerate(lines, start) if "# " in s
-    ]
+    number, operation = marked(loss)
     adapter = PlainAdapter(loss)
     origin = adapter.run().origin
     assert (origin.operation, origin.site.line.number) == (operation, number)
@@ -153,6 +167,7 @@ def test_the_birth_is_found(loss):
     assert bool(origin.node) == ("backward" in loss.__name__)
 
 
+@by_operation
 def test_a_birth_has_the_size_of_its_inputs():
     origin = PlainAdapter(overflow).run().origin
     assert [(o.shape, o.low, o.high) for o in origin.operands] == [("3", 0, 100)]
@@ -161,6 +176,7 @@ def test_a_birth_has_the_size_of_its_inputs():
     assert (origin.operands[0].zeros, origin.overflow, origin.learned) == (1, False, False)
 
 
+@by_operation
 def test_compiled_code_that_makes_a_nan_is_told_from_torch():
     def loss(model, x):
         output = torch.zeros(3)
@@ -170,12 +186,101 @@ def test_compiled_code_that_makes_a_nan_is_told_from_torch():
     assert PlainAdapter(loss).run().origin.operation == "a compiled op"
 
 
+@by_operation
 def test_masks_alone_are_no_fault_and_no_sign_of_divergence():
     def loss(model, x):
         return (x + model.mask + MASK * -1e30).softmax(0) * x
 
     outcome = PlainAdapter(loss).run()
     assert outcome.fault is None and outcome.peak == 2
+
+
+def masked_softmax(x, mask):
+    scores = x + mask
+    return scores.softmax(0)
+
+
+def after_a_function_that_masks(model, x):
+    weights = masked_softmax(x, torch.zeros(3).masked_fill(MASK, -math.inf))
+    lengths = (x - 1).sqrt()  # sqrt
+    return weights * lengths
+
+
+BY_LINE = [overflow, area, zero_over_zero, log_of_a_target, after_a_function_that_masks]
+BY_LINE += [into_binary_cross_entropy, into_a_safe_loss, in_backward, in_a_checkpointed_backward]
+
+
+@pytest.mark.parametrize("loss", BY_LINE, ids=lambda loss: loss.__name__)
+def test_without_a_dispatch_mode_the_module_and_the_line_are_found(loss, by_line):
+    adapter, tracing = PlainAdapter(loss), sys.gettrace()
+    origin = adapter.run().origin
+    assert (origin.operation, origin.site.line.number) == ("an operation", marked(loss)[0])
+    assert origin.site.module_name(adapter.model) == "head" and sys.gettrace() is tracing
+    assert bool(origin.node) == ("backward" in loss.__name__)
+    assert origin.overflow == (loss in (overflow, area))
+
+
+@pytest.mark.parametrize("loss", CASES, ids=lambda loss: loss.__name__)
+def test_without_a_dispatch_mode_every_fault_recurs(loss, by_line):
+    assert PlainAdapter(loss).run().fault
+
+
+def test_without_a_dispatch_mode_a_layer_of_torchs_and_an_empty_mean_are_named(by_line):
+    adapter = PlainAdapter(lambda model, x: model.layer(x * 1e30))
+    layer = adapter.model["head"].layer = nn.Linear(3, 1)
+    layer.weight.data.fill_(1e30)
+    assert adapter.run().origin.site.module_name(adapter.model) == "head.layer"
+    assert PlainAdapter(lambda model, x: x[x > 9].mean() * 2).run().origin.operation == "mean"
+    outcome = PlainAdapter(lambda model, x: masked_softmax(x, model.mask) * x).run()
+    assert outcome.fault is None and outcome.peak < 2
+
+
+def refuse_dispatch_modes(*_):
+    """As ``record_stream`` does on a GPU before torch 2.1, which mmcv 1.x's scatter calls."""
+    if torch.utils._python_dispatch._get_current_dispatch_mode():
+        raise RuntimeError("unknown parameter type")
+
+
+@by_operation
+def test_calls_that_a_dispatch_mode_refuses_do_not_end_the_trial(monkeypatch):
+    class Marked(torch.Tensor):
+        pass
+
+    def known(model, x):
+        x.record_stream(None)
+        return x * torch.Tensor([1]) * torch.ones(1).as_subclass(Marked).item() / 0
+
+    def unknown(model, x):
+        refuse_dispatch_modes()
+        return x / 0
+
+    monkeypatch.setattr(torch.Tensor, "record_stream", refuse_dispatch_modes)
+    assert PlainAdapter(known).run().origin.operation == "div"
+    assert PlainAdapter(unknown).run().origin.site.line.function == "unknown"
+
+
+@by_operation
+def test_infinities_in_what_a_kernel_keeps_for_backward_are_no_sign_of_divergence():
+    """CTC has some on any device. The stand-in pads as a GPU's memory-efficient attention does."""
+
+    def attention(x):
+        return x * 1, torch.cat([x.logsumexp(0, True), torch.full((31,), math.inf)])
+
+    library = torch.library.Library("stand_in", "DEF")
+    library.define("efficient_attention(Tensor x) -> (Tensor, Tensor)")
+    library.impl("efficient_attention", attention, "CPU")
+
+    def attend(model, x):
+        return x + torch.ops.stand_in.efficient_attention(x.detach())[0]
+
+    def transcribe(model, x):
+        scores = x.expand(4, 1, 3).log_softmax(2)
+        return F.ctc_loss(scores, torch.tensor([[1, 2]]), (4,), (2,))
+
+    for loss in (attend, transcribe):
+        outcome = PlainAdapter(loss).run()
+        assert outcome.fault is None and outcome.peak < 10
+    assert PlainAdapter(lambda model, x: attend(model, x / x)).run().origin.operation == "div"
 
 
 def test_a_trial_leaves_no_trace():
@@ -192,7 +297,7 @@ def test_a_trial_leaves_no_trace():
     assert adapter.run().fault
     assert head.weight is weight and weight.grad is None and head.seen == []
     assert not hasattr(head, "count")
-    torch.testing.assert_close(dict(head.state_dict()), state, rtol=0, atol=0)
+    assert all(torch.equal(value, state[key]) for key, value in head.state_dict().items())
     drawn = random.random(), np.random.rand(), torch.rand(1)
     before.restore()
     assert drawn == (random.random(), np.random.rand(), torch.rand(1))

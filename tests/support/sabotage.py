@@ -16,10 +16,12 @@ PACKAGE = f"{ROOT}/mmguard/"
 EXEMPT = (
     "boundary:",
     "patches:_StandIn.__",
-    "diagnosis.checker:OpChecker.__torch_function__",
+    "diagnosis.calls:_Mode.__torch_function__",
+    "diagnosis.calls:_StandIns.call",
+    "diagnosis.checker:OpChecker._inspect",
+    "diagnosis.calls:CallWatch.__exit__",
     "diagnosis.checker:OpChecker.__exit__",  # which alone can leave torch's modes
     "ops.alarms:Listener.__exit__",  # without which later tests would lose their alarms
-    "diagnosis.checker:_Subscripts.__torch_dispatch__",
 )
 
 

@@ -21,6 +21,7 @@ from mmguard.integrations.mmdet.adapter import (
 )
 from mmguard.integrations.mmdet.advice import ADVICE_2X
 from mmguard.patches import Patches
+from mmguard.preflight.settings import walk
 from mmguard.targets.samples import Sample
 
 
@@ -37,17 +38,20 @@ class Mmcv1Adapter(DetectorAdapter):
         return {key: _select(column, indices) for key, column in batch.items()}
 
     @contextmanager
-    def autocast(self, float32: bool) -> Iterator[None]:
+    def autocast(self, precision: str | None = None) -> Iterator[None]:
         """On a GPU, each module casts its own inputs."""
         if self.device.type == "cpu":
-            with super().autocast(float32):
+            with super().autocast(precision):
                 yield
             return
         with Patches() as patches:
             for module in self.model.modules():
                 if hasattr(module, "fp16_enabled"):
-                    patches.set(module, "fp16_enabled", bool(self.precision) and not float32)
+                    patches.set(module, "fp16_enabled", (precision or self.precision) == "float16")
             yield
+
+    def may_use_bfloat16(self) -> bool:
+        return False
 
     def predict(self, batch: Any) -> Any:
         return self.model(**self._scatter(batch))
@@ -98,13 +102,15 @@ def configured_precision(config: Any, loop: str) -> str | None:
 def build_adapter(config: Any, position: Position) -> Mmcv1Adapter:
     """Build the model on a CPU, with random weights."""
     older = {key: config.get(key) for key in ("train_cfg", "test_cfg")}
-    model = import_module("mmdet.models").build_detector(
-        without_pretraining(config["model"]), **older
-    )
+    settings = without_pretraining(config["model"])
+    revert = getattr(import_module("mmcv.cnn.utils"), "revert_sync_batchnorm", None)
+    for _, node in () if revert else walk(settings):  # an early mmcv 1.3
+        if node.get("type") in ("SyncBN", "MMSyncBN"):
+            node["type"] = "BN"
+    model = import_module("mmdet.models").build_detector(settings, **older)
     with quietly():
         model.init_weights()
-    model = import_module("mmcv.cnn.utils").revert_sync_batchnorm(model)
-    return Mmcv1Adapter(model, None, position.loop == "train")
+    return Mmcv1Adapter(revert(model) if revert else model, None, position.loop == "train")
 
 
 def _select(column: Any, indices: Sequence[int]) -> Any:

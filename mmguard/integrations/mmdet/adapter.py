@@ -27,14 +27,13 @@ class DetectorAdapter(ModelAdapter):
         self.training = training
         self.takes_raw_pixels = any(map(_is_caffe_style, model.modules()))
 
-    @property
-    def device(self) -> torch.device:
-        return next((weight.device for weight in self.model.parameters()), torch.device("cpu"))
-
-    def autocast(self, float32: bool) -> ContextManager[Any]:
-        if float32 or self.precision is None:
+    def autocast(self, precision: str | None = None) -> ContextManager[Any]:
+        precision = precision or self.precision
+        if precision in (None, "float32"):
             return nullcontext()
-        return torch.autocast(self.device.type, dtype=getattr(torch, self.precision))
+        if not hasattr(torch, "autocast"):  # before torch 1.10
+            return torch.cuda.amp.autocast()
+        return torch.autocast(self.device.type, dtype=getattr(torch, str(precision)))
 
     def losses(self, batch: Any) -> tuple[torch.Tensor, Mapping[str, Any]]:
         total, logged = self._forward(batch)

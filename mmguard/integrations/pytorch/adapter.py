@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any, Callable, Collection, Iterator, Mapping, NoReturn, Sequence
 
 import torch
@@ -13,7 +13,7 @@ from mmguard.diagnosis.adapter import ModelAdapter
 from mmguard.diagnosis.compiled import run_eagerly
 from mmguard.diagnosis.isolation import replaying, without_ranks
 from mmguard.integrations.pytorch import batches
-from mmguard.integrations.pytorch.step import LossFn, add_up, autocast_dtypes, without_autocast
+from mmguard.integrations.pytorch.step import LossFn, add_up, autocast_dtypes
 from mmguard.integrations.pytorch.target_format import STRICT_PARTS, TargetFormat
 from mmguard.patches import Patches
 from mmguard.targets.labels import LabelSpace
@@ -27,6 +27,7 @@ _CLASS_COUNTS = (
     "head.classification_head.num_columns",
 )
 _MAX_SAMPLES_TRIED = 64
+_AUTOCAST: Any = getattr(torch, "autocast", torch.cuda.amp.autocast)  # the first from torch 1.10
 
 
 class _ReachedModel(BaseException):
@@ -91,26 +92,27 @@ class PyTorchAdapter(ModelAdapter):
         return batches.with_own_targets(batch)
 
     @contextmanager
-    def autocast(self, float32: bool) -> Iterator[None]:
-        """``loss_fn`` has its own. The first trial notes its precision; float32 turns it off."""
+    def autocast(self, precision: str | None = None) -> Iterator[None]:
+        """``loss_fn`` has its own. The first trial notes its precision, and others override it."""
 
         def enter(stock: Callable[[Any], Any], autocast: Any) -> Any:
-            if float32:
+            dtype = getattr(autocast, "fast_dtype", torch.float16)
+            if precision == "float32":
                 autocast._enabled = False
-            elif autocast._enabled and autocast.fast_dtype != torch.float32:
-                self.precision = str(autocast.fast_dtype).rpartition(".")[2]
+            elif autocast._enabled and dtype != torch.float32:
+                if precision:
+                    autocast.fast_dtype = getattr(torch, precision)
+                else:
+                    self.precision = str(dtype).rpartition(".")[2]
             return stock(autocast)
 
-        with Patches() as patches:
-            if hasattr(torch, "autocast"):  # from torch 1.10
-                patches.wrap(torch.autocast, "__enter__", enter)
-            if float32:
-                with without_autocast():
-                    yield
-            else:
-                for dtype in autocast_dtypes().values():  # around the whole step
-                    self.precision = str(dtype).rpartition(".")[2]
-                yield
+        around_the_step = autocast_dtypes()
+        with Patches() as patches, ExitStack() as stack:
+            patches.wrap(_AUTOCAST, "__enter__", enter)
+            for device, dtype in around_the_step.items():
+                has_devices = hasattr(torch, "autocast")
+                stack.enter_context(_AUTOCAST(device, dtype) if has_devices else _AUTOCAST())
+            yield
 
     def losses(self, batch: Any) -> tuple[torch.Tensor, Mapping[str, Any]]:
         return add_up(self.loss_fn(batch))
@@ -132,7 +134,7 @@ class PyTorchAdapter(ModelAdapter):
         def forward(images: Any, targets: Any = None) -> NoReturn:
             raise _ReachedModel((images, targets))
 
-        with Patches() as patches, self.isolated(), replaying(None):
+        with Patches() as patches, self.isolated(), replaying(None, self.device):
             without_ranks(patches)
             run_eagerly(patches)
             patches.set(self.model, "forward", forward)

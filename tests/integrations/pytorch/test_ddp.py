@@ -3,7 +3,6 @@
 import pytest
 from torch.nn.parallel import DistributedDataParallel
 
-from mmguard.diagnosis.modes import HAS_MODES
 from tests.support import loops
 from tests.support.loops import Loop, batches, detector, without
 from tests.support.ranks import launch
@@ -46,7 +45,7 @@ def test_one_ranks_bad_image_is_named_and_its_bad_weights_roll_back_all(tmp_path
     assert first[0] == second[0] == [] and first[1] == second[1]
     skip, rollback = first[2]
     assert (skip["ranks"], rollback["action"]) == ([1], "rollback")
-    assert skip["files"] == ["25.jpg"] * HAS_MODES
+    assert skip["files"] == ["25.jpg"]
 
 
 def fail_on_one(rank, folder):

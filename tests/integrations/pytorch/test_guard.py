@@ -11,7 +11,6 @@ import torch
 from torch import nn
 
 from mmguard import GuardError, TrainGuard
-from mmguard.diagnosis.modes import HAS_MODES
 from tests.conftest import ROOT
 from tests.support import loops
 from tests.support.loops import DETECTORS, batches, detect, harm, without
@@ -95,7 +94,6 @@ def spoiled():
     return data
 
 
-@pytest.mark.skipif(not HAS_MODES, reason="needs torch 1.13")
 def test_the_guilty_image_is_named_and_its_incident_replays(loop, tmp_path):
     assert harm(loop(), spoiled())
     guarded = loop().guarded(spoiled())
@@ -130,8 +128,7 @@ def test_any_model_with_a_single_loss_is_guarded(loop):
     guarded = make().guarded(data)
     assert differences(guarded, make().by_hand(without(data, 4))) == []
     assert set(guarded.results[0].losses) == {"loss"}
-    if HAS_MODES:
-        assert "sample 2 of the batch" in guarded.logged()[0] and "log" in guarded.logged()[0]
+    assert "sample 2 of the batch" in guarded.logged()[0] and "log" in guarded.logged()[0]
 
 
 def test_weights_gone_bad_stop_the_run_in_words_of_no_framework(loop):

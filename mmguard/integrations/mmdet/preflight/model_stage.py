@@ -12,7 +12,6 @@ import numpy as np
 import torch
 
 from mmguard.diagnosis.incident import load
-from mmguard.diagnosis.modes import HAS_MODES
 from mmguard.findings import Code, GuardError, Position, counted, one_line
 from mmguard.integrations.mmdet.classes import find_label_space
 from mmguard.integrations.mmdet.datasets import leaves_of, mixes_images
@@ -53,8 +52,6 @@ class ModelStage:
             steps.append("With --quick, no image was opened and no batch was run.")
         elif self._job.has_errors:
             steps.append("No dry run, as the errors come first.")
-        elif not HAS_MODES:
-            steps.append("No dry run, as that needs torch 1.13 or later.")
         else:
             for split, dataset in list(datasets.items())[:2]:
                 try:

@@ -1,0 +1,162 @@
+"""See the calls that have a rule in ``bounds``, before they run, on any torch.
+
+| Calls | Seen through |
+|---|---|
+| torch's functions and methods | A function mode; before torch 1.13, a stand-in for each |
+| Subscripts | That mode; before torch 2.2, a stand-in |
+| Compiled extensions | A stand-in for each |
+
+Neither way changes torch's choice of kernels or refuses a legal call, as a dispatch mode would.
+"""
+
+from __future__ import annotations
+
+import functools
+import sys
+import threading
+from contextlib import ExitStack, contextmanager
+from typing import Any, Callable, Iterator
+
+import torch
+import torch.nn.functional as F
+
+from mmguard.diagnosis.bounds import EXTENSION, EXTENSION_RULES, TORCH_RULES, VISION_POOLS
+from mmguard.diagnosis.modes import HAS_MODES, FunctionMode, is_innermost, sees_subscripts
+from mmguard.diagnosis.subscripts import SLOTS, subscript_patches
+from mmguard.patches import Patch, Patches, Wrap
+
+# Takes a function's name, the function, and its arguments.
+Inspect = Callable[[str, Callable[..., Any], Any, Any], None]
+
+
+class CallWatch:
+    """While entered, shows this thread's calls to ``inspect``.
+
+    Args:
+        with_mode: False is quicker, and misses the calls that only the function mode would see.
+    """
+
+    def __init__(self, inspect: Inspect, with_mode: bool = True) -> None:
+        self._inspect = inspect
+        self._mode = _Mode(inspect) if HAS_MODES and with_mode else None
+        self._entered = ExitStack()
+
+    def __enter__(self) -> None:
+        with ExitStack() as stack:
+            stack.enter_context(_STAND_INS.showing(self._inspect))
+            if self._mode:
+                patches = stack.enter_context(Patches())
+                patches.wrap(torch.overrides, "has_torch_function", _has_subclass)
+                stack.enter_context(self._mode)
+            self._entered = stack.pop_all()
+
+    def __exit__(self, *error: object) -> None:
+        self._entered.close()
+
+    @property
+    def can_leave(self) -> bool:
+        """Whether no other mode has been entered since."""
+        return self._mode is None or is_innermost(self._mode)
+
+
+class _Mode(FunctionMode):
+    def __init__(self, inspect: Inspect) -> None:
+        super().__init__()
+        self._inspect = inspect
+        self._names = set(TORCH_RULES) - set(() if sees_subscripts() else SLOTS)
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        if name in self._names:
+            self._inspect(name, func, args, kwargs)
+        return func(*args, **kwargs)
+
+
+class _StandIns:
+    """One set serves all threads, for as long as any of them watches."""
+
+    def __init__(self) -> None:
+        self._thread = threading.local()
+        self._lock = threading.Lock()
+        self._watches = 0
+        self._patches = Patches()
+
+    @contextmanager
+    def showing(self, inspect: Inspect) -> Iterator[None]:
+        outer, self._thread.inspect = getattr(self._thread, "inspect", None), inspect
+        try:
+            with self._lock:
+                self._watches += 1
+                if self._watches == 1:
+                    self._patches.add(*_torch_wraps(), *_extension_wraps())
+            yield
+        finally:
+            self._thread.inspect = outer
+            with self._lock:
+                self._watches -= 1
+                if not self._watches:
+                    self._patches.close()
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        (self, name, stock), args = args[:3], args[3:]  # any keyword is the stock function's
+        inspect = getattr(self._thread, "inspect", None)
+        if inspect is None:
+            return stock(*args, **kwargs)
+        self._thread.inspect = None  # a subclass or a mode makes the same call once more
+        try:
+            inspect(name, stock, args, kwargs)
+            return stock(*args, **kwargs)
+        finally:
+            self._thread.inspect = inspect
+
+
+_STAND_INS = _StandIns()
+
+
+def _wrapper(name: str) -> Callable[..., Any]:
+    return functools.partial(_STAND_INS.call, name)
+
+
+@functools.lru_cache(maxsize=None)
+def _torch_wraps() -> list[Patch]:
+    if HAS_MODES and sees_subscripts():
+        return []
+    wraps = subscript_patches(_wrapper)
+    for name in () if HAS_MODES else TORCH_RULES.keys() - SLOTS:
+        if hasattr(torch.Tensor, name):
+            wraps.append(Wrap(torch.Tensor, name, _wrapper(name)))
+        # Only the builtins: torch's Python functions call those, however they were imported.
+        for module in (torch, torch._C._nn, F):
+            if torch.jit._builtins._find_builtin(getattr(module, name, ())):
+                wraps.append(_builtin_wrap(module, name))
+    return wraps
+
+
+def _extension_wraps() -> list[Wrap]:
+    module = sys.modules.get(EXTENSION)
+    wraps = [Wrap(module, n, _wrapper(n)) for n in EXTENSION_RULES if hasattr(module, n)]
+    return wraps if HAS_MODES or "torchvision" not in sys.modules else wraps + _vision_wraps()
+
+
+@functools.lru_cache(maxsize=None)
+def _vision_wraps() -> list[Wrap]:
+    try:
+        return [_builtin_wrap(torch.ops.torchvision, name) for name in VISION_POOLS]
+    except (AttributeError, RuntimeError):  # it was built without them
+        return []
+
+
+def _builtin_wrap(module: Any, name: str) -> Wrap:
+    """TorchScript must take the stand-in for the builtin. It goes by ids, so keep this alive."""
+    builtin = torch.jit._builtins._find_builtin(getattr(module, name))
+    wrap = Wrap(module, name, _wrapper(name))
+    torch.jit._builtins._register_builtin(wrap.value, builtin)
+    return wrap
+
+
+def _has_subclass(stock: Callable[[Any], bool], arguments: Any) -> bool:
+    """Under any mode the stock answer is yes, and attention would leave its fused kernels."""
+    plain = torch.Tensor, torch.nn.Parameter
+    return any(isinstance(a, torch.Tensor) and type(a) not in plain for a in arguments)

@@ -1,0 +1,98 @@
+"""Where a NaN or an infinity began, as either tracer tells it."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any, ContextManager, Iterable
+
+import torch
+from torch import Tensor
+from typing_extensions import Protocol
+
+from mmguard.diagnosis.bounds import show_shape
+from mmguard.diagnosis.sites import Site
+
+# As the operation of what no operation made, and of what is known only by its line.
+GIVEN, UNTRACED = "an input or a stored tensor", "an operation"
+
+
+@dataclass(frozen=True)
+class Operand:
+    shape: str
+    low: float  # of its finite values
+    high: float
+    zeros: int
+
+    @property
+    def peak(self) -> float:
+        return max(-self.low, self.high)
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> Operand:
+        values = tensor.detach().to(torch.promote_types(tensor.dtype, torch.float32))
+        finite = values[values.isfinite()]
+        low, high = (float(finite.min()), float(finite.max())) if len(finite) else (0.0, 0.0)
+        return cls(show_shape(tensor), low, high, int((values == 0).sum()))
+
+
+@dataclass(frozen=True)
+class NanOrigin:
+    """An operation whose result was not finite, though no fault had reached it.
+
+    Attributes:
+        node: The autograd node that was running, if this was in backward.
+        learned: Whether the result depends on the weights.
+        constant: Whether the value was written as such, as a mask's is, and not computed.
+        overflow: Whether the result was only too large for its type.
+    """
+
+    operation: str
+    site: Site
+    node: str
+    operands: tuple[Operand, ...]
+    dtype: str
+    bad: int
+    size: int
+    nan: bool
+    learned: bool
+    constant: bool = False
+    overflow: bool = False
+    order: int = 0
+
+    @classmethod
+    def of(cls, result: Tensor, operation: str, site: Site, **fields: Any) -> NanOrigin:
+        dtype, bad = str(result.dtype).rpartition(".")[2], int((~result.isfinite()).sum())
+        fields.update(dtype=dtype, bad=bad, size=result.numel(), nan=bool(result.isnan().any()))
+        return cls(operation, site, **fields)
+
+
+class NanTracer(Protocol):
+    """Follows one forward and backward pass, and waits for the device all the time.
+
+    Attributes:
+        peak: The largest magnitude that the weights led to in forward; infinite after an overflow.
+        latest: The origin of the latest fault that was passed on.
+    """
+
+    peak: float
+    latest: NanOrigin | None
+
+    def forward(self) -> ContextManager[Any]: ...
+
+    def backward(self) -> ContextManager[Any]: ...
+
+    def origin_of(self, tensors: Iterable[Tensor]) -> NanOrigin | None: ...
+
+    def release(self) -> None:
+        """Let go of the autograd graph."""
+
+
+def is_huge(operands: Iterable[Operand], dtype: torch.dtype) -> bool:
+    """Return whether a product of a few such values overflows."""
+    return max((operand.peak for operand in operands), default=0) > torch.finfo(dtype).max ** 0.25
+
+
+def is_finite(tensor: Tensor) -> bool:
+    total = tensor.detach().sum(dtype=torch.promote_types(tensor.dtype, torch.float32))
+    return math.isfinite(total) or bool(tensor.isfinite().all())

@@ -17,7 +17,7 @@ from mmguard.findings import Finding, GuardError, limited, quote
 
 _FROM_USER_CODE = "_raised_outside_mmguard"
 # A GPU reports these late, so they may surface in the guard's code though they began in the model.
-_DEVICE_ERROR = re.compile(
+DEVICE_ERROR = re.compile(
     r"CUDA (kernel )?error|cudaError|CUBLAS_|CUDNN_|cuDNN error|device-side assert"
 )
 _Method = TypeVar("_Method", bound=Callable[..., Any])
@@ -125,7 +125,7 @@ def is_own(error: BaseException) -> bool:
 
 
 def is_device_error(error: BaseException) -> bool:
-    return isinstance(error, RuntimeError) and bool(_DEVICE_ERROR.search(str(error)))
+    return isinstance(error, RuntimeError) and bool(DEVICE_ERROR.search(str(error)))
 
 
 def blame_user_code(error: BaseException) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from abc import abstractmethod
 from contextlib import nullcontext
 from typing import Any, ContextManager, Mapping, Sequence
@@ -12,6 +13,8 @@ from typing_extensions import Protocol
 from mmguard.advice import Advice
 from mmguard.targets.annotation_index import AnnotationIndex
 from mmguard.targets.samples import Sample
+
+_OWN_KERNELS = re.compile(r"mmcv\.ops\.|MinkowskiEngine|spconv|torchsparse")
 
 
 class ModelAdapter(Protocol):
@@ -74,8 +77,12 @@ class ModelAdapter(Protocol):
         """Enclose a trial's forward pass, in the run's precision or in the one given."""
 
     def may_use_bfloat16(self) -> bool:
-        """Return False if the framework, or a kernel that the model needs on a GPU, lacks it."""
-        return hasattr(torch, "autocast")  # from torch 1.10
+        """Return False if the framework, the GPU or a kernel of the model's there lacks it."""
+        device, kinds = self.device, {type(module) for module in self.model.modules()}
+        if device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0):
+            return False
+        packages = (base.__module__ for kind in kinds for base in kind.__mro__)
+        return hasattr(torch, "autocast") and not any(map(_OWN_KERNELS.match, packages))
 
     @abstractmethod
     def losses(self, batch: Any) -> tuple[torch.Tensor, Mapping[str, Any]]:

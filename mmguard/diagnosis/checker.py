@@ -135,7 +135,11 @@ def _cpu_accepts(func: Callable[..., Any], args: Any, kwargs: Any) -> bool:
     def copy(value: Any) -> Any:
         if type(value) in (list, tuple):
             return type(value)(map(copy, value))
-        return value.detach().to("cpu", copy=True) if isinstance(value, torch.Tensor) else value
+        if not isinstance(value, torch.Tensor):
+            return value
+        value = value.detach().to("cpu", copy=True)
+        is_half = value.dtype in (torch.float16, torch.bfloat16)  # which few CPU kernels take
+        return value.float() if is_half else value
 
     try:
         func(*copy(tuple(args)), **{name: copy(value) for name, value in kwargs.items()})

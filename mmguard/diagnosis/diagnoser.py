@@ -26,7 +26,7 @@ PER_CODE = 3
 STILL_GUARDED = "Faults are still caught and reported."
 _STEPS_FOR_ANOTHER = 1000
 LASTING = {Blame.WEIGHTS, Blame.MODEL, Blame.SET_UP}
-_BAD_INDEX = re.compile(
+BAD_INDEX = re.compile(
     r"out of (bounds|range)|Class values must|out of DATA bounds|target label should smaller"
 )
 
@@ -131,7 +131,7 @@ class Diagnoser:
     def name_bad_index(self, error: Exception, finding: Finding, progress: RunProgress) -> Finding:
         """Add the operation and its module, if the error is a refusal of an index or a label."""
         step = self.failed_step(progress)
-        if step and self.is_enabled and _BAD_INDEX.search(str(error)):
+        if step and self.is_enabled and BAD_INDEX.search(str(error)):
             with suppress(Exception):  # the same error again, from something that is no kernel
                 named = self._diagnose(step, finding)
                 return named if named.facts.operation else finding

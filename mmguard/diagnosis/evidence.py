@@ -55,6 +55,7 @@ class Evidence:
     first: Outcome
     samples: Sequence[Sample]
     in_float32: Outcome | None = None
+    in_bfloat16: Outcome | None = None
     rescaled: Outcome | None = None
     good: Outcome | None = None
     other_random: Outcome | None = None
@@ -91,6 +92,9 @@ def gather(adapter: ModelAdapter, step: FailedStep) -> Evidence:
 
     if adapter.precision:
         evidence.in_float32 = vary(precision="float32")
+    needs_half = evidence.in_float32 and not evidence.in_float32.fault
+    if needs_half and adapter.precision == "float16" and adapter.may_use_bfloat16():
+        evidence.in_bfloat16 = vary(precision="bfloat16", backward=True)
     if is_unusual(first.input_spread, adapter.takes_raw_pixels):
         evidence.rescaled = vary(rescale_inputs=True)
     if step.good:

@@ -52,7 +52,12 @@ class LineTracer:
         yield
 
     def origin_of(self, tensors: Iterable[Tensor]) -> NanOrigin | None:
-        return self.latest
+        """A hook on a gradient, or BatchNorm's update of its statistics, leaves no suspect."""
+        faulty = next((tensor for tensor in floats(tensors) if not is_finite(tensor)), None)
+        if self.latest or faulty is None:
+            return self.latest
+        origin = NanOrigin.of(faulty, UNTRACED, Site(), node="", operands=(), learned=True)
+        return replace(origin, overflow=not origin.nan)
 
     def release(self) -> None:
         self._sites, self._base = {}, None

@@ -1,7 +1,7 @@
 """Name what is not finite among losses, gradients, buffers and saved state.
 
-These functions look at every value and wait for the device many times. They run only after a
-cheap screen has failed, or before a checkpoint is written.
+These functions launch some kernels for each tensor. They run only after a cheap screen has failed,
+or before a checkpoint is written.
 """
 
 from __future__ import annotations
@@ -34,7 +34,14 @@ _NUMERIC_ERRORS = {
 
 
 def nonfinite_names(tensors: Named) -> list[str]:
-    return [name for name, tensor in tensors if not _is_finite(tensor)]
+    """A sum is cheap and clears most, but can overflow by itself."""
+    floats = [
+        (n, dense(t.detach())) for n, t in tensors if t.is_floating_point() and not is_lazy(t)
+    ]
+    sums = _read([tensor.sum(dtype=torch.float32) for _, tensor in floats])
+    suspects = [item for item, total in zip(floats, sums) if not math.isfinite(total)]
+    verdicts = _read([tensor.isfinite().all() for _, tensor in suspects])
+    return [name for (name, _), is_finite in zip(suspects, verdicts) if not is_finite]
 
 
 def check_error(error: BaseException) -> Finding | None:
@@ -64,7 +71,7 @@ def op_fault(messages: list[str]) -> Finding:
 
 
 def check_loss(total: torch.Tensor, terms: Mapping[str, Any]) -> Finding | None:
-    if _is_finite(total):
+    if not nonfinite_names([("", total)]):
         return None
     values = {k: float(torch.as_tensor(v).detach().float().mean()) for k, v in terms.items()}
     bad = [name for name, value in values.items() if not math.isfinite(value)]
@@ -93,7 +100,9 @@ def check_gradients(gradients: Named, loss_scale: float = 1.0) -> Finding | None
             f"{counted(len(gradients), 'gradient')}. Nearest to the loss: {bad[-1]}."
         )
         return _skip(Code.GRAD_NONFINITE, detail, tensors=bad[-10:])
-    norms = {name: float(grad.cpu().double().norm()) / loss_scale for name, grad in gradients}
+    gradients = [(name, grad) for name, grad in gradients if grad.numel()]
+    figures = _read([_peak_and_relative_norm(grad) for _, grad in gradients])
+    norms = {name: peak / loss_scale * norm for (name, _), (peak, norm) in zip(gradients, figures)}
     total = functools.reduce(math.hypot, norms.values(), 0.0)
     if total < MAX_GRAD_NORM:
         return None
@@ -155,11 +164,21 @@ def dense(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.coalesce().values() if tensor.is_sparse else tensor
 
 
-def _is_finite(tensor: torch.Tensor) -> bool:
-    if not tensor.is_floating_point() or is_lazy(tensor):
-        return True
-    tensor = dense(tensor.detach())
-    return math.isfinite(tensor.sum(dtype=torch.float32)) or bool(torch.isfinite(tensor).all())
+def _peak_and_relative_norm(tensor: torch.Tensor) -> torch.Tensor:
+    """Their product is the norm, which itself may overflow."""
+    sizes = tensor.detach().abs()
+    sizes = sizes.to(torch.promote_types(sizes.dtype, torch.float32))
+    peak = sizes.max().clamp(min=1e-30)
+    return torch.stack([peak, (sizes / peak).norm()])
+
+
+def _read(values: list[torch.Tensor]) -> list[Any]:
+    """Wait once for each device."""
+    read: dict[int, Any] = {}
+    for device in {value.device for value in values}:
+        own = {index: value for index, value in enumerate(values) if value.device == device}
+        read.update(zip(own, torch.stack(list(own.values())).tolist()))  # host sync
+    return [read[index] for index in range(len(values))]
 
 
 def _walk(content: Any, path: str) -> Iterator[tuple[str, torch.Tensor]]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import os
 import re
 import sys
@@ -11,12 +12,14 @@ from contextlib import suppress
 from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
-from typing import Any, Callable, Iterator, NamedTuple, Optional, Sequence
+from typing import Any, Callable, Iterator, NamedTuple, Optional, Sequence, Union
 
 import torch
 
 from mmguard.advice import Remedy
+from mmguard.boundary import DEVICE_ERROR
 from mmguard.diagnosis.adapter import ModelAdapter
+from mmguard.diagnosis.diagnoser import BAD_INDEX
 from mmguard.diagnosis.evidence import gather
 from mmguard.diagnosis.incident import WEIGHTS, Incident, RunSetting, load, read_summary
 from mmguard.diagnosis.missing_values import without_filled_inputs
@@ -29,6 +32,10 @@ from mmguard.targets.labels import LabelSpace
 
 _OF_THE_BATCH = {Code.NUM_CLASSES, Code.LABEL_RANGE, Code.COUNT_MISMATCH}
 _OF_THE_BATCH |= {code for code in Code if code.value.startswith(("box-", "input-"))}
+_OF_A_KERNEL = {Code.INDEX_RANGE, Code.TARGET_RANGE, Code.FORWARD_NUMERIC}
+_REFUSAL = re.compile(f"{DEVICE_ERROR.pattern}|{BAD_INDEX.pattern}")
+
+Result = Union[Finding, Exception, None]  # None if the batch passes
 
 
 class RebuiltModel(NamedTuple):
@@ -37,12 +44,14 @@ class RebuiltModel(NamedTuple):
     Attributes:
         is_changed: Whether the user has asked for another model than the run had.
         checkpoints: Where the run's weights may be, if the incident has none.
+        notes: How it differs from the run's model on that run's device.
     """
 
     adapter: ModelAdapter
     space: LabelSpace
     is_changed: bool
     checkpoints: Sequence[Path] = ()
+    notes: Sequence[str] = ()
 
 
 # Takes the incident, its folder, and the file that ``--config`` names.
@@ -61,42 +70,97 @@ def replay(
     rebuild = rebuilder_for(summary.setting, folder)
     _import_user_code(summary.setting)
     incident = Incident.read(folder, summary)
-    rebuilt = rebuild(incident, folder, config_file)
-    adapter, is_changed = rebuilt.adapter, rebuilt.is_changed
+    rebuilt, recorded = rebuild(incident, folder, config_file), incident.finding
+    control = _run_recorded(rebuild, incident, folder, checkpoint) if rebuilt.is_changed else None
+    say(f"Replaying {incident.position} on a CPU, with {_shown(config_file)}.")
+    result = _run(rebuilt, incident, folder, checkpoint, lambda note: say(printable(note)))
+    if isinstance(result, Exception):
+        lines = traceback.format_exception(type(result), result, result.__traceback__)
+        trace = "\n".join(map(printable, "".join(lines).rstrip().split("\n")))
+        if not (rebuilt.is_changed or _is_same(result, recorded)):
+            raise GuardError(f"the model does not run here:\n{trace}") from result
+        say(f"\n{trace}\n\nThe batch raises {type(result).__name__}.")
+        return True
+    if result is None:
+        say(f"\nThe run had reported:\n{render(recorded, incident.position)}\n")
+    else:
+        say(f"\n{render(result, incident.position)}\n")
+    say(_conclusion(result, recorded, rebuilt.is_changed, control))
+    return result is not None
+
+
+def _conclusion(
+    found: Finding | None, recorded: Finding, is_changed: bool, control: bool | None
+) -> str:
+    """``control`` is whether the recorded config brings the fault back, if it could be tried."""
+    if found and not _is_same(found, recorded):
+        return (
+            f"That is another fault than the run's, which was {recorded.code.value}: "
+            f"{printable(' '.join(recorded.details[:1]))}"
+        )
+    if found and is_changed:
+        return "With this config it still fails. Only its model and its precision take part."
+    if found:
+        return "The fault is reproduced."
+    if not is_changed:
+        return "Here the batch passes."
+    if control:
+        return "With this config the fault is gone."
+    why = "the recorded config does not bring the fault back here either"
+    if control is None:
+        why = "there is no recorded config that runs here, to compare with"
+    return f"Here the batch passes. That says nothing of your change, as {why}."
+
+
+def _is_same(result: Result, recorded: Finding) -> bool:
+    if not isinstance(result, Finding):
+        return type(result).__name__ == recorded.facts.error
+    if recorded.code is Code.STEP_ERROR:  # a kernel's refusal, which the checker forestalls
+        return result.code in _OF_A_KERNEL and bool(_REFUSAL.search(" ".join(recorded.details)))
+    if (recorded.code, result.code) == (Code.LOSS_SCALE, Code.GRAD_NONFINITE):
+        return True
+    return result.code is recorded.code
+
+
+def _run_recorded(
+    rebuild: Rebuilder, incident: Incident, folder: Path, checkpoint: Path | None
+) -> bool | None:
+    try:
+        result = _run(rebuild(incident, folder, None), incident, folder, checkpoint, lambda _: None)
+    except GuardError:
+        return None
+    is_same = _is_same(result, incident.finding) if result else False
+    return None if isinstance(result, Exception) and not is_same else is_same
+
+
+def _run(
+    rebuilt: RebuiltModel,
+    incident: Incident,
+    folder: Path,
+    checkpoint: Path | None,
+    note: Callable[[str], None],
+) -> Result:
+    adapter, step = rebuilt.adapter, copy.deepcopy(incident.step)  # the batch gets repaired
     adapter.model.train(adapter.training)
     for name, module in adapter.model.named_modules():
         vars(module).update(incident.attributes.get(name, {}))
-    for note in (
-        f"Replaying {incident.position} on a CPU, with {config_file or 'the recorded config'}.",
+    for line in (
         *_load_weights(rebuilt, incident, folder, checkpoint),
         *_match_device(adapter, incident.setting),
+        *rebuilt.notes,
     ):
-        say(printable(note))
-
-    good = incident.step.good
-    if good and (is_changed or checkpoint or not (folder / WEIGHTS).exists()):
+        note(line)
+    if step.good and (rebuilt.is_changed or checkpoint or not (folder / WEIGHTS).exists()):
         # Under other weights or losses, a change in this loss says nothing of the run.
-        incident = replace(incident, step=incident.step._replace(good=good._replace(loss=None)))
-
-    recorded = incident.finding
+        step = step._replace(good=step.good._replace(loss=None))
     try:
-        finding = _reproduce(rebuilt, incident)
+        return _reproduce(rebuilt, replace(incident, step=step))
     except Exception as error:
-        trace = "\n".join(map(printable, traceback.format_exc().rstrip().split("\n")))
-        if not is_changed and type(error).__name__ != recorded.facts.error:
-            raise GuardError(f"the model does not run here:\n{trace}") from error
-        say(f"\n{trace}\n\nThe batch raises {type(error).__name__}.")
-        return True
-    if finding is None:
-        say(f"\nThe run had reported:\n{render(recorded, incident.position)}\n")
-        say("With this config the fault is gone." if is_changed else "Here the batch passes.")
-        return False
-    say(f"\n{render(finding, incident.position)}\n")
-    if is_changed:
-        say("With this config it still fails. Only its model and its precision take part.")
-    else:
-        say("The fault is reproduced.")
-    return True
+        return error
+
+
+def _shown(config_file: Path | None) -> str:
+    return printable(str(config_file or "the recorded config"))
 
 
 def _import_user_code(setting: RunSetting) -> None:

@@ -137,7 +137,7 @@ def _weigh(
         cause = f"The weights diverged; no image is to blame. {why}".strip()
         return Verdict(Blame.WEIGHTS, cause, fix, reasons, trial=why or None)
     if needs_half or in_half:
-        return _precision(adapter.precision if needs_half else "float16", needs_half)
+        return _precision(adapter.precision if needs_half else "float16", needs_half, evidence)
     if good_fails or (all_fail and step.good is None):
         if not step.progress.ever_stepped:
             cause = "Each sample fails by itself, and none has passed yet: the set-up is to blame."
@@ -165,11 +165,12 @@ def _is_input_scale(evidence: Evidence) -> bool:
     return good is None or 0.1 < good.input_spread / evidence.first.input_spread < 10
 
 
-def _precision(precision: str | None, passes_in_float32: bool) -> Verdict:
+def _precision(precision: str | None, passes_in_float32: bool, evidence: Evidence) -> Verdict:
     found = f"a value overflows {precision}"
     if passes_in_float32:
         found = f"it fails in {precision}, and passes in float32"
-    other = ", or train in bfloat16" if precision == "float16" else ""
+    tried = evidence.in_bfloat16
+    other = ", or train in bfloat16, in which it passes" if tried and not tried.fault else ""
     return Verdict(
         Blame.PRECISION,
         f"The precision is to blame: {found}.",

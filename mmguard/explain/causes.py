@@ -91,7 +91,7 @@ WILD_BOXES = Cause(
 )
 HALF_PRECISION = Cause(
     "A value overflowed in mixed precision, where 65,504 is the largest.",
-    "Try float32. If that cures it, use bfloat16, or keep the loss in float32.",
+    "Try float32. If that cures it, keep the loss or the layer that overflows in float32.",
     hints=(clues.half_precision,),
     doubts=(clues.full_precision,),
 )

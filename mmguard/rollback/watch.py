@@ -42,6 +42,11 @@ class Alarm(NamedTuple):
     better: StoredSnapshot | None
 
 
+def is_heavy(model: Any) -> bool:
+    weights = (p for p in model.parameters() if not is_lazy(p))
+    return sum(p.numel() * p.element_size() for p in weights) > _MAX_TRIAL_BYTES
+
+
 class CollapseWatch:
     """Every decision rests on numbers that all ranks share, so they take it together.
 
@@ -223,9 +228,8 @@ class CollapseWatch:
         return any(is_lazy(p) for m in modules for p in m.parameters())
 
     def _start_snapshots(self, step: int) -> None:
-        weights = (p for p in self._run.model.parameters() if not is_lazy(p))
-        is_light = sum(p.numel() * p.element_size() for p in weights) <= _MAX_TRIAL_BYTES
-        self._keeps_snapshots = self._rolls_back or (is_light and self._run.can_rerun)
+        run = self._run
+        self._keeps_snapshots = self._rolls_back or (run.can_rerun and not is_heavy(run.model))
         if self._keeps_snapshots:
             self.snapshots, monitor = SnapshotStore(self._rolls_back), self.state.monitor
             if not monitor.excursion:  # a run may be resumed from within a collapse

@@ -18,11 +18,16 @@ class Scaler(NamedTuple):
     def scale(self) -> float:
         return self.stock.get_scale()  # host sync
 
-    def check_collapse(self, overflowed: Sequence[str]) -> Finding | None:
-        """Judge an overflow of these gradients. At a scale of 1, the scale is not its cause."""
-        scale, first = self.scale(), getattr(self.stock, "_init_scale", 2.0**16)
-        if self.fixed or scale > min(1, first / 256):
-            return None
+    def has_collapsed(self, scale: float) -> bool:
+        """At a scale of 1, the scale is not the cause of an overflow."""
+        return not self.fixed and scale <= min(1, self._first_scale / 256)
+
+    @property
+    def _first_scale(self) -> float:
+        return getattr(self.stock, "_init_scale", 2.0**16)
+
+    def collapse(self, scale: float, overflowed: Sequence[str], has_bfloat16: bool) -> Finding:
+        first, other = self._first_scale, ", or train in bfloat16" * has_bfloat16
         return Finding(
             Code.LOSS_SCALE,
             Action.SKIP,
@@ -32,8 +37,7 @@ class Scaler(NamedTuple):
                 f"in {counted(len(overflowed), 'gradient')}. Nearest to the loss: "
                 f"{overflowed[-1]}.",
             ),
-            "A lower scale would not help. Run the layers after that one in float32, or train in "
-            "bfloat16.",
+            f"A lower scale would not help. Run the layers after that one in float32{other}.",
             facts=Facts(scale=scale, tensors=list(overflowed[-10:])),
         )
 

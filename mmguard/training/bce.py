@@ -16,11 +16,14 @@ from mmguard.diagnosis.checker import OpChecker
 from mmguard.diagnosis.compiled import is_compiling
 from mmguard.patches import Patches
 
+_LARGE = 2**22  # elements
+
 
 class BceFence:
     """Gives ``F.binary_cross_entropy`` values in range, and notes any that weren't.
 
-    Values in range, and their gradients, pass unchanged. Nothing here waits for the device.
+    Values in range, and their gradients, pass unchanged. A small tensor is copied, so that nothing
+    waits for the device. A large one is looked at first, as its copy could exhaust the memory.
     """
 
     def __init__(self, boundary: ErrorBoundary) -> None:
@@ -28,6 +31,7 @@ class BceFence:
         self._extremes: list[torch.Tensor] = []
         self._checker: OpChecker | None = None
         self._stock = F.binary_cross_entropy
+        self._both = checks_targets()
 
         # The same plain function in every step, which torch.compile can look through.
         def binary_cross_entropy(input: Any, target: Any, *args: Any, **kwargs: Any) -> Any:
@@ -52,14 +56,35 @@ class BceFence:
     def _fence(self, input: Any, target: Any) -> tuple[Any, Any]:
         if not (self._checker and self._checker.is_active):
             with self._boundary.optional("check binary cross-entropy", "A NaN in it ends the run."):
-                return self._in_range(input), self._in_range(target)
+                return self._in_range(input), self._in_range(target) if self._both else target
         return input, target
 
     def _in_range(self, tensor: torch.Tensor) -> torch.Tensor:
         if tensor.numel() == 0 or not tensor.is_floating_point():
             return tensor
+        extremes = _extremes(tensor.detach())
+        if tensor.numel() > _LARGE:
+            least, most = torch.stack(extremes).tolist()  # host sync
+            if least >= 0 and most <= 1:
+                return tensor
+        self._extremes += extremes
+        if not tensor.requires_grad:
+            return tensor.nan_to_num(0.0).clamp_(0, 1)
         safe = tensor.clone()
-        values = safe.data  # behind autograd's back, so that backward has no more work to do
-        self._extremes += (values.min(), values.max())
-        values.nan_to_num_(0.0).clamp_(0, 1)
+        safe.data.nan_to_num_(0.0).clamp_(0, 1)  # behind autograd's back, which has no more to do
         return safe
+
+
+def _extremes(values: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    has_fused = hasattr(torch, "aminmax")
+    return tuple(torch.aminmax(values)) if has_fused else (values.min(), values.max())
+
+
+def checks_targets() -> bool:
+    """Return whether this torch refuses a target outside [0, 1]. Its GPU and CPU kernels agree."""
+    score = torch.ones((), dtype=torch.float32, device="cpu") / 2
+    try:
+        torch._C._nn.binary_cross_entropy(score, score * 3)
+    except RuntimeError as error:
+        return "between 0 and 1" in str(error)
+    return False

@@ -69,8 +69,7 @@ class LoaderWatch:
 
     def _get_iterator(self, stock: Callable[[Any], Any], loader: Any) -> Any:
         dataset = loader.dataset
-        is_plain = not isinstance(dataset, (IterableDataset, _TolerantDataset))
-        if not (is_plain and loader.batch_sampler is not None and self.trains(loader)):
+        if isinstance(dataset, _TolerantDataset) or not (can_watch(loader) and self.trains(loader)):
             return stock(loader)
         with Patches() as patches:
             patches.set(loader, "dataset", _TolerantDataset(dataset, self._describe))
@@ -80,6 +79,12 @@ class LoaderWatch:
         # Weakly, as the iterator ends its workers when it is freed.
         iterator._next_data = partial(_next_data, weakref.ref(iterator), weakref.ref(loader))
         return iterator
+
+
+def can_watch(loader: Any) -> bool:
+    """Only a loader that fetches batches by their samples' indices can fetch another."""
+    by_index = isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset)
+    return by_index and loader.batch_sampler is not None
 
 
 class _Active:

@@ -68,6 +68,7 @@ class Evaluation:
         self._images = self._nonfinite_images = 0
         self._label_told = False
         self._doubts: list[Finding] = []
+        guard.start_evaluation(adapter, position.loop)
 
     def run(self, loop: Callable[[], Any]) -> Any:
         training = self._guard.run

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import Callable
+from typing import Callable, Iterator
 
 from mmguard.boundary import ErrorBoundary
+from mmguard.diagnosis.adapter import ModelAdapter
 from mmguard.distributed.coordinator import PeerFailed, RankCoordinator
 from mmguard.distributed.rank_faults import failed
 from mmguard.distributed.store import connect
@@ -13,7 +14,9 @@ from mmguard.findings import Finding, limited
 from mmguard.options import Options
 from mmguard.patches import Patches
 from mmguard.report.finding_log import FindingLog
+from mmguard.rollback.watch import is_heavy
 from mmguard.training.integration import Integration
+from mmguard.training.introduction import first_line, off_in_any_loop
 from mmguard.training.policy import Policy
 from mmguard.training.reporter import Reporter
 from mmguard.training.run import GuardedRun
@@ -26,6 +29,7 @@ class Guard:
     Attributes:
         patches: The owner of every patch. Closing the guard removes them all.
         run: The training run, between ``start_run`` and its end.
+        early_notes: Lines for the log that wait for the first one, which says what is on.
     """
 
     def __init__(self, options: Options, log: FindingLog) -> None:
@@ -34,6 +38,8 @@ class Guard:
         self.boundary = ErrorBoundary(self.reporter.report, self._switch_off)
         self.patches = Patches(self.boundary)
         self.run: GuardedRun | None = None
+        self.early_notes: list[str] = []
+        self._is_introduced = False
         self._coordinator: RankCoordinator | None = None
 
     def start_run(
@@ -64,6 +70,11 @@ class Guard:
                 run.recorder.archive.remove_unfinished()
         self._introduce(run, world_size)
         return run
+
+    def start_evaluation(self, adapter: ModelAdapter, loop: str) -> None:
+        if not self._is_introduced:
+            off = off_in_any_loop(self.options, adapter)
+            self._say_first(first_line(f"mmguard is on for the {loop} loop", off))
 
     def finish_run(self) -> None:
         """End a run that went through. This waits for the other ranks."""
@@ -130,13 +141,26 @@ class Guard:
         if run:
             run.summarise()
 
+    def _say_first(self, line: str) -> None:
+        notes, self.early_notes, self._is_introduced = self.early_notes, [], True
+        for note in (line, *notes):
+            self.reporter.log.note(note)
+
+    def _off_in_training(self, run: GuardedRun) -> Iterator[str]:
+        options = self.options
+        if run.policy.cannot_skip:
+            yield f"skipping{' and rollback' * options.rollback} ({run.policy.cannot_skip})"
+        yield from off_in_any_loop(options, run.integration)
+        if run.diagnoser.is_enabled and not options.rollback and is_heavy(run.integration.model):
+            yield "the trials that confirm a collapse (weights this large need rollback=True)"
+        yield from run.integration.parts_off()
+
     def _introduce(self, run: GuardedRun, world_size: int) -> None:
         space, guard = run.integration.label_space, run.integration.advice.guard
         labels = f"labels have no upper bound, as no head gives one (set {guard}'s num_classes)"
         ranks = f" on {world_size} ranks, which skip together" if run.voters else ""
-        self.reporter.log.note(
-            f"mmguard is on{ranks}; {space.expectation() if space.num_classes else labels}"
-        )
+        start = f"mmguard is on{ranks}; {space.expectation() if space.num_classes else labels}"
+        self._say_first(first_line(start, self._off_in_training(run)))
         if run.policy.cannot_skip:
             outlook = "Bad boxes and files are still survived. Other faults are named, and stop it."
             outlook += " Nothing is rolled back." * self.options.rollback

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from typing import Any, Sequence
+from typing import Any, Iterable, Sequence
 
 import torch
 from typing_extensions import Protocol
@@ -35,6 +35,10 @@ class Integration(Trainable, Protocol):
     @abstractmethod
     def accumulating(self) -> Sequence[Any]:
         """Return the optimizers that hold gradients of earlier batches. Called before a step."""
+
+    def parts_off(self) -> Iterable[str]:
+        """Name the parts of the guard that this framework's set-up rules out, with the reason."""
+        return ()
 
     def reconsider(self, batch: Any) -> bool:
         """Test what ``read_batch`` assumes, before a fault is acted on. True has it read again."""

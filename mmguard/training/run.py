@@ -256,8 +256,11 @@ class GuardedRun:
         model = self._model = self.integration.model
         self.buffers = Buffers(model, self.integration.excluded_buffers)
         self.attributes = Attributes(model)
-        self.checks = StepChecks(model, self.buffers, self.boundary)
+        self.checks = StepChecks(model, self.buffers, self.boundary, self._has_bfloat16)
         self.memory = MemoryMonitor(model)
+
+    def _has_bfloat16(self) -> bool:
+        return self.integration.precision != "bfloat16" and self.integration.may_use_bfloat16()
 
     def _watch_losses(self, result: StepResult) -> None:
         terms = {} if result.skipped else result.numbers.terms

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import math
-from typing import Any, Callable, Mapping
+from typing import Any, Callable, Iterator, Mapping, NamedTuple
 
 import torch
+from torch import Tensor
 from torch._utils import _flatten_dense_tensors
 
 # Up to this many values, copying them into one tensor costs less than a call for each tensor.
 FEW_VALUES = 1_000_000
+_JOINED_VALUES = 2**24
+_LARGEST = torch.finfo(torch.float32).max
 
 
 def read_losses(total: torch.Tensor, terms: Mapping[str, Any]) -> tuple[float, dict[str, float]]:
@@ -26,34 +29,63 @@ def read_losses(total: torch.Tensor, terms: Mapping[str, Any]) -> tuple[float, d
     return value, {**numbers, **dict(zip(tensors, parts))}
 
 
-def finite_norm(
-    gradients: list[torch.Tensor],
-    others: list[torch.Tensor],
-    few_values: bool,
-    scale: Callable[[torch.Tensor], torch.Tensor] | None = None,
-) -> float | None:
-    """Return the gradients' norm, if the sum of squares of all values is finite in float32.
+class Screened(NamedTuple):
+    """``norm`` is that of the unscaled gradients.
 
-    A norm proves that they are finite. None is a reason to look closer, no more: it is also the
-    answer for huge values, and for tensors that are sparse or on several devices. ``scale`` is a
-    GradScaler's method of that name, if the gradients are scaled.
+    It is NaN if a value is, and infinite if a value is or their sum of squares exceeds float32.
     """
-    tensors = gradients + others
-    if not tensors:
-        return 0.0
+
+    norm: float
+    others_are_finite: bool
+    scale: float
+
+
+def screen(
+    gradients: list[Tensor],
+    others: list[Tensor],
+    few_values: bool,
+    scale: Callable[[Tensor], Tensor] | None = None,
+) -> Screened | None:
+    """Return None for tensors that are sparse, or on several devices.
+
+    ``scale`` is a GradScaler's method of that name. Its factor is taken out before the squaring, as
+    under bfloat16 it keeps doubling until it is near the limit of float32.
+    """
+    if not (gradients or others):
+        return Screened(0.0, True, 1.0)
     try:
-        vector = _flatten_dense_tensors(tensors) if few_values else _norms(tensors)
-        vector = (vector.abs() if vector.is_complex() else vector).float()
-        split = len(vector) - (sum(map(torch.numel, others)) if few_values else len(others))
-        numbers = [part.dot(part) for part in (vector[:split], vector[split:])]
-        numbers += [scale(vector.new_ones(())).reshape(())] if scale else []
-        read = torch.stack(numbers)
+        like = (gradients or others)[0]
+        factor = [scale(like.new_ones((), dtype=torch.float32)).reshape(())] if scale else []
+        if few_values or factor or not (gradients and hasattr(torch, "_foreach_norm")):
+            vectors = _joined(gradients, few_values)
+        else:
+            vectors = iter([_real(torch.stack(torch._foreach_norm(gradients)))])
+        unscaled = (vector / factor[0] if factor else vector for vector in vectors)
+        squares = [vector.dot(vector) for vector in unscaled]
+        zeros = [vector.mul(0).sum() for vector in _joined(others, few_values)]
+        read = torch.stack([*squares, *zeros, *factor])
     except RuntimeError:
         return None
-    squares, rest, *factor = read.tolist()  # host sync
-    return math.sqrt(squares) / (sum(factor) or 1) if math.isfinite(squares + rest) else None
+    numbers = read.tolist()  # host sync
+    value = numbers.pop() if factor else 1.0
+    total = sum(numbers[: len(squares)])
+    norm = math.inf if total > _LARGEST else math.sqrt(total)
+    return Screened(norm, math.isfinite(sum(numbers[len(squares) :])), value)
 
 
-def _norms(tensors: list[torch.Tensor]) -> torch.Tensor:
-    fused = hasattr(torch, "_foreach_norm")
-    return torch.stack(torch._foreach_norm(tensors) if fused else [t.norm() for t in tensors])
+def _joined(tensors: list[Tensor], few_values: bool) -> Iterator[Tensor]:
+    """Return their values in a few vectors, each small enough to be no load on the memory."""
+    start = size = 0
+    for end, tensor in enumerate(() if few_values else tensors):
+        if size and size + tensor.numel() > _JOINED_VALUES:
+            yield _real(_flatten_dense_tensors(tensors[start:end]))
+            start, size = end, 0
+        size += tensor.numel()
+    if tensors:
+        yield _real(_flatten_dense_tensors(tensors[start:]))
+
+
+def _real(vector: Tensor) -> Tensor:
+    if vector.dtype is torch.float32:
+        return vector
+    return (vector.abs() if vector.is_complex() else vector).float()

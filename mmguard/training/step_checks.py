@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from contextlib import ExitStack
 from operator import attrgetter
-from typing import Any, Mapping, NamedTuple, Sequence
+from typing import Any, Callable, Mapping, NamedTuple, Sequence
 
 import torch
 
@@ -18,7 +18,7 @@ from mmguard.patches import Patches
 from mmguard.training.amp import Scaler
 from mmguard.training.bce import BceFence
 from mmguard.training.buffers import Buffers
-from mmguard.training.screen import FEW_VALUES, finite_norm, read_losses
+from mmguard.training.screen import FEW_VALUES, read_losses, screen
 
 _gradient = attrgetter("grad")
 
@@ -38,7 +38,16 @@ class GradientReading(NamedTuple):
 
 
 class StepChecks:
-    def __init__(self, model: torch.nn.Module, buffers: Buffers, boundary: ErrorBoundary) -> None:
+    """``has_bfloat16`` says whether the run could change to that type."""
+
+    def __init__(
+        self,
+        model: torch.nn.Module,
+        buffers: Buffers,
+        boundary: ErrorBoundary,
+        has_bfloat16: Callable[[], bool] = lambda: False,
+    ) -> None:
+        self._has_bfloat16 = has_bfloat16
         self.needs_fence = any(parameter.is_cuda for parameter in model.parameters())
         self.tolerated_terms: set[str] = set()  # they may be NaN while the gradients are finite
         self._model = model
@@ -79,24 +88,30 @@ class StepChecks:
         """Read the model's buffers with them."""
         gradients = [grad for grad in map(_gradient, parameters) if grad is not None]
         scale = scaler.stock.scale if scaler else None
-        norm = finite_norm(gradients, self._buffers.values(), self._is_small, scale)
-        if norm is not None:
-            return GradientReading(norm)
-        self._buffers.exempt_new_placeholders()
-        fault = nonfinite.check_buffers(self._buffers.named())
-        if fault:
-            return GradientReading(fault=fault)
+        seen = screen(gradients, self._buffers.values(), self._is_small, scale)
+        if not (seen and seen.others_are_finite):
+            self._buffers.exempt_new_placeholders()
+            fault = nonfinite.check_buffers(self._buffers.named())
+            if fault:
+                return GradientReading(fault=fault)
+        if seen and math.isfinite(seen.norm):
+            return GradientReading(seen.norm)
+        value = 1.0 if scaler is None else seen.scale if seen else scaler.scale()
+        if scaler and seen and math.isnan(seen.norm) and not scaler.has_collapsed(value):
+            return GradientReading(overflowed=True)
         named = [(name, p.grad) for name, p in self._named(parameters) if p.grad is not None]
-        if scaler is None:
-            return GradientReading(fault=nonfinite.check_gradients(named))
-        overflowed = nonfinite.nonfinite_names(named)
-        if overflowed:
-            return GradientReading(overflowed=True, fault=scaler.check_collapse(overflowed))
-        return GradientReading(fault=nonfinite.check_gradients(named, scaler.scale()))
+        overflowed = nonfinite.nonfinite_names(named) if scaler else ()
+        if scaler is None or not overflowed:
+            return GradientReading(fault=nonfinite.check_gradients(named, value))
+        if not scaler.has_collapsed(value):
+            return GradientReading(overflowed=True)
+        fault = scaler.collapse(value, overflowed, self._has_bfloat16())
+        return GradientReading(overflowed=True, fault=fault)
 
     def check_moved_weights(self, parameters: Sequence[torch.Tensor]) -> Finding | None:
         """For a step that changes the weights before its update."""
-        if finite_norm([p.detach() for p in parameters], [], self._is_small) is not None:
+        seen = screen([p.detach() for p in parameters], [], self._is_small)
+        if seen and math.isfinite(seen.norm):
             return None
         return nonfinite.check_moved_weights(self._named(parameters))
 

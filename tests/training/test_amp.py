@@ -67,7 +67,8 @@ def test_a_scale_that_collapses_stops_the_run(window, run):
     guarded = run([*hooks, GUARD], **settings)
     with pytest.raises(GuardError, match="loss scale has fallen from 256 to 1") as caught:
         guarded.train()
-    assert caught.value.code == "skip-limit" and "train in bfloat16" in str(caught.value)
+    assert caught.value.code == "skip-limit" and "after that one in float32" in str(caught.value)
+    assert ("train in bfloat16" in str(caught.value)) == (not V2)
     assert set(guarded.codes) == {"loss-scale", "skip-limit"} and not guarded.poisoned
 
 

@@ -25,7 +25,7 @@ def test_healthy_run_is_untouched(model, length, run):
     settings = dict(model=model, clip=35, validate=CLASSES, **length)
     guarded = run(**settings).train()
     assert guarded.logged() == [] and not (guarded.folder / "mmguard").exists()
-    assert "num_classes is 3" in guarded.logged(logging.INFO)[-1]
+    assert guarded.logged(logging.INFO)[0].endswith("num_classes is 3, so labels run 0 to 2")
     # Stock MMDetection 3.3.0 cannot validate an SSD.
     assert differences(guarded, run([], **dict(settings, validate=None)).train()) == []
     assert not {"train_step", "forward_test"} & set(vars(faults.detector(guarded.runner)))

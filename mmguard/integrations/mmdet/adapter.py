@@ -35,12 +35,26 @@ class DetectorAdapter(ModelAdapter):
             return torch.cuda.amp.autocast()
         return torch.autocast(self.device.type, dtype=getattr(torch, str(precision)))
 
+    def may_use_bfloat16(self) -> bool:
+        return super().may_use_bfloat16() and not fused_focal_losses(self.model)
+
     def losses(self, batch: Any) -> tuple[torch.Tensor, Mapping[str, Any]]:
         total, logged = self._forward(batch)
         return total, loss_terms(logged)
 
     @abstractmethod
     def _forward(self, batch: Any) -> tuple[torch.Tensor, Mapping[str, Any]]: ...
+
+
+def fused_focal_losses(model: torch.nn.Module) -> list[Any]:
+    """Return the losses that call mmcv's kernel on a GPU, and a formula of their own on a CPU."""
+    return [
+        module
+        for module in model.modules()
+        if getattr(module.forward, "__qualname__", "") == "FocalLoss.forward"
+        and module.forward.__module__.startswith("mmdet.")
+        and not getattr(module, "activated", False)
+    ]
 
 
 def _is_caffe_style(module: torch.nn.Module) -> bool:

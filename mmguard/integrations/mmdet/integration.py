@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from typing import Any
+from typing import Any, Iterator
 
 from mmguard.findings import Position
 from mmguard.integrations.mmdet.classes import find_label_space
@@ -11,13 +11,16 @@ from mmguard.integrations.mmdet.datasets import AnnotationReader
 from mmguard.targets.annotation_index import AnnotationIndex
 from mmguard.targets.labels import LabelSpace
 from mmguard.training.amp import Scaler
+from mmguard.training.dataloader import can_watch
 from mmguard.training.guard import Guard
 from mmguard.training.integration import Integration
 
 
 class DetectorIntegration(Integration):
+    sees_gradients: bool
+
     def __init__(self, guard: Guard, model_config: Any) -> None:
-        options = guard.options
+        options = self._options = guard.options
         self.label_space = LabelSpace(options.num_classes, ignored=frozenset(options.ignore_labels))
         with guard.boundary.optional("find out the classes", "Set NanGuardHook's num_classes."):
             self.label_space = find_label_space(
@@ -39,6 +42,14 @@ class DetectorIntegration(Integration):
         if self._reader.dataset is not self.dataset():
             self._reader = AnnotationReader(self.dataset(), self.label_space)
         return self._reader()
+
+    def parts_off(self) -> Iterator[str]:
+        if not self.sees_gradients:
+            yield "the check of gradients (the optimizer keeps them to itself)"
+        if not can_watch(self.loader()):
+            yield "replacing samples that fail to load (the dataloader does not fetch by index)"
+        if not self._options.check_first:
+            yield "the check before training (check_first=False)"
 
     def changes_objective(self, position: Position) -> bool:
         return position.iteration == 1 and position.epoch in self._switching_epochs

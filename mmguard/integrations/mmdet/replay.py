@@ -6,6 +6,7 @@ from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
 from types import SimpleNamespace
+from typing import Any
 
 import torch
 
@@ -13,8 +14,14 @@ from mmguard.diagnosis.incident import MODEL, Incident
 from mmguard.diagnosis.replay import RebuiltModel
 from mmguard.findings import GuardError
 from mmguard.integrations import installed_generation
+from mmguard.integrations.mmdet.adapter import fused_focal_losses
 from mmguard.integrations.mmdet.classes import configured_hook, find_label_space
 from mmguard.report.text import printable
+
+_HALF_FOCAL = (
+    "On a GPU, FocalLoss is mmcv's kernel, which in float16 can give NaN for a logit from 9 up or "
+    "from -18 down. The formula used here does not, and nor does SafeFocalLoss."
+)
 
 
 def rebuild(incident: Incident, folder: Path, config_file: Path | None) -> RebuiltModel:
@@ -50,7 +57,19 @@ def rebuild(incident: Incident, folder: Path, config_file: Path | None) -> Rebui
         options.get("ignore_labels", ()),
     )
     checkpoints = _checkpoints(setting.checkpoint, folder.resolve().parent.parent)
-    return RebuiltModel(adapter, space, bool(config_file), checkpoints)
+    fused = fused_focal_losses(adapter.model) if setting.device == "cuda" else []
+    for loss in fused:
+        loss.register_forward_pre_hook(_as_on_a_gpu)
+    notes = [_HALF_FOCAL] if fused and setting.precision == "float16" else []
+    return RebuiltModel(adapter, space, bool(config_file), checkpoints, notes)
+
+
+def _as_on_a_gpu(loss: torch.nn.Module, inputs: Any) -> Any:
+    """mmcv's kernel takes a negative label for background. The CPU's formula refuses it."""
+    if len(inputs) < 2 or inputs[1].dim() != 1 or inputs[0].dim() != 2:
+        return None
+    logits, labels, *others = inputs
+    return (logits, labels.masked_fill(labels < 0, logits.shape[1]), *others)
 
 
 def _checkpoints(recorded: str | None, work_dir: Path) -> list[Path]:

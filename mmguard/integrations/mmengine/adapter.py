@@ -75,6 +75,11 @@ class RunnerAdapter(MMEngineAdapter):
         return local_file(saved) or local_file(self._runner._load_from)
 
 
+def latest_checkpoint(runner: Any, hook: Any) -> str | None:
+    """Return the file that a CheckpointHook wrote last. An early one tells only the message hub."""
+    return vars(hook).get("last_ckpt") or runner.message_hub.runtime_info.get("last_ckpt")
+
+
 def bare_model(runner: Any) -> Any:
     return runner.model.module if is_model_wrapper(runner.model) else runner.model
 

@@ -13,7 +13,11 @@ from mmguard.findings import Position
 from mmguard.integrations.mmdet.classes import class_list, heads_of
 from mmguard.integrations.mmdet.hook import GuardHook, first_guard_hook, guard_saving
 from mmguard.integrations.mmdet.pipeline import describe_replaceable
-from mmguard.integrations.mmengine.adapter import RunnerAdapter, has_unknown_wrapper
+from mmguard.integrations.mmengine.adapter import (
+    RunnerAdapter,
+    has_unknown_wrapper,
+    latest_checkpoint,
+)
 from mmguard.integrations.mmengine.integration import MMEngineIntegration
 from mmguard.integrations.mmengine.predictions import looks_labels_up, read_files, read_predictions
 from mmguard.integrations.mmengine.stock_bugs import fix_ssd_heads
@@ -139,7 +143,7 @@ class NanGuardHook(GuardHook, Hook):
         guard = self._guard
         assert guard is not None
         for head in fix_ssd_heads(runner.model):
-            runner.logger.info(
+            guard.early_notes.append(
                 f"mmguard set {head}.loss_cls to None, without which it cannot predict"
             )
         if not isinstance(getattr(runner, "_train_loop", None), dict):  # so it will not be built
@@ -187,7 +191,7 @@ class NanGuardHook(GuardHook, Hook):
         self._published: dict[str, float] = {}
         for hook in runner.hooks:
             if isinstance(hook, CheckpointHook):
-                latest = partial(vars(hook).get, "last_ckpt")
+                latest = partial(latest_checkpoint, runner, hook)
                 guard_saving(run, hook, "_save_checkpoint", latest)
                 if hook.save_best:
                     guard_saving(run, hook, "_save_best_checkpoint", latest)

@@ -84,7 +84,7 @@ def checks_targets() -> bool:
     """Return whether this torch refuses a target outside [0, 1]. Its GPU and CPU kernels agree."""
     score = torch.ones((), dtype=torch.float32, device="cpu") / 2
     try:
-        torch._C._nn.binary_cross_entropy(score, score * 3)
+        F.binary_cross_entropy(score, score * 3)
     except RuntimeError as error:
         return "between 0 and 1" in str(error)
     return False

@@ -50,10 +50,9 @@ test-old:
 	@$(RUN) python -m pytest $(WORKERS) tests/integrations/pytorch tests/explain \
 		tests/test_patches.py -k "not real_logs" $(ARGS)
 
-# In your own environment, which needs CUDA, torch, MMEngine, pytest and hypothesis.
+# In your own environment, with torch, pytest and requirements.txt. DEVICE=cpu rehearses it.
 test-gpu:
-	@$(PYTHON) -m pytest tests/gpu $(TORCH_ONLY) $(ARGS)
-	@$(PYTHON) -m benchmarks.overhead plain
+	@DEVICE=$(DEVICE) $(PYTHON) -m tests.gpu $(ARGS)
 
 lint:
 	@$(RUN) sh -c 'ruff check . && ruff format --check . && mypy'

@@ -1,34 +1,36 @@
 """Real detectors on a GPU. TOOD needs MMCV's CUDA ops."""
 
-import subprocess
-import sys
-
 import pytest
 import torch
 
-pytest.importorskip("mmdet.models")
+pytest.importorskip("mmdet.models.task_modules")  # of 3.x
 
 from mmdet.models.losses import GIoULoss
 from mmdet.models.losses.focal_loss import py_sigmoid_focal_loss
 from mmdet.models.task_modules import BboxOverlaps2D
 
 import mmguard
-from tests.conftest import ROOT
-from tests.gpu.syncs import WatchSyncs, count_syncs
-from tests.ops.inputs import assert_same, valid_boxes, value_and_gradient
+from tests.gpu.hook_syncs import WatchSyncs, count_syncs
+from tests.gpu.processes import died_of_an_assert, python
 from tests.support import faults
 from tests.support.common import GUARD, At
 from tests.support.detectors import made_safe, small_model
 from tests.support.records import differences
 from tests.support.runs import voc
 
+pytestmark = pytest.mark.usefixtures("cuda")
 UNGUARDED = """
-import sys, pathlib
+import sys, pathlib, tests.conftest
 from tests.support.faults import *
 from tests.support.common import At
 from tests.support.runs import Run, voc
 Run(sys.argv[1], voc(pathlib.Path(sys.argv[2])), [At(2, {})], model={!r}).train()
 """
+
+
+@pytest.fixture
+def run(engine_run):
+    return engine_run
 
 
 @pytest.mark.parametrize(
@@ -40,9 +42,8 @@ Run(sys.argv[1], voc(pathlib.Path(sys.argv[2])), [At(2, {})], model={!r}).train(
     ],
 )
 def test_device_side_assert_is_prevented(model, fault, code, run, clean, tmp_path):
-    command = [sys.executable, "-c", UNGUARDED.format(fault, model), tmp_path / "stock", clean]
-    stock = subprocess.run(command, capture_output=True, text=True, cwd=ROOT)
-    assert stock.returncode and "Assertion" in stock.stdout + stock.stderr
+    stock = python("-c", UNGUARDED.format(fault, model), tmp_path / "stock", clean)
+    assert died_of_an_assert(stock), stock.stdout
 
     guarded = run(voc(clean), [At(2, eval(fault, vars(faults))), GUARD], model=model).train()
     assert guarded.codes == [code] and not guarded.poisoned
@@ -70,6 +71,9 @@ def test_healthy_run_is_untouched_and_a_skip_exact(model, run, clean):
 
 
 def test_safe_ops_equal_stock_and_never_wait():
+    pytest.importorskip("hypothesis")
+    from tests.ops.inputs import assert_same, valid_boxes, value_and_gradient
+
     def focal(logits, labels):
         return py_sigmoid_focal_loss(logits, torch.nn.functional.one_hot(labels, 9)[:, :8])
 

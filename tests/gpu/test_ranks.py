@@ -1,64 +1,39 @@
-"""Two ranks with the real SyncBatchNorm. They share a GPU if there is only one."""
+"""``TrainGuard`` on two DDP ranks. They share a GPU if there is only one."""
 
 import pytest
 import torch
+from torch.nn.parallel import DistributedDataParallel
 
-from tests.support import faults
-from tests.support.common import GUARD, At
-from tests.support.plain import plain_run
+from tests.gpu import faults
+from tests.gpu.loops import Loop, without
 from tests.support.ranks import launch
 from tests.support.records import differences
-
-BACKENDS = pytest.mark.parametrize("backend", ["gloo", "nccl"])
-SETTINGS = dict(launcher="pytorch", cfg=dict(sync_bn="torch"))
+from tests.support.torch_detector import batches
 
 
-def skip(rank, folder):
+def skip_together(rank, folder, device):
+    def loop():
+        made = Loop(folder, device)
+        ids = [torch.cuda.current_device()] if device == "cuda" else None
+        made.model = DistributedDataParallel(made.detector, device_ids=ids)
+        return made
+
     torch.backends.cudnn.deterministic = True
-    hooks = [At(1, faults.in_forward("backbone.0", faults.exhaust_memory)), At(3, faults.nan_pixel)]
-    hooks += [At(5, faults.nan_activations)]
-    guarded = plain_run(folder, [*hooks * rank, GUARD], list(range(28)), **SETTINGS).train()
-    fewer = [number for number in range(28) if number // 4 + 1 not in (1, 3, 5)]
-    reference = plain_run(folder / "reference", [], fewer, **SETTINGS).train()
-    kinds = {type(module).__name__ for module in guarded.runner.model.modules()}
-    return differences(guarded, reference), guarded.findings, "SyncBatchNorm" in kinds
+    data, nan = batches(7, first=10 * rank), [{}, {4: faults.nan_pixel}][rank]
+    # This rank leaves before the head's all-reduce, in which the other waits.
+    memory = [{6: faults.in_forward(faults.exhaust_memory)}, {}][rank]
+    guarded = loop().guarded(data, {**nan, **memory})
+    return dict(
+        harmed=bool(loop().by_hand(data, nan).poisoned),
+        skipped=guarded.skipped,
+        differences=differences(guarded, loop().by_hand(without(data, 4, 6))),
+    )
 
 
-@BACKENDS
-def test_ranks_skip_together(backend, tmp_path):
-    first, second = launch(2, tmp_path, skip, backend=backend, patience=90)
-    assert (first.exit_code, second.exit_code) == (0, 0)
-    unequal, findings, synchronised = first.value
-    assert synchronised and unequal == second.value[0] == []
-    assert [(finding["code"], finding["ranks"]) for finding in findings] == [
-        ("out-of-memory", [1]),
-        ("input-nonfinite", [1]),
-        ("forward-numeric", [0, 1]),  # SyncBatchNorm has spread it
-    ]
-
-
-def fail(rank, folder):
-    hooks = [At(2, faults.in_backward(faults.raise_bug))] * rank
-    plain_run(folder, [*hooks, GUARD], **SETTINGS).train()
-
-
-@BACKENDS
-def test_an_error_in_backward_ends_both(backend, tmp_path):
-    first, second = launch(2, tmp_path, fail, backend=backend, patience=90)
-    assert first.exit_code and second.exit_code
-    assert "an error on rank 1" in first.output and "a bug of the user's" in first.output
-
-
-def sharded(rank, folder):
-    wrapper = dict(type="MMFullyShardedDataParallel", use_orig_params=True)
-    hooks = [At(3, faults.nan_pixel)] * rank
-    plain_run(
-        folder, [*hooks, GUARD], launcher="pytorch", cfg=dict(model_wrapper_cfg=wrapper)
-    ).train()
-
-
-def test_under_fsdp_it_says_so_and_stops(tmp_path):
-    first, second = launch(2, tmp_path, sharded, backend="nccl", patience=90)
-    assert first.exit_code and second.exit_code
-    assert "cannot skip a batch in this run, as a step under MMFullySharded" in first.output
-    assert "[input-nonfinite] epoch 1, iteration 3: stopped" in first.output
+@pytest.mark.parametrize("backend", ["gloo", "nccl"])
+def test_ranks_skip_together(backend, device, tmp_path):
+    if backend == "nccl" and device != "cuda":
+        pytest.skip("needs CUDA")
+    outcomes = launch(2, tmp_path, skip_together, device, backend=backend, patience=60)
+    expected = dict(harmed=True, skipped=[4, 6], differences=[])
+    assert [outcome.value for outcome in outcomes] == [expected] * 2

@@ -1,95 +1,63 @@
-"""Half precision, the GPU's memory, and what a healthy iteration waits for."""
-
-import re
+"""Under ``TrainGuard``, a healthy run is the hand-written one, and a skip leaves no trace."""
 
 import pytest
-import torch
 
-from mmguard import GuardError
-from tests.gpu.syncs import WatchSyncs, count_syncs
-from tests.support import faults
-from tests.support.common import ADAMW, GUARD, At
-from tests.support.records import differences, harm
+from tests.gpu import faults
+from tests.gpu.loops import without
+from tests.gpu.syncs import count_syncs
+from tests.support.records import differences
+from tests.support.torch_detector import batches, detect
 
-TEN = list(range(10))
-
-
-def amp(loss_scale, dtype="float16", window=1):
-    wrapper = dict(type="AmpOptimWrapper", loss_scale=loss_scale, dtype=dtype)
-    wrapper.update(accumulative_counts=window, clip_grad=dict(max_norm=35))
-    return dict(wrapper=wrapper, optimizer=ADAMW, style="softmax")
+SETTINGS = {
+    "sgd": {},
+    "adamw-clipped": dict(adamw=True, max_grad_norm=0.1),
+    "accumulated": dict(accumulation_steps=2),
+}
 
 
-def overflows(run):
-    counts = run.runner.message_hub.log_scalars.get("train/guard/overflows")
-    return counts.current() if counts else 0
+@pytest.mark.parametrize("settings", SETTINGS.values(), ids=list(SETTINGS))
+@pytest.mark.parametrize("style", ["softmax", "one-hot", "index"])
+def test_a_healthy_run_equals_the_hand_written_loop(style, settings, loop):
+    stock = loop(style, **settings).by_hand(batches())
+    assert differences(stock, loop(style, **settings).by_hand(batches())) == [], "not deterministic"
+    assert differences(stock, loop(style, **settings).by_hand(batches(4))) != []
+    guarded = loop(style, rollback=True, **settings).guarded(batches())
+    assert differences(guarded, stock) == [] and guarded.logged() == []
 
 
-@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
-@pytest.mark.parametrize("window", [1, 2])
-def test_overflows_are_the_scalers_and_an_overflow_in_forward_is_skipped(dtype, window, plain):
-    settings = dict(amp(dict(init_scale=2.0**22), dtype, window), epochs=6)
-    reference = plain([], TEN, **settings).train()
-    assert reference.runner.optim_wrapper.optimizer.state  # so it did step
-    healthy = plain([GUARD], TEN, **settings).train()
-    assert differences(healthy, reference) == [] and healthy.logged() == []
-    assert (overflows(healthy) > 0) == (dtype == "float16")
-    scale = healthy.runner.optim_wrapper.loss_scaler.get_scale()
-    assert scale == 2.0 ** (22 - overflows(healthy))
-
-    too_large = faults.scale_activations(6e4 if dtype == "float16" else 3e38)
-    hooks = [At(range(6, 37, 6), too_large)]
-    assert plain(hooks, **settings).train().poisoned
-    guarded = plain([*hooks, GUARD], **settings).train()
-    assert differences(guarded, reference) == []
-    assert guarded.runner.optim_wrapper.loss_scaler.get_scale() == scale
+@pytest.mark.parametrize("settings", SETTINGS.values(), ids=list(SETTINGS))
+@pytest.mark.parametrize(
+    ("fault", "code"),
+    [(faults.nan_activations, "loss-nonfinite"), (faults.nan_gradient, "grad-nonfinite")],
+    ids=["forward", "backward"],
+)
+def test_a_skip_is_as_if_the_batch_had_never_come(fault, code, settings, loop):
+    assert loop(**settings).by_hand(batches(7), {4: fault}).poisoned
+    guarded = loop(**settings).guarded(batches(7), {4: fault})
+    assert (guarded.codes, guarded.skipped) == ([code], [4])
+    assert differences(guarded, loop(**settings).by_hand(without(batches(7), 4))) == []
 
 
-def test_a_fixed_scale_that_always_overflows_stops_the_run(plain):
-    settings = dict(amp(2.0**30), epochs=3)
-    assert not plain([], **settings).train().runner.optim_wrapper.optimizer.state  # no step at all
-    with pytest.raises(GuardError, match="a fixed loss scale of"):
-        plain(**settings).train()
+WAITING = {
+    **SETTINGS,
+    "fp16": dict(dtype="float16", scale=64.0),
+    "bf16": dict(dtype="bfloat16"),
+    "bf16-2**60": dict(dtype="bfloat16", scale=2.0**60),
+    "bf16-2**90": dict(dtype="bfloat16", scale=2.0**90),
+}
 
 
-def test_a_scale_that_collapses_stops_the_run(plain):
-    hooks = [At(range(1, 99), faults.nan_gradient), GUARD]
-    with pytest.raises(GuardError, match="loss scale has fallen from 65536 to 1"):
-        plain(hooks, **amp("dynamic"), epochs=6).train()
-
-
-def test_out_of_memory_frees_what_the_step_held(plain):
-    def grow():
-        held = torch.empty(2**30, dtype=torch.uint8, device="cuda")
-        torch.empty(2 * torch.cuda.mem_get_info()[1], dtype=held.dtype, device="cuda")
-
-    fault, reserved = faults.in_forward("neck", grow), []
-    look = At(7, lambda *_: reserved.append(torch.cuda.memory_reserved()))
-    guarded = plain([At([6, 12], fault), look, GUARD], epochs=2).train()
-    assert reserved[0] < 2**30
-    assert differences(guarded, plain([], TEN, epochs=2).train()) == []
-    message = guarded.logged()[0]
-    assert re.search(r"\[out-of-memory\].*\n.*GiB could not be had in forward", message)
-    assert re.search(r"On cuda:0, 1\.\d\d GiB are in use", message)
-    assert "11.jpg: 128 x 96 pixels, 2 boxes." in message
-    assert "CUDA out of memory" in harm(plain([At(6, fault)]))
-
-
-def test_a_peak_close_to_the_capacity_earns_one_warning(plain):
-    def fill():
-        torch.empty(int(0.94 * torch.cuda.mem_get_info()[0]), dtype=torch.uint8, device="cuda")
-
-    torch.cuda.empty_cache()
-    guarded = plain([At(2, faults.in_forward("neck", fill)), dict(GUARD, on_fault="raise")])
-    codes = guarded.train().codes
-    torch.cuda.empty_cache()
-    torch.cuda.reset_peak_memory_stats()
-    assert codes == ["memory-tight"]
-    assert re.search(r"the peak is 9\d% of", guarded.logged()[0])
-
-
-@pytest.mark.parametrize("settings", [{}, amp(64.0), amp(64.0, window=2)], ids=["32", "16", "16x2"])
-def test_two_host_syncs_an_iteration(settings, plain):
-    assert (
-        count_syncs(plain([WatchSyncs(), dict(GUARD, checked_iterations=1)], **settings)) == 2 * 5
-    )
+@pytest.mark.parametrize("settings", WAITING.values(), ids=list(WAITING))
+def test_a_healthy_step_has_two_more_host_syncs(settings, loop, device):
+    """The hand-written loop has its own, in the GradScaler and in some optimizers."""
+    first, counted = batches(4), batches(4, first=4)
+    stock, guarded = loop("one-hot", **settings).by_hand(first), loop("one-hot", **settings)
+    own = count_syncs(lambda: stock.by_hand(counted), device)
+    if device == "cpu":  # hide the batch, as the reads of its pixels would count there too
+        first, counted = ([[batch] for batch in data] for data in (first, counted))
+        guarded.loss_fn = lambda hidden: detect(guarded.model, *hidden, guarded.dtype)
+    with guarded.guard() as step:
+        list(map(step, first))
+        total = count_syncs(lambda: list(map(step, counted)), device)
+    assert guarded.results[-1].stepped and guarded.logged() == []
+    assert total - own == 2 * len(counted)

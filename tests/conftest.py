@@ -17,13 +17,13 @@ from xml.etree import ElementTree
 
 import pytest
 
+from mmguard.demo.drawn import CLASSES, SIZE, draw_dataset
 from tests.support.installs import PIP_OFFLINE, Environment
 
 if find_spec("mmcv") and import_module("mmcv").__version__ == "2.2.0":
     import_module("mmcv").__version__ = "2.1.0"  # mmdet 3.3.0 refuses it, though they work together
 
-# tests/gpu needs only torch, so neither this nor Pillow may be required here.
-if find_spec("hypothesis"):
+if find_spec("hypothesis"):  # tests/gpu runs without it
     import hypothesis
 
     hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -45,8 +45,6 @@ def quick_garbage_collection():
 @pytest.fixture(scope="session")
 def clean(tmp_path_factory):
     """Twelve drawn images with two boxes each, in VOC format. Do not change them."""
-    from mmguard.demo.drawn import draw_dataset
-
     root = tmp_path_factory.mktemp("clean")
     draw_dataset(root, train=12, val=4)
     return root
@@ -61,8 +59,6 @@ def data(clean, tmp_path):
 @pytest.fixture(scope="session")
 def coco(clean):
     """The same images as a COCO dataset, with the boxes as polygons."""
-    from mmguard.demo.drawn import CLASSES, SIZE
-
     images, annotations = [], []
     for number, path in enumerate(sorted(clean.glob("Annotations/train_*.xml"))):
         images.append(dict(id=number, file_name=f"{path.stem}.jpg", width=SIZE[0], height=SIZE[1]))

@@ -11,8 +11,16 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
 # What to give pip, by the name that is imported.
-NEEDS = {name: name for name in ("torch", "numpy", "pytest")}
-NEEDS.update({name: name for name in ("defusedxml", "rich", "typing_extensions")}, jinja2="Jinja2")
+NEEDS = {
+    "torch": "torch",
+    "numpy": "numpy",
+    "pytest": "pytest",
+    "PIL": "Pillow",  # for an incident's report
+    "defusedxml": "defusedxml",
+    "jinja2": "Jinja2",
+    "rich": "rich",
+    "typing_extensions": "typing_extensions",
+}
 if sys.version_info < (3, 8):
     NEEDS.update(importlib_metadata="importlib_metadata")
 

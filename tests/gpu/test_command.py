@@ -15,7 +15,7 @@ from tests.gpu.processes import python
 COLLECT_WITH_TORCH_ALONE = """
 import os, sys, pytest
 os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
-hidden = "torchvision mmengine mmcv mmdet cv2 PIL hypothesis xdist"
+hidden = "torchvision mmengine mmcv mmdet cv2 hypothesis xdist"
 sys.modules.update(dict.fromkeys(hidden.split()))
 sys.exit(pytest.main(["tests/gpu", "--collect-only", "-q", "-p", "no:cacheprovider"]))
 """
@@ -40,7 +40,7 @@ def test_the_suite_and_the_benchmark_load_with_torch_alone():
 def test_a_missing_package_is_named(calls, monkeypatch):
     lines = (ROOT / "requirements.txt").read_text().splitlines()
     required = {re.match(r"\w+", line)[0] for line in lines if not re.search("^#|;|^$", line)}
-    assert required < set(command.NEEDS.values())
+    assert required <= set(command.NEEDS.values())
     for name in ("pytest", "jinja2"):
         monkeypatch.setitem(sys.modules, name, None)
     with pytest.raises(

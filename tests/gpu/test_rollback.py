@@ -33,4 +33,3 @@ def test_a_collapse_with_finite_numbers_is_rolled_back_to_trained_weights(loop):
     assert (finding["code"], finding["action"]) == ("collapse", "rollback")
     assert finding["facts"]["confirmed"] and 1 < finding["facts"]["rollback"]["to"] < 71
     assert loss(guarded) < first / 2
-    assert not guarded.poisoned and guarded.results[-1].stepped

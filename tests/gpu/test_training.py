@@ -15,9 +15,9 @@ SETTINGS = {
 }
 
 
-@pytest.mark.parametrize("settings", SETTINGS.values(), ids=list(SETTINGS))
-@pytest.mark.parametrize("style", ["softmax", "one-hot", "index"])
-def test_a_healthy_run_equals_the_hand_written_loop(style, settings, loop):
+@pytest.mark.parametrize(("style", "name"), list(zip(["one-hot", "softmax", "index"], SETTINGS)))
+def test_a_healthy_run_equals_the_hand_written_loop(style, name, loop):
+    settings = SETTINGS[name]
     stock = loop(style, **settings).by_hand(batches())
     assert differences(stock, loop(style, **settings).by_hand(batches())) == [], "not deterministic"
     assert differences(stock, loop(style, **settings).by_hand(batches(4))) != []

@@ -16,7 +16,9 @@ def test_a_safe_op_equals_the_stock_formula(name, device):
     torch.manual_seed(0)
     pair = getattr(op_pairs, name)(500, 8, device)
     for safe, stock in zip(pair.run(pair.safe), pair.run(pair.stock)):
-        assert stock.any() and torch.allclose(safe.detach(), stock.detach(), rtol=1e-3, atol=1e-6)
+        assert stock.ne(0).any() and torch.allclose(
+            safe.detach(), stock.detach(), rtol=1e-3, atol=1e-6
+        )
 
 
 @OPS

@@ -16,7 +16,6 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
-from hypothesis import settings
 
 from mmguard.demo.drawn import CLASSES, SIZE, draw_dataset
 from tests.support.installs import PIP_OFFLINE, Environment
@@ -24,8 +23,11 @@ from tests.support.installs import PIP_OFFLINE, Environment
 if find_spec("mmcv") and import_module("mmcv").__version__ == "2.2.0":
     import_module("mmcv").__version__ = "2.1.0"  # mmdet 3.3.0 refuses it, though they work together
 
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
-settings.load_profile("seeded")
+if find_spec("hypothesis"):  # tests/gpu runs without it
+    import hypothesis
+
+    hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+    hypothesis.settings.load_profile("seeded")
 
 ROOT = Path(__file__).parent.parent
 if not (find_spec("mmcv") and find_spec("mmcv.runner")):

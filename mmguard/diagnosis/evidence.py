@@ -132,7 +132,8 @@ def _peaks(sample: Sample) -> dict[str, float]:
         "points": [cloud.double().cpu().numpy() for cloud in sample.clouds],
         "boxes": [i.boxes for i in sample.instances if i.boxes is not None],
     }
-    return {
-        kind: max((float(np.nanmax(np.abs(part), initial=0)) for part in parts), default=0)
-        for kind, parts in arrays.items()
-    }
+    return {kind: max(map(_peak, parts), default=0) for kind, parts in arrays.items()}
+
+
+def _peak(values: np.ndarray) -> float:
+    return float(np.abs(values[~np.isnan(values)]).max(initial=0))

@@ -22,6 +22,12 @@ _IDLE = ("all_reduce", "barrier", "broadcast", "broadcast_object_list", "reduce"
 _OF_A_GROUP = re.compile(r"_?(all(reduce|gather|toall)|barrier|broadcast|gather|reduce|scatter)")
 
 
+class Sandboxes:
+    """``entered`` counts them, for whoever must tell their memory from the run's."""
+
+    entered = 0
+
+
 class CollectiveCalled(BaseException):
     """The model went past ``without_ranks``. The other ranks are not there to answer."""
 
@@ -57,6 +63,7 @@ def _gpu(device: torch.device | None) -> Any:
 @contextmanager
 def sandbox(adapter: ModelAdapter, random_state: RandomState | None) -> Iterator[None]:
     """Model, gradients and random state are as before afterwards, and no rank hears of it."""
+    Sandboxes.entered += 1
     with ExitStack() as stack:
         patches = stack.enter_context(Patches())
         without_ranks(patches)

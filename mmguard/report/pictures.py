@@ -96,13 +96,8 @@ def draw_cloud(points: np.ndarray, outlines: Sequence[Outline]) -> Picture:
 def _picture(
     rgb: np.ndarray, outlines: Sequence[Outline], rings: np.ndarray, caption: str
 ) -> Picture:
-    from PIL import Image  # comes with torchvision and matplotlib; a healthy run never needs it
-
-    height, width = rgb.shape[:2]
-    image, encoded = Image.fromarray(np.ascontiguousarray(rgb)), io.BytesIO()
-    image.thumbnail((_LONGEST_SIDE, _LONGEST_SIDE))
-    image.save(encoded, "JPEG", quality=88)
-    data = base64.b64encode(encoded.getvalue()).decode()
+    (height, width), data = rgb.shape[:2], _jpeg(rgb)
+    caption += "" if data else "; install Pillow to see the pixels"
     size = np.array([width, height])
     unit = size.max() / 100
     shown = sorted(outlines, key=lambda outline: outline.marked)[-_MAX_BOXES:]
@@ -112,6 +107,18 @@ def _picture(
         if not np.isnan(outline.corners).any()
     ]
     return Picture(width, height, unit, data, boxes, rings, caption)
+
+
+def _jpeg(rgb: np.ndarray) -> str:
+    """Pillow comes with torchvision. To require it would replace a user's Pillow-SIMD."""
+    try:
+        from PIL import Image
+    except ImportError:
+        return ""
+    image, encoded = Image.fromarray(np.ascontiguousarray(rgb)), io.BytesIO()
+    image.thumbnail((_LONGEST_SIDE, _LONGEST_SIDE))
+    image.save(encoded, "JPEG", quality=88)
+    return base64.b64encode(encoded.getvalue()).decode()
 
 
 def _box(outline: Outline, size: np.ndarray, unit: float, labelled: bool) -> DrawnBox:

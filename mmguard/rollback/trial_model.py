@@ -92,8 +92,12 @@ class TrialModel:
             if isinstance(error, OpError) or nonfinite.check_error(error):
                 return None, FAILED
             raise
-        values = {name: float(term) for name, term in terms.items() if name != TOTAL}
-        values = with_total(values or {"total": float(loss.sum())})
+        values = {
+            k: float(v.detach() if torch.is_tensor(v) else v)
+            for k, v in terms.items()
+            if k != TOTAL
+        }
+        values = with_total(values or {"total": float(loss.detach().sum())})
         return (loss, values) if math.isfinite(values[TOTAL]) else (None, FAILED)
 
     @torch.enable_grad()

@@ -50,10 +50,9 @@ class StepBackup:
         if self.has_weights:
             self.save_gradients()  # its backward may go past the guard
             with self._optional():
-                trained = (
-                    p for p in parameters_of(self._integration.optimizers()) if p.requires_grad
-                )
-                self._weights = [(p, p.detach().clone()) for p in trained if not is_lazy(p)]
+                weights = parameters_of(self._integration.optimizers())
+                trained = [p for p in weights if p.requires_grad and not is_lazy(p)]
+                self._weights = list(zip(trained, _copies(trained)))
 
     def save_gradients(self) -> None:
         """Call this before each backward pass. Only the first call copies."""
@@ -61,7 +60,8 @@ class StepBackup:
             self._gradients = []
             with self._optional():
                 waiting = parameters_of(self._accumulating)
-                self._gradients = [(p, None if p.grad is None else p.grad.clone()) for p in waiting]
+                copies = iter(_copies([p.grad for p in waiting if p.grad is not None]))
+                self._gradients = [(p, None if p.grad is None else next(copies)) for p in waiting]
 
     def restore(self, stepped: Sequence[Any]) -> None:
         """Undo the step, except for the updates of the optimizers that have ``stepped``."""
@@ -93,6 +93,17 @@ class StepBackup:
 
     def _optional(self) -> Any:
         return self._boundary.optional("undo all of a step", _CONSEQUENCE)
+
+
+def _copies(tensors: list[Any]) -> Sequence[torch.Tensor]:
+    """On a GPU, one kernel copies many."""
+    if not tensors:
+        return ()
+    with torch.no_grad():
+        try:
+            return torch._foreach_mul(tensors, 1)
+        except RuntimeError:  # an old torch wants them dense, and of one type
+            return [tensor.clone() for tensor in tensors]
 
 
 def parameters_of(optimizers: Iterable[Any]) -> list[torch.Tensor]:

@@ -1,4 +1,4 @@
-"""Read how much memory is in use, and return back what a failed step held."""
+"""Read how much memory is in use, and free what a failed step held."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from pathlib import Path
 
 import torch
 
+from mmguard.diagnosis.isolation import Sandboxes
 from mmguard.findings import Finding
 from mmguard.training.oom import Memory, memory_hint, tight
 
@@ -19,6 +20,7 @@ class MemoryMonitor:
         self._model = model
         self._gpu = next((p.device for p in model.parameters() if p.is_cuda), None)
         self._record = 0
+        self._sandboxes = Sandboxes.entered
         self._warned = False
 
     def read(self) -> Memory | None:
@@ -40,9 +42,12 @@ class MemoryMonitor:
         except (KeyError, RuntimeError):  # an allocator that keeps no figures
             return None
         peak = stats["current" if torch.backends.cudnn.benchmark else "peak"]
+        follows_a_trial, self._sandboxes = self._sandboxes != Sandboxes.entered, Sandboxes.entered
         if peak <= self._record:
             return None
         self._record = peak
+        if follows_a_trial:  # which holds copies of the weights
+            return None
         memory = self.read()
         memory = memory and memory._replace(peak=peak)
         if memory is None or not memory.is_tight:

@@ -3,6 +3,7 @@
 import errno
 import json
 import shutil
+import sys
 from html.parser import HTMLParser
 from pathlib import Path
 
@@ -50,6 +51,13 @@ def test_the_report_has_the_finding_the_marked_image_and_the_curves(engine_run, 
     assert all(f"step {step}: {loss:.4g}" in page.text for step, loss in enumerate(losses, 1))
     facts = json.loads((folder / "incident.json").read_text())
     assert facts["format"] == 1 and facts["finding"]["files"] == [image(clean, 7)]
+
+
+def test_without_pillow_the_report_has_the_boxes_alone(engine_run, clean, monkeypatch):
+    hide = At(4, lambda *_: monkeypatch.setitem(sys.modules, "PIL", None))
+    guarded = engine_run(voc(clean), [hide, At(4, faults.huge_pixel), GUARD]).train()
+    page = Page(*guarded.incidents)
+    assert (page.count("polygon"), page.count("image")) == (4, 0) and "install Pillow" in page.text
 
 
 def test_names_stay_text_and_nothing_is_loaded(engine_run, data, tmp_path):

@@ -15,7 +15,6 @@ NEEDS = {
     "torch": "torch",
     "numpy": "numpy",
     "pytest": "pytest",
-    "PIL": "Pillow",  # for an incident's report
     "defusedxml": "defusedxml",
     "jinja2": "Jinja2",
     "rich": "rich",

@@ -2,10 +2,12 @@
 
 from collections import Counter
 from contextlib import ExitStack
+from functools import partial
 
 import torch
-from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
+
+from mmguard.patches import Patches
 
 # The host needs a value, or a shape that depends on values.
 _WAITS = {"_local_scalar_dense", "equal", "nonzero", "masked_select", "_unique2", "unique_dim"}
@@ -25,11 +27,17 @@ class Count:
     def __enter__(self):
         self._modes = ExitStack()
         self._modes.enter_context(_Operations(self))
-        self._modes.enter_context(_Copies(self))
+        patches = self._modes.enter_context(Patches())
+        for name in ("tolist", "cpu"):  # on a CPU, these dispatch nothing
+            patches.wrap(torch.Tensor, name, partial(self._read, name))
         return self
 
     def __exit__(self, *error):
         self._modes.close()
+
+    def _read(self, name, stock, *args, **kwargs):
+        self.reads[name] += 1
+        return stock(*args, **kwargs)
 
 
 class _Operations(TorchDispatchMode):
@@ -46,17 +54,4 @@ class _Operations(TorchDispatchMode):
             self.count.reads[name] += 1
         if not (is_view or name in _ALLOCATES or name == "_unsafe_view" or space == "profiler"):
             self.count.operations[name] += 1
-        return func(*args, **kwargs or {})
-
-
-class _Copies(TorchFunctionMode):
-    """On a CPU, these dispatch nothing."""
-
-    def __init__(self, count):
-        super().__init__()
-        self.count = count
-
-    def __torch_function__(self, func, types, args=(), kwargs=None):
-        if getattr(func, "__name__", "") in ("tolist", "cpu"):
-            self.count.reads[func.__name__] += 1
         return func(*args, **kwargs or {})

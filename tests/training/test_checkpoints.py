@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from mmengine.hooks import Hook
+from mmengine.hooks import CheckpointHook, Hook
 
 from mmguard import GuardError
 from mmguard.demo.drawn import add_box
@@ -199,3 +199,18 @@ def test_checkpoint_loads_without_mmguard(engine_run, data):
     assert "'skipped': 1, 'replaced': 0, 'dropped': 1" in subprocess.check_output(
         command, text=True
     )
+
+
+def test_the_good_checkpoint_is_named_on_mmengine_0_7(engine_run, clean, monkeypatch):
+    def save(hook, runner):
+        stock(hook, runner)
+        vars(hook).pop("last_ckpt", None)  # which it does not have there
+
+    def ruin(runner, batch):
+        faults.first_conv(runner).weight.data.fill_(faults.NAN)
+
+    stock = CheckpointHook._save_checkpoint
+    monkeypatch.setattr(CheckpointHook, "_save_checkpoint", save)
+    guarded = engine_run(voc(clean, indices=2), [At(2, ruin), GUARD], epochs=2, checkpoint={})
+    with pytest.raises(GuardError, match=r"start from \S+epoch_1.pth with load_from"):
+        guarded.train()

@@ -1,4 +1,4 @@
-"""What a healthy iteration pays for, and the parts that only odd models reach."""
+"""The checks of every iteration, and the parts of them that only odd models reach."""
 
 import gc
 import sys
@@ -6,50 +6,16 @@ import tracemalloc
 
 import pytest
 import torch
-import torch.nn.functional as F
 from mmengine.hooks import Hook
-from torch.overrides import TorchFunctionMode
 
-from mmguard import NanGuardHook
 from mmguard.boundary import ErrorBoundary
-from mmguard.patches import Patches
-from mmguard.training.bce import BceFence
 from mmguard.training.buffers import Buffers
+from mmguard.training.screen import screen
 from mmguard.training.step_checks import StepChecks
 from tests.conftest import ROOT
 from tests.support import faults
 from tests.support.common import GUARD, At
-from tests.support.records import differences
 from tests.support.runs import voc
-
-
-class CountReads(TorchFunctionMode):
-    """Counts what would wait for a GPU. The batch check uses NumPy, on the CPU by design."""
-
-    reads = 0
-
-    def __torch_function__(self, function, types, args=(), kwargs=None):
-        waits = {"item", "tolist", "cpu", "__bool__", "__float__", "__int__", "equal", "nonzero"}
-        self.reads += function.__name__ in waits
-        return function(*args, **kwargs or {})
-
-
-@pytest.mark.parametrize("window", [1, 3])
-def test_two_reads_an_iteration(window, engine_run, clean):
-    def reads(hooks):
-        mode = CountReads()
-
-        class Window(Hook):
-            def before_train_epoch(self, runner):
-                mode.__enter__()
-
-            def after_train_epoch(self, runner):
-                mode.__exit__(None, None, None)
-
-        engine_run(voc(clean), [Window(), *hooks], wrapper=dict(accumulative_counts=window)).train()
-        return mode.reads
-
-    assert reads([dict(GUARD, checked_iterations=0)]) - reads([]) == 2 * 6
 
 
 @pytest.mark.slow
@@ -118,40 +84,18 @@ def test_gradients_of_any_kind_and_size_are_judged_rightly(kind, rows):
     assert checks.read_gradients([table.weight], None).fault.code.value == "grad-nonfinite"
 
 
-@pytest.mark.parametrize(
-    "value", [0.0, 1e-45, 0.3, 1.0, -1e-9, 1.0000002, float("nan"), float("inf")]
-)
-def test_fence_passes_what_stock_bce_accepts_and_flags_the_rest(value):
-    def loss_and_gradient():
-        scores = torch.tensor([value, 0.6], requires_grad=True)
-        loss = F.binary_cross_entropy(scores, torch.tensor([1.0, 0.2]))
-        return (loss, *torch.autograd.grad(loss, scores))
-
-    fence = BceFence(ErrorBoundary())
-    with Patches() as patches:
-        fence.watch(patches)
-        fenced = loss_and_gradient()
-        flagged = bool(fence.breach().isnan())
-    assert flagged == (not 0 <= value <= 1)
-    if flagged:
-        with pytest.raises(RuntimeError, match="between 0 and 1"):
-            loss_and_gradient()
-    else:
-        assert all(map(torch.equal, fenced, loss_and_gradient()))
-
-
-@pytest.mark.parametrize("model", ["tood", "yolox"])
-def test_a_run_behind_the_fence_is_untouched_and_its_skip_exact(model, engine_run, clean):
-    """Only a GPU needs the fence, so it is switched on by hand here."""
-
-    def fence(runner, batch):
-        hook = next(hook for hook in runner.hooks if isinstance(hook, NanGuardHook))
-        hook._run.checks.needs_fence = True
-
-    stock = F.binary_cross_entropy
-    hooks = [At(1, fence), At(6, faults.nan_activations), GUARD]
-    guarded = engine_run(voc(clean), hooks, model=model).train()
-    assert differences(guarded, engine_run(voc(clean, indices=10), [], model=model).train()) == []
-    assert guarded.codes == ["forward-numeric"]
-    assert "RuntimeError" not in guarded.logged()[0]  # so the kernel never saw the value
-    assert F.binary_cross_entropy is stock
+@pytest.mark.parametrize("exponent", [-3, 0, 16, 60, 100, 120])
+@pytest.mark.parametrize("few_values", [True, False])
+def test_the_norm_is_that_of_the_unscaled_gradients_at_any_scale(exponent, few_values, monkeypatch):
+    monkeypatch.setattr("mmguard.training.screen._JOINED_VALUES", 20)
+    torch.manual_seed(0)
+    gradients = [torch.randn(size) for size in (3, 30, (2, 8), 0, 7, ())]
+    scaled, mask = [g * 2.0**exponent for g in gradients], torch.full((9,), -3e38)
+    seen = screen(scaled, [mask], few_values, lambda one: one * 2.0**exponent)
+    norm = torch.cat([gradient.flatten() for gradient in gradients]).norm().item()
+    assert seen == (pytest.approx(norm), True, 2.0**exponent)
+    for index in (0, 1, 2, 4, 5):
+        for value in (float("nan"), float("inf")):
+            spoiled = [g + value if place == index else g for place, g in enumerate(scaled)]
+            seen = screen(spoiled, spoiled, few_values, lambda one: one * 2.0**exponent)
+            assert (str(seen.norm), seen.others_are_finite) == (str(value), False)

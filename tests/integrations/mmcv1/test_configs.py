@@ -3,6 +3,8 @@
 import pytest
 from mmcv import Config
 
+from mmguard.findings import Position
+from mmguard.integrations.mmcv1.adapter import build_adapter
 from tests.conftest import ROOT
 from tests.support import faults
 from tests.support.common import GUARD, SGD, At
@@ -41,3 +43,12 @@ def test_bccd_poisons_stock_ssd_and_not_the_guarded_one(run, bccd):
     (finding,) = guarded.findings
     assert finding["code"] == "box-degenerate"
     assert finding["files"] == [str(bccd / "JPEGImages/BloodImage_00343.jpg")]
+
+
+def test_a_model_with_sync_bn_is_rebuilt_on_an_mmcv_that_cannot_revert_it(monkeypatch):
+    """As mmcv 1.3.9."""
+    monkeypatch.delattr("mmcv.cnn.utils.revert_sync_batchnorm", raising=False)
+    model = small_model("ssd")
+    model["backbone"]["norm_cfg"] = dict(type="SyncBN")
+    built = build_adapter(Config(dict(model=model)), Position(1, 1, 1)).model
+    assert type(built.backbone.bn1).__name__ == "BatchNorm2d"

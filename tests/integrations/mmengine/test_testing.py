@@ -1,5 +1,7 @@
 """Test runs from a checkpoint, as `tools/test.py` starts them."""
 
+import logging
+
 import pytest
 import torch
 from mmdet.evaluation import CocoMetric
@@ -53,6 +55,13 @@ def test_a_sound_checkpoint_gives_the_same_metric_and_no_word(loop, tester, chec
     guarded = tester(checkpoint)
     assert loop(guarded.runner) == loop(tester(checkpoint, []).runner)
     assert guarded.logged() == [] and "forward" not in vars(guarded.runner.model.bbox_head)
+
+
+def test_the_first_line_says_what_is_off(tester, checkpoint):
+    guarded = tester(checkpoint, hooks=[dict(GUARD, checked_iterations=0)])
+    guarded.runner.test()
+    (first,) = guarded.logged(logging.INFO)
+    assert first.startswith("mmguard is on for the test loop. Off in this run: the operation check")
 
 
 @LOOPS

@@ -1,8 +1,14 @@
 """``TrainGuard`` on two real ranks."""
 
+import time
+
 import pytest
+import torch
+from torch.distributed import all_reduce
 from torch.nn.parallel import DistributedDataParallel
 
+from mmguard.diagnosis.isolation import sandbox
+from mmguard.integrations.pytorch.adapter import PyTorchAdapter
 from tests.support import loops
 from tests.support.loops import Loop, batches, detector, without
 from tests.support.ranks import launch
@@ -57,3 +63,16 @@ def test_an_error_on_one_rank_ends_the_other_with_its_cause(tmp_path):
     first, second = launch(2, tmp_path, fail_on_one, patience=60)
     assert second.value.startswith("ZeroDivisionError")
     assert first.value.startswith("GuardError") and "ZeroDivisionError" in first.value
+
+
+def try_alone(rank, folder):
+    if rank:
+        with sandbox(PyTorchAdapter(detector("RetinaNet"), None, None, None, ()), None):
+            all_reduce(torch.ones(1))
+    time.sleep(60)
+
+
+def test_a_trial_refuses_a_collective_that_was_imported_by_name(tmp_path):
+    """The other rank is not in it, so it would wait for ever."""
+    _, second = launch(2, tmp_path, try_alone, patience=40, wait_for=[1])
+    assert second.value == "RuntimeError: the model calls allreduce, which needs the other ranks"

@@ -8,13 +8,17 @@ from __future__ import annotations
 
 import argparse
 import ctypes
+import re
 import statistics
 import time
-from typing import Callable
+from functools import partial
+from importlib.util import find_spec
+from itertools import product
+from typing import Callable, Iterator
 
 import torch
 import torch.nn.functional as F
-from mmdet.models.losses import FocalLoss, GIoULoss, QualityFocalLoss
+from mmdet.models import losses
 from mmdet.models.task_modules import BboxOverlaps2D
 from torch.profiler import ProfilerActivity, profile
 
@@ -26,67 +30,115 @@ except ImportError:
     torchvision = None
 
 Case = dict  # name -> a function that does the work
+Line = tuple  # a title, a function that makes a case of some size, and the sizes
+
+BOX_ROWS = [16, 256, 2_000, 20_000]
+SCORE_ROWS = [300, 2_000, 20_000, 200_000]
+BOX_LOSSES = ["IoULoss", "GIoULoss", "DIoULoss", "CIoULoss", "AxisAlignedIoULoss"]
 
 
-def boxes(count: int, device: str) -> torch.Tensor:
-    corner = torch.rand(count, 2, device=device) * 800
-    return torch.cat([corner, corner + 8 + torch.rand(count, 2, device=device) * 300], 1)
-
-
-def overlaps(rows: int, columns: int, device: str) -> Case:
-    a, b = boxes(rows, device), boxes(columns, device)
-    stock, safe = BboxOverlaps2D(), mmguard.SafeBboxOverlaps2D()
-    return {
-        "mmdet": lambda: stock(a, b),
-        "torchvision": lambda: torchvision.ops.box_iou(a, b),
-        "mmguard": lambda: safe(a, b),
-    }
+def boxes(count: int, dimensions: int = 2) -> torch.Tensor:
+    corner = torch.rand(count, dimensions) * 800
+    return torch.cat([corner, corner + 8 + torch.rand(count, dimensions) * 300], 1)
 
 
 def both_ways(loss: Callable, pred: torch.Tensor, *arguments: object) -> Callable:
-    return lambda: torch.autograd.grad(loss(pred, *arguments), pred)
+    def work() -> None:
+        value = loss(pred, *arguments)
+        if value.requires_grad:  # stock's is detached for empty input without weights
+            torch.autograd.grad(value, pred)
+
+    return work
 
 
-def focal(rows: int, classes: int, device: str) -> Case:
-    pred = (torch.randn(rows, classes, device=device) - 4).requires_grad_()
+def twins(name: str, **settings: object) -> dict:
+    if name == "AxisAlignedIoULoss":
+        from mmdet3d.models.losses import AxisAlignedIoULoss as stock
+    else:
+        stock = getattr(losses, name)
+    return {"stock": stock(**settings), "mmguard": getattr(mmguard, f"Safe{name}")(**settings)}
+
+
+def pairwise(mode: str, size: tuple[int, int], device: str) -> Case:
+    a, b = (boxes(count).to(device) for count in size)
+    case = {"stock": partial(BboxOverlaps2D(), a, b, mode)}
+    if torchvision and mode == "iou":
+        case["torchvision"] = partial(torchvision.ops.box_iou, a, b)
+    return {**case, "mmguard": partial(mmguard.SafeBboxOverlaps2D(), a, b, mode)}
+
+
+def aligned(mode: str, rows: int, device: str) -> Case:
+    a, b = boxes(rows).to(device), boxes(rows).to(device)
+    both = {"stock": BboxOverlaps2D(), "mmguard": mmguard.SafeBboxOverlaps2D()}
+    return {name: partial(overlaps, a, b, mode, True) for name, overlaps in both.items()}
+
+
+def with_gradient(mode: str, is_aligned: bool, size: tuple[int, int], device: str) -> Case:
+    a, b = (boxes(count).to(device) for count in size)
+    both = {"stock": BboxOverlaps2D(), "mmguard": mmguard.SafeBboxOverlaps2D()}
+    return {
+        name: both_ways(lambda a, f=overlaps: f(a, b, mode, is_aligned).sum(), a.requires_grad_())
+        for name, overlaps in both.items()
+    }
+
+
+def box_loss(name: str, weights: str, rows: int, device: str) -> Case:
+    """The predictions are near their targets. The target of a row of weight 0 is all zeros."""
+    target = boxes(rows, 3 if name == "AxisAlignedIoULoss" else 2).to(device)
+    pred = (target + torch.rand_like(target) * 6 - 3).requires_grad_()
+    weight = torch.ones(pred.shape if "(N, 4)" in weights else rows, device=device)
+    if "0" in weights:
+        weight.zero_()[::100] = "99%" in weights
+        target = target * (weight if weight.dim() == 2 else weight[:, None])
+    if name == "AxisAlignedIoULoss" and not weight.any():
+        weight = torch.zeros_like(target)  # stock fails on any other shape
+    weight = None if weights == "none" else weight
+    return {key: both_ways(loss, pred, target, weight, 100) for key, loss in twins(name).items()}
+
+
+def focal(name: str, activated: bool, classes: int, rows: int, device: str) -> Case:
+    logits = torch.randn(rows, classes, device=device) - 4
+    pred = (logits.sigmoid() if activated else logits).requires_grad_()
     labels, weight = torch.full((rows,), classes, device=device), torch.ones(rows, device=device)
-    labels[::100] = 1
+    labels[::100] = 0
+    target = labels if name == "FocalLoss" else (labels, torch.rand(rows, device=device))
 
     def peer(pred: torch.Tensor) -> torch.Tensor:
         target = F.one_hot(labels, classes + 1)[:, :classes].float()
         return (torchvision.ops.sigmoid_focal_loss(pred, target) * weight[:, None]).sum() / 100
 
-    return {
-        "mmdet": both_ways(FocalLoss(), pred, labels, weight, 100),
-        "torchvision": both_ways(peer, pred),
-        "mmguard": both_ways(mmguard.SafeFocalLoss(), pred, labels, weight, 100),
-    }
+    both = twins(name, activated=activated)
+    case = {key: both_ways(loss, pred, target, weight, 100) for key, loss in both.items()}
+    if torchvision and name == "FocalLoss" and not activated and classes == 80:
+        case["torchvision"] = both_ways(peer, pred)
+    return case
 
 
-def quality_focal(rows: int, classes: int, device: str) -> Case:
-    pred = (torch.rand(rows, classes, device=device) / 10).requires_grad_()
-    labels, scores = torch.full((rows,), classes, device=device), torch.rand(rows, device=device)
-    labels[::100] = 1
-    twins = {"mmdet": QualityFocalLoss, "mmguard": mmguard.SafeQualityFocalLoss}
-    return {k: both_ways(v(activated=True), pred, (labels, scores)) for k, v in twins.items()}
-
-
-def giou(rows: int, _: int, device: str) -> Case:
-    pred, target = boxes(rows, device).requires_grad_(), boxes(rows, device)
-    twins = {"mmdet": GIoULoss, "mmguard": mmguard.SafeGIoULoss}
-    weight = torch.ones(rows, device=device)
-    return {name: both_ways(loss(), pred, target, weight) for name, loss in twins.items()}
-
-
-CASES = [
-    (overlaps, 100, 200_000),
-    (overlaps, 5, 1_000),
-    (focal, 200_000, 80),
-    (focal, 5, 1_000),
-    (focal, 1_000, 5),
-    (quality_focal, 20_000, 80),
-    (giou, 256, 4),
-]
+def lines() -> Iterator[Line]:
+    for mode in ("iou", "iof", "giou"):
+        sizes = [(1, 300), (5, 1_000), (20, 8_400), (8_400, 20), (100, 200_000)]
+        yield f"BboxOverlaps2D {mode}, pairwise", partial(pairwise, mode), sizes
+        yield f"BboxOverlaps2D {mode}, aligned", partial(aligned, mode), [*BOX_ROWS, 200_000]
+        make, sizes = partial(with_gradient, mode), [(rows, rows) for rows in BOX_ROWS]
+        yield f"BboxOverlaps2D {mode}, aligned, backward", partial(make, True), sizes
+        sizes = [(5, 1_000), (20, 8_400)]
+        yield f"BboxOverlaps2D {mode}, pairwise, backward", partial(make, False), sizes
+    for name in BOX_LOSSES if find_spec("mmdet3d") else BOX_LOSSES[:-1]:
+        for weights, sizes in [
+            ("none", [0, *BOX_ROWS]),
+            ("(N,)", [0, *BOX_ROWS]),
+            ("(N, 4)", BOX_ROWS),
+            ("(N,), 99% 0", [2_000, 200_000]),
+            ("(N, 4), 99% 0", [2_000, 200_000]),
+            ("(N,), all 0", [16, 2_000, 200_000]),
+            ("(N, 4), all 0", [16, 2_000, 200_000]),
+        ]:
+            if name != "AxisAlignedIoULoss" or "(N, 4)" not in weights:  # stock takes none
+                yield f"{name}, weights {weights}", partial(box_loss, name, weights), sizes
+    names = ["FocalLoss", "QualityFocalLoss"]
+    for name, activated, classes in product(names, [False, True], [1, 3, 80]):
+        title = f"{name}, {'activated' if activated else 'logits'}, {classes} classes"
+        yield title, partial(focal, name, activated, classes), SCORE_ROWS
 
 
 def seconds(work: Callable, repeats: int, device: str) -> float:
@@ -123,39 +175,45 @@ def keep_freed_memory() -> None:
     libc.mallopt(trim_threshold, 2**31 - 1)
 
 
+def compare(case: Case, rounds: int, device: str, memory: bool) -> str:
+    """Return how many times as fast as stock the others are, and their share of its memory."""
+    for work in case.values():
+        seconds(work, 1, device)
+    repeats = max(1, int(0.002 / seconds(case["stock"], 1, device)))
+    times: dict[str, list[float]] = {name: [] for name in case}
+    for number in range(rounds if repeats > 1 else rounds // 3):
+        for name in list(case)[:: 1 if number % 2 else -1]:
+            times[name].append(seconds(case[name], repeats, device))
+    peaks = {name: peak_bytes(work, device) for name, work in case.items() if memory}
+    figures = []
+    for name in sorted(set(case) - {"stock"}):
+        speed = statistics.median(a / b for a, b in zip(times["stock"], times[name]))
+        share = f" ({peaks[name] / max(peaks['stock'], 1):.2f} of the memory)" if memory else ""
+        figures.append(f"{speed:.2f}{share}" if name == "mmguard" else f"[{name} {speed:.2f}]")
+    return " ".join(figures)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("pattern", nargs="?", default="", help="only the lines that match it")
     parser.add_argument("--device", default="cpu")
-    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--rounds", type=int, default=21)
+    parser.add_argument("--memory", action="store_true", help="at each line's last size")
     options = parser.parse_args()
     device = options.device
     if device == "cpu":
         torch.set_num_threads(1)
         keep_freed_memory()
-    print(f"torch {torch.__version__} on {device}")
+    print(f"torch {torch.__version__} on {device}; size: times as fast as stock")
     torch.manual_seed(0)
-    for make, rows, columns in CASES:
-        case = make(rows, columns, device)
-        if torchvision is None:
-            case.pop("torchvision", None)
-        for work in case.values():
-            seconds(work, 2, device)
-        repeats = max(1, int(0.05 / seconds(case["mmdet"], 1, device)))
-        times: dict[str, list[float]] = {name: [] for name in case}
-        for number in range(options.rounds):
-            for name in list(case)[:: 1 if number % 2 else -1]:
-                times[name].append(seconds(case[name], repeats, device))
-        peaks = {name: peak_bytes(work, device) for name, work in case.items()}
-        stock = f"{statistics.median(times['mmdet']) * 1e3:.3g} ms, {peaks['mmdet'] / 1e6:.3g} MB"
-        print(f"{make.__name__} {rows:,} x {columns:,}: mmdet takes {stock}")
-        for name in list(case)[1:]:
-            gains = sorted(a / b for a, b in zip(times["mmdet"], times[name]))
-            speed = (
-                f"{statistics.median(gains):.2f} times as fast ({gains[0]:.2f} to {gains[-1]:.2f})"
-            )
-            print(
-                f"  {name:12}{speed}, {peaks[name] / peaks['mmdet']:.2f} of the memory", flush=True
-            )
+    for title, make, sizes in lines():
+        if re.search(options.pattern, title):
+            print(f"{title:42}", end="")
+            for size in sizes:
+                memory = options.memory and size == sizes[-1]
+                figures = compare(make(size, device), options.rounds, device, memory)
+                print(f" | {size}: {figures}", end="", flush=True)
+            print()
 
 
 if __name__ == "__main__":

@@ -81,12 +81,13 @@ def owe(count: torch.Tensor) -> None:
     An assigner finds no positives among boxes that are NaN, so the loss would look healthy.
     """
     if not _listeners:
-        _owed[count.device] = _owed.get(count.device, 0) + count
+        earlier = _owed.get(count.device)
+        _owed[count.device] = count if earlier is None else earlier + count
 
 
 def mark(loss: torch.Tensor, count: torch.Tensor | None = None) -> torch.Tensor:
     """Make a loss's value NaN if there was bad input. Its gradient stays as it is."""
-    owed = _owed.pop(loss.device, None)
+    owed = _owed.pop(loss.device, None) if _owed else None
     if owed is not None:
         count = owed if count is None else count + owed
     return loss if count is None else loss + nan_where(count > 0)

@@ -1,26 +1,32 @@
-"""What the safe ops share: precision, tile sizes, bounds and MMDetection's reductions."""
+"""What the safe ops share: precision, tile sizes, and the shortcuts that only a CPU can take.
+
+Reading a value from any other device would cost a wait, so there nothing is known about the input.
+"""
 
 from __future__ import annotations
 
-from typing import Union
+import functools
+import math
+from typing import Any, Callable
 
 import torch
-
-from mmguard.findings import GuardError
-
-Factor = Union[float, torch.Tensor, None]
-
-_EPS = torch.finfo(torch.float32).eps
+from torch import Tensor
+from torch.autograd.function import once_differentiable
 
 
-def working_type(*tensors: torch.Tensor) -> torch.dtype:
+def on_cpu(tensor: Tensor) -> bool:
+    return tensor.device.type == "cpu"
+
+
+def working_type(first: Tensor, second: Tensor | None = None) -> torch.dtype:
     """Return float32, unless an input has more."""
-    return torch.float64 if any(t.dtype == torch.float64 for t in tensors) else torch.float32
+    wide = first.dtype == torch.float64 or (second is not None and second.dtype == torch.float64)
+    return torch.float64 if wide else torch.float32
 
 
-def tile_size(tensor: torch.Tensor) -> int:
+def tile_size(tensor: Tensor) -> int:
     """Return the elements to work on at once: what fits a CPU's cache, or keeps a GPU busy."""
-    return 2**17 if tensor.device.type == "cpu" else 2**25
+    return 2**17 if on_cpu(tensor) else 2**25
 
 
 def max_slope(dtype: torch.dtype) -> float:
@@ -31,25 +37,41 @@ def max_slope(dtype: torch.dtype) -> float:
     return 1e4 if dtype == torch.float16 else 1e25
 
 
-def within(tensor: torch.Tensor | None, low: float, high: float) -> bool:
-    """Return whether all values are known to be in range. Off the CPU, that would cost a wait."""
+def within(tensor: Tensor | None, low: float, high: float) -> bool:
+    """Return whether all values are known to be in range."""
     if tensor is None or not tensor.numel():
         return True
-    if tensor.device.type != "cpu" or not hasattr(torch, "aminmax"):
+    if not on_cpu(tensor):
         return False
     tensor = tensor.detach() if tensor.requires_grad else tensor
-    least, most = torch.aminmax(tensor.float() if tensor.element_size() == 2 else tensor)
+    tensor = tensor.float() if tensor.element_size() == 2 else tensor
+    least, most = tensor.aminmax() if hasattr(torch, "aminmax") else (tensor.min(), tensor.max())
     return low <= least.item() and most.item() <= high
 
 
-def divisor(reduction: str, avg_factor: Factor, count: int) -> float | torch.Tensor:
-    """Return what MMDetection divides the sum of ``count`` losses by; 1 where that would be 0."""
-    if reduction not in ("none", "mean", "sum"):
-        raise GuardError(f"reduction is {reduction!r}; expected 'none', 'mean' or 'sum'")
-    if avg_factor is None or reduction == "none":
-        return max(count, 1) if reduction == "mean" else 1
-    if reduction == "sum":
-        raise GuardError("avg_factor cannot be used with reduction='sum'")
-    if isinstance(avg_factor, torch.Tensor):
-        avg_factor = avg_factor.to(working_type(avg_factor))
-    return avg_factor + _EPS + (avg_factor == 0)
+def finite(*tensors: Tensor | None) -> bool:
+    """Return whether all values are known to be finite. A sum is the quickest pass that tells."""
+    for tensor in tensors:
+        if tensor is not None:
+            if not on_cpu(tensor):
+                return False
+            tensor = tensor.detach() if tensor.requires_grad else tensor
+            if not math.isfinite((tensor.float() if tensor.element_size() == 2 else tensor).sum()):
+                return False
+    return True
+
+
+def most_nonzero(tensor: Tensor) -> int:
+    """Return how many values may be other than 0: on a CPU, just those that are."""
+    return int(tensor.count_nonzero()) if on_cpu(tensor) else tensor.numel()
+
+
+def first_order(backward: Callable[..., Any]) -> Callable[..., Any]:
+    """Do what ``once_differentiable`` does, without its cost in an ordinary backward pass."""
+    refusing = once_differentiable(backward)
+
+    @functools.wraps(backward)
+    def choose(ctx: Any, upstream: Tensor) -> Any:
+        return (refusing if torch.is_grad_enabled() else backward)(ctx, upstream)
+
+    return choose

@@ -11,16 +11,14 @@ from typing import Any, Iterable, Iterator, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
+from torch.nn.functional import softplus
 
-from mmguard.ops.common import max_slope, tile_size, working_type
+from mmguard.ops.common import first_order, max_slope, on_cpu, tile_size, working_type
 
 _LARGEST_LOGIT = 1e20  # so that a sum of losses fits float32
 _LEAST_PROBABILITY = 1e-25  # the sigmoid of -57
 _SPREAD_AT_THE_ENDS = 1e-4  # stands in for p * (1 - p) where that is 0
-
-# Past both, fewer passes over the elements save more than the further calls cost.
-_SMALL, _MANY_CLASSES = 2**15, 4
+_SMALL = 2**14  # past so many elements, fewer passes save more than further calls cost
 
 
 class Focal(NamedTuple):
@@ -31,111 +29,151 @@ class Focal(NamedTuple):
     activated: bool
 
 
-def dense_targets(labels: Tensor, scores: Tensor, columns: int) -> Tensor:
-    """Put each row's score, shape (N, 1), in the column that ``labels``, also (N, 1), gives."""
-    return scores.new_zeros(len(labels), columns).scatter_(1, labels, scores)
+class Job(NamedTuple):
+    """How to work a loss out. ``scale`` multiplies it. ``tame`` says that nothing needs a clamp."""
+
+    focal: Focal
+    scale: float
+    summed: bool
+    tame: bool
 
 
-def values(
-    focal: Focal, pred: Tensor, target: Tensor, soft: bool
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Return the probability, its excess over the target, the miss and the cross-entropy."""
-    if focal.activated:
-        p = pred.clamp(0, 1)
-        log_q = (1 - p).clamp(min=torch.finfo(p.dtype).eps / 2).log()
-        entropy = -torch.lerp(log_q, p.clamp(min=_LEAST_PROBABILITY).log(), target)
+def tame_range(focal: Focal) -> tuple[float, float]:
+    """Return the predictions that no clamp would change."""
+    return (2 * _LEAST_PROBABILITY, 1 - 2**-24) if focal.activated else (-1e19, 1e19)
+
+
+def dense_targets(labels: Tensor, scores: Tensor | None, pred: Tensor) -> Tensor:
+    """Return targets like ``pred`` (N, C), with each row's score, or 1, in its label's column.
+
+    ``labels`` and ``scores`` are (N, 1). Labels are compared, and never used as an index.
+    """
+    dtype = working_type(pred)
+    columns = torch.arange(pred.shape[1], dtype=dtype, device=pred.device)
+    hits = torch.eq(labels.to(dtype), columns, out=torch.empty_like(pred, dtype=dtype))
+    return hits if scores is None else hits.mul_(scores)
+
+
+def values(job: Job, pred: Tensor, target: Tensor, soft: bool) -> tuple[Tensor, ...]:
+    """Return p * (1 - p), the excess of p over the target, the miss and the cross-entropy."""
+    if not job.focal.activated:
+        p, logit = pred.sigmoid(), pred if job.tame else pred.clamp(-_LARGEST_LOGIT, _LARGEST_LOGIT)
+        entropy = softplus(logit, 1, 40).addcmul(logit, target, value=-1).relu()
+        spread = torch.addcmul(p, p, p, value=-1)
     else:
-        p, logit = pred.sigmoid(), pred.clamp(-_LARGEST_LOGIT, _LARGEST_LOGIT)
-        entropy = logit.relu().addcmul(logit, target, value=-1) - torch.max(p, 1 - p).log()
+        p = pred if job.tame else pred.clamp(0, 1)
+        q = torch.rsub(p, 1)
+        spread = p * q
+        log_p = (p if job.tame else p.clamp(min=_LEAST_PROBABILITY)).log()
+        log_q = (q if job.tame else q.clamp(min=torch.finfo(p.dtype).eps / 2)).log()
+        entropy = torch.lerp(log_q, log_p, target).neg_()
     excess = p - target
     # For a target of 0 or 1, the two kinds of miss are the same.
-    miss = torch.lerp(p, 1 - p, target) if soft and focal.alpha is not None else excess.abs()
-    return p, excess, miss, entropy
+    if soft and job.focal.alpha is not None:
+        return spread, excess, torch.lerp(p, 1 - p, target), entropy
+    return spread, excess, excess if job.focal.gamma == 2 else excess.abs(), entropy
 
 
-def balance(focal: Focal, target: Tensor) -> Tensor | None:
+def balance(focal: Focal, target: Tensor, scale: float = 1.0) -> Tensor | float:
+    """Return ``scale`` times alpha for a target of 1, and times 1 - alpha for a target of 0."""
     alpha = focal.alpha
-    return None if alpha is None else (target * (2 * alpha - 1)).add_(1 - alpha)
+    if alpha is None:
+        return scale
+    return torch.rsub(target, scale * (1 - alpha), alpha=scale * (1 - 2 * alpha))
 
 
 def _tile(
-    focal: Focal, pred: Tensor, target: Tensor, soft: bool, weight: Any, slope: Tensor | None
+    job: Job, pred: Tensor, target: Tensor, soft: bool, weight: Any, slope: Tensor | None
 ) -> Tensor:
     """Return a tile's losses, and write their derivatives into ``slope``."""
-    dtype, pred = pred.dtype, pred.to(target.dtype)
-    p, excess, miss, entropy = values(focal, pred, target, soft)
+    focal, dtype = job.focal, pred.dtype
+    spread, excess, miss, entropy = values(job, pred.to(target.dtype), target, soft)
     focus = miss.pow(focal.gamma)
-    share = balance(focal, target)
-    if share is not None:
-        focus.mul_(share)
+    if dtype == torch.float16:  # its cap comes before the weights
+        focus.mul_(balance(focal, target))
+        share = job.scale if weight is None else weight.to(target.dtype) * job.scale
+    else:
+        share = balance(focal, target, job.scale)
+        share = share if weight is None else weight.to(target.dtype) * share
     losses = focus * entropy
     if slope is not None:
-        # The derivative of the focus by p, less the factor gamma. It is 0 where the miss is.
+        # The derivative by p through the focus, less the factor gamma. It is 0 where the miss is.
         if soft and focal.alpha is not None:
-            turn = (focus / miss).mul_(1 - 2 * target)
+            turn = (losses / miss).mul_(1 - 2 * target).nan_to_num_(0.0, 0.0, 0.0)
+        elif focal.gamma == 2 and dtype != torch.float16:
+            turn = entropy.mul_(excess)
         else:
-            turn = focus / excess
-        turn.nan_to_num_(0.0, 0.0, 0.0)
-        spread = torch.addcmul(p, p, p, value=-1) if not focal.activated else p * (1 - p)
-        if focal.activated:
-            at_an_end = spread == 0
-            spread.clamp_(min=_LEAST_PROBABILITY).masked_fill_(at_an_end, _SPREAD_AT_THE_ENDS)
-            excess.div_(spread)
+            turn = (losses / excess).nan_to_num_(0.0, 0.0, 0.0)
+        if not focal.activated:
+            torch.addcmul(excess.mul_(focus), turn, spread, value=focal.gamma, out=slope)
         else:
-            entropy.mul_(spread)
-        torch.addcmul(excess.mul_(focus), turn, entropy, value=focal.gamma, out=slope)
+            if not job.tame:
+                spread = torch.threshold(spread, 0, _SPREAD_AT_THE_ENDS)
+                spread.clamp_(min=_LEAST_PROBABILITY)
+            torch.add(excess.div_(spread).mul_(focus), turn, alpha=focal.gamma, out=slope)
         if dtype == torch.float16:
             slope.clamp_(-max_slope(dtype), max_slope(dtype))
-        if weight is not None:
-            slope.mul_(weight)
-    return losses if weight is None else losses.mul_(weight)
+        slope.mul_(share)
+    return losses.mul_(share)
 
 
-def _background_tile(focal: Focal, logits: Tensor, weight: Any, slope: Tensor | None) -> Tensor:
+def _background_tile(job: Job, logits: Tensor, weight: Any, slope: Tensor | None) -> Tensor:
     """Do what ``_tile`` does for logits whose targets are all 0, in half the passes."""
+    focal = job.focal
     p = logits.sigmoid()
     q = 1 - p
     entropy = logits.clamp(0, _LARGEST_LOGIT).sub_(torch.max(p, q).log_())
-    share = 1 - (focal.alpha or 0)
-    focus = p.pow(focal.gamma).mul_(share if weight is None else share * weight)
+    share = job.scale * (1 - (focal.alpha or 0))
+    focus = p.pow(focal.gamma).mul_(share if weight is None else share * weight.to(p.dtype))
     if slope is not None:
         torch.mul(p.addcmul_(q, entropy, value=focal.gamma), focus, out=slope)
     return entropy.mul_(focus)
 
 
-def _tiles(focal: Focal, *tensors: Any) -> Iterator[Tensor]:
+def _by_rows(*tensors: Any) -> Iterable[Any]:
+    """Split tensors of N rows into tiles. The first is (N, C); any other may be None."""
+    rows, columns = tensors[0].shape
+    height = max(tile_size(tensors[0]) // max(columns, 1), 1)
+    if rows <= height:
+        return [tensors]
+    return zip(*(repeat(None) if t is None else t.split(height) for t in tensors))
+
+
+def _dense_tiles(job: Job, *tensors: Any) -> Iterator[Tensor]:
     """Return the losses, some rows at a time. It takes ``FocalFunction``'s tensors and slopes."""
-    pred, labels, target, weight, slopes = tensors
-    rows, columns = pred.shape
-    height = max(tile_size(pred) // max(columns, 1), 1)
+    for pred, labels, scores, weight, slope in _by_rows(*tensors):
+        if labels is None:
+            yield _tile(job, pred, scores.to(working_type(pred)), True, weight, slope)
+        else:
+            yield _tile(job, pred, dense_targets(labels, scores, pred), False, weight, slope)
 
-    def by_rows(*whole: Tensor | None) -> Iterable[Any]:
-        if rows <= height:
-            return [whole]
-        return zip(*(repeat(None) if t is None else t.split(height) for t in whole))
 
-    if labels is None or focal.activated or rows * columns <= _SMALL or columns < _MANY_CLASSES:
-        for pred, labels, target, weight, slope in by_rows(*tensors):
-            dense = target if labels is None else dense_targets(labels, target, columns)
-            yield _tile(focal, pred, dense, labels is None, weight, slope)
-        return
-
-    # All but one column of a row is background. That one is worked out apart, and put in its place.
-    own_weight = None if weight is None else weight.expand(rows, columns).gather(1, labels)
+def _sparse_tiles(job: Job, *tensors: Any) -> Iterator[Tensor]:
+    """Do the same on a CPU, for logits and labels: the few targets that are not 0 go apart."""
+    pred, labels, scores, weight, slopes = tensors
+    dtype, labels = working_type(pred), labels.squeeze(1)
+    rows = labels.clamp(0, pred.shape[1] - 1).eq_(labels).nonzero().squeeze(1)
+    columns = labels[rows]
+    own_pred = pred[rows, columns]
+    target = torch.ones_like(own_pred, dtype=dtype) if scores is None else scores[rows, 0].to(dtype)
+    own_weight = None if weight is None else weight.expand_as(pred)[rows, columns]
     own_slope = None if slopes is None else torch.empty_like(target)
-    own_loss = _tile(focal, pred.gather(1, labels), target, False, own_weight, own_slope)
-    for logits, column, loss, share, slope in by_rows(pred, labels, own_loss, weight, slopes):
-        yield _background_tile(focal, logits.to(target.dtype), share, slope).scatter_(
-            1, column, loss
-        )
+    own_loss = _tile(job, own_pred, target, False, own_weight, own_slope)
+    start = first = 0
+    for logits, share, slope in _by_rows(pred, weight, slopes):
+        losses = _background_tile(job, logits.to(dtype), share, slope)
+        end = start + len(logits)
+        own = slice(first, len(rows) if end == len(pred) else int(torch.searchsorted(rows, end)))
+        yield losses.index_put_((rows[own] - start, columns[own]), own_loss[own])
+        start, first = end, own.stop
     if slopes is not None:
-        slopes.scatter_(1, labels, own_slope)
+        slopes.index_put_((rows, columns), own_slope)
 
 
 class FocalFunction(torch.autograd.Function):
     """The weighted losses of finite predictions (N, C), or their sum.
 
-    With ``labels``, ``target`` holds the scores as ``dense_targets`` takes them; otherwise it is
+    With ``labels``, ``scores`` is as ``dense_targets`` takes it; otherwise it is the targets,
     (N, C). ``weight`` is (N, 1), (N, C) or None. Only ``pred`` gets a gradient.
     """
 
@@ -144,21 +182,24 @@ class FocalFunction(torch.autograd.Function):
         ctx: Any,
         pred: Tensor,
         labels: Tensor | None,
-        target: Tensor,
+        scores: Tensor | None,
         weight: Tensor | None,
-        focal: Focal,
-        summed: bool,
+        job: Job,
     ) -> Tensor:
-        dtype = working_type(pred)
-        slopes = pred.new_empty(pred.shape, dtype=dtype) if ctx.needs_input_grad[0] else None
+        wanted = ctx.needs_input_grad[0]
+        slopes = torch.empty_like(pred, dtype=working_type(pred)) if wanted else None
         ctx.save_for_backward(slopes)
-        tiles = _tiles(focal, pred, labels, target.to(dtype), weight, slopes)
-        results = [losses.sum() if summed else losses for losses in tiles]
+        sparse = labels is not None and not job.focal.activated and pred.numel() > _SMALL
+        tiles = _sparse_tiles if sparse and on_cpu(pred) else _dense_tiles
+        results = [
+            losses.sum() if job.summed else losses
+            for losses in tiles(job, pred, labels, scores, weight, slopes)
+        ]
         if len(results) == 1:
             return results[0]
-        return torch.stack(results).sum() if summed else torch.cat(results)
+        return torch.stack(results).sum() if job.summed else torch.cat(results)
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, upstream: Tensor) -> tuple[Any, ...]:
-        return ctx.saved_tensors[0] * upstream, None, None, None, None, None
+        return ctx.saved_tensors[0] * upstream, None, None, None, None

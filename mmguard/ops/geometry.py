@@ -1,139 +1,158 @@
-"""Differentiable measures of aligned boxes, which stay finite for any finite input.
+"""Pairs of boxes as planes, and the chain rule from their sizes back to their corners.
 
 A box is its D low corners, then its D high ones: shape (..., 2D). An inverted box has no area.
+``S`` is the shape of the pairs. All work is in float64, which holds the volume of any float32 box.
+At a tie, the subgradients are autograd's: a minimum or a maximum gives each side half, and a clamp
+passes all on.
 """
 
 from __future__ import annotations
 
-import functools
 import math
-from typing import Any, Callable
+from typing import Callable, NamedTuple, Sequence
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
-from mmguard.ops.common import max_slope, within, working_type
+from mmguard.ops.common import max_slope, tile_size, within
 
-Formula = Callable[[Tensor, Tensor], Tensor]
-
-
-def iou(a: Tensor, b: Tensor) -> Tensor:
-    return _ratio(*_overlap_and_union(a, b))
+A, B, OVERLAP, HULL = range(4)
 
 
-def iof(a: Tensor, b: Tensor) -> Tensor:
-    return _ratio(_overlap_and_union(a, b)[0], _volume(_sizes(a)))
+class Pairs:
+    """Boxes ``a`` and ``b``, both (*S, 2D), their overlap and, if asked for, their hull.
 
-
-def giou(a: Tensor, b: Tensor) -> Tensor:
-    overlap, union = _overlap_and_union(a, b)
-    hull = _volume(_hull(a, b))
-    return _ratio(overlap, union) - _ratio(hull - union, hull)
-
-
-def diou(a: Tensor, b: Tensor, eps: float) -> Tensor:
-    overlap, distance = _overlap_and_distance(a, b, eps)
-    return overlap - distance
-
-
-def ciou(a: Tensor, b: Tensor, eps: float) -> Tensor:
-    overlap, distance = _overlap_and_distance(a, b, eps)
-    slant_a, slant_b = (torch.atan2(s[..., 0], s[..., 1] + eps) for s in (_sizes(a), _sizes(b)))
-    shape = 4 / math.pi**2 * (slant_b - slant_a) ** 2
-    with torch.no_grad():
-        weight = (overlap > 0.5) * _ratio(shape, 1 - overlap + shape)
-    return (overlap - distance - weight * shape).clamp(-1, 1)
-
-
-def evaluate(formula: Formula, a: Tensor, b: Tensor, pull_back: bool = False) -> Tensor:
-    """Apply ``formula`` to each pair of finite boxes, in float64, with bounded derivatives.
-
-    float64 holds the volume of any float32 box. With ``pull_back``, the formula is a loss, and
-    a box of ``a`` without area gets a gradient towards its box in ``b``. Clamping gives it none.
+    ``sizes`` is (K, D, *S) and ``volumes`` is K times (*S), in the order A, B, OVERLAP, HULL.
+    ``gaps`` is (2, D, *S): how far the low and the high sides of b lie outside those of a.
     """
-    a, b = torch.broadcast_tensors(a, b)
-    if torch.is_grad_enabled() and (a.requires_grad or b.requires_grad):
-        return _Evaluate.apply(a, b, formula, pull_back)
-    return formula(a.double(), b.double()).to(working_type(a, b))
+
+    def __init__(self, a: Tensor, b: Tensor, hull: bool) -> None:
+        *shape, columns = a.shape
+        # With the low corners negated, the overlap is one minimum and the hull one maximum.
+        corners = a.new_empty((3 + hull, columns, *shape), dtype=torch.float64)
+        boxes, (low, high) = corners.unbind(), corners.chunk(2, 1)
+        boxes[A].copy_(a.movedim(-1, 0))
+        boxes[B].copy_(b.movedim(-1, 0))
+        low[:OVERLAP].neg_()
+        torch.min(boxes[A], boxes[B], out=boxes[OVERLAP])
+        if hull:
+            torch.max(boxes[A], boxes[B], out=boxes[HULL])
+        self.gaps = (boxes[B] - boxes[A]).view(2, columns // 2, *shape)
+        self._extents = low + high
+        self.sizes = self._extents.relu()
+        self._sides = sides = self.sizes.unbind(1)
+        volumes = sides[0] * sides[1]
+        self.volumes = (volumes if len(sides) == 2 else volumes.mul_(sides[2])).unbind()
+
+    def faces(self) -> Sequence[Tensor]:
+        """Return the derivatives of each volume by its extents: K times (D, *S)."""
+        if len(self._sides) == 2:
+            faces = torch.stack(self._sides[::-1], 1)
+        else:
+            x, y, z = self._sides
+            faces = torch.stack([y * z, x * z, x * y], 1)
+        return faces.mul_(self._extents.clone().ge_(0)).unbind()
 
 
-class _Evaluate(torch.autograd.Function):
-    """Each value depends on one pair alone, so one backward pass gives every derivative."""
+class Rates(NamedTuple):
+    """A loss's derivatives, each (D, *S), as one box of the pair moves.
 
-    @staticmethod
-    def forward(ctx: Any, a: Tensor, b: Tensor, formula: Formula, pull_back: bool) -> Tensor:
-        wanted = [index for index in (0, 1) if ctx.needs_input_grad[index]]
-        boxes = [box.detach().double() for box in (a, b)]
-        with torch.enable_grad():
-            leaves = [boxes[index].requires_grad_() for index in wanted]
-            values = formula(*boxes)
-            found = dict(zip(wanted, torch.autograd.grad(values.sum(), leaves)))
-        if pull_back and 0 in found:
-            found[0] = _pulled_back(found[0], *boxes)
-        slopes: list[Any] = [None, None]
-        for index, slope in found.items():
-            bound = max_slope((a, b)[index].dtype)
-            slopes[index] = slope.nan_to_num(0.0).clamp(-bound, bound)
-        ctx.save_for_backward(*slopes)
-        return values.detach().to(working_type(a, b))
+    They are by that box's sizes, the overlap's, the hull's, and by its low plus its high corner.
+    """
 
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Any, ...]:
-        slopes = ctx.saved_tensors
-        return (*(None if s is None else s * upstream[..., None] for s in slopes), None, None)
+    own: Tensor
+    overlap: Tensor
+    hull: Tensor | None = None
+    position: Tensor | None = None
 
 
-def _pulled_back(slope: Tensor, box: Tensor, target: Tensor) -> Tensor:
-    """Return boxes without area the gradient of an L1 distance plus a hinge on the inversion.
+class Formula(NamedTuple):
+    """``apply`` gives the losses (*S), and a function that gives the rates for A or for B."""
+
+    apply: Callable[[Pairs], tuple[Tensor, Callable[[int], Rates]]]
+    needs_hull: bool
+
+
+def evaluate(
+    formula: Formula,
+    a: Tensor,
+    b: Tensor,
+    wanted: Sequence[int],
+    dtypes: Sequence[torch.dtype],
+    pull_back: bool = False,
+) -> list[Tensor]:
+    """Return the losses (*S) of finite boxes (*S, 2D), then their slopes for each wanted box.
+
+    Slopes are derivatives, (2D, *S), bounded to suit the boxes' ``dtypes``. With ``pull_back``,
+    a box of ``a`` without area gets a slope towards its box in ``b``. Clamping gives it none.
+    """
+    shape, budget = a.shape[:-1], tile_size(a) // 16
+    if shape.numel() <= budget:
+        return _tile(formula, a, b, wanted, dtypes, pull_back)
+    longest = max(shape)
+    axis, step = shape.index(longest), max(budget * longest // shape.numel(), 1)
+    pieces = zip(a.split(step, axis), b.split(step, axis))
+    tiles = [_tile(formula, *piece, wanted, dtypes, pull_back) for piece in pieces]
+    return [torch.cat(parts, axis - len(shape)) for parts in zip(*tiles)]
+
+
+def as_boxes(planes: Tensor, dtype: torch.dtype) -> Tensor:
+    """Turn (2D, *S) into a contiguous (*S, 2D)."""
+    return planes.movedim(0, -1).to(dtype, memory_format=torch.contiguous_format, copy=True)
+
+
+def nonzero(whole: Tensor) -> Tensor:
+    """Return 1 for 0, to divide exactly however small the boxes: a part of nothing is 0 too."""
+    return torch.threshold(whole, 0.0, 1.0)
+
+
+def _tile(
+    formula: Formula,
+    a: Tensor,
+    b: Tensor,
+    wanted: Sequence[int],
+    dtypes: Sequence[torch.dtype],
+    pull_back: bool,
+) -> list[Tensor]:
+    pairs = Pairs(a, b, formula.needs_hull)
+    losses, rates = formula.apply(pairs)
+    results = [losses]
+    for box in wanted:
+        slope, bound = _outward_slope(pairs, rates(box), box), max_slope(dtypes[box])
+        if pull_back and box == A:
+            slope = _pulled_back(pairs, slope)
+        slope[0].neg_()
+        if torch.float64 in dtypes:  # only such boxes can overflow
+            slope.nan_to_num_(0.0)
+        results.append(slope.clamp_(-bound, bound).flatten(0, 1))
+    return results
+
+
+def _outward_slope(pairs: Pairs, rates: Rates, box: int) -> Tensor:
+    """Return the derivatives (2, D, *S) as each side of a box moves outward."""
+    # 1 for a side that bounds the overlap, 0 for one that bounds the hull, and 0.5 at a tie.
+    inner = torch.rsub(pairs.gaps.sign(), 0.5, alpha=-0.5 if box == A else 0.5)
+    if rates.hull is None:
+        return torch.addcmul(rates.own, inner, rates.overlap)
+    slope = torch.lerp(rates.hull, rates.overlap, inner).add_(rates.own)
+    if rates.position is not None:
+        slope[0].sub_(rates.position)
+        slope[1].add_(rates.position)
+    return slope
+
+
+def _pulled_back(pairs: Pairs, slope: Tensor) -> Tensor:
+    """Give boxes without area the outward slope of an L1 distance plus a hinge on the inversion.
 
     A box should unfold where its target is, as plain IoU has no gradient to go on with anywhere
     else. So the hinge is the weaker, and a flat axis waits until the others overlap the target.
     """
-    sizes = _sizes(box)
-    if within(sizes, 1e-300, math.inf):
+    if within(pairs.sizes[A], 1e-300, math.inf):
         return slope
-    flat, side = sizes <= 0, _sizes(target)
-    astray = (~flat & (side > 0) & (_overlap_sizes(box, target) <= 0)).any(-1, keepdim=True)
-    rate = ~(flat & astray) / (side + (side == 0))
-    (low, high), hinge = (box - target).sign().chunk(2, -1), 0.5 * flat
-    pull = torch.cat([(low + hinge) * rate, (high - hinge) * rate], -1)
-    return torch.where(flat.any(-1, keepdim=True), pull, slope)
-
-
-def _sizes(boxes: Tensor) -> Tensor:
-    low, high = boxes.chunk(2, -1)
-    return (high - low).clamp(min=0)
-
-
-def _volume(sizes: Tensor) -> Tensor:
-    return functools.reduce(torch.mul, sizes.unbind(-1))  # prod() waits for the device in backward
-
-
-def _hull(a: Tensor, b: Tensor) -> Tensor:
-    (low_a, high_a), (low_b, high_b) = a.chunk(2, -1), b.chunk(2, -1)
-    return (torch.max(high_a, high_b) - torch.min(low_a, low_b)).clamp(min=0)
-
-
-def _overlap_sizes(a: Tensor, b: Tensor) -> Tensor:
-    (low_a, high_a), (low_b, high_b) = a.chunk(2, -1), b.chunk(2, -1)
-    return (torch.min(high_a, high_b) - torch.max(low_a, low_b)).clamp(min=0)
-
-
-def _overlap_and_union(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
-    overlap = _volume(_overlap_sizes(a, b))
-    return overlap, _volume(_sizes(a)) + _volume(_sizes(b)) - overlap
-
-
-def _overlap_and_distance(a: Tensor, b: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-    """Return the IoU, and the squared distance of the centres over that of the hull's corners."""
-    overlap, union = _overlap_and_union(a, b)
-    low, high = (a - b).chunk(2, -1)
-    distance = _ratio((low + high).square().sum(-1) / 4, _hull(a, b).square().sum(-1) + eps)
-    return _ratio(overlap, union + eps), distance.clamp(max=1)
-
-
-def _ratio(part: Tensor, whole: Tensor) -> Tensor:
-    """Divide exactly, however small the boxes. Where the whole is 0, so is the part."""
-    return part / (whole + (whole == 0))
+    # Masks of 0.0 and 1.0, as a CPU is slow with booleans.
+    thick, target, overlap = pairs.sizes[:HULL].sign().unbind()
+    astray = (thick * target).sub_(overlap).amax(0)
+    flat = 1 - thick
+    rate = (flat * astray).sub_(1).div_(nonzero(pairs.sizes[B]))
+    pull = pairs.gaps.sign().add_(flat, alpha=0.5).mul_(rate)
+    return torch.lerp(slope, pull, flat.amax(0))

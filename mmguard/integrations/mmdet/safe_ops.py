@@ -6,7 +6,7 @@ targets by ``isinstance`` treat it alike.
 
 from __future__ import annotations
 
-from functools import partial
+from functools import wraps
 from typing import Any, Callable, TypeVar
 
 import mmdet
@@ -14,12 +14,14 @@ import torch
 from mmdet.models import losses
 from torch import Tensor
 
-from mmguard.ops import geometry
-from mmguard.ops.box_losses import box_loss, iou_formula
-from mmguard.ops.common import Factor, divisor
+from mmguard.ops import box_formulas
+from mmguard.ops.box_losses import box_loss
+from mmguard.ops.errors import OptionError
 from mmguard.ops.focal_kernel import Focal
 from mmguard.ops.focal_losses import focal_loss, quality_focal_loss
+from mmguard.ops.geometry import Formula
 from mmguard.ops.overlaps import box_overlaps
+from mmguard.ops.reduction import REDUCTIONS, Factor
 
 if mmdet.__version__.startswith("2."):
     from mmdet.core.bbox.iou_calculators import BboxOverlaps2D
@@ -39,8 +41,25 @@ else:
 _Class = TypeVar("_Class", bound=type)
 
 
+def _name_bad_options(cls: Any) -> None:
+    """Have the asserts of the twin's constructor raise a ``GuardError`` too."""
+    construct = cls.__init__
+
+    @wraps(construct)
+    def checked(self: Any, *args: Any, **kwargs: Any) -> None:
+        try:
+            construct(self, *args, **kwargs)
+        except AssertionError as error:
+            given = ", ".join([*map(repr, args), *(f"{k}={v!r}" for k, v in kwargs.items())])
+            reason = str(error) or "an option has a value that it does not take"
+            raise OptionError(f"{cls.__name__}({given}): {reason}") from error
+
+    cls.__init__ = checked
+
+
 def _register(registries: list[Any]) -> Callable[[_Class], _Class]:
     def register(cls: _Class) -> _Class:
+        _name_bad_options(cls)
         for registry in registries:
             registry.register_module(module=cls, force=True)
         return cls
@@ -66,6 +85,19 @@ class SafeBboxOverlaps2D(BboxOverlaps2D):
 class _SafeLoss(torch.nn.Module):
     reduction: str
     loss_weight: float
+
+    def _reduction(self, override: str | None) -> str:
+        if override is None:
+            return self.reduction
+        if override not in REDUCTIONS:
+            raise OptionError(
+                f"{type(self).__name__}: reduction_override is {override!r}; "
+                "expected None, 'none', 'mean' or 'sum'"
+            )
+        return override
+
+
+class _SafeScoreLoss(_SafeLoss):
     activated = False  # early twins have no such option
 
     def forward(
@@ -76,74 +108,114 @@ class _SafeLoss(torch.nn.Module):
         avg_factor: Factor = None,
         reduction_override: str | None = None,
     ) -> Tensor:
-        reduction = reduction_override or self.reduction
-        loss = self._function()(pred, target, weight, reduction, avg_factor, type(self).__name__)
-        return loss if self.loss_weight == 1 else loss * self.loss_weight
+        reduction, name = self._reduction(reduction_override), type(self).__name__
+        loss, focal = self._function()
+        return loss(focal, pred, target, weight, reduction, avg_factor, name, self.loss_weight)
 
-    def _function(self) -> Callable[..., Tensor]:
+    def _function(self) -> tuple[Callable[..., Tensor], Focal]:
+        raise NotImplementedError
+
+
+def _repeated(boxes: Tensor, others: Tensor) -> Tensor:
+    return boxes.expand(len(others), -1) if len(boxes) == 1 else boxes
+
+
+class _SafeBoxLoss(_SafeLoss):
+    _columns = 4
+    _broadcasts = False  # whether the twin takes one box against many
+
+    def forward(
+        self,
+        pred: Tensor,
+        target: Tensor,
+        weight: Tensor | None = None,
+        avg_factor: Factor = None,
+        reduction_override: str | None = None,
+        **kwargs: Any,
+    ) -> Tensor:
+        reduction, name = self._reduction(reduction_override), type(self).__name__
+        formula, scale = self._formula(kwargs), self.loss_weight
+        if self._broadcasts and pred.dim() == target.dim() == 2 and pred.shape != target.shape:
+            pred, target = _repeated(pred, target), _repeated(target, pred)
+        return box_loss(
+            formula, pred, target, weight, reduction, avg_factor, name, scale, self._columns
+        )
+
+    def _formula(self, options: dict[str, Any]) -> Formula:
+        """``options`` are the further keywords of ``forward``."""
         raise NotImplementedError
 
 
 @_register(_LOSSES)
-class SafeFocalLoss(_SafeLoss, losses.FocalLoss):
+class SafeFocalLoss(_SafeScoreLoss, losses.FocalLoss):
     """``FocalLoss`` that is finite at saturation, and takes -1 as background on any device."""
 
-    def _function(self) -> Callable[..., Tensor]:
-        return partial(focal_loss, Focal(self.gamma, self.alpha, self.activated))
+    def _function(self) -> tuple[Callable[..., Tensor], Focal]:
+        return focal_loss, Focal(self.gamma, self.alpha, self.activated)
 
 
 @_register(_LOSSES)
-class SafeQualityFocalLoss(_SafeLoss, losses.QualityFocalLoss):
+class SafeQualityFocalLoss(_SafeScoreLoss, losses.QualityFocalLoss):
     """``QualityFocalLoss`` that is finite at saturation, and refuses targets out of range."""
 
-    def _function(self) -> Callable[..., Tensor]:
-        return partial(quality_focal_loss, Focal(self.beta, None, self.activated))
+    def _function(self) -> tuple[Callable[..., Tensor], Focal]:
+        return quality_focal_loss, Focal(self.beta, None, self.activated)
 
 
 @_register(_LOSSES)
-class SafeIoULoss(_SafeLoss, losses.IoULoss):
+class SafeIoULoss(_SafeBoxLoss, losses.IoULoss):
     """``IoULoss`` that is finite for any box, and pulls an inverted one back."""
 
-    def _function(self) -> Callable[..., Tensor]:
-        return partial(box_loss, iou_formula(self.mode, self.eps))
+    def _formula(self, options: dict[str, Any]) -> Formula:
+        mode = getattr(self, "mode", None)  # early twins have `linear` alone
+        if options.get("linear") or (mode is None and self.linear):
+            mode = "linear"
+        return box_formulas.iou(mode or "log", self.eps)
 
 
 @_register(_LOSSES)
-class SafeGIoULoss(_SafeLoss, losses.GIoULoss):
+class SafeGIoULoss(_SafeBoxLoss, losses.GIoULoss):
     """``GIoULoss`` that stays from 0 to 2 for any box, and pulls an inverted one back."""
 
-    def _function(self) -> Callable[..., Tensor]:
-        return partial(box_loss, lambda pred, target: 1 - geometry.giou(pred, target))
+    def _formula(self, options: dict[str, Any]) -> Formula:
+        return box_formulas.GIOU
 
 
 @_register(_LOSSES)
-class SafeDIoULoss(_SafeLoss, losses.DIoULoss):
+class SafeDIoULoss(_SafeBoxLoss, losses.DIoULoss):
     """``DIoULoss`` that stays from 0 to 2 for any box, and pulls an inverted one back."""
 
-    def _function(self) -> Callable[..., Tensor]:
-        return partial(box_loss, lambda pred, target: 1 - geometry.diou(pred, target, self.eps))
+    _broadcasts = True
+
+    def _formula(self, options: dict[str, Any]) -> Formula:
+        return box_formulas.diou(self.eps)
 
 
 @_register(_LOSSES)
-class SafeCIoULoss(_SafeLoss, losses.CIoULoss):
+class SafeCIoULoss(_SafeBoxLoss, losses.CIoULoss):
     """``CIoULoss`` that stays from 0 to 2 for any box, and pulls an inverted one back."""
 
-    def _function(self) -> Callable[..., Tensor]:
-        return partial(box_loss, lambda pred, target: 1 - geometry.ciou(pred, target, self.eps))
+    _broadcasts = True
+
+    def _formula(self, options: dict[str, Any]) -> Formula:
+        return box_formulas.ciou(self.eps)
 
 
 @_register(_LOSSES)
-class SafeAxisAlignedIoULoss(_SafeLoss):
+class SafeAxisAlignedIoULoss(_SafeBoxLoss):
     """MMDetection3D's ``AxisAlignedIoULoss``, finite for any box (x1, y1, z1, x2, y2, z2).
 
     It is no subclass, so that it needs no MMDetection3D.
     """
 
+    _columns = 6
+
     def __init__(self, reduction: str = "mean", loss_weight: float = 1.0) -> None:
         super().__init__()
-        divisor(reduction, None, 0)  # refuses an unknown reduction
+        if reduction not in REDUCTIONS:
+            raise OptionError(f"reduction is {reduction!r}; expected 'none', 'mean' or 'sum'")
         self.reduction = reduction
         self.loss_weight = loss_weight
 
-    def _function(self) -> Callable[..., Tensor]:
-        return partial(box_loss, iou_formula(), columns=6)
+    def _formula(self, options: dict[str, Any]) -> Formula:
+        return box_formulas.iou()

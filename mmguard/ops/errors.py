@@ -1,0 +1,19 @@
+"""What misuse of a safe op raises: a ``GuardError`` that is also of the type its twin raises."""
+
+from mmguard.findings import GuardError
+
+
+class OptionError(GuardError, AssertionError):
+    """An option has a value that stock code asserts against."""
+
+
+class ReductionError(GuardError, ValueError):
+    """The reduction is unknown, or does not go with ``avg_factor``."""
+
+
+class ShapeError(GuardError, AssertionError, IndexError, ValueError):
+    """Shapes do not fit.
+
+    Stock code fails wherever it first trips over them: in an assert, a subscript, a cross-entropy
+    or a broadcast. That differs from loss to loss and between versions, so this is all four types.
+    """

@@ -43,12 +43,7 @@ def boxes(count: int, dimensions: int = 2) -> torch.Tensor:
 
 
 def both_ways(loss: Callable, pred: torch.Tensor, *arguments: object) -> Callable:
-    def work() -> None:
-        value = loss(pred, *arguments)
-        if value.requires_grad:  # stock's is detached for empty input without weights
-            torch.autograd.grad(value, pred)
-
-    return work
+    return lambda: torch.autograd.grad(loss(pred, *arguments), pred)
 
 
 def twins(name: str, **settings: object) -> dict:
@@ -73,6 +68,13 @@ def aligned(mode: str, rows: int, device: str) -> Case:
     return {name: partial(overlaps, a, b, mode, True) for name, overlaps in both.items()}
 
 
+def detached(mode: str, size: tuple[int, int], device: str) -> Case:
+    """As TOOD's assigner does: predictions that want a gradient, and no backward."""
+    a, b = (boxes(count).to(device) for count in size)
+    both = {"stock": BboxOverlaps2D(), "mmguard": mmguard.SafeBboxOverlaps2D()}
+    return {name: partial(overlaps, b.requires_grad_(), a, mode) for name, overlaps in both.items()}
+
+
 def with_gradient(mode: str, is_aligned: bool, size: tuple[int, int], device: str) -> Case:
     a, b = (boxes(count).to(device) for count in size)
     both = {"stock": BboxOverlaps2D(), "mmguard": mmguard.SafeBboxOverlaps2D()}
@@ -86,13 +88,17 @@ def box_loss(name: str, weights: str, rows: int, device: str) -> Case:
     """The predictions are near their targets. The target of a row of weight 0 is all zeros."""
     target = boxes(rows, 3 if name == "AxisAlignedIoULoss" else 2).to(device)
     pred = (target + torch.rand_like(target) * 6 - 3).requires_grad_()
+    if "inverted" in weights:
+        pred.data[::100] = pred.data[::100].flip(1)
     weight = torch.ones(pred.shape if "(N, 4)" in weights else rows, device=device)
-    if "0" in weights:
+    if weights.endswith(" 0"):
         weight.zero_()[::100] = "99%" in weights
         target = target * (weight if weight.dim() == 2 else weight[:, None])
     if name == "AxisAlignedIoULoss" and not weight.any():
         weight = torch.zeros_like(target)  # stock fails on any other shape
     weight = None if weights == "none" else weight
+    if weight is None and not rows:  # stock's result is detached then, and backward fails
+        return {key: partial(loss, pred, target) for key, loss in twins(name).items()}
     return {key: both_ways(loss, pred, target, weight, 100) for key, loss in twins(name).items()}
 
 
@@ -122,12 +128,14 @@ def lines() -> Iterator[Line]:
         make, sizes = partial(with_gradient, mode), [(rows, rows) for rows in BOX_ROWS]
         yield f"BboxOverlaps2D {mode}, aligned, backward", partial(make, True), sizes
         sizes = [(5, 1_000), (20, 8_400)]
+        yield f"BboxOverlaps2D {mode}, pairwise, detached", partial(detached, mode), sizes
         yield f"BboxOverlaps2D {mode}, pairwise, backward", partial(make, False), sizes
     for name in BOX_LOSSES if find_spec("mmdet3d") else BOX_LOSSES[:-1]:
         for weights, sizes in [
             ("none", [0, *BOX_ROWS]),
             ("(N,)", [0, *BOX_ROWS]),
             ("(N, 4)", BOX_ROWS),
+            ("(N,), 1% inverted", BOX_ROWS),
             ("(N,), 99% 0", [2_000, 200_000]),
             ("(N, 4), 99% 0", [2_000, 200_000]),
             ("(N,), all 0", [16, 2_000, 200_000]),

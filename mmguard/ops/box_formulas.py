@@ -35,10 +35,11 @@ def _volume_rates(
 def _iou(mode: str, eps: float, pairs: Pairs) -> Result:
     union = nonzero(_union(pairs))
     iou = pairs.volumes[OVERLAP] / union
-    held = iou.clamp(min=eps)
+    held = iou.clamp(min=eps) if eps else iou
 
     def rates(box: int) -> Rates:
-        gain = iou.clone().ge_(eps).div_(union)  # of -loss by the overlap
+        # How fast the loss falls with the overlap.
+        gain = iou.clone().ge_(eps).div_(union) if eps else union.reciprocal()
         if mode == "log":
             gain.div_(held)
         elif mode == "square":
@@ -47,7 +48,7 @@ def _iou(mode: str, eps: float, pairs: Pairs) -> Result:
 
     if mode == "log":
         return held.log().neg_(), rates
-    return torch.rsub(held * held if mode == "square" else held, 1), rates
+    return torch.rsub(held * held if mode == "square" else held, 1.0), rates
 
 
 def _iof(pairs: Pairs) -> Result:
@@ -59,7 +60,7 @@ def _iof(pairs: Pairs) -> Result:
         own = faces[A].mul_(iof / volume) if box == A else faces[B].zero_()
         return Rates(own, faces[OVERLAP].div_(volume.neg()))
 
-    return torch.rsub(iof, 1), rates
+    return torch.rsub(iof, 1.0), rates
 
 
 def _giou(pairs: Pairs) -> Result:
@@ -72,7 +73,7 @@ def _giou(pairs: Pairs) -> Result:
         by_union, by_hull = (iou / union).sub_(per_hull), (covered / hull).mul_(per_hull)
         return _volume_rates(pairs, box, by_union, union.reciprocal().neg_(), by_hull)
 
-    return torch.rsub(iou, 1).add_(empty), rates
+    return torch.rsub(iou, 1.0).add_(empty), rates
 
 
 def _iou_and_distance(eps: float, pairs: Pairs) -> tuple[Tensor, Tensor, Callable[[int], Rates]]:
@@ -85,11 +86,11 @@ def _iou_and_distance(eps: float, pairs: Pairs) -> tuple[Tensor, Tensor, Callabl
 
     def rates(box: int) -> Rates:
         own, overlap, *_ = _volume_rates(pairs, box, iou / union, union.reciprocal().neg_())
-        gain = distance.clone().le_(1).div_(diagonal)
+        gain = distance.clone().le_(1.0).div_(diagonal)
         position = offset * (gain * (0.5 if box == A else -0.5))
-        return Rates(own, overlap, hull * gain.mul_(distance).mul_(-2), position)
+        return Rates(own, overlap, hull * gain.mul_(distance).mul_(-2.0), position)
 
-    return iou, torch.rsub(iou, 1).add_(distance.clamp(max=1)), rates
+    return iou, torch.rsub(iou, 1.0).add_(distance.clamp(max=1)), rates
 
 
 def _squared_length(vectors: Tensor) -> Tensor:
@@ -108,7 +109,7 @@ def _ciou(eps: float, pairs: Pairs) -> Result:
     turn = torch.sub(*torch.atan2(widths, heights).unbind())
     shape = (turn * turn).mul_(_SLANT)
     # By definition a constant, and 0 up to an IoU of 0.5. Above that, the loss is far below 2.
-    weight = iou.clone().gt_(0.5).mul_(shape).div_(nonzero(torch.rsub(iou, 1).add_(shape)))
+    weight = iou.clone().gt_(0.5).mul_(shape).div_(nonzero(torch.rsub(iou, 1.0).add_(shape)))
 
     def rates(box: int) -> Rates:
         found, width, height = diou_rates(box), widths[box], heights[box]

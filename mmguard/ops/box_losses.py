@@ -108,7 +108,7 @@ class _Weighted(torch.autograd.Function):
         scale: float,
         summed: bool,
     ) -> Tensor:
-        ctx.wanted = [box for box in (geometry.A, geometry.B) if ctx.needs_input_grad[box]]
+        ctx.wanted = geometry.wanted_by(ctx)
         ctx.dtypes, ctx.scale = (pred.dtype, target.dtype), scale
         losses, *slopes = geometry.evaluate(
             formula, pred, target, ctx.wanted, ctx.dtypes, pull_back=True

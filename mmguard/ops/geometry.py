@@ -9,7 +9,7 @@ passes all on.
 from __future__ import annotations
 
 import math
-from typing import Callable, NamedTuple, Sequence
+from typing import Any, Callable, NamedTuple, Sequence
 
 import torch
 from torch import Tensor
@@ -17,6 +17,7 @@ from torch import Tensor
 from mmguard.ops.common import max_slope, tile_size, within
 
 A, B, OVERLAP, HULL = range(4)
+_MOST_PAIRS = 2**20  # in a tile, which holds some 60 numbers for each
 
 
 class Pairs:
@@ -38,20 +39,21 @@ class Pairs:
         if hull:
             torch.max(boxes[A], boxes[B], out=boxes[HULL])
         self.gaps = (boxes[B] - boxes[A]).view(2, columns // 2, *shape)
-        self._extents = low + high
-        self.sizes = self._extents.relu()
+        extents = low + high
+        self.sizes = extents.relu()
         self._sides = sides = self.sizes.unbind(1)
         volumes = sides[0] * sides[1]
         self.volumes = (volumes if len(sides) == 2 else volumes.mul_(sides[2])).unbind()
+        self._upright = extents.ge_(0.0)
 
     def faces(self) -> Sequence[Tensor]:
-        """Return the derivatives of each volume by its extents: K times (D, *S)."""
+        """Return each volume's derivatives by its sizes, 0 if inverted: K times (D, *S)."""
         if len(self._sides) == 2:
-            faces = torch.stack(self._sides[::-1], 1)
-        else:
-            x, y, z = self._sides
-            faces = torch.stack([y * z, x * z, x * y], 1)
-        return faces.mul_(self._extents.clone().ge_(0)).unbind()
+            return self.sizes.flip(1).mul_(self._upright).unbind()
+        (x, y, z), faces = self._sides, torch.empty_like(self.sizes)
+        for face, one, other in zip(faces.unbind(1), (y, x, x), (z, z, y)):
+            torch.mul(one, other, out=face)
+        return faces.mul_(self._upright).unbind()
 
 
 class Rates(NamedTuple):
@@ -86,7 +88,7 @@ def evaluate(
     Slopes are derivatives, (2D, *S), bounded to suit the boxes' ``dtypes``. With ``pull_back``,
     a box of ``a`` without area gets a slope towards its box in ``b``. Clamping gives it none.
     """
-    shape, budget = a.shape[:-1], tile_size(a) // 16
+    shape, budget = a.shape[:-1], min(tile_size(a) // 4, _MOST_PAIRS)
     if shape.numel() <= budget:
         return _tile(formula, a, b, wanted, dtypes, pull_back)
     longest = max(shape)
@@ -94,6 +96,11 @@ def evaluate(
     pieces = zip(a.split(step, axis), b.split(step, axis))
     tiles = [_tile(formula, *piece, wanted, dtypes, pull_back) for piece in pieces]
     return [torch.cat(parts, axis - len(shape)) for parts in zip(*tiles)]
+
+
+def wanted_by(ctx: Any) -> list[int]:
+    """Return which of a ``Function``'s first two arguments, A and B, need a gradient."""
+    return [box for box in (A, B) if ctx.needs_input_grad[box]]
 
 
 def as_boxes(planes: Tensor, dtype: torch.dtype) -> Tensor:
@@ -116,11 +123,11 @@ def _tile(
 ) -> list[Tensor]:
     pairs = Pairs(a, b, formula.needs_hull)
     losses, rates = formula.apply(pairs)
-    results = [losses]
+    results, outside = [losses], pairs.gaps.sign()
     for box in wanted:
-        slope, bound = _outward_slope(pairs, rates(box), box), max_slope(dtypes[box])
+        slope, bound = _outward_slope(outside, rates(box), box), max_slope(dtypes[box])
         if pull_back and box == A:
-            slope = _pulled_back(pairs, slope)
+            slope = _pulled_back(pairs, outside, slope)
         slope[0].neg_()
         if torch.float64 in dtypes:  # only such boxes can overflow
             slope.nan_to_num_(0.0)
@@ -128,10 +135,13 @@ def _tile(
     return results
 
 
-def _outward_slope(pairs: Pairs, rates: Rates, box: int) -> Tensor:
-    """Return the derivatives (2, D, *S) as each side of a box moves outward."""
+def _outward_slope(outside: Tensor, rates: Rates, box: int) -> Tensor:
+    """Return the derivatives (2, D, *S) as each side of a box moves outward.
+
+    ``outside`` is the sign of the gaps.
+    """
     # 1 for a side that bounds the overlap, 0 for one that bounds the hull, and 0.5 at a tie.
-    inner = torch.rsub(pairs.gaps.sign(), 0.5, alpha=-0.5 if box == A else 0.5)
+    inner = torch.rsub(outside, 0.5, alpha=-0.5 if box == A else 0.5)
     if rates.hull is None:
         return torch.addcmul(rates.own, inner, rates.overlap)
     slope = torch.lerp(rates.hull, rates.overlap, inner).add_(rates.own)
@@ -141,7 +151,7 @@ def _outward_slope(pairs: Pairs, rates: Rates, box: int) -> Tensor:
     return slope
 
 
-def _pulled_back(pairs: Pairs, slope: Tensor) -> Tensor:
+def _pulled_back(pairs: Pairs, outside: Tensor, slope: Tensor) -> Tensor:
     """Give boxes without area the outward slope of an L1 distance plus a hinge on the inversion.
 
     A box should unfold where its target is, as plain IoU has no gradient to go on with anywhere
@@ -151,8 +161,7 @@ def _pulled_back(pairs: Pairs, slope: Tensor) -> Tensor:
         return slope
     # Masks of 0.0 and 1.0, as a CPU is slow with booleans.
     thick, target, overlap = pairs.sizes[:HULL].sign().unbind()
-    astray = (thick * target).sub_(overlap).amax(0)
-    flat = 1 - thick
-    rate = (flat * astray).sub_(1).div_(nonzero(pairs.sizes[B]))
-    pull = pairs.gaps.sign().add_(flat, alpha=0.5).mul_(rate)
-    return torch.lerp(slope, pull, flat.amax(0))
+    astray = target.mul_(thick).sub_(overlap).amax(0)  # 1 if any axis misses the target
+    flat = torch.rsub(thick, 1.0)
+    rate = (flat * astray).sub_(1.0).div_(nonzero(pairs.sizes[B]))
+    return slope.lerp_(outside.add(flat, alpha=0.5).mul_(rate), flat.amax(0))

@@ -11,6 +11,7 @@ from mmguard.ops import alarms, box_formulas, geometry
 from mmguard.ops.common import first_order, tile_size, within, working_type
 from mmguard.ops.errors import OptionError, ShapeError
 
+# An overlap is 1 less its loss.
 _LOSSES = {"iou": box_formulas.iou(), "iof": box_formulas.IOF, "giou": box_formulas.GIOU}
 _CLAMPS_TO_TENSORS = not torch.__version__.startswith("1.8.")
 _FAR = 2.0**62  # up to here, the sum of two areas fits float32
@@ -34,73 +35,133 @@ def box_overlaps(
     a, b = _four_columns(a, source), _four_columns(b, source)
     if a.shape[:-2] != b.shape[:-2] or (aligned and a.shape != b.shape):
         raise ShapeError(f"{source}: shapes {tuple(a.shape)} and {tuple(b.shape)} do not match")
-    dtype = dtype or working_type(a, b)
+    work = working_type(a, b)
     if torch.is_grad_enabled() and (a.requires_grad or b.requires_grad):
-        return _Differentiable.apply(a, b, mode, aligned, source, dtype)
-    return _tiled(_planes(a, b, source)[0], a.shape[-2], mode, aligned, dtype)
+        function = _AlignedFunction if aligned else _PairwiseFunction
+        return function.apply(a, b, mode, source, dtype or work)
+    if aligned:
+        return _aligned(_stacked(a, b, source)[0], mode).to(dtype or work)
+    return _pairwise(_planes(a, b, source)[0], a.shape[-2], mode, dtype or work)
 
 
-class _Differentiable(torch.autograd.Function):
-    """Leaves the derivatives to backward: an assigner detaches the result, and never needs them."""
+class _AlignedFunction(torch.autograd.Function):
+    """Works the derivatives out beside the values, as aligned boxes are a loss's."""
 
     @staticmethod
-    def forward(ctx: Any, a: Tensor, b: Tensor, *settings: Any) -> Tensor:
-        mode, aligned, source, dtype = settings
-        planes, kept = _planes(a, b, source, masks=True)
-        ctx.save_for_backward(planes, kept)
-        ctx.settings = mode, aligned, (a.shape[-2], b.shape[-2]), (a.dtype, b.dtype)
-        return _tiled(planes, a.shape[-2], mode, aligned, dtype)
+    def forward(
+        ctx: Any, a: Tensor, b: Tensor, mode: str, source: str, dtype: torch.dtype
+    ) -> Tensor:
+        boxes, bad = _stacked(a, b, source)
+        ctx.wanted, ctx.dtypes = geometry.wanted_by(ctx), (a.dtype, b.dtype)
+        a, b = boxes.unbind()
+        losses, *slopes = geometry.evaluate(_LOSSES[mode], a, b, ctx.wanted, ctx.dtypes)
+        if bad is not None:
+            for box, slope in zip(ctx.wanted, slopes):
+                slope.masked_fill_(bad[box, ..., 0], 0)
+        ctx.save_for_backward(*slopes)
+        return torch.rsub(losses, 1.0).to(dtype)
 
     @staticmethod
     @first_order
     def backward(ctx: Any, upstream: Tensor) -> tuple[Any, ...]:
-        (planes, kept), (mode, aligned, counts, dtypes) = ctx.saved_tensors, ctx.settings
-        a, b = planes.movedim(0, -1).split_with_sizes(counts, -2)
-        if not aligned:
-            a, b = torch.broadcast_tensors(a.unsqueeze(-2), b.unsqueeze(-3))
-        wanted = [box for box in (geometry.A, geometry.B) if ctx.needs_input_grad[box]]
-        factor = upstream.double().neg()  # an overlap is 1 less its loss
-        gradients: list[Tensor | None] = [None] * 6
-        for box, slope in zip(wanted, geometry.evaluate(_LOSSES[mode], a, b, wanted, dtypes)[1:]):
-            slope = slope.mul_(factor) if aligned else slope.mul_(factor).sum(-1 - box)
-            if kept is not None:
-                slope.mul_(kept.split_with_sizes(counts, -1)[box])
-            gradients[box] = geometry.as_boxes(slope, dtypes[box])
+        factor = upstream.double().neg()
+        gradients: list[Tensor | None] = [None] * 5
+        for box, slope in zip(ctx.wanted, ctx.saved_tensors):
+            gradients[box] = geometry.as_boxes(slope * factor, ctx.dtypes[box])
         return tuple(gradients)
 
 
-def _planes(a: Tensor, b: Tensor, source: str, masks: bool = False) -> tuple[Tensor, Tensor | None]:
-    """Return both sets as one, with each coordinate contiguous: (4, ..., M + N).
+class _PairwiseFunction(torch.autograd.Function):
+    """Leaves the derivatives to backward: an assigner detaches the result, and never needs them."""
 
-    Boxes that are not finite are reported and emptied. With ``masks``, the second result marks the
-    coordinates that are as they came, unless all are.
-    """
+    @staticmethod
+    def forward(
+        ctx: Any, a: Tensor, b: Tensor, mode: str, source: str, dtype: torch.dtype
+    ) -> Tensor:
+        planes, bad = _planes(a, b, source)
+        ctx.save_for_backward(planes, bad)
+        ctx.mode, ctx.counts, ctx.dtypes = mode, (a.shape[-2], b.shape[-2]), (a.dtype, b.dtype)
+        return _pairwise(planes, a.shape[-2], mode, dtype)
+
+    @staticmethod
+    @first_order
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Any, ...]:
+        (planes, bad), wanted = ctx.saved_tensors, geometry.wanted_by(ctx)
+        a, b = planes.movedim(0, -1).split_with_sizes(ctx.counts, -2)
+        a, b = torch.broadcast_tensors(a.unsqueeze(-2), b.unsqueeze(-3))
+        _, *slopes = geometry.evaluate(_LOSSES[ctx.mode], a, b, wanted, ctx.dtypes)
+        factor = upstream.double().neg()
+        gradients: list[Tensor | None] = [None] * 5
+        for box, slope in zip(wanted, slopes):
+            total = slope.mul_(factor).sum(-1 if box == geometry.A else -2)
+            if bad is not None:
+                total.masked_fill_(bad.split_with_sizes(ctx.counts, -1)[box], 0)
+            gradients[box] = geometry.as_boxes(total, ctx.dtypes[box])
+        return tuple(gradients)
+
+
+def _stacked(a: Tensor, b: Tensor, source: str) -> tuple[Tensor, Tensor | None]:
+    """Return both sets as one, (2, ..., M, 4), as ``_finite`` does."""
     work = working_type(a, b)
-    given = torch.cat([a.movedim(-1, 0).to(work), b.movedim(-1, 0).to(work)], -1).contiguous()
-    if within(given, -_FAR, _FAR):
-        return given, None
-    bad = (given * 0).sum(0).isnan()
+    return _finite(torch.stack([a.to(work), b.to(work)]), -1, source)
+
+
+def _planes(a: Tensor, b: Tensor, source: str) -> tuple[Tensor, Tensor | None]:
+    """Do the same with each coordinate contiguous: (4, ..., M + N)."""
+    work = working_type(a, b)
+    planes = torch.cat([a.movedim(-1, 0).to(work), b.movedim(-1, 0).to(work)], -1)
+    return _finite(planes.contiguous(), 0, source)
+
+
+def _finite(boxes: Tensor, axis: int, source: str) -> tuple[Tensor, Tensor | None]:
+    """Report and empty the boxes that are not finite, and mark them unless there is none.
+
+    ``axis`` runs over a box's coordinates.
+    """
+    if within(boxes, -_FAR, _FAR):
+        return boxes, None
+    bad = (boxes * 0).sum(axis, keepdim=True).isnan()
     alarms.owe(alarms.nonfinite(source, bad, "boxes"))
-    planes = given.clamp(-_FAR, _FAR).masked_fill_(bad, 0)
-    return planes, (planes == given).masked_fill_(bad, False) if masks else None
+    return boxes.clamp(-_FAR, _FAR).masked_fill_(bad, 0), bad
 
 
-def _tiled(planes: Tensor, rows: int, mode: str, aligned: bool, dtype: torch.dtype) -> Tensor:
-    """Return the overlaps of the first ``rows`` boxes of ``planes`` with the others."""
-    batch, columns = planes.shape[1:-1], planes.shape[-1] - rows
-    corners = planes.view(2, 2, *planes.shape[1:])  # (low or high, x or y, ..., M + N)
-    upright = torch.max(corners, corners[0])  # an inverted side has no length
-    low, high = upright.unbind()
-    areas = torch.mul(*(high - low).unbind())
+def _aligned(boxes: Tensor, mode: str) -> Tensor:
+    """Return the overlaps (..., M) of both sets, (2, ..., M, 4). To transpose would not pay."""
+    a, b = boxes.unbind()
+    larger, smaller, columns = (
+        torch.max(a, b).unbind(-1),
+        torch.min(a, b).unbind(-1),
+        boxes.unbind(-1),
+    )
+    area_a, area_b = _area(columns, columns).unbind()
+    overlap, tiny = _area(larger, smaller), torch.finfo(boxes.dtype).tiny
+    union = (area_a if mode == "iof" else area_a.add_(area_b).sub_(overlap)).clamp_(min=tiny)
+    overlap.div_(union)
+    if mode != "giou":
+        return overlap
+    hull = _area(smaller, larger).clamp_(min=tiny)
+    return overlap.sub_((hull - union).div_(hull))
+
+
+def _area(low: Sequence[Tensor], high: Sequence[Tensor]) -> Tensor:
+    """Return the area from x1 and y1 of the columns ``low`` to x2 and y2 of ``high``."""
+    return (high[2] - low[0]).relu_().mul_((high[3] - low[1]).relu_())
+
+
+def _pairwise(planes: Tensor, rows: int, mode: str, dtype: torch.dtype) -> Tensor:
+    """Return the overlaps (..., M, N) of ``planes``, (4, ..., M + N), where M is ``rows``."""
+    _, *batch, count = planes.shape
+    columns = count - rows
+    corners = planes.view(2, 2, *batch, 1, count)  # (low or high, x or y, ...)
+    low, high = corners.unbind()
+    areas = torch.mul(*(high - low).relu_().unbind())
     corners_a, corners_b = corners.split_with_sizes([rows, columns], -1)
     area_a, area_b = areas.split_with_sizes([rows, columns], -1)
     area_a.clamp_(min=torch.finfo(planes.dtype).tiny)  # so that no union is 0
-    first, second = [corners_a, upright[..., :rows], area_a], [corners_b, area_b]
-    if not aligned:
-        first, second = [t.unsqueeze(-1) for t in first], [t.unsqueeze(-2) for t in second]
-    budget = max(tile_size(planes) // max(batch.numel(), 1), 1)
-    if aligned or rows * columns <= budget:
-        return _overlaps(first, second, mode).to(dtype)
+    first, second = [corners_a.transpose(-1, -2), area_a.transpose(-1, -2)], [corners_b, area_b]
+    budget = max(tile_size(planes) // max(planes.shape[1:-1].numel(), 1), 1)
+    if rows * columns <= budget:
+        return _tile(first, second, mode).to(dtype)
 
     width = min(columns, max(budget // min(rows, 8), 1))
     height = budget // width
@@ -108,7 +169,7 @@ def _tiled(planes: Tensor, rows: int, mode: str, aligned: bool, dtype: torch.dty
     parts = list(zip(*(tensor.split(height, -2) for tensor in first)))
     for strip, *others in zip(*(tensor.split(width, -1) for tensor in (result, *second))):
         for tile, part in zip(strip.split(height, -2), parts):
-            _overlaps(part, others, mode, tile)
+            _tile(part, others, mode, tile)
     return result
 
 
@@ -121,10 +182,12 @@ def _four_columns(boxes: Tensor, source: str) -> Tensor:
     raise ShapeError(f"{source}: expected boxes of shape (N, 4), got {tuple(boxes.shape)}")
 
 
-def _overlaps(
+def _tile(
     first: Sequence[Tensor], second: Sequence[Tensor], mode: str, out: Tensor | None = None
 ) -> Tensor:
-    (corners_a, upright_a, area_a), (corners_b, area_b) = first, second
+    """Each set is its corners and its areas: (2, 2, ..., M, 1) and (..., M, 1), then by (1, N)."""
+    (corners_a, area_a), (corners_b, area_b) = first, second
+    upright_a = torch.max(corners_a, corners_a[0])  # or an inverted box would overlap negatively
     low_b, high_b = corners_b.unbind()
     # Clamping one box into the other gives the overlap's corners in fewer passes than min and max.
     if _CLAMPS_TO_TENSORS:

@@ -90,7 +90,7 @@ def mark(loss: torch.Tensor, count: torch.Tensor | None = None) -> torch.Tensor:
     owed = _owed.pop(loss.device, None) if _owed else None
     if owed is not None:
         count = owed if count is None else count + owed
-    return loss if count is None else loss + nan_where(count > 0)
+    return loss if count is None else loss + count.masked_fill(count > 0, float("nan"))
 
 
 def nan_where(condition: torch.Tensor) -> torch.Tensor:

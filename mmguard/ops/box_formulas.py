@@ -70,7 +70,7 @@ def _giou(pairs: Pairs) -> Result:
 
     def rates(box: int) -> Rates:
         per_hull = hull.reciprocal()
-        by_union, by_hull = (iou / union).sub_(per_hull), (covered / hull).mul_(per_hull)
+        by_union, by_hull = (iou / union).sub_(per_hull), torch.rsub(empty, 1.0).div_(hull)
         return _volume_rates(pairs, box, by_union, union.reciprocal().neg_(), by_hull)
 
     return torch.rsub(iou, 1.0).add_(empty), rates

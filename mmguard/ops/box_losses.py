@@ -17,6 +17,7 @@ _MANY_ROWS = 1024  # from here, picking the rows that count saves more than it c
 
 def box_loss(
     formula: geometry.Formula,
+    columns: int,
     pred: Tensor,
     target: Tensor,
     weight: Tensor | None,
@@ -24,7 +25,6 @@ def box_loss(
     avg_factor: Factor,
     source: str,
     loss_weight: float = 1.0,
-    columns: int = 4,
 ) -> Tensor:
     """Weigh and reduce ``formula`` over boxes (..., columns), as MMDetection does.
 
@@ -44,17 +44,17 @@ def box_loss(
     if summed and not shape.numel():
         return _zero(pred, target, weight)
 
-    counting = rows = shape.numel() // columns
+    rows = shape.numel() // columns
     if weight is not None:
         by_coordinate = weight.shape == shape
         weight = weight if by_coordinate else broadcast_weight(weight, shape[:-1], source)
-        if summed and not weight.requires_grad:
-            counting = most_nonzero(weight) * rows / weight.numel()
-            if not counting:
-                return _zero(pred, target, weight)
+        may_skip = summed and not weight.requires_grad
+        share = most_nonzero(weight) / weight.numel() if may_skip else 1
+        if not share:
+            return _zero(pred, target, weight)
         if by_coordinate:
             weight = (weight if weight.is_floating_point() else weight.float()).mean(-1)
-        if rows >= _MANY_ROWS and counting < rows / 2:
+        if share < 0.5 and rows >= _MANY_ROWS:
             pred, target, weight = _rows_that_count(pred, target, weight)
 
     count = counted = None

@@ -16,6 +16,7 @@ from torch.nn.functional import softplus
 from mmguard.ops.common import first_order, max_slope, on_cpu, tile_size, working_type
 
 _LARGEST_LOGIT = 1e20  # so that a sum of losses fits float32
+_LINEAR = 40  # from here, softplus(x) is x in float64 too
 _LEAST_PROBABILITY = 1e-25  # the sigmoid of -57
 _SPREAD_AT_THE_ENDS = 1e-4  # stands in for p * (1 - p) where that is 0
 _SMALL = 2**14  # past so many elements, fewer passes save more than further calls cost
@@ -55,10 +56,13 @@ def dense_targets(labels: Tensor, scores: Tensor | None, pred: Tensor) -> Tensor
 
 
 def values(job: Job, pred: Tensor, target: Tensor, soft: bool) -> tuple[Tensor, ...]:
-    """Return p * (1 - p), the excess of p over the target, the miss and the cross-entropy."""
+    """Return p * (1 - p), the excess of p over the target, the miss and the cross-entropy.
+
+    A miss that is to be squared may keep its sign.
+    """
     if not job.focal.activated:
         p, logit = pred.sigmoid(), pred if job.tame else pred.clamp(-_LARGEST_LOGIT, _LARGEST_LOGIT)
-        entropy = softplus(logit, 1, 40).addcmul(logit, target, value=-1).relu()
+        entropy = torch.lerp(softplus(logit, 1, _LINEAR), softplus(logit.neg(), 1, _LINEAR), target)
         spread = torch.addcmul(p, p, p, value=-1)
     else:
         p = pred if job.tame else pred.clamp(0, 1)
@@ -100,7 +104,7 @@ def _tile(
         # The derivative by p through the focus, less the factor gamma. It is 0 where the miss is.
         if soft and focal.alpha is not None:
             turn = (losses / miss).mul_(1 - 2 * target).nan_to_num_(0.0, 0.0, 0.0)
-        elif focal.gamma == 2 and dtype != torch.float16:
+        elif focal.gamma == 2 and dtype != torch.float16:  # the focus is a bare square
             turn = entropy.mul_(excess)
         else:
             turn = (losses / excess).nan_to_num_(0.0, 0.0, 0.0)

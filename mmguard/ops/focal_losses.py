@@ -67,7 +67,7 @@ def quality_focal_loss(
     if not isinstance(target, Tensor) and len(target) != 2:
         raise ShapeError(f"{source}: the target has {len(target)} parts; expected (labels, scores)")
     labels, scores = (None, target) if isinstance(target, Tensor) else target
-    rows = pred.shape[:1] + pred.shape[2:]
+    rows = torch.Size(pred.shape[:1] + pred.shape[2:])
     weight = None if weight is None else broadcast_weight(weight, rows, source).unsqueeze(1)
     scale, divisor = scaling(reduction, avg_factor, rows.numel(), loss_weight)
     losses = _losses(focal, pred, labels, scores, weight, scale, reduction != "none", source)

@@ -105,7 +105,8 @@ def wanted_by(ctx: Any) -> list[int]:
 
 def as_boxes(planes: Tensor, dtype: torch.dtype) -> Tensor:
     """Turn (2D, *S) into a contiguous (*S, 2D)."""
-    return planes.movedim(0, -1).to(dtype, memory_format=torch.contiguous_format, copy=True)
+    boxes = planes.movedim(0, -1)
+    return boxes.new_empty(boxes.shape, dtype=dtype).copy_(boxes)
 
 
 def nonzero(whole: Tensor) -> Tensor:
@@ -144,7 +145,8 @@ def _outward_slope(outside: Tensor, rates: Rates, box: int) -> Tensor:
     inner = torch.rsub(outside, 0.5, alpha=-0.5 if box == A else 0.5)
     if rates.hull is None:
         return torch.addcmul(rates.own, inner, rates.overlap)
-    slope = torch.lerp(rates.hull, rates.overlap, inner).add_(rates.own)
+    # torch 1.8 does not broadcast the ends to the weight.
+    slope = torch.lerp(rates.hull.expand_as(inner), rates.overlap, inner).add_(rates.own)
     if rates.position is not None:
         slope[0].sub_(rates.position)
         slope[1].add_(rates.position)

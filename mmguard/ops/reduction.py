@@ -38,7 +38,7 @@ def scaling(
         return loss_weight / max(count, 1), None
     if isinstance(avg_factor, Tensor):
         avg_factor = avg_factor.to(working_type(avg_factor))
-        return loss_weight, avg_factor + _EPS + avg_factor.logical_not()
+        return loss_weight, avg_factor + _EPS + (avg_factor == 0)
     return loss_weight / (float(avg_factor) + _EPS + (avg_factor == 0)), None
 
 

@@ -15,6 +15,12 @@ def valid_boxes(*shape, scale=1.0, dimensions=2):
     return torch.cat([low, low + 2 + torch.rand(*shape, dimensions) * 60], -1) * scale
 
 
+def boxes_with_ties(count, dimensions=2):
+    """Valid boxes on a small grid: many share a side, touch, or are the same."""
+    low = torch.randint(3, (count, dimensions))
+    return torch.cat([low, low + torch.randint(1, 4, (count, dimensions))], -1).double()
+
+
 def extreme_values(dtype):
     """Any finite values of a type, and often the worst of them."""
     info = torch.finfo(dtype)

@@ -15,6 +15,7 @@ from tests.ops.inputs import (
     INF,
     NAN,
     assert_same,
+    boxes_with_ties,
     extreme_values,
     scales,
     seeds,
@@ -41,6 +42,8 @@ def safe(key, **settings):
 
 
 def stock(key, **settings):
+    if key == "3d":
+        return pytest.importorskip("mmdet3d.models.losses").AxisAlignedIoULoss(**settings)
     name, own, _ = LOSSES[key]
     return getattr(losses, name)(**own, **settings)
 
@@ -67,6 +70,55 @@ def test_equals_stock_and_its_float64_self(key, seed, scale, weight, how):
     assert_same(ours, value_and_gradient(twin, pred, target, weight, **options), rtol=2e-3)
     exact = value_and_gradient(twin, pred.double(), target.double(), weight, **options)
     assert_same(ours, exact, rtol=1e-5)
+
+
+@every_loss
+def test_subgradients_at_ties_are_stocks(key):
+    torch.manual_seed(0)
+    pair = [boxes_with_ties(2000, 3 if key == "3d" else 2).requires_grad_() for _ in range(2)]
+    ours, theirs = (make(key, reduction="none")(*pair) for make in (safe, stock))
+    assert_same(
+        [ours.detach(), *torch.autograd.grad(ours.sum(), pair)],
+        [theirs.detach(), *torch.autograd.grad(theirs.sum(), pair)],
+        rtol=1e-7,
+    )
+
+
+@pytest.mark.parametrize("key", ["log", "ciou"])
+@pytest.mark.parametrize("share", [1, 0.01], ids=["tiles", "few rows count"])
+@pytest.mark.parametrize("shape", [(40_000,), (40_000, 4)])
+def test_many_rows_equal_stock(key, share, shape):
+    torch.manual_seed(0)
+    pred, target = valid_boxes(2, 40_000).double()
+    inputs = pred, target, torch.rand(shape) * (torch.rand(shape) < share)
+    assert_same(value_and_gradient(safe(key), *inputs), value_and_gradient(stock(key), *inputs))
+
+
+@every_loss
+def test_a_gpus_path_gives_the_same(key, leave_the_cpu):
+    torch.manual_seed(0)
+    pred, target, weight = boxes_for(key, 2000), boxes_for(key, 2000), torch.rand(2000)
+    pred[::7] = pred[::7].flip(1)
+    weights = [None, weight, weight * (weight < 0.1), weight * 0]
+    expected = [value_and_gradient(safe(key), pred, target, each) for each in weights]
+    leave_the_cpu()
+    for each, theirs in zip(weights, expected):
+        assert_same(value_and_gradient(safe(key), pred, target, each), theirs, rtol=1e-6)
+
+
+@pytest.mark.parametrize("rows", [0, 3])
+def test_a_loss_of_0_reaches_all_that_wants_a_gradient(rows):
+    """DDP waits for the gradient of each parameter."""
+    pair = [valid_boxes(rows).requires_grad_() for _ in range(2)]
+    gradients = torch.autograd.grad(safe("giou")(*pair, torch.zeros(rows)), pair)
+    assert all(torch.equal(gradient, torch.zeros(rows, 4)) for gradient in gradients)
+
+
+def test_a_second_derivative_is_refused():
+    pred = valid_boxes(3).requires_grad_()
+    (slope,) = torch.autograd.grad(safe("giou")(pred, valid_boxes(3)) ** 2, pred, create_graph=True)
+    with pytest.raises(RuntimeError, match="differentiate twice"):
+        slope.sum().backward()
 
 
 @every_loss

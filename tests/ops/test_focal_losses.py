@@ -1,5 +1,6 @@
 """The safe focal losses: stock's numbers on good input, and sound ones on any other."""
 
+import math
 import warnings
 
 import pytest
@@ -79,6 +80,17 @@ def test_tiles_equal_stock(quality, activated, reduction, rows, classes):
     assert_same(ours, value_and_gradient(make(quality, 1.5, twin=True, **settings), *inputs))
     with torch.no_grad():
         assert torch.equal(make(quality, 1.5, **settings)(*inputs), ours[0])
+
+
+@every_loss
+@both_forms
+def test_a_gpus_path_gives_the_same(quality, activated, leave_the_cpu):
+    torch.manual_seed(0)
+    inputs = *sample(quality, activated, 5000, 30), torch.rand(5000), torch.tensor(7)
+    loss = make(quality, activated=activated, loss_weight=2.0)
+    expected = value_and_gradient(loss, *inputs)
+    leave_the_cpu()
+    assert_same(value_and_gradient(loss, *inputs), expected)
 
 
 @pytest.mark.skipif(V2, reason="its losses take no dense targets")
@@ -162,6 +174,12 @@ def sigmoid(x):
 def test_saturated_logits(quality, exponent, dtype, x, y, slope):
     value, gradient = one(make(quality, exponent), x, y, dtype)
     assert 0 <= value < INF and gradient == pytest.approx(slope, abs=1e-3)
+
+
+@every_loss
+def test_a_confident_hit_keeps_its_digits(quality):
+    share = 1 if quality else 0.25
+    assert one(make(quality, 0.0), 12, 1)[0] == pytest.approx(share * math.exp(-12), rel=1e-4)
 
 
 def test_probabilities_near_the_ends():

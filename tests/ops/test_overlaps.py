@@ -11,6 +11,7 @@ from tests.ops.inputs import (
     DTYPES,
     NAN,
     assert_same,
+    boxes_with_ties,
     extreme_values,
     scales,
     seeds,
@@ -58,6 +59,33 @@ def test_gradcheck(mode):
     torch.manual_seed(0)
     pair = [valid_boxes(count).double().requires_grad_() for count in (3, 4)]
     assert torch.autograd.gradcheck(lambda a, b: safe(a, b, mode), pair)
+
+
+@pytest.mark.parametrize("mode", ["iou", "iof", "giou"])
+@pytest.mark.parametrize("aligned", [False, True])
+def test_subgradients_at_ties_are_stocks_on_either_path(mode, aligned, leave_the_cpu):
+    def gradients(overlaps):
+        return torch.autograd.grad(overlaps(*pair, mode, aligned).square().sum(), pair)
+
+    torch.manual_seed(0)
+    pair = [boxes_with_ties(count).requires_grad_() for count in (200, 200 if aligned else 170)]
+    assert_same(gradients(safe), gradients(stock), rtol=1e-7)
+    leave_the_cpu()
+    assert_same(gradients(safe), gradients(stock), rtol=1e-7)
+
+
+def test_predictions_that_want_a_gradient_get_stocks_bits_too():
+    """TOOD's assigner passes such, and detaches the result."""
+    a, b = valid_boxes(30).requires_grad_(), valid_boxes(5)
+    assert torch.equal(safe(a, b), stock(a, b))
+
+
+@pytest.mark.parametrize("aligned", [False, True])
+def test_a_box_that_is_not_finite_gets_no_gradient(aligned):
+    boxes, others = torch.tensor([[0, 0, NAN, 4], [1, 1, 4, 4]]), torch.tensor([[2.0, 2, 5, 5]] * 2)
+    with pytest.warns(RuntimeWarning):
+        _, gradient = value_and_gradient(safe, boxes, others, "giou", aligned)
+    assert not gradient[0].any() and gradient[1].all()
 
 
 def test_box_types_and_scores():

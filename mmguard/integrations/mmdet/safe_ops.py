@@ -84,7 +84,7 @@ class SafeBboxOverlaps2D(BboxOverlaps2D):
 
 class _SafeLoss(torch.nn.Module):
     reduction: str
-    loss_weight: float
+    loss_weight: float | Tensor
 
     def _reduction(self, override: str | None) -> str:
         if override is None:
@@ -95,6 +95,13 @@ class _SafeLoss(torch.nn.Module):
                 "expected None, 'none', 'mean' or 'sum'"
             )
         return override
+
+    def _weighted(self, loss: Callable[..., Tensor], *arguments: Any) -> Tensor:
+        """Return ``loss`` times ``loss_weight``. A kernel applies a number at no cost."""
+        name, scale = type(self).__name__, self.loss_weight
+        if isinstance(scale, Tensor):
+            return loss(*arguments, name) * scale
+        return loss(*arguments, name, scale)
 
 
 class _SafeScoreLoss(_SafeLoss):
@@ -108,9 +115,8 @@ class _SafeScoreLoss(_SafeLoss):
         avg_factor: Factor = None,
         reduction_override: str | None = None,
     ) -> Tensor:
-        reduction, name = self._reduction(reduction_override), type(self).__name__
-        loss, focal = self._function()
-        return loss(focal, pred, target, weight, reduction, avg_factor, name, self.loss_weight)
+        reduction, (loss, focal) = self._reduction(reduction_override), self._function()
+        return self._weighted(loss, focal, pred, target, weight, reduction, avg_factor)
 
     def _function(self) -> tuple[Callable[..., Tensor], Focal]:
         raise NotImplementedError
@@ -133,13 +139,11 @@ class _SafeBoxLoss(_SafeLoss):
         reduction_override: str | None = None,
         **kwargs: Any,
     ) -> Tensor:
-        reduction, name = self._reduction(reduction_override), type(self).__name__
-        formula, scale = self._formula(kwargs), self.loss_weight
+        reduction, formula = self._reduction(reduction_override), self._formula(kwargs)
         if self._broadcasts and pred.dim() == target.dim() == 2 and pred.shape != target.shape:
             pred, target = _repeated(pred, target), _repeated(target, pred)
-        return box_loss(
-            formula, pred, target, weight, reduction, avg_factor, name, scale, self._columns
-        )
+        arguments = formula, self._columns, pred, target, weight, reduction, avg_factor
+        return self._weighted(box_loss, *arguments)
 
     def _formula(self, options: dict[str, Any]) -> Formula:
         """``options`` are the further keywords of ``forward``."""

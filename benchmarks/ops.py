@@ -32,6 +32,7 @@ except ImportError:
 Case = dict  # name -> a function that does the work
 Line = tuple  # a title, a function that makes a case of some size, and the sizes
 
+_ROUND = 0.005  # seconds; work that takes longer gets fewer rounds
 BOX_ROWS = [16, 256, 2_000, 20_000]
 SCORE_ROWS = [300, 2_000, 20_000, 200_000]
 BOX_LOSSES = ["IoULoss", "GIoULoss", "DIoULoss", "CIoULoss", "AxisAlignedIoULoss"]
@@ -186,10 +187,11 @@ def keep_freed_memory() -> None:
 def compare(case: Case, rounds: int, device: str, memory: bool) -> str:
     """Return how many times as fast as stock the others are, and their share of its memory."""
     for work in case.values():
-        seconds(work, 1, device)
-    repeats = max(1, int(0.002 / seconds(case["stock"], 1, device)))
+        seconds(work, 2, device)
+    once = min(seconds(case["stock"], 1, device) for _ in range(2))
+    repeats = max(1, int(_ROUND / once))
     times: dict[str, list[float]] = {name: [] for name in case}
-    for number in range(rounds if repeats > 1 else rounds // 3):
+    for number in range(max(5, int(rounds * min(1, _ROUND / once)))):
         for name in list(case)[:: 1 if number % 2 else -1]:
             times[name].append(seconds(case[name], repeats, device))
     peaks = {name: peak_bytes(work, device) for name, work in case.items() if memory}
@@ -205,7 +207,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("pattern", nargs="?", default="", help="only the lines that match it")
     parser.add_argument("--device", default="cpu")
-    parser.add_argument("--rounds", type=int, default=21)
+    parser.add_argument("--rounds", type=int, default=31)
     parser.add_argument("--memory", action="store_true", help="at each line's last size")
     options = parser.parse_args()
     device = options.device
@@ -216,12 +218,12 @@ def main() -> None:
     torch.manual_seed(0)
     for title, make, sizes in lines():
         if re.search(options.pattern, title):
-            print(f"{title:42}", end="")
+            cells = []
             for size in sizes:
                 memory = options.memory and size == sizes[-1]
                 figures = compare(make(size, device), options.rounds, device, memory)
-                print(f" | {size}: {figures}", end="", flush=True)
-            print()
+                cells.append(f"{size}: {figures}")
+            print(f"{title:46}", *cells, sep=" | ", flush=True)
 
 
 if __name__ == "__main__":

@@ -4,6 +4,10 @@ Heads average their count of positives over the ranks, and SyncBN gathers statis
 layer. A vote before each of these would be safe but slow. So the common kinds are only written
 down. After a fault every rank freezes its list, and those that are behind make up the difference
 with zeros. All other collectives wait for a vote.
+
+A collective on a GPU is only enqueued. The wait for it would come later, perhaps in a compiled op
+that holds the GIL, and then the heartbeat could not hand in the list that a rank which has dropped
+out needs to join in. So the wait is made here, at once, with the GIL released.
 """
 
 from __future__ import annotations
@@ -45,15 +49,19 @@ class CollectiveCall(NamedTuple):
 class CollectiveLog:
     """Stands in front of ``torch.distributed``'s collectives.
 
+    Args:
+        device: This rank's, for the zeros.
+
     Attributes:
         entries: The collectives begun since the last vote.
         is_open: Whether this is the forward pass. If not, collectives pass untouched.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, device: torch.device | None = None) -> None:
         self.entries: list[CollectiveCall] = []
         self.is_open = False
         self.frozen = False
+        self._device = device
         self._gate: Callable[[str], None] = lambda name: None
         self._lock = threading.Lock()
         names = [name for name in (*_READERS, *_GATED) if hasattr(dist, name)]
@@ -64,18 +72,19 @@ class CollectiveLog:
         self._gate = gate
         patches.add(*self._wraps)
 
-    def freeze(self) -> list[CollectiveCall]:
-        """Refuse further collectives until ``clear``. Any thread may call this."""
+    def freeze(self) -> list[CollectiveCall] | None:
+        """Refuse further collectives until ``clear``. The first thread to do so gets the list."""
         with self._lock:
-            self.frozen = True
-            return list(self.entries)
+            was_frozen, self.frozen = self.frozen, True
+            return None if was_frozen else list(self.entries)
 
     def clear(self) -> None:
         self.entries, self.frozen = [], False
 
     def catch_up(self, longest: Sequence[Sequence[Any]]) -> None:
         """Take part, with zeros, in the collectives that other ranks have begun."""
-        for name, shapes, dtype, device in longest[len(self.entries) :]:
+        for name, shapes, dtype, kind in longest[len(self.entries) :]:
+            device = self._device if self._device and self._device.type == kind else kind
             zeros = [torch.zeros(s, dtype=getattr(torch, dtype), device=device) for s in shapes]
             if name == "all_gather":
                 dist.all_gather(zeros, zeros[dist.get_rank()].clone())
@@ -86,13 +95,17 @@ class CollectiveLog:
         read = _READERS.get(name)
 
         def collective(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-            if self.is_open:
-                tensors = read and read(*args, **kwargs)
-                if tensors:
-                    self._note(name, tensors)
-                else:
-                    self._gate(name)
-            return stock(*args, **kwargs)
+            if not self.is_open:
+                return stock(*args, **kwargs)
+            tensors = read and read(*args, **kwargs)
+            if not tensors:
+                self._gate(name)
+                return stock(*args, **kwargs)
+            self._note(name, tensors)
+            result = stock(*args, **kwargs)
+            if tensors[0].is_cuda and not _is_capturing():
+                torch.cuda.current_stream(tensors[0].device).synchronize()
+            return result
 
         return collective
 
@@ -106,24 +119,31 @@ class CollectiveLog:
             )
 
 
+def _is_capturing() -> bool:
+    """A CUDA graph's capture runs nothing, and forbids a wait."""
+    is_capturing = getattr(torch.cuda, "is_current_stream_capturing", None)
+    return bool(is_capturing and torch.cuda.is_available() and is_capturing())
+
+
 # Each takes a collective's arguments, and gives its tensors if zeros can stand in for them.
 
 
-def _all_reduce(tensor: Any, op: Any = None, group: Any = None, *_: Any, **__: Any) -> Any:
+def _all_reduce(tensor: Any, op: Any = None, *args: Any, **kwargs: Any) -> Any:
     plain = (op is None or op == dist.ReduceOp.SUM) and not tensor.is_sparse
-    return plain and _is_world(group) and [tensor]
+    return plain and _can_log(tensor, *args, **kwargs) and [tensor]
 
 
-def _all_gather(tensor_list: Any, tensor: Any, group: Any = None, *_: Any, **__: Any) -> Any:
-    return _is_world(group) and list(tensor_list)
+def _all_gather(tensor_list: Any, tensor: Any, *args: Any, **kwargs: Any) -> Any:
+    return _can_log(tensor, *args, **kwargs) and list(tensor_list)
 
 
-def _into(output_tensor: Any, input_tensor: Any, group: Any = None, *_: Any, **__: Any) -> Any:
-    return _is_world(group) and [output_tensor, input_tensor]
+def _into(output_tensor: Any, input_tensor: Any, *args: Any, **kwargs: Any) -> Any:
+    return _can_log(input_tensor, *args, **kwargs) and [output_tensor, input_tensor]
 
 
-def _is_world(group: Any) -> bool:
-    return group is None or group is dist.group.WORLD
+def _can_log(tensor: Any, group: Any = None, async_op: bool = False, *_: Any, **__: Any) -> bool:
+    """The current stream does not wait for an asynchronous collective."""
+    return (group is None or group is dist.group.WORLD) and not (async_op and tensor.is_cuda)
 
 
 _READERS: dict[str, Callable[..., Any]] = {

@@ -4,21 +4,19 @@ from __future__ import annotations
 
 import json
 import time
-import zlib
 from contextlib import suppress
 from typing import Any, Callable, NoReturn
-
-import torch.distributed as dist
 
 from mmguard.distributed import rank_faults
 from mmguard.distributed.ballots import Ballot, find_mismatch
 from mmguard.distributed.collective_log import CollectiveLog
 from mmguard.distributed.heartbeat import WOKEN, Heartbeat, RankStatus
+from mmguard.distributed.news import News, longest_key
 from mmguard.distributed.store import Connections
+from mmguard.distributed.store_vote import StoreVote
+from mmguard.distributed.tree_vote import LinkBroken
 from mmguard.findings import Action, Code, Finding
 
-_ALIKE = "="
-_COUNT_BITS = 20
 _FAREWELL = 5.0  # seconds for which a rank that ends waits for the others to log the cause
 
 
@@ -45,33 +43,39 @@ class RankCoordinator:
     def __init__(
         self, connections: Connections, timeout: float, announce: Callable[[Finding], None]
     ) -> None:
-        self.rank, self.size = dist.get_rank(), dist.get_world_size()
-        self.collectives = CollectiveLog()
+        self.rank, self.size = connections.rank, connections.size
+        self.collectives = CollectiveLog(connections.device)
         self.status = RankStatus(self.collectives)
-        self._store = connections.main
+        self._store, self._tree = connections.main, connections.tree
+        self._news = News(self._store, self.size)
+        self._store_vote = StoreVote(self._store, self.rank, self.size, self._await)
         self._heartbeat = Heartbeat(connections, self.status, timeout, announce)
 
     def enter_step(self) -> None:
-        if self._heartbeat.cause:
-            _raise_for(self._heartbeat.cause)
+        self._check_cause()
         self.status.in_step = True
 
     def say_busy(self, is_busy: bool) -> None:
         """Tell the others at once, as the next beat may not get its turn."""
         with suppress(RuntimeError):  # the next vote will name a lost store
             if not self._heartbeat.store_is_lost:
-                self._store.write(f"busy/{self.rank}", is_busy)
+                self._store.write_number(f"busy/{self.rank}", int(is_busy))
 
     def vote(self, ballot: Ballot) -> list[Ballot]:
-        """Return every rank's ballot. Raises ``PeerFailed`` instead of waiting in vain."""
+        """Return every rank's ballot. Raises ``PeerFailed`` instead of waiting in vain.
+
+        The first and the last are the same object only if all are alike.
+        """
         status = self.status
         status.voting = not ballot.failed
-        ballots = self._ask(self._exchange, ballot.dump())
+        runs = self._ask(self._exchange, json.dumps(ballot.dump()))
         with status.lock:
             status.voting = False
             status.round += 1
             self.collectives.clear()
-        return [ballot] * self.size if ballots == _ALIKE else list(map(Ballot.load, ballots))
+        if len(runs) == 1:
+            return [ballot] * self.size
+        return [each for count, text in runs for each in [Ballot.load(json.loads(text))] * count]
 
     def drop_out(self) -> None:
         """Leave the forward pass, and bring all ranks to the same number of collectives."""
@@ -80,7 +84,8 @@ class RankCoordinator:
 
     def cause_of(self, error: BaseException) -> Finding | None:
         """Return what another rank did, if ``error`` is only the echo of it."""
-        return self._heartbeat.find_cause() if rank_faults.is_broken_link(error) else None
+        is_echo = rank_faults.is_broken_link(error)
+        return self._heartbeat.find_cause(range(self.size)) if is_echo else None
 
     def finish(self, step: int) -> None:
         """Wait for the others, so that none takes this rank's silence for death."""
@@ -92,66 +97,69 @@ class RankCoordinator:
         except PeerFailed:
             if not self._heartbeat.store_is_lost:  # it may go with the first rank to exit
                 raise
-        self._heartbeat.stop()
+        self._hang_up()
 
     def switch_off(self) -> None:
         """Let all ranks train on unguarded, without waiting for this one's votes."""
-        self._heartbeat.stop()
-        self._store.write_if("cause", rank_faults.guard_off(self.rank).dump(), expected="null")
+        self._hang_up(rank_faults.guard_off(self.rank))
 
     def abandon(self, cause: Finding | None) -> None:
         """Tell the others why this rank ends, unless they know.
 
         The launcher kills them once this rank exits, so they get a moment to log the cause.
         """
-        self._heartbeat.stop()
-        if self._heartbeat.store_is_lost:
-            return
         with suppress(RuntimeError):
-            if cause is not None:
-                self._store.write_if("cause", cause.dump(), expected="null")
+            self._hang_up(cause)
+            if self._heartbeat.store_is_lost:
+                return
             left, deadline = self._heartbeat.leave(self._store), time.monotonic() + _FAREWELL
             known = self._heartbeat.cause or cause
             lost = len(known.ranks) if known and known.code is Code.RANK_LOST else 0
             while left < self.size - lost and time.monotonic() < deadline:
                 time.sleep(0.05)
-                left = self._store.add("left", 0)
+                left = self._store.read_number("left")
 
-    def _exchange(self, ballot: Any) -> Any:
-        """Vote in two round trips. The last rank to arrive counts the ballots.
+    def _hang_up(self, cause: Finding | None = None) -> None:
+        """The cause comes first, so that a rank which dies before it is out is missed at once."""
+        try:
+            if cause is not None and not self._heartbeat.store_is_lost:
+                self._news.publish_cause(cause)
+        finally:
+            self._heartbeat.stop()
+            if self._tree:
+                self._tree.close()
 
-        Each rank adds a checksum of its ballot to the count, so that one sum shows that all are
-        alike, however many ranks there are.
-        """
-        store, turn = self._store, self.status.round
-        store.write(f"ballot/{self.rank}", ballot)
-        mine = zlib.crc32(json.dumps(ballot).encode()) << _COUNT_BITS | 1
-        total = store.add(f"count/{turn}", mine)
-        if total % (1 << _COUNT_BITS) < self.size:
-            return self._await(f"result/{turn}")
-        result: Any = _ALIKE
-        if total != mine * self.size:
-            result = [store.read(f"ballot/{rank}") for rank in range(self.size)]
-        store.write(f"result/{turn}", result)
-        store.erase(f"count/{turn}")
-        store.erase(f"result/{turn - 1}")
-        return result
+    def _exchange(self, ballot: str) -> list[tuple[int, str]]:
+        if self._tree is None:
+            return self._store_vote.exchange(ballot, self.status.round)
+        try:
+            return self._tree.exchange(ballot, self._check_cause)
+        except LinkBroken as broken:
+            cause = self._heartbeat.find_cause([broken.peer] if broken.was_closed else [])
+            off = rank_faults.link_broken(self.rank, broken.peer, str(broken))
+        _raise_for(self._heartbeat.cause or self._news.publish_cause(cause or off))
 
     def _longest_log(self) -> Any:
         turn = self.status.round
-        self._store.write("halt", turn)
-        self._store.write(f"collectives/{turn}/{self.rank}", self.collectives.freeze())
-        return max(
-            (self._await(f"collectives/{turn}/{rank}") for rank in range(self.size)), key=len
-        )
+        self._news.publish_halt(turn)
+        log = self.collectives.freeze()
+        if log is not None:
+            self._news.hand_in(turn, log)
+        return self._await(longest_key(turn))
 
     def _await(self, key: str) -> Any:
         self.status.awaited = key  # before the look at the cause, so that no wake-up is missed
         value = WOKEN if self._heartbeat.cause else self._store.read(key)
         self.status.awaited = None
         if value == WOKEN:
-            _raise_for(self._heartbeat.cause or Finding.load(self._store.read("cause")))
+            self._check_cause()
+            self._news.refresh()  # another rank's heartbeat was the first to know
+            _raise_for(self._news.cause or rank_faults.guard_off(self.rank))
         return value
+
+    def _check_cause(self) -> None:
+        if self._heartbeat.cause:
+            _raise_for(self._heartbeat.cause)
 
     def _ask(self, question: Callable[..., Any], *args: Any) -> Any:
         try:

@@ -15,14 +15,14 @@ import time
 import traceback
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Callable
-
-import torch.distributed as dist
+from typing import Callable, Sequence
 
 from mmguard.distributed import rank_faults
 from mmguard.distributed.collective_log import CollectiveLog
+from mmguard.distributed.news import News
 from mmguard.distributed.rank_faults import Beat
-from mmguard.distributed.store import Connections, StoreClient
+from mmguard.distributed.store import Connections
+from mmguard.distributed.store_client import StoreClient
 from mmguard.findings import Action, Finding
 
 WOKEN = "!"
@@ -32,6 +32,9 @@ _TICK = 0.2  # seconds
 _TICKS_PER_BEAT = 5
 _GRACE = 7.0  # seconds for the main thread to end the run itself
 _BEAT_WAIT = 3.0  # seconds in which a live rank beats again
+_NEWS_WAIT = 1.0  # seconds in which a cause usually arrives
+_LAST_REQUEST = 1.0  # seconds for the listener to come out of the store
+_JUDGES = 8  # about so many ranks read all beats in each second of a stall
 _HEAD_START = 15.0  # seconds by which a stall is named before the process group times out
 _PLUMBING = ("mmguard.", "torch.distributed", "threading", "queue", "selectors", "multiprocessing")
 
@@ -66,8 +69,9 @@ class Heartbeat:
     ) -> None:
         self.cause: Finding | None = None
         self.store_is_lost = False
-        self._rank, self._size = dist.get_rank(), dist.get_world_size()
+        self._rank, self._size = connections.rank, connections.size
         self._main_store, self._store = connections.main, connections.heartbeat
+        self._news = News(self._store, self._size)
         self._lifeline = connections.lifeline
         self._status = status
         self._timeout = timeout
@@ -75,19 +79,21 @@ class Heartbeat:
         self._announce = announce
         self._main = threading.get_ident()
         self._ticks = 0
+        self._round = 0  # as of the last beat
         self._stopped = threading.Event()
         self._departures = itertools.count()
         self._silence, self._wait = _UnchangedFor(), _UnchangedFor()
-        self._store.write_if("cause", None, expected="")
-        self._store.write_if("halt", -1, expected="")
-        self._store.write(f"busy/{self._rank}", False)
         self._beat()
-        for work in (self._listen, self._reap):
-            threading.Thread(target=work, name="mmguard", daemon=True).start()
+        self._listener = threading.Thread(target=self._listen, name="mmguard", daemon=True)
+        self._listener.start()
+        threading.Thread(target=self._reap, name="mmguard", daemon=True).start()
 
     def stop(self) -> None:
+        """A thread that returns from torch while the interpreter exits aborts the process."""
         self._stopped.set()
         self._lifeline.say_goodbye()
+        if threading.current_thread() is not self._listener:
+            self._listener.join(_LAST_REQUEST)
 
     def leave(self, store: StoreClient) -> int:
         """Count this rank, once, among those that have logged the cause. Return their number."""
@@ -98,20 +104,28 @@ class Heartbeat:
         self.cause = self.cause or rank_faults.store_lost(reason)
         return self.cause
 
-    def find_cause(self) -> Finding | None:
-        """After a broken connection, find the published cause or the ranks that do not beat."""
-        store = self._main_store
+    def find_cause(self, suspects: Sequence[int]) -> Finding | None:
+        """After a broken connection, find the published cause or the suspects that do not beat."""
         try:
-            before = self._beats(store)
-            for _ in range(round(_BEAT_WAIT / _TICK)):
-                if self.cause:
-                    return self.cause
-                time.sleep(_TICK)
-            now = self._beats(store)
+            if self._await_cause(_NEWS_WAIT):
+                return self.cause
+            before = self._beats(self._main_store, suspects)
+            if self._await_cause(_BEAT_WAIT):
+                return self.cause
+            now = self._beats(self._main_store, suspects)
         except RuntimeError as error:
             return self.lose_store(str(error))
-        silent = {rank: beat for rank, beat in enumerate(now) if beat.tick == before[rank].tick}
+        silent = {
+            rank: new for rank, old, new in zip(suspects, before, now) if new.tick == old.tick
+        }
         return self.cause or (rank_faults.lost(silent, None) if silent else None)
+
+    def _await_cause(self, seconds: float) -> bool:
+        for _ in range(round(seconds / _TICK)):
+            if self.cause:
+                break
+            time.sleep(_TICK)
+        return self.cause is not None
 
     def _listen(self) -> None:
         try:
@@ -134,21 +148,19 @@ class Heartbeat:
             raise
         except Exception as error:
             self.cause = rank_faults.guard_off(self._rank, error)
-            self._store.write_if("cause", self.cause.dump(), expected="null")
+            self._news.publish_cause(self.cause)
 
     def _poll(self) -> None:
         self._ticks += 1
+        self._news.refresh()
         self._obey_halt()
         found = self._look_round() if self._ticks % _TICKS_PER_BEAT == 0 else None
         if self._lifeline.is_cut():
             neighbour = (self._rank + 1) % self._size
             last = Beat(*self._store.read(f"beat/{neighbour}"))
             found = rank_faults.lost({neighbour: last}, None)
-        if found:
-            self._store.write_if("cause", found.dump(), expected="null")
-        published = self._store.read("cause")
-        if published:
-            self.cause = Finding.load(published)
+        cause = self._news.publish_cause(found) if found else self._news.cause
+        self.cause = self.cause or cause
 
     def _reap(self) -> None:
         deaf, overdue = _UnchangedFor(), 0.0
@@ -165,12 +177,11 @@ class Heartbeat:
                 os._exit(1)
 
     def _obey_halt(self) -> None:
-        halt, status = self._store.read("halt"), self._status
+        halt, status = self._news.halt, self._status
         with status.lock:
-            due = halt == status.round and not status.collectives.frozen
-            entries = status.collectives.freeze() if due else None
-        if entries is not None:
-            self._store.write(f"collectives/{halt}/{self._rank}", entries)
+            log = status.collectives.freeze() if halt == status.round else None
+        if log is not None:
+            self._news.hand_in(halt, log)
 
     def _look_round(self) -> Finding | None:
         """Beat, and return a reason to end the job if there is one."""
@@ -179,23 +190,30 @@ class Heartbeat:
             (self._rank + 1) % self._size,
             _TICK * _TICKS_PER_BEAT,
         )
+        waited = self._wait.measure((mine.progress, self._status.finishing), period)
+        has_voted, self._round = mine.round != self._round, mine.round
+        if has_voted:  # so every rank is alive
+            self._silence = _UnchangedFor()
+            return None
         theirs = Beat(*self._store.read(f"beat/{neighbour}"))
         silence = self._silence.measure(theirs.tick, period)
         if silence > self._timeout:
             # A metric or a save may hold the interpreter's lock for long, and the beat with it.
-            limit = self._limit if self._store.read(f"busy/{neighbour}") else self._timeout
+            limit = self._limit if self._store.read_number(f"busy/{neighbour}") else self._timeout
             if silence > limit:
                 return rank_faults.lost({neighbour: theirs}, limit)
         if mine.voting and theirs.round == mine.round and theirs.collectives > mine.collectives:
             counts = {self._rank: mine.collectives, neighbour: theirs.collectives}
             return rank_faults.unequal_collectives(counts, {neighbour: theirs.where})
-        waited = self._wait.measure((mine.progress, self._status.finishing), period)
         if not (mine.in_step or self._status.finishing) or waited <= self._timeout + 2 * period:
             return None  # the margin lets a rank that is dead be found so first
-        stall = rank_faults.stalled(self._beats(self._store), self._rank, waited, self._limit)
+        if (self._ticks // _TICKS_PER_BEAT + self._rank) % max(1, self._size // _JUDGES):
+            return None
+        beats = self._beats(self._store, range(self._size))
+        stall = rank_faults.stalled(beats, self._rank, waited, self._limit)
         if stall and stall.action is Action.STOP:
             return stall
-        if stall and self._store.add(f"stall/{mine.round}", 1) == 1:  # one rank tells
+        if stall and self._store.claim(f"stall/{mine.round}"):  # one rank tells
             self._announce(stall)
         return None
 
@@ -207,8 +225,8 @@ class Heartbeat:
         self._store.write(f"beat/{self._rank}", beat)
         return beat
 
-    def _beats(self, store: StoreClient) -> list[Beat]:
-        return [Beat(*store.read(f"beat/{rank}")) for rank in range(self._size)]
+    def _beats(self, store: StoreClient, ranks: Sequence[int]) -> list[Beat]:
+        return [Beat(*store.read(f"beat/{rank}")) for rank in ranks]
 
 
 class _UnchangedFor:

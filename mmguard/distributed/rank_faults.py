@@ -78,6 +78,11 @@ def guard_off(rank: int, error: Exception | None = None) -> Finding:
     return limited(f"the guard failed on rank {rank}", *details)
 
 
+def link_broken(rank: int, peer: int, reason: str) -> Finding:
+    subject = f"the guard's connection between ranks {min(rank, peer)} and {max(rank, peer)} broke"
+    return limited(subject, f"({reason})")
+
+
 def lost(silent: Mapping[int, Beat], seconds: float | None) -> Finding:
     how = "The connection broke" if seconds is None else f"{seconds:g} s have passed (rank_timeout)"
     return Finding(

@@ -102,11 +102,11 @@ class RankVotes(StepVotes):
 
     def agree(self, point: str, loss_names: Sequence[str] = ()) -> None:
         ballots = self._vote(point, keys=loss_names)
-        if any(ballot.failed for ballot in ballots):
+        if any(ballot.failed for ballot in _distinct(ballots)):
             self._is_outvoted = True
             raise SkipStep
         if loss_names:
-            are_alike = ballots[0] is ballots[-1]
+            are_alike = len(_distinct(ballots)) == 1
             self.loss_names = () if are_alike else [ballot.keys for ballot in ballots]
 
     def leave(self, fault: Finding | None, is_own: bool) -> None:
@@ -126,11 +126,20 @@ class RankVotes(StepVotes):
                 findings=found.findings, dropped=found.dropped, cost=found.cost
             )
         ballots = self._coordinator.vote(ballot)
+        distinct = _distinct(ballots)
         if not found.agreed:
-            cost = sum(ballot.cost for ballot in ballots) / len(ballots)
-            found = StepFindings((), sum(ballot.dropped for ballot in ballots), cost, agreed=True)
-        self.found = found._replace(findings=(*found.findings, *gather_findings(ballots)))
-        mismatch = find_mismatch(ballots)
+            cost = sum(ballot.cost for ballot in distinct) / len(distinct)
+            dropped = sum(ballot.dropped for ballot in distinct) * (len(ballots) // len(distinct))
+            found = StepFindings((), dropped, cost, agreed=True)
+        if any(ballot.findings or ballot.fault for ballot in distinct):
+            found = found._replace(findings=(*found.findings, *gather_findings(ballots)))
+        self.found = found
+        mismatch = find_mismatch(distinct)
         if mismatch:
             self._stop(mismatch)
         return ballots
+
+
+def _distinct(ballots: list[Ballot]) -> list[Ballot]:
+    """Return one for all if they are alike, so that a healthy vote takes no loop over the ranks."""
+    return ballots[:1] if ballots[0] is ballots[-1] else ballots

@@ -1,92 +1,133 @@
-"""Keys of the guard's own in the job's TCP store, which all ranks share.
+"""Connect a rank to the job's TCP store, which all ranks share, and to its neighbours.
 
-Nothing of the guard's goes through a process group. There it could pair with a collective of the
-model's, and a rank that waits in one cannot be woken.
+After that, nothing of the guard's goes through a process group. There it could pair with a
+collective of the model's, and a rank that waits in one cannot be woken.
 """
 
 from __future__ import annotations
 
-import json
 import os
+import socket
 import uuid
+from contextlib import ExitStack, closing
 from datetime import timedelta
-from typing import Any, NamedTuple
+from typing import Any, Callable, NamedTuple
 
+import torch
 import torch.distributed as dist
 
 from mmguard.distributed.lifeline import Lifeline
+from mmguard.distributed.links import Address, Listener, dial
+from mmguard.distributed.store_client import IntegerStoreClient, StoreClient, is_get_safe
+from mmguard.distributed.tree_vote import FAN_OUT, TreeVote, relatives
 
 _CONNECTING = timedelta(seconds=60)
-_WAITING = timedelta(days=20)  # the heartbeat ends a wait, not the store
-
-
-class StoreClient:
-    """One connection. It serves one thread, as a read blocks it until the key is there."""
-
-    def __init__(self, store: Any, prefix: str) -> None:
-        store.set_timeout(_WAITING)
-        self._store = store
-        self._prefix = prefix
-
-    def write(self, key: str, value: Any) -> None:
-        self._store.set(self._prefix + key, json.dumps(value))
-
-    def write_if(self, key: str, value: Any, expected: str) -> None:
-        """Write only over the JSON text ``expected``. The empty text stands for no entry."""
-        self._store.compare_set(self._prefix + key, expected, json.dumps(value))
-
-    def read(self, key: str) -> Any:
-        return json.loads(self._store.get(self._prefix + key))
-
-    def add(self, key: str, amount: int) -> int:
-        return self._store.add(self._prefix + key, amount)
-
-    def erase(self, key: str) -> None:
-        self._store.delete_key(self._prefix + key)
 
 
 class Connections(NamedTuple):
+    rank: int
+    size: int
     main: StoreClient
     heartbeat: StoreClient
     group_timeout: float  # the seconds after which the process group gives a collective up
     lifeline: Lifeline
+    tree: TreeVote | None  # None on all ranks, or on none
+    device: torch.device | None = None
 
 
-def connect() -> Connections | None:
-    """Connect every rank, or none if one cannot. This is a collective."""
-    if not hasattr(dist.TCPStore, "compare_set"):  # before torch 1.9
-        return None
-    try:
-        host, port, timeout = _address()
-        stores = [dist.TCPStore(host, port, is_master=False, timeout=_CONNECTING) for _ in range(2)]
-        lifeline = Lifeline((host, port))
-        offer = uuid.uuid4().hex[:12], lifeline.address
-    except (KeyError, RuntimeError, ValueError):
-        offer = None
-    offers = _gather(offer)
-    if not all(offers):
-        return None
-    lifeline.join(offers[(dist.get_rank() + 1) % len(offers)][1])
-    _gather(None)
-    lifeline.accept()
-    main, heartbeat = (StoreClient(store, f"mmguard/{offers[0][0]}/") for store in stores)
-    return Connections(main, heartbeat, timeout, lifeline)
+class Job(NamedTuple):
+    """What ``join`` needs of the process group. ``gather`` returns every rank's argument."""
+
+    rank: int
+    size: int
+    gather: Callable[[Any], list[Any]]
+    find_store: Callable[[], tuple[Address, float]]  # with the group's timeout
 
 
-def _gather(own: Any) -> list[Any]:
-    gathered: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(gathered, own)
-    return gathered
+class _Offer(NamedTuple):
+    token: str
+    address: Address | None
+    can_get: bool
 
 
-def _address() -> tuple[str, int, float]:
+def connect(device: torch.device | None = None) -> Connections | None:
+    """Connect every rank, or none if one cannot. This is a collective.
+
+    Args:
+        device: The model's. Without it the guard's collectives use the current CUDA device, which
+            is the same on all ranks unless the user's code has set it.
+    """
+
+    def gather(own: Any) -> list[Any]:
+        gathered: list[Any] = [None] * dist.get_world_size()
+        with ExitStack() as stack:
+            if device is not None and device.type == "cuda":
+                stack.enter_context(torch.cuda.device(device))
+            dist.all_gather_object(gathered, own)
+        return gathered
+
+    connections = join(Job(dist.get_rank(), dist.get_world_size(), gather, _find_store))
+    return connections and connections._replace(device=device)
+
+
+def join(job: Job, fan_out: int = FAN_OUT) -> Connections | None:
+    """``connect`` without a process group. No port stays open afterwards."""
+    with ExitStack() as stack:
+        try:
+            address, timeout = job.find_store()
+            stores = [dist.TCPStore(*address, -1, False, _CONNECTING) for _ in range(2)]
+            listener = stack.enter_context(closing(Listener(address)))
+            offer = _Offer(uuid.uuid4().hex[:16], listener.address, is_get_safe(torch.__version__))
+        except (KeyError, RuntimeError, ValueError):
+            offer = None
+        offers = job.gather(offer)
+        if not all(offers):
+            return None
+        lifeline, tree = _link(job, listener, offers, fan_out)
+    client = StoreClient if all(offer.can_get for offer in offers) else IntegerStoreClient
+    main, heartbeat = (client(store, f"mmguard/{offers[0].token}/") for store in stores)
+    return Connections(job.rank, job.size, main, heartbeat, timeout, lifeline, tree)
+
+
+def _link(
+    job: Job, listener: Listener, offers: list[_Offer], fan_out: int
+) -> tuple[Lifeline, TreeVote | None]:
+    """A link counts once both ends have it, as an address may lead to some other program."""
+    rank, following, previous = job.rank, (job.rank + 1) % job.size, (job.rank - 1) % job.size
+    parent, children = relatives(rank, job.size, fan_out)
+
+    def call(peer: int, purpose: str) -> socket.socket | None:
+        return dial(offers[peer].address, f"{offers[peer].token} {purpose} {rank}")
+
+    to_next = call(following, "lifeline")
+    to_parent = None if parent is None else call(parent, "votes")
+    dialled = job.gather((bool(to_next), bool(to_parent)))
+    token = offers[rank].token
+    names = {child: f"{token} votes {child}" for child in children if dialled[child][1]}
+    lifeline = f"{token} lifeline {previous}"
+    accepted = listener.accept([*names.values(), *[lifeline] * dialled[previous][0]])
+    links = {child: accepted[name] for child, name in names.items() if name in accepted}
+    reports = job.gather((lifeline in accepted, len(links) == len(children)))
+    if to_next and not reports[following][0]:
+        to_next.close()
+        to_next = None
+    if parent is not None and to_parent:
+        links[parent] = to_parent
+    is_whole = all(map(all, reports))  # the tree relies on the lifelines to name a dead rank
+    if not is_whole:
+        for end in links.values():
+            end.close()
+    return Lifeline(to_next, accepted.get(lifeline)), TreeVote(rank, links) if is_whole else None
+
+
+def _find_store() -> tuple[Address, float]:
     store: Any = dist.distributed_c10d._get_default_store()
     while hasattr(store, "underlying_store"):
         store = store.underlying_store
     if hasattr(store, "port"):
-        return store.host, store.port, store.timeout.total_seconds()
-    if not isinstance(store, dist.PrefixStore):
+        return (store.host, store.port), store.timeout.total_seconds()
+    if not isinstance(store, (dist.PrefixStore, dist.TCPStore)):
         raise ValueError("not a TCP store")
-    # An old torch does not show what is behind the prefix.
+    # An old torch does not show what is behind the prefix, and 1.8 not even the address.
     timeout = dist.constants.default_pg_timeout.total_seconds()
-    return os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), timeout
+    return (os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])), timeout

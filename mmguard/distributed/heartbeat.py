@@ -3,6 +3,9 @@
 The listener beats, watches the next rank's beat and reads the store. The reaper ends the process
 if the main thread does not, and never touches the store, which may be what hangs. Both count time
 in their own ticks, so a job that was suspended as a whole does not wake up to find itself late.
+
+A vote proves that every rank is alive and has nothing to tell. So the larger the job, the longer
+the listener stays away from the store after one, which keeps the sum of all requests level.
 """
 
 from __future__ import annotations
@@ -32,8 +35,10 @@ _TICK = 0.2  # seconds
 _TICKS_PER_BEAT = 5
 _GRACE = 7.0  # seconds for the main thread to end the run itself
 _BEAT_WAIT = 3.0  # seconds in which a live rank beats again
-_NEWS_WAIT = 1.0  # seconds in which a cause usually arrives
+_NEWS_WAIT = 1.0  # seconds in which a cause is usually published
 _LAST_REQUEST = 1.0  # seconds for the listener to come out of the store
+_CROWD = 32  # all ranks together ask the store about as often as this many would
+_LONGEST_GAP = 10  # ticks between looks for news, in which a rank that ends still waits
 _JUDGES = 8  # about so many ranks read all beats in each second of a stall
 _HEAD_START = 15.0  # seconds by which a stall is named before the process group times out
 _PLUMBING = ("mmguard.", "torch.distributed", "threading", "queue", "selectors", "multiprocessing")
@@ -79,11 +84,13 @@ class Heartbeat:
         self._announce = announce
         self._main = threading.get_ident()
         self._ticks = 0
-        self._round = 0  # as of the last beat
+        self._round = 0  # as of the last second
+        self._stride = 1 + self._size // _CROWD
+        self._gap = min(self._stride, _LONGEST_GAP)
         self._stopped = threading.Event()
         self._departures = itertools.count()
-        self._silence, self._wait = _UnchangedFor(), _UnchangedFor()
-        self._beat()
+        self._silence, self._wait, self._lull = _UnchangedFor(), _UnchangedFor(), _UnchangedFor()
+        self._beat(self._own_beat())
         self._listener = threading.Thread(target=self._listen, name="mmguard", daemon=True)
         self._listener.start()
         threading.Thread(target=self._reap, name="mmguard", daemon=True).start()
@@ -107,7 +114,7 @@ class Heartbeat:
     def find_cause(self, suspects: Sequence[int]) -> Finding | None:
         """After a broken connection, find the published cause or the suspects that do not beat."""
         try:
-            if self._await_cause(_NEWS_WAIT):
+            if self._await_cause(_NEWS_WAIT + self._gap * _TICK):
                 return self.cause
             before = self._beats(self._main_store, suspects)
             if self._await_cause(_BEAT_WAIT):
@@ -152,7 +159,8 @@ class Heartbeat:
 
     def _poll(self) -> None:
         self._ticks += 1
-        self._news.refresh()
+        if (self._lull.measure(self._status.round, 1) + 1) % self._gap == 0:
+            self._news.refresh()
         self._obey_halt()
         found = self._look_round() if self._ticks % _TICKS_PER_BEAT == 0 else None
         if self._lifeline.is_cut():
@@ -185,14 +193,13 @@ class Heartbeat:
 
     def _look_round(self) -> Finding | None:
         """Beat, and return a reason to end the job if there is one."""
-        mine, neighbour, period = (
-            self._beat(),
-            (self._rank + 1) % self._size,
-            _TICK * _TICKS_PER_BEAT,
-        )
+        mine, neighbour = self._own_beat(), (self._rank + 1) % self._size
+        period, turn = _TICK * _TICKS_PER_BEAT, self._ticks // _TICKS_PER_BEAT + self._rank
         waited = self._wait.measure((mine.progress, self._status.finishing), period)
         has_voted, self._round = mine.round != self._round, mine.round
-        if has_voted:  # so every rank is alive
+        if not has_voted or turn % self._stride == 0:
+            self._beat(mine)
+        if has_voted:
             self._silence = _UnchangedFor()
             return None
         theirs = Beat(*self._store.read(f"beat/{neighbour}"))
@@ -207,7 +214,7 @@ class Heartbeat:
             return rank_faults.unequal_collectives(counts, {neighbour: theirs.where})
         if not (mine.in_step or self._status.finishing) or waited <= self._timeout + 2 * period:
             return None  # the margin lets a rank that is dead be found so first
-        if (self._ticks // _TICKS_PER_BEAT + self._rank) % max(1, self._size // _JUDGES):
+        if turn % max(1, self._size // _JUDGES):
             return None
         beats = self._beats(self._store, range(self._size))
         stall = rank_faults.stalled(beats, self._rank, waited, self._limit)
@@ -217,13 +224,14 @@ class Heartbeat:
             self._announce(stall)
         return None
 
-    def _beat(self) -> Beat:
+    def _own_beat(self) -> Beat:
         status, where = self._status, _whereabouts(self._main)
         with status.lock:
             progress = status.round, status.in_step, len(status.collectives.entries)
-            beat = Beat(self._ticks, *progress, status.voting, status.phase, where)
+            return Beat(self._ticks, *progress, status.voting, status.phase, where)
+
+    def _beat(self, beat: Beat) -> None:
         self._store.write(f"beat/{self._rank}", beat)
-        return beat
 
     def _beats(self, store: StoreClient, ranks: Sequence[int]) -> list[Beat]:
         return [Beat(*store.read(f"beat/{rank}")) for rank in ranks]

@@ -91,7 +91,7 @@ def lost(silent: Mapping[int, Beat], seconds: float | None) -> Finding:
         f"the loss of {name_ranks(silent)}",
         (
             f"{how}, with no sign of life and no Python error.",
-            *(f"Up to a second before, rank {r} was at {b.where}." for r, b in silent.items()),
+            *(f"At its last heartbeat, rank {r} was at {b.where}." for r, b in silent.items()),
         ),
         "The process was probably killed for lack of host memory (see dmesg), crashed in "
         "compiled code, or lost its machine.",

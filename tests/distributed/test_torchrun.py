@@ -12,7 +12,7 @@ from tests.conftest import ROOT
 from tests.support import faults
 from tests.support.common import GUARD, At
 from tests.support.generations import make_run
-from tests.support.ranks import free_port
+from tests.support.ranks import CHECKED_HEAP, free_port
 
 
 @pytest.mark.slow
@@ -26,13 +26,10 @@ from tests.support.ranks import free_port
 )
 def test_ranks_skip_together_and_then_end_with_the_cause(store, clean, tmp_path):
     command = [sys.executable, "-m", "torch.distributed.run", "--nproc_per_node=2"]
-    command += [
-        *store.format(free_port()).split(),
-        "-m",
-        "tests.distributed.test_torchrun",
-        tmp_path,
-        clean,
-    ]
+    command += store.format(free_port()).split()
+    # Only for the ranks, as the elastic agent itself calls compare_set.
+    command += ["--no_python", "env", *map("=".join, CHECKED_HEAP.items()), sys.executable]
+    command += ["-m", "tests.distributed.test_torchrun", tmp_path, clean]
     env = {**os.environ, "CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo"}
     result = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True, timeout=200)
     assert result.returncode != 0
@@ -42,6 +39,7 @@ def test_ranks_skip_together_and_then_end_with_the_cause(store, clean, tmp_path)
 
 
 if __name__ == "__main__":
+    assert os.environ["PYTHONMALLOC"] == "debug"
     torch.distributed.init_process_group("gloo")
     hooks = [At(1, faults.nan_activations), At(3, faults.in_backward(faults.raise_bug))]
     hooks = [*hooks * torch.distributed.get_rank(), GUARD]

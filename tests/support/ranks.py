@@ -8,10 +8,29 @@ import socket
 import time
 from datetime import timedelta
 from typing import NamedTuple
+from unittest import mock
 
 import torch
 
-CONTEXT = multiprocessing.get_context("spawn" if torch.cuda.is_available() else "forkserver")
+# Python then aborts if its allocator is called without the GIL, instead of corrupting the heap.
+CHECKED_HEAP = {"PYTHONMALLOC": "debug"}
+_STOCK = multiprocessing.get_context("spawn" if torch.cuda.is_available() else "forkserver")
+
+
+class _Process(_STOCK.Process):
+    def start(self):
+        """The first start is also the fork server's. A benchmark keeps the usual allocator."""
+        with mock.patch.dict(
+            os.environ, CHECKED_HEAP if "PYTEST_CURRENT_TEST" in os.environ else {}
+        ):
+            super().start()
+
+
+class _Context(type(_STOCK)):
+    Process = _Process
+
+
+CONTEXT = _Context()
 CONTEXT.set_forkserver_preload(["tests.conftest", "tests.support.generations", "mmdet.models"])
 
 

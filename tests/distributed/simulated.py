@@ -1,0 +1,82 @@
+"""Many ranks as threads of one process, with real connections on loopback and no process group."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
+from unittest import mock
+
+import torch.distributed as dist
+
+from mmguard.distributed.coordinator import RankCoordinator
+from mmguard.distributed.heartbeat import _TICKS_PER_BEAT, Heartbeat
+from mmguard.distributed.store import Job, join
+from mmguard.distributed.tree_vote import FAN_OUT
+from tests.support.ranks import free_port
+
+
+def serve_store():
+    """Return a store, which serves until it is dropped, and its address."""
+    address = "127.0.0.1", free_port()
+    return dist.TCPStore(*address, 1, True, timedelta(seconds=60)), address
+
+
+def on_all(work, items):
+    """Call ``work`` with each item at the same time. Return what each gave or raised."""
+    with ThreadPoolExecutor(len(items)) as pool:
+        futures = [pool.submit(work, item) for item in items]
+    return [future.exception() or future.result() for future in futures]
+
+
+def connect_all(size, address, fan_out=FAN_OUT, on_gather=lambda rank, values: None):
+    """Return each rank's ``Connections``. ``on_gather`` sees all that a rank learns of others."""
+    barrier, values = threading.Barrier(size, timeout=300), [None] * size
+
+    def connect(rank):
+        def gather(own):
+            values[rank] = own
+            barrier.wait()
+            gathered = list(values)
+            on_gather(rank, gathered)
+            barrier.wait()
+            return gathered
+
+        return join(Job(rank, size, gather, lambda: (address, 600)), fan_out)
+
+    return on_all(connect, range(size))
+
+
+def without_threads(connections, timeout=300, announce=print):
+    """Return coordinators whose hearts beat only in ``pass_a_second``."""
+    with mock.patch.multiple(Heartbeat, _listen=lambda self: None, _reap=lambda self: None):
+        return [RankCoordinator(own, timeout, announce) for own in connections]
+
+
+def pass_a_second(ranks, is_training=False):
+    """Do what the heartbeats do in a second, one rank at a time. Training is two votes in it."""
+    for tick in range(_TICKS_PER_BEAT):
+        for rank in ranks:
+            rank.status.round += is_training and tick in (0, 2)
+            rank._heartbeat._poll()
+
+
+class Counted:
+    """Stands for a store or a socket, and notes each call as its name and its first argument."""
+
+    def __init__(self, inner, calls):
+        self._inner = inner
+        self._calls = calls
+
+    def __getattr__(self, name):
+        def call(*args):
+            self._calls.append((name, args[0] if args else None))
+            return getattr(self._inner, name)(*args)
+
+        return call
+
+
+def count_requests(clients):
+    """Return a list that gets each call which these ``StoreClient``s make of torch."""
+    calls = []
+    for client in clients:
+        client._store = Counted(client._store, calls)
+    return calls

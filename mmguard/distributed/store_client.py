@@ -13,6 +13,8 @@ import zlib
 from datetime import timedelta
 from typing import Any
 
+import torch
+
 _WAITING = timedelta(days=20)  # the heartbeat ends a wait, not the store
 _CHUNK = 7  # bytes that fit in the store's signed 64-bit integer
 _READS = 100  # attempts at a value that keeps changing
@@ -58,7 +60,9 @@ class StoreClient:
         return self.add(key, 0)
 
     def erase_number(self, key: str) -> None:
-        self._store.delete_key(self._prefix + key)
+        """Torch 1.8 holds a deletion back for 40 ms, so there the key stays."""
+        if not torch.__version__.startswith("1.8."):
+            self._store.delete_key(self._prefix + key)
 
 
 class IntegerStoreClient(StoreClient):

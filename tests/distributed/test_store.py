@@ -106,6 +106,7 @@ def test_a_read_waits_for_its_key(client):
     assert reader.read("key") == LONG[0]
 
 
+@pytest.mark.skipif(TORCH < (1, 9), reason="keys stay on torch 1.8")
 def test_erasing_a_value_leaves_no_key(client):
     own = client()
     before = own._store.num_keys()

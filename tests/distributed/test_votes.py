@@ -260,6 +260,18 @@ def test_a_broken_link_ends_every_wait_alike(event, words, simulate):
     assert [error[: len(words)] for error in errors] == [words] * 6
 
 
+def wait_in_the_store(address):
+    connections = [own._replace(tree=None) for own in connect_all(3, address)]
+    first, *others = on_all(lambda own: RankCoordinator(own, 300, print), connections)
+    threading.Timer(0.1, first.switch_off).start()
+    errors = on_all(lambda rank: rank.vote(BALLOT), others)
+    return [f"{type(error).__name__}: {error}" for error in errors]
+
+
+def test_a_cause_ends_a_vote_in_the_store_too(simulate):
+    assert simulate(wait_in_the_store) == ["PeerGuardOff: the guard failed on rank 0"] * 2
+
+
 def finish_during_a_request(address):
     connections = connect_all(2, address)
     is_inside, is_done = threading.Event(), threading.Event()

@@ -7,10 +7,8 @@ memory, which spares stock code its page faults and gives the conservative figur
 from __future__ import annotations
 
 import argparse
-import ctypes
 import re
 import statistics
-import time
 from functools import partial
 from importlib.util import find_spec
 from itertools import product
@@ -23,6 +21,7 @@ from mmdet.models.task_modules import BboxOverlaps2D
 from torch.profiler import ProfilerActivity, profile
 
 import mmguard
+from benchmarks.timing import keep_freed_memory, ratios, seconds
 
 try:
     import torchvision
@@ -150,16 +149,6 @@ def lines() -> Iterator[Line]:
         yield title, partial(focal, name, activated, classes), SCORE_ROWS
 
 
-def seconds(work: Callable, repeats: int, device: str) -> float:
-    clock = time.process_time if device == "cpu" else time.perf_counter
-    start = clock()
-    for _ in range(repeats):
-        work()
-    if device != "cpu":
-        torch.cuda.synchronize()
-    return (clock() - start) / repeats
-
-
 def peak_bytes(work: Callable, device: str) -> int:
     """Return the most memory that the work holds at once, its result included."""
     if device != "cpu":
@@ -177,13 +166,6 @@ def peak_bytes(work: Callable, device: str) -> int:
     return peak
 
 
-def keep_freed_memory() -> None:
-    trim_threshold, mmap_max = -1, -4
-    libc = ctypes.CDLL("libc.so.6")
-    libc.mallopt(mmap_max, 0)
-    libc.mallopt(trim_threshold, 2**31 - 1)
-
-
 def compare(case: Case, rounds: int, device: str, memory: bool) -> str:
     """Return how many times as fast as stock the others are, and their share of its memory."""
     for work in case.values():
@@ -197,7 +179,7 @@ def compare(case: Case, rounds: int, device: str, memory: bool) -> str:
     peaks = {name: peak_bytes(work, device) for name, work in case.items() if memory}
     figures = []
     for name in sorted(set(case) - {"stock"}):
-        speed = statistics.median(a / b for a, b in zip(times["stock"], times[name]))
+        speed = statistics.median(ratios(times["stock"], times[name]))
         share = f" ({peaks[name] / max(peaks['stock'], 1):.2f} of the memory)" if memory else ""
         figures.append(f"{speed:.2f}{share}" if name == "mmguard" else f"[{name} {speed:.2f}]")
     return " ".join(figures)

@@ -4,6 +4,9 @@ One real runner takes each batch under every variant, in a shuffled order, at a 
 so that all do the same work. A timed iteration follows an untimed one of the same variant, as it
 would in training, except for full-size models on a CPU. A figure is the median of the paired
 ratios, with a 95% bootstrap interval. Data loading is left out, which counts against the guards.
+
+A full-size iteration varies by more than the hook costs. So on a CPU the hook's own work is timed
+too: what it adds outside the preprocessor, forward, backward and the optimizer.
 """
 
 from __future__ import annotations
@@ -14,15 +17,18 @@ import random
 import statistics
 import tempfile
 import time
+from functools import partial
 from importlib import import_module
 from pathlib import Path
+from typing import Any, Callable, Iterator
 
-import numpy as np
 import torch
 from mmengine.hooks import RuntimeInfoHook
 
+from benchmarks.timing import ratios, seconds, summary
 from mmguard import NanGuardHook
 from mmguard.demo.drawn import draw_dataset
+from mmguard.patches import Patches
 from mmguard.rollback.snapshot import Snapshot
 from mmguard.rollback.snapshot_store import PROBATION
 from mmguard.training.dataloader import _Active
@@ -32,7 +38,15 @@ from tests.support.ranks import launch
 from tests.support.records import read_findings
 from tests.support.runs import LOAD, PACK, build_runner, voc
 
-ROUNDS = {"tood": 200, "ssd": 200, "faster_rcnn": 200, "tood_r50": 12}
+SHRUNK = ("ssd", "tood", "faster_rcnn")
+FULL_SIZE = {
+    "tood_r50": (1333, 800),
+    "faster_rcnn_r50": (1333, 800),
+    "retinanet_r50": (1333, 800),
+    "rtmdet_l": (640, 640),
+}
+_STOCK, _HOOK = "no hook", "NanGuardHook"
+_WARM_UP = 2  # rounds
 
 
 def model_and_data(name: str, folder: Path, safe_ops: bool) -> dict:
@@ -43,10 +57,10 @@ def model_and_data(name: str, folder: Path, safe_ops: bool) -> dict:
         return dict(model=model, dataset=dataset, default_scope="mmengine")
     from tests.support.detectors import made_safe, small_model, stock
 
-    if name.endswith("_r50"):
-        model = stock(name[: -len("_r50")])["model"]
-        model["backbone"]["init_cfg"] = None
-        pipeline = [*LOAD, dict(type="Resize", scale=(1333, 800)), PACK]
+    if name in FULL_SIZE:
+        model = stock(name.rpartition("_")[0])["model"]
+        model["backbone"].pop("init_cfg", None)
+        pipeline = [*LOAD, dict(type="Resize", scale=FULL_SIZE[name]), PACK]
     else:
         model, pipeline = small_model(name), None
     draw_dataset(folder / "data", train=16, val=0)
@@ -70,76 +84,90 @@ def build(name: str, folder: Path, safe_ops: bool = False):
     return runner
 
 
-def measure(name: str, rounds: int, safe_ops: bool) -> tuple[float, dict[str, list[float]]]:
-    """Return the seconds of an unguarded iteration, and each variant's ratios to it."""
-    with tempfile.TemporaryDirectory() as folder:
+class StockWork:
+    """Adds up the CPU time within the framework's parts of a step, beneath the hook's wrappers."""
+
+    def __init__(self, runner: Any, patches: Patches) -> None:
+        self.seconds = 0.0
+        patches.wrap(runner.model.data_preprocessor, "forward", self._time)
+        for name in ("_run_forward", "parse_losses"):
+            patches.wrap(runner.model, name, self._time)
+        for name in ("backward", "step", "zero_grad"):
+            patches.wrap(runner.optim_wrapper, name, self._time)
+
+    def _time(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        start = time.process_time()
+        result = stock(*args, **kwargs)
+        self.seconds += time.process_time() - start
+        return result
+
+
+def peers(runner: Any, name: str) -> dict[str, list[Any]]:
+    guard, checking = runner.hooks[-1], NanGuardHook(checked_iterations="all")
+    runner.hooks[-1] = checking  # a second one beside the first would stay idle
+    checking.before_train(runner)
+    checking._step._loaders = _Active.watch = guard._step._loaders  # one watch at a time
+    variants = {"checked_iterations=all": [checking], "detect_anomaly": []}
+    if name != "plain":
+        stock_hook = import_module("mmdet.engine.hooks").CheckInvalidLossHook
+        variants["CheckInvalidLossHook"] = [stock_hook(interval=1)]
+    return variants
+
+
+def measure(name: str, rounds: int, safe_ops: bool) -> Iterator[str]:
+    several = torch.distributed.is_initialized()
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    is_slow = device == "cpu" and name in FULL_SIZE
+    with tempfile.TemporaryDirectory() as folder, Patches() as patches:
         runner = build(name, Path(folder), safe_ops)
         *base, guard = runner.hooks
-        checking = NanGuardHook(checked_iterations="all")
-        if not torch.distributed.is_initialized():
-            runner.hooks[-1] = checking  # a second one beside the first would stay idle
-            checking.before_train(runner)
-            checking._step._loaders = guard._step._loaders  # the loader has one watch at a time
-            _Active.watch = guard._step._loaders
-        variants = {"no hook": [], "no hook again": [], "NanGuardHook": [guard]}
-        several = torch.distributed.is_initialized()
-        if not several:
-            variants["checked_iterations=all"] = [checking]
-        if not several:
-            variants["detect_anomaly"] = []
-        if not several and name != "plain":
-            stock_hook = import_module("mmdet.engine.hooks").CheckInvalidLossHook
-            variants["CheckInvalidLossHook"] = [stock_hook(interval=1)]
-        cuda = torch.cuda.is_available()
-        clock = time.perf_counter if cuda or several else time.process_time
+        variants: dict[str, list[Any]] = {_STOCK: [], _HOOK: [guard]}
+        if not is_slow:
+            variants.update({"no hook again": [], **({} if several else peers(runner, name))})
+        inside = StockWork(runner, patches) if device == "cpu" and not several else None
         times: dict[str, list[float]] = {variant: [] for variant in variants}
-        chance = random.Random(0)
-        for _ in range(rounds + 2):
+        outside = copy.deepcopy(times)
+        chance, step = random.Random(0), runner.train_loop.run_iter
+        for number in range(-_WARM_UP, rounds):
             batch = next(runner.train_loop.dataloader_iterator)
             for variant in chance.sample(list(variants), len(variants)):
                 runner.hooks[:] = base + variants[variant]
-                fresh = copy.deepcopy(batch)
+                work = partial(step, copy.deepcopy(batch))
                 torch.set_anomaly_enabled(variant == "detect_anomaly")
-                if cuda or not name.endswith("_r50"):
-                    runner.train_loop.run_iter(copy.deepcopy(batch))
-                if cuda:
-                    torch.cuda.synchronize()
-                start = clock()
-                runner.train_loop.run_iter(fresh)
-                if cuda:
-                    torch.cuda.synchronize()
-                times[variant].append(clock() - start)
+                if not is_slow:
+                    step(copy.deepcopy(batch))
+                before = inside.seconds if inside else 0.0
+                spent = seconds(work, 1, device, wall=several)
+                if number >= 0:
+                    times[variant].append(spent)
+                    outside[variant].append(spent - inside.seconds + before if inside else 0.0)
+        plain = times.pop(_STOCK)
+        yield f"{name}: {1000 * statistics.median(plain):.1f} ms an iteration, {rounds} rounds"
+        for variant, values in times.items():
+            yield f"  {variant:24}{summary(ratios(values, plain))}"
+        if inside:
+            own = [hook - stock for hook, stock in zip(outside[_HOOK], outside[_STOCK])]
+            shares = summary([1 + share for share in ratios(own, plain)], digits=4)
+            yield f"  {'its own work':24}{shares}, {1000 * statistics.median(own):.2f} ms"
         if not several:
-            snapshots = []
-            for _ in range(5):
-                start = clock()
-                Snapshot(guard._run.integration.train_state())
-                snapshots.append(clock() - start)
-            share = statistics.median(snapshots) / statistics.median(times["no hook"]) / PROBATION
-            print(f"{name}: a snapshot every {PROBATION} iterations takes {share:.2%} of the time")
+            state = guard._run.integration.train_state
+            snapshots = [seconds(lambda: Snapshot(state()), 1, device) for _ in range(5)]
+            share = statistics.median(snapshots) / statistics.median(plain) / PROBATION
+            yield f"  a snapshot every {PROBATION} iterations takes {share:.2%} of the time"
         guard.after_train(runner)
         found = read_findings(Path(folder, "mmguard/findings.jsonl"))
         if found:
             raise SystemExit(f"{name} was not healthy: {found[0]['message']}")
-    plain = times.pop("no hook")[2:]
-    ratios = {key: [a / b for a, b in zip(values[2:], plain)] for key, values in times.items()}
-    return statistics.median(plain), ratios
 
 
 def on_a_rank(rank: int, folder: Path, *job):
     torch.set_num_threads(1)
-    return measure(*job)
-
-
-def summary(ratios: list[float]) -> str:
-    samples = np.random.default_rng(0).choice(ratios, (2000, len(ratios)))
-    low, high = np.percentile(np.median(samples, axis=1), [2.5, 97.5])
-    return f"{statistics.median(ratios):.3f} ({low:.3f} to {high:.3f})"
+    return list(measure(*job))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("models", nargs="*", default=list(ROUNDS), metavar="MODEL")
+    parser.add_argument("models", nargs="*", default=SHRUNK, help=f"also {', '.join(FULL_SIZE)}")
     parser.add_argument("--rounds", type=int)
     parser.add_argument("--ranks", type=int, default=1, help="gloo ranks on this machine")
     parser.add_argument("--safe-ops", action="store_true", help="use them in every variant")
@@ -151,17 +179,14 @@ def main() -> None:
         f"torch {torch.__version__}, {torch.cuda.get_device_name() if cuda else 'one CPU thread'}"
     )
     for name in options.models:
-        rounds = options.rounds or ROUNDS.get(name, 50)
-        job = name, rounds, options.safe_ops
+        job = name, options.rounds or (8 if name in FULL_SIZE else 150), options.safe_ops
         if options.ranks == 1:
-            seconds, ratios = measure(*job)
+            lines = list(measure(*job))
         else:
             with tempfile.TemporaryDirectory() as folder:
                 first, *_ = launch(options.ranks, Path(folder), on_a_rank, *job, patience=1e5)
-            seconds, ratios = first.value
-        print(f"{name}: {1000 * seconds:.1f} ms an iteration, {rounds} rounds")
-        for variant, values in ratios.items():
-            print(f"  {variant:24}{summary(values)}", flush=True)
+            lines = first.value
+        print(*lines, sep="\n", flush=True)
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import random
 import statistics
 import time
@@ -13,10 +14,18 @@ import torch
 _FEWEST_ROUNDS = 5
 
 
-def seconds(work: Callable[[], object], repeats: int, device: str) -> float:
+def keep_freed_memory() -> None:
+    """Spare large tensors their page faults, by telling glibc to keep what is freed."""
+    trim_threshold, mmap_max = -1, -4
+    libc = ctypes.CDLL("libc.so.6")
+    libc.mallopt(mmap_max, 0)
+    libc.mallopt(trim_threshold, 2**31 - 1)
+
+
+def seconds(work: Callable[[], object], repeats: int, device: str, wall: bool = False) -> float:
     """Return the mean time of calls in a row: CPU time, or wall time until the GPU has finished."""
     on_cpu = device == "cpu"
-    clock = time.process_time if on_cpu else time.perf_counter
+    clock = time.process_time if on_cpu and not wall else time.perf_counter
     if not on_cpu:
         torch.cuda.synchronize()
     start = clock()
@@ -54,8 +63,8 @@ def ratios(times: Sequence[float], baseline: Sequence[float]) -> list[float]:
     return [one / other for one, other in zip(times, baseline)]
 
 
-def summary(values: Sequence[float]) -> str:
+def summary(values: Sequence[float], digits: int = 3) -> str:
     """Give the median, with a 95% bootstrap interval."""
     samples = np.random.default_rng(0).choice(values, (2000, len(values)))
     low, high = np.percentile(np.median(samples, axis=1), [2.5, 97.5])
-    return f"{statistics.median(values):.3f} ({low:.3f} to {high:.3f})"
+    return f"{statistics.median(values):.{digits}f} ({low:.{digits}f} to {high:.{digits}f})"

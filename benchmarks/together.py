@@ -9,12 +9,13 @@ import argparse
 import copy
 import statistics
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import torch
 
-from benchmarks.ops import keep_freed_memory, seconds
-from benchmarks.overhead import build, summary
+from benchmarks.overhead import build
+from benchmarks.timing import keep_freed_memory, ratios, seconds, summary
 
 ROUNDS = {"retinanet": 200, "tood": 200, "retinanet_r50": 8}
 
@@ -37,15 +38,13 @@ def main() -> None:
             for number in range((options.rounds or ROUNDS[name]) + 1):
                 batch = next(ours.train_loop.dataloader_iterator)
                 for runner in list(times)[:: 1 if number % 2 else -1]:
-                    fresh, step = copy.deepcopy(batch), runner.train_loop.run_iter
-                    times[runner].append(seconds(lambda: step(fresh), 1, device))  # noqa: B023
+                    work = partial(runner.train_loop.run_iter, copy.deepcopy(batch))
+                    times[runner].append(seconds(work, 1, device))
             if Path(folder, "b/mmguard").exists():
                 raise SystemExit(f"{name} had faults, so its iterations were not healthy ones")
-        ratios = [a / b for a, b in zip(times[ours][1:], times[stock][1:])]
+        figure = summary(ratios(times[ours][1:], times[stock][1:]))
         plain = 1000 * statistics.median(times[stock])
-        print(
-            f"{name}: stock takes {plain:.1f} ms; guarded and safe, {summary(ratios)}", flush=True
-        )
+        print(f"{name}: stock takes {plain:.1f} ms; guarded and safe, {figure}", flush=True)
 
 
 if __name__ == "__main__":

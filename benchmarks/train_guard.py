@@ -7,42 +7,32 @@ Shrunk torchvision detectors take each batch both ways, in a shuffled order, at 
 from __future__ import annotations
 
 import argparse
-import random
 import statistics
 import tempfile
-import time
+from itertools import cycle
 
 import torch
 
-from benchmarks.overhead import summary
+from benchmarks.timing import paired_times, ratios, summary
 from tests.support.loops import Loop, batches
 
 
 def measure(name: str, rounds: int, folder: str) -> str:
-    loop, data, chance = (
-        Loop(folder, name, lr=0.0, checked_iterations=0),
-        batches(),
-        random.Random(0),
-    )
+    loop, data = Loop(folder, name, lr=0.0, checked_iterations=0), batches()
+    for_plain, for_guarded = cycle(data), cycle(data)
 
-    def by_hand(batch) -> None:
+    def by_hand() -> None:
         loop.optimizer.zero_grad()
-        sum(loop.loss_fn(batch).values()).backward()
+        sum(loop.loss_fn(next(for_plain)).values()).backward()
         loop.optimizer.step()
 
     with loop.new_guard() as guard:
-        steps = dict(plain=by_hand, guarded=lambda batch: guard.step(loop.loss_fn, batch))
-        times: dict[str, list[float]] = {variant: [] for variant in steps}
-        for number in range(rounds):
-            for variant in chance.sample(list(steps), 2):
-                steps[variant](data[number % len(data)])
-                start = time.process_time()
-                steps[variant](data[number % len(data)])
-                times[variant].append(time.process_time() - start)
+        steps = dict(plain=by_hand, guarded=lambda: guard.step(loop.loss_fn, next(for_guarded)))
+        times = paired_times(steps, rounds, "cpu")
     if loop.findings:
         raise SystemExit(f"{name} was not healthy: {loop.findings[0]['message']}")
-    ratios = [guarded / plain for guarded, plain in zip(times["guarded"], times["plain"])]
-    return f"{1000 * statistics.median(times['plain']):.1f} ms a step, {summary(ratios)}"
+    figure = summary(ratios(times["guarded"], times["plain"]))
+    return f"{1000 * statistics.median(times['plain']):.1f} ms a step, {figure}"
 
 
 def main() -> None:

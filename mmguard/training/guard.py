@@ -5,8 +5,10 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Callable, Iterator
 
+from torch.nn import Module
+
 from mmguard.boundary import ErrorBoundary
-from mmguard.diagnosis.adapter import ModelAdapter
+from mmguard.diagnosis.adapter import ModelAdapter, device_of
 from mmguard.distributed.coordinator import PeerFailed, RankCoordinator
 from mmguard.distributed.rank_faults import failed
 from mmguard.distributed.store import connect
@@ -43,10 +45,10 @@ class Guard:
         self._coordinator: RankCoordinator | None = None
 
     def start_run(
-        self, integrate: Callable[[], Integration], state: RunState, world_size: int
+        self, integrate: Callable[[], Integration], state: RunState, world_size: int, model: Module
     ) -> GuardedRun:
         """On several ranks this is a collective, so it comes before all that could fail on one."""
-        connections = connect() if world_size > 1 else None
+        connections = connect(device_of(model)) if world_size > 1 else None
         if connections:
             timeout = self.options.rank_timeout
             self._coordinator = RankCoordinator(connections, timeout, self.reporter.announce)

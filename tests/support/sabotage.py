@@ -21,6 +21,7 @@ EXEMPT = (
     "diagnosis.checker:OpChecker._inspect",
     "diagnosis.calls:CallWatch.__exit__",
     "diagnosis.checker:OpChecker.__exit__",  # which alone can leave torch's modes
+    "diagnosis.subscripts:_SubscriptWrap.clear_slot",  # which alone can undo Python's own change
     "ops.alarms:Listener.__exit__",  # without which later tests would lose their alarms
 )
 

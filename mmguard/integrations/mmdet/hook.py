@@ -112,7 +112,7 @@ class GuardHook:
         if stored:
             with guard.boundary.optional("read its stored state", "The counters start at 0."):
                 state.load(stored)
-        run = guard.start_run(integrate, state, runner.world_size)
+        run = guard.start_run(integrate, state, runner.world_size, runner.model)
         require_finite_start(run, has_ema)
         if runner.iter and not state.rollback.monitor.excursion:
             run.good_checkpoint = run.integration.last_checkpoint()

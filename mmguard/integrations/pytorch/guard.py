@@ -176,7 +176,7 @@ class TrainGuard:
         with guard.boundary.essential():
             integrate = partial(PyTorchIntegration, self._step, self._options, self._box_format)
             world_size = 1 if ddp_of(self._step.model, True) is None else dist.get_world_size()
-            run = guard.start_run(integrate, self._state, world_size)
+            run = guard.start_run(integrate, self._state, world_size, self._step.model)
             run.set_phase_between_steps("outside guard.step")  # where it may validate, or save
             require_finite_start(run)
 

@@ -5,7 +5,7 @@ from typing import Callable, NamedTuple
 import torch
 import torch.nn.functional as F
 
-from mmguard.ops import geometry
+from mmguard.ops.box_formulas import GIOU
 from mmguard.ops.box_losses import box_loss
 from mmguard.ops.focal_kernel import Focal
 from mmguard.ops.focal_losses import focal_loss, quality_focal_loss
@@ -79,13 +79,9 @@ def giou(rows, _, device):
         return (1 - (overlap / union - (hull - union) / hull)).sum()
 
     def safe(pred, target):
-        return box_loss(_giou_formula, pred, target, None, "sum", None, "SafeLoss")
+        return box_loss(GIOU, 4, pred, target, None, "sum", None, "SafeLoss")
 
     return Pair(stock, safe, (boxes(rows, device).requires_grad_(), boxes(rows, device)))
-
-
-def _giou_formula(pred, target):
-    return 1 - geometry.giou(pred, target)
 
 
 def _logits_and_labels(rows, classes, device):

@@ -6,10 +6,13 @@ RUN = stack=$$($(PYTHON) scripts/stack.py $(STACK)) && PATH="$$stack/bin:$$PATH"
 WORKERS = -n 3 --dist worksteal
 
 # Those that need torch alone, and those written for both generations of MMDetection.
-TORCH_ONLY = tests/diagnosis/test_checked_ops.py tests/diagnosis/test_nan_tracing.py
+TORCH_ONLY = $(patsubst %,tests/diagnosis/test_%.py,checked_ops legal_calls nan_tracing) \
+	tests/distributed/test_store.py
 TRAINING = $(patsubst %,tests/training/test_%.py,training amp oom validation)
+AS_ON_A_GPU = tests/diagnosis/test_as_on_a_gpu.py tests/training/test_bce.py tests/training/test_counts.py
 DIAGNOSIS = $(patsubst %,tests/diagnosis/test_%.py,verdicts replay advice)
-BOTH = $(TRAINING) $(DIAGNOSIS) tests/rollback/test_rollback.py tests/rollback/test_trials.py \
+BOTH = $(TRAINING) $(DIAGNOSIS) $(AS_ON_A_GPU) tests/diagnosis/test_compiled_ops.py \
+	tests/rollback/test_rollback.py tests/rollback/test_trials.py \
 	tests/training/test_false_stops.py tests/distributed/test_rank*.py \
 	tests/integrations/test_*.py tests/report/test_interruptions.py tests/released \
 	tests/preflight tests/annotations tests/ops
@@ -38,7 +41,8 @@ test-3d:
 # A recent torch has half-precision kernels and a GradScaler for the CPU, and another TCP store.
 test-new: STACK = torch-new
 test-new:
-	@$(RUN) python -m pytest $(WORKERS) tests/ops $(TORCH_ONLY) tests/integrations/pytorch \
+	@$(RUN) python -m pytest $(WORKERS) tests/ops $(TORCH_ONLY) $(AS_ON_A_GPU) \
+		tests/integrations/pytorch tests/gpu/test_amp.py \
 		tests/training/test_amp.py tests/diagnosis/test_verdicts.py tests/rollback/test_rollback.py \
 		tests/distributed/test_ranks.py tests/distributed/test_torchrun.py \
 		tests/integrations/test_user_code.py \
@@ -47,8 +51,9 @@ test-new:
 
 test-old: STACK = torch-old
 test-old:
-	@$(RUN) python -m pytest $(WORKERS) tests/integrations/pytorch tests/explain \
-		tests/test_patches.py -k "not real_logs" $(ARGS)
+	@$(RUN) python -m pytest $(WORKERS) $(TORCH_ONLY) tests/integrations/pytorch tests/explain \
+		tests/ops/test_old_versions.py tests/distributed/test_votes.py \
+		tests/training/test_introduction.py tests/test_patches.py -k "not real_logs" $(ARGS)
 
 # In your own environment, with torch, pytest and requirements.txt. DEVICE=cpu rehearses it.
 test-gpu:

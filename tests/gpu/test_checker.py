@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from mmguard import GuardError, checked_ops
+from mmguard.diagnosis.modes import TORCH
 from tests.gpu import faults
 from tests.support.torch_detector import batches
 
@@ -12,7 +13,8 @@ from tests.support.torch_detector import batches
     ("style", "code", "operation"),
     [
         ("one-hot", "target-range", "one_hot"),
-        ("softmax", "target-range", "cross_entropy"),
+        # Up to torch 1.8, that is Python code which ends in nll_loss.
+        ("softmax", "target-range", "cross_entropy" if TORCH >= (1, 9) else "nll_loss"),
         ("index", "index-range", "indexing"),
     ],
 )

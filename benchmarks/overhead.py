@@ -75,7 +75,8 @@ def build(name: str, folder: Path, safe_ops: bool = False):
         if not torch.cuda.is_available():
             settings.update(runner_type=CpuRunner)
     settings.update(optimizer={**SGD, "lr": 0.0}, iterations=10**9, log_level="ERROR")
-    runner = build_runner(folder, hooks=[GUARD], **settings)
+    guard = dict(GUARD, check_first=False)  # it would warn of 80 outputs for the 3 drawn classes
+    runner = build_runner(folder, hooks=[guard], **settings)
     runner.optim_wrapper = runner.build_optim_wrapper(runner.optim_wrapper)
     runner._init_model_weights()
     runner.model.train()

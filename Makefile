@@ -39,21 +39,27 @@ test-3d:
 		tests/distributed/test_ranks.py -k "mmdet3d or exact or validation or other_collectives" $(ARGS)
 
 # A recent torch has half-precision kernels and a GradScaler for the CPU, and another TCP store.
+# Tests of the guard's own logic, which is the same on every torch, are left to `make test`.
 test-new: STACK = torch-new
 test-new:
 	@$(RUN) python -m pytest $(WORKERS) tests/ops $(TORCH_ONLY) $(AS_ON_A_GPU) \
-		tests/integrations/pytorch tests/gpu/test_amp.py \
-		tests/training/test_amp.py tests/diagnosis/test_verdicts.py tests/rollback/test_rollback.py \
-		tests/distributed/test_ranks.py tests/distributed/test_torchrun.py \
+		tests/integrations/pytorch tests/gpu/test_amp.py tests/training/test_amp.py \
+		tests/diagnosis/test_verdicts.py tests/distributed/test_torchrun.py \
 		tests/integrations/test_user_code.py \
+		$(addprefix tests/distributed/test_ranks.py::test_,two_ranks other_collectives_in_forward \
+			static_graph mixed_precision a_healthy_run_is_untouched \
+			ranks_that_cannot_connect_to_each_other_skip_together) \
+		$(addprefix tests/rollback/test_rollback.py::test_,all_state_goes_back_to_before_it_began \
+			the_loss_scale_goes_back a_healthy_run_is_untouched_by_snapshots) \
 		tests/training/test_false_stops.py::test_a_fixed_loss_scale_that_overflows_now_and_then \
-		-k "not (test_accumulation or pulled_back or four_ranks)" $(ARGS)
+		-k "not each_function_may_raise" $(ARGS)
 
 test-old: STACK = torch-old
 test-old:
 	@$(RUN) python -m pytest $(WORKERS) $(TORCH_ONLY) tests/integrations/pytorch tests/explain \
 		tests/ops/test_old_versions.py tests/distributed/test_votes.py \
-		tests/training/test_introduction.py tests/test_patches.py -k "not real_logs" $(ARGS)
+		tests/training/test_introduction.py tests/test_patches.py \
+		-k "not (real_logs or each_function_may_raise and faulty)" $(ARGS)
 
 # In your own environment, with torch, pytest and requirements.txt. DEVICE=cpu rehearses it.
 test-gpu:

@@ -3,7 +3,8 @@
 One real runner takes each batch under every variant, in a shuffled order, at a learning rate of 0,
 so that all do the same work. A timed iteration follows an untimed one of the same variant, as it
 would in training, except for full-size models on a CPU. A figure is the median of the paired
-ratios, with a 95% bootstrap interval. Data loading is left out, which counts against the guards.
+ratios, with a 95% bootstrap interval. Data loading is left out, and glibc keeps freed memory, which
+both count against the guards.
 
 A full-size iteration varies by more than the hook costs. So on a CPU the hook's own work is timed
 too: what it adds outside the preprocessor, forward, backward and the optimizer.
@@ -25,7 +26,7 @@ from typing import Any, Callable, Iterator
 import torch
 from mmengine.hooks import RuntimeInfoHook
 
-from benchmarks.timing import ratios, seconds, summary
+from benchmarks.timing import keep_freed_memory, ratios, seconds, summary
 from mmguard import NanGuardHook
 from mmguard.demo.drawn import draw_dataset
 from mmguard.patches import Patches
@@ -176,6 +177,7 @@ def main() -> None:
     cuda = torch.cuda.is_available()
     if not cuda:
         torch.set_num_threads(1)
+        keep_freed_memory()
     print(
         f"torch {torch.__version__}, {torch.cuda.get_device_name() if cuda else 'one CPU thread'}"
     )

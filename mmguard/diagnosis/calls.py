@@ -14,7 +14,7 @@ from __future__ import annotations
 import functools
 import sys
 import threading
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, Callable, Iterator
 
 import torch
@@ -137,15 +137,14 @@ def _torch_wraps() -> list[Patch]:
 def _extension_wraps() -> list[Wrap]:
     module = sys.modules.get(EXTENSION)
     wraps = [Wrap(module, n, _wrapper(n)) for n in EXTENSION_RULES if hasattr(module, n)]
-    return wraps if HAS_MODES or "torchvision" not in sys.modules else wraps + _vision_wraps()
+    with suppress(AttributeError, RuntimeError):  # not imported yet, or built without them
+        wraps += [] if HAS_MODES else _vision_wraps()
+    return wraps
 
 
 @functools.lru_cache(maxsize=None)
 def _vision_wraps() -> list[Wrap]:
-    try:
-        return [_builtin_wrap(torch.ops.torchvision, name) for name in VISION_POOLS]
-    except (AttributeError, RuntimeError):  # it was built without them
-        return []
+    return [_builtin_wrap(torch.ops.torchvision, name) for name in VISION_POOLS]
 
 
 def _builtin_wrap(module: Any, name: str) -> Wrap:

@@ -96,3 +96,14 @@ def test_under_the_hook_a_bad_box_never_reaches_roi_align(run):
     guarded = run([At(2, spoil), GUARD], **settings).train()
     assert guarded.codes == ["forward-numeric"]
     assert "roi_align in roi_head.bbox_roi_extractor.roi_layers.0" in guarded.logged()[0]
+
+
+def test_torchvisions_pools_are_seen_without_a_function_mode(monkeypatch):
+    """The torchvision of the oldest stack has no compiled ops, so its way is imitated here."""
+    monkeypatch.setattr("mmguard.diagnosis.calls.HAS_MODES", False)
+    monkeypatch.setattr("mmguard.diagnosis.calls._torch_wraps", list)
+    with checked_ops():
+        pooled = POOLS["torchvision"](regions())
+    assert torch.equal(pooled, POOLS["torchvision"](regions()))
+    with pytest.raises(GuardError, match="image 2 went into roi_align"), checked_ops():
+        POOLS["torchvision"](regions(2))

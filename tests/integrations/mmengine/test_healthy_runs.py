@@ -55,7 +55,7 @@ def test_detector(name, compare, coco):
         wrapper=wrapper,
         **({} if name == "ssd" else validation(coco)),  # stock SSD cannot validate
     )
-    assert "num_classes is 3, so labels run 0 to 2" in guarded.logged(0)[-1]
+    assert "num_classes is 3, so labels run 0 to 2" in guarded.logged(0)[0]
 
 
 def small_pipeline(pipeline):

@@ -59,7 +59,7 @@ class RankCoordinator:
         """Tell the others at once, as the next beat may not get its turn."""
         with suppress(RuntimeError):  # the next vote will name a lost store
             if not self._heartbeat.store_is_lost:
-                self._store.write_number(f"busy/{self.rank}", int(is_busy))
+                self._heartbeat.say_busy(is_busy)
 
     def vote(self, ballot: Ballot) -> list[Ballot]:
         """Return every rank's ballot. Raises ``PeerFailed`` instead of waiting in vain.

@@ -31,6 +31,7 @@ from mmguard.findings import Action, Finding
 WOKEN = "!"
 SAVING, EVALUATING = "saving a checkpoint", "evaluating"
 
+_BUSY = -1
 _TICK = 0.2  # seconds
 _TICKS_PER_BEAT = 5
 _GRACE = 7.0  # seconds for the main thread to end the run itself
@@ -85,6 +86,8 @@ class Heartbeat:
         self._main = threading.get_ident()
         self._ticks = 0
         self._round = 0  # as of the last second
+        self._back_at = 0  # the next rank's tick when it was last seen to be busy no more
+        self._excused: object = None  # this rank's progress while it waited for a busy one
         self._stride = 1 + self._size // _CROWD
         self._gap = min(self._stride, _LONGEST_GAP)
         self._stopped = threading.Event()
@@ -105,6 +108,10 @@ class Heartbeat:
     def leave(self, store: StoreClient) -> int:
         """Count this rank, once, among those that have logged the cause. Return their number."""
         return store.add("left", int(next(self._departures) == 0))
+
+    def say_busy(self, is_busy: bool) -> None:
+        """Call this on the main thread. The end is marked with a tick later than any beat's."""
+        self._main_store.write_number(f"busy/{self._rank}", _BUSY if is_busy else self._ticks + 1)
 
     def lose_store(self, reason: str) -> Finding:
         self.store_is_lost = True
@@ -203,12 +210,9 @@ class Heartbeat:
             self._silence = _UnchangedFor()
             return None
         theirs = Beat(*self._store.read(f"beat/{neighbour}"))
-        silence = self._silence.measure(theirs.tick, period)
-        if silence > self._timeout:
-            # A metric or a save may hold the interpreter's lock for long, and the beat with it.
-            limit = self._limit if self._store.read_number(f"busy/{neighbour}") else self._timeout
-            if silence > limit:
-                return rank_faults.lost({neighbour: theirs}, limit)
+        lost = self._judge_silence(neighbour, theirs, period)
+        if lost:
+            return lost
         if mine.voting and theirs.round == mine.round and theirs.collectives > mine.collectives:
             counts = {self._rank: mine.collectives, neighbour: theirs.collectives}
             return rank_faults.unequal_collectives(counts, {neighbour: theirs.where})
@@ -216,8 +220,31 @@ class Heartbeat:
             return None  # the margin lets a rank that is dead be found so first
         if turn % max(1, self._size // _JUDGES):
             return None
+        return self._judge_wait(mine, waited)
+
+    def _judge_silence(self, rank: int, beat: Beat, period: float) -> Finding | None:
+        """A metric or a save may hold the interpreter's lock for long, and the beat with it."""
+        silence = self._silence.measure((beat.tick, self._back_at), period)
+        if silence <= self._timeout:
+            return None
+        mark = self._store.read_number(f"busy/{rank}")
+        if mark > max(beat.tick, self._back_at):  # it has finished since, which is a sign of life
+            self._back_at = mark
+            return None
+        limit = self._limit if mark == _BUSY else self._timeout
+        return rank_faults.lost({rank: beat}, limit) if silence > limit else None
+
+    def _judge_wait(self, mine: Beat, waited: float) -> Finding | None:
+        """The wait begins anew once no rank is busy any more."""
         beats = self._beats(self._store, range(self._size))
         stall = rank_faults.stalled(beats, self._rank, waited, self._limit)
+        suspects = stall.ranks[:_JUDGES] if stall else ()
+        if any(beat.phase for beat in beats):
+            self._excused = mine.progress
+        elif any(self._store.read_number(f"busy/{rank}") == _BUSY for rank in suspects):
+            self._excused, stall = mine.progress, None  # its last beat is older than its work
+        elif self._excused == mine.progress:
+            self._excused, self._wait, stall = None, _UnchangedFor(), None
         if stall and stall.action is Action.STOP:
             return stall
         if stall and self._store.claim(f"stall/{mine.round}"):  # one rank tells

@@ -6,7 +6,9 @@ import os
 import pickle
 import socket
 import time
+from contextlib import suppress
 from datetime import timedelta
+from random import SystemRandom
 from typing import NamedTuple
 from unittest import mock
 
@@ -43,9 +45,15 @@ class Outcome(NamedTuple):
 
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """Give a port that is free on every address, as torch's store listens on all of them.
+
+    It is below the ephemeral ports, of which any connection could take one before the store does.
+    """
+    for port in SystemRandom().sample(range(10_000, 29_000), 100):
+        with socket.socket() as probe, suppress(OSError):
+            probe.bind(("", port))
+            return port
+    raise OSError("Found no free port.")
 
 
 def launch(

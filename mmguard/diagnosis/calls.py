@@ -137,8 +137,9 @@ def _torch_wraps() -> list[Patch]:
 def _extension_wraps() -> list[Wrap]:
     module = sys.modules.get(EXTENSION)
     wraps = [Wrap(module, n, _wrapper(n)) for n in EXTENSION_RULES if hasattr(module, n)]
-    with suppress(AttributeError, RuntimeError):  # not imported yet, or built without them
-        wraps += [] if HAS_MODES else _vision_wraps()
+    if not HAS_MODES:
+        with suppress(AttributeError, RuntimeError):  # torchvision is not imported, or has no ops
+            wraps += _vision_wraps()
     return wraps
 
 

@@ -20,6 +20,11 @@ def serve_store():
     return dist.TCPStore(*address, 1, True, timedelta(seconds=60)), address
 
 
+def serving(rank, folder, work, *args):
+    _server, address = serve_store()
+    return work(address, *args)
+
+
 def on_all(work, items):
     """Call ``work`` with each item at the same time. Return what each gave or raised."""
     with ThreadPoolExecutor(len(items)) as pool:

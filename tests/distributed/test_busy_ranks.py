@@ -3,15 +3,13 @@
 import pytest
 
 from mmguard.distributed.heartbeat import SAVING
-from tests.distributed.simulated import connect_all, pass_a_second, serve_store, without_threads
-from tests.support.ranks import launch
+from tests.distributed.simulated import connect_all, pass_a_second, without_threads
 
 TIMEOUT = 3
 
 
-def watch_rank_0(rank, folder, busy, beats, afterwards, beats_afterwards):
+def watch_rank_0(address, busy, beats, afterwards, beats_afterwards):
     """Rank 1 waits in a step. Give the codes that it announces, and the one that ends the job."""
-    _server, address = serve_store()
     announced = []
     connections = [own._replace(group_timeout=35) for own in connect_all(2, address)]
     ranks = slow, waiting = without_threads(connections, TIMEOUT, announced.append)
@@ -38,7 +36,6 @@ def watch_rank_0(rank, folder, busy, beats, afterwards, beats_afterwards):
     ],
 )
 def test_its_time_is_not_held_against_it(
-    busy, beats, afterwards, beats_afterwards, expected, tmp_path
+    busy, beats, afterwards, beats_afterwards, expected, simulate
 ):
-    (outcome,) = launch(1, tmp_path, watch_rank_0, busy, beats, afterwards, beats_afterwards)
-    assert outcome.value == expected
+    assert simulate(watch_rank_0, busy, beats, afterwards, beats_afterwards) == expected

@@ -25,27 +25,10 @@ from tests.distributed.simulated import (
     count_requests,
     on_all,
     pass_a_second,
-    serve_store,
     without_threads,
 )
-from tests.support.ranks import launch
 
 BALLOT = Ballot(1, "the loss", keys=["loss_cls", "loss_bbox"])
-
-
-def serving(rank, folder, work, *args):
-    _server, address = serve_store()
-    return work(address, *args)
-
-
-@pytest.fixture
-def simulate(tmp_path):
-    def run(work, *args):
-        (outcome,) = launch(1, tmp_path, serving, work, *args, patience=60)
-        assert outcome.exit_code == 0
-        return outcome.value
-
-    return run
 
 
 @pytest.mark.parametrize("fan_out", [1, 2, FAN_OUT])

@@ -5,21 +5,21 @@ from __future__ import annotations
 from functools import partial
 from typing import Any, Callable
 
-from mmcv.runner import HOOKS, BaseRunner, CheckpointHook, Hook, IterBasedRunner, IterLoader
+from mmcv.runner import HOOKS, BaseRunner, Hook, IterBasedRunner, IterLoader
 from mmcv.utils import Registry
 
 from mmguard.boundary import shielded
 from mmguard.findings import Position
-from mmguard.integrations.mmcv1.adapter import RunnerAdapter, latest_checkpoint
+from mmguard.integrations.mmcv1.adapter import RunnerAdapter
 from mmguard.integrations.mmcv1.batches import read_detections, read_files, read_results
+from mmguard.integrations.mmcv1.checkpoints import guard_checkpoints
 from mmguard.integrations.mmcv1.integration import Mmcv1Integration, unwrap_loader
 from mmguard.integrations.mmcv1.train_step import Mmcv1Step
 from mmguard.integrations.mmdet.classes import class_list, heads_of
-from mmguard.integrations.mmdet.hook import GuardHook, first_guard_hook, guard_saving
+from mmguard.integrations.mmdet.hook import GuardHook, first_guard_hook
 from mmguard.integrations.mmdet.pipeline import describe_replaceable
 from mmguard.patches import Patches
 from mmguard.preflight.low_map import Training
-from mmguard.training.checkpoints import require_finite_checkpoint
 from mmguard.training.custom_step import is_from
 from mmguard.training.dataloader import LoaderWatch
 from mmguard.training.evaluation import Evaluation
@@ -133,11 +133,9 @@ class NanGuardHook(GuardHook, Hook):
         )
         assert isinstance(run.integration, Mmcv1Integration)
         self._step = Mmcv1Step(runner, run, run.integration, loaders)
-        run.patches.wrap(runner, "save_checkpoint", partial(_save_with_state, runner, run))
+        guard_checkpoints(runner, run)
         for hook in runner.hooks:
-            if isinstance(hook, CheckpointHook):
-                guard_saving(run, hook, "_save_checkpoint", partial(latest_checkpoint, runner))
-            elif hasattr(hook, "_do_evaluate"):
+            if hasattr(hook, "_do_evaluate"):
                 run.patches.wrap(
                     hook, "_do_evaluate", partial(_evaluate, guard, run, hook, self._score)
                 )
@@ -158,15 +156,6 @@ class NanGuardHook(GuardHook, Hook):
         score = stock(runner, results)
         self._watch_map(runner, conclude)
         return score
-
-
-def _save_with_state(
-    runner: Any, run: GuardedRun, stock: Callable[..., None], *args: Any, **kwargs: Any
-) -> None:
-    require_finite_checkpoint(run)
-    with run.patches.scope() as patches:
-        patches.set(runner, "meta", {**(runner.meta or {}), "mmguard": run.state.dump()})
-        stock(*args, **kwargs)
 
 
 def _evaluate(

@@ -13,7 +13,7 @@ from mmguard.integrations.mmdet.integration import DetectorIntegration
 from mmguard.options import Options, takes_options
 from mmguard.patches import Patches
 from mmguard.report.finding_log import FindingLog
-from mmguard.training.checkpoints import may_have_diverged, require_finite_start, saving
+from mmguard.training.checkpoints import require_finite_start
 from mmguard.training.guard import Guard
 from mmguard.training.run import GuardedRun
 from mmguard.training.state import RunState
@@ -142,20 +142,3 @@ def prefer_the_users(stock: Callable[..., Any], runner: Any, *args: Any, **kwarg
             runner.hooks.remove(hook)
             hook._early_patches.close()
     return result
-
-
-def guard_saving(run: GuardedRun, hook: Any, method: str, latest: Callable[[], str | None]) -> None:
-    """Check the live state before a hook that saves does anything. ``latest`` is its newest file.
-
-    A check of the checkpoint itself is too late: by then the hook may have deleted the oldest
-    file, which with ``max_keep_ckpts=1`` is the only good one. For the same reason, no file is
-    deleted while the weights are finite but may have diverged.
-    """
-
-    def save(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        with saving(run, latest), run.patches.scope() as patches:
-            if may_have_diverged(run):
-                patches.set(hook, "max_keep_ckpts", -1)
-            return stock(*args, **kwargs)
-
-    run.patches.wrap(hook, method, save)

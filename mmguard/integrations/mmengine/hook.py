@@ -5,20 +5,20 @@ from __future__ import annotations
 from functools import partial
 from typing import Any, Callable
 
-from mmengine.hooks import CheckpointHook, Hook
+from mmengine.hooks import Hook
 from mmengine.registry import HOOKS
 
 from mmguard.boundary import shielded
 from mmguard.findings import Position
 from mmguard.integrations.mmdet.classes import class_list, heads_of
-from mmguard.integrations.mmdet.hook import GuardHook, first_guard_hook, guard_saving
+from mmguard.integrations.mmdet.hook import GuardHook, first_guard_hook
 from mmguard.integrations.mmdet.pipeline import describe_replaceable
 from mmguard.integrations.mmengine.adapter import (
     RunnerAdapter,
     bare_model,
     has_unknown_wrapper,
-    latest_checkpoint,
 )
+from mmguard.integrations.mmengine.checkpoints import guard_checkpoints
 from mmguard.integrations.mmengine.integration import MMEngineIntegration
 from mmguard.integrations.mmengine.predictions import (
     looks_labels_up,
@@ -223,12 +223,7 @@ class NanGuardHook(GuardHook, Hook):
         loaders.start(run.patches)
         self._step = MMEngineStep(runner, run, integration, loaders)
         self._published: dict[str, float] = {}
-        for hook in runner.hooks:
-            if isinstance(hook, CheckpointHook):
-                latest = partial(latest_checkpoint, runner, hook)
-                guard_saving(run, hook, "_save_checkpoint", latest)
-                if hook.save_best:
-                    guard_saving(run, hook, "_save_best_checkpoint", latest)
+        guard_checkpoints(runner, run)
 
     def _evaluate(
         self, guard: Guard, runner: Any, loop: Any, name: str, stock: Callable[[], Any]

@@ -1,0 +1,29 @@
+"""Guard the checkpoints that MMCV 1.x writes, and keep the guard's state in them."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any, Callable
+
+from mmcv.runner import CheckpointHook
+
+from mmguard.integrations.mmcv1.adapter import latest_checkpoint
+from mmguard.integrations.mmdet.checkpoints import guard_saving
+from mmguard.training.checkpoints import require_finite_checkpoint
+from mmguard.training.run import GuardedRun
+
+
+def guard_checkpoints(runner: Any, run: GuardedRun) -> None:
+    run.patches.wrap(runner, "save_checkpoint", partial(_save_with_state, runner, run))
+    for hook in runner.hooks:
+        if isinstance(hook, CheckpointHook):
+            guard_saving(run, hook, "_save_checkpoint", partial(latest_checkpoint, runner))
+
+
+def _save_with_state(
+    runner: Any, run: GuardedRun, stock: Callable[..., None], *args: Any, **kwargs: Any
+) -> None:
+    require_finite_checkpoint(run)
+    with run.patches.scope() as patches:
+        patches.set(runner, "meta", {**(runner.meta or {}), "mmguard": run.state.dump()})
+        stock(*args, **kwargs)

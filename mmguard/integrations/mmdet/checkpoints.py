@@ -1,0 +1,25 @@
+"""What saving a checkpoint has in common on both generations."""
+
+from __future__ import annotations
+
+from typing import Any, Callable
+
+from mmguard.training.checkpoints import may_have_diverged, saving
+from mmguard.training.run import GuardedRun
+
+
+def guard_saving(run: GuardedRun, hook: Any, method: str, latest: Callable[[], str | None]) -> None:
+    """Check the live state before a hook that saves does anything. ``latest`` is its newest file.
+
+    A check of the checkpoint itself is too late: by then the hook may have deleted the oldest
+    file, which with ``max_keep_ckpts=1`` is the only good one. For the same reason, no file is
+    deleted while the weights are finite but may have diverged.
+    """
+
+    def save(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with saving(run, latest), run.patches.scope() as patches:
+            if may_have_diverged(run):
+                patches.set(hook, "max_keep_ckpts", -1)
+            return stock(*args, **kwargs)
+
+    run.patches.wrap(hook, method, save)

@@ -17,7 +17,6 @@ from mmguard.options import Options
 from mmguard.patches import Patches
 from mmguard.report.ending import GOING_ON, STOPPED, RunEnding, write_ending
 from mmguard.report.finding_log import FindingLog
-from mmguard.rollback.watch import is_heavy
 from mmguard.training.integration import Integration
 from mmguard.training.introduction import first_line, off_in_any_loop
 from mmguard.training.policy import Policy
@@ -179,8 +178,6 @@ class Guard:
         if run.policy.cannot_skip:
             yield f"skipping{' and rollback' * options.rollback} ({run.policy.cannot_skip})"
         yield from off_in_any_loop(options, run.integration)
-        if run.diagnoser.is_enabled and not options.rollback and is_heavy(run.integration.model):
-            yield "the trials that confirm a collapse (weights this large need rollback=True)"
         yield from run.integration.parts_off()
 
     def _introduce(self, run: GuardedRun, world_size: int) -> None:

@@ -2,7 +2,7 @@
 
 An optional part that raises is left out, and the rest goes on. Any other error of the guard's
 switches it off, and training continues as it would without it. Errors of the user's code, stops,
-and errors of the device pass.
+errors of the device, and whatever a signal handler raises pass.
 """
 
 from __future__ import annotations
@@ -14,6 +14,7 @@ import traceback
 from typing import Any, Callable, TypeVar, cast
 
 from mmguard.findings import Finding, GuardError, limited, quote
+from mmguard.signals import signal_behind
 
 _FROM_USER_CODE = "_raised_outside_mmguard"
 # A GPU reports these late, so they may surface in the guard's code though they began in the model.
@@ -45,7 +46,7 @@ class ErrorBoundary:
     def optional(self, task: str, consequence: str, any_error: bool = False) -> _Catch:
         """Enclose a part that the guard can do without. ``task`` follows "cannot".
 
-        With ``any_error``, it runs the user's code only for the guard's sake, and nothing passes.
+        With ``any_error``, it runs the user's code only for the guard's sake. Only a signal passes.
         """
         key = task, consequence, any_error
         if key not in self._catches:  # a healthy step enters a dozen
@@ -66,12 +67,13 @@ class ErrorBoundary:
             try:
                 return wrapper(call, *args, **kwargs)
             except Exception as error:
-                if not is_own(error):
+                if not _may_be_own(error) or signal_behind(error) is error:
                     raise
-                self.turn_off(error)
-                pending = _user_error_behind(error)
-                if pending is not None:
-                    raise pending from pending.__cause__
+                if _is_refused_call(error):
+                    name = getattr(stock, "__qualname__", "a function")
+                    self._warn(error, f"cannot watch this call of {name}", "The rest is guarded.")
+                else:
+                    self._give_way(error)
         return call.result if call.has_returned else stock(*args, **kwargs)
 
     def turn_off(self, error: Exception) -> None:
@@ -83,6 +85,14 @@ class ErrorBoundary:
         with _Catch(lambda error: None):
             self._on_off()
 
+    def _give_way(self, error: Exception) -> None:
+        """After a wrapper has failed, raise again the error that it was handling."""
+        if not is_from_signal(error):
+            self.turn_off(error)
+        pending = _user_error_behind(error)
+        if pending is not None:
+            raise pending from pending.__cause__
+
     def _warn(self, error: Exception, subject: str, consequence: str, always: bool = False) -> None:
         origin = traceback.extract_tb(error.__traceback__)[-1]
         keys = {subject, (type(error), origin.filename, origin.lineno)}
@@ -91,7 +101,9 @@ class ErrorBoundary:
         self._warned |= keys
         try:
             self._report(limited(subject, quote(error), consequence))
-        except Exception:  # the log itself is what fails
+        except Exception as failure:  # the log itself is what fails
+            if is_from_signal(failure):
+                raise
             logging.getLogger("mmguard").warning("mmguard [guard-limited] %s: %r", subject, error)
 
 
@@ -119,9 +131,17 @@ def shielded(method: _Method) -> _Method:
 
 def is_own(error: BaseException) -> bool:
     """Return whether an error is a failure of the guard's own code."""
-    if not isinstance(error, Exception) or isinstance(error, GuardError):
-        return False
-    return _FROM_USER_CODE not in vars(error) and not is_device_error(error)
+    return _may_be_own(error) and not is_from_signal(error)
+
+
+def is_from_signal(error: BaseException) -> bool:
+    """Return whether it is an exit, an interrupt or a signal handler's error. Never catch those."""
+    return signal_behind(error) is not None
+
+
+def ignoring_errors() -> _Catch:
+    """Like ``suppress(Exception)``, but what a signal handler raises passes."""
+    return _Catch(lambda error: None, any_error=True)
 
 
 def is_device_error(error: BaseException) -> bool:
@@ -142,7 +162,9 @@ class _Catch:
         pass
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> bool:
-        if isinstance(error, Exception) and (self._any_error or is_own(error)):
+        if not isinstance(error, Exception) or is_from_signal(error):
+            return False
+        if self._any_error or _may_be_own(error):
             self._handle(error)
             return True
         return False
@@ -164,12 +186,22 @@ class _UserCall:
         return self.result
 
 
+def _may_be_own(error: BaseException) -> bool:
+    if not isinstance(error, Exception) or isinstance(error, GuardError):
+        return False
+    return _FROM_USER_CODE not in vars(error) and not is_device_error(error)
+
+
+def _is_refused_call(error: Exception) -> bool:
+    """Return whether a function was never entered, as the arguments do not fit its signature."""
+    trace = error.__traceback__
+    return isinstance(error, TypeError) and trace is not None and trace.tb_next is None
+
+
 def _user_error_behind(error: BaseException) -> BaseException | None:
     """Return the error that the guard was handling when it failed, unless that was its own."""
     earlier = error.__context__
-    while earlier is not None and is_own(earlier):
+    while earlier is not None and _may_be_own(earlier):
         earlier = earlier.__context__
-    ends_the_run = earlier is not None and (
-        _FROM_USER_CODE in vars(earlier) or isinstance(earlier, (KeyboardInterrupt, SystemExit))
-    )
-    return earlier if ends_the_run else None
+    is_users = earlier is not None and _FROM_USER_CODE in vars(earlier)
+    return earlier if is_users else signal_behind(error)

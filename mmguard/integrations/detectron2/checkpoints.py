@@ -6,10 +6,12 @@ from functools import partial
 from typing import Any, Callable
 
 from fvcore.common.checkpoint import Checkpointer, PeriodicCheckpointer
+from iopath.common import file_io
 
 from mmguard.diagnosis.incident import load
 from mmguard.training.checkpoints import may_have_diverged, saving
 from mmguard.training.run import GuardedRun
+from mmguard.training.safe_saves import SafeSaves
 
 _KEY = "mmguard"
 
@@ -22,6 +24,7 @@ def checkpointer_of(trainer: Any) -> Any:
 
 def guard_checkpoints(run: GuardedRun) -> None:
     """By their classes, to reach also those that only a loop of the user's holds."""
+    run.patches.wrap(Checkpointer, "save", SafeSaves(run.reporter.report_once, [file_io]).write)
     run.patches.wrap(Checkpointer, "save", partial(_save, run))
     run.patches.wrap(PeriodicCheckpointer, "step", partial(_step, run))
 

@@ -5,16 +5,28 @@ from __future__ import annotations
 from functools import partial
 from typing import Any
 
-from mmengine.hooks import CheckpointHook
+from mmengine.fileio import LocalBackend
+from mmengine.hooks import CheckpointHook, checkpoint_hook
 
 from mmguard.integrations.mmdet.checkpoints import guard_saving
 from mmguard.integrations.mmengine.adapter import latest_checkpoint
 from mmguard.training.run import GuardedRun
+from mmguard.training.safe_saves import SafeSaves
+
+# Wrapped on the class, so that a subclass finds the usual files before and after its super() call.
+_ROTATING = ("_save_checkpoint", "_save_checkpoint_with_step", "_save_best_checkpoint")
 
 
 def guard_checkpoints(runner: Any, run: GuardedRun) -> None:
+    saves = SafeSaves(run.reporter.report_once, [checkpoint_hook], [LocalBackend])
+    run.patches.wrap(runner, "save_checkpoint", saves.write)
+    for method in _ROTATING:
+        if hasattr(CheckpointHook, method):
+            run.patches.wrap(CheckpointHook, method, saves.rotate)
     for hook in runner.hooks:
         if isinstance(hook, CheckpointHook):
+            if hasattr(hook, "_save_checkpoint_with_step"):  # an override's own deletes do not wait
+                run.patches.wrap(hook, "_save_checkpoint_with_step", saves.write)
             latest = partial(latest_checkpoint, runner, hook)
             guard_saving(run, hook, "_save_checkpoint", latest)
             if hook.save_best:

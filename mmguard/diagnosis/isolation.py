@@ -61,7 +61,7 @@ def _gpu(device: torch.device | None) -> Any:
 
 
 @contextmanager
-def sandbox(adapter: ModelAdapter, random_state: RandomState | None) -> Iterator[None]:
+def sandbox(adapter: ModelAdapter, random_state: RandomState | None) -> Iterator[Any]:
     """Model, gradients and random state are as before afterwards, and no rank hears of it."""
     Sandboxes.entered += 1
     with ExitStack() as stack:
@@ -72,7 +72,7 @@ def sandbox(adapter: ModelAdapter, random_state: RandomState | None) -> Iterator
         stack.enter_context(replaying(random_state, adapter.device))
         stack.enter_context(on_copies(adapter.model))
         try:
-            yield
+            yield adapter
         except CollectiveCalled as call:
             raise RuntimeError(f"the model calls {call}, which needs the other ranks") from None
 

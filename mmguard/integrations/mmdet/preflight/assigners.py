@@ -90,9 +90,8 @@ def check_assignment(rehearsal: Rehearsal) -> Iterator[Problem]:
     draws = [item for item in draws if item.boxes is not None and len(item.boxes)]
     if not draws:
         raise Skipped("the samples hold no plain boxes")
-    adapter = rehearsal.adapter()
-    adapter.training, watch, matches = True, AssignerWatch(adapter.model), []
-    with sandbox(adapter, None), TiledConvolutions() as patches:
+    with sandbox(rehearsal.adapter(), None) as adapter, TiledConvolutions() as patches:
+        adapter.training, watch, matches = True, AssignerWatch(adapter.model), []
         normalise_random_layers(adapter.model.train())
         widths = reuse_features(
             patches, adapter.model, np.max([d.image.shape[1:] for d in draws], 0).tolist()

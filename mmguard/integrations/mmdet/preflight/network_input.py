@@ -78,15 +78,15 @@ class _Seen(BaseException):
 
 
 def check_input_scale(rehearsal: Rehearsal, split: str) -> Iterator[Problem]:
-    found, adapter = pipelines.drawn(rehearsal, split), rehearsal.adapter()
-    adapter.training, watch = split == "train", InputWatch(adapter.model)
-    if watch.backbone is None:
-        raise Skipped("the model has no backbone")
+    found = pipelines.drawn(rehearsal, split)
 
     def end(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
         raise _Seen
 
-    with sandbox(adapter, None), torch.no_grad():
+    with sandbox(rehearsal.adapter(), None) as adapter, torch.no_grad():
+        adapter.training, watch = split == "train", InputWatch(adapter.model)
+        if watch.backbone is None:
+            raise Skipped("the model has no backbone")
         adapter.model.train(adapter.training)
         for item in found.draws[:_IMAGES]:
             batch = rehearsal.setup.collate(rehearsal.config, split, [copy.deepcopy(item.sample)])
@@ -94,13 +94,12 @@ def check_input_scale(rehearsal: Rehearsal, split: str) -> Iterator[Problem]:
                 patches.wrap(watch.backbone if watch.norm is None else watch.norm, "forward", end)
                 watch.start(patches)
                 (adapter.losses if adapter.training else adapter.predict)(batch)
+        gains = watch.gains()
     images, files = watch.images(), Pixels.of(found.files) if found.files else None
     if not images:
         raise Skipped("no image reaches the backbone")
     rehearsal.steps.append(f"In {split}, the network gets {Pixels.of(images)}.")
-    gains = watch.gains() or [
-        max(1, image.std()) for image in images if _from_torchvision(rehearsal)
-    ]
+    gains = gains or [max(1, image.std()) for image in images if _from_torchvision(rehearsal)]
     keys = [key for key, _ in rehearsal.splits.values()]
     yield from check_scale(images, gains, files, rehearsal.config, keys)
 

@@ -55,7 +55,8 @@ def failure(
     if scope == "model" and (is_out_of_memory(error) or _NEEDS_GPU.search(str(error))):
         return Skipped(f"it does not run on this CPU ({one_line(error)})")
     site, depth = error_site(error), more.pop("depth", ())
-    module = site.module_name(model) if model and site.modules[:1] != (model,) else ""
+    is_inner = site.modules and type(site.modules[0]) is not type(model)  # it may be a copy
+    module = site.module_name(model) if model and is_inner else ""
     lines = [quote(error), f"In the module {module}." * bool(module), *site.describe()]
     fix = hint_for(quote(error))
     scope = f"{scope}.{module}" if module else scope

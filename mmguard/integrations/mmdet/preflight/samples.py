@@ -131,9 +131,9 @@ def _preprocessed(rehearsal: Rehearsal, sample: Any) -> tuple[list[Sample], tupl
     ):
         return None
     adapter = rehearsal.adapter()
-    with sandbox(adapter, None), torch.no_grad():
-        preprocessor = adapter.model.data_preprocessor.train()
-        views = rehearsal.setup.read_batch(preprocessor(batch, True))
+    with sandbox(adapter, None) as twin, torch.no_grad():
+        views = rehearsal.setup.read_batch(twin.model.data_preprocessor.train()(batch, True))
+    preprocessor = adapter.model.data_preprocessor
     preprocessor = getattr(preprocessor, "data_preprocessor", preprocessor)  # that of all branches
     for view in views:
         view.is_rgb = bool(getattr(preprocessor, "_channel_conversion", False))

@@ -7,15 +7,18 @@ that tells them apart.
 
 from __future__ import annotations
 
+import time
 from dataclasses import dataclass, field
 from typing import Iterable, NamedTuple, Sequence
 
 import numpy as np
 
+from mmguard.boundary import ignoring_errors
 from mmguard.findings import Code
 from mmguard.targets.boxes import BoxFormat, find_box_faults, is_clipped, show_box
 from mmguard.targets.labels import LabelSpace
 
+_SECONDS = 60
 ADJECTIVES = {
     Code.BOX_NONFINITE: "not finite",
     Code.BOX_INVERTED: "inverted",
@@ -31,6 +34,7 @@ class Annotation(NamedTuple):
     size: tuple[float, float]  # width, height; infinite if not annotated
     boxes: Sequence[Sequence[float]]
     labels: Sequence[int]
+    mask_file: str | None = None
 
 
 class Flaw(NamedTuple):
@@ -50,6 +54,7 @@ class AnnotationIndex:
 
     Attributes:
         complete: Whether every annotation was read. Only then does absence prove anything.
+        is_unread: Whether the dataset has annotations that could not be read.
         mixes_images: Whether a sample may hold parts of other images than its own, as in Mosaic.
         mask_files: The semantic mask of each image that has one.
     """
@@ -59,6 +64,7 @@ class AnnotationIndex:
     extents: dict[str, Extent] = field(default_factory=dict)
     labels_seen: set[int] = field(default_factory=set)
     complete: bool = False
+    is_unread: bool = False
     images: int = 0
     images_with_boxes: int = 0
     mixes_images: bool = False
@@ -66,10 +72,26 @@ class AnnotationIndex:
 
     @property
     def share_with_boxes(self) -> float | None:
-        return self.images_with_boxes / self.images if self.images else None
+        return self.images_with_boxes / self.images if self.images and not self.is_unread else None
+
+    @classmethod
+    def read(cls, annotations: Iterable[Annotation], space: LabelSpace) -> AnnotationIndex:
+        """Take as many as can be had in a minute, and without an error."""
+        index, deadline = cls(is_unread=True), time.monotonic() + _SECONDS
+        with ignoring_errors():
+            for annotation in annotations:
+                if time.monotonic() > deadline:
+                    return index
+                index.add([annotation], space)
+            index.is_unread = False
+            index.complete = bool(index.labels_seen)  # or they come from elsewhere
+        return index
 
     def add(self, annotations: Iterable[Annotation], space: LabelSpace) -> None:
-        for file, size, boxes, labels in annotations:
+        for file, size, boxes, labels, mask_file in annotations:
+            file = file or f"sample {self.images}"
+            if mask_file:
+                self.mask_files[file] = mask_file
             self.images += 1
             self.images_with_boxes += bool(labels)
             array = np.array(boxes, dtype=np.float32).reshape(len(labels), 4)

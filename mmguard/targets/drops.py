@@ -15,12 +15,13 @@ from mmguard.targets.samples import Instances, Sample
 
 _MAX_SHOWN = 3
 _MIXED = "a sample mixed from several images"
+_UNREAD = "The dataset's annotations were not read, so the cause may be one of them or a transform."
 
 
 class _Origin(NamedTuple):
     files: tuple[str, ...]
     evidence: tuple[str, ...] = ()
-    pipeline: bool = False  # the annotations are known to be valid
+    pipeline: bool = False  # no annotation is to blame
     wrong_size: bool = False
 
 
@@ -151,4 +152,7 @@ class Drops:
                 return _Origin(files, tuple(evidence))
         if index.complete:
             return _Origin((), ("No annotation explains it: a transform did this.",), pipeline=True)
-        return _Origin(() if index.mixes_images else sample.files)
+        files = () if index.mixes_images else sample.files
+        if index.is_unread and clipped:
+            return _Origin(files, ("It is at the border, so a crop probably did this.",), True)
+        return _Origin(files, (_UNREAD,) if index.is_unread else ())

@@ -8,22 +8,28 @@ from __future__ import annotations
 
 import bisect
 import operator
-import random
+import pickle
 import weakref
+from collections import deque
 from dataclasses import replace
 from functools import partial
-from typing import Any, Callable, NamedTuple, Optional, Sequence
+from itertools import cycle, islice
+from typing import Any, Callable, Iterable, Iterator, NamedTuple, Optional, Sequence
 
+from torch._utils import ExceptionWrapper
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
+from mmguard.boundary import ignoring_errors, is_from_signal
 from mmguard.findings import Action, Code, Finding
 from mmguard.patches import Patches
 from mmguard.report.text import render
+from mmguard.training.caught import is_caught
 
 # Takes an error and the sample's index. None says that no sample is at fault. Workers unpickle it.
 DescribeFailure = Callable[[Exception, Any], Optional[Finding]]
 
 _TRIES = 10
+_REMEMBERED = 1024
 
 
 class MissingBatch(dict):
@@ -32,6 +38,11 @@ class MissingBatch(dict):
     def __init__(self, failures: Sequence[Finding] = ()) -> None:
         super().__init__()
         self.failures = failures
+
+    def __missing__(self, key: object) -> None:
+        """Tell the cause to a hook or a wrapper that reads the batch before the step."""
+        causes = "; ".join(f"{failure.subject}: {failure.details[0]}" for failure in self.failures)
+        raise KeyError(f"{key!r}, as this batch could not be loaded. {causes}")
 
 
 def fails_on_all(failures: Sequence[Finding]) -> Finding | None:
@@ -46,7 +57,7 @@ def fails_on_all(failures: Sequence[Finding]) -> Finding | None:
     ):
         return None
     first = failures[0]
-    cause = "No sample has loaded yet, so that is a mistake in the set-up, and no fault of a file."
+    cause = "No batch has loaded yet, so the mistake is probably in the set-up, not in a file."
     fix = (
         "Correct that transform, or what comes before it."
         if first.fix.startswith("Fix the sample")
@@ -71,6 +82,7 @@ class LoaderWatch:
         self._failures: list[Finding] = []
         self._has_begun = False
         self._source: Any = None
+        self._first_failures: list[Finding] | None = []  # None once a batch has loaded
 
     def start(self, patches: Patches) -> None:
         """Watch until ``patches`` closes. Workers that are already running cannot be reached."""
@@ -86,10 +98,19 @@ class LoaderWatch:
         failures, self._failures, self._has_begun = self._failures, [], True
         return failures
 
-    def receive(self, loader: weakref.ref[Any], failures: Sequence[Finding]) -> None:
+    def receive(self, loader: weakref.ref[Any], batch: Any, failures: Sequence[Finding]) -> Any:
+        """Return the batch, or what stands for it if it is missing."""
         self._source = loader
-        # A resumed run may first read past the batches that it has already trained on.
-        self._failures = [*(self._failures if self._has_begun else ()), *failures]
+        if not self._has_begun:  # a resumed run first reads past the batches that it has trained on
+            self._failures = []
+        if batch is not None or not failures:
+            self._failures += failures
+            self._first_failures = None
+            return batch
+        if self._first_failures is not None:
+            self._first_failures = [*self._first_failures[-_TRIES:], *failures]
+        stop = fails_on_all(self._first_failures or ())
+        return self.missing_batch([stop] if stop else failures)
 
     def tolerant_dataset(self, loader: Any) -> Any:
         """Return what fetches in place of the loader's dataset, or None if nothing can."""
@@ -131,18 +152,29 @@ class _Fetched(NamedTuple):
 
     data: Any  # None if nothing could be loaded
     failures: Sequence[Finding]
+    error: ExceptionWrapper | None = None  # what a stock worker would have sent
+
+
+class _Failed(NamedTuple):
+    """Stands for a sample until the rest of its batch has loaded."""
+
+    dataset: TolerantDataset
+    key: Any
+    failure: Finding
+    error: ExceptionWrapper | None
 
 
 def _next_data(iterator: weakref.ref[Any], loader: weakref.ref[Any]) -> Any:
     live: Any = iterator()
     batch = type(live)._next_data(live)
-    batch, failures = batch if isinstance(batch, _Fetched) else (batch, ())
-    is_missing, watch = bool(failures) and batch is None, _Active.watch
-    if watch:
-        watch.receive(loader, () if is_missing else failures)
-    elif failures:  # no guard would report it, so fail as the stock loader does
+    batch, failures, error = batch if isinstance(batch, _Fetched) else (batch, (), None)
+    if error and is_caught(error.exc_type):
+        error.reraise()
+    if _Active.watch:
+        return _Active.watch.receive(loader, batch, failures)
+    if failures:  # no guard would report it, so fail as the stock loader does
         raise RuntimeError(render(replace(failures[0], action=Action.STOP), None))
-    return watch.missing_batch(failures) if watch and is_missing else batch
+    return batch
 
 
 def _init_worker(stock: Callable[[int], None] | None, worker: int) -> None:
@@ -153,22 +185,29 @@ def _init_worker(stock: Callable[[int], None] | None, worker: int) -> None:
 
 
 def _collate(stock: Callable[[Any], Any], samples: Any) -> Any:
-    if isinstance(samples, _Fetched):  # from __getitems__
-        data, failures = samples
-    else:
-        fetched = [s for s in samples if isinstance(s, _Fetched)] if type(samples) is list else []
-        if not fetched:
-            return stock(samples)
-        failures = [failure for sample in fetched for failure in sample.failures]
-        loaded = [sample.data if isinstance(sample, _Fetched) else sample for sample in samples]
-        data = None if any(sample.data is None for sample in fetched) else loaded
-    if data is None:
-        return _Fetched(None, [replace(failure, action=Action.SKIP) for failure in failures])
-    return _Fetched(stock(data), failures)
+    if type(samples) is list:
+        failed = next((sample for sample in samples if isinstance(sample, _Failed)), None)
+        samples = failed.dataset.complete(samples) if failed else samples
+    if not isinstance(samples, _Fetched):
+        return stock(samples)
+    if samples.data is None:
+        return samples._replace(failures=[replace(f, action=Action.SKIP) for f in samples.failures])
+    return samples._replace(data=stock(samples.data))
+
+
+def read_past_failures(samples: Iterable[Any]) -> Iterator[Any]:
+    """Hold a stream's failed sample back until a later one has loaded, which can replace it."""
+    waiting: list[Any] = []
+    for sample in samples:
+        waiting.append(sample)
+        if not isinstance(sample, _Failed) or len(waiting) == _TRIES:
+            while waiting:
+                yield waiting.pop(0)
+    yield from waiting
 
 
 class TolerantDataset:
-    """Loads another sample in place of one that raises.
+    """Loads a sample that the sampler has already drawn, in place of one that raises.
 
     The batch keeps its size, which heads with per-sample collectives depend on.
     """
@@ -176,75 +215,120 @@ class TolerantDataset:
     def __init__(self, dataset: Any, describe: DescribeFailure) -> None:
         self.dataset = dataset
         self._describe = describe
-        self._chance: random.Random | None = None
+        self._drawn: deque[Any] = deque(maxlen=_REMEMBERED)  # the latest keys that loaded
 
     def __len__(self) -> int:
         return len(self.dataset)
 
-    def __getitem__(self, index: Any) -> Any:
+    def __getattr__(self, name: str) -> Any:
+        """While its iterator starts, a loader's own code finds this as ``self.dataset``."""
+        if name == "__getitems__" and self.dataset.__getitems__:  # torch asks whether it is there
+            return self._load_batch
+        if name.startswith("__") or name == "dataset":
+            raise AttributeError(name)
+        return getattr(self.dataset, name)
+
+    def __getitem__(self, key: Any) -> Any:
         try:
-            return self.dataset[index]
+            sample = self.dataset[key]
         except Exception as error:
-            failure = self._failure(error, index)
-        return _Fetched(*self._replace(lambda index: self.dataset[index], index, failure)[1:])
+            return self._failed(error, key)
+        self._drawn.append(key)
+        return sample
 
-    @property
-    def __getitems__(self) -> Any:
-        """Absent where the dataset's is, as torch asks for it."""
-        return self.dataset.__getitems__ and self._load_batch
+    def complete(self, samples: list[Any]) -> _Fetched:
+        """Replace the samples that failed."""
+        return self._replace(samples, lambda key: self.dataset[key])
 
-    def _load_batch(self, indices: Sequence[Any]) -> Any:
+    def _load_batch(self, keys: Sequence[Any]) -> Any:
         load = self.dataset.__getitems__
-        try:
-            return load(indices)
-        except Exception:
-            tried = [self._load(lambda index: load([index]), index) for index in indices]
-            failures = [failure for *_, found in tried for failure in found]
-            if not failures:  # no one sample is at fault
-                raise
-        if any(found and sample is None for _, sample, found in tried):
-            return _Fetched(None, failures)
-        return _Fetched(load([index for index, *_ in tried]), failures)
 
-    def _load(self, load: Callable[[Any], Any], index: Any) -> tuple[Any, Any, list[Finding]]:
-        """Return the index that loaded, its sample or else None, and the failures before it."""
+        def tried(key: Any) -> Any:
+            load([key])
+            return key
+
         try:
-            return index, load(index), []
+            samples = load(keys)
         except Exception as error:
-            failure = self._failure(error, index)
-        return self._replace(load, index, failure)
+            self._failed(error, keys[0])  # raises what must pass
+            results = [self._attempt(tried, key) for key in keys]
+            if not any(isinstance(result, _Failed) for result in results):  # no one is at fault
+                raise
+        else:
+            self._drawn.extend(keys)
+            return samples
+        self._drawn.extend(result for result in results if not isinstance(result, _Failed))
+        fetched = self._replace(results, tried)
+        return fetched._replace(data=fetched.data and load(fetched.data))
 
-    def _replace(
-        self, load: Callable[[Any], Any], index: Any, first: Finding
-    ) -> tuple[Any, Any, list[Finding]]:
-        failures = [first]
-        while len(failures) < _TRIES and hasattr(index, "__index__"):  # not a sampler's own key
-            index = self._another(operator.index(index))
-            try:
-                return index, load(index), failures
-            except Exception as error:
-                failures.append(self._failure(error, index))
-        return index, None, failures
+    def _replace(self, results: list[Any], load: Callable[[Any], Any]) -> _Fetched:
+        failed = {place: item for place, item in enumerate(results) if isinstance(item, _Failed)}
+        failures, results = [item.failure for item in failed.values()], list(results)
+        for turn, (place, item) in enumerate(failed.items()):
+            keys = self._candidates(item.key, in_batch=len(results) - len(failed))
+            for key in islice(cycle(keys), turn, turn + min(len(keys), _TRIES)):
+                results[place] = self._attempt(load, key)
+                if not isinstance(results[place], _Failed):
+                    break
+                failures.append(results[place].failure)
+        is_whole = not any(isinstance(result, _Failed) for result in results)
+        return _Fetched(results if is_whole else None, failures, failed[min(failed)].error)
 
-    def _failure(self, error: Exception, index: Any) -> Finding:
-        """Describe the error, or raise it if no sample is at fault."""
+    def _candidates(self, key: Any, in_batch: int) -> list[Any]:
+        """Those of the same batch come first: they share its fold, shard and aspect ratio.
+
+        They are of the same part of a concatenation, so that labelled never turns into unlabelled.
+        """
+        drawn, index = list(self._drawn)[::-1], _as_index(key)
+        ends = getattr(self.dataset, "cumulative_sizes", None) or []
+        if index is None:  # a sampler's own key, which may hold the size of its batch's images
+            return [] if ends else drawn[:in_batch]
+        # The oldest first, as Detectron2 groups the latest into the same batch.
+        earlier = drawn[in_batch : in_batch + 64][::-1]
+        part = bisect.bisect_right(ends, index)
+        indices = ((other, _as_index(other)) for other in drawn[:in_batch] + earlier)
+        return [k for k, i in indices if i is not None and bisect.bisect_right(ends, i) == part]
+
+    def _attempt(self, load: Callable[[Any], Any], key: Any) -> Any:
         try:
-            failure = self._describe(error, index)
-        except Exception:
-            detail = f"The dataset raised {error!r}"
-            return Finding(Code.PIPELINE_ERROR, Action.REPLACE, f"sample {index}", (detail,))
+            return load(key)
+        except Exception as error:
+            return self._failed(error, key)
+
+    def _failed(self, error: Exception, key: Any) -> _Failed:
+        """Describe the error that is being handled, or raise it if it must pass."""
+        if is_from_signal(error) or self._is_control_flow(error, key):
+            raise error
+        worker = get_worker_info()
+        if worker is None and is_caught(type(error)):
+            raise error
+        detail = f"The dataset raised {error!r}"
+        failure: Finding | None
+        failure = Finding(Code.PIPELINE_ERROR, Action.REPLACE, f"sample {key}", (detail,))
+        with ignoring_errors():
+            failure = self._describe(error, key)
         if failure is None:
             raise error
-        return failure
+        return _Failed(self, key, failure, _for_the_main_process(worker.id) if worker else None)
 
-    def _another(self, index: int) -> int:
-        """Draw from the same part of a concatenation: labelled must not turn into unlabelled."""
-        ends = getattr(self.dataset, "cumulative_sizes", None) or [len(self.dataset)]
-        part = bisect.bisect_right(ends, index)
-        start, end = ends[part - 1] if part else 0, ends[min(part, len(ends) - 1)]
-        if end - start < 2:
-            start, end = 0, ends[-1]
-        # A generator of its own, so that the run's random streams do not move.
-        self._chance = self._chance or random.Random(index)
-        other = self._chance.randrange(start, max(end - 1, start + 1))
-        return min(other + (other >= index), end - 1)
+    def _is_control_flow(self, error: Exception, key: Any) -> bool:
+        """Python's own ways to say that the data has ended."""
+        index = _as_index(key)
+        if isinstance(error, IndexError) and index is not None and hasattr(self.dataset, "__len__"):
+            return index >= len(self.dataset)
+        return isinstance(error, StopIteration)
+
+
+def _as_index(key: Any) -> int | None:
+    try:
+        return operator.index(key)
+    except TypeError:
+        return None
+
+
+def _for_the_main_process(worker: int) -> ExceptionWrapper | None:
+    error = ExceptionWrapper(where=f"in DataLoader worker process {worker}")
+    with ignoring_errors():  # a batch that cannot be pickled would never arrive
+        pickle.dumps(error)
+        return error
+    return None

@@ -1,15 +1,10 @@
 """A sample that does not load is named, and training goes on without it."""
 
 import os
-import pickle
 
 import pytest
-from mmengine.dataset import ConcatDataset
-from mmengine.registry import DATASETS, DefaultScope
 
 from mmguard import GuardError
-from mmguard.integrations.mmdet.pipeline import describe_replaceable
-from mmguard.training.dataloader import TolerantDataset
 from tests.support.common import GUARD, At, image
 from tests.support.runs import LOAD, PACK, voc
 
@@ -128,17 +123,6 @@ def test_raise_names_the_sample(engine_run, data):
     os.remove(image(data, 4))
     with pytest.raises(GuardError, match=f"stopped at {image(data, 4)}"):
         engine_run(voc(data), [dict(GUARD, on_fault="raise")], loader=dict(num_workers=2)).train()
-
-
-def test_replacement_comes_from_the_same_part_of_a_concatenation(data):
-    os.remove(image(data, 4))
-    with DefaultScope.overwrite_default_scope("mmdet"):
-        parts = [DATASETS.build(voc(data, indices=part)) for part in ([0, 1], [3, 4, 5], [8, 9])]
-    dataset = pickle.loads(
-        pickle.dumps(TolerantDataset(ConcatDataset(parts), describe_replaceable))
-    )
-    drawn = {dataset[3].data["data_samples"].img_path for _ in range(30)}
-    assert drawn == {image(data, 3), image(data, 5)}
 
 
 def test_workers_that_started_before_the_hook_was_made_cost_one_warning(engine_run, clean):

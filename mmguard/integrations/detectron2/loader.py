@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import math
-import time
 import traceback
 from typing import Any, Callable, Iterator, Sequence
 
@@ -12,17 +11,22 @@ import torch
 from detectron2.data import common
 from detectron2.data.transforms import Augmentation, AugmentationList, Transform, TransformList
 from detectron2.structures import BoxMode
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from mmguard.findings import Action, Code, Facts, Finding
 from mmguard.integrations.detectron2.batches import file_of
+from mmguard.integrations.held import defined_in, held, unpickled
 from mmguard.patches import Patches
 from mmguard.targets.annotation_index import Annotation, AnnotationIndex
 from mmguard.targets.labels import LabelSpace
-from mmguard.training.dataloader import LoaderWatch, MissingBatch, TolerantDataset
+from mmguard.training.dataloader import (
+    LoaderWatch,
+    MissingBatch,
+    TolerantDataset,
+    read_past_failures,
+)
 
-_SECONDS = 60
 _CORNERS = BoxMode.XYXY_ABS
 
 
@@ -78,13 +82,7 @@ def restarted(iterator: Any, loader: Any) -> Any:
 
 
 def read_annotations(loader: Any, space: LabelSpace) -> AnnotationIndex:
-    index = AnnotationIndex()
-    try:
-        index.add(_annotations(list(_layers(loader))[-1], index.mask_files), space)
-        index.complete = bool(index.labels_seen)
-    except Exception:  # records of another form, or too many: nothing is proved then
-        pass
-    return index
+    return AnnotationIndex.read(_annotations(torch_loader(loader)), space)
 
 
 class _TolerantStream(IterableDataset):
@@ -94,7 +92,7 @@ class _TolerantStream(IterableDataset):
     def __iter__(self) -> Iterator[Any]:
         twin = copy.copy(self.dataset)
         twin.dataset = TolerantDataset(twin.dataset, _describe_failure)
-        return iter(twin)
+        return read_past_failures(twin)
 
 
 def _samples_by_index(dataset: Any) -> bool:
@@ -108,25 +106,30 @@ def _layers(part: Any) -> Iterator[Any]:
         part = getattr(part, "dataset", getattr(part, "_dataset", None))
 
 
-def _annotations(records: Any, mask_files: dict[str, str]) -> Iterator[Annotation]:
-    if not isinstance(records, (common.DatasetFromList, list)):  # it would load images
-        return
-    deadline = time.monotonic() + _SECONDS
-    for number in range(len(records)):
-        if time.monotonic() > deadline:
-            raise TimeoutError
-        record = records[number]
-        file = file_of(record) or f"sample {number}"
-        if "sem_seg_file_name" in record:
-            mask_files[file] = str(record["sem_seg_file_name"])
+def _records(part: Any) -> Iterator[Any]:
+    """Go down through stock datasets only, and call none of them."""
+    while type(part) is not list:
+        origins = {defined_in(part, "__getitem__"), defined_in(part, "__iter__")}
+        if not origins <= {"", common.__name__, Dataset.__module__} or part is None:
+            raise LookupError("the dataset reads its records in its own way")
+        if held(part, "_addr") is not None:
+            return unpickled(vars(part)["_lst"], vars(part)["_addr"])
+        inner = (held(part, name) for name in ("dataset", "_dataset", "_lst"))
+        part = next((item for item in inner if item is not None), None)
+    return iter(part)
+
+
+def _annotations(loader: Any) -> Iterator[Annotation]:
+    for record in _records(held(loader, "dataset")):
         objects = [item for item in record.get("annotations", ()) if not item.get("iscrowd")]
         if any(len(item["bbox"]) != 4 for item in objects):
             raise ValueError("rotated boxes")
         yield Annotation(
-            file,
+            file_of(record) or "",
             (record.get("width") or math.inf, record.get("height") or math.inf),
             [BoxMode.convert(list(item["bbox"]), item["bbox_mode"], _CORNERS) for item in objects],
             [item["category_id"] for item in objects],
+            record.get("sem_seg_file_name") and str(record["sem_seg_file_name"]),
         )
 
 

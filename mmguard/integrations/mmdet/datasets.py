@@ -3,20 +3,19 @@
 from __future__ import annotations
 
 import copy
-import math
 import os
-import time
 from typing import Any, Callable, Iterator
 
+from mmguard.integrations.held import held
+from mmguard.integrations.mmdet.held_records import held_annotations, is_stock_wrapper
+from mmguard.integrations.mmdet.held_records import size_of as size_of
 from mmguard.integrations.mmdet.pipeline import file_of
 from mmguard.targets.annotation_index import Annotation, AnnotationIndex
 from mmguard.targets.labels import LabelSpace
 
-_SECONDS = 60
-
 
 class AnnotationReader:
-    """Builds the index when it is first called, which a healthy run never does."""
+    """Builds the index when it is first called, without calling the dataset."""
 
     def __init__(self, dataset: Any, space: LabelSpace) -> None:
         self.dataset = dataset
@@ -25,15 +24,7 @@ class AnnotationReader:
 
     def __call__(self) -> AnnotationIndex:
         if self._index is None:
-            self._index = AnnotationIndex()
-            leaves = {id(dataset): dataset for dataset in leaves_of(self.dataset)}
-            try:
-                if self._space.pixels:
-                    self._index.mask_files.update(_mask_files(leaves.values()))
-                self._index.add(_annotations(leaves.values()), self._space)
-                self._index.complete = bool(self._index.labels_seen)  # or they come from elsewhere
-            except Exception:  # records of another form, or too many: nothing is proved then
-                pass
+            self._index = AnnotationIndex.read(_annotations(self.dataset), self._space)
         self._index.mixes_images = mixes_images(self.dataset)  # hooks switch Mosaic off
         return self._index
 
@@ -45,7 +36,7 @@ def leaves_of(dataset: Any) -> list[Any]:
 def copy_of(dataset: Any, edit: Callable[[Any, bool], None]) -> Any:
     """Copy it and its wrappers, but not their annotations. ``edit`` is told which are leaves."""
     twin, parts = copy.copy(dataset), [copy_of(part, edit) for part in _parts(dataset)]
-    if hasattr(getattr(dataset, "dataset", None), "__getitem__"):
+    if _is_a_dataset(held(dataset, "dataset")):
         twin.dataset = parts[0]
     elif parts:
         twin.datasets = parts
@@ -80,13 +71,15 @@ def mask_file_of(dataset: Any, index: int) -> tuple[str | None, str | None]:
     return image, mask and os.path.join(dataset.seg_prefix, mask)
 
 
-def size_of(record: Any) -> tuple[float, float]:
-    return record.get("width") or math.inf, record.get("height") or math.inf
-
-
 def _parts(dataset: Any) -> list[Any]:
-    inner = getattr(dataset, "dataset", None)
-    return [inner] if hasattr(inner, "__getitem__") else list(getattr(dataset, "datasets", ()))
+    inner, several = held(dataset, "dataset"), held(dataset, "datasets")
+    if _is_a_dataset(inner):
+        return [inner]
+    return list(several) if isinstance(several, (list, tuple)) else []
+
+
+def _is_a_dataset(value: Any) -> bool:
+    return hasattr(type(value), "__getitem__") and not isinstance(value, (str, dict))
 
 
 def _unwrap(dataset: Any) -> Iterator[Any]:
@@ -95,24 +88,11 @@ def _unwrap(dataset: Any) -> Iterator[Any]:
         yield from _unwrap(part)
 
 
-def _annotations(datasets: Any) -> Iterator[Annotation]:
-    deadline = time.monotonic() + _SECONDS
-    for dataset in datasets:
-        for index in range(len(dataset)):
-            if time.monotonic() > deadline:
-                raise TimeoutError
-            record, boxes, labels = read_record(dataset, index)
-            yield Annotation(file_of(record) or f"sample {index}", size_of(record), boxes, labels)
-
-
-def _mask_files(datasets: Any) -> Iterator[tuple[str, str]]:
-    deadline = time.monotonic() + _SECONDS
-    for dataset in datasets:
-        for index in range(len(dataset)):
-            image, mask = mask_file_of(dataset, index)
-            if not (image and mask) or time.monotonic() > deadline:
-                break
-            yield image, mask
+def _annotations(dataset: Any) -> Iterator[Annotation]:
+    if not all(is_stock_wrapper(part) for part in _unwrap(dataset) if _parts(part)):
+        raise LookupError("a wrapper may change the records")
+    for leaf in {id(leaf): leaf for leaf in leaves_of(dataset)}.values():
+        yield from held_annotations(leaf)
 
 
 def _read_3x(dataset: Any, index: int) -> tuple[Any, list[Any], list[int]]:
@@ -128,10 +108,10 @@ def _read_2x(dataset: Any, index: int) -> tuple[Any, list[Any], list[int]]:
 
 
 def _mixes_images(dataset: Any) -> bool:
-    pipeline = getattr(dataset, "pipeline", ())
-    switched_off = getattr(dataset, "_skip_type_keys", None) or ()
+    pipeline = held(dataset, "pipeline")
+    switched_off = held(dataset, "_skip_type_keys") or ()
     return any(
-        (hasattr(transform, "get_indexes") or hasattr(transform, "get_indices"))  # MMSegmentation's
+        {"get_indexes", "get_indices"} & set(dir(type(transform)))  # the second in MMSegmentation
         and type(transform).__name__ not in switched_off
         for transform in _transforms(pipeline)
     )
@@ -139,6 +119,6 @@ def _mixes_images(dataset: Any) -> bool:
 
 def _transforms(node: Any) -> Iterator[Any]:
     yield node
-    children = node if isinstance(node, (list, tuple)) else getattr(node, "transforms", None)
+    children = node if isinstance(node, (list, tuple)) else held(node, "transforms")
     for child in children if isinstance(children, (list, tuple)) else filter(None, [children]):
         yield from _transforms(child)

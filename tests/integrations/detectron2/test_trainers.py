@@ -83,13 +83,13 @@ def test_workers_that_are_spawned_replace_too(make, data):
 
 
 @pytest.mark.parametrize("grouping", [True, False])
-def test_a_mapper_that_fails_on_all_stops_at_once(grouping, make):
+def test_a_mapper_that_fails_on_all_stops_after_ten_samples(grouping, make):
     class Broken(Trainer):
         @staticmethod
         def mapper(record):
             return record["captions"]
 
-    with pytest.raises(GuardError, match=r"(?s)iteration 1: .*fails on every sample.*'captions'"):
+    with pytest.raises(GuardError, match=r"(?s)iteration 5: .*fails on every sample.*'captions'"):
         make(kind=Broken, **{GROUPING: grouping}).train()
 
 

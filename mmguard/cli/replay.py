@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import argparse
+import os
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -17,8 +19,7 @@ def add_command(commands: Any) -> None:
         "replay",
         help=about,
         description=about,
-        epilog="Exit status 1: the batch fails; 0: it passes; 2: it could not be run. An incident "
-        "holds pickles, so replay only a folder that you would trust as a checkpoint.",
+        epilog="Exit status 1: the batch fails; 0: it passes; 2: it could not be run.",
     )
     parser.add_argument("folder", type=Path, metavar="INCIDENT_DIR")
     parser.add_argument(
@@ -31,6 +32,12 @@ def add_command(commands: Any) -> None:
     parser.add_argument(
         "--checkpoint", type=Path, metavar="FILE", help="use these weights, not the incident's"
     )
+    parser.add_argument(
+        "--trust",
+        action="store_true",
+        help="import and run whatever the incident names, such as classes of your own; use it only "
+        "if you trust whoever made the incident",
+    )
     parser.set_defaults(run=_run)
 
 
@@ -38,11 +45,18 @@ def _run(options: argparse.Namespace) -> int:
     for path in filter(None, (options.folder, options.config, options.checkpoint)):
         if not path.exists():
             raise GuardError(f"{printable(str(path))} does not exist")
+    folder = options.folder.parent if options.folder.is_file() else options.folder
+    if options.trust or options.config:  # the user's modules are found as they were in training
+        sys.path.append(os.getcwd())
+    if not options.trust:  # never import a file that came with the incident
+        sys.path[:] = [entry for entry in sys.path if Path(entry).resolve() != folder.resolve()]
     run_on_the_cpu()
     try:
+        from mmguard.diagnosis.incident_reader import IncidentReader
         from mmguard.diagnosis.replay import replay
         from mmguard.integrations.replay import rebuilder_for
+        from mmguard.integrations.trust import foreign_code
     except ImportError as error:
         raise GuardError(f"a replay needs the environment that you train in: {error}") from error
-    folder = options.folder.parent if options.folder.is_file() else options.folder
-    return int(replay(folder, rebuilder_for, options.config, options.checkpoint, print))
+    reader = IncidentReader(folder, options.trust, foreign_code)
+    return int(replay(reader, rebuilder_for, options.config, options.checkpoint, print))

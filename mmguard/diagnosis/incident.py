@@ -15,11 +15,12 @@ from functools import partial
 from inspect import signature
 from itertools import count
 from pathlib import Path
-from typing import Any, Collection, Mapping, NamedTuple, Sequence
+from typing import Any, Callable, Collection, Mapping, NamedTuple, Sequence, TypeVar
 
 import torch
 
 from mmguard.advice import RunProgress
+from mmguard.boundary import is_from_signal
 from mmguard.diagnosis.evidence import FailedStep, SeenBatch
 from mmguard.diagnosis.history import HistoryPoint
 from mmguard.diagnosis.isolation import RandomState
@@ -29,6 +30,7 @@ from mmguard.report.text import REPORT, printable, replay_command
 FORMAT_VERSION = 1
 PREFIX = "incident_"
 SUMMARY, BATCH, MODEL, WEIGHTS = "incident.json", "batch.pt", "model.pt", "weights.pt"
+_Content = TypeVar("_Content")
 
 
 class RunSetting(NamedTuple):
@@ -43,6 +45,11 @@ class RunSetting(NamedTuple):
     imports: Sequence[str]
     num_classes: int | None = None
     ignore_labels: Sequence[int] = ()
+
+    @property
+    def modules_to_import(self) -> Sequence[str]:
+        """They register the model's classes. Without a framework, the user's file builds it."""
+        return () if self.host == "pytorch" else self.imports
 
 
 class IncidentSummary(NamedTuple):
@@ -97,9 +104,8 @@ class Incident:
         }
 
     @classmethod
-    def read(cls, folder: Path, summary: IncidentSummary) -> Incident:
-        """Unpickle the folder. That can run any code."""
-        batches, model = load(folder / BATCH), load(folder / MODEL)
+    def of(cls, summary: IncidentSummary, batches: Any, model: Any) -> Incident:
+        """Put it together from the content of its files."""
         failed, good = _load(batches["failed"]), batches["good"] and _load(batches["good"])
         step = FailedStep(failed, good, summary.history, summary.progress)
         finding, position, setting = summary[:3]
@@ -188,12 +194,19 @@ def versions(packages: Sequence[str]) -> dict[str, str]:
 
 
 def load(path: Path) -> Any:
+    """Unpickle a file of the user's own. That can run any code."""
     read = partial(torch.load, map_location="cpu")
     if "weights_only" in signature(torch.load).parameters:
         read = partial(read, weights_only=False)
+    return read_with(read, path)
+
+
+def read_with(read: Callable[[Path], _Content], path: Path) -> _Content:
     try:
         return read(path)
     except Exception as error:
+        if is_from_signal(error):
+            raise
         shown = printable(str(path))
         raise GuardError(f"cannot read {shown}: {type(error).__name__}: {error}") from error
 

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import copy
-import os
 import re
-import sys
 import traceback
 import warnings
 from contextlib import suppress
@@ -22,7 +20,7 @@ from mmguard.diagnosis.adapter import ModelAdapter
 from mmguard.diagnosis.diagnoser import BAD_INDEX
 from mmguard.diagnosis.evidence import gather
 from mmguard.diagnosis.incident import WEIGHTS, Incident, RunSetting, load, read_summary
-from mmguard.diagnosis.missing_values import without_filled_inputs
+from mmguard.diagnosis.incident_reader import IncidentReader
 from mmguard.diagnosis.verdict import Context, explain
 from mmguard.findings import Action, Blame, Code, Finding, GuardError, counted, listing
 from mmguard.report.text import printable, render
@@ -59,21 +57,24 @@ Rebuilder = Callable[[Incident, Path, Optional[Path]], RebuiltModel]
 
 
 def replay(
-    folder: Path,
+    reader: IncidentReader,
     rebuilder_for: Callable[[RunSetting, Path], Rebuilder],
     config_file: Path | None,
     checkpoint: Path | None,
     say: Callable[[str], None],
 ) -> bool:
     """Say what happens to the incident's batch, and return whether it fails."""
+    folder = reader.folder
     summary = read_summary(folder)
     rebuild = rebuilder_for(summary.setting, folder)
-    _import_user_code(summary.setting)
-    incident = Incident.read(folder, summary)
+    incident = reader.incident(summary)
+    for name in incident.setting.modules_to_import:
+        with suppress(ImportError):  # building the model will name what is missing
+            import_module(name)
     rebuilt, recorded = rebuild(incident, folder, config_file), incident.finding
-    control = _run_recorded(rebuild, incident, folder, checkpoint) if rebuilt.is_changed else None
+    control = _run_recorded(rebuild, incident, reader, checkpoint) if rebuilt.is_changed else None
     say(f"Replaying {incident.position} on a CPU, with {_shown(config_file)}.")
-    result = _run(rebuilt, incident, folder, checkpoint, lambda note: say(printable(note)))
+    result = _run(rebuilt, incident, reader, checkpoint, lambda note: say(printable(note)))
     if isinstance(result, Exception):
         lines = traceback.format_exception(type(result), result, result.__traceback__)
         trace = "\n".join(map(printable, "".join(lines).rstrip().split("\n")))
@@ -123,10 +124,11 @@ def _is_same(result: Result, recorded: Finding) -> bool:
 
 
 def _run_recorded(
-    rebuild: Rebuilder, incident: Incident, folder: Path, checkpoint: Path | None
+    rebuild: Rebuilder, incident: Incident, reader: IncidentReader, checkpoint: Path | None
 ) -> bool | None:
     try:
-        result = _run(rebuild(incident, folder, None), incident, folder, checkpoint, lambda _: None)
+        rebuilt = rebuild(incident, reader.folder, None)
+        result = _run(rebuilt, incident, reader, checkpoint, lambda _: None)
     except GuardError:
         return None
     is_same = _is_same(result, incident.finding) if result else False
@@ -136,7 +138,7 @@ def _run_recorded(
 def _run(
     rebuilt: RebuiltModel,
     incident: Incident,
-    folder: Path,
+    reader: IncidentReader,
     checkpoint: Path | None,
     note: Callable[[str], None],
 ) -> Result:
@@ -145,12 +147,12 @@ def _run(
     for name, module in adapter.model.named_modules():
         vars(module).update(incident.attributes.get(name, {}))
     for line in (
-        *_load_weights(rebuilt, incident, folder, checkpoint),
+        *_load_weights(rebuilt, incident, reader, checkpoint),
         *_match_device(adapter, incident.setting),
         *rebuilt.notes,
     ):
         note(line)
-    if step.good and (rebuilt.is_changed or checkpoint or not (folder / WEIGHTS).exists()):
+    if step.good and (rebuilt.is_changed or checkpoint or not (reader.folder / WEIGHTS).exists()):
         # Under other weights or losses, a change in this loss says nothing of the run.
         step = step._replace(good=step.good._replace(loss=None))
     try:
@@ -163,23 +165,17 @@ def _shown(config_file: Path | None) -> str:
     return printable(str(config_file or "the recorded config"))
 
 
-def _import_user_code(setting: RunSetting) -> None:
-    """Import what defines the model's classes, from the current folder too, as training did."""
-    sys.path.append(os.getcwd())
-    for name in setting.imports:
-        with suppress(ImportError):  # building the model will name what is missing
-            import_module(name)
-
-
 def _load_weights(
-    rebuilt: RebuiltModel, incident: Incident, folder: Path, given: Path | None
+    rebuilt: RebuiltModel, incident: Incident, reader: IncidentReader, given: Path | None
 ) -> Iterator[str]:
-    path = given or next(filter(Path.is_file, [folder / WEIGHTS, *rebuilt.checkpoints]), None)
+    its_own = reader.folder / WEIGHTS
+    path = given or next(filter(Path.is_file, [its_own, *rebuilt.checkpoints]), None)
     if path is None:
         if incident.finding.code not in _OF_THE_BATCH:
             yield "It has no weights and no checkpoint was found, so the weights are random."
         return
-    content, own = load(path), rebuilt.adapter.model.state_dict()
+    content = load(path) if given else reader.weights(path)
+    own = rebuilt.adapter.model.state_dict()
     stored: Any = content.get("state_dict", content) if isinstance(content, dict) else {}
     stored = stored["model"] if isinstance(stored.get("model"), dict) else stored
     stored = {re.sub(r"^module\.", "", key): value for key, value in stored.items()}
@@ -193,7 +189,7 @@ def _load_weights(
     # Not load_state_dict, whose hooks convert what has no version as if it were of an old one.
     for key, value in fitting.items():
         own[key].copy_(value)
-    if path != folder / WEIGHTS:
+    if path != its_own:
         yield f"The weights are those of {path}."
     unfit = [key for key in own if key not in fitting]
     if unfit:
@@ -229,8 +225,7 @@ def _reproduce(rebuilt: RebuiltModel, incident: Incident) -> Finding | None:
     index = AnnotationIndex(mixes_images=mixed)
     report = check_batch(samples, rebuilt.space, lambda: index, adapter.advice)
     report.repair(samples)
-    findings = without_filled_inputs(report.findings, adapter, step.failed.batch)
-    fault = _batch_fault(findings, incident.finding)
+    fault = _batch_fault(report.findings, incident.finding)
     if fault:
         return fault
     evidence = gather(adapter, step)

@@ -50,14 +50,14 @@ def test_in_a_new_process_it_prints_the_same_diagnosis(run, data, tmp_path, repl
     shutil.rmtree(data)
     shutil.rmtree(guarded.folder)
     start = "import sys, tests.conftest, mmguard.cli; sys.exit(mmguard.cli.main())"
-    command = [sys.executable, "-c", start, "replay", moved]
+    command = [sys.executable, "-c", start, "replay", moved, "--trust"]
     result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert result.returncode == 1, result.stderr
     assert diagnosis(finding) in result.stdout and "The fault is reproduced." in result.stdout
 
-    status, output = replay(moved, model=with_backbone("StretchingResNet", eps=1e-6))
+    status, output = replay(moved, "--trust", model=with_backbone("StretchingResNet", eps=1e-6))
     assert status == 0 and "With this config the fault is gone." in output
-    status, output = replay(moved, model=model)
+    status, output = replay(moved, "--trust", model=model)
     assert status == 1 and "With this config it still fails." in output
 
 
@@ -102,9 +102,9 @@ def test_a_head_that_is_too_small_and_the_config_that_mends_it(run, replay):
 def test_a_bad_index_in_validation(run, replay):
     guarded = run(model=zero_shot([0, 47]), images=range(2), validate=CLASSES, with_config=True)
     assert "index 47 went into dimension 1" in harm(guarded)
-    status, output = replay(*guarded.incidents)
+    status, output = replay(*guarded.incidents, "--trust")
     assert status == 1 and diagnosis(guarded.findings[0]) in output
-    assert replay(*guarded.incidents, model=zero_shot([0, 2]))[0] == 0
+    assert replay(*guarded.incidents, "--trust", model=zero_shot([0, 2]))[0] == 0
 
 
 def test_after_a_ruined_gpu_it_takes_the_last_checkpoint(run, replay):
@@ -123,13 +123,13 @@ def test_after_a_ruined_gpu_it_takes_the_last_checkpoint(run, replay):
     (incident,) = guarded.incidents
     assert f"Replay: mmguard replay {incident}" in guarded.logged()[0]
     assert not (incident / "weights.pt").exists()
-    status, output = replay(incident)
+    status, output = replay(incident, "--trust")
     assert f"The weights are those of {guarded.folder / 'epoch_1.pth'}." in output
     assert status == 1 and "went into backbone.styles, which has 10 rows" in output
 
     for path in guarded.folder.glob("*.pth"):
         path.unlink()
-    status, output = replay(incident)
+    status, output = replay(incident, "--trust")
     assert status == 1 and "the weights are random" in output
 
 

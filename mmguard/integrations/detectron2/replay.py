@@ -27,7 +27,8 @@ def rebuild(incident: Incident, folder: Path, file: Path | None) -> RebuiltModel
         raise GuardError(
             f"cannot build the model of {printable(str(file or folder / MODEL))}: "
             f"{type(error).__name__}: {one_line(error)}\n"
-            "If it has classes of your own, replay from the folder that you train from."
+            "If it has classes of your own, replay with --trust, from the folder that you train "
+            "from."
         ) from error
     run = incident.setting
     adapter = Detectron2Adapter(model, config, run.num_classes, run.ignore_labels, run.classes)

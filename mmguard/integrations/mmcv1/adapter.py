@@ -90,10 +90,6 @@ def read_config(file: str) -> Any:
     return Config.fromfile(file)
 
 
-def restore_config(stored: str) -> Any:
-    return Config.fromstring(stored, ".py")
-
-
 def configured_precision(config: Any, loop: str) -> str | None:
     by_hook = "Fp16" in (config.get("optimizer_config") or {}).get("type", "")
     return "float16" if by_hook or config.get("fp16") is not None else None

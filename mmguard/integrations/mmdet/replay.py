@@ -16,6 +16,8 @@ from mmguard.findings import GuardError
 from mmguard.integrations import installed_generation
 from mmguard.integrations.mmdet.adapter import fused_focal_losses
 from mmguard.integrations.mmdet.classes import configured_hook, find_label_space
+from mmguard.integrations.mmdet.recorded_config import recorded_settings
+from mmguard.preflight.settings import ABSENT, entries
 from mmguard.report.text import printable
 
 _HALF_FOCAL = (
@@ -35,14 +37,15 @@ def rebuild(incident: Incident, folder: Path, config_file: Path | None) -> Rebui
         if config_file:
             config = generation.read_config(str(config_file))
         else:
-            config = generation.restore_config(incident.config)
+            config = _restore(incident.config)
         torch.manual_seed(0)
         adapter = generation.build_adapter(config, incident.position)
     except Exception as error:
         raise GuardError(
             f"cannot build the model of {printable(str(config_file or folder / MODEL))}: "
             f"{type(error).__name__}: {error}\n"
-            "If it has classes of your own, replay from the folder that you train from."
+            "If it has classes of your own, replay with --trust, from the folder that you train "
+            "from."
         ) from error
     setting = incident.setting
     adapter.precision = setting.precision
@@ -62,6 +65,18 @@ def rebuild(incident: Incident, folder: Path, config_file: Path | None) -> Rebui
         loss.register_forward_pre_hook(_as_on_a_gpu)
     notes = [_HALF_FOCAL] if fused and setting.precision == "float16" else []
     return RebuiltModel(adapter, space, bool(config_file), checkpoints, notes)
+
+
+def _restore(recorded: Any) -> Any:
+    settings = recorded_settings(recorded)
+    for path, _, value in entries(settings):
+        if value is ABSENT:
+            raise ValueError(f"{path} is Python code, which is never run. Use --config.")
+    for name in settings.pop("custom_imports"):
+        with suppress(ImportError):  # building the model will name what is missing
+            import_module(name)
+    is_2x = installed_generation() == "mmcv1"
+    return import_module("mmcv" if is_2x else "mmengine").ConfigDict(settings)
 
 
 def _as_on_a_gpu(loss: torch.nn.Module, inputs: Any) -> Any:

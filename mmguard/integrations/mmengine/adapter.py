@@ -9,7 +9,6 @@ from mmengine.config import Config
 from mmengine.logging import MessageHub
 from mmengine.model import is_model_wrapper, revert_sync_batchnorm
 from mmengine.registry import MODELS, init_default_scope
-from mmengine.utils import import_modules_from_strings
 
 from mmguard.distributed.ddp import is_ddp
 from mmguard.findings import Position
@@ -94,11 +93,6 @@ def has_unknown_wrapper(runner: Any) -> bool:
 
 def read_config(file: str) -> Any:
     return Config.fromfile(file)
-
-
-def restore_config(stored: Any) -> Any:
-    import_modules_from_strings(**stored["custom_imports"] or {"imports": []})
-    return stored
 
 
 def configured_precision(config: Any, loop: str) -> str | None:

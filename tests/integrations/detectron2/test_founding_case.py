@@ -42,11 +42,11 @@ def test_character_ids_beyond_the_vocabulary(tmp_path, clean, capsys):
     assert "[target-range]" in harm(text_run(tmp_path / "short", chinese, vocabulary=size - 1))
 
     (incident,) = guarded.incidents
-    assert main(["replay", str(incident)]) == 1
+    assert main(["replay", "--trust", str(incident)]) == 1
     replayed = capsys.readouterr().out
     assert "The fault is reproduced" in replayed and "MODEL.BATEXT.VOC_SIZE from 96" in replayed
     (tmp_path / "fix.yaml").write_text(f"MODEL:\n  BATEXT:\n    VOC_SIZE: {size}\n")
-    assert main(["replay", str(incident), "--config", str(tmp_path / "fix.yaml")]) == 0
+    assert main(["replay", "--trust", str(incident), "--config", str(tmp_path / "fix.yaml")]) == 0
     assert "With this config the fault is gone" in capsys.readouterr().out
 
 

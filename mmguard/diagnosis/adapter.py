@@ -11,8 +11,10 @@ import torch
 from typing_extensions import Protocol
 
 from mmguard.advice import Advice
+from mmguard.diagnosis.stock_code import is_fault_for
 from mmguard.targets.annotation_index import AnnotationIndex
 from mmguard.targets.samples import Sample
+from mmguard.targets.suspicions import Symptom
 
 _OWN_KERNELS = re.compile(r"mmcv\.ops\.|MinkowskiEngine|spconv|torchsparse")
 
@@ -48,6 +50,10 @@ class ModelAdapter(Protocol):
     @abstractmethod
     def read_batch(self, batch: Any) -> Sequence[Sample]:
         """Return a view of each sample to check. Raises TypeError for an unknown layout."""
+
+    def is_declared_fault(self, symptom: Symptom) -> bool:
+        """Return whether this is known to be a fault for the model, before any step shows it."""
+        return is_fault_for(self.model, symptom)
 
     def list_samples(self, batch: Any) -> Sequence[Sample]:
         """Return the samples that ``select`` can choose from."""

@@ -1,8 +1,4 @@
-"""Undo what a forward pass assigns to its modules' plain attributes.
-
-Some models count their iterations so. In some versions of YOLOX that count times a barrier, and
-ranks that left a step at different points would no longer meet at it.
-"""
+"""Find the plain attributes of modules that have changed, for a replay to set them too."""
 
 from __future__ import annotations
 
@@ -16,29 +12,20 @@ _STATELESS = re.compile(r"torch\.nn\.|\w+\.cnn\.bricks\.")
 _ABSENT = object()
 
 
-class Attributes:
-    """A shallow copy: a list or a tensor that is changed in place stays changed."""
+def is_library_layer(module: torch.nn.Module) -> bool:
+    return bool(_STATELESS.match(type(module).__module__))
 
+
+class Attributes:
     def __init__(self, model: torch.nn.Module) -> None:
         named = model.named_modules()
-        modules = {n: m for n, m in named if not _STATELESS.match(type(m).__module__)}
+        modules = {n: m for n, m in named if not is_library_layer(m)}
         self._names = list(modules)
         self._slots = [vars(module) for module in modules.values()]
         self._saved: list[dict[str, Any]] = []
 
     def save(self) -> None:
         self._saved = list(map(dict.copy, self._slots))
-
-    def restore(self) -> None:
-        for slots, saved in zip(self._slots, self._saved):
-            for name in {*slots, *saved}:
-                old, new = saved.get(name, _ABSENT), slots.get(name, _ABSENT)
-                if old is new or callable(old) or callable(new):  # methods that are stood in for
-                    continue
-                if old is _ABSENT:
-                    del slots[name]
-                else:
-                    slots[name] = old
 
     def changes(self) -> dict[str, dict[str, Any]]:
         """Return the numbers, flags and the like that were set since ``save``, by module."""

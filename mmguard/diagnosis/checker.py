@@ -10,7 +10,7 @@ from typing import Any, Callable, ContextManager
 import torch
 
 from mmguard.advice import Advice
-from mmguard.boundary import ErrorBoundary
+from mmguard.boundary import ErrorBoundary, ignoring_errors
 from mmguard.diagnosis.bounds import RULES, Bound, BoundKind
 from mmguard.diagnosis.calls import CallWatch
 from mmguard.diagnosis.compiled import before_compiled_code, is_compiling
@@ -22,6 +22,7 @@ from mmguard.report.text import render
 from mmguard.targets.labels import CAST_FROM_NAN, is_cast_from_nan
 
 _KERNEL_SUFFIX = re.compile(r"_forward$|(?<=nll_loss)(2d|_nd)$|(?<=entropy)_loss$")
+_MOST_VALUES = 1000
 _FIXES = {
     BoundKind.INDEX: "If these are labels or a list of classes, they belong to another dataset "
     "than the model was built for: compare them with num_classes and with the class list.",
@@ -37,9 +38,10 @@ _FIXES = {
 
 
 class OpError(GuardError):
-    """A kernel would have refused its input. Its ``finding`` says how, and where."""
+    """A kernel would have refused the ``values``. The ``finding`` says how, and where."""
 
     finding: Finding
+    values: list[float]
 
 
 class OpIndexError(OpError, IndexError):
@@ -111,12 +113,11 @@ class OpChecker:
                 self._check(name, func, args, kwargs)
 
     def _check(self, name: str, func: Callable[..., Any], args: Any, kwargs: Any) -> None:
-        try:
-            with torch._C.DisableTorchFunction():  # a subclass need not know these operations
-                checked = ((bound, bound.offenders()) for bound in RULES[name](*args, **kwargs))
-                breach = next(((bound, bad) for bound, bad in checked if bad is not None), None)
-        except Exception:  # a call that torch will refuse by itself, or tensors without values
-            return
+        breach = None
+        # An error is from a call that torch will refuse by itself, or from tensors without values.
+        with ignoring_errors(), torch._C.DisableTorchFunction():  # a subclass need not know these
+            checked = ((bound, bound.offenders()) for bound in RULES[name](*args, **kwargs))
+            breach = next(((bound, bad) for bound, bad in checked if bad is not None), None)
         if breach is None or (breach[0].is_enforced and _cpu_accepts(func, args, kwargs)):
             return
         bound, offenders = breach
@@ -126,6 +127,7 @@ class OpChecker:
         told = Advice().complete(replace(finding, action=Action.STOP))
         error = (OpIndexError if is_index else OpError)(render(told, None), finding.code.value)
         error.finding = finding
+        error.values = offenders.unique()[:_MOST_VALUES].tolist() if is_index else []
         raise error
 
 
@@ -141,11 +143,10 @@ def _cpu_accepts(func: Callable[..., Any], args: Any, kwargs: Any) -> bool:
         is_half = value.dtype in (torch.float16, torch.bfloat16)  # which few CPU kernels take
         return value.float() if is_half else value
 
-    try:
+    with ignoring_errors():
         func(*copy(tuple(args)), **{name: copy(value) for name, value in kwargs.items()})
-    except Exception:
-        return False
-    return True
+        return True
+    return False
 
 
 def _describe(

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import re
 from collections import Counter, deque
-from contextlib import suppress
 from typing import Callable, Sequence
 
 import numpy as np
 
 from mmguard.advice import Remedy, RunProgress
-from mmguard.boundary import ErrorBoundary
+from mmguard.boundary import ErrorBoundary, ignoring_errors
 from mmguard.diagnosis import history
 from mmguard.diagnosis.adapter import ModelAdapter
 from mmguard.diagnosis.checker import OpChecker
@@ -71,10 +70,10 @@ class Diagnoser:
         self._steps += 1
         self._current, self._failed, self._boxes = SeenBatch(batch, self._random), None, []
 
-    def new_checker(self) -> OpChecker | None:
-        """Return the operation checker, if this step is one of the first."""
+    def new_checker(self, is_suspect: bool = False) -> OpChecker | None:
+        """Return the operation checker, if this step is one of the first or its batch suspect."""
         first = self._options.checked_iterations
-        if not (isinstance(first, str) or self._steps <= first):
+        if not (is_suspect or isinstance(first, str) or self._steps <= first):
             return None
         return OpChecker(self._adapter.model, self._boundary, yields_to_compiled_code=True)
 
@@ -132,7 +131,7 @@ class Diagnoser:
         """Add the operation and its module, if the error is a refusal of an index or a label."""
         step = self.failed_step(progress)
         if step and self.is_enabled and BAD_INDEX.search(str(error)):
-            with suppress(Exception):  # the same error again, from something that is no kernel
+            with ignoring_errors():  # the same error again, from something that is no kernel
                 named = self._diagnose(step, finding)
                 return named if named.facts.operation else finding
         return finding

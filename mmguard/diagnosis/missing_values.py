@@ -39,11 +39,11 @@ def fills_missing_values(adapter: ModelAdapter, batch: Any) -> bool:
             raise _Reached
 
     try:
-        with sandbox(adapter, None), adapter.autocast(), torch.no_grad():
-            for module in adapter.model.modules():
+        with sandbox(adapter, None) as twin, twin.autocast(), torch.no_grad():
+            for module in twin.model.modules():
                 if _LIBRARY.match(type(module).__module__) and module._parameters:
                     module.register_forward_pre_hook(stop)
-            return bool(adapter.losses(copy.deepcopy(batch))[0].isfinite().all())
+            return bool(twin.losses(copy.deepcopy(batch))[0].isfinite().all())
     except (_Reached, Exception):  # such as the model's own check
         return False
 

@@ -13,25 +13,28 @@ import re
 import traceback
 from typing import Any, Collection, Iterable, Iterator, Mapping, Tuple
 
+import numpy as np
 import torch
 
-from mmguard.findings import Action, Code, Facts, Finding, counted, listing
+from mmguard.boundary import ignoring_errors, is_device_error, is_from_signal
+from mmguard.findings import Action, Code, Facts, Finding, GuardError, counted, listing, quote
 
 Named = Iterable[Tuple[str, torch.Tensor]]
 
 # Above this, the square overflows float32: in Adam's second moment, and in the norm for clipping.
 MAX_GRAD_NORM = math.sqrt(torch.finfo(torch.float32).max)
 
-
+_MOST_ITEMS = 1000
 BCE_RANGE = "A value that reached binary cross-entropy was NaN or outside [0, 1]."
 
-# What stock code raises when a NaN or an infinity reaches it, and what that means.
+# What stock code raises for numbers that it cannot take, and what that means.
 _NUMERIC_ERRORS = {
     "all elements of input should be between 0 and 1": BCE_RANGE,
     "all elements of target should be between 0 and 1": BCE_RANGE,
     "matrix contains invalid numeric entries": "The Hungarian assigner's cost held NaN.",
     "cost matrix is infeasible": "The Hungarian assigner's cost was infinite.",
     "Predicted boxes or scores contain Inf/NaN": "The region proposals held NaN or infinity.",
+    "returned nan values in its": "Anomaly detection found NaN in the backward pass.",
 }
 
 
@@ -40,9 +43,9 @@ def nonfinite_names(tensors: Named) -> list[str]:
     floats = [
         (n, dense(t.detach())) for n, t in tensors if t.is_floating_point() and not is_lazy(t)
     ]
-    sums = _read([tensor.sum(dtype=torch.float32) for _, tensor in floats])
+    sums = read_all([tensor.sum(dtype=torch.float32) for _, tensor in floats])
     suspects = [item for item, total in zip(floats, sums) if not math.isfinite(total)]
-    verdicts = _read([tensor.isfinite().all() for _, tensor in suspects])
+    verdicts = read_all([tensor.isfinite().all() for _, tensor in suspects])
     return [name for (name, _), is_finite in zip(suspects, verdicts) if not is_finite]
 
 
@@ -58,7 +61,44 @@ def check_error(error: BaseException) -> Finding | None:
             return forward_fault(
                 f"The model's own check failed at {origin.filename}:{origin.lineno}."
             )
+    return _caused_by_nan(error) if isinstance(error, Exception) else None
+
+
+def _caused_by_nan(error: Exception) -> Finding | None:
+    """Whatever its text, an error is put down to a NaN that the failing code was holding.
+
+    Inputs and constants may hold NaN on purpose. So it counts in what the weights gave, and in
+    what a check of values has refused.
+    """
+    if isinstance(error, GuardError) or is_device_error(error) or is_from_signal(error):
+        return None
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    held = [value for frame in frames for value in _numbers_in(frame.f_locals)]
+    suspects = [value for value in held if getattr(value, "grad_fn", None) is not None]
+    if frames and isinstance(error, (AssertionError, ValueError, FloatingPointError)):
+        suspects += _numbers_in(frames[-1].f_locals, depth=1)
+    with ignoring_errors():  # the device may be out of memory
+        # Not -inf, which masks attention.
+        if any(bool((~(value < math.inf)).any()) for value in suspects):
+            origin = traceback.extract_tb(error.__traceback__)[-1]
+            return forward_fault(
+                f"The model held NaN or infinity when it raised {quote(error)}",
+                f"That was at {origin.filename}:{origin.lineno}.",
+            )
     return None
+
+
+def _numbers_in(value: Any, depth: int = 4) -> Iterator[Any]:
+    """Return the tensors and arrays of floats in nested containers."""
+    if isinstance(value, torch.Tensor):
+        if value.is_floating_point() and value.layout is torch.strided and not is_lazy(value):
+            yield value
+    elif isinstance(value, np.ndarray):
+        if value.dtype.kind == "f":
+            yield value
+    elif depth and isinstance(value, (Mapping, list, tuple)) and len(value) < _MOST_ITEMS:
+        for item in list(value.values() if isinstance(value, Mapping) else value):
+            yield from _numbers_in(item, depth - 1)
 
 
 def _statement(origin: traceback.FrameSummary) -> str:
@@ -111,7 +151,7 @@ def check_gradients(gradients: Named, loss_scale: float = 1.0) -> Finding | None
         )
         return _skip(Code.GRAD_NONFINITE, detail, tensors=bad[-10:])
     gradients = [(name, grad) for name, grad in gradients if grad.numel()]
-    figures = _read([_peak_and_relative_norm(grad) for _, grad in gradients])
+    figures = read_all([_peak_and_relative_norm(grad) for _, grad in gradients])
     norms = {name: peak / loss_scale * norm for (name, _), (peak, norm) in zip(gradients, figures)}
     total = functools.reduce(math.hypot, norms.values(), 0.0)
     if total < MAX_GRAD_NORM:
@@ -182,7 +222,7 @@ def _peak_and_relative_norm(tensor: torch.Tensor) -> torch.Tensor:
     return torch.stack([peak, (sizes / peak).norm()])
 
 
-def _read(values: list[torch.Tensor]) -> list[Any]:
+def read_all(values: list[torch.Tensor]) -> list[Any]:
     """Wait once for each device."""
     read: dict[int, Any] = {}
     for device in {value.device for value in values}:

@@ -13,6 +13,8 @@ from mmguard.findings import Code
 
 class BoxFormat(Enum):
     XYXY = "x1, y1, x2, y2"
+    XYWH = "x, y, width, height"
+    CXCYWH = "centre x, centre y, width, height"
     ROTATED = "centre x, centre y, width, height, angle"
     QUAD = "four corners"
     CUBOID = "position, three sizes, yaw, then anything"
@@ -63,6 +65,9 @@ def show_box(box: np.ndarray) -> str:
 def corners(boxes: np.ndarray, form: BoxFormat) -> np.ndarray:
     """Return each box's outline, shape (N, 4, 2); a cuboid's from above, and NaN if not known."""
     boxes = boxes.astype(float)
+    if form in (BoxFormat.XYWH, BoxFormat.CXCYWH):
+        low = boxes[:, :2] - (boxes[:, 2:] / 2 if form is BoxFormat.CXCYWH else 0)
+        boxes, form = np.hstack([low, low + boxes[:, 2:]]), BoxFormat.XYXY
     if form is BoxFormat.XYXY:
         return boxes[:, [[0, 1], [2, 1], [2, 3], [0, 3]]]
     if form is BoxFormat.QUAD:
@@ -122,6 +127,8 @@ def _geometry(boxes: np.ndarray, form: BoxFormat) -> tuple[np.ndarray, Any, Any]
         # Unlike the shoelace sum, this is 0 only if the corners are in line, in whatever order.
         spread = np.abs(rays[..., 0] * turned[..., 1] - rays[..., 1] * turned[..., 0])
         return spread.max(1, keepdims=True), corners.min(1), corners.max(1)
+    if form in (BoxFormat.XYWH, BoxFormat.CXCYWH):  # often fractions, so none is called outside
+        return boxes[:, 2:], None, None
     if form is BoxFormat.CUBOID:
         return boxes[:, 3:6], None, None
     return boxes[:, :0], None, None

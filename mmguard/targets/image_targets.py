@@ -32,6 +32,13 @@ def stray_values(values: np.ndarray, head: HeadRange) -> list[int]:
     return [value for value in np.unique(values[beyond]).tolist() if not head.accepts(value)]
 
 
+def can_ignore(values: np.ndarray, bad: Sequence[int], head: HeadRange) -> bool:
+    """The ignored value must fit the mask's type. Some losses fail on a mask of nothing else."""
+    limits, ignored = np.iinfo(values.dtype), head.ignore_index
+    fits = ignored is not None and limits.min <= ignored <= limits.max
+    return fits and not np.isin(values, [*bad, ignored]).all()
+
+
 def is_jpeg(file: str | None) -> bool:
     """By its content, as a JPEG is often renamed."""
     if not (file and os.path.isfile(file)):
@@ -76,7 +83,7 @@ def too_few_classes(head: HeadRange, bad: Collection[int], file: str) -> Finding
 
 
 def describe_mask(
-    sample: Sample, mask: ImageTarget, head: HeadRange, bad: Sequence[int], can_ignore: bool
+    sample: Sample, mask: ImageTarget, head: HeadRange, bad: Sequence[int], is_ignored: bool
 ) -> Finding:
     name, values = mask.file or f"the mask of {sample.name}", mask.values
     colours = has_colours(values.shape)
@@ -85,8 +92,8 @@ def describe_mask(
     found = f"{'value' if len(bad) == 1 else 'values'} {listing(bad, 6)}"
     return stop or Finding(
         Code.MASK_VALUE,
-        Action.DROP if can_ignore else Action.SKIP,
-        f"{counted(pixels, 'pixel')} of {name}" if can_ignore else f"the batch with {name}",
+        Action.DROP if is_ignored else Action.SKIP,
+        f"{counted(pixels, 'pixel')} of {name}" if is_ignored else f"the batch with {name}",
         (f"As loaded, the mask has the {found}, but {head.expectation('values')}.",),
         advise_on_mask(head, bad, jpeg, colours),
         (mask.file,) if mask.file else sample.files,
@@ -113,25 +120,4 @@ def describe_label(sample: Sample, head: HeadRange, bad: Sequence[int]) -> Findi
         advise_on_label(head, bad),
         sample.files,
         facts=Facts(count=len(bad), labels=list(map(str, bad)), num_classes=head.count),
-    )
-
-
-def count_nonfinite(values: np.ndarray) -> int:
-    return values.size - int(np.count_nonzero(np.isfinite(values)))
-
-
-def describe_nonfinite(sample: Sample, name: str) -> Finding:
-    values = sample.others[name].values
-    return Finding(
-        Code.TARGET_NONFINITE,
-        Action.SKIP,
-        f"the batch with {sample.name}",
-        (
-            f"{name} has NaN or infinity in {count_nonfinite(values):,} of its {values.size:,} "
-            "values.",
-            "The batch fails with them, and passes with zeros in their place.",
-        ),
-        "Fix the annotation. To mark a value as unknown, give it any number and a weight of 0.",
-        sample.files,
-        facts=Facts(tensors=[name]),
     )

@@ -1,7 +1,8 @@
 """The checks of a batch, which run before any kernel sees it.
 
 A check is a function with ``@sample_rule``, if its fault skips the batch, or with
-``@instance_rule``, if it drops one object.
+``@instance_rule``, if it drops one object. Where the model may have other conventions, what a rule
+finds is only a suspicion.
 """
 
 from __future__ import annotations
@@ -9,6 +10,7 @@ from __future__ import annotations
 import math
 from typing import Callable, Iterable, Iterator, NamedTuple
 
+import numpy as np
 import torch
 
 from mmguard.findings import Code, listing
@@ -16,11 +18,14 @@ from mmguard.targets.boxes import find_box_faults
 from mmguard.targets.labels import LabelSpace
 from mmguard.targets.samples import Instances, Sample
 
+POINT_CLOUD = "point cloud"
+
 
 class SampleFault(NamedTuple):
     code: Code
     detail: str  # a sentence
     fix: str
+    value: str | None = None  # tells cases of one code apart, of which a model may take some
 
 
 class RowFault(NamedTuple):
@@ -48,7 +53,7 @@ def instance_rule(rule: InstanceRule) -> InstanceRule:
 
 @sample_rule
 def invalid_input(sample: Sample) -> Iterator[SampleFault]:
-    for noun, tensors in (("image", sample.images), ("point cloud", sample.clouds)):
+    for noun, tensors in (("image", sample.images), (POINT_CLOUD, sample.clouds)):
         for tensor in tensors:
             size, bad = tensor.numel(), _count_nonfinite(tensor)
             if size == 0:
@@ -56,14 +61,31 @@ def invalid_input(sample: Sample) -> Iterator[SampleFault]:
                     Code.INPUT_EMPTY,
                     f"The {noun} is empty: its shape is {tuple(tensor.shape)}.",
                     "Check the file, and the transforms that crop or filter it.",
+                    noun,
                 )
-            elif bad and not sample.may_have_nan:
+            elif bad:
+                has_infinity = noun != POINT_CLOUD and bool(tensor.isinf().any())
                 yield SampleFault(
                     Code.INPUT_NONFINITE,
                     f"The {noun} has NaN or infinity in {bad:,} of its {size:,} values.",
                     "Fill in the missing values in the file. If the file is valid, look for a "
                     "transform that divides by 0.",
+                    "infinity" if has_infinity else noun,
                 )
+
+
+@sample_rule
+def nonfinite_target(sample: Sample) -> Iterator[SampleFault]:
+    for name, values in sample.floats.items():
+        bad = values.size - np.count_nonzero(np.isfinite(values))
+        if bad:
+            yield SampleFault(
+                Code.TARGET_NONFINITE,
+                f"{name} has NaN or infinity in {bad:,} of its {values.size:,} values.",
+                "Fix the annotation. To mark a value as unknown, give it any number and a weight "
+                "of 0.",
+                name,
+            )
 
 
 @sample_rule

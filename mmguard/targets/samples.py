@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Any, Callable
+from typing import Any, Callable, Mapping, NamedTuple
 
 import numpy as np
 import torch
@@ -39,7 +39,7 @@ class Instances:
 
 @dataclass
 class ImageTarget:
-    """A semantic mask, an image's labels, or some other array of a sample.
+    """A semantic mask, or an image's labels.
 
     Attributes:
         assign: Makes the framework's batch hold other values of the same shape and type.
@@ -52,17 +52,29 @@ class ImageTarget:
 
     @classmethod
     def of(cls, value: Any, put: Callable[[Any], None]) -> ImageTarget | None:
-        """Return None unless it is an array on the host: a GPU is not read for this."""
-        if isinstance(value, np.ndarray):
-            return cls(value, put)
-        if not isinstance(value, torch.Tensor) or value.device.type != "cpu" or value.is_sparse:
+        values = on_host(value)
+        if values is None:
             return None
-        return cls(as_array(value), lambda new: put(torch.as_tensor(new, dtype=value.dtype)))
+        if values is value:
+            return cls(values, put)
+        return cls(values, lambda new: put(torch.as_tensor(new, dtype=value.dtype)))
+
+
+class Field(NamedTuple):
+    """A value in a batch. ``put`` makes the batch hold another in its place, where that can be."""
+
+    value: Any
+    put: Callable[[Any], None] | None = None
 
 
 @dataclass
 class Sample:
-    """A view of one sample. It shares memory with the batch."""
+    """A view of one sample. It shares memory with the batch.
+
+    Attributes:
+        other_fields: Lists all that is neither in ``instances``, nor known to describe the image as
+            a whole. It is called only if a box is to be dropped.
+    """
 
     name: str  # the file, or the index in the batch if the file is not known
     file: str | None = None
@@ -71,19 +83,27 @@ class Sample:
     clouds: list[torch.Tensor] = field(default_factory=list)
     instances: list[Instances] = field(default_factory=list)
     is_rgb: bool = False  # or BGR, as images are loaded
-    may_have_nan: bool = False  # for code that fills in missing values by itself
     semantic_mask: ImageTarget | None = None
     labels: ImageTarget | None = None  # of the image as a whole
-    others: dict[str, ImageTarget] = field(default_factory=dict)  # of floats, such as keypoints
+    floats: dict[str, np.ndarray] = field(default_factory=dict)  # such as keypoints
+    other_fields: Callable[[], Mapping[str, Field]] = dict
 
-    def add_other(self, name: str, value: Any, put: Callable[[Any], None]) -> None:
-        target = ImageTarget.of(value, put)
-        if target and target.values.dtype.kind == "f" and target.values.size:
-            self.others[name] = target
+    def add_floats(self, name: str, value: Any) -> None:
+        values = on_host(value)
+        if values is not None and values.dtype.kind == "f" and values.size:
+            self.floats[name] = values
 
     @property
     def files(self) -> tuple[str, ...]:
         return () if self.file is None else (self.file,)
+
+
+def on_host(value: Any) -> np.ndarray | None:
+    """Return None unless it is an array on the host: a GPU is not read for this."""
+    if isinstance(value, np.ndarray):
+        return value
+    is_dense = isinstance(value, torch.Tensor) and not value.is_sparse
+    return as_array(value) if is_dense and value.device.type == "cpu" else None
 
 
 def as_array(value: Any) -> np.ndarray:

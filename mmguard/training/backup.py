@@ -6,12 +6,13 @@ from typing import Any, Callable, Iterable, Sequence
 
 import torch
 
-from mmguard.boundary import ErrorBoundary
-from mmguard.diagnosis.attributes import Attributes
-from mmguard.diagnosis.nonfinite import is_lazy
+from mmguard.boundary import ErrorBoundary, is_from_signal
+from mmguard.diagnosis.nonfinite import is_lazy, nonfinite_names
 from mmguard.distributed.ddp import DdpState, is_ddp
 from mmguard.training.buffers import Buffers
 from mmguard.training.integration import Integration
+from mmguard.training.moving_weights import MovingWeights
+from mmguard.training.plain_state import PlainState
 
 _CONSEQUENCE = "A skipped batch may leave a trace in the model."
 
@@ -27,16 +28,22 @@ class StepBackup:
         self,
         integration: Integration,
         buffers: Buffers,
-        attributes: Attributes,
+        plain_state: PlainState,
+        moving_weights: MovingWeights,
         boundary: ErrorBoundary,
     ) -> None:
         self.has_weights = integration.has_custom_step() and not integration.unsupported_reason
         self._integration = integration
         self._boundary = boundary
-        self._parts: list[Any] = [buffers, attributes]
+        self._parts: list[Any] = [buffers, plain_state]
+        self._moving_weights = moving_weights
+        if not integration.unsupported_reason:
+            self._parts.append(moving_weights)
         if is_ddp(integration.wrapper()):
             self._parts.append(DdpState(integration.wrapper()))
-        self._accumulating = integration.accumulating()
+        # A step of the user's may accumulate gradients by a plan of its own.
+        is_custom = integration.has_custom_step()
+        self._accumulating = integration.optimizers() if is_custom else integration.accumulating()
         self._saved: list[Any] = []
         self._weights: list[tuple[torch.Tensor, torch.Tensor]] = []
         self._gradients: list[tuple[torch.Tensor, torch.Tensor | None]] | None = None
@@ -54,6 +61,18 @@ class StepBackup:
                 trained = [p for p in weights if p.requires_grad and not is_lazy(p)]
                 self._weights = list(zip(trained, _copies(trained)))
 
+    def after_forward(self) -> None:
+        with self._optional():
+            self._moving_weights.after_forward()
+
+    def drop_gradients_if_spoiled(self) -> bool:
+        """Return whether those of the window's earlier batches had a NaN, and so are given up."""
+        saved = [("", gradient) for _, gradient in self._gradients or () if gradient is not None]
+        is_spoiled = bool(nonfinite_names(saved))
+        if is_spoiled:
+            self._gradients = []
+        return is_spoiled
+
     def save_gradients(self) -> None:
         """Call this before each backward pass. Only the first call copies."""
         if self._gradients is None:
@@ -66,7 +85,8 @@ class StepBackup:
     def restore(self, stepped: Sequence[Any]) -> None:
         """Undo the step, except for the updates of the optimizers that have ``stepped``."""
         updated = {id(parameter) for parameter in parameters_of(stepped)}
-        undo: list[Callable[[], None]] = [part.restore for part in self._saved]
+        parts = (part for part in self._saved if not (stepped and part is self._moving_weights))
+        undo: list[Callable[[], None]] = [part.restore for part in parts]
         undo.append(lambda: self._restore_weights(updated))
         undo.append(lambda: self._restore_gradients(updated))
         undo.append(lambda: self._integration.undo_step(stepped))
@@ -102,7 +122,9 @@ def _copies(tensors: list[Any]) -> Sequence[torch.Tensor]:
     with torch.no_grad():
         try:
             return torch._foreach_mul(tensors, 1)
-        except RuntimeError:  # an old torch wants them dense, and of one type
+        except RuntimeError as error:  # an old torch wants them dense, and of one type
+            if is_from_signal(error):
+                raise
             return [tensor.clone() for tensor in tensors]
 
 

@@ -11,37 +11,10 @@ from operator import is_
 from typing import Any, Collection, Iterator
 
 import torch
-from torch._utils import _flatten_dense_tensors
 
-from mmguard.diagnosis.nonfinite import is_lazy, is_norm_statistic, nonfinite_names
-
-
-class _Group:
-    """Buffers alike in data type, device and dimensions, which one kernel can copy."""
-
-    def __init__(self, buffers: list[torch.Tensor], checked: bool) -> None:
-        self.buffers = buffers
-        self.checked = checked
-        self.shapes = [buffer.shape for buffer in buffers]
-        self.flat_shape = (sum(shape.numel() for shape in self.shapes),)
-        self._dimensions = len(self.shapes[0])
-
-    def copy(self) -> torch.Tensor:
-        if self._dimensions < 2:
-            return torch.cat(self.buffers) if self._dimensions else torch.stack(self.buffers)
-        flat = _flatten_dense_tensors(self.buffers)
-        return flat.clone() if len(self.buffers) == 1 else flat  # one tensor comes back as a view
-
-    def split(self, flat: torch.Tensor) -> list[torch.Tensor]:
-        values = flat.split([shape.numel() for shape in self.shapes])
-        return [value.view(shape) for value, shape in zip(values, self.shapes)]
-
-    def fill(self, flat: torch.Tensor) -> None:
-        for buffer, value in zip(self.buffers, self.split(flat)):
-            if buffer.shape != value.shape:
-                buffer.resize_(value.shape)
-            if not torch.equal(buffer, value):  # an expanded constant cannot be set
-                buffer.copy_(value)
+from mmguard.diagnosis.attributes import is_library_layer
+from mmguard.diagnosis.nonfinite import is_norm_statistic, nonfinite_names
+from mmguard.training.tensor_copies import TensorCopies, has_values
 
 
 class _Tables:
@@ -63,7 +36,9 @@ class _Tables:
 
 
 class Buffers:
-    """All buffers of a model. Modules may rebind them, so their slots are looked at each time.
+    """A model's buffers, and the frozen parameters that may serve as such.
+
+    Modules may rebind them, so their slots are looked at each time.
 
     Args:
         excluded_buffers: Those that no forward pass touches, and that are too large to copy.
@@ -81,7 +56,6 @@ class Buffers:
         # Parameters that belong to no layer may be masks, or never used.
         loose = (p for p in model.named_parameters() if not p[0].endswith(("weight", "bias")))
         self._idle = set(nonfinite_names(loose))
-        self._saved: list[torch.Tensor] = []
         self._saves = 0
         self.rescan()
 
@@ -102,41 +76,42 @@ class Buffers:
     def rescan(self) -> None:
         """Take note of the modules that have buffers, and of what their slots hold."""
         modules = list(self._model.named_modules())
-        self._owners = [(f"{name}." if name else "", module._buffers) for name, module in modules]
-        self._slots = [(slots, *item) for _, slots in self._owners for item in slots.items()]
+        prefixed = [(f"{name}." if name else "", module) for name, module in modules]
+        self._owners = [(prefix, module._buffers) for prefix, module in prefixed]
+        self._owners += [(p, m._parameters) for p, m in prefixed if _has_frozen_state(m)]
+        self._slots = [
+            (slots, name, tensor)
+            for _, slots in self._owners
+            for name, tensor in slots.items()
+            if not _is_trained(tensor)
+        ]
         self._buffer_tables = _Tables([slots for _, slots in self._owners])
         self._module_tables = _Tables([module._modules for _, module in modules])
         self._checked = dict(self.named())
-        checked = {id(buffer) for buffer in self._checked.values()}
-        groups: dict[Any, list[torch.Tensor]] = {}
-        for _, name, buffer in self._slots:
-            if _has_values(buffer) and name not in self._excluded:
-                kind = (id(buffer) in checked, buffer.dtype, buffer.device, min(buffer.dim(), 2))
-                groups.setdefault(kind, []).append(buffer)
-        self._groups = [_Group(buffers, checked=kind[0]) for kind, buffers in groups.items()]
+        checked = set(map(id, self._checked.values()))
+        kept = [t for _, name, t in self._slots if has_values(t) and name not in self._excluded]
+        self._checked_copies = TensorCopies(self._checked.values())
+        self._other_copies = TensorCopies(t for t in kept if id(t) not in checked)
 
     def save(self) -> None:
         # Modules may register their first buffer in their first forward pass.
         is_known = self._saves > 1 and self._module_tables.are_unchanged()
-        copies = self._copy(self._groups) if is_known else None
-        if copies is not None:
-            self._saved = copies
-            return
-        self._saves += 1
-        self.rescan()
-        self._saved = [group.copy() for group in self._groups]
+        if not (is_known and self._buffer_tables.are_unchanged() and self._copy()):
+            self._saves += 1
+            self.rescan()
+            self._copy()
 
-    @torch.no_grad()
     def restore(self) -> None:
-        for group, flat in zip(self._groups, self._saved):
-            group.fill(flat)
+        self._checked_copies.restore()
+        self._other_copies.restore()
         for slots, name, buffer in self._slots:
             slots[name] = buffer
 
     def values(self) -> list[torch.Tensor]:
         """Return the values that must stay finite, in as few tensors as is cheap."""
-        copies = self._copy([group for group in self._groups if group.checked])
-        return [buffer for _, buffer in self.named()] if copies is None else copies
+        if self._buffer_tables.are_unchanged():
+            return self._checked_copies.digest()
+        return TensorCopies(buffer for _, buffer in self.named()).digest()
 
     def named(self) -> Iterator[tuple[str, torch.Tensor]]:
         """Return the buffers that must stay finite, with their names."""
@@ -146,37 +121,36 @@ class Buffers:
                 if _is_float(buffer) and not exempt:
                     yield prefix + name, buffer
 
-    def exempt_new_placeholders(self) -> None:
-        """Add to ``unbounded`` those that this step found, made, or gave another shape."""
-        saved = {
-            id(buffer): value
-            for group, flat in zip(self._groups, self._saved)
-            for buffer, value in zip(group.buffers, group.split(flat))
-        }
+    def exempt_new_placeholders(self, is_first_step: bool) -> None:
+        """Add to ``unbounded`` those that this step found, made, or gave another shape.
+
+        What the first step writes under a finite loss is taken to be meant too.
+        """
+        saved = {id(buffer): value for buffer, value in self._checked_copies.saved()}
         for name, buffer in list(self.named()):
             before = saved.get(id(self._checked.get(name)))
-            is_new = before is None or before.shape != buffer.shape
+            is_new = is_first_step or before is None or before.shape != buffer.shape
             if _has_placeholders(name, buffer) and (is_new or _has_placeholders(name, before)):
                 self.exempt([name])
 
-    def _copy(self, groups: list[_Group]) -> list[torch.Tensor] | None:
-        """Copy the groups, unless a buffer was rebound or resized since they were formed."""
-        if not self._buffer_tables.are_unchanged():
-            return None
-        try:
-            copies = [group.copy() for group in groups]
-        except RuntimeError:
-            return None
-        return copies if all(c.shape == g.flat_shape for c, g in zip(copies, groups)) else None
+    def _copy(self) -> bool:
+        return self._checked_copies.save() and self._other_copies.save()
 
 
-def _is_float(buffer: torch.Tensor | None) -> bool:
-    return buffer is not None and buffer.is_floating_point() and _has_values(buffer)
+def _has_frozen_state(module: torch.nn.Module) -> bool:
+    """A frozen parameter outside a library's layer may be used as a buffer."""
+    weights = (weight for weight in module._parameters.values() if weight is not None)
+    return not is_library_layer(module) and not all(map(_is_trained, weights))
 
 
-def _has_values(buffer: torch.Tensor | None) -> bool:
-    return buffer is not None and not buffer.is_sparse and not is_lazy(buffer)
+def _is_trained(tensor: torch.Tensor | None) -> bool:
+    return isinstance(tensor, torch.nn.Parameter) and tensor.requires_grad
+
+
+def _is_float(buffer: Any) -> bool:
+    return has_values(buffer) and buffer.is_floating_point() and not _is_trained(buffer)
 
 
 def _has_placeholders(name: str, buffer: Any) -> bool:
-    return _is_float(buffer) and not is_norm_statistic(name) and not buffer.isfinite().all()
+    is_free = _is_float(buffer) and not is_norm_statistic(name)
+    return is_free and bool(nonfinite_names([(name, buffer)]))

@@ -1,16 +1,20 @@
-"""A step's batch, once it has been checked and repaired."""
+"""A step's batch: checked and repaired before the step, and blamed if the step fails."""
 
 from __future__ import annotations
 
+import copy
 from dataclasses import replace
-from typing import Any, NamedTuple, Sequence
+from typing import Any, Collection, NamedTuple, Sequence
 
-from mmguard.diagnosis.missing_values import has_nonfinite_pixels
+from mmguard.diagnosis.repair_trials import passes
+from mmguard.diagnosis.trials import Trial
 from mmguard.distributed.step_votes import StepFindings
-from mmguard.findings import Action, Code, Finding, Position
-from mmguard.targets.batch_check import check_batch
+from mmguard.findings import Action, Finding, Position
+from mmguard.targets.batch_check import BatchReport, check_batch
 from mmguard.targets.samples import Sample
-from mmguard.training.dataloader import MissingBatch, fails_on_all
+from mmguard.targets.suspicions import BOX_CODES, Experience, Suspicion, Symptom, is_among
+from mmguard.training.dataloader import MissingBatch
+from mmguard.training.integration import Integration
 from mmguard.training.result import StepResult
 from mmguard.training.run import GuardedRun
 
@@ -21,6 +25,7 @@ class CheckedBatch(NamedTuple):
     data: Any
     samples: Sequence[Sample] = ()
     findings: tuple[Finding, ...] = ()
+    suspicions: Sequence[Suspicion] = ()
     dropped: int = 0
     cost: float = 0.0
     has_boxes: bool = True
@@ -29,15 +34,23 @@ class CheckedBatch(NamedTuple):
     def files(self) -> tuple[str, ...]:
         return tuple(file for sample in self.samples for file in sample.files)
 
+    @property
+    def symptoms(self) -> list[Symptom]:
+        return [suspicion.symptom for suspicion in self.suspicions]
+
+
+class BlamedBatch(NamedTuple):
+    """A failed step's probable cause. Each of the ``repairs`` is a set of symptoms to take out."""
+
+    finding: Finding
+    repairs: Sequence[Collection[Symptom]]
+
 
 def check_and_repair(
     run: GuardedRun, position: Position, data: Any, load_failures: Sequence[Finding]
 ) -> CheckedBatch:
     if isinstance(data, MissingBatch):
-        stop = None if run.progress().ever_stepped else fails_on_all(data.failures)
-        return CheckedBatch(
-            data, findings=(stop,) if stop else (*load_failures, *data.failures), cost=1.0
-        )
+        return CheckedBatch(data, findings=(*load_failures, *data.failures), cost=1.0)
     batch = CheckedBatch(data)
     with run.boundary.optional("check this batch", "Its loss and gradients still are."):
         batch = _check(run, position, data)
@@ -61,37 +74,64 @@ def check_without_step(
     run.after_step(StepResult(position, False, handled, dropped=batch.dropped, cost=batch.cost))
 
 
+def blame_batch(
+    run: GuardedRun, batch: CheckedBatch, failure: str, refused: Collection[float]
+) -> BlamedBatch | None:
+    """Name what was suspected as the cause of a failed step, if it may be.
+
+    ``refused`` has the values that the operation checker found out of range.
+    """
+    blamed = run.experience.blame(batch.suspicions, refused)
+    if not blamed:
+        return None
+    symptoms = list(dict.fromkeys(suspicion.symptom for suspicion in blamed))
+    finding = blamed[0].describe(symptoms)
+    repairs = [[symptom] for symptom in symptoms if symptom.code in BOX_CODES]
+    if is_among(symptoms[0], refused):
+        repairs = [symptoms]
+    else:
+        finding = replace(finding, details=(*finding.details, "That probably made the step fail."))
+    return BlamedBatch(replace(finding, evidence=(*finding.evidence, failure)), repairs)
+
+
+def try_repairs(run: GuardedRun, repairs: Sequence[Collection[Symptom]]) -> None:
+    """Run a failed batch with each repair. One that makes it pass is made in all later batches."""
+    step = run.diagnoser.failed_step(run.progress()) if run.diagnoser.is_enabled else None
+    untried = [symptoms for symptoms in repairs if not run.tried_repairs.issuperset(symptoms)]
+    if not (step and untried):
+        return
+    integration, (batch, random, _) = run.integration, step.failed
+    for symptoms in untried:
+        repaired = copy.deepcopy(batch)
+        samples = integration.read_batch(repaired)
+        report = _report(integration, samples, run.experience.supposing(symptoms))
+        if not report.has_repairs or report.repair(samples):
+            continue
+        run.tried_repairs.update(symptoms)
+        if passes(integration, Trial(batch, random)):  # the cause has gone, so it was another
+            run.experience.note_harmless(symptoms)
+        elif passes(integration, Trial(repaired, random)):
+            run.experience.note_harmful(symptoms)
+
+
+def _report(
+    integration: Integration, samples: Sequence[Sample], experience: Experience
+) -> BatchReport:
+    space, advice = integration.label_space, integration.advice
+    return check_batch(samples, space, integration.annotations, advice, experience)
+
+
 def _check(run: GuardedRun, position: Position, data: Any) -> CheckedBatch:
     integration = run.integration
     samples, findings = integration.read_batch(data), []
-    annotations, advice = integration.annotations, integration.advice
-    report = check_batch(samples, integration.label_space, annotations, advice)
-    if report.findings and integration.reconsider(data):
-        samples = integration.read_batch(data)
-        report = check_batch(samples, integration.label_space, annotations, advice)
-    if has_nonfinite_pixels(report.findings, integration, data):
-        report = report._replace(findings=_judge_nan_pixels(run, report.findings, data))
+    report = _report(integration, samples, run.experience)
     if report.findings:
         findings = run.recorder.reserve_bad_data(report.findings, position, run.progress())
-    if report.cuts:
+    if report.has_repairs:
         data = integration.editable(data)
         findings += report.repair(integration.read_batch(data))
         samples = integration.read_batch(data)
-    cost = report.cost
-    if not any(map(run.policy.skips, findings)):
-        targets = run.image_targets.check(data, samples, integration.label_space)
-        findings, cost = [*findings, *targets.findings], max(cost, targets.cost)
     has_boxes = any(len(instances) for sample in samples for instances in sample.instances)
-    return CheckedBatch(data, samples, tuple(findings), report.dropped, cost, has_boxes)
-
-
-def _judge_nan_pixels(run: GuardedRun, findings: Sequence[Finding], data: Any) -> Sequence[Finding]:
-    """The model may fill them in. Where that cannot be tried, they earn a warning."""
-    if not run.integration.can_rerun:
-        return [
-            replace(f, action=Action.NONE) if f.code is Code.INPUT_NONFINITE else f
-            for f in findings
-        ]
-    if run.accepts_missing_values(data):
-        return [finding for finding in findings if finding.code is not Code.INPUT_NONFINITE]
-    return findings
+    return CheckedBatch(
+        data, samples, tuple(findings), report.suspicions, report.dropped, report.cost, has_boxes
+    )

@@ -7,6 +7,7 @@ from typing import Any, Callable, Iterable, Iterator
 
 import torch
 
+from mmguard.diagnosis.stock_code import is_from as is_from
 from mmguard.patches import Patches
 from mmguard.training.transaction import StepTransaction
 
@@ -18,10 +19,6 @@ def watch_optimizers(
     for outer in optimizers:
         for optimizer in _within(outer):
             patches.wrap(optimizer, "step", partial(_step, transaction, outer, optimizer))
-
-
-def is_from(function: Any, *packages: str) -> bool:
-    return (getattr(function, "__module__", None) or "").startswith(packages)
 
 
 def _within(optimizer: Any) -> Iterator[Any]:

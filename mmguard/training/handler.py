@@ -34,6 +34,8 @@ if TYPE_CHECKING:
 
 _TRACEABLE = NUMERIC_CODES | {Code.INDEX_RANGE, Code.TARGET_RANGE}
 
+_FAULTS_OF_DATA = {Code.INPUT_NONFINITE, Code.TARGET_NONFINITE}
+
 
 class FindingHandler:
     """On several ranks each acts on the findings of all, so they stop or roll back together."""
@@ -112,7 +114,7 @@ class FindingHandler:
     def _handle(
         self, findings: list[Finding], agreed: bool, own_fault: Finding | None
     ) -> list[Finding]:
-        run, handled = self._run, []
+        run, handled, findings = self._run, [], _without_echoes(findings)
         if any(finding.code in NUMERIC_CODES for finding in findings):
             if self._position().step - self._last_numeric_fault > WINDOW:
                 self._told = None
@@ -124,7 +126,7 @@ class FindingHandler:
         for finding in findings:
             if finding.code in _TRACEABLE:
                 with run.optional("diagnose faults"):
-                    finding = self._tolerate_empty_mean(self._diagnose(finding, own_fault))
+                    finding = self._diagnose(finding, own_fault)
             self.act_on(finding, agreed, only_if_new=True)
             handled.append(finding)
         return handled
@@ -161,15 +163,6 @@ class FindingHandler:
         ends_run = bool(run.policy.stop_for(finding) or over_limit)
         context = FaultContext(position, run.progress(), own_fault, ends_run, bool(self._told))
         return diagnose_fault(finding, context, run.diagnoser, run.recorder, run.voters)
-
-    def _tolerate_empty_mean(self, finding: Finding) -> Finding:
-        """Such a term is NaN in the log alone: no gradient flows from it."""
-        origin, terms = finding.facts.nan_origin or {}, finding.facts.terms
-        if not (terms and origin.get("unsafe") and origin["operation"] == "mean"):
-            return finding
-        self._run.checks.tolerated_terms.update(terms)
-        outlook = f"From now on {listing(terms)} may be NaN, as long as the gradients are finite."
-        return replace(finding, details=(*finding.details, outlook))
 
     def _accept_buffers(self, faults: Sequence[Finding], agreed: bool) -> bool:
         """A step that keeps writing NaN or infinity to a buffer, under a finite loss, means to."""
@@ -208,3 +201,13 @@ class FindingHandler:
         position = self._run.reporter.position
         assert position is not None
         return position
+
+
+def _without_echoes(findings: list[Finding]) -> list[Finding]:
+    """One rank's NaN reaches the others, through shared statistics or gradients."""
+    codes = {finding.code for finding in findings if finding.action is Action.SKIP}
+    if codes & _FAULTS_OF_DATA:
+        return [finding for finding in findings if finding.code not in NUMERIC_CODES]
+    if Code.LOSS_NONFINITE in codes:
+        return [finding for finding in findings if finding.code is not Code.GRAD_NONFINITE]
+    return findings

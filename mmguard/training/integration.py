@@ -40,10 +40,6 @@ class Integration(Trainable, Protocol):
         """Name the parts of the guard that this framework's set-up rules out, with the reason."""
         return ()
 
-    def reconsider(self, batch: Any) -> bool:
-        """Test what ``read_batch`` assumes, before a fault is acted on. True has it read again."""
-        return False
-
     def has_custom_step(self) -> bool:
         """Return whether the user's own code drives backward and the optimizer.
 

@@ -19,6 +19,8 @@ class Policy(NamedTuple):
             return fault
         if fault.action is Action.ROLLBACK or fault.code is Code.BOX_CLIPPED:
             return None
+        if fault.code is Code.COLLAPSE and not fault.facts.confirmed:  # only a suspicion
+            return None
         if self.on_fault == "raise":
             return as_stop(fault, "on_fault is 'raise'")
         if fault.action is Action.SKIP and self.cannot_skip:

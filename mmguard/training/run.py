@@ -7,14 +7,13 @@ from dataclasses import asdict
 from os.path import exists
 from typing import Any, ContextManager, Iterator, Mapping, NoReturn, Sequence
 
+from torch import Tensor
+
 from mmguard.advice import Remedy, RunProgress
 from mmguard.boundary import ErrorBoundary, shielded
-from mmguard.diagnosis.attributes import Attributes
 from mmguard.diagnosis.checker import OpChecker
 from mmguard.diagnosis.diagnoser import STILL_GUARDED, Diagnoser
 from mmguard.diagnosis.history import HistoryPoint
-from mmguard.diagnosis.image_targets import ImageTargetCheck
-from mmguard.diagnosis.missing_values import fills_missing_values
 from mmguard.diagnosis.recorder import IncidentRecorder
 from mmguard.distributed.coordinator import RankCoordinator
 from mmguard.distributed.rank_faults import is_broken_link
@@ -26,11 +25,15 @@ from mmguard.rollback.controller import RollbackController
 from mmguard.rollback.fixes import Fixes
 from mmguard.rollback.watch import CollapseWatch
 from mmguard.targets.samples import Sample
+from mmguard.targets.suspicions import Experience, Symptom
 from mmguard.training.amp import FixedScaleBudget, Scaler
 from mmguard.training.buffers import Buffers
+from mmguard.training.cleaning import Cleaning
 from mmguard.training.handler import FindingHandler
 from mmguard.training.integration import Integration
 from mmguard.training.memory import MemoryMonitor
+from mmguard.training.moving_weights import MovingWeights
+from mmguard.training.plain_state import PlainState
 from mmguard.training.policy import Policy
 from mmguard.training.positives import PositivesWatch, lacks_box_loss
 from mmguard.training.reporter import Reporter
@@ -109,7 +112,6 @@ class GuardedRun:
             integration.annotations, integration.advice, bool(state.rollback.monitor.has_box_loss)
         )
         self._batch_size = 0
-        self._fills_missing_values = False
         self._steps_done = 0
         self._summarised = state.summarised
         self._idle_phase = ""
@@ -131,7 +133,9 @@ class GuardedRun:
         with self.boundary.optional("diagnose faults", STILL_GUARDED):
             self.diagnoser.begin_step(batch)
 
-    def before_forward(self, batch: Any, samples: Sequence[Sample]) -> OpChecker | None:
+    def before_forward(
+        self, batch: Any, samples: Sequence[Sample], is_suspect: bool
+    ) -> OpChecker | None:
         """Return the operation checker, if this step runs under it."""
         self.step_files = [file for sample in samples for file in sample.files]
         self._batch_size = len(samples)
@@ -139,14 +143,8 @@ class GuardedRun:
             self.watch.before_forward(batch, samples)
         with self.boundary.optional("diagnose faults", STILL_GUARDED):
             self.diagnoser.before_forward(batch, samples)
-            return self.diagnoser.new_checker()
+            return self.diagnoser.new_checker(is_suspect)
         return None
-
-    def accepts_missing_values(self, batch: Any) -> bool:
-        """Once the model has filled in NaN pixels, they are left to the checks of the step."""
-        if not self._fills_missing_values:
-            self._fills_missing_values = fills_missing_values(self.integration, batch)
-        return self._fills_missing_values
 
     @shielded
     def after_step(self, result: StepResult) -> None:
@@ -258,10 +256,24 @@ class GuardedRun:
     def _watch_model(self) -> None:
         model = self._model = self.integration.model
         self.buffers = Buffers(model, self.integration.excluded_buffers)
-        self.attributes = Attributes(model)
+        self.plain_state = PlainState(model)
+        checked = self.options.checked_iterations
+        first_steps = 3 if isinstance(checked, str) else min(max(checked, 1), 3)
+        self.moving_weights = MovingWeights(self._all_weights, first_steps)
+        self.cleaning = Cleaning()
         self.checks = StepChecks(model, self.buffers, self.boundary, self._has_bfloat16)
         self.memory = MemoryMonitor(model)
-        self.image_targets = ImageTargetCheck(self.integration, self.integration.annotations)
+        self.experience = Experience(self._is_declared_fault)
+        self.tried_repairs: set[Symptom] = set()
+
+    def _all_weights(self) -> Iterator[Tensor]:
+        yield from self._model.parameters()
+        for module in self.plain_state.hidden_modules:
+            yield from (*module.parameters(), *module.buffers())
+
+    def _is_declared_fault(self, symptom: Symptom) -> bool:
+        is_given = symptom.code is Code.LABEL_RANGE and self.options.num_classes is not None
+        return is_given or self.integration.is_declared_fault(symptom)
 
     def _has_bfloat16(self) -> bool:
         return self.integration.precision != "bfloat16" and self.integration.may_use_bfloat16()

@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 from torch._utils import _flatten_dense_tensors
 
+from mmguard.boundary import is_from_signal
+
 # Up to this many values, copying them into one tensor costs less than a call for each tensor.
 FEW_VALUES = 1_000_000
 _JOINED_VALUES = 2**24
@@ -64,7 +66,9 @@ def screen(
         squares = [vector.dot(vector) for vector in unscaled]
         zeros = [vector.mul(0).sum() for vector in _joined(others, few_values)]
         read = torch.stack([*squares, *zeros, *factor])
-    except RuntimeError:
+    except RuntimeError as error:
+        if is_from_signal(error):
+            raise
         return None
     numbers = read.tolist()  # host sync
     value = numbers.pop() if factor else 1.0

@@ -24,9 +24,12 @@ _gradient = attrgetter("grad")
 
 
 class LossReading(NamedTuple):
+    """``may_be_harmless``: it is NaN in a way that need not reach a gradient, as 0 / 0 may not."""
+
     value: float
     terms: dict[str, float]
     fault: Finding | None = None
+    may_be_harmless: bool = False
 
 
 class GradientReading(NamedTuple):
@@ -49,7 +52,6 @@ class StepChecks:
     ) -> None:
         self._has_bfloat16 = has_bfloat16
         self.needs_fence = any(parameter.is_cuda for parameter in model.parameters())
-        self.tolerated_terms: set[str] = set()  # they may be NaN while the gradients are finite
         self._model = model
         self._buffers = buffers
         self._listener = Listener()
@@ -78,19 +80,22 @@ class StepChecks:
             return LossReading(value, numbers, nonfinite.op_fault(heard))
         if breach is not None and breach.isnan():
             return LossReading(value, numbers, nonfinite.forward_fault(nonfinite.BCE_RANGE))
-        fault = nonfinite.check_loss(loss, terms)
-        bad = set(fault.facts.terms or ()) if fault else set()
-        return LossReading(value, numbers, None if bad and bad <= self.tolerated_terms else fault)
+        values = [*numbers.values()]
+        is_ruined = any(map(math.isinf, values)) or (
+            len(values) > 1 and all(map(math.isnan, values))
+        )
+        may_be_harmless = math.isnan(value) and not is_ruined
+        return LossReading(value, numbers, nonfinite.check_loss(loss, terms), may_be_harmless)
 
     def read_gradients(
-        self, parameters: Sequence[torch.Tensor], scaler: Scaler | None
+        self, parameters: Sequence[torch.Tensor], scaler: Scaler | None, is_first: bool = False
     ) -> GradientReading:
-        """Read the model's buffers with them."""
+        """Read the model's buffers with them. ``is_first`` is for a run's first finite loss."""
         gradients = [grad for grad in map(_gradient, parameters) if grad is not None]
         scale = scaler.stock.scale if scaler else None
         seen = screen(gradients, self._buffers.values(), self._is_small, scale)
         if not (seen and seen.others_are_finite):
-            self._buffers.exempt_new_placeholders()
+            self._buffers.exempt_new_placeholders(is_first)
             fault = nonfinite.check_buffers(self._buffers.named())
             if fault:
                 return GradientReading(fault=fault)

@@ -10,16 +10,23 @@ from typing import Any, Callable, Generator, Mapping, NamedTuple, Sequence
 
 import torch
 
-from mmguard.boundary import blame_user_code, is_own, shielded
+from mmguard.boundary import blame_user_code, is_from_signal, is_own, shielded
 from mmguard.diagnosis.checker import OpChecker, OpError
 from mmguard.diagnosis.nonfinite import check_error
+from mmguard.diagnosis.repair_trials import may_be_about_an_input
 from mmguard.distributed.ddp import is_ddp, rebuild_buckets
 from mmguard.distributed.rank_faults import unequal_keys
 from mmguard.distributed.step_votes import RankVotes, StepFindings, StepVotes
-from mmguard.findings import Code, Finding, Position, SkipStep, limited
+from mmguard.findings import NUMERIC_CODES, Code, Finding, Position, SkipStep, limited, quote
 from mmguard.training.amp import Scaler
 from mmguard.training.backup import StepBackup, parameters_of
-from mmguard.training.checked_batch import CheckedBatch, check_and_repair
+from mmguard.training.checked_batch import (
+    BlamedBatch,
+    CheckedBatch,
+    blame_batch,
+    check_and_repair,
+    try_repairs,
+)
 from mmguard.training.oom import is_out_of_memory, out_of_memory
 from mmguard.training.result import StepNumbers, StepResult
 from mmguard.training.run import GuardedRun
@@ -30,6 +37,11 @@ StepPart = Callable[[Any], None]
 
 _UNSEEN = "cannot check losses and gradients: the step does not go through the optimizer it knows"
 _PARTIAL = "cannot undo all of a skipped batch: one optimizer had stepped before the fault"
+
+_WINDOW_LOST = (
+    "cannot keep the earlier batches of this accumulation window: their gradients had NaN"
+)
+_PERSISTENT = 2  # skips in a row, after which a NaN may be a habit of the model's
 
 
 class Stage(str, Enum):
@@ -69,7 +81,9 @@ class StepTransaction:
         self._position = position
         self._batch = batch
         self._load_failures = load_failures
-        self._backup = StepBackup(run.integration, run.buffers, run.attributes, run.boundary)
+        self._backup = StepBackup(
+            run.integration, run.buffers, run.plain_state, run.moving_weights, run.boundary
+        )
         self._votes = StepVotes()
         if run.voters:
             self._votes = RankVotes(run.voters, position.step, run.stop_all)
@@ -78,6 +92,15 @@ class StepTransaction:
         self._numbers = StepNumbers()
         self._stepped: list[Any] = []
         self._was_checked = False
+        self._checked_batch = CheckedBatch(batch)
+        self._blamed: BlamedBatch | None = None
+        # Faults that the user's own code may yet prove harmless.
+        self._nan_loss: Finding | None = None
+        self._nan_gradients: Finding | None = None
+
+    @property
+    def has_nan_loss(self) -> bool:
+        return self._nan_loss is not None
 
     @property
     def has_updated(self) -> bool:
@@ -92,7 +115,9 @@ class StepTransaction:
         run.before_step(position, self._batch)
 
         # Check the batch, and drop its invalid instances.
-        batch = check_and_repair(run, position, self._batch, self._load_failures)
+        batch = self._checked_batch = check_and_repair(
+            run, position, self._batch, self._load_failures
+        )
         abort = _Abort(None, is_own=True) if any(map(run.policy.skips, batch.findings)) else None
         found, handled = StepFindings(batch.findings, batch.dropped, batch.cost), []
         if not run.voters:  # there is nobody to wait for, and the model may crash the process
@@ -103,7 +128,7 @@ class StepTransaction:
         # Forward, check and vote; backward, check and vote; the optimizer's step.
         if not abort:
             self._backup.save()
-            checker = run.before_forward(batch.data, batch.samples)
+            checker = run.before_forward(batch.data, batch.samples, bool(batch.suspicions))
             for number, part in enumerate(parts):
                 if number:
                     yield
@@ -118,9 +143,14 @@ class StepTransaction:
                 self._undo(abort)
             elif not (self._was_checked or self._boundary.is_off):
                 run.reporter.report(limited(_UNSEEN))
+            if batch.suspicions and not (abort or self._numbers.overflowed):
+                run.experience.note_harmless(batch.symptoms)
 
             # Diagnose and report. This may roll back, or stop.
             handled += run.handler.handle(votes.found, abort.fault if abort else None)
+            if self._blamed:
+                with self._boundary.optional("try a repair", "Such batches are skipped.", True):
+                    try_repairs(run, self._blamed.repairs)
             if abort:
                 with run.capping_lr():
                     run.integration.finish_skipped_step(self._stepped)
@@ -141,17 +171,28 @@ class StepTransaction:
 
     @shielded
     def before_backward(
-        self, loss: torch.Tensor | None, terms: Mapping[str, Any], divisor: float = 1
+        self,
+        loss: torch.Tensor | None,
+        terms: Mapping[str, Any],
+        divisor: float = 1,
+        nan_may_pass: bool = True,
     ) -> None:
-        """Check the loss. ``divisor`` is what it was divided by, for gradient accumulation."""
+        """Check the loss. ``divisor`` is what it was divided by, for gradient accumulation.
+
+        With ``nan_may_pass``, a NaN is a fault only if it goes on to reach a gradient.
+        """
         run, self._was_checked = self._run, True
         self._votes.end_forward()
+        self._backup.after_forward()
         reading = None
         with self._boundary.optional("check the loss", "Its gradients still are."):
             run.check_memory()
             reading = None if loss is None else run.checks.read_loss(loss, terms)
         if reading and reading.fault:
-            raise SkipStep(reading.fault)
+            is_explained = any(map(run.experience.is_untried, self._checked_batch.symptoms))
+            if not (nan_may_pass and reading.may_be_harmless) or is_explained:
+                raise SkipStep(reading.fault)
+            self._nan_loss = reading.fault
         if reading and math.isfinite(reading.value):
             value = divisor * reading.value
             self._numbers = StepNumbers(value, reading.terms or {"total": value})
@@ -164,18 +205,30 @@ class StepTransaction:
         self, accumulating: Sequence[Any] | None = None, scaler: Scaler | None = None
     ) -> None:
         """Check the gradients of the optimizers that now wait for further batches, if any do."""
+        run = self._run
         if accumulating is not None:
-            self._check_gradients(accumulating, scaler)
+            if self._backup.has_weights and run.state.budget.in_a_row >= _PERSISTENT:
+                run.cleaning.cleans_gradients = True  # the next update will show
+            self._check_gradients(accumulating, scaler, lambda: run.cleaning.cleans_gradients)
         self._stage = Stage.FORWARD
         if self._backup.has_weights:  # such a step may run the model again
             self._votes.begin_forward()
 
     @shielded
-    def before_update(self, optimizers: Sequence[Any], scaler: Scaler | None = None) -> None:
-        """Check the gradients before they are unscaled, clipped or applied."""
-        self._was_checked = True
+    def before_update(
+        self, optimizers: Sequence[Any], scaler: Scaler | None = None, is_final: bool = True
+    ) -> None:
+        """Check the gradients before they are unscaled, clipped or applied.
+
+        It is not final where the user's code may still clean them. Another call must then follow.
+        """
+        self._was_checked, cleaning, had_nan = True, self._run.cleaning, self._nan_gradients
         self._backup.save_gradients()
-        reading = self._check_gradients(optimizers, scaler)
+        reading = self._check_gradients(
+            optimizers, scaler, lambda: not is_final or cleaning.is_done_by(optimizers)
+        )
+        if is_final and (had_nan or self._nan_gradients):
+            cleaning.cleans_gradients, self._nan_gradients = True, None
         if optimizers and self._stage is not Stage.UPDATE:
             self._numbers = self._numbers._replace(
                 grad_norm=reading.norm, overflowed=reading.overflowed
@@ -186,6 +239,8 @@ class StepTransaction:
 
     @shielded
     def after_update(self, optimizer: Any) -> None:
+        if self._nan_gradients and self._poisoned_weights():  # they went past the optimizer
+            raise SkipStep(self._nan_gradients)
         self._stepped.append(optimizer)
         self._stage = Stage.FORWARD
 
@@ -213,8 +268,10 @@ class StepTransaction:
             return None
         except SkipStep as skip:
             fault = skip.finding and (self._poisoned_weights() or skip.finding)
+            if fault and fault.code in NUMERIC_CODES:
+                fault = self._blame_batch(" ".join(fault.details)) or fault
         except Exception as error:
-            if is_own(error):
+            if is_own(error) or is_from_signal(error):
                 raise
             fault = self._recognise(error, batch)
             # After another rank has left, an error may come from its zeros. A bug will show again.
@@ -231,21 +288,55 @@ class StepTransaction:
             run.memory.release()
         # Under a wrapper that the guard does not know, even this may hang. Such a run stops.
         if not run.policy.cannot_skip:
+            self._backup.after_forward()
+            if run.cleaning.cleans_gradients and self._backup.drop_gradients_if_spoiled():
+                run.cleaning.cleans_gradients = False
+                run.reporter.report(limited(_WINDOW_LOST))
             self._backup.restore(self._stepped)
         if self._stepped:
             run.reporter.report(limited(_PARTIAL))
 
-    def _check_gradients(self, optimizers: Sequence[Any], scaler: Scaler | None) -> GradientReading:
+    def _check_gradients(
+        self, optimizers: Sequence[Any], scaler: Scaler | None, are_cleaned: Callable[[], bool]
+    ) -> GradientReading:
+        run, cleaning = self._run, self._run.cleaning
         self._votes.end_forward()
         self._rebuild_buckets()
-        reading = GradientReading()
+        reading, is_first = GradientReading(), not (cleaning.has_finite_loss or self._nan_loss)
         with self._boundary.optional("check the gradients", "The loss still is."):
-            reading = self._run.checks.read_gradients(parameters_of(optimizers), scaler)
-        fault = reading.fault or self._poisoned_weights()
+            reading = run.checks.read_gradients(parameters_of(optimizers), scaler, is_first)
+        cleaning.has_finite_loss |= not self._nan_loss
+        fault = reading.fault
+        if fault and fault.code is Code.GRAD_NONFINITE and are_cleaned():
+            self._nan_gradients, fault = self._nan_loss or fault, None
+        elif self._nan_loss:
+            fault = self._judge_nan_loss(reading)
+        fault = fault or self._poisoned_weights()
         if fault:
             raise SkipStep(fault)
         self._votes.agree("the gradients")
         return reading
+
+    def _judge_nan_loss(self, reading: GradientReading) -> Finding | None:
+        run, cleaning = self._run, self._run.cleaning
+        if reading.fault:
+            return self._nan_loss
+        if not reading.overflowed:
+            cleaning.has_harmless_nan_loss = True
+            return None
+        # Where NaN is usual, the scaler must see its overflows, or it could never lower its scale.
+        has_always_been = not cleaning.has_finite_loss and run.state.counters.skipped >= _PERSISTENT
+        return None if cleaning.has_harmless_nan_loss or has_always_been else self._nan_loss
+
+    def _blame_batch(self, failure: str, refused: Sequence[float] = ()) -> Finding | None:
+        """Return what was suspected of the batch, if that may be why the step has failed."""
+        run, batch = self._run, self._checked_batch
+        with self._boundary.optional("name a batch's fault", "The step's own is told."):
+            self._blamed = blame_batch(run, batch, failure, refused)
+            if self._blamed:
+                found = [self._blamed.finding]
+                return run.recorder.reserve_bad_data(found, self._position, run.progress())[0]
+        return None
 
     def _rebuild_buckets(self) -> None:
         wrapper = self._run.integration.wrapper()
@@ -255,7 +346,7 @@ class StepTransaction:
             rebuild_buckets(wrapper)
         except RuntimeError as error:
             mismatch = unequal_keys(self._votes.loss_names, stop=True)
-            if mismatch:
+            if mismatch and not is_from_signal(error):
                 self._run.reporter.stop(mismatch, cause=error)
             blame_user_code(error)
             raise
@@ -273,19 +364,30 @@ class StepTransaction:
         run, stage = self._run, self._stage
         if not self._votes.can_leave:
             return None
+        is_alone = not (run.coordinator or is_ddp(run.integration.wrapper()))
+        can_undo = stage is Stage.FORWARD or (stage is Stage.BACKWARD and is_alone)
         if is_out_of_memory(error):
-            is_alone = not (run.coordinator or is_ddp(run.integration.wrapper()))
-            if stage is Stage.FORWARD or (stage is Stage.BACKWARD and is_alone):
-                memory, advice = run.memory.read(), run.integration.advice
-                return out_of_memory(error, stage.value, batch.samples, memory, advice)
-            return None
-        fault = error.finding if isinstance(error, OpError) else check_error(error)
+            memory, advice = run.memory.read(), run.integration.advice
+            return (
+                out_of_memory(error, stage.value, batch.samples, memory, advice)
+                if can_undo
+                else None
+            )
+        fault = (
+            error.finding if isinstance(error, OpError) else check_error(error) or self._nan_loss
+        )
         poisoned = fault and self._poisoned_weights()
-        if poisoned or fault is None or stage is not Stage.FORWARD:
+        if poisoned or not can_undo:
             return poisoned
-        hint = run.memory.hint(error) if isinstance(error, OpError) else ()
-        fix = " ".join([*hint[-1:], fault.fix]).strip()
-        return replace(fault, details=(*fault.details, *hint[:-1]), fix=fix)
+        if isinstance(error, OpError):
+            assert fault is not None
+            hint = run.memory.hint(error)
+            fix = " ".join([*hint[-1:], fault.fix]).strip()
+            named = self._blame_batch(" ".join(fault.details), error.values)
+            return named or replace(fault, details=(*fault.details, *hint[:-1]), fix=fix)
+        if fault or may_be_about_an_input(error):
+            return self._blame_batch(" ".join(fault.details) if fault else quote(error)) or fault
+        return None
 
 
 def resume(iteration: Generator[None, None, StepResult]) -> StepResult | None:

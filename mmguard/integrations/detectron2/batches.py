@@ -11,9 +11,12 @@ import torch
 from detectron2 import structures
 
 from mmguard.targets.boxes import BoxFormat
-from mmguard.targets.samples import ImageTarget, Instances, Sample, as_array, select_rows
+from mmguard.targets.other_fields import is_square
+from mmguard.targets.samples import Field, ImageTarget, Instances, Sample, as_array, select_rows
 
 _IGNORED = frozenset({-1})  # by the RoI heads' sampler, and by RetinaNet
+_STOCK_KEYS = {"image", "instances", "sem_seg", "proposals", "height", "width", "image_id"}
+_STOCK_KEYS |= {"not_exhaustive_category_ids", "neg_category_ids", "segments_info"}
 
 
 def is_batch(batch: Any) -> bool:
@@ -40,7 +43,17 @@ def _read_sample(record: dict[str, Any], index: int, is_rgb: bool) -> Sample:
     sample.semantic_mask = ImageTarget.of(
         record.get("sem_seg"), partial(setitem, record, "sem_seg")
     )
+    sample.other_fields = partial(_other_fields, record)
     return sample
+
+
+def _other_fields(record: dict[str, Any]) -> dict[str, Field]:
+    keys = record.keys() - _STOCK_KEYS
+    found = {key: Field(record[key], partial(setitem, record, key)) for key in keys}
+    if isinstance(record.get("instances"), structures.Instances):
+        fields = record["instances"].get_fields().items()
+        found.update((name, Field(value)) for name, value in fields if is_square(value))
+    return found
 
 
 def _read_instances(record: dict[str, Any]) -> Instances:

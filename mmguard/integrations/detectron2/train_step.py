@@ -104,7 +104,9 @@ class Detectron2Step:
             with run.patches.scope() as patches:
                 patches.set(self._holder, self._slot, self._hand_over(batches))
                 if hasattr(self._stepper, "_write_metrics"):
-                    patches.wrap(self._stepper, "_write_metrics", partial(self._write, loading))
+                    patches.wrap(
+                        self._stepper, "_write_metrics", partial(_write, transaction, loading)
+                    )
                 outputs.append(self._checked(transaction, patches, step))
 
         if transaction.run(part).skipped:
@@ -129,7 +131,8 @@ class Detectron2Step:
             terms = loss_terms(outputs) if torch.is_grad_enabled() else {}
             if terms:
                 seen.add("loss")
-                transaction.before_backward(sum(t.detach() for t in terms.values()), terms)
+                total = sum(term.detach() for term in terms.values())
+                transaction.before_backward(total, terms, nan_may_pass=self._nan_may_pass())
             return outputs
 
         def first_use(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -149,14 +152,27 @@ class Detectron2Step:
             transaction.after_backward(optimizers, scaler)
         return result
 
-    def _write(self, loading: float, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """Count the time that loading took. A term that may be NaN must not raise in here."""
-        if len(args) < 2 or not (isinstance(args[0], Mapping) and isinstance(args[1], float)):
-            return stock(*args, **kwargs)
-        terms = dict(args[0])
-        for name in self._run.checks.tolerated_terms.intersection(terms):
-            terms[name] = terms[name].detach().nan_to_num(0.0, 0.0, 0.0)
-        return stock(terms, args[1] + loading, *args[2:], **kwargs)
+    def _nan_may_pass(self) -> bool:
+        """Stock raises for a NaN loss, as the user's step may. So one skip comes first."""
+        run = self._run
+        is_usual = run.cleaning.has_harmless_nan_loss or run.state.budget.in_a_row > 0
+        return is_usual and not (run.voters and self._integration.has_custom_step())
+
+
+def _write(
+    transaction: StepTransaction,
+    loading: float,
+    stock: Callable[..., Any],
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    """Count the time that loading took. A NaN that may be harmless must not raise in here."""
+    if len(args) < 2 or not (isinstance(args[0], Mapping) and isinstance(args[1], float)):
+        return stock(*args, **kwargs)
+    terms = dict(args[0])
+    if transaction.has_nan_loss:
+        terms = {name: term.detach().nan_to_num(0.0) for name, term in terms.items()}
+    return stock(terms, args[1] + loading, *args[2:], **kwargs)
 
 
 def _failing(error: Exception, batches: Iterator[Any]) -> Iterator[Any]:

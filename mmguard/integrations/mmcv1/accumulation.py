@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from mmguard.diagnosis.stock_code import is_from
 from mmguard.patches import Patches
 from mmguard.training.backup import parameters_of
 
@@ -21,6 +22,8 @@ class Accumulation:
         self._runner = runner
         self._hook = hook
         self._size = getattr(hook, "cumulative_iters", 1)
+        # A hook of the user's may accumulate too, and count with the iteration as well.
+        self._has_own_plan = hook is not None and not is_from(type(hook).after_train_iter, "mmcv.")
         self._skipped = 0
 
     def is_mid_window(self) -> bool:
@@ -35,6 +38,7 @@ class Accumulation:
     def shorten_plan(self, patches: Patches) -> None:
         """Plan for one batch less, so that the last window is still averaged and applied."""
         if self._size == 1:
+            self._skipped += self._has_own_plan
             return
         runner, hook, size = self._runner, self._hook, self._size
         done, total = runner.iter - self._skipped, runner.max_iters - self._skipped - 1

@@ -10,13 +10,12 @@ import numpy as np
 import torch
 
 from mmguard.integrations.mmdet.datasets import leaves_of
-from mmguard.integrations.mmdet.fields import box_format
+from mmguard.integrations.mmdet.fields import box_format, describes_the_image
 from mmguard.integrations.mmdet.pipeline import file_of
-from mmguard.targets.samples import ImageTarget, Instances, Sample, as_array, select_rows
+from mmguard.targets.samples import Field, ImageTarget, Instances, Sample, as_array, select_rows
 from mmguard.training.predictions import Prediction
 
 _PER_INSTANCE = ("gt_bboxes", "gt_labels", "gt_masks")
-_PER_IMAGE = {"img", "img_metas", "points", "proposals", "gt_bboxes_ignore", "gt_semantic_seg"}
 _CHECKED_APART = {"img", "img_metas", "points", "gt_bboxes", "gt_labels"}
 
 
@@ -28,11 +27,11 @@ def read_batch(batch: Any) -> list[Sample]:
         found = list(batch) if isinstance(batch, dict) else type(batch).__name__
         raise TypeError(f"expected a dict with a DataContainer 'img_metas', found {found}")
     containers = {key: value.data for key, value in batch.items() if _is_container(value)}
-    return [
-        sample
-        for device in range(len(containers["img_metas"]))
-        for sample in _read_samples({key: parts[device] for key, parts in containers.items()})
-    ]
+    beside = {key: value for key, value in batch.items() if key not in containers}
+    samples: list[Sample] = []
+    for device in range(len(containers["img_metas"])):
+        samples += _read_samples({key: parts[device] for key, parts in containers.items()}, beside)
+    return samples
 
 
 def read_files(batch: Any) -> list[str | None]:
@@ -72,10 +71,14 @@ def read_detections(dataset: Any, results: Any) -> Iterator[tuple[str | None, An
 def _read_test_batch(batch: Any) -> list[Sample]:
     """Read the first of its augmentations."""
     firsts = {key: batch[key][0] for key in ("img_metas", "img", "points") if key in batch}
-    return list(_read_samples({k: v.data[0] if _is_container(v) else v for k, v in firsts.items()}))
+    columns = {
+        key: value.data[0] if _is_container(value) else value for key, value in firsts.items()
+    }
+    return list(_read_samples(columns, {}))
 
 
-def _read_samples(columns: dict[str, Any]) -> Iterator[Sample]:
+def _read_samples(columns: dict[str, Any], beside: dict[str, Any]) -> Iterator[Sample]:
+    """``beside`` has the keys that are in no DataContainer."""
     for index, meta in enumerate(columns["img_metas"]):
         file = file_of({"ori_filename": None, **meta})
         sample = Sample(file or f"sample {index} of the batch", file, _size(meta.get("ori_shape")))
@@ -90,24 +93,35 @@ def _read_samples(columns: dict[str, Any]) -> Iterator[Sample]:
         for key, column in columns.items():
             if key not in _CHECKED_APART and len(column) == len(columns["img_metas"]):
                 value, put = column[index], partial(setitem, column, index)
-                sample.add_other(key, value, put)
+                sample.add_floats(key, value)
                 if key == "gt_semantic_seg":
                     sample.semantic_mask = ImageTarget.of(value, put)
+        sample.other_fields = partial(_other_fields, columns, beside, index)
         yield sample
+
+
+def _other_fields(columns: dict[str, Any], beside: dict[str, Any], index: int) -> dict[str, Field]:
+    metas = columns["img_metas"]
+    found = {key: Field(value) for key, value in beside.items()}
+    for key, value in metas[index].items():
+        found[key] = Field(value, partial(_set_meta, metas, index, key))
+    for key in columns.keys() - {"img_metas", *_PER_INSTANCE}:
+        column = columns[key]  # a tensor, if it is stacked
+        put = partial(setitem, column, index) if isinstance(column, list) else None
+        found[key] = Field(column[index], put)
+    return {key: field for key, field in found.items() if not describes_the_image(key)}
+
+
+def _set_meta(metas: list[Any], index: int, key: str, value: Any) -> None:
+    metas[index] = {**metas[index], key: value}
 
 
 def _read_instances(columns: dict[str, Any], index: int) -> Instances:
     fields = {key: columns[key][index] for key in _PER_INSTANCE if key in columns}
 
     def keep(mask: np.ndarray) -> None:
-        # Forks add fields, such as keypoints. They are known by having a row for each object.
-        counts = [len(value) for value in columns[next(iter(fields))]]
-        for key, column in columns.items():
-            is_own = (
-                key not in _PER_IMAGE and isinstance(column, list) and _lengths(column) == counts
-            )
-            if key in fields or is_own:
-                column[index] = select_rows(column[index], mask)
+        for key, value in fields.items():
+            columns[key][index] = select_rows(value, mask)
 
     instances = Instances({key: len(value) for key, value in fields.items()}, keep)
     if "gt_bboxes" in fields:
@@ -117,13 +131,6 @@ def _read_instances(columns: dict[str, Any], index: int) -> Instances:
         labels = as_array(fields["gt_labels"])
         instances.labels = labels if labels.ndim == 1 else None
     return instances
-
-
-def _lengths(column: list[Any]) -> list[int] | None:
-    try:
-        return [len(value) for value in column]
-    except TypeError:
-        return None
 
 
 def _size(shape: Any) -> tuple[int, int] | None:

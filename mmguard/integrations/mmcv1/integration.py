@@ -45,6 +45,7 @@ class Mmcv1Integration(RunnerAdapter, DetectorIntegration):
         self._is_custom = not (
             hook
             and is_from(type(hook).after_train_iter, "mmcv.")
+            and is_from(type(hook).clip_grads, "mmcv.")
             and is_from(getattr(type(self.model), "train_step", None), "mm")
         )
 

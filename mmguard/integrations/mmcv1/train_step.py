@@ -91,7 +91,8 @@ class Mmcv1Step:
             outputs = train_step()
         if self._hook and isinstance(outputs, dict):
             terms = loss_terms(outputs.get("log_vars", {}))
-            transaction.before_backward(total_loss(outputs.get("loss")), terms)
+            loss, can_tell = total_loss(outputs.get("loss")), self._integration.sees_gradients
+            transaction.before_backward(loss, terms, nan_may_pass=can_tell)
         return outputs
 
     def _go_on(
@@ -111,13 +112,13 @@ class Mmcv1Step:
         """Call the hook, and check the gradients before the first thing that it does with them."""
         hook, optimizer, scaler = self._hook, self._runner.optimizer, scaler_of(self._hook)
         visible = self._integration.optimizers() if self._integration.sees_gradients else []
-        is_updating = False
+        is_updating, is_final = False, bool(scaler) or not self._integration.has_custom_step()
 
         def first_use(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
             nonlocal is_updating
             if not is_updating:
                 is_updating = True
-                transaction.before_update(visible, scaler)
+                transaction.before_update(visible, scaler, is_final)
             return stock(*args, **kwargs)
 
         with self._scope(transaction) as patches:

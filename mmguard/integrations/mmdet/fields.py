@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import Any, Mapping
 
 import numpy as np
@@ -11,6 +12,18 @@ from mmguard.targets.boxes import BoxFormat
 
 _FORMAT_BY_COLUMNS = {4: BoxFormat.XYXY, 5: BoxFormat.ROTATED, 8: BoxFormat.QUAD}
 _BOX_TYPES = {"HorizontalBoxes", "RotatedBoxes", "QuadriBoxes"}
+# What stock pipelines say about an image or a scene as a whole.
+_OF_THE_IMAGE = re.compile(
+    r"(ori|img|pad|batch_input|resize_img)_shape|(\w+_)?scale_factor|img_norm_cfg|pad_param|"
+    r"img_id|sample_idx|frame_id|(pcd_\w+_)?flip|flip_direction|homography_matrix|text|"
+    r"(ori_)?(cam|lidar|depth|ego)2(img|cam|lidar|ego|global)|pcd_(rotation\w*|trans)|"
+    r"transformation_3d_flow|axis_align_matrix|img_aug_matrix|lidar_aug_matrix|img_path|filename|"
+    r"proposals|ignored_instances|gt_bboxes_ignore|gt_sem_seg|gt_semantic_seg|img|points"
+)
+
+
+def describes_the_image(name: object) -> bool:
+    return bool(_OF_THE_IMAGE.fullmatch(str(name)))
 
 
 def box_format(boxes: Any, array: np.ndarray) -> BoxFormat:

@@ -38,6 +38,8 @@ class MMEngineAdapter(DetectorAdapter):
     def select(self, batch: Any, indices: Sequence[int]) -> Any:
         inputs, truths = batch["inputs"], batch["data_samples"]
         if isinstance(truths, dict) and "bboxes_labels" in truths:
+            if read_batch(batch)[0].other_fields():
+                return None
             return dict(inputs=pick(inputs, indices), data_samples=_select_rows(truths, indices))
         if isinstance(truths, dict) or len(truths) != len(read_batch(batch)):  # branches, or clips
             return None

@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 from functools import partial
+from operator import setitem
 from typing import Any, Iterator
 
 import numpy as np
 import torch
 
-from mmguard.integrations.mmdet.fields import box_format
+from mmguard.integrations.mmdet.fields import box_format, describes_the_image
 from mmguard.integrations.mmdet.pipeline import file_of
 from mmguard.targets.boxes import BoxFormat
-from mmguard.targets.samples import ImageTarget, Instances, Sample, as_array, select_rows
+from mmguard.targets.other_fields import is_square
+from mmguard.targets.samples import Field, ImageTarget, Instances, Sample, as_array, select_rows
 
 _DONT_CARE_3D = frozenset({-1})
+_STOCK_FIELDS = "bboxes", "masks", "keypoints", "centers_2d"
 _BOXES = {"gt_instances.bboxes", "gt_instances.labels", "gt_instances_3d.bboxes_3d"}
 
 
@@ -23,15 +26,17 @@ def read_batch(batch: Any) -> list[Sample]:
         found = list(batch) if isinstance(batch, dict) else type(batch).__name__
         raise TypeError(f"expected a dict with 'inputs' and 'data_samples', found {found}")
     inputs, truths = batch["inputs"], batch["data_samples"]
+    beside = {key: value for key, value in batch.items() if key not in ("inputs", "data_samples")}
     if not isinstance(truths, dict):
-        return list(_read_samples(inputs, truths))
+        return list(_read_samples(inputs, truths, beside))
     if "bboxes_labels" in truths:
-        return list(_read_yolo(inputs, truths))
+        return list(_read_yolo(inputs, truths, beside))
     # Semi-supervised: a batch for each branch, with None where a sample is not in the branch.
-    return [sample for key in truths for sample in _read_samples(inputs[key], truths[key])]
+    return [s for key in truths for s in _read_samples(inputs[key], truths[key], beside)]
 
 
-def _read_samples(inputs: Any, truths: Any) -> Iterator[Sample]:
+def _read_samples(inputs: Any, truths: Any, beside: dict[str, Any]) -> Iterator[Sample]:
+    """``beside`` has the batch's further keys."""
     if isinstance(inputs, (list, tuple)) and _are_views(inputs, len(truths)):
         inputs = list(zip(*inputs))
     by_kind = inputs if isinstance(inputs, dict) else {"img": inputs}
@@ -41,7 +46,7 @@ def _read_samples(inputs: Any, truths: Any) -> Iterator[Sample]:
         if not hasattr(truth, "metainfo_keys"):
             raise TypeError(f"expected MMEngine data samples, found {type(truth).__name__}")
         if hasattr(truth, "video_data_samples"):  # a clip: its frames are a batch of their own
-            yield from _read_samples(inputs[index], truth.video_data_samples)
+            yield from _read_samples(inputs[index], truth.video_data_samples, beside)
             continue
         file = file_of(vars(truth))
         sample = Sample(file or f"sample {index} of the batch", file)
@@ -56,6 +61,8 @@ def _read_samples(inputs: Any, truths: Any) -> Iterator[Sample]:
         if in_3d and hasattr(truth, "gt_instances_3d"):
             sample.instances.append(_read_instances(truth, "_3d", None, in_3d))
         _read_image_targets(truth, sample)
+        columns = {**by_kind, **beside}
+        sample.other_fields = partial(_other_fields, truth, columns, index, len(truths))
         yield sample
 
 
@@ -74,7 +81,7 @@ def _read_image_targets(truth: Any, sample: Sample) -> None:
         elif path == "gt_label" and not hasattr(truth, "gt_score"):  # which takes its place
             sample.labels = ImageTarget.of(value, put)
         if path not in _BOXES:
-            sample.add_other(path, value, put)
+            sample.add_floats(path, value)
 
 
 def _fields(element: Any, prefix: str = "") -> Iterator[tuple[str, Any, str]]:
@@ -86,6 +93,32 @@ def _fields(element: Any, prefix: str = "") -> Iterator[tuple[str, Any, str]]:
                 yield from _fields(value, f"{prefix}{name}.")
             else:
                 yield prefix + name, element, name
+
+
+def _other_fields(truth: Any, columns: dict[str, Any], index: int, size: int) -> dict[str, Field]:
+    """``columns`` are the batch's own keys, which usually have an item for each sample."""
+    found = {}
+    for name, column in columns.items():
+        if isinstance(column, list) and len(column) == size:
+            found[name] = Field(column[index], partial(setitem, column, index))
+        else:
+            found[name] = Field(column)
+    for name, value in truth.metainfo_items():
+        found[name] = Field(value, partial(_set_metainfo, truth, name))
+    for name, value in truth.items():
+        if name in ("gt_instances", "gt_instances_3d"):
+            found.update((key, Field(item)) for key, item in value.metainfo_items())
+            own = (pair for pair in value.items() if not pair[0].startswith(_STOCK_FIELDS))
+            found.update((key, Field(item)) for key, item in own if is_square(item))
+        elif not hasattr(value, "all_keys"):
+            found[name] = Field(value, partial(setattr, truth, name))
+        elif value.all_keys():  # a data element
+            found[name] = Field(value)
+    return {name: field for name, field in found.items() if not describes_the_image(name)}
+
+
+def _set_metainfo(truth: Any, name: str, value: Any) -> None:
+    truth.set_field(value, name, field_type="metainfo")
 
 
 def _read_instances(truth: Any, suffix: str, size: Any, in_3d: bool) -> Instances:
@@ -112,10 +145,17 @@ def _read_instances(truth: Any, suffix: str, size: Any, in_3d: bool) -> Instance
     return instances
 
 
-def _read_yolo(inputs: Any, truths: Any) -> Iterator[Sample]:
-    """Read MMYOLO's ``yolov5_collate``: one table of (image, label, box) for the whole batch."""
+def _read_yolo(inputs: Any, truths: Any, beside: dict[str, Any]) -> Iterator[Sample]:
+    """Read MMYOLO's ``yolov5_collate``: one table of (image, label, box) for the whole batch.
+
+    Its other fields have a row for each box or for each image, as overlapping masks do.
+    """
     table = as_array(truths["bboxes_labels"])
-    fields = {key: value for key, value in truths.items() if len(value) == len(table)}
+    fields, others = {"bboxes_labels": truths["bboxes_labels"]}, dict(beside)
+    for key, value in truths.items():
+        has_rows = hasattr(value, "__len__") and len(value) == len(table) != len(inputs)
+        (fields if has_rows or key in fields else others)[key] = value
+    other_fields = partial(dict, {key: Field(value) for key, value in others.items()})
     kept = np.ones(len(table), dtype=bool)
     for index, image in enumerate(inputs):
         rows = np.flatnonzero(table[:, 0] == index)
@@ -127,10 +167,8 @@ def _read_yolo(inputs: Any, truths: Any) -> Iterator[Sample]:
         boxes = table[rows, 2:]
         form, size = box_format(boxes, boxes), _image_size([image])
         instances = Instances({"bboxes": len(rows)}, keep, boxes, form, table[rows, 1], size)
-        yield Sample(f"sample {index} of the batch", images=[image], instances=[instances])
-    counts = {key: len(value) for key, value in truths.items()}
-    if len(fields) < len(counts):
-        yield Sample("unequal fields", instances=[Instances(counts, lambda mask: None)])
+        name = f"sample {index} of the batch"
+        yield Sample(name, images=[image], instances=[instances], other_fields=other_fields)
 
 
 def _image_size(images: list[torch.Tensor]) -> tuple[int, int] | None:

@@ -104,7 +104,8 @@ class MMEngineStep:
 
     def _backward(self, wrapper: Any, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         loss = total_loss(args[0] if args else next(iter(kwargs.values()), None))
-        self._transaction.before_backward(loss, self._terms, loss_divisor(wrapper))
+        can_tell = self._integration.sees_gradients
+        self._transaction.before_backward(loss, self._terms, loss_divisor(wrapper), can_tell)
         result = stock(*args, **kwargs)
         waiting = self._integration.visible([wrapper]) if is_mid_window(wrapper) else None
         self._transaction.after_backward(waiting, scaler_of(wrapper))
@@ -113,7 +114,8 @@ class MMEngineStep:
     def _step(self, wrapper: Any, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         scaler, wrappers = scaler_of(wrapper), self._integration.wrappers
         alike = [wrapper] if scaler else [other for other in wrappers if not scaler_of(other)]
-        self._transaction.before_update(self._integration.visible(alike), scaler)
+        is_final = bool(scaler) or not self._integration.has_custom_step()
+        self._transaction.before_update(self._integration.visible(alike), scaler, is_final)
         result = stock(*args, **kwargs)
         self._transaction.after_update(wrapper.optimizer)
         return result

@@ -2,22 +2,21 @@
 
 from __future__ import annotations
 
-import copy
 from contextlib import ExitStack, contextmanager
-from typing import Any, Callable, Collection, Iterator, Mapping, NoReturn, Sequence
+from typing import Any, Callable, Collection, Iterator, Mapping, Sequence
 
 import torch
 
 from mmguard.advice import Advice
 from mmguard.diagnosis.adapter import ModelAdapter
-from mmguard.diagnosis.compiled import run_eagerly
-from mmguard.diagnosis.isolation import replaying, without_ranks
+from mmguard.findings import Code
 from mmguard.integrations.pytorch import batches
-from mmguard.integrations.pytorch.step import LossFn, add_up, autocast_dtypes
-from mmguard.integrations.pytorch.target_format import STRICT_PARTS, TargetFormat
+from mmguard.integrations.pytorch.losses import add_up
+from mmguard.integrations.pytorch.step import LossFn, autocast_dtypes
 from mmguard.patches import Patches
 from mmguard.targets.labels import LabelSpace
 from mmguard.targets.samples import Sample
+from mmguard.targets.suspicions import BOX_CODES, Symptom
 from mmguard.training.custom_step import is_from
 
 # Where torchvision's detectors keep their class count, which includes the background.
@@ -28,10 +27,6 @@ _CLASS_COUNTS = (
 )
 _MAX_SAMPLES_TRIED = 64
 _AUTOCAST: Any = getattr(torch, "autocast", torch.cuda.amp.autocast)  # the first from torch 1.10
-
-
-class _ReachedModel(BaseException):
-    """Carries the model's inputs out of ``loss_fn``, past any ``except Exception`` in it."""
 
 
 class PyTorchAdapter(ModelAdapter):
@@ -60,25 +55,30 @@ class PyTorchAdapter(ModelAdapter):
         self._given_space = LabelSpace(
             num_classes, "TrainGuard's num_classes", ignored=frozenset(ignore_labels)
         )
-        # Only if its forward is torchvision's too: another may convert boxes and labels.
-        self._is_assumed = is_from(model.forward, "torchvision.models.detection")
-        self.format = TargetFormat(box_format, strict=STRICT_PARTS if self._is_assumed else ())
-        self.label_space = self._find_label_space()
+        self._declared = batches.Declared(box_format, num_classes is not None)
+        self.label_space = self._given_space
+        self.follow_head()
 
-    def reconsider(self, batch: Any) -> bool:
-        """``loss_fn`` may change the batch on its way, so look at what the model is given.
+    def follow_head(self) -> None:
+        """Read the class count of a torchvision detector, whose head the user may replace."""
+        is_known = is_from(self.model.forward, "torchvision.models.detection")
+        if self._declared.has_num_classes or not is_known:
+            return
+        for path in _CLASS_COUNTS:
+            count: Any = self.model
+            for name in path.split("."):
+                count = getattr(count, name, None)
+            if isinstance(count, int):
+                ignored = self._given_space.ignored
+                self.label_space = LabelSpace(count, f"model.{path}", ignored=ignored)
 
-        The user may also have replaced the model's head.
-        """
-        if self._is_assumed:
-            self._is_assumed, self.format.strict = False, ()
-            self.label_space = self._given_space  # should the look fail
-            self.format.strict = batches.unchanged_parts(batch, self._inputs_of_the_model(batch))
-        self.label_space = self._find_label_space()
-        return True
+    def is_declared_fault(self, symptom: Symptom) -> bool:
+        """``loss_fn`` may convert anything, so only the user's word counts. It names no frame."""
+        is_of_a_box = symptom.code in BOX_CODES and symptom.code is not Code.BOX_OUTSIDE
+        return is_of_a_box and self._declared.box_format is not None
 
     def read_batch(self, batch: Any) -> Sequence[Sample]:
-        return batches.read_batch(batch, self.format)
+        return batches.read_batch(batch, self._declared)
 
     def list_samples(self, batch: Any) -> Sequence[Sample]:
         size = batches.batch_size(batch)
@@ -116,30 +116,3 @@ class PyTorchAdapter(ModelAdapter):
 
     def losses(self, batch: Any) -> tuple[torch.Tensor, Mapping[str, Any]]:
         return add_up(self.loss_fn(batch))
-
-    def _find_label_space(self) -> LabelSpace:
-        given = self._given_space
-        if given.num_classes is None and "labels" in self.format.strict:
-            for path in _CLASS_COUNTS:
-                count: Any = self.model
-                for name in path.split("."):
-                    count = getattr(count, name, None)
-                if isinstance(count, int):
-                    return LabelSpace(count, f"model.{path}", ignored=given.ignored)
-        return given
-
-    def _inputs_of_the_model(self, batch: Any) -> Any:
-        """Run ``loss_fn`` on a copy of the batch, as far as its call of the model."""
-
-        def forward(images: Any, targets: Any = None) -> NoReturn:
-            raise _ReachedModel((images, targets))
-
-        with Patches() as patches, self.isolated(), replaying(None, self.device):
-            without_ranks(patches)
-            run_eagerly(patches)
-            patches.set(self.model, "forward", forward)
-            try:
-                self.loss_fn(copy.deepcopy(batch))
-            except _ReachedModel as reached:
-                return reached.args[0]
-        return None

@@ -1,39 +1,49 @@
-"""Read batches in torchvision's detection format, and split any other batch of tensors.
+"""Read detection batches as torchvision or Hugging Face has them, and split any batch of tensors.
 
-That format is ``(images, targets)``, a dict with those keys, or a list of ``(image, target)``.
-Each target is a dict with ``boxes``, and perhaps ``labels``, ``masks`` and ``keypoints``.
+torchvision has ``(images, targets)``, a dict with those keys, or a list of ``(image, target)``.
+Each target is a dict with ``boxes``, and perhaps ``labels``, ``masks`` and ``keypoints``. Hugging
+Face has a dict with ``pixel_values`` and ``labels``, each with ``boxes`` and ``class_labels``.
 """
 
 from __future__ import annotations
 
 import copy
 import os
-from typing import Any, Mapping, NamedTuple, Sequence
+from functools import partial
+from operator import setitem
+from typing import Any, Collection, Mapping, NamedTuple, Sequence
 
 import numpy as np
 import torch
 
-from mmguard.integrations.pytorch.target_format import TargetFormat
 from mmguard.targets.boxes import BoxFormat
-from mmguard.targets.samples import Instances, Sample, as_array, select_rows
+from mmguard.targets.samples import Field, Instances, Sample, as_array, select_rows
 
-_COUNTED = {"boxes": 2, "labels": 1, "masks": 3, "keypoints": 3}  # with their dimensions
+BOX_FORMATS = {"xyxy": BoxFormat.XYXY, "xywh": BoxFormat.XYWH, "cxcywh": BoxFormat.CXCYWH}
+_KEYS = ("images", "targets"), ("pixel_values", "labels")
+# The fields with a row for each object, with their dimensions.
+_PER_OBJECT = dict(boxes=2, labels=1, class_labels=1, masks=3, keypoints=3, area=1, iscrowd=1)
+_OF_THE_IMAGE = {"image_id", "size", "orig_size", "img_size", "pixel_mask"}
 _FILE_KEYS = ("file_name", "filename", "image_path", "img_path", "path")
-# What other models than torchvision's take for padding, or for "ignore".
-_PADDING = frozenset({-1, -100})
+_PADDING_LABELS = frozenset({-1, -100})
+
+
+class Declared(NamedTuple):
+    """What the user has said of the targets. Padding breaks neither promise."""
+
+    box_format: str | None
+    has_num_classes: bool
 
 
 class _Pairs(NamedTuple):
+    """``beside`` has the batch's further parts."""
+
     images: Any
     targets: Sequence[Any]
+    beside: Mapping[Any, Any]
 
 
-def targets_of(batch: Any) -> Sequence[Any]:
-    pairs = _pairs(batch)
-    return pairs.targets if pairs else ()
-
-
-def read_batch(batch: Any, form: TargetFormat) -> list[Sample]:
+def read_batch(batch: Any, declared: Declared) -> list[Sample]:
     """Return a view of each sample, or none if the batch is in another format."""
     pairs = _pairs(batch)
     if pairs is None:
@@ -44,38 +54,24 @@ def read_batch(batch: Any, form: TargetFormat) -> list[Sample]:
             pairs.images[index] if isinstance(pairs.images, (list, tuple, torch.Tensor)) else None
         )
         images = [_plain(image)] if isinstance(image, torch.Tensor) else []
-        instances = _read_instances(target, form)
+        instances = _read_instances(target, declared)
         if images and images[0].dim() == 3 and 0 < images[0].shape[0] <= min(images[0].shape[1:]):
             instances.image_size = images[0].shape[2], images[0].shape[1]
         file = _file_of(target)
         name = file or f"sample {index} of the batch"
-        samples.append(Sample(name, file, images=images, instances=[instances], is_rgb=True))
-        samples[-1].may_have_nan = "images" not in form.strict
+        sample = Sample(name, file, images=images, instances=[instances], is_rgb=True)
+        sample.other_fields = partial(_other_fields, target, instances.counts, pairs.beside)
+        samples.append(sample)
     return samples
-
-
-def unchanged_parts(batch: Any, inputs: Any) -> set[str]:
-    """Name the parts of a batch that a model's ``(images, targets)`` hold as they are."""
-    ours, theirs = _pairs(batch), _pairs(inputs)
-    if ours is None or theirs is None or len(ours.targets) != len(theirs.targets):
-        return set()
-    pairs = list(zip(ours.targets, theirs.targets))
-    same = {
-        key
-        for key in _COUNTED
-        if all(_values(one.get(key)) == _values(other.get(key)) for one, other in pairs)
-    }
-    # Images may be scaled on their way. What matters is whether a NaN is filled in.
-    has_nan = [not all(image.isfinite().all() for image in p.images) for p in (ours, theirs)]
-    return same | {"images"} if has_nan[1] or not has_nan[0] else same
 
 
 def with_own_targets(batch: Any) -> Any:
     """Copy the containers, which a dataset may keep in memory, and share the tensors."""
     if isinstance(batch, Mapping):
-        copied = copy.copy(batch)
-        if "targets" in batch and "boxes" not in batch:
-            copied["targets"] = with_own_targets(batch["targets"])  # type: ignore[index]
+        copied: Any = copy.copy(batch)
+        for _, key in _KEYS:
+            if key in batch and "boxes" not in batch:
+                copied[key] = with_own_targets(batch[key])
         return copied
     if isinstance(batch, (list, tuple)):
         return _like(batch, list(map(with_own_targets, batch)))
@@ -100,15 +96,18 @@ def select(batch: Any, indices: Sequence[int]) -> Any:
 
 def _pairs(batch: Any) -> _Pairs | None:
     if isinstance(batch, Mapping):
-        images, targets = batch.get("images"), batch.get("targets")
+        keys = next((keys for keys in _KEYS if keys[1] in batch), _KEYS[0])
+        images, targets = (batch.get(key) for key in keys)
+        beside = {key: value for key, value in batch.items() if key not in keys}
     elif _is_list_of_pairs(batch):
-        images, targets = zip(*batch)
+        (images, targets), beside = zip(*batch), {}
     elif isinstance(batch, (list, tuple)) and len(batch) >= 2:
-        images, targets = batch[:2]
+        images, targets, *rest = batch
+        beside = {f"part {number} of the batch": part for number, part in enumerate(rest, 2)}
     else:
         return None
     if isinstance(targets, (list, tuple)) and targets and all(map(_is_target, targets)):
-        return _Pairs(images, targets)
+        return _Pairs(images, targets, beside)
     return None
 
 
@@ -124,35 +123,46 @@ def _is_list_of_pairs(batch: Any) -> bool:
     return isinstance(batch, (list, tuple)) and bool(batch) and all(map(is_pair, batch))
 
 
-def _read_instances(target: Any, form: TargetFormat) -> Instances:
-    boxes = target["boxes"]
+def _read_instances(target: Any, declared: Declared) -> Instances:
     counts = {
         key: len(target[key])
-        for key, dimensions in _COUNTED.items()
+        for key, dimensions in _PER_OBJECT.items()
         if isinstance(target.get(key), torch.Tensor) and target[key].dim() == dimensions
-        if form.must_match(key)
     }
 
     def keep(mask: np.ndarray) -> None:
-        for key, value in list(target.items()):
-            if _is_column(value) and len(value) == len(mask) and form.is_per_object(key):
-                target[key] = _keep_rows(value, mask)
+        for key in counts:
+            target[key] = _keep_rows(target[key], mask)
 
-    instances = Instances(
-        counts, keep, ignored=frozenset() if "labels" in form.strict else _PADDING
-    )
+    instances = Instances(counts, keep)
+    if declared.box_format or declared.has_num_classes:
+        instances.ignored = _PADDING_LABELS
     if "boxes" in counts:
-        declared = getattr(getattr(boxes, "format", None), "name", None)  # by a tv_tensor
-        is_xyxy = boxes.shape[1] == 4 and (declared == "XYXY" if declared else form.is_xyxy)
-        instances.boxes = values = as_array(_plain(boxes))
-        instances.form = BoxFormat.XYXY if is_xyxy else BoxFormat.UNKNOWN
-        if is_xyxy and "boxes" not in form.strict:  # a row of 0 or of -1 is padding
+        instances.boxes = values = as_array(_plain(target["boxes"]))
+        instances.form = _box_format(target, declared)
+        if declared.box_format and values.shape[1] == 4:
             is_padding = (values == 0).all(1) | (values == -1).all(1)
             if is_padding.any():
                 instances.boxes = np.where(is_padding[:, None], [0, 0, 1, 1], values)
-    if "labels" in counts:
-        instances.labels = as_array(_plain(target["labels"]))
+    for key in counts.keys() & {"labels", "class_labels"}:
+        instances.labels = as_array(_plain(target[key]))
     return instances
+
+
+def _box_format(target: Any, declared: Declared) -> BoxFormat:
+    """Without the user's word this is a guess, which can only raise a suspicion."""
+    boxes = target["boxes"]
+    of_tv_tensor = getattr(getattr(boxes, "format", None), "name", "").lower()
+    usual = "cxcywh" if "class_labels" in target else "xyxy"
+    name = of_tv_tensor or declared.box_format or usual
+    return BOX_FORMATS.get(name, BoxFormat.UNKNOWN) if boxes.shape[1] == 4 else BoxFormat.UNKNOWN
+
+
+def _other_fields(target: Any, counted: Collection[str], beside: Any) -> dict[str, Field]:
+    found = {key: Field(value) for key, value in beside.items()}
+    for key in target.keys() - set(counted):
+        found[key] = Field(target[key], partial(setitem, target, key))
+    return {str(key): field for key, field in found.items() if key not in _OF_THE_IMAGE}
 
 
 def _keep_rows(value: Any, mask: np.ndarray) -> Any:
@@ -172,11 +182,6 @@ def _file_of(target: Mapping[str, Any]) -> str | None:
     if isinstance(number, (torch.Tensor, np.ndarray, np.generic)):
         number = number.item() if np.prod(number.shape) == 1 else None
     return f"image_id {number}" if isinstance(number, (int, str)) else None
-
-
-def _values(value: Any) -> bytes | None:
-    is_tensor = isinstance(value, torch.Tensor)
-    return as_array(_plain(value)).astype(np.float32).tobytes() if is_tensor else None
 
 
 def _plain(tensor: torch.Tensor) -> torch.Tensor:

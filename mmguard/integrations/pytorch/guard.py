@@ -13,11 +13,10 @@ import torch
 import torch.distributed as dist
 
 from mmguard.boundary import ErrorBoundary, shielded
-from mmguard.findings import GuardError, Position
-from mmguard.integrations.pytorch.batches import targets_of
+from mmguard.findings import GuardError, Position, limited, listing
+from mmguard.integrations.pytorch.batches import BOX_FORMATS
 from mmguard.integrations.pytorch.integration import PyTorchIntegration, ddp_of
 from mmguard.integrations.pytorch.step import LossFn, PlainStep, StepOutputs
-from mmguard.integrations.pytorch.target_format import BOX_FORMATS
 from mmguard.options import (
     Options,
     Valid,
@@ -36,6 +35,16 @@ from mmguard.training.state import RunState
 from mmguard.training.transaction import StepTransaction
 
 _NAN = float("nan")
+_NEVER_CALLED = limited(
+    "guarded nothing, because step was never called",
+    "TrainGuard does not watch a training loop that runs by itself, such as a trainer's fit.",
+    fix="Call guard.step(loss_fn, batch) for each batch, in place of backward and optimizer.step.",
+)
+_STILL_CHECKED = "The loss, the gradients and the buffers are still checked."
+_LAYOUTS = (
+    "Give step (images, targets), where each target is a dict with the tensors 'boxes' and "
+    "'labels'; or a dict with 'pixel_values' and 'labels', as Hugging Face's detectors take."
+)
 _ARGUMENTS = {
     "model": Valid(lambda value: isinstance(value, torch.nn.Module), "a torch.nn.Module"),
     "optimizer": Valid(lambda value: hasattr(value, "param_groups"), "one optimizer"),
@@ -43,7 +52,7 @@ _ARGUMENTS = {
     "scaler": Valid(lambda value: value is None or hasattr(value, "unscale_"), "a GradScaler"),
     "max_grad_norm": either(between(0, float("inf"), "a number from 0"), one_of(None)),
     "accumulation_steps": at_least(1),
-    "box_format": one_of(*BOX_FORMATS),
+    "box_format": one_of(None, *BOX_FORMATS),
 }
 
 
@@ -60,7 +69,8 @@ class TrainStepResult(NamedTuple):
     Attributes:
         skipped: Whether the batch was skipped. The model is then as it was before it.
         stepped: Whether the optimizer has updated the weights.
-        loss: The sum of ``losses``; NaN if the batch was skipped.
+        loss: What was trained on: the sum of ``losses``, or the total among them.
+            NaN if the batch was skipped.
         losses: Each term by its name, or a single loss as "loss". Empty if the batch was skipped.
         grad_norm: The norm before clipping, if the optimizer has stepped.
     """
@@ -88,8 +98,8 @@ class TrainGuard:
         scaler: The GradScaler for AMP. Put ``autocast`` inside ``loss_fn``.
         max_grad_norm: Clip the gradients to this norm.
         accumulation_steps: Average the gradients of this many batches for each update.
-        box_format: That of the targets' boxes. Any but 'xyxy' is only checked for being finite.
-            By default it is told from the model and the first boxes.
+        box_format: That of the targets' boxes: 'xyxy', 'xywh' or 'cxcywh'. Without it, no box is
+            dropped until a step has failed on one like it.
     """
 
     def __init__(
@@ -115,7 +125,7 @@ class TrainGuard:
         self._name = datetime.now().strftime("%Y%m%d_%H%M%S")
         self._incidents: list[Path] = []
         self._guard: Guard | None = None
-        self._is_open = False
+        self._is_open = self._has_stepped = self._has_seen_a_batch = False
         self._boundary = ErrorBoundary()
 
     def __enter__(self) -> TrainGuard:
@@ -134,16 +144,20 @@ class TrainGuard:
         guard, self._guard, self._is_open = self._guard, None, False
         if guard:
             with guard.boundary.essential():
+                if not (self._has_stepped or error):
+                    guard.reporter.report(_NEVER_CALLED, agreed=True)
                 guard.close(error)
 
     def step(self, loss_fn: LossFn, batch: Any) -> TrainStepResult:
         """Zero the gradients, call ``loss_fn(batch)``, run backward, and step the optimizer.
 
-        ``loss_fn`` returns a loss, or a dict of terms, which are added up. To diagnose a fault,
-        the guard calls it again, on copies of the weights and on other batches too.
+        ``loss_fn`` returns a loss, or a dict of terms, which are added up unless one is their
+        total. To diagnose a failed step, the guard calls it again, on copies of the weights
+        and on other batches too.
         """
         if not self._is_open:
             raise GuardError("TrainGuard: call step inside `with TrainGuard(...) as guard:`")
+        self._has_stepped = True
         done = self._boundary.intercept(self._guarded_step, self._step.run, (loss_fn, batch), {})
         return done if isinstance(done, TrainStepResult) else _read_outputs(done)
 
@@ -191,12 +205,27 @@ class TrainGuard:
         assert isinstance(integration, PyTorchIntegration)
         integration.loss_fn = loss_fn
         with self._boundary.optional("check this batch", "Its loss and gradients still are."):
-            integration.format.observe(targets_of(batch))
+            integration.follow_head()
+            self._require_readable(integration, batch)
         transaction = StepTransaction(run, Position(None, number, number), batch)
         result = transaction.run(lambda batch: outputs.append(plain(loss_fn, batch, transaction)))
         if result.skipped:
             return TrainStepResult(True, False, _NAN, _NoLosses(), None)
         return _read_outputs(outputs[0], result)
+
+    def _require_readable(self, integration: PyTorchIntegration, batch: Any) -> None:
+        """Say so once if the user has described targets that the guard cannot find."""
+        is_first, self._has_seen_a_batch = not self._has_seen_a_batch, True
+        given = dict(box_format=self._box_format, num_classes=self._options.num_classes)
+        options = [name for name, value in given.items() if value is not None]
+        if not (is_first and options and self._guard):
+            return
+        found = [item for sample in integration.read_batch(batch) for item in sample.instances]
+        if not found or (given["num_classes"] and found[0].labels is None):
+            subject = (
+                f"cannot read the boxes and labels of a batch, so it cannot use {listing(options)}"
+            )
+            self._guard.reporter.report(limited(subject, _STILL_CHECKED, fix=_LAYOUTS), agreed=True)
 
     @shielded
     def _check_checkpoint(self) -> None:
@@ -212,5 +241,5 @@ def _read_outputs(outputs: StepOutputs, result: StepResult | None = None) -> Tra
         for name, term in outputs.terms.items()
     }
     stepped = outputs.stepped and not overflowed
-    total = sum(losses.values()) if loss is None else loss
+    total = float(outputs.total) if loss is None else loss
     return TrainStepResult(False, stepped, total, losses, grad_norm)

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from contextlib import ExitStack, nullcontext
 from functools import partial
-from numbers import Real
 from typing import Any, Callable, ContextManager, Mapping, NamedTuple
 
 import torch
 
-from mmguard.findings import GuardError
+from mmguard.integrations.pytorch.losses import add_up
 from mmguard.training.amp import Scaler
 from mmguard.training.transaction import StepTransaction
 
@@ -17,6 +16,7 @@ LossFn = Callable[[Any], Any]
 
 
 class StepOutputs(NamedTuple):
+    total: torch.Tensor
     terms: Mapping[str, Any]
     stepped: bool
 
@@ -49,11 +49,11 @@ class PlainStep:
             optimizer.zero_grad()
         no_sync: Any = getattr(self.model, "no_sync", nullcontext)
         with nullcontext() if is_last else no_sync():
-            loss, terms = add_up(loss_fn(batch))
+            total, terms = add_up(loss_fn(batch))
             if checks:
-                checks.before_backward(loss, terms)
+                checks.before_backward(total, terms)
             with without_autocast():
-                loss = loss / window if window > 1 else loss
+                loss = total / window if window > 1 else total
                 (scaler.stock.scale(loss) if scaler else loss).backward()
         if checks:
             checks.after_backward(None if is_last else [optimizer], scaler)
@@ -65,7 +65,7 @@ class PlainStep:
             if checks:
                 checks.after_update(optimizer)
         self.done = 0 if is_last else self.done + 1
-        return StepOutputs(terms, is_last)
+        return StepOutputs(total.detach(), terms, is_last)
 
     def _update(self) -> None:
         optimizer, scaler = self.optimizer, self.scaler and self.scaler.stock
@@ -84,24 +84,6 @@ class PlainStep:
         trained = {id(p): p for group in self.optimizer.param_groups for p in group["params"]}
         own = [trained.pop(id(p)) for p in self.model.parameters() if id(p) in trained]
         return [*own, *trained.values()]
-
-
-def add_up(losses: Any) -> tuple[torch.Tensor, Mapping[str, Any]]:
-    """Return the total and the terms of what a ``loss_fn`` gave."""
-    is_dict = isinstance(losses, Mapping)
-    terms = dict(losses) if is_dict else {"loss": losses}
-    for name, term in terms.items():
-        is_tensor = isinstance(term, torch.Tensor)
-        if not (term.numel() == 1 if is_tensor else isinstance(term, Real)):
-            found = f"a tensor of shape {tuple(term.shape)}" if is_tensor else type(term).__name__
-            raise GuardError(
-                f"TrainGuard: loss_fn gave {found}{f' as {name!r}' if is_dict else ''}; expected "
-                "a scalar loss, or a dict of such terms"
-            )
-    total = sum(terms.values()) if is_dict else losses
-    if not isinstance(total, torch.Tensor):
-        raise GuardError("TrainGuard: loss_fn gave no tensor to call backward on")
-    return total, terms
 
 
 def without_autocast() -> ContextManager[Any]:

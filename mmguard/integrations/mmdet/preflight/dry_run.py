@@ -15,9 +15,9 @@ from mmguard.advice import RunProgress
 from mmguard.diagnosis import nonfinite
 from mmguard.diagnosis.checker import OpChecker, OpError
 from mmguard.diagnosis.evidence import FailedStep, SeenBatch, gather
-from mmguard.diagnosis.image_targets import ImageTargetCheck
 from mmguard.diagnosis.isolation import RandomState, sandbox
-from mmguard.diagnosis.missing_values import without_filled_inputs
+from mmguard.diagnosis.repair_trials import passes
+from mmguard.diagnosis.trials import Trial
 from mmguard.diagnosis.verdict import Context, explain
 from mmguard.findings import Action, Code, Finding, counted
 from mmguard.integrations.mmdet.classes import configured_hook, find_label_space
@@ -32,6 +32,8 @@ from mmguard.preflight.settings import entries
 from mmguard.report.problems import Problem, Severity
 from mmguard.targets.annotation_index import AnnotationIndex
 from mmguard.targets.batch_check import check_batch
+from mmguard.targets.image_targets import stray_values
+from mmguard.targets.suspicions import INSTANCE_CODES, Experience
 
 _SPARE_TRIES = 6
 # Pixels of a batch of more than two. For each million, backward keeps 2 GB in a ResNet-50.
@@ -105,7 +107,7 @@ def _run_batch(
         whole = most if rehearsal.original else whole
         for count in dict.fromkeys([most, whole]) if adapter.training else [whole]:
             batch = setup.collate(rehearsal.config, split, copy.deepcopy(samples[:count]))
-            unfit = _repair(rehearsal, adapter, batch, known) if adapter.training else None
+            unfit = _repair(rehearsal, adapter, batch) if adapter.training else None
             if unfit:
                 return [*problems, unfit], None
             outputs = _step(rehearsal, split, adapter, batch, backward=count == most)
@@ -161,26 +163,25 @@ def _load_samples(
     raise Failure(replace(found, splits=(split,)), text, rehearsal.key_of(split), (0, len(samples)))
 
 
-def _repair(
-    rehearsal: Rehearsal, adapter: Any, batch: Any, known: Collection[str]
-) -> Problem | None:
-    """As under the hook, bad boxes are dropped first."""
+def _repair(rehearsal: Rehearsal, adapter: Any, batch: Any) -> Problem | None:
+    """Take bad boxes out first, as the hook does. Return a fault of the batch that remains."""
     dataset, hook = rehearsal.dataset("train"), configured_hook(rehearsal.config)
     options = hook.get("num_classes"), hook.get("ignore_labels", ())
     space = find_label_space(adapter.model, rehearsal.model, leaves_of(dataset)[0], *options)
-    samples, annotations = (
-        adapter.list_samples(batch),
-        AnnotationIndex(mixes_images=mixes_images(dataset)),
-    )
-    report = check_batch(samples, space, lambda: annotations, adapter.advice)
-    findings = [*without_filled_inputs(report.findings, adapter, batch), *report.repair(samples)]
-    if all(item.action is Action.DROP for item in findings):
-        for sample in samples:  # a label that has been reported must not cost the dry run
-            if sample.labels and sample.file in known:
-                sample.labels.assign(np.zeros_like(sample.labels.values))
-        targets = ImageTargetCheck(adapter, lambda: annotations)
-        findings += targets.check(batch, adapter.list_samples(batch), space).findings
+    for sample in adapter.list_samples(batch):  # another experiment reads and judges these
+        for target, head in ((sample.semantic_mask, space.pixels), (sample.labels, space.images)):
+            if target and head:
+                is_stray = np.isin(target.values, stray_values(target.values, head))
+                target.assign(np.where(is_stray, 0, target.values).astype(target.values.dtype))
+    samples = adapter.list_samples(batch)
+    annotations = AnnotationIndex(mixes_images=mixes_images(dataset))
+    experience = Experience(lambda s: s.code in INSTANCE_CODES or adapter.is_declared_fault(s))
+    report = check_batch(samples, space, lambda: annotations, adapter.advice, experience)
+    findings = [*report.findings, *report.repair(samples)]
     unfit = next((item for item in findings if item.action is not Action.DROP), None)
+    if unfit is None and report.suspicions and not passes(adapter, Trial(batch, None)):
+        blamed = experience.blame(report.suspicions, ())[0]
+        unfit = blamed.describe([blamed.symptom])
     if unfit is None:
         return None
     severity = Severity.ERROR if unfit.action is Action.STOP else Severity.WARNING
@@ -190,15 +191,16 @@ def _repair(
 
 def _step(rehearsal: Rehearsal, split: str, adapter: Any, batch: Any, backward: bool) -> Any:
     """Return the predictions. Only a fault is run again in full, to be sure of it and trace it."""
-    model, state, listener = adapter.model, RandomState.read(), Listener()
-    normalise_random_layers(model.train(adapter.training))
-    with sandbox(adapter, state), TiledConvolutions(), listener:
+    state, listener = RandomState.read(), Listener()
+    normalise_random_layers(adapter.model.train(adapter.training))
+    with sandbox(adapter, state) as twin, TiledConvolutions(), listener:
+        model = twin.model
         try:
             with OpChecker(model), torch.set_grad_enabled(adapter.training and backward):
                 if adapter.training:
-                    loss, terms = adapter.losses(copy.deepcopy(batch))
+                    loss, terms = twin.losses(copy.deepcopy(batch))
                 else:
-                    return adapter.predict(copy.deepcopy(batch))
+                    return twin.predict(copy.deepcopy(batch))
             is_sound = not (read_alarms(listener.alarms) or nonfinite.check_loss(loss, terms))
             if is_sound and loss.requires_grad:
                 loss.sum().backward()

@@ -12,8 +12,8 @@ from typing import Any, Callable, Iterator, Optional
 import numpy as np
 import torch
 
-from mmguard.diagnosis.image_targets import LABELS, MASKS, ImageTargetCheck
-from mmguard.diagnosis.isolation import replaying
+from mmguard.diagnosis.checker import OpChecker
+from mmguard.diagnosis.isolation import replaying, sandbox
 from mmguard.findings import quote
 from mmguard.integrations.mmdet.classes import configured_hook, find_label_space
 from mmguard.integrations.mmdet.datasets import leaves_of, mask_file_of, mixes_images, parts_of
@@ -23,10 +23,11 @@ from mmguard.integrations.mmdet.preflight.rehearsal import Failure, Rehearsal, S
 from mmguard.preflight import image_targets as rules
 from mmguard.preflight.image_targets import Seen
 from mmguard.report.problems import Problem, Severity
-from mmguard.targets.annotation_index import AnnotationIndex
 from mmguard.targets.image_targets import WHITE, has_colours, is_jpeg
 from mmguard.targets.labels import HeadRange
 
+MASKS, LABELS = "semantic_mask", "labels"  # the fields of a Sample
+_MOST_TRIED = 4  # stray values. A model that takes so many is held to take any.
 _SECONDS, _LIVE_SECONDS = 15, 1.5
 _MOST, _LIVE_ENOUGH = 200_000, 24
 _OF_OTHER_TASKS = "mmseg", "mmpretrain"
@@ -80,7 +81,25 @@ def _refused(rehearsal: Rehearsal, kind: str, stray: list[int]) -> list[int]:
         return stray
     adapter.model.train()
     batch = rehearsal.setup.collate(rehearsal.config, "train", samples)
-    return ImageTargetCheck(adapter, AnnotationIndex).refused(batch, kind, stray)
+    for number, value in enumerate(stray[:_MOST_TRIED]):
+        if not _takes(adapter, copy.deepcopy(batch), kind, value):
+            return stray[number:]
+    return []
+
+
+def _takes(adapter: Any, batch: Any, kind: str, value: int) -> bool:
+    """The value fills half of a mask, as a head that scales masks down may miss a few pixels."""
+    found = (getattr(sample, kind) for sample in adapter.read_batch(batch))
+    for number, target in enumerate(item for item in found if item and item.values.size):
+        values = np.zeros(target.values.shape, target.values.dtype)
+        values.flat[: (values.size + 1) // 2] = 0 if number else value
+        target.assign(values)
+    try:
+        with sandbox(adapter, None) as twin, torch.no_grad(), OpChecker(twin.model):
+            twin.losses(batch)
+    except Exception:  # the checker's, or the model's own
+        return False
+    return True
 
 
 def _read_all(rehearsal: Rehearsal, split: str, kind: str, head: HeadRange) -> list[Seen]:

@@ -1,0 +1,72 @@
+"""Find the loss to train on, in what a ``loss_fn`` returns."""
+
+from __future__ import annotations
+
+import math
+from numbers import Real
+from typing import Any, Mapping
+
+import torch
+
+from mmguard.findings import GuardError
+
+_NAMES_OF_A_TOTAL = "loss", "total", "total_loss", "loss_total", "losses"
+# The nodes of autograd's graph by which terms are weighted and added.
+_ARITHMETIC = "Add", "Sub", "Mul", "Div", "Sum", "Mean", "Stack", "Cat", "ToCopy", "Dot"
+
+
+def add_up(losses: Any) -> tuple[torch.Tensor, Mapping[str, Any]]:
+    """Return the total and the terms. A total that stands beside its terms is not added to them."""
+    terms = dict(losses) if isinstance(losses, Mapping) else {"loss": losses}
+    for name, term in terms.items():
+        is_tensor = isinstance(term, torch.Tensor)
+        if not (term.numel() == 1 if is_tensor else isinstance(term, Real)):
+            found = f"a tensor of shape {tuple(term.shape)}" if is_tensor else type(term).__name__
+            place = f" as {name!r}" if isinstance(losses, Mapping) else ""
+            raise GuardError(
+                f"TrainGuard: loss_fn gave {found}{place}; expected a scalar loss, or a dict of "
+                "such terms"
+            )
+    total = _total(terms) if len(terms) != 1 else next(iter(terms.values()))
+    if not isinstance(total, torch.Tensor):
+        raise GuardError("TrainGuard: loss_fn gave no tensor to call backward on")
+    return total, terms
+
+
+def _total(terms: dict[str, Any]) -> Any:
+    for name, term in terms.items():
+        others = [other for key, other in terms.items() if key != name]
+        if _is_total(name, term, others):
+            only_logged = not _is_trained(term) and any(map(_is_trained, others))
+            return sum(others) if only_logged else term
+    return sum(terms.values())
+
+
+def _is_total(name: str, term: Any, others: list[Any]) -> bool:
+    """By autograd's graph where that tells, since "loss" may also be one term among others."""
+    trained = [other for other in others if _is_trained(other)]
+    parts = _parts_of(term)
+    covered = sum(other.grad_fn in parts for other in trained)
+    if name not in _NAMES_OF_A_TOTAL:
+        return covered == len(trained) > 1
+    if covered or name != "loss" or (_is_trained(term) and not trained):
+        return True
+    value, *values = (float(torch.as_tensor(item).detach()) for item in (term, *others))
+    return len(values) > 1 and math.isclose(value, sum(values), rel_tol=1e-5)
+
+
+def _is_trained(term: Any) -> bool:
+    return isinstance(term, torch.Tensor) and term.grad_fn is not None
+
+
+def _parts_of(term: Any) -> set[Any]:
+    """Return the nodes that a term was made from by weighting and adding."""
+    parts: set[Any] = set()
+    waiting = [term.grad_fn] if _is_trained(term) else []
+    while waiting:
+        node = waiting.pop()
+        if type(node).__name__.startswith(_ARITHMETIC):
+            earlier = {part for part, _ in node.next_functions if part is not None} - parts
+            parts |= earlier
+            waiting += earlier
+    return parts

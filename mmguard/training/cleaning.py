@@ -1,0 +1,68 @@
+"""What the user's own step has been seen to do with NaN. Some steps take it out by themselves."""
+
+from __future__ import annotations
+
+import copy
+from typing import Any, Sequence
+
+import torch
+
+from mmguard.boundary import ignoring_errors
+from mmguard.diagnosis.isolation import replaying
+from mmguard.diagnosis.nonfinite import check_state, nonfinite_names
+from mmguard.diagnosis.stock_code import is_from
+from mmguard.training.backup import parameters_of
+
+
+class Cleaning:
+    """One for each model.
+
+    Attributes:
+        has_harmless_nan_loss: A NaN loss has come with finite gradients, as a mean of nothing does.
+        cleans_gradients: The step is taken to clean its gradients before the update, so a NaN may
+            stay in them while they accumulate.
+    """
+
+    def __init__(self) -> None:
+        self.has_finite_loss = self.has_harmless_nan_loss = self.cleans_gradients = False
+        self._cleaning_optimizers: dict[int, bool] = {}
+
+    def is_done_by(self, optimizers: Sequence[Any]) -> bool:
+        """Return whether they can take their present gradients, which are not finite."""
+        for optimizer in optimizers:
+            if id(optimizer) not in self._cleaning_optimizers and not _is_finite(optimizer):
+                self._cleaning_optimizers[id(optimizer)] = _survives_a_step(optimizer)
+        verdicts = [self._cleaning_optimizers.get(id(each)) for each in optimizers]
+        return True in verdicts and False not in verdicts
+
+
+def _is_finite(optimizer: Any) -> bool:
+    gradients = (p.grad for p in parameters_of([optimizer]) if p.grad is not None)
+    return not nonfinite_names(("", gradient) for gradient in gradients)
+
+
+def _survives_a_step(optimizer: Any) -> bool:
+    """Step a copy. torch's own optimizers clean nothing, unless a hook does."""
+    has_hooks = bool(getattr(optimizer, "_optimizer_step_pre_hooks", None))
+    if is_from(type(optimizer).step, "torch.") and not has_hooks:
+        return False
+    with ignoring_errors(), replaying(None, parameters_of([optimizer])[0].device):
+        twin = _copy_of(optimizer)
+        twin.step()
+        parts = {"weights": parameters_of([twin]), "state": list(twin.state.values())}
+        # A hook may have gone to the model's gradients, and not to those of the copy.
+        return not check_state(parts, "", "", ()) or _is_finite(optimizer)
+    return False
+
+
+def _copy_of(optimizer: Any) -> Any:
+    """``copy.deepcopy`` leaves out the gradients, the hooks and a subclass's attributes."""
+    memo: dict[int, Any] = {}
+    for weight in parameters_of([optimizer]):
+        own = memo[id(weight)] = torch.nn.Parameter(weight.detach().clone(), weight.requires_grad)
+        own.grad = None if weight.grad is None else weight.grad.clone()
+    twin = memo[id(optimizer)] = object.__new__(type(optimizer))
+    # A callable that is set on the instance, as a scheduler's ``step`` is, leads to the original.
+    settings = {name: value for name, value in vars(optimizer).items() if not callable(value)}
+    vars(twin).update(copy.deepcopy(settings, memo))
+    return twin

@@ -1,0 +1,127 @@
+"""Undo what a forward pass does to what modules keep outside their buffers.
+
+That is counters, queues, plain tensors and helper objects. In some versions of YOLOX a counter
+times a barrier, and ranks that left a step at different points would no longer meet at it.
+"""
+
+from __future__ import annotations
+
+from collections import Counter, OrderedDict, defaultdict, deque
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import torch
+
+from mmguard.diagnosis.attributes import is_library_layer
+from mmguard.diagnosis.stock_code import is_users_own
+from mmguard.training.tensor_copies import TensorCopies, has_values
+
+_DICTS = dict, OrderedDict, defaultdict, Counter
+_COLLECTIONS = list, deque, set
+_IMMUTABLE = {bool, int, float, str, bytes, type(None)}
+_TORCHS_OWN = frozenset(vars(torch.nn.Module())) - {"training"}
+_DEPTH = 4
+_MOST_ITEMS = 100_000  # a larger container holds data, such as annotations
+_ABSENT = object()
+
+
+class PlainState:
+    """It follows containers, and objects of the user's own classes, a few levels deep.
+
+    Attributes:
+        hidden_modules: Modules that are kept where ``model.modules()`` does not see them.
+    """
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        self._model = model
+        self.rescan()
+
+    def rescan(self) -> None:
+        modules = list(self._model.modules())
+        self.hidden_modules: list[torch.nn.Module] = []
+        self._seen = set(map(id, modules))
+        self._containers: list[Any] = []
+        self._arrays: list[np.ndarray] = []
+        self._tensors: list[torch.Tensor] = []
+        for module in modules:
+            if not is_library_layer(module):
+                self._containers.append(vars(module))
+                for name in vars(module).keys() - _TORCHS_OWN:
+                    self._visit(vars(module)[name], _DEPTH)
+        self._views = [c.values() if isinstance(c, dict) else c for c in self._containers]
+        self._held = list(chain(*self._views))
+        self._copies = TensorCopies(self._tensors)
+        self._saved: list[Any] = []
+        self._saved_arrays: list[np.ndarray] = []
+
+    def save(self) -> None:
+        if self._has_new_parts() or not self._copies.save():
+            self.rescan()
+            self._copies.save()
+        self._saved_arrays = []
+        self._saved_arrays = [array.copy() for array in self._arrays]
+        self._saved = [container.copy() for container in self._containers]
+
+    def restore(self) -> None:
+        for container, saved in zip(self._containers, self._saved):
+            if isinstance(container, dict):
+                _restore_dict(container, saved)
+            else:
+                container.clear()
+                (container.update if isinstance(container, set) else container.extend)(saved)
+        for array, saved in zip(self._arrays, self._saved_arrays):
+            array[...] = saved
+        self._copies.restore()
+
+    def _has_new_parts(self) -> bool:
+        held, self._held = self._held, list(chain(*self._views))
+        if len(held) != len(self._held):
+            return True
+        new = [now for before, now in zip(held, self._held) if now is not before]
+        return any(type(value) not in _IMMUTABLE and not callable(value) for value in new)
+
+    def _visit(self, value: Any, depth: int) -> None:
+        if type(value) in _IMMUTABLE or id(value) in self._seen or depth < 0:
+            return
+        self._seen.add(id(value))
+        if isinstance(value, torch.Tensor):
+            if has_values(value) and not value.requires_grad:  # else a weight or an activation
+                self._tensors.append(value)
+        elif type(value) is np.ndarray:
+            if value.flags.writeable and value.flags.owndata:
+                self._arrays.append(value)
+        elif isinstance(value, torch.nn.Module):
+            self.hidden_modules.append(value)
+        elif type(value) in (*_DICTS, *_COLLECTIONS, tuple):
+            self._visit_container(value, depth)
+        elif is_users_own(value) and self._is_helper(value):
+            self._visit_container(vars(value), depth)
+
+    def _visit_container(self, container: Any, depth: int) -> None:
+        if len(container) > _MOST_ITEMS:
+            return
+        if not isinstance(container, tuple):
+            self._containers.append(container)
+        for item in list(container.values() if isinstance(container, dict) else container):
+            self._visit(item, depth - 1)
+
+    def _is_helper(self, value: Any) -> bool:
+        """A trainer or a dataset that the model refers to has a life of its own."""
+        if isinstance(value, (type, torch.utils.data.Dataset)) or not hasattr(value, "__dict__"):
+            return False
+        held = vars(value).values()
+        return not any(isinstance(item, torch.utils.data.DataLoader) for item in held) and not any(
+            isinstance(item, torch.nn.Module) and self._model in item.modules() for item in held
+        )
+
+
+def _restore_dict(slots: dict[Any, Any], saved: dict[Any, Any]) -> None:
+    for name in [*slots, *saved]:
+        old, new = saved.get(name, _ABSENT), slots.get(name, _ABSENT)
+        if old is new or callable(old) or callable(new):  # methods that are stood in for
+            continue
+        if old is _ABSENT:
+            del slots[name]
+        else:
+            slots[name] = old

@@ -56,6 +56,15 @@ def add_command(commands: Any) -> None:
         metavar="DIR",
         help="write repaired annotations and a fixed config to a new folder",
     )
+    parser.add_argument(
+        "--box-format",
+        action="append",
+        default=[],
+        type=_box_format,
+        metavar="[FILE=]FORMAT",
+        help="with --fix: convert the boxes of that annotation file, or of all, from xyxy, xywh, "
+        "cxcywh, yxyx or yxhw. Add -normalized for fractions of the image.",
+    )
     parser.set_defaults(run=_run)
 
 
@@ -80,6 +89,15 @@ def _code(text: str) -> str:
     return text
 
 
+def _box_format(text: str) -> tuple[str, str]:
+    from mmguard.preflight.box_formats import FORMATS
+
+    file, _, name = text.rpartition("=")
+    if name not in FORMATS:
+        raise argparse.ArgumentTypeError(f"expected one of {', '.join(FORMATS)}; found {name!r}")
+    return file, name
+
+
 def _folder(text: str) -> str:
     if not text.strip():
         raise argparse.ArgumentTypeError("expected the name of a new folder")
@@ -100,6 +118,8 @@ def _run(options: argparse.Namespace) -> int:
     for path in filter(None, (options.config, options.checkpoint)):
         if not (os.path.isfile(path) or "://" in path):
             raise GuardError(f"{path} {'is no file' if os.path.exists(path) else 'does not exist'}")
+    if options.box_format and not options.fix:
+        raise GuardError("--box-format converts a copy of the annotations. Add --fix DIR.")
     run_on_the_cpu()
     try:
         from mmguard.integrations.mmdet.preflight.command import Request, check
@@ -115,7 +135,7 @@ def _run(options: argparse.Namespace) -> int:
     request = Request(
         options.config, overrides, options.checkpoint, options.quick, ignore, options.gpus
     )
-    request = request._replace(page=bool(options.html))
+    request = request._replace(page=bool(options.html), box_formats=options.box_format)
     with progress_line() as progress:
         outcome = fix(request, options.fix, progress) if options.fix else None
         review = outcome.review if outcome else check(request, progress)

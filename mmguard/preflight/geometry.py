@@ -10,7 +10,8 @@ import numpy as np
 
 from mmguard.annotations.table import Table, union
 from mmguard.findings import Action, Code, Facts
-from mmguard.preflight.conventions import SLACK, find_mismatch
+from mmguard.preflight.box_formats import SLACK
+from mmguard.preflight.conventions import find_mismatch
 from mmguard.preflight.odd_boxes import check_odd_boxes, find_odd_boxes
 from mmguard.report.problems import Problem, Severity
 from mmguard.targets.annotation_index import ADJECTIVES
@@ -27,7 +28,7 @@ def check_boxes(table: Table) -> Iterator[Problem]:
     sizes = table.image_sizes()
     wrong = find_mismatch(table, sizes)
     if wrong:
-        yield wrong.problem  # and all else would only follow from it
+        yield wrong  # and all else would only follow from it
         return
     odd = find_odd_boxes(table, sizes)
     yield from check_odd_boxes(table, sizes, odd)

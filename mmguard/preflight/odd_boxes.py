@@ -8,15 +8,17 @@ import numpy as np
 
 from mmguard.annotations.table import Table
 from mmguard.findings import Code
-from mmguard.preflight.conventions import (
-    CONVERSIONS,
+from mmguard.preflight.box_formats import (
     CORNERS,
     SIZES,
+    WORDS,
     are_fractions,
-    convention_of,
+    as_corners,
     fits,
-    read_as,
+    format_of,
+    sides_of,
 )
+from mmguard.preflight.conventions import formula
 from mmguard.report.problems import Problem, Severity
 from mmguard.targets.boxes import BoxFormat, show_box
 
@@ -29,16 +31,16 @@ def find_odd_boxes(table: Table, sizes: np.ndarray) -> dict[str, np.ndarray]:
     """Return masks of them, by what they look like. For a file in its own convention."""
     if table.form is not BoxFormat.XYXY:
         return {}
-    read, given = convention_of(table), table.given
+    read, given = format_of(table), table.given
     other = CORNERS if read == SIZES else SIZES
     small = are_fractions(given)
     small[small] = (given[small] % 1).any(1) & (given[small, 2:] > 0).all(1)
     judged = np.isfinite(given).all(1) & np.isfinite(sizes).all(1) & ~small
     inside = fits(given, read, sizes)
-    low, high = read_as(given, other)
-    possible = judged & fits(given, other, sizes) & (low < high).all(1)
-    odd = possible & _by_area(table, high - low)
-    odd |= _by_size(table, possible & ~inside, judged & inside & ~odd, high - low)
+    sides = sides_of(as_corners(given, other, sizes))
+    possible = judged & fits(given, other, sizes) & (sides > 0).all(1)
+    odd = possible & _by_area(table, sides)
+    odd |= _by_size(table, possible & ~inside, judged & inside & ~odd, sides)
     return {_FRACTIONS: small, other: odd}
 
 
@@ -48,16 +50,16 @@ def check_odd_boxes(
     def say(row: int) -> str:
         return "is {}, in an image of {:g} x {:g}".format(show_box(table.given[row]), *sizes[row])
 
-    read = convention_of(table)
+    read = format_of(table)
     for kind, hit in odd.items():
-        how = CONVERSIONS[read].get(kind, "pixels")
+        how = formula(kind, read) if kind in WORDS else "pixels"
         yield from table.about_boxes(
             Severity.WARNING,
             Code.BOX_FORMAT,
             hit & table.listed,
-            f"probably in {kind}",
+            f"probably in {WORDS.get(kind, kind)}",
             say,
-            f"The other boxes are {read}, in pixels.",
+            f"The other boxes are {WORDS[read]}, in pixels.",
             fix=f"Look at each. If it is so, convert it to {how}.",
         )
 
@@ -74,12 +76,11 @@ def _by_area(table: Table, sides: np.ndarray) -> np.ndarray:
 
 
 def _by_size(table: Table, misfit: np.ndarray, sound: np.ndarray, sides: np.ndarray) -> np.ndarray:
-    """As read, such a box leaves its image or is inverted, and is unlike any other of its class."""
+    """As read, such a box is inverted, or leaves its image and is unlike any other of its class."""
     odd = np.zeros(len(misfit), bool)
     if not misfit.any():
         return odd
-    low, high = read_as(table.given, convention_of(table))
-    as_read = np.abs(high - low)
+    as_read = sides_of(as_corners(table.given, format_of(table), table.image_sizes()))
     peers = np.flatnonzero(sound & (as_read > 0).all(1))
     # The last row is for all classes, and stands in for those with few boxes.
     least, most = (np.full((len(table.categories) + 1, 2), limit) for limit in (np.inf, 0.0))

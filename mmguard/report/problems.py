@@ -52,6 +52,7 @@ class Problem(Finding):
         fixes: Changes that may remove it, the likeliest first. Only the first is shown.
         tried: Whether the check has run again with that one, and passed.
         paste: That one as the user can paste it.
+        box_format: An annotation file and the format that its boxes seem to have, for --box-format.
     """
 
     severity: Severity = Severity.WARNING
@@ -63,6 +64,7 @@ class Problem(Finding):
     fixes: tuple[Fix, ...] = field(default=(), compare=False)
     tried: bool = False
     paste: tuple[str, ...] = ()
+    box_format: tuple[str, str] | None = None
 
     @property
     def advice(self) -> list[str]:

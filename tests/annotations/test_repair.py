@@ -6,6 +6,7 @@ import math
 import random
 import shutil
 import uuid
+from dataclasses import replace
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -14,6 +15,7 @@ import pytest
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 from PIL import Image
+from pycocotools.mask import encode
 
 from mmguard.annotations.source import Form, Loading, Metric, Source
 from mmguard.integrations.mmdet.datasets import read_record
@@ -25,6 +27,7 @@ from tests.annotations.test_readers import survey
 from tests.support.projects import SETUP, coco_set, voc_set
 
 NAMES, WIDTH, HEIGHT, IMAGES = ("disc", "square", "苹果"), 200, 120, 16
+SEEDS = 200
 LOADING = Loading("cv2")
 FEW = settings(max_examples=30, phases=[Phase.generate], suppress_health_check=list(HealthCheck))
 
@@ -64,13 +67,14 @@ def sound(seed=0, polygons=False):
     )
 
 
-def repaired(source, quick=False):
+def repaired(source, quick=False, named=""):
     images = ImageCheck(lambda *_: None)
 
     def opener(table):
         return {} if quick else images.open(table, np.ones(len(table.files), bool))
 
-    with FixFolder(str(Path(source.image_root).parent / uuid.uuid4().hex), opener) as folder:
+    path = Path(source.image_root).parent / uuid.uuid4().hex
+    with FixFolder(str(path), opener, [("", named)]) as folder:
         folder.repair([source], NAMES)
         for line in Path(folder.write_changes([])).read_text().splitlines():
             json.loads(line, parse_constant=pytest.fail)
@@ -84,8 +88,8 @@ def coco_source(root, content, encoding="utf-8", masks=False):
     return Source("val", "", "", Form.COCO, str(path), NAMES, str(root / "JPEGImages"), **more)
 
 
-def fix_coco(root, content, quick=False, **more):
-    done = repaired(coco_source(root, content, **more), quick)
+def fix_coco(root, content, quick=False, named="", **more):
+    done = repaired(coco_source(root, content, **more), quick, named)
     return json.loads(Path((done.copy or done.original).ann_file).read_text("utf-8")), done
 
 
@@ -128,7 +132,6 @@ REPAIRABLE = [
     lambda box, image: box.update(bbox=list(map(str, box["bbox"]))),
     lambda box, image: box.update(bbox=str(box["bbox"])),
     lambda box, image: box.update(bbox=[box["bbox"]]),
-    lambda box, image: box.update(id=str(box["id"])),
     lambda box, image: box.update(image_id=str(box["image_id"])),
     lambda box, image: box.update(category_id=str(box["category_id"])),
     lambda box, image: box.update(iscrowd="0"),
@@ -156,12 +159,15 @@ UNUSABLE = [
     dict(image_id=99),
     dict(category_id=9),
 ]
-FILE_WIDE = [
-    lambda *box: list(box),
-    corners,
-    lambda *box: fractions(*corners(*box)),
-    lambda *box: fractions(*centred(*box)),
-]
+FORMATS = {
+    "xyxy": corners,
+    "cxcywh": centred,
+    "yxyx": lambda x, y, w, h: corners(y, x, h, w),
+    "yxhw": lambda x, y, w, h: [y, x, h, w],
+    "xyxy-normalized": lambda *box: fractions(*corners(*box)),
+    "cxcywh-normalized": lambda *box: fractions(*centred(*box)),
+    "yxyx-normalized": lambda *box: [fractions(*corners(*box))[n] for n in (1, 0, 3, 2)],
+}
 
 
 def assert_same(one, other):
@@ -236,31 +242,156 @@ def test_any_damage_spares_the_rest_and_a_second_fix_changes_nothing(root, damag
     assert repaired(done.copy or done.original).changes == []
 
 
-@pytest.mark.parametrize("polygons", [False, True])
-@pytest.mark.parametrize("convert", FILE_WIDE)
-def test_a_whole_file_in_another_format(root, convert, polygons):
-    content = sound(polygons=polygons)
-    content["annotations"][0]["bbox"][:2] = 0, 0  # by which centres and corners differ
-    content["annotations"][0]["segmentation"] = []
-    truth = copy.deepcopy(content)
+def rewritten(content, name, rows=slice(None)):
+    content = copy.deepcopy(content)
+    each(content["annotations"][rows], "bbox", lambda box: FORMATS[name](*box))
+    return content
+
+
+def with_run_lengths(content):
+    for number, box in enumerate(content["annotations"]):
+        x, y, w, h = box["bbox"] = list(map(int, box["bbox"]))
+        pixels = np.zeros((HEIGHT, WIDTH), np.uint8, "F")
+        pixels[y : y + h, x : x + w] = 1
+        edges = np.flatnonzero(np.diff(pixels.ravel("F"), prepend=0, append=2))
+        plain, packed = np.diff(edges, prepend=0).tolist(), encode(pixels)["counts"].decode()
+        box["segmentation"] = dict(size=[HEIGHT, WIDTH], counts=plain if number % 2 else packed)
+        box["area"] = w * h - 5
+    return content
+
+
+@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("rows", [slice(None), slice(5, None), slice(0, 1)])
+def test_a_mask_proves_the_format_of_its_own_box(root, name, rows):
+    for truth in sound(polygons=True), with_run_lengths(sound()):
+        assert_same(fix_coco(root, rewritten(truth, name, rows))[0], truth)
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_without_proof_a_file_waits_for_the_users_word(root, name):
+    content = rewritten(sound(), name)
     for box in content["annotations"]:
-        box["bbox"] = convert(*box["bbox"])
         box["area"] = box["bbox"][2] * box["bbox"][3]
-    assert_same(fix_coco(root, content)[0], truth)
+    content["annotations"][4]["bbox"] = FORMATS[name](150, 80, 30, 30)  # outside, if y is first
+    content["annotations"][4]["area"] = np.prod(content["annotations"][4]["bbox"][2:]).item()
+    truth = sound()
+    truth["annotations"][4].update(bbox=[150, 80, 30, 30], area=900)
+    done = fix_coco(root, content)[1]
+    assert done.changes == [] and faults(done.original)
+    assert_same(fix_coco(root, content, named=name)[0], truth)
 
 
+@pytest.mark.parametrize("name", ["xyxy", "yxyx"])
+@pytest.mark.parametrize("named", [False, True])
+def test_areas_prove_corners_and_the_boxes_that_are_right(root, name, named):
+    truth = sound()
+    truth["annotations"][1].update(bbox=[20, 10, 90, 80], area=7200)  # which fits either way
+    content = rewritten(truth, name, slice(2, None))
+    assert fix_coco(root, content, named=name * named)[0] == truth
+
+
+@pytest.mark.parametrize("name", ["xyxy", "yxyx", "cxcywh"])
+def test_areas_tell_neither_x_from_y_nor_a_centre_from_a_corner(root, name):
+    truth = sound()
+    place_all(truth, lambda n: [20 + n, 85 - n, 20, 30])  # as in a square image
+    done = fix_coco(root, rewritten(truth, name))[1]
+    assert done.changes == []
+    assert fix_coco(root, rewritten(truth, name), named=name)[0] == truth
+
+
+def test_a_file_is_not_converted_in_part(root):
+    """No check would find the boxes that are left."""
+    truth = sound(polygons=True)
+    for box in truth["annotations"]:
+        box["area"] /= 2
+    each(truth["annotations"][:6], "segmentation", lambda _: [])
+    content = rewritten(truth, "xyxy")
+    done = fix_coco(root, content)[1]
+    assert done.changes == [] and faults(done.original) == ["box-format"]
+    assert fix_coco(root, content, named="xyxy")[0] == truth
+
+
+@pytest.mark.parametrize("name", FORMATS)
 @pytest.mark.parametrize("polygons", [False, True])
-def test_an_image_that_is_right_among_the_wrong_stays(root, polygons):
-    content, truth = sound(polygons=polygons), sound(polygons=polygons)
-    for version in content, truth:
-        del version["annotations"][1:3]
-        if polygons:  # a box that fits either way
-            outline = [[30, 30, 92, 30, 92, 92, 30, 92]]
-            version["annotations"][0].update(bbox=[30, 30, 62, 62], segmentation=outline)
-        else:
-            version["annotations"][0].update(bbox=[90, 9, 30, 30])
-    each(content["annotations"][1:], "bbox", lambda box: corners(*box))
-    assert fix_coco(root, content)[0] == truth
+def test_the_users_word_spares_a_file_that_speaks_against_it(root, name, polygons):
+    assert fix_coco(root, sound(polygons=polygons), named=name)[1].changes == []
+
+
+def correct_boxes(chance):
+    """Return the objects of a dataset with its own habits of size and place, by image."""
+    least, most = sorted(chance.choice([2, 8, 30, 60, 110]) for _ in range(2))
+    reach = [sorted(chance.choice([0, 0, 0.3, 0.6, 1, 1]) for _ in range(2)) for _ in "xy"]
+    beyond, share = chance.choice([3, 0.4 * least]), chance.choice([0, 0.03, 0.3, 1])
+    digits, boxes = chance.choice([None, 2]), {}
+    for _ in range(chance.choice([1, 4, 30, 150])):
+        sides = [chance.uniform(least, most) for _ in "xy"]
+        rooms = WIDTH - sides[0], HEIGHT - sides[1]
+        start = [room * chance.uniform(*span) for room, span in zip(rooms, reach)]
+        if chance.random() < share:
+            axis, over = chance.randrange(2), min(beyond, least / 2)
+            start[axis] = chance.choice([rooms[axis] + over] * 5 + [-over])
+        boxes[tuple(round(n, digits) for n in start + sides)] = chance.randrange(IMAGES)
+    return boxes
+
+
+def correct_coco(chance):
+    """Also with its own habits of ids, categories, masks and areas."""
+    content, step, first = sound(), chance.choice([1, 1, 7]), chance.choice([0, 1, 500])
+    as_id, area = chance.choice([int, int, str]), chance.choice([1, 1, 0.785, None])
+    outlined, hidden = chance.choice([0, 0.5, 1]), chance.choice([0, 0, 0.2, 1])
+    content["categories"].append(dict(id=9, name=chance.choice(["Disc", "disc ", "discs"])))
+    for entry, key in zip(content["categories"], chance.sample(range(9), 4)):
+        entry["id"] = key
+    each(content["images"], "id", as_id)
+    content["annotations"] = []
+    for number, ((x, y, w, h), image) in enumerate(correct_boxes(chance).items()):
+        seen = chance.uniform(0.5, 1) if chance.random() < hidden else 1
+        polygon = [x, y, x + w * seen, y, x + w * seen, y + h * seen, x, y + h]
+        entry = dict(id=as_id(first + step * number), image_id=as_id(image), iscrowd=0)
+        entry.update(bbox=[x, y, w, h], area=w * h * (area or chance.uniform(0.3, 1)))
+        entry.update(category_id=chance.choice(content["categories"])["id"])
+        entry.update(segmentation=[polygon] if chance.random() < outlined else [])
+        content["annotations"].append(entry)
+    return content
+
+
+def test_a_correct_coco_file_of_any_shape_is_left_as_it_is(root):
+    for seed in range(SEEDS):
+        source = replace(coco_source(root, correct_coco(random.Random(seed))), metric=Metric())
+        assert repaired(source, quick=seed % 4 == 0).changes == [], seed
+
+
+def test_a_correct_voc_set_of_any_shape_is_left_as_it_is(root):
+    for seed in range(SEEDS // 4):
+        chance, texts = random.Random(seed), [""] * IMAGES
+        for box, image in correct_boxes(chance).items():
+            texts[image] += voc_object(chance.choice([*NAMES, *NAMES, "Disc"]), corners(*box))
+        assert repaired(voc_source(root, dict(enumerate(map(voc_file, texts))))).changes == [], seed
+
+
+@pytest.mark.parametrize("holder", ["parent_id", "nested", "another list"])
+@pytest.mark.parametrize("fault", ["id 0", "repeated", "flat", "duplicate", "dangling", "image"])
+def test_an_id_that_the_users_own_field_may_name_stays(root, fault, holder):
+    content = sound()
+    boxes = content["annotations"]
+    changes = {
+        "id 0": dict(id=0),
+        "repeated": dict(id=3),
+        "flat": dict(bbox=[9, 9, 0, 9]),
+        "duplicate": dict(boxes[0], id=48),
+        "dangling": dict(image_id=99),
+        "image": {},
+    }
+    boxes[47].update(changes[fault])
+    if fault == "image":
+        content["images"][15]["file_name"] = "absent.jpg"
+    assert fix_coco(root, content)[1].changes
+    key = boxes[47]["id"]
+    if holder == "another list":
+        content["relations"] = [[key, 900]]
+    else:
+        boxes[9].update({"parent_id": key} if holder == "parent_id" else {"links": {"on": [key]}})
+    assert fix_coco(root, content)[1].changes == []
 
 
 def test_polygons_vouch_for_any_number_of_inverted_boxes(root):
@@ -271,12 +402,13 @@ def test_polygons_vouch_for_any_number_of_inverted_boxes(root):
     assert fix_coco(root, content)[0] == sound(polygons=True)
 
 
-def test_a_rare_second_spelling_of_a_class(root):
+@pytest.mark.parametrize("name", ["Disc", "disc"])
+def test_two_categories_are_never_merged(root, name):
     content = sound()
-    content["categories"].append(dict(id=4, name="Disc"))
+    content["categories"].insert(1, dict(id=4, name=name))
     content["annotations"][0]["category_id"] = 4
-    result, done = fix_coco(root, content)
-    assert faults(done.original) == ["class-names"] and result == sound()
+    done = fix_coco(root, content)[1]
+    assert faults(done.original) == ["class-names"] and done.changes == []
 
 
 def test_polygons_and_areas_in_fractions(root):
@@ -286,7 +418,7 @@ def test_polygons_and_areas_in_fractions(root):
     each(content["annotations"], "bbox", lambda box: fractions(*corners(*box)))
     each(content["annotations"], "segmentation", lambda parts: [fractions(*parts[0])])
     each(content["annotations"], "area", lambda area: area / WIDTH / HEIGHT)
-    assert_same(fix_coco(root, content)[0], truth)
+    assert_same(fix_coco(root, content, named="xyxy-normalized")[0], truth)
 
 
 def test_utf_8_under_a_locale_that_cannot_read_it(root, monkeypatch):
@@ -302,8 +434,9 @@ def test_only_the_wrong_ids_change(root):
     boxes[0]["id"], boxes[5]["id"], boxes[6]["id"], boxes[7]["id"] = 0, 3, "box", "48"
     del boxes[8]["id"]
     result, done = fix_coco(root, content)
-    assert [box["id"] for box in result["annotations"][:10]] == [49, 2, 3, 4, 5, 50, 51, 52, 53, 10]
-    assert done.counts == {Reason.ID_TYPE: 3, Reason.ID_REPEATED: 1, Reason.ID_ZERO: 1}
+    ids = [box["id"] for box in result["annotations"][:10]]
+    assert ids == [49, 2, 3, 4, 5, 50, 51, "48", 52, 10]
+    assert done.counts == {Reason.ID_TYPE: 2, Reason.ID_REPEATED: 1, Reason.ID_ZERO: 1}
 
 
 def test_two_files_that_were_appended(root):
@@ -365,7 +498,12 @@ def one_id_for_two_images(content):
 
 
 def lone_corners(content):
-    content["annotations"][0]["bbox"] = corners(*content["annotations"][0]["bbox"])
+    content["annotations"][0].update(bbox=corners(*content["annotations"][0]["bbox"]), area=500)
+
+
+def enlarged_with_an_overhang(content):
+    enlarged(content)
+    content["annotations"][0]["bbox"][0] += 6
 
 
 def slightly_shrunk(content):
@@ -411,6 +549,12 @@ DOUBTS = [
     ),
     (shrunk, "image-size"),
     (enlarged, "image-size"),
+    (enlarged_with_an_overhang, "image-size"),
+    (lambda c: c["annotations"][1].update(bbox=[9, 9, -30, 30], area=900), "box-inverted"),
+    (
+        lambda c: c["annotations"][1].update(bbox=[0] * 4, keypoints=[9, 9, 2]),
+        "box-degenerate",
+    ),
     (lone_corners, "box-format"),
     (lambda c: c["annotations"][1].update(bbox=[0.1, 0.2, 0.3, 0.3]), "box-format"),
     (
@@ -519,7 +663,7 @@ VOC_FAULTS = [
     lambda text: voc_file(text + text[: text.index("</object>") + 9]),
     lambda text: voc_file(text + "\n  <object/>"),
     lambda text: voc_file(text.replace(".5<", ",5<")),
-    lambda text: voc_file(text.replace(">disc<", ">Disc <")),
+    lambda text: voc_file(text.replace(">disc<", "> disc <")),
     lambda text: voc_file(text, "200.0"),
     lambda text: '\n<?xml version="1.0"?>' + voc_file(text),
     lambda text: voc_file(text, 0, 0),
@@ -546,10 +690,20 @@ def test_voc_comes_back_as_it_was(root, damages, line, extra):
         assert Path(result.xml_root, f"{number}.xml").read_text("utf-8") == files[number]
 
 
-@pytest.mark.parametrize("convert", [lambda *box: box, lambda *box: fractions(*corners(*box))])
-def test_voc_in_another_format(root, convert):
-    files = dict(enumerate(map(voc_file, voc_texts(convert))))
-    assert_voc_is(repaired(voc_source(root, files)).copy, voc_texts())
+@pytest.mark.parametrize("name", ["xywh", "cxcywh", "yxyx", "xyxy-normalized"])
+def test_voc_in_another_format_waits_for_the_users_word(root, name):
+    files = dict(enumerate(map(voc_file, voc_texts(FORMATS.get(name, lambda *box: box)))))
+    source = voc_source(root, files)
+    assert repaired(source).changes == [] and faults(source)
+    assert_voc_is(repaired(source, named=name).copy, voc_texts())
+
+
+def test_a_name_with_the_folder_of_another_split_is_not_given_this_ones_image(root):
+    content = sound()
+    each(content["images"], "file_name", lambda name: f"valid/{name}")
+    assert fix_coco(root, content)[1].counts == {Reason.PATH: IMAGES}
+    (root / "valid").mkdir()
+    assert fix_coco(root, content)[1].changes == []
 
 
 def test_objects_keep_their_first_numbers_in_the_list_of_changes(root):

@@ -3,6 +3,7 @@
 import copy
 import json
 import os
+import shlex
 import shutil
 from pathlib import Path
 
@@ -66,7 +67,7 @@ def test_the_text_says_what_was_done_and_what_is_left(recipe, monkeypatch):
         pytest.skip("this OpenCV refuses a truncated JPEG, so --fix drops it")
     status, text = recipe.run("--fix", "new folder")
     assert status == 0
-    assert f"train: {recipe.file}: nothing to repair" in text
+    assert f"train: {recipe.file}: not changed" in text
     assert (
         f"val, test: {recipe.val_file} -> new folder/val.json\n"
         "        1  dropped   box without width or height\n"
@@ -81,7 +82,7 @@ def test_the_text_says_what_was_done_and_what_is_left(recipe, monkeypatch):
 
 
 def test_the_originals_stay_and_nothing_is_overwritten(recipe, capsys):
-    recipe.boxes[0]["id"] = 0
+    recipe.boxes[0]["id"] = 2
     config, folder = str(recipe.save()), recipe.root / "fixed"
     before = files(recipe.root)
     folder.mkdir()
@@ -99,7 +100,7 @@ def test_a_fix_that_fails_leaves_nothing(recipe, monkeypatch, error):
         assert (recipe.root / "fixed/train.json").exists()
         raise error
 
-    recipe.boxes[0]["id"] = 0
+    recipe.boxes[0]["id"] = 2
     monkeypatch.setattr("mmguard.integrations.mmdet.preflight.fix.rehearse", fail)
     assert recipe.run("--quick", "--fix", recipe.root / "fixed")[0] in (2, 130)
     assert not (recipe.root / "fixed").exists()
@@ -107,7 +108,7 @@ def test_a_fix_that_fails_leaves_nothing(recipe, monkeypatch, error):
 
 @pytest.mark.parametrize("folder", ["fixed", "it's {fixed}", "修复 1/deeper"])
 def test_the_folder_has_any_name_and_the_options_are_kept(recipe, folder):
-    recipe.boxes[0]["id"] = 0
+    recipe.boxes[0]["id"] = 2
     fixed = Fixed(recipe, "--quick", "--cfg-options", "model.test_cfg.score_thr=0.3", folder=folder)
     config = SETUP.read_config(str(fixed.config))
     assert config.model.test_cfg.score_thr == 0.3
@@ -115,7 +116,7 @@ def test_the_folder_has_any_name_and_the_options_are_kept(recipe, folder):
 
 
 def test_the_folder_moves_with_the_project(recipe):
-    recipe.boxes[0]["id"] = 0
+    recipe.boxes[0]["id"] = 2
     fixed = Fixed(recipe, "--quick")
     moved = Path(shutil.copytree(recipe.root, recipe.root.with_name("moved")))
     config = SETUP.read_config(str(moved / "fixed" / fixed.config.name))
@@ -133,7 +134,7 @@ def test_a_fix_that_uncovers_the_next(recipe):
 
 
 @pytest.mark.parametrize("split", ["train", "val"])
-@pytest.mark.parametrize("fault", ["no boxes", "no entry", "squares"])
+@pytest.mark.parametrize("fault", ["no boxes", "no entry", "Square"])
 def test_a_class_that_one_file_lacks_is_kept(recipe, split, fault):
     truth = copy.deepcopy(recipe.content)
     recipe.val_content = copy.deepcopy(truth)
@@ -141,29 +142,83 @@ def test_a_class_that_one_file_lacks_is_kept(recipe, split, fault):
     if fault == "no boxes":
         for version in content, truth:
             version["annotations"] = [b for b in version["annotations"] if b["category_id"] != 1]
-    content["categories"][1:2] = [dict(id=1, name=fault)] * (fault == "squares")
+    content["categories"][1:2] = [dict(id=1, name=fault)] * (fault == "Square")
     before = recipe.check("--quick")
     assert (ERROR, "class-names") in before.found
-    assert fault == "squares" or not any(item["tried"] for item in before.findings)
+    assert fault == "Square" or not any(item["tried"] for item in before.findings)
     fixed = Fixed(recipe, "--quick")
     assert (fixed.result.status, fixed.done["settings"]) == (0, [])
     assert fixed.copy(split) == truth
 
 
 def test_a_setting_that_only_the_dry_run_finds(recipe):
-    recipe.boxes[0]["id"] = 0
+    recipe.boxes[0]["id"] = 2
     recipe.own = "model = dict(bbox_head=dict(in_channels=(7, 7, 7)))"
     fixed = Fixed(recipe)
     assert fixed.result.found == []
     assert fixed.done["settings"][0]["settings"] == ["model.bbox_head.in_channels"]
 
 
-@pytest.mark.parametrize("learned", [False, True])
-def test_weights_keep_the_order_that_they_have_learned(recipe, learned):
+def test_the_training_file_keeps_its_order_and_the_list_follows_it(recipe):
     recipe.set_classes(CLASSES[::-1])
-    fixed = Fixed(recipe, "--quick", *["--checkpoint", recipe.checkpoint()] * learned)
-    assert fixed.result.found == []
-    assert bool(fixed.changes) != learned == bool(fixed.done["settings"])
+    fixed = Fixed(recipe, "--quick")
+    assert (fixed.result.found, fixed.changes) == ([], [])
+    assert {item["code"] for item in fixed.done["settings"]} == {"class-order"}
+
+
+@pytest.mark.parametrize("weights", ["--checkpoint", "load_from", "of other classes"])
+def test_no_label_moves_under_weights_that_have_learned_these_classes(recipe, weights):
+    file, is_other = recipe.checkpoint(), weights == "of other classes"
+    content = torch.load(file)
+    torch.save(dict(content, meta=dict(CLASSES=("cat", "dog") if is_other else CLASSES)), file)
+    recipe.val_content = copy.deepcopy(recipe.content)
+    recipe.val_content["categories"].reverse()
+    recipe.set_all("num_classes", 80)
+    if weights != "--checkpoint":
+        recipe.config["load_from"] = str(file)
+    fixed = Fixed(recipe, "--quick", *["--checkpoint", file] * (weights == "--checkpoint"))
+    assert (fixed.folder / "val.json").exists() == is_other
+    assert ("num-classes" in [item["code"] for item in fixed.done["settings"]]) == is_other
+    assert fixed.result.status == (0 if is_other else 1)
+
+
+def crowded(recipe):
+    recipe.config["model"]["test_cfg"]["max_per_img"] = 1
+
+
+def another_class(recipe):
+    recipe.set_classes((*CLASSES[:2], "star"))
+
+
+def an_unknown_argument(recipe):
+    recipe.own = "model = dict(bbox_head=dict(no_such_thing=3))"
+
+
+@pytest.mark.parametrize("mistake", [crowded, another_class, an_unknown_argument])
+def test_a_change_that_only_removes_the_finding_stays_advice(recipe, mistake):
+    mistake(recipe)
+    fixed = Fixed(recipe)
+    assert (fixed.result.status, fixed.done["settings"]) == (1, [])
+    assert any(item["paste"] for item in fixed.result.findings)
+
+
+def test_the_printed_command_converts_the_files_that_it_names(recipe, monkeypatch):
+    monkeypatch.chdir(recipe.root)
+    for box in recipe.boxes:
+        box.update(segmentation=[], area=100)
+    truth, recipe.val_content = copy.deepcopy(recipe.content), copy.deepcopy(recipe.content)
+    for box in recipe.boxes:
+        x, y, w, h = box["bbox"]
+        box["bbox"] = [x, y, x + w, y + h]
+    recipe.content["images"][2]["file_name"] = "C:\\export\\train_002.jpg"
+    status, text = recipe.run("--quick", "--fix", "converted")
+    assert status == 1 and "Train with" not in text
+    (command,) = (line for line in text.splitlines() if "--box-format" in line)
+    assert main([*shlex.split(command)[1:], "--quick"]) == 0
+    assert json.loads(Path("converted_2/train.json").read_text()) == truth
+    assert not Path("converted_2/val.json").exists()
+    for wrong in ["--fix", "other", "--box-format", "absent.json=xyxy"], ["--box-format", "xyxy"]:
+        assert recipe.run("--quick", *wrong)[0] == 2 and not Path("other").exists()
 
 
 @only_3x
@@ -178,7 +233,7 @@ def test_a_resume_keeps_its_work_folder(recipe, monkeypatch):
     assert SETUP.read_config("fixed/mine_fixed.py").work_dir == "work_dirs/mine"
 
 
-def test_classwise_scores_go_to_their_classes(recipe):
+def test_category_ids_stay_as_other_files_may_use_them(recipe):
     recipe.content["categories"].reverse()
     recipe.set_classes(CLASSES[::-1])
     metric = dict(metric=["bbox"], classwise=True)
@@ -190,19 +245,16 @@ def test_classwise_scores_go_to_their_classes(recipe):
         boxes, ids = recipe.truth(file)
         return boxes[ids == 0], 2 - ids[ids == 0]
 
-    def disc_ap(run):
-        lines = "\n".join(record.getMessage() for record in run.train().records).split("\n")
-        return float(next(x for x in lines if "| disc" in x).split("disc")[1].split("|")[1])
-
-    assert (WARNING, "class-order") in recipe.check("--quick").found
-    assert disc_ap(recipe.launch(Oracle(only_discs))) == 0
+    records = recipe.launch(Oracle(only_discs)).train().records
+    lines = "\n".join(record.getMessage() for record in records).split("\n")
+    assert float(next(x for x in lines if "| disc" in x).split("disc")[1].split("|")[1]) == 0
     fixed = Fixed(recipe, "--quick")
-    assert fixed.result.found == []
-    assert disc_ap(fixed.launch(Oracle(only_discs))) == 1
+    assert fixed.result.found == [(WARNING, "class-order")]
+    assert {item["action"] for item in fixed.changes} == {"left"}
 
 
 def test_each_part_of_a_wrapped_dataset_gets_its_own_copy(recipe):
-    recipe.boxes[0]["id"] = 0
+    recipe.boxes[0]["id"] = 2
     other = recipe.root / "other/coco.json"
     other.parent.mkdir()
     other.write_text(json.dumps(dict(recipe.content, annotations=recipe.boxes[:9])))
@@ -221,7 +273,7 @@ def test_a_dataset_that_lists_several_files(recipe, form):
     if form == "voc":
         recipe.use_voc()
         add_box(recipe.root, "train_003", "disc", (40, 30, 40, 30))
-    recipe.boxes[0]["id"] = 0
+    recipe.boxes[0]["id"] = 2
     recipe.train["ann_file"] = [recipe.val["ann_file"], recipe.train["ann_file"]]
     fixed = Fixed(recipe)
     assert fixed.result.found == [] and fixed.changes
@@ -261,7 +313,7 @@ def test_what_cannot_be_repaired_is_named(recipe):
 
 @only_3x
 def test_a_config_in_pure_python(recipe):
-    recipe.boxes[0]["id"] = 0
+    recipe.boxes[0]["id"] = 2
     recipe.set_all("num_classes", 80)
     recipe.save()
     text = "".join(f"{key} = {value!r}\n" for key, value in recipe.settings().items())

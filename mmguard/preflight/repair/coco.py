@@ -23,6 +23,7 @@ from mmguard.preflight.repair.coco_file import ANNOTATIONS, IMAGES, CocoFile, En
 from mmguard.preflight.repair.coco_shapes import (
     box_area,
     numbers_of,
+    outline_of,
     plain_box,
     plain_polygons,
     polygon_area,
@@ -58,8 +59,9 @@ class CocoEditor(Editor):
         file, source = self._file, self.source
         self._find_files()
         coco_ids.repair_links(file)
-        coco_categories.adopt(file, source.names, self._classes.elsewhere)
-        coco_categories.join_namesakes(file, source.names)
+        if self._classes.order:
+            coco_categories.adopt(file, source.names, self._classes.elsewhere)
+            coco_categories.drop_project(file)
         coco_ids.drop_dangling(file)
         for image in file.images:
             self._unquote(IMAGES, image, "width", "height")
@@ -114,30 +116,36 @@ class CocoEditor(Editor):
                 self._file.set(ANNOTATIONS, entry, "area", pixels, Reason.AREA)
 
     def outline(self, row: int) -> list[float] | None:
-        points = np.vstack(polygons(self._file.annotations[row]) or [np.zeros((1, 2))])
-        box = [*points.min(0).tolist(), *np.ptp(points, axis=0).tolist()]
-        return list(map(tidy_number, box)) if min(box[2:]) >= 1 and sum(box) < math.inf else None
+        return outline_of(self._file.annotations[row])
 
     def is_recoverable(self, row: int) -> bool:
-        """As with a run-length mask, or with a fifth number that may be a score or an angle."""
+        """As with a mask or keypoints, or with a fifth number that may be a score or an angle."""
         entry = self._file.annotations[row]
         box, mask = entry.get("bbox"), entry.get("segmentation")
         numbers = [item for item in numbers_of(box) if math.isfinite(as_number(item))]
         is_odd = len(numbers) >= 4 and not (type(box) is list and len(box) == 4)
-        return is_odd or (type(mask) is dict and not masks.flaw_of(mask))
+        has_points = type(entry.get("keypoints")) is list and any(entry["keypoints"])
+        return is_odd or has_points or (type(mask) is dict and not masks.flaw_of(mask))
 
     def fields(self, row: int) -> Any:
         text = json.dumps({**self._file.annotations[row], "id": None}, sort_keys=True)
         return json.loads(text, parse_int=float)
 
     def drop_boxes(self, reasons: Mapping[int, Reason]) -> None:
-        self._file.drop(ANNOTATIONS, reasons)
+        coco_ids.drop_annotations(self._file, reasons)
 
     def drop_images(self, images: Mapping[int, Reason]) -> None:
-        if images:
-            rows = np.isin(coco_ids.link_of(self._file, IMAGES).rows, list(images))
-            self._file.drop(IMAGES, images)
-            self.drop_boxes(dict.fromkeys(np.flatnonzero(rows).tolist(), Reason.ORPHANED))
+        if not images:
+            return
+        file, owners = self._file, coco_ids.link_of(self._file, IMAGES).rows
+        kept = {row for row in images if file.is_referred_to(file.images[row].get("id"))}
+        for row in np.flatnonzero(np.isin(owners, list(images))).tolist():
+            if file.is_referred_to(file.annotations[row].get("id")):
+                kept.add(owners[row])
+        images = {row: reason for row, reason in images.items() if row not in kept}
+        file.drop(IMAGES, images)
+        rows = np.flatnonzero(np.isin(owners, list(images))).tolist()
+        self.drop_boxes(dict.fromkeys(rows, Reason.ORPHANED))
 
     def complete(self) -> None:
         file = self._file
@@ -149,8 +157,8 @@ class CocoEditor(Editor):
 
     def finish(self) -> Source | None:
         file = self._file
-        coco_categories.order(file, self._classes.order, self.source.metric.classwise)
-        coco_ids.renumber_annotations(file)
+        coco_categories.order(file, self._classes.order)
+        coco_ids.renumber_annotations(file, self.source.metric.coco)
         if not self.changes:
             return None
         with open(self._target, "x", encoding="ascii") as copy:  # which every locale reads
@@ -182,4 +190,4 @@ class CocoEditor(Editor):
             elif not masks.flaw_of(long):
                 file.set(ANNOTATIONS, entry, "segmentation", long, Reason.POLYGON)
         if are_strays(len(empty), len(file.annotations)):
-            file.drop(ANNOTATIONS, dict.fromkeys(empty, Reason.MASKLESS))
+            self.drop_boxes(dict.fromkeys(empty, Reason.MASKLESS))

@@ -8,6 +8,7 @@ from typing import Any, Dict, Mapping
 from mmguard.annotations.coco import lists_of
 from mmguard.annotations.fields import Section
 from mmguard.annotations.source import Source
+from mmguard.preflight.repair.coco_references import possible_references
 from mmguard.preflight.repair.log import Change, Reason
 from mmguard.report.cases import Case
 
@@ -24,6 +25,7 @@ class CocoFile:
             Section(source.ann_file, name, entries, []).entries
             for name, entries in lists_of(content)
         )
+        self._references = possible_references(content)
         self._files: dict[Any, str] = {}
         self.index_images()
 
@@ -34,6 +36,10 @@ class CocoFile:
             for image in self.images
             if is_id(image.get("id")) and isinstance(image.get("file_name"), str)
         }
+
+    def is_referred_to(self, key: Any) -> bool:
+        """Return whether a field of the user's own may name this id. Then the id must stay."""
+        return str(key) in self._references
 
     def note(self, reason: Reason, field: str, before: Any, after: Any) -> None:
         """For a change to the file as a whole."""

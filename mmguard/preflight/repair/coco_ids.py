@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections import Counter
 from itertools import count
-from typing import Any, Iterable, Iterator, Sequence
+from typing import Any, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
+from mmguard.annotations.fields import as_number
 from mmguard.annotations.ids import Link, shift_of
 from mmguard.preflight.repair.coco_file import (
     ANNOTATIONS,
@@ -49,7 +51,14 @@ def drop_dangling(file: CocoFile) -> None:
             lost = [
                 row for row in lost if times[link.references[row]] <= limits[link.references[row]]
             ]
-        file.drop(ANNOTATIONS, dict.fromkeys(lost, Reason.DANGLING))
+        drop_annotations(file, dict.fromkeys(lost, Reason.DANGLING))
+
+
+def drop_annotations(file: CocoFile, reasons: Mapping[int, Reason]) -> None:
+    """One that the user's own fields may refer to stays."""
+    entries = file.annotations
+    free = (row for row in reasons if not file.is_referred_to(entries[row].get("id")))
+    file.drop(ANNOTATIONS, {row: reasons[row] for row in free})
 
 
 def link_of(file: CocoFile, section: str) -> Link:
@@ -57,43 +66,38 @@ def link_of(file: CocoFile, section: str) -> Link:
     return Link(section, ids, references)
 
 
-def renumber_annotations(file: CocoFile) -> None:
+def renumber_annotations(file: CocoFile, is_scored: bool) -> None:
+    """The loader needs ids that differ. Only pycocotools' metric needs numbers other than 0."""
     ids = _ids(file.annotations)
-    numbers = list(map(_whole, ids))
-    taken = {key for key in ids if key and type(key) is not str}
-    fresh, seen = fresh_ids(numbers), set()
-    for entry, key, number in zip(file.annotations, ids, numbers):
-        if key in taken and key not in seen:
-            seen.add(key)
-            continue
-        reason = Reason.ID_REPEATED if key in seen else Reason.ID_TYPE
-        is_free = number and number not in taken
-        new = number if is_free else next(fresh)
-        file.set(ANNOTATIONS, entry, "id", new, Reason.ID_ZERO if number == 0 else reason)
-        taken.add(new)
-        seen.add(new)
+    fresh, seen = fresh_ids(ids), set()
+    for entry, key in zip(file.annotations, ids):
+        reason = None
+        if key is None or (is_scored and math.isnan(as_number(key))):
+            reason = Reason.ID_TYPE
+        elif key in seen:
+            reason = Reason.ID_REPEATED
+        elif is_scored and as_number(key) == 0:
+            reason = Reason.ID_ZERO
+        seen.add(key)
+        if reason and not file.is_referred_to(key):
+            file.set(ANNOTATIONS, entry, "id", next(fresh), reason)
 
 
 def _unquote(file: CocoFile, section: str) -> None:
+    """Make 7 and "7" agree. Where all ids are in quotes they work, and stay so."""
     entries, key = getattr(file, section), _KEYS[section]
-    ids, references = set(_ids(entries)) - {None}, set(_ids(file.annotations, key)) - {None}
-    words = sorted(value for value in ids if type(value) is str)
-    are_all_words = all(type(value) is str for value in ids | references)
-    if are_all_words and any(str(_whole(word)) != word for word in words):
-        return  # names as ids, which work
-    fresh, moves = fresh_ids(ids | references), {}
-    taken = ids - set(words)
-    for word in words:
-        number = _whole(word)
-        moves[word] = next(fresh) if number is None or number in taken else number
-        taken.add(moves[word])
-    replace_ids(file, section, entries, "id", moves, Reason.ID_TYPE)
-    meanings = Counter(map(_whole, ids))
-    for value in references - ids:
-        number = _whole(value)
-        if type(value) is str and number is not None and meanings[number] == 1:
-            moves[value] = number
-    replace_ids(file, ANNOTATIONS, file.annotations, key, moves, Reason.ID_TYPE)
+    ids = set(_ids(entries)) - {None}
+    times = Counter(map(_whole, ids))
+    meant = {_whole(value): value for value in ids if times[_whole(value)] == 1}
+    meant.pop(None, None)
+    if any(type(value) is not str for value in ids):
+        quoted = {value: number for number, value in meant.items() if type(value) is str}
+        moves = {old: new for old, new in quoted.items() if not file.is_referred_to(old)}
+        _replace_ids(file, section, entries, "id", moves, Reason.ID_TYPE)
+        meant.update({number: number for number in moves.values()})
+    lost = set(_ids(file.annotations, key)) - set(_ids(entries))
+    moves = {value: meant[_whole(value)] for value in lost if _whole(value) in meant}
+    _replace_ids(file, ANNOTATIONS, file.annotations, key, moves, Reason.ID_TYPE)
 
 
 def _drop_repeats(file: CocoFile, section: str) -> None:
@@ -113,6 +117,8 @@ def _unmerge(file: CocoFile) -> None:
     ids = _ids(file.images)
     if len(set(ids)) == len(ids) or not images or len(images) != len(boxes):
         return
+    if any(times > 1 and file.is_referred_to(key) for key, times in Counter(ids).items()):
+        return
     owned = [set(_ids(run)) for run in images]
     if all(set(_ids(run, "image_id")) <= own for run, own in zip(boxes, owned)):
         fresh = fresh_ids(ids)
@@ -120,11 +126,11 @@ def _unmerge(file: CocoFile) -> None:
         for entries, annotations, own in zip(images, boxes, owned):
             moves = dict(zip(sorted(own & taken), fresh))
             taken |= own
-            replace_ids(file, IMAGES, entries, "id", moves, Reason.ID_REPEATED)
-            replace_ids(file, ANNOTATIONS, annotations, "image_id", moves, Reason.ID_REPEATED)
+            _replace_ids(file, IMAGES, entries, "id", moves, Reason.ID_REPEATED)
+            _replace_ids(file, ANNOTATIONS, annotations, "image_id", moves, Reason.ID_REPEATED)
 
 
-def replace_ids(
+def _replace_ids(
     file: CocoFile,
     section: str,
     entries: Sequence[Entry],

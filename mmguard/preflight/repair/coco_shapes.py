@@ -13,6 +13,8 @@ from mmguard.annotations.masks import flaw_of
 from mmguard.preflight.repair.coco_file import Entry
 from mmguard.preflight.repair.numbers import is_plain_number, tidy_number
 
+_COMPRESSED = re.compile("[0-o]*[0-O]")  # the characters of pycocotools' run lengths
+
 
 def numbers_of(box: Any) -> list[Any]:
     """Return what a box holds, also if it is in one string, in an object or in more lists."""
@@ -46,6 +48,36 @@ def polygons(entry: Entry) -> list[np.ndarray]:
     mask: Any = entry.get("segmentation")
     is_sound = type(mask) is list and not flaw_of(mask)
     return [np.array(part, float).reshape(-1, 2) for part in mask] if is_sound else []
+
+
+def outline_of(entry: Entry) -> list[float] | None:
+    """Return x, y, width and height of its polygons or of its run-length mask."""
+    mask: Any = entry.get("segmentation")
+    if flaw_of(mask):
+        return None
+    if type(mask) is dict:
+        box = _outline_of_runs(mask["counts"], mask["size"])
+    else:
+        xs, ys = ([n for part in mask for n in part[start::2]] for start in (0, 1))
+        box = [min(xs), min(ys), max(xs) - min(xs), max(ys) - min(ys)]
+    return (
+        list(map(tidy_number, box)) if box and min(box[2:]) >= 1 and sum(box) < math.inf else None
+    )
+
+
+def _outline_of_runs(counts: Any, size: Any) -> list[float]:
+    """pycocotools does not check its input, and would end the process on a wrong one."""
+    from pycocotools import mask as masks
+
+    is_size = type(size) is list and len(size) == 2 and all(type(n) is int for n in size)
+    if not is_size or not 0 < min(size) <= max(size) < 2**16:
+        return []
+    runs = dict(counts=counts, size=size)
+    if isinstance(counts, str):
+        return masks.toBbox(runs).tolist() if _COMPRESSED.fullmatch(counts) else []
+    if all(type(n) is int and n >= 0 for n in counts) and sum(counts) == size[0] * size[1]:
+        return masks.toBbox(masks.frPyObjects(runs, *size)).tolist()
+    return []
 
 
 def polygon_area(entry: Entry) -> float:

@@ -57,7 +57,7 @@ class Editor(ABC):
         return np.zeros(len(table.files), bool)
 
     def outline(self, row: int) -> list[float] | None:
-        """Return the box around an annotation's polygons."""
+        """Return the box around an annotation's mask."""
         return None
 
     def is_recoverable(self, row: int) -> bool:

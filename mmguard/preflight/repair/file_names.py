@@ -26,10 +26,14 @@ class FileNames:
         is_flat = not any(tail and "/" in tail for name, tail in found.items() if name not in cut)
 
         def is_certain(name: str, tail: str) -> bool:
+            if name not in cut:
+                return True
             folders = _parts(name)[: -len(_parts(tail))]
-            is_doubled = _parts(os.path.abspath(root))[-len(folders) :] == folders
+            is_doubled = _parts(os.path.abspath(root))[-1:] == folders[-1:]
+            if not is_doubled and os.path.isdir(os.path.join(root, "..", folders[-1])):
+                return False  # as val/1.jpg, where the root is train/
             is_foreign = is_flat and ("\\" in name or name.startswith("/") or ":" in name[:2])
-            return name not in cut or is_doubled or is_foreign or 2 * len(cut) > len(found)
+            return is_doubled or is_foreign or 2 * len(cut) > len(found)
 
         return {
             name: tail

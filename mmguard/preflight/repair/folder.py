@@ -12,7 +12,7 @@ from typing import Any, Iterable, Sequence
 
 from mmguard.annotations.source import Form, Metric, Source
 from mmguard.annotations.text import Unreadable
-from mmguard.findings import GuardError
+from mmguard.findings import GuardError, listing
 from mmguard.preflight.dataset_checker import without_collections
 from mmguard.preflight.repair.coco import CocoEditor
 from mmguard.preflight.repair.coco_categories import Classes, names_of
@@ -29,12 +29,18 @@ CHANGES = "changes.jsonl"
 class FixFolder:
     """It must be new or empty, so all that is in it is its own. After an error, it is as before.
 
+    Args:
+        box_formats: The user's word on the format of each annotation file. "" stands for all files.
+
     Attributes:
         repairs: One for each file that could be read.
         refusals: For each other file, why not.
     """
 
-    def __init__(self, path: str, opener: Opener) -> None:
+    def __init__(
+        self, path: str, opener: Opener, box_formats: Sequence[tuple[str, str]] = ()
+    ) -> None:
+        self._box_formats = {file and os.path.realpath(file): name for file, name in box_formats}
         self.path, self._opener = path, opener
         self._is_new = not os.path.isdir(path)
         self.repairs: list[Repair] = []
@@ -72,12 +78,16 @@ class FixFolder:
         """Return the repairs by setting. Only a file whose use has changed is repaired again.
 
         Args:
-            classes: The order to give COCO's categories.
+            classes: The order to give COCO's categories. Without one, they are not changed at all.
         """
         groups: dict[Any, list[Source]] = {}
         for source in sources:
             paths = source.ann_file, source.image_root, source.xml_root
             groups.setdefault(tuple(map(os.path.realpath, paths)), []).append(source)
+        unknown = self._box_formats.keys() - {"", *(key[0] for key in groups)}
+        if unknown:
+            files = listing(dict.fromkeys(source.ann_file for source in sources), 8)
+            raise GuardError(f"--box-format names {listing(unknown)}, but the config reads {files}")
         for key in self._done.keys() - groups.keys():
             _remove(self._targets[key])
             del self._done[key]
@@ -123,8 +133,9 @@ class FixFolder:
                     self._categories[key] = dict(zip(names_of(own), own))
                 else:
                     editor = VocEditor(source, target)
-                repair(editor, self._opener)
-                self._done[key] = use, Repair(source, (), editor.changes, editor.finish())
+                named = self._box_formats.get(key[0], self._box_formats.get("", ""))
+                repair(editor, self._opener, named)
+                self._done[key] = use, Repair(source, (), editor.changes, editor.finish(), named)
         return self._done[key][1]
 
     def _elsewhere(self, key: Any, source: Source) -> dict[str, Any]:

@@ -7,21 +7,21 @@ from collections import defaultdict
 
 import numpy as np
 
-from mmguard.preflight.conventions import convention_of, fits
+from mmguard.preflight.box_formats import fits, format_of
 from mmguard.preflight.probes import FileState
 from mmguard.preflight.repair.editor import LARGE_SHARE
 from mmguard.preflight.repair.file_names import FileNames
 from mmguard.preflight.repair.log import Reason
 from mmguard.preflight.repair.state import State
 
-_ODDS = 10  # by which the boxes must speak for an image's real size
-_FAR = 1.5  # a factor between two sizes that even centred objects would show
+_TELLING = 0.25  # of the boxes. Fewer may only go on beyond the border.
 
 
 def drop(state: State) -> None:
     table, names, bad = state.table, FileNames(), (FileState.MISSING, FileState.BROKEN)
     lost = [row for row, found in state.probes.items() if found.state in bad]
-    if len(lost) <= LARGE_SHARE * len(table.files):
+    is_stock = table.source.loading.decoder  # A loader of the user's own may read what ours cannot.
+    if is_stock and len(lost) <= LARGE_SHARE * len(table.files):
         root = table.source.image_root
         lost = [row for row in lost if not names.may_be_there(root, table.files[row])]
         state.editor.drop_images({row: Reason.IMAGE for row in lost if not state.uncertain[row]})
@@ -34,8 +34,7 @@ def resize(state: State) -> None:
     if not wrong.any():
         return
     in_real, in_annotated = (
-        fits(table.given, convention_of(table), sizes)
-        for sizes in (state.frames, table.image_sizes())
+        fits(table.given, format_of(table), sizes) for sizes in (state.frames, table.image_sizes())
     )
     kinds = in_real & ~in_annotated, in_annotated & ~in_real, in_real & in_annotated
     evidence = np.stack(list(map(state.by_image, kinds)), 1)
@@ -47,21 +46,8 @@ def resize(state: State) -> None:
         annotated, size = table.sizes[rows[0]], real[rows[0]]
         is_void = not 0 < annotated.min() <= annotated.max() < math.inf
         is_near = np.allclose(annotated, size, rtol=0.01, atol=2)
-        is_rare = wrong.mean() <= LARGE_SHARE
-        is_real = not state.mismatch and _is_real(evidence[rows].sum(0), annotated / size, is_rare)
+        only_real, only_annotated, both = evidence[rows].sum(0).tolist()
+        is_real = only_real > _TELLING * both and not (only_annotated or state.mismatch)
         if is_void or is_near or is_real:
             sizes.update(dict.fromkeys(rows, (int(size[0]), int(size[1]))))
     state.editor.set_sizes(sizes)
-
-
-def _is_real(evidence: np.ndarray, factors: np.ndarray, is_rare: bool) -> bool:
-    """Boxes spread over their picture, so many that fit both sizes speak for the smaller.
-
-    But objects may keep off the borders, so that is no proof against a slight resizing.
-    """
-    only_real, only_annotated, both = evidence.tolist()
-    if only_real or only_annotated or not both:
-        return bool(only_real >= _ODDS * only_annotated)
-    may_be_resized = not is_rare or math.isclose(*factors, rel_tol=0.01)
-    is_telling = factors.max() >= _FAR or not may_be_resized
-    return bool(is_telling and both * np.log(factors.prod()) >= math.log(_ODDS))

@@ -29,19 +29,13 @@ class Reason(Enum):
     ID_TYPE = REPAIR, Code.ID_TYPE, "id that is not a number"
     ID_REPEATED = REPAIR, Code.ID_DUPLICATE, "id that is used more than once"
     ID_ZERO = REPAIR, Code.METRIC_CEILING, "annotation id 0, which pycocotools takes for no match"
-    ORDER = REPAIR, Code.CLASS_ORDER, "categories in another order than the classes"
-    ASCENT = REPAIR, Code.CLASS_ORDER, "category id out of order, which mixes up classwise APs"
+    ORDER = REPAIR, Code.CLASS_ORDER, "categories in another order than in training"
     NAME = REPAIR, Code.CLASS_NAMES, "class name that is spelled otherwise in the class list"
     CATEGORY = REPAIR, Code.CLASS_NAMES, "category that only the other files had"
-    NAMESAKE = REPAIR, Code.CLASS_NAMES, "category with the name of another"
     PATH = REPAIR, Code.PIPELINE_ERROR, "file name with backslashes, other folders or other case"
     SIZE = REPAIR, Code.IMAGE_SIZE, "size that is not the image's"
-    CORNERS = REPAIR, Code.BOX_FORMAT, "box, read as x1, y1, x2, y2"
-    SIZES = REPAIR, Code.BOX_FORMAT, "box, read as x, y, width, height"
-    CENTRE = REPAIR, Code.BOX_FORMAT, "box, read as centre x, y, width, height"
-    CORNER_FRACTIONS = REPAIR, Code.BOX_FORMAT, "box, read as x1, y1, x2, y2 in fractions"
-    SIZE_FRACTIONS = REPAIR, Code.BOX_FORMAT, "box, read as x, y, width, height in fractions"
-    CENTRE_FRACTIONS = REPAIR, Code.BOX_FORMAT, "box, read as YOLO's centre and size in fractions"
+    PROVED_FORMAT = REPAIR, Code.BOX_FORMAT, "box in another format, as its mask or area proves"
+    NAMED_FORMAT = REPAIR, Code.BOX_FORMAT, "box in the format that --box-format names"
     FRACTIONS = REPAIR, Code.MASK_INVALID, "polygon in fractions of the image"
     INVERTED = REPAIR, Code.BOX_INVERTED, "inverted box"
     OUTLINED = REPAIR, Code.BOX_DEGENERATE, "unusable box, taken from its polygon"
@@ -83,12 +77,14 @@ class Repair:
 
     Attributes:
         copy: The same source with the paths of its copy. None if nothing was changed.
+        box_format: The format that the user has named for it, if any.
     """
 
     original: Source
     splits: tuple[str, ...]
     changes: list[Change] = field(default_factory=list)
     copy: Source | None = None
+    box_format: str = ""
 
     @property
     def counts(self) -> dict[Reason, int]:

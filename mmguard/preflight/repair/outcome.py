@@ -3,20 +3,18 @@
 from __future__ import annotations
 
 import os
-import re
 import shlex
 import textwrap
 from typing import Any, Iterator, Mapping, NamedTuple, Sequence
 
-from mmguard.findings import Code, listing
+from mmguard.findings import listing
 from mmguard.preflight.changes import as_source
-from mmguard.preflight.repair.log import DROP, Repair
+from mmguard.preflight.repair.log import DROP, Reason, Repair
 from mmguard.preflight.review import Review
 from mmguard.preflight.review_text import render_review
-from mmguard.report.problems import Problem
+from mmguard.report.problems import Problem, Severity
 from mmguard.report.text import printable
 
-_EVALUATION = re.compile(r"val_|evaluation|data\.val|model\.test_cfg")
 _MOVES = "This changes the {} set, so its mAP may differ from that of earlier runs."
 _CONVERTED = "Look at the converted boxes with --html: only a picture tells x, y from y, x."
 
@@ -57,10 +55,8 @@ class Outcome(NamedTuple):
         blocks = [list(self._file(done)) for done in self.repairs]
         blocks.append([f"{file}: not repaired, as {why}" for file, why in self.refusals.items()])
         if self.fixed:
-            blocks.append(["The new config has these fixes, which were tried. Read them:"])
+            blocks.append(["The new config has these fixes, which follow from your files:"])
             blocks[-1] += (f"  {line}" for item in self.fixed for line in remarks(item))
-        if any(_EVALUATION.match(key) for item in self.fixed for key in item.fixes[0].changes):
-            blocks[-1].append("  They change the evaluation, so the mAP may differ too.")
         decide = "" if is_done else " Only you can decide on what it finds."
         blocks.append([f"The check of the new config.{decide}"])
         last = [
@@ -78,16 +74,20 @@ class Outcome(NamedTuple):
     def _file(self, done: Repair) -> Iterator[str]:
         title = f"{', '.join(done.splits)}: {done.original.ann_file}"
         if not done.copy:
-            yield f"{title}: nothing to repair"
-            return
-        folder = os.path.dirname(self.changes_file)
-        copy = os.path.relpath(done.copy.ann_file, os.path.abspath(folder))
-        yield f"{title} -> {os.path.join(folder, copy)}"
+            left = (item for item in self.review.problems if item.severity is not Severity.NOTE)
+            is_sound = not any(item.cases and set(item.splits) & set(done.splits) for item in left)
+            yield f"{title}: {'nothing to repair' if is_sound else 'not changed; see below'}"
+        else:
+            folder = os.path.dirname(self.changes_file)
+            copy = os.path.relpath(done.copy.ann_file, os.path.abspath(folder))
+            yield f"{title} -> {os.path.join(folder, copy)}"
         for reason, count in done.counts.items():
             verb = "dropped" if reason.action == DROP else "repaired"
             yield f"{count:>9,}  {verb:8}  {reason.words}"
-        if any(reason.code is Code.BOX_FORMAT for reason in done.counts):
+        if Reason.NAMED_FORMAT in done.counts:
             yield f"  {_CONVERTED}"
+        elif done.box_format and Reason.PROVED_FORMAT not in done.counts:
+            yield f"  No box was converted from {done.box_format}: the boxes speak against that."
         if done.moves_the_metric:
             yield "  " + _MOVES.format(listing(split for split in done.splits if split != "train"))
 

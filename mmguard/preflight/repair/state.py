@@ -7,9 +7,12 @@ from typing import Callable, Mapping
 import numpy as np
 
 from mmguard.annotations.table import Table, lookup
+from mmguard.preflight.box_formats import SIZES, format_of, sides_of
 from mmguard.preflight.conventions import find_mismatch
 from mmguard.preflight.probes import Probe
 from mmguard.preflight.repair.editor import Editor
+from mmguard.preflight.repair.log import Reason
+from mmguard.preflight.repair.numbers import tidy_number
 
 Opener = Callable[[Table], Mapping[int, Probe]]  # what is found of each image, by row
 
@@ -20,7 +23,7 @@ class State:
     Attributes:
         real: Each image's size as it loads. Infinite if that is not known, or depends on EXIF.
         frames: For each box, the best that is known of its image's size.
-        mismatch: Whether all boxes are in another convention.
+        mismatch: The finding, if the file is probably in another format.
     """
 
     def __init__(self, editor: Editor, opener: Opener) -> None:
@@ -37,6 +40,21 @@ class State:
         self.frames = np.where(np.isfinite(real), real, table.image_sizes())
         self.frames[lookup(self.uncertain, table.image, False)] = np.inf
         self.mismatch = find_mismatch(table, self.frames)
+
+    def outlines(self, rows: np.ndarray) -> np.ndarray:
+        """Return x, y, width and height of these boxes' masks, and NaN where there is none."""
+        boxes = [self.editor.outline(row) or [np.nan] * 4 for row in rows.tolist()]
+        return np.array(boxes, float).reshape(-1, 4)
+
+    def move(self, hit: np.ndarray, corners: np.ndarray, reason: Reason) -> None:
+        """Give these boxes those corners."""
+        boxes = corners
+        if format_of(self.table) == SIZES:
+            boxes = np.hstack([corners[:, :2], sides_of(corners)])
+        is_moved = np.isfinite(boxes).all(1) & ~np.isclose(boxes, self.table.given).all(1)
+        rows = np.flatnonzero(hit & is_moved).tolist()
+        tidied = {row: list(map(tidy_number, boxes[row].tolist())) for row in rows}
+        self.editor.set_boxes(tidied, reason)
 
     def by_image(self, boxes: np.ndarray) -> np.ndarray:
         """Count these boxes in each image."""

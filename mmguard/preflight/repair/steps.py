@@ -5,13 +5,13 @@ from __future__ import annotations
 import numpy as np
 
 from mmguard.preflight.repair import box_steps, image_steps
+from mmguard.preflight.repair.conversion import convert
 from mmguard.preflight.repair.editor import Editor
 from mmguard.preflight.repair.state import Opener, State
 
 _PASSES = 4
 _STEPS = (
     image_steps.drop,
-    box_steps.convert,
     image_steps.resize,
     box_steps.outline,
     box_steps.turn,
@@ -20,11 +20,13 @@ _STEPS = (
 )
 
 
-def repair(editor: Editor, opener: Opener) -> None:
+def repair(editor: Editor, opener: Opener, box_format: str) -> None:
     """Go on until nothing changes, as one repair may uncover the next."""
     with np.errstate(all="ignore"):
         editor.tidy()
-        state = State(editor, opener)
+        state, count = State(editor, opener), len(editor.changes)
+        convert(state, box_format)  # only once
+        state = State(editor, opener) if len(editor.changes) > count else state
         for _ in range(_PASSES):
             before = len(editor.changes)
             for step in _STEPS:

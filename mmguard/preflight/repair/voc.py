@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 import shutil
-from collections import Counter, defaultdict
+from collections import defaultdict
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -22,7 +22,6 @@ from mmguard.annotations.table import Table
 from mmguard.annotations.text import Unreadable, read_bytes
 from mmguard.annotations.voc import CORNERS, MAX_XML_BYTES, read_voc
 from mmguard.findings import Code
-from mmguard.preflight.classes import folded
 from mmguard.preflight.repair.editor import LARGE_SHARE, Editor, are_strays
 from mmguard.preflight.repair.log import Change, Reason
 from mmguard.preflight.repair.numbers import as_flag, is_plain_number, tidy_number
@@ -181,18 +180,13 @@ class VocEditor(Editor):
                             self._set(stem, number, box, key, as_number(text), Reason.NUMBER)
 
     def _tidy_names(self, table: Table) -> None:
-        """Another case may be another class, unless it is the rarer spelling."""
+        """Only space around a name goes. A name in another case may be another class."""
         listed, names = self.source.names, list(map(table.name, range(len(table.image))))
-        times, spelled = Counter(names), {folded(name): name for name in listed}
-        meant = {}
-        for name in times.keys() - set(listed):
-            twin = name.strip() if name.strip() in listed else spelled.get(folded(name))
-            if twin and (twin == name.strip() or times[name] < times[twin]):
-                meant[name] = twin
+        meant = {name: name.strip() for name in set(names) - set(listed) if name.strip() in listed}
         slips = {row: meant[name] for row, name in enumerate(names) if name in meant}
         for stem, number, item, name in self._objects(slips):
             self._set(stem, number, item, "name", name, Reason.NAME)
-        if are_strays(times[""], len(names)):
+        if are_strays(names.count(""), len(names)):
             self.drop_boxes({row: Reason.NAMELESS for row, name in enumerate(names) if not name})
 
     def _objects(self, values: Mapping[int, Any]) -> Iterator[tuple[str, int, Any, Any]]:

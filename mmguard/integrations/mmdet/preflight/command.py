@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import io
 import os
+import shlex
 import sys
 import time
 import traceback
 from contextlib import contextmanager, redirect_stderr
 from dataclasses import replace
 from importlib import import_module
-from typing import Any, Collection, Iterator, NamedTuple, Sequence
+from itertools import count
+from typing import Any, Collection, Iterator, Mapping, NamedTuple, Sequence
 
 from mmguard.findings import GuardError, one_line, quote
 from mmguard.integrations import installed_generation
@@ -46,6 +48,7 @@ class Request(NamedTuple):
     ignore: Collection[str] = ()
     gpus: int | None = None
     page: bool = False
+    box_formats: Sequence[tuple[str, str]] = ()  # by annotation file, where "" stands for all
 
 
 def check(request: Request, progress: ProgressCallback) -> Review:
@@ -53,7 +56,28 @@ def check(request: Request, progress: ProgressCallback) -> Review:
     with checking(request) as setup:
         rehearsal = read_config(setup, request)
         rehearsal.progress = progress
-        return rehearse(rehearsal, request)
+        review = rehearse(rehearsal, request)
+        offer_conversion(review, request, {})
+        return review
+
+
+def offer_conversion(review: Review, request: Request, originals: Mapping[str, str]) -> None:
+    """Add the command that converts the boxes. ``originals`` has the user's file for each copy."""
+    formats = dict(request.box_formats)
+    for file, name in (item.box_format for item in review.problems if item.box_format):
+        formats[originals.get(file, file)] = name
+    folders = (f"converted_{number}" if number > 1 else "converted" for number in count(1))
+    words = ["mmguard", "check", request.file]
+    words += ["--cfg-options", *request.overrides] if request.overrides else []
+    words += ["--checkpoint", request.checkpoint] if request.checkpoint else []
+    words += ["--fix", next(folder for folder in folders if not os.path.lexists(folder))]
+    for file, name in formats.items():
+        words += ["--box-format", f"{file}={name}" if file else name]
+    offer = "If that is the format, this converts a copy:\n" + " ".join(map(shlex.quote, words))
+    review.problems = [
+        replace(item, fix=f"{item.fix} {offer}") if item.box_format else item
+        for item in review.problems
+    ]
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""``mmguard check --fix``: repair the annotations, check, and take the fixes that were tried."""
+"""``mmguard check --fix``: repair the annotations, check, and take the fixes that are proved."""
 
 from __future__ import annotations
 
@@ -17,9 +17,16 @@ from mmguard.annotations.coco import read_coco
 from mmguard.annotations.source import Form, Source
 from mmguard.annotations.table import Table
 from mmguard.annotations.text import Unreadable
+from mmguard.diagnosis.incident import load
 from mmguard.findings import GuardError, listing
 from mmguard.integrations.mmdet.preflight import sources
-from mmguard.integrations.mmdet.preflight.command import Request, checking, read_config, rehearse
+from mmguard.integrations.mmdet.preflight.command import (
+    Request,
+    checking,
+    offer_conversion,
+    read_config,
+    rehearse,
+)
 from mmguard.integrations.mmdet.preflight.data_stage import describe_split
 from mmguard.integrations.mmdet.preflight.rehearsal import Rehearsal
 from mmguard.preflight.changes import changed
@@ -30,6 +37,7 @@ from mmguard.preflight.repair.config_file import config_lines, with_paths
 from mmguard.preflight.repair.folder import FixFolder, link_voc_root, voc_root
 from mmguard.preflight.repair.log import Repair
 from mmguard.preflight.repair.outcome import Outcome, remarks
+from mmguard.preflight.repair.proved_settings import are_proved
 from mmguard.preflight.review import Review
 from mmguard.preflight.settings import ABSENT, keys_of, same, value_at, walk
 from mmguard.report.problems import Problem, Severity
@@ -41,13 +49,17 @@ def fix(request: Request, path: str, progress: ProgressCallback) -> Outcome:
     """Raises ``GuardError`` if the config cannot be checked, and then leaves nothing behind."""
     images = ImageCheck(progress)
     opener = partial(_open, None if request.quick else images)
-    with checking(request) as setup, FixFolder(path, opener) as folder:
+    with checking(request) as setup, FixFolder(path, opener, request.box_formats) as folder:
         fixer = _Fixer(setup, request, folder, images, progress)
         review = fixer.check()
         for _ in range(_ROUNDS):
             if not fixer.take_fixes(review):
                 break
             review = fixer.check()
+        copies = {
+            done.copy.ann_file: done.original.ann_file for done in folder.repairs if done.copy
+        }
+        offer_conversion(review, request, copies)
         left = [item for item in review.problems if item.severity is not Severity.NOTE]
         return Outcome(
             review, folder.write_changes(left), folder.repairs, folder.refusals, fixer.fixed
@@ -74,6 +86,8 @@ class _Fixer:
         weights = setup.starting_weights(self._config)
         resumes = bool(weights and weights.exact)
         self._has_learned = resumes or bool(request.checkpoint)
+        if weights and not self._has_learned:
+            self._has_learned = _may_know(weights.file, _sources(Rehearsal(setup, self._config)))
         if resumes:  # from its work folder, which would by default be named after the new config
             self._base = {key: item for key, item in own.config.items() if key != "work_dir"}
 
@@ -111,6 +125,8 @@ class _Fixer:
             if not (item.tried and item.fixes) or item.severity is Severity.NOTE:
                 continue
             changes = dict(item.fixes[0].changes)
+            if not are_proved(changes, self._config, self._has_learned):
+                continue
             is_known = any(same(changes, dict(old.fixes[0].changes)) for old in self.fixed)
             if not (is_known or _collide(changes, taken)):
                 self._config = changed(self._config, with_paths(changes, originals))
@@ -121,9 +137,7 @@ class _Fixer:
     def _with_copies(self) -> Any:
         self._progress("Repairing the annotations", 0, 0)
         rehearsal = Rehearsal(self._setup, self._config)
-        found = [
-            source for split in rehearsal.splits for source in describe_split(rehearsal, split)
-        ]
+        found = _sources(rehearsal)
         repairs = self._folder.repair(found, self._class_order(found))
         copied = [s for s in found if s.setting in repairs and repairs[s.setting].copy]
         for source in copied:
@@ -134,13 +148,33 @@ class _Fixer:
         return changed(self._config, dict(pair for pairs in pointers for pair in pairs))
 
     def _class_order(self, found: Sequence[Source]) -> Sequence[str]:
-        """Return the class list. But weights that have learned the file's order must keep it."""
+        """Return that of the training file, which the labels of every earlier run have."""
         first = next((source for source in found if source.trains), None)
-        if first and self._has_learned and first.form is Form.COCO:
-            with suppress(Unreadable):
-                return learned_names(read_coco(first)[0])
+        if not first or self._has_learned:
             return ()
-        return first.names if first else ()
+        learned = first.names
+        if first.form is Form.COCO:
+            with suppress(Unreadable):
+                learned = learned_names(read_coco(first)[0])
+        # Of two with one name, the first is Roboflow's spare one.
+        present = reversed(list(dict.fromkeys(reversed(learned))))
+        return [next(present) if name in learned else name for name in dict.fromkeys(first.names)]
+
+
+def _sources(rehearsal: Rehearsal) -> list[Source]:
+    return [source for split in rehearsal.splits for source in describe_split(rehearsal, split)]
+
+
+def _may_know(file: str, found: Sequence[Source]) -> bool:
+    """Return False only for weights that are known to be of other classes than the datasets'."""
+    if re.match(r"open-?mmlab://|https://download\.openmmlab\.com/", file):
+        return False
+    try:
+        meta = load(Path(file).expanduser())["meta"]
+        stored = set(meta.get("CLASSES") or meta["dataset_meta"]["classes"])
+    except (GuardError, AttributeError, LookupError, TypeError):
+        return True
+    return any(stored == set(source.names) for source in found)
 
 
 def _open(images: ImageCheck | None, table: Table) -> Mapping[int, Probe]:

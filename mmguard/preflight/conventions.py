@@ -34,6 +34,7 @@ from mmguard.targets.boxes import BoxFormat, show_box
 _ODDS = 20  # boxes that speak for a format, for each that may speak against it
 _FAR = 0.15  # of a side
 _MOSTLY = 0.75  # fewer may differ from their polygons for being partly hidden
+_MANY = 0.1  # of the boxes, as in a file to which another was appended
 _OR_CUT_OFF = "So either every box is wrong, or the objects go on beyond the border."
 _USUAL_MISTAKES = {SIZES: (CORNERS, Y_CORNERS, CENTRE), CORNERS: (SIZES, CENTRE)}
 _FORMULAS = {
@@ -125,9 +126,9 @@ def _by_polygons(table: Table, sizes: np.ndarray, judged: np.ndarray) -> Problem
 
     hit = np.zeros(len(judged), bool)
     hit[list(table.extents)] = _miss_polygons(table, sizes, SIZES)
-    if hit.sum() <= len(table.extents) * _MOSTLY:
-        return None
     meant = _format_of_polygons(table, sizes)
+    if not meant and hit.sum() <= len(table.extents) * _MOSTLY:
+        return None
     fix = "Compute each box from its polygon, as x, y, width, height."
     (found,) = table.about_boxes(
         Severity.ERROR,
@@ -135,17 +136,21 @@ def _by_polygons(table: Table, sizes: np.ndarray, judged: np.ndarray) -> Problem
         hit,
         f"that look like {WORDS[meant]}" if meant else "far from their own polygons",
         say,
-        f"That is of {len(table.extents)} that were compared, so probably every box is wrong.",
-        fix=f"Convert each box to {formula(meant, SIZES)}." if meant else fix,
+        f"That is of {len(table.extents)} that were compared. The rest are probably alike.",
+        fix=f"Convert each such box to {formula(meant, SIZES)}." if meant else fix,
     )
     return _with_format(found, table, meant) if meant else found
 
 
 def _format_of_polygons(table: Table, sizes: np.ndarray, ending: str = "") -> str:
+    """Return the one in which those boxes meet their polygons that miss them as they stand."""
     if len(table.extents) < 3:
         return ""
+    wrong = _miss_polygons(table, sizes, SIZES)
+    if wrong.sum() < max(3, len(wrong) * _MANY):
+        return ""
     names = (name + ending for name in WORDS)
-    return next((name for name in names if _miss_polygons(table, sizes, name).mean() < 0.1), "")
+    return next((n for n in names if _miss_polygons(table, sizes, n)[wrong].mean() < 0.1), "")
 
 
 def _miss_polygons(table: Table, sizes: np.ndarray, name: str) -> np.ndarray:

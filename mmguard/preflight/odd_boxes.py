@@ -53,6 +53,10 @@ def check_odd_boxes(
     read = format_of(table)
     for kind, hit in odd.items():
         how = formula(kind, read) if kind in WORDS else "pixels"
+        # Their areas keep --box-format from converting the other boxes too.
+        is_told = (
+            kind == CORNERS and hit.any() and _by_area(table, sides_of(table.given))[hit].all()
+        )
         yield from table.about_boxes(
             Severity.WARNING,
             Code.BOX_FORMAT,
@@ -61,6 +65,7 @@ def check_odd_boxes(
             say,
             f"The other boxes are {WORDS[read]}, in pixels.",
             fix=f"Look at each. If it is so, convert it to {how}.",
+            box_format=(table.source.ann_file, kind) if is_told else None,
         )
 
 

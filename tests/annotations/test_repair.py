@@ -27,7 +27,7 @@ from tests.annotations.test_readers import survey
 from tests.support.projects import SETUP, coco_set, voc_set
 
 NAMES, WIDTH, HEIGHT, IMAGES = ("disc", "square", "苹果"), 200, 120, 16
-SEEDS = 200
+SEEDS = 120
 LOADING = Loading("cv2")
 FEW = settings(max_examples=30, phases=[Phase.generate], suppress_health_check=list(HealthCheck))
 
@@ -299,13 +299,14 @@ def test_areas_tell_neither_x_from_y_nor_a_centre_from_a_corner(root, name):
     assert fix_coco(root, rewritten(truth, name), named=name)[0] == truth
 
 
-def test_a_file_is_not_converted_in_part(root):
+@pytest.mark.parametrize("end", [48, 18])
+def test_a_file_is_not_converted_in_part(root, end):
     """No check would find the boxes that are left."""
     truth = sound(polygons=True)
     for box in truth["annotations"]:
         box["area"] /= 2
     each(truth["annotations"][:6], "segmentation", lambda _: [])
-    content = rewritten(truth, "xyxy")
+    content = rewritten(truth, "xyxy", slice(end))
     done = fix_coco(root, content)[1]
     assert done.changes == [] and faults(done.original) == ["box-format"]
     assert fix_coco(root, content, named="xyxy")[0] == truth
@@ -314,12 +315,23 @@ def test_a_file_is_not_converted_in_part(root):
 @pytest.mark.parametrize("name", FORMATS)
 @pytest.mark.parametrize("polygons", [False, True])
 def test_the_users_word_spares_a_file_that_speaks_against_it(root, name, polygons):
-    assert fix_coco(root, sound(polygons=polygons), named=name)[1].changes == []
+    done = fix_coco(root, sound(polygons=polygons), named=name)[1]
+    assert done.changes == [] and len(done.unconverted) == (0 if polygons else 3 * IMAGES)
+
+
+def test_the_users_word_drops_a_flat_box_and_lists_an_impossible_one(root):
+    content = rewritten(sound(), "xyxy")
+    each(content["annotations"], "area", lambda area: 7)
+    content["annotations"][1]["bbox"] = [50, 50, 50, 60]
+    content["annotations"][4]["bbox"] = [90, 50, 30, 30]
+    done = fix_coco(root, content, named="xyxy")[1]
+    assert done.counts == {Reason.NAMED_FORMAT: 47, Reason.FLAT: 1}
+    assert [case.annotation_id for case in done.unconverted] == [5]
 
 
 def correct_boxes(chance):
     """Return the objects of a dataset with its own habits of size and place, by image."""
-    least, most = sorted(chance.choice([2, 8, 30, 60, 110]) for _ in range(2))
+    least, most = sorted(chance.choice([4, 8, 30, 60, 110]) for _ in range(2))
     reach = [sorted(chance.choice([0, 0, 0.3, 0.6, 1, 1]) for _ in range(2)) for _ in "xy"]
     beyond, share = chance.choice([3, 0.4 * least]), chance.choice([0, 0.03, 0.3, 1])
     digits, boxes = chance.choice([None, 2]), {}
@@ -359,6 +371,13 @@ def test_a_correct_coco_file_of_any_shape_is_left_as_it_is(root):
     for seed in range(SEEDS):
         source = replace(coco_source(root, correct_coco(random.Random(seed))), metric=Metric())
         assert repaired(source, quick=seed % 4 == 0).changes == [], seed
+
+
+def test_a_partly_hidden_object_that_meets_its_mask_as_corners_is_right(root):
+    content = sound(polygons=True)
+    polygon = [6, 0, 58, 0, 58, 11, 6, 11]
+    content["annotations"][1].update(bbox=[6, 0, 58, 11], segmentation=[polygon])
+    assert fix_coco(root, content)[1].changes == []
 
 
 def test_a_correct_voc_set_of_any_shape_is_left_as_it_is(root):

@@ -187,7 +187,7 @@ def crowded(recipe):
 
 
 def another_class(recipe):
-    recipe.set_classes((*CLASSES[:2], "star"))
+    recipe.set_classes((*CLASSES[:2], "triangles"))
 
 
 def an_unknown_argument(recipe):

@@ -25,7 +25,8 @@ def possible_references(content: Mapping[str, Any]) -> set[str]:
         if part in _COCO_PARTS:
             for entry in entries:
                 for key in entry.keys() - _COCO_FIELDS:
-                    found.update(set(_values(key, entry[key])) - {str(entry.get("id"))})
+                    if part != "annotations" or entry[key] != entry.get("id"):  # not its own id
+                        found.update(_values(key, entry[key]))
         elif part not in ("info", "licenses", "videos"):
             found.update(_values(part, entries))
     return found
@@ -43,3 +44,5 @@ def _values(key: str, node: Any) -> Iterator[str]:
             yield from _values(key, value)
     elif type(node) in (int, str):
         yield str(node)
+    elif type(node) is float and node.is_integer():  # as pandas writes a column with gaps
+        yield str(int(node))

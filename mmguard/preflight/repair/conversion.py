@@ -17,34 +17,43 @@ from mmguard.preflight.box_formats import (
     as_corners,
     fits,
     format_of,
+    misses,
     sides_of,
 )
 from mmguard.preflight.repair.editor import FEW
 from mmguard.preflight.repair.log import Reason
 from mmguard.preflight.repair.state import State
+from mmguard.report.cases import Case
 
 _NEARLY_ALL = 0.9  # Where fewer boxes agree with their masks or areas, one may do so by chance.
 _FAR = 1.1  # times an image's side
 _LARGEST_FRACTION = 2  # of a box that goes on beyond the border
 
 
-def convert(state: State, named: str) -> None:
-    """``named`` is the format that the user gives for this file, if any."""
-    given, read = state.table.given, format_of(state.table)
-    formats = _by_masks(state)
+def convert(state: State, named: str) -> list[Case]:
+    """``named`` is the user's word on the format, if any. Return the boxes that contradict it."""
+    table, formats = state.table, _by_masks(state)
     formats = np.where(formats == "", _by_areas(state), formats)
-    is_open = (formats == "") & np.isfinite(given).all(1) & (given[:, 2:] > 0).all(1)
-    by_word = is_open & _may_be_in(state, named) if named else np.zeros(len(given), bool)
-    if state.mismatch and not by_word.any():
-        # Converting only a part would leave a mixed file, in which no check finds the rest.
-        as_read = as_corners(given, read, state.frames)
-        for name in set(formats.tolist()) - {""}:
-            if (is_open & (as_corners(given, name, state.frames) != as_read).any(1)).any():
-                return
-    for name in sorted(set(formats.tolist()) - {"", read}):
+    is_open = (formats == "") & np.isfinite(table.given).all(1)
+    by_word = _may_be_in(state, named, is_open) if named else np.zeros(len(formats), bool)
+    proved = sorted(set(formats.tolist()) - {"", format_of(table)})
+    if state.mismatch and not by_word.any() and _would_leave_some(state, proved, is_open):
+        proved = []
+    for name in proved:
         _convert(state, formats == name, name, Reason.PROVED_FORMAT)
-    if by_word.any():
-        _convert(state, by_word, named, Reason.NAMED_FORMAT)
+    if not named:
+        return []
+    _convert(state, by_word, named, Reason.NAMED_FORMAT)
+    text = f"box that does not fit as {named}, and was not converted"
+    return [table.case(table.image[row], row, text) for row in np.flatnonzero(is_open & ~by_word)]
+
+
+def _would_leave_some(state: State, names: list[str], is_open: np.ndarray) -> bool:
+    """Converting only a part would leave a mixed file, in which no check finds the rest."""
+    rows = is_open & (state.table.given[:, 2:] > 0).any(1)
+    given, sizes = state.table.given[rows], state.frames[rows]
+    as_read = as_corners(given, format_of(state.table), sizes)
+    return any((as_corners(given, name, sizes) != as_read).any() for name in names)
 
 
 def _convert(state: State, hit: np.ndarray, name: str, reason: Reason) -> None:
@@ -56,15 +65,21 @@ def _convert(state: State, hit: np.ndarray, name: str, reason: Reason) -> None:
 def _by_masks(state: State) -> np.ndarray:
     """Return for each box the format in which it is the outline of its mask, or ""."""
     given, read = state.table.given, format_of(state.table)
-    outlines = as_corners(state.outlines(np.arange(len(given))), SIZES, state.frames)
+    extents = state.outlines(np.arange(len(given)))
+    outlines = as_corners(extents, SIZES, state.frames)
     formats, best = np.full(len(given), "", object), np.full(len(given), SLACK)
     for name in (*FORMATS, read):
         gaps = np.abs(as_corners(given, name, state.frames) - outlines).max(1, initial=0)
         is_better = gaps <= SLACK if name == read else gaps < best
         formats[is_better], best[is_better] = name, gaps[is_better]
     is_usable = np.isfinite(outlines + given).all(1) & (given[:, 2:] > 0).all(1)
-    if (formats != "").sum() < _NEARLY_ALL * is_usable.sum():
-        formats[formats != read] = ""
+    unexplained = (is_usable & (formats == "")).sum()
+    is_far = misses(as_corners(given, read, state.frames), extents)
+    # The box of a partly hidden object may meet its mask in another format by chance.
+    for name in set(formats.tolist()) - {"", read}:
+        is_rare = (is_far & (formats == name)).sum() <= unexplained
+        if is_rare or unexplained > (1 - _NEARLY_ALL) * is_usable.sum():
+            formats[formats == name] = ""
     return formats
 
 
@@ -95,14 +110,15 @@ def _by_areas(state: State) -> np.ndarray:
     return formats
 
 
-def _may_be_in(state: State, name: str) -> np.ndarray:
-    """Leave out each image, and each file, whose boxes fit better as they stand."""
+def _may_be_in(state: State, name: str, is_open: np.ndarray) -> np.ndarray:
+    """Leave out a file that fits better as it stands, and an image that is only valid so."""
     given, read = state.table.given, format_of(state.table)
     if name.endswith(NORMALIZED):
-        return (np.abs(given) <= _LARGEST_FRACTION).all(1) & np.isfinite(state.frames).all(1)
-    as_read, as_named = (fits(given, each, state.frames) for each in (read, name))
+        is_small = (np.abs(given) <= _LARGEST_FRACTION).all(1)
+        return is_open & is_small & np.isfinite(state.frames).all(1)
+    as_read, as_named = (is_open & fits(given, each, state.frames) for each in (read, name))
     pro, contra = as_named & ~as_read, as_read & ~as_named
-    is_solid = (sides_of(as_corners(given, name, state.frames)) > 0).all(1)
     if contra.sum() > pro.sum():
         return np.zeros(len(given), bool)
-    return is_solid & (state.beside(contra) <= state.beside(pro))
+    impossible = contra & (sides_of(as_corners(given, name, state.frames)) < 0).any(1)
+    return is_open & ~impossible & (state.beside(impossible) <= state.beside(pro))

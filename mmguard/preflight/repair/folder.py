@@ -109,7 +109,7 @@ class FixFolder:
     def write_changes(self, left: Sequence[Problem]) -> str:
         def lines() -> Iterable[str]:
             for done in self.repairs:
-                yield from (change.line() for change in done.changes)
+                yield from done.lines()
             for found in left:
                 yield from lines_left(found)
 
@@ -134,8 +134,8 @@ class FixFolder:
                 else:
                     editor = VocEditor(source, target)
                 named = self._box_formats.get(key[0], self._box_formats.get("", ""))
-                repair(editor, self._opener, named)
-                self._done[key] = use, Repair(source, (), editor.changes, editor.finish(), named)
+                left = repair(editor, self._opener, named)
+                self._done[key] = use, Repair(source, (), editor.changes, editor.finish(), left)
         return self._done[key][1]
 
     def _elsewhere(self, key: Any, source: Source) -> dict[str, Any]:

@@ -84,10 +84,10 @@ class Outcome(NamedTuple):
         for reason, count in done.counts.items():
             verb = "dropped" if reason.action == DROP else "repaired"
             yield f"{count:>9,}  {verb:8}  {reason.words}"
+        if done.unconverted:
+            yield f"{len(done.unconverted):>9,}  {'left':8}  {done.unconverted[0].text}"
         if Reason.NAMED_FORMAT in done.counts:
             yield f"  {_CONVERTED}"
-        elif done.box_format and Reason.PROVED_FORMAT not in done.counts:
-            yield f"  No box was converted from {done.box_format}: the boxes speak against that."
         if done.moves_the_metric:
             yield "  " + _MOVES.format(listing(split for split in done.splits if split != "train"))
 

@@ -8,6 +8,7 @@ from mmguard.preflight.repair import box_steps, image_steps
 from mmguard.preflight.repair.conversion import convert
 from mmguard.preflight.repair.editor import Editor
 from mmguard.preflight.repair.state import Opener, State
+from mmguard.report.cases import Case
 
 _PASSES = 4
 _STEPS = (
@@ -20,12 +21,15 @@ _STEPS = (
 )
 
 
-def repair(editor: Editor, opener: Opener, box_format: str) -> None:
-    """Go on until nothing changes, as one repair may uncover the next."""
+def repair(editor: Editor, opener: Opener, box_format: str) -> list[Case]:
+    """Go on until nothing changes, as one repair may uncover the next.
+
+    Return the boxes that were not converted, although the user has named a ``box_format``.
+    """
     with np.errstate(all="ignore"):
         editor.tidy()
         state, count = State(editor, opener), len(editor.changes)
-        convert(state, box_format)  # only once
+        unconverted = convert(state, box_format)  # only once
         state = State(editor, opener) if len(editor.changes) > count else state
         for _ in range(_PASSES):
             before = len(editor.changes)
@@ -34,4 +38,5 @@ def repair(editor: Editor, opener: Opener, box_format: str) -> None:
                 step(state)
                 state = State(editor, opener) if len(editor.changes) > count else state
             if len(editor.changes) == before:
-                return
+                break
+    return unconverted

@@ -26,6 +26,18 @@ def signal_behind(error: BaseException) -> BaseException | None:
     return None
 
 
+def is_in_a_handler(read_locals: bool = False) -> bool:
+    """Return whether a signal handler is among the callers.
+
+    Only ``read_locals`` finds one that has uninstalled itself. That is too slow for a healthy step.
+    """
+    handlers = _installed_handlers()
+    return any(
+        frame.f_code in handlers or (read_locals and _was_given_a_signal(frame))
+        for frame, _ in traceback.walk_stack(inspect.currentframe())
+    )
+
+
 def _is_handler(frame: FrameType) -> bool:
     """A handler may have put the old one back, or deleted its arguments. Either sign is enough."""
     return _was_given_a_signal(frame) or frame.f_code in _installed_handlers()

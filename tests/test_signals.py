@@ -9,6 +9,7 @@ import pytest
 
 from mmguard.boundary import ErrorBoundary, ignoring_errors, is_from_signal, shielded
 from mmguard.patches import Patches
+from mmguard.signals import is_in_a_handler
 
 
 class Preempted(Exception):
@@ -117,6 +118,21 @@ def test_the_same_class_without_a_signal_is_an_ordinary_error(interrupt):
     except Preempted as error:
         assert is_from_signal(error)
         assert not is_recognised()  # as when the user trains on from here
+
+
+def test_code_can_tell_that_a_handler_called_it(interrupt):
+    seen = []
+
+    def handler(number, frame):
+        seen.append(is_in_a_handler())
+        signal.signal(number, signal.SIG_IGN)
+        seen.append(is_in_a_handler(read_locals=True))
+        raise Preempted
+
+    signal.signal(signal.SIGUSR1, handler)
+    with pytest.raises(Preempted):
+        interrupt()
+    assert seen == [True, True] and not is_in_a_handler(read_locals=True)
 
 
 def test_arguments_that_a_wrapper_does_not_expect_cost_only_that_call():

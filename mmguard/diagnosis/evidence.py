@@ -9,12 +9,13 @@ from typing import Any, NamedTuple, Sequence
 import numpy as np
 
 from mmguard.advice import RunProgress
+from mmguard.boundary import is_from_signal
 from mmguard.diagnosis.adapter import ModelAdapter
 from mmguard.diagnosis.history import HistoryPoint
 from mmguard.diagnosis.input_scale import is_unusual
 from mmguard.diagnosis.isolation import RandomState
 from mmguard.diagnosis.trials import Outcome, Trial, run_trial
-from mmguard.findings import Code
+from mmguard.findings import Code, quote
 from mmguard.targets.samples import Sample
 
 SECONDS = 60  # after which no further trial begins
@@ -50,6 +51,7 @@ class Evidence:
         rescaled: The outcome with normalised inputs, if theirs is an unusual scale.
         alone: The outcome for each sample by itself, by its index in the batch.
         wild: What is extreme about a sample's values, by its index.
+        errors: What the trials raised that gave no outcome.
     """
 
     first: Outcome
@@ -61,6 +63,7 @@ class Evidence:
     other_random: Outcome | None = None
     alone: dict[int, Outcome] = field(default_factory=dict)
     wild: dict[int, str] = field(default_factory=dict)
+    errors: list[str] = field(default_factory=list)
 
     @property
     def failing(self) -> list[int]:
@@ -87,7 +90,10 @@ def gather(adapter: ModelAdapter, step: FailedStep) -> Evidence:
             return None
         try:
             return run_trial(adapter, trial._replace(**changes))
-        except Exception:  # too little memory for float32, or a model that needs its batch size
+        except Exception as error:  # too little memory, or a model that needs its batch size
+            if is_from_signal(error):
+                raise
+            evidence.errors.append(quote(error))
             return None
 
     if adapter.precision:

@@ -1,21 +1,29 @@
-"""Run a model as if this process were the only rank, and leave no trace in it."""
+"""Run a copy of a model as if this process were the only rank, and leave no trace in the run."""
 
 from __future__ import annotations
 
+import copy
 import random
 import re
-from collections import OrderedDict
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any, Iterator, NamedTuple, NoReturn
+from typing import Any, Callable, Iterator, NamedTuple, NoReturn, TypeVar
 
 import numpy as np
 import torch
 import torch.distributed as dist
+from torch.nn.modules.module import register_module_forward_pre_hook
+from torch.nn.parallel import DataParallel, DistributedDataParallel
+from torch.nn.parallel.scatter_gather import scatter_kwargs
 
 from mmguard.diagnosis.adapter import ModelAdapter
 from mmguard.diagnosis.compiled import run_eagerly
+from mmguard.diagnosis.copies import Copier, LiveStateUsed, class_data
 from mmguard.patches import Patches
+from mmguard.signals import is_in_a_handler
+from mmguard.threads import in_this_thread
+
+_Adapter = TypeVar("_Adapter", bound=ModelAdapter)
 
 # On one rank these leave their tensors as they are.
 _IDLE = ("all_reduce", "barrier", "broadcast", "broadcast_object_list", "reduce")
@@ -30,6 +38,10 @@ class Sandboxes:
 
 class CollectiveCalled(BaseException):
     """The model went past ``without_ranks``. The other ranks are not there to answer."""
+
+
+class CopyError(RuntimeError):
+    """The step cannot run on a copy, as it needs something that only the live run has."""
 
 
 class RandomState(NamedTuple):
@@ -61,20 +73,32 @@ def _gpu(device: torch.device | None) -> Any:
 
 
 @contextmanager
-def sandbox(adapter: ModelAdapter, random_state: RandomState | None) -> Iterator[Any]:
-    """Model, gradients and random state are as before afterwards, and no rank hears of it."""
+def sandbox(adapter: _Adapter, random_state: RandomState | None) -> Iterator[_Adapter]:
+    """Yield an adapter for a copy of the model, whose tensors are freed afterwards.
+
+    The live model is never changed, so a save at any moment holds its weights. The random state is
+    as before afterwards, and no rank hears of it. Where the copy cannot do without the live run,
+    this raises ``CopyError``.
+    """
     Sandboxes.entered += 1
     with ExitStack() as stack:
-        patches = stack.enter_context(Patches())
-        without_ranks(patches)
-        run_eagerly(patches)
-        stack.enter_context(adapter.isolated())
-        stack.enter_context(replaying(random_state, adapter.device))
-        stack.enter_context(on_copies(adapter.model))
+        copier, patches = Copier(), stack.enter_context(Patches())
+        stack.callback(_free, copier)
+        stack.enter_context(
+            replaying(random_state, adapter.device)
+        )  # the copy may hold a generator
         try:
-            yield adapter
+            twin = _twin_of(adapter, copier)
+            stack.enter_context(_own_class_data(adapter.model, copier))
+            stack.enter_context(_refusing_calls(adapter.model))
+            without_ranks(patches)
+            run_eagerly(patches)
+            stack.enter_context(twin.isolated())
+            yield twin
         except CollectiveCalled as call:
             raise RuntimeError(f"the model calls {call}, which needs the other ranks") from None
+        except LiveStateUsed as use:
+            raise CopyError(f"the step cannot run on a copy of the model: {use}") from None
 
 
 @contextmanager
@@ -96,33 +120,15 @@ def replaying(state: RandomState | None, device: torch.device) -> Iterator[None]
         outer.restore(device)
 
 
-@contextmanager
-def on_copies(model: torch.nn.Module) -> Iterator[None]:
-    """Let every module hold copies of its tensors and containers.
+def in_trial(wrapper: Callable[..., Any]) -> Callable[..., Any]:
+    """Limit a wrapper for ``Patches.wrap``: other threads and signal handlers get the original."""
 
-    Gradients then go to the copies, and DistributedDataParallel, whose hooks are on the originals,
-    sees nothing. A deep copy would fail on many models, and miss closures that hold the model.
-    """
-    copies: dict[int, Any] = {}
-    originals = [(vars(module), dict(vars(module))) for module in model.modules()]
-    scripted = [  # these keep their tensors outside Python
-        (module, name, tensor)
-        for module in model.modules()
-        if isinstance(module, torch.jit.ScriptModule)
-        for name, tensor in (*module._parameters.items(), *module._buffers.items())
-    ]
-    try:
-        for slots, saved in originals:
-            slots.update({name: _copy(value, copies) for name, value in saved.items()})
-        for module, name, tensor in scripted:
-            setattr(module, name, _copy(tensor, copies))
-        yield
-    finally:
-        for module, name, tensor in scripted:
-            setattr(module, name, tensor)
-        for slots, saved in originals:
-            slots.clear()
-            slots.update(saved)
+    def choose(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if is_in_a_handler(read_locals=True):
+            return stock(*args, **kwargs)
+        return wrapper(stock, *args, **kwargs)
+
+    return in_this_thread(choose, with_autograd=True)
 
 
 def without_ranks(patches: Patches) -> None:
@@ -130,38 +136,73 @@ def without_ranks(patches: Patches) -> None:
         return
     answers = {"is_initialized": False, "get_world_size": 1, "get_rank": 0, **dict.fromkeys(_IDLE)}
     for name, answer in answers.items():
-        patches.set(dist, name, lambda *_, answer=answer, **__: answer)
-    patches.set(dist, "all_gather", _gather_own)
+        patches.wrap(dist, name, in_trial(lambda *_, answer=answer, **__: answer))
+    patches.wrap(dist, "all_gather", in_trial(_gather_own))
     # What was imported by name, or has no stand-in, ends up in a method of the group.
     for group in (dist.ProcessGroup, *dist.ProcessGroup.__subclasses__()):
         for name in list(filter(_OF_A_GROUP.match, vars(group))):
-            patches.set(group, name, partial(_refuse, name))
+            patches.wrap(group, name, in_trial(partial(_refuse, name)))
+
+
+def _twin_of(adapter: _Adapter, copier: Copier) -> _Adapter:
+    """Copy all that the adapter can call: the model, its wrappers, and a ``loss_fn``."""
+    twin = copy.copy(adapter)
+    vars(twin).update(
+        {name: copier(part) for name, part in vars(adapter).items() if callable(part)}
+    )
+    for module in copier.modules:
+        if isinstance(module, (DataParallel, DistributedDataParallel)):
+            module.forward = partial(_forward_alone, module)
+    return twin
+
+
+def _forward_alone(wrapper: Any, *args: Any, **kwargs: Any) -> Any:
+    if wrapper.device_ids:  # it would move the inputs there
+        (args, *_), (kwargs, *_) = scatter_kwargs(args, kwargs, wrapper.device_ids[:1])
+    return wrapper.module(*args, **kwargs)
+
+
+@contextmanager
+def _own_class_data(model: torch.nn.Module, copier: Copier) -> Iterator[None]:
+    """A copy has the same class, so a module's class holds copies of its attributes meanwhile."""
+    held = [item for kind in set(map(type, model.modules())) for item in class_data(kind)]
+    try:
+        for kind, name, value in held:
+            setattr(kind, name, copier(value))
+        yield
+    finally:
+        for kind, name, value in held:
+            setattr(kind, name, value)
+
+
+def _refusing_calls(model: torch.nn.Module) -> Any:
+    """A copy may still find the live model, as an attribute of a Python module for one."""
+    live = set(map(id, model.modules()))
+
+    @in_trial
+    def refuse(stock: Any, module: torch.nn.Module) -> None:
+        raise LiveStateUsed(f"it calls the live {type(module).__name__}")
+
+    def hook(module: torch.nn.Module, inputs: Any) -> None:
+        if id(module) in live:
+            refuse(lambda module: None, module)
+
+    return register_module_forward_pre_hook(hook)
+
+
+def _free(copier: Copier) -> None:
+    """A copy has cycles of references, so it would stay until the next garbage collection."""
+    for _, tensor in copier.tensors:
+        if tensor.is_leaf and tensor.layout is torch.strided and not tensor.is_quantized:
+            tensor.grad, tensor.data = None, tensor.data.new_empty(0)
 
 
 def _refuse(name: str, *_: Any, **__: Any) -> NoReturn:
     raise CollectiveCalled(name)
 
 
-def _gather_own(tensor_list: list[torch.Tensor], tensor: torch.Tensor, *_: Any, **__: Any) -> None:
+def _gather_own(
+    stock: Any, tensor_list: list[torch.Tensor], tensor: torch.Tensor, *_: Any, **__: Any
+) -> None:
     for slot in tensor_list:
         slot.copy_(tensor.detach())
-
-
-def _copy(value: Any, copies: dict[int, Any]) -> Any:
-    if id(value) in copies:
-        return copies[id(value)]
-    if isinstance(value, torch.Tensor):
-        copy: Any = value.detach().clone()
-        if isinstance(value, torch.nn.Parameter):
-            copy = torch.nn.Parameter(copy, value.requires_grad)
-            for hook in (value._backward_hooks or {}).values() if value.requires_grad else ():
-                copy.register_hook(hook)
-    elif type(value) in (dict, OrderedDict):
-        copy = copies[id(value)] = type(value)()
-        copy.update((key, _copy(item, copies)) for key, item in value.items())
-    elif type(value) is list:
-        copy = copies[id(value)] = []
-        copy.extend(_copy(item, copies) for item in value)
-    else:
-        return value
-    return copies.setdefault(id(value), copy)

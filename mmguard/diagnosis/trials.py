@@ -2,24 +2,25 @@
 
 from __future__ import annotations
 
-import copy
 import math
 import sys
-from contextlib import suppress
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 
+from mmguard.boundary import is_from_signal
 from mmguard.diagnosis import nonfinite
 from mmguard.diagnosis.adapter import ModelAdapter
 from mmguard.diagnosis.checker import OpChecker, OpError
+from mmguard.diagnosis.copies import Copier
 from mmguard.diagnosis.input_scale import InputScale
 from mmguard.diagnosis.isolation import RandomState, sandbox
 from mmguard.diagnosis.line_tracing import LineTracer
 from mmguard.diagnosis.modes import HAS_MODES
 from mmguard.diagnosis.nan_origin import NanOrigin, NanTracer
 from mmguard.diagnosis.nan_tracing import Tracer
-from mmguard.findings import Action, Finding
+from mmguard.findings import Action, Finding, quote
 from mmguard.ops.alarms import Listener, read_alarms
 from mmguard.targets.labels import is_cast_from_nan
 
@@ -35,41 +36,58 @@ class Trial(NamedTuple):
 
 
 class Outcome(NamedTuple):
-    """``peak`` is the largest magnitude that the weights led to."""
+    """How a trial went.
+
+    Attributes:
+        peak: The largest magnitude that the weights led to.
+        tracing_error: What the trial raised when each operation was traced, but not otherwise.
+    """
 
     fault: Finding | None
     origin: NanOrigin | None = None
     loss: float | None = None
     peak: float = 0.0
     input_spread: float = math.nan
+    tracing_error: str = ""
 
 
 def run_trial(adapter: ModelAdapter, trial: Trial) -> Outcome:
-    """The batch stays as it is. An error that is no known fault passes through."""
-    if HAS_MODES:
-        with suppress(Exception):  # it may be the dispatch mode's, which refuses some legal calls
-            return _trace(adapter, trial, by_operation=True)
-    return _trace(adapter, trial, by_operation=False)
+    """The batch stays as it is. An error that is no known fault passes through.
+
+    A dispatch mode refuses some legal calls. A second trial without one shows whose error it was.
+    """
+    outcome = _trace(adapter, trial, by_operation=HAS_MODES)
+    if not outcome.tracing_error:
+        return outcome
+    return _trace(adapter, trial, by_operation=False)._replace(tracing_error=outcome.tracing_error)
 
 
 def _trace(adapter: ModelAdapter, trial: Trial, by_operation: bool) -> Outcome:
-    model, batch = adapter.model, copy.deepcopy(trial.batch)
-    with sandbox(adapter, trial.random), torch.set_grad_enabled(adapter.training):
-        inputs = InputScale(model, trial.rescale_inputs)
+    with sandbox(adapter, trial.random) as twin, torch.set_grad_enabled(adapter.training):
+        batch, originals = Copier()(trial.batch), dict(adapter.model.named_modules())
+        live = {id(module): originals[name] for name, module in twin.model.named_modules()}
+        inputs = InputScale(twin.model, trial.rescale_inputs)
         tracer: NanTracer = LineTracer(sys._getframe())
         if by_operation:
-            tracer = Tracer(model.parameters(), sys._getframe())
+            tracer = Tracer(twin.model.parameters(), sys._getframe())
         try:
-            outcome = _run(adapter, trial, batch, tracer)
+            outcome = _run(twin, trial, batch, tracer)
         except Exception as error:
             fault = error.finding if isinstance(error, OpError) else nonfinite.check_error(error)
-            if fault is None:
+            if is_from_signal(error) or not (fault or by_operation):
                 raise
+            if fault is None:
+                return Outcome(None, tracing_error=quote(error))
             from_nan = fault.action is not Action.STOP or is_cast_from_nan(fault.facts.value)
             outcome = Outcome(fault, tracer.latest if from_nan else None)
         finally:
             tracer.release()
-    return outcome._replace(peak=tracer.peak, input_spread=inputs.spread)
+    adapter.precision = twin.precision  # in a plain loop, only a trial finds it out
+    origin = outcome.origin
+    if origin:  # name the modules of the live model
+        modules = tuple(live.get(id(module), module) for module in origin.site.modules)
+        origin = replace(origin, site=origin.site._replace(modules=modules))
+    return outcome._replace(origin=origin, peak=tracer.peak, input_spread=inputs.spread)
 
 
 def _run(adapter: ModelAdapter, trial: Trial, batch: Any, tracer: NanTracer) -> Outcome:

@@ -23,6 +23,7 @@ from mmguard.findings import Action, Blame, Finding, counted, listing
 
 # No quantity of a healthy detector comes near this, not even the area of a wild box in pixels.
 _BRINK = 1e11
+_WIDEST_PIXELS = 128  # the highest std of values from 0 to 255
 _FIX_OPERATION = "make that operation safe, with a clamp or an epsilon"
 
 
@@ -76,7 +77,7 @@ def explain(
             details.append("That sample is mixed from several images. Any may be the cause.")
         elif files:
             finding = replace(finding, files=files, batch=())
-    finding = replace(finding, details=tuple(details), evidence=tuple(figures))
+    finding = replace(finding, details=tuple(details), evidence=(*figures, *_gaps(evidence)))
     return adapter.advice.complete(replace(finding, fix=fix, facts=facts))
 
 
@@ -134,6 +135,12 @@ def _weigh(
         reasons = ["A batch that passed before now fails too."] * good_fails + signs
         reasons += describe_loss_history(step.history)
         why, fix = remedy()
+        spread = evidence.first.input_spread
+        if advice.normalise_inputs not in fix and _is_far_from_any_scale(evidence):
+            why = f"The inputs are probably to blame: their std is {spread:.3g} at the network."
+            fix = advice.for_divergence(step.progress, advice.normalise_inputs)
+        elif evidence.rescaled:
+            reasons.append(f"The inputs reach the network with a std of {spread:.3g}; 1 is usual.")
         cause = f"The weights diverged; no image is to blame. {why}".strip()
         return Verdict(Blame.WEIGHTS, cause, fix, reasons, trial=why or None)
     if needs_half or in_half:
@@ -163,6 +170,12 @@ def _is_input_scale(evidence: Evidence) -> bool:
     if rescaled is None or rescaled.fault or rescaled.peak > _BRINK:
         return False
     return good is None or 0.1 < good.input_spread / evidence.first.input_spread < 10
+
+
+def _is_far_from_any_scale(evidence: Evidence) -> bool:
+    """Return whether no model expects such inputs, not even one that takes raw pixels."""
+    outcomes = filter(None, (evidence.first, evidence.good))
+    return bool(evidence.rescaled) and all(o.input_spread > _WIDEST_PIXELS for o in outcomes)
 
 
 def _precision(precision: str | None, passes_in_float32: bool, evidence: Evidence) -> Verdict:
@@ -198,6 +211,13 @@ def _signs(evidence: Evidence, step: FailedStep) -> Iterator[str]:
     before, now = step.good and step.good.loss, evidence.good and evidence.good.loss
     if before and now and before > 0 and not 0 <= now <= 10 * before:
         yield f"The loss of the last good batch has gone from {before:.3g} to {now:.3g}."
+
+
+def _gaps(evidence: Evidence) -> Iterator[str]:
+    if evidence.first.tracing_error:
+        yield f"Only lines were traced, as tracing operations raised {evidence.first.tracing_error}"
+    if evidence.errors:
+        yield f"{counted(len(evidence.errors), 'trial')} could not run: {evidence.errors[0]}"
 
 
 def _describe_origin(origin: NanOrigin, module: str) -> Iterator[str]:

@@ -43,7 +43,7 @@ def find_jump(monitor: LossMonitorState, present: float) -> Shift | None:
 
 def of_jump(lr: Shift) -> Cause:
     rise = f"from {lr.before:.3g} to {lr.after:.3g}"
-    return Cause(f"The learning rate is too high: it had just risen {rise}.", lr.before)
+    return Cause(f"{_PROBABLY}: it had just risen {rise}.", lr.before)
 
 
 def of_relearning(found: Relearning, lr: float) -> Cause:
@@ -81,10 +81,13 @@ def of_trial(found: Stability, monitor: LossMonitorState, lr: float, step: int) 
 
 
 def of_circumstances(monitor: LossMonitorState, lr: float) -> Cause:
-    """For a run in which no trial is possible."""
+    """Infer it without a trial."""
     if lr <= 1.1 * _proved_lr(monitor):
         return Cause(cut=_UNPROVED_CUT)
-    evidence = f"{_PROBABLY}: the run has never been healthy for long at {lr:.2g}."
+    evidence = (
+        f"{_PROBABLY}: the run has never been healthy for long at {lr:.2g}. That is inferred, "
+        "without a trial."
+    )
     return Cause(evidence, lr / 10, _untried_cut(monitor))
 
 

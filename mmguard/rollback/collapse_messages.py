@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from typing import Sequence
 
 from mmguard.findings import Action, Code, Facts, Finding, counted, listing
 from mmguard.rollback.bands import NORM
@@ -10,7 +11,7 @@ from mmguard.rollback.confirmation import Confirmation
 from mmguard.rollback.loss_monitor import Collapse, Shift
 from mmguard.rollback.trials import Relearning, Sight
 
-ROLLBACK_HINT = "With rollback=True, mmguard goes back to a healthy state itself."
+ROLLBACK_HINT = "With rollback=True, mmguard tests for this and goes back to a healthy state."
 
 
 def collapsed(found: Collapse, step: int, tried: Confirmation | None) -> Finding:
@@ -25,8 +26,8 @@ def collapsed(found: Collapse, step: int, tried: Confirmation | None) -> Finding
         )
     if tried is None:
         details.append(
-            "No trial could confirm it. If the losses' weights or the data changed then, it is "
-            "no fault."
+            "This is only a suspicion, as no trial has tested the weights. If you changed a loss "
+            "weight or the data at that point, nothing is wrong."
         )
     elif tried.relearning:
         details.append(_sight(tried.relearning.present))
@@ -35,7 +36,7 @@ def collapsed(found: Collapse, step: int, tried: Confirmation | None) -> Finding
     return Finding(
         Code.COLLAPSE,
         Action.NONE,
-        f"a collapse that began near step {found.since:,}",
+        f"a {'collapse' if tried else 'suspected collapse'} that began near step {found.since:,}",
         tuple(details),
         facts=Facts(
             since=found.since,
@@ -75,6 +76,7 @@ def rolled_back(
     count: tuple[int, int],
     lr: Shift,
     config_lr: float | None,
+    left_out: Sequence[str],
 ) -> Finding:
     """``steps`` are from and to; ``count`` is this rollback's number and the limit."""
     now, to = steps
@@ -84,6 +86,8 @@ def rolled_back(
     )
     if lr.after < lr.before:
         detail += f" The learning rate goes from {_show(lr)}, and keeps its later decays."
+    if left_out:
+        detail += f" These buffers are too large to go back: {listing(left_out)}."
     rollback = {"number": count[0], "to": to, "rate": lr.after, "config_rate": config_lr}
     return replace(
         finding,

@@ -105,7 +105,8 @@ class RollbackController:
         self._restarted_at = None if chosen.step else step
         steps, count = (step, chosen.step), (earlier + 1, limit)
         finding = replace(finding, fix=fix)
-        return collapse_messages.rolled_back(finding, steps, count, Shift(present, lr), config_lr)
+        shift, left_out = Shift(present, lr), chosen.snapshot.left_out
+        return collapse_messages.rolled_back(finding, steps, count, shift, config_lr, left_out)
 
     def _agree(self, chosen: StoredSnapshot, lr: float, step: int) -> float | None:
         """Return the lowest lr of any rank, if all have chosen the same snapshot."""

@@ -2,12 +2,18 @@
 
 from __future__ import annotations
 
-from itertools import chain
+from functools import partial
+from itertools import chain, zip_longest
+from operator import methodcaller
 from typing import Any, Callable, NamedTuple, Sequence
 
+import numpy as np
 import torch
 
-from mmguard.diagnosis.nonfinite import is_norm_statistic
+from mmguard.diagnosis.nonfinite import is_lazy, is_norm_statistic
+
+_LARGE_BUFFER = 128e6  # bytes
+_COMPARED = 2**22  # values at a time
 
 
 class TrainState(NamedTuple):
@@ -17,9 +23,6 @@ class TrainState(NamedTuple):
     optimizers: Sequence[Any]
     scalers: Sequence[Any]
 
-    def model_alone(self) -> TrainState:
-        return TrainState(self.modules[:1], (), ())
-
 
 class _Held(NamedTuple):
     values: torch.Tensor
@@ -27,10 +30,21 @@ class _Held(NamedTuple):
 
 
 class Snapshot:
-    """It leaves out the optimizer's settings, so the schedule goes on from where it is."""
+    """It leaves out the optimizer's settings, so the schedule goes on from where it is.
 
-    def __init__(self, train_state: TrainState) -> None:
-        self._weights = [_map(_hold, _tensors(module)) for module in train_state.modules]
+    Args:
+        earlier: Weights and buffers that have not changed since that one are shared with it.
+
+    Attributes:
+        left_out: The names of the large buffers, such as memory banks, which it does not hold.
+    """
+
+    def __init__(self, train_state: TrainState, earlier: Snapshot | None = None) -> None:
+        self.left_out: list[str] = []
+        self._weights: list[dict[str, torch.Tensor]] = []
+        known = earlier._weights[: len(train_state.modules)] if earlier else []
+        for module, before in zip_longest(train_state.modules, known, fillvalue={}):
+            self._weights.append(self._copy(module, before))
         self._moments = [_map(_hold, _state(optimizer)) for optimizer in train_state.optimizers]
         self._scales = [scaler.state_dict() for scaler in train_state.scalers]
         self._trained = _trained(train_state.modules[0])
@@ -44,7 +58,7 @@ class Snapshot:
         weights, learned = self._weights[0], self._trained | _trained(model)
         for name, tensor in _tensors(model).items():
             if name in weights and (name in learned or is_norm_statistic(name)):
-                _fill(tensor, weights[name].values)
+                _filler(tensor, weights[name])()
 
     def trains_less_than(self, model: torch.nn.Module) -> bool:
         """Return whether weights have been unfrozen since."""
@@ -53,20 +67,40 @@ class Snapshot:
     @torch.no_grad()
     def restore(self, train_state: TrainState) -> None:
         """Put it back, and drop any gradients that wait. It can be restored again."""
+        writes: list[Callable[[], object]] = []
         for module, weights in zip(train_state.modules, self._weights):
-            for name, tensor in _tensors(module).items():
-                if name in weights:  # else it is a buffer that was made later
-                    _fill(tensor, weights[name].values)
+            tensors = _tensors(module).items()
+            writes += [
+                _filler(tensor, weights[name]) for name, tensor in tensors if name in weights
+            ]
         for optimizer, moments in zip(train_state.optimizers, self._moments):
             optimizer.zero_grad()
-            _state(optimizer).clear()
-            _state(optimizer).update(_map(lambda h: h.values.to(h.device, copy=True), moments))
+            state = _state(optimizer)
+            writes += [state.clear, partial(state.update, _map(_release, moments))]
+        # No line of Python runs between the writes, so no signal handler can save half of them.
+        list(map(methodcaller("__call__"), writes))
         for scaler, scale in zip(train_state.scalers, self._scales):
             scaler.load_state_dict(scale)
 
+    def _copy(
+        self, module: torch.nn.Module, before: dict[str, torch.Tensor]
+    ) -> dict[str, torch.Tensor]:
+        """A buffer that is as large as a weight may be its average, and is always held."""
+        weights = (weight for weight in module.parameters() if not is_lazy(weight))
+        largest, copies = max([_LARGE_BUFFER, *map(_size, weights)]), {}
+        for name, tensor in _tensors(module).items():
+            if _size(tensor) > largest:
+                self.left_out.append(name)
+            elif name in before and _equals(tensor.detach(), before[name]):
+                copies[name] = before[name]
+            else:
+                copies[name] = _hold(tensor).values
+        return copies
+
 
 def _tensors(module: torch.nn.Module) -> dict[str, torch.Tensor]:
-    return dict(chain(module.named_parameters(), module.named_buffers()))
+    named = chain(module.named_parameters(), module.named_buffers())
+    return {name: tensor for name, tensor in named if not is_lazy(tensor)}
 
 
 def _trained(module: torch.nn.Module) -> set[str]:
@@ -81,11 +115,27 @@ def _hold(tensor: torch.Tensor) -> _Held:
     return _Held(tensor.detach().to("cpu", copy=True), tensor.device)
 
 
-def _fill(tensor: torch.Tensor, values: torch.Tensor) -> None:
+def _release(held: _Held) -> torch.Tensor:
+    return held.values.to(held.device, copy=True)
+
+
+def _size(tensor: torch.Tensor) -> int:
+    return (tensor._values() if tensor.is_sparse else tensor).numel() * tensor.element_size()
+
+
+def _equals(tensor: torch.Tensor, held: torch.Tensor) -> bool:
+    """Compare in parts. That needs little memory, and ends early for what has changed."""
+    if tensor.is_sparse or (tensor.shape, tensor.dtype) != (held.shape, held.dtype):
+        return False
+    parts = zip(tensor.reshape(-1).split(_COMPARED), held.reshape(-1).split(_COMPARED))
+    return all(torch.equal(part.cpu(), known) for part, known in parts)
+
+
+def _filler(tensor: torch.Tensor, values: torch.Tensor) -> Callable[[], object]:
     if tensor.shape == values.shape and (tensor.is_sparse or 0 not in tensor.stride()):
-        tensor.copy_(values)
-    else:  # a buffer that was resized, or an expanded one, which cannot be written to
-        tensor.data = values.to(tensor.device, copy=True)
+        return partial(tensor.copy_, values)
+    # A buffer that was resized, or an expanded one, which cannot be written to.
+    return partial(setattr, tensor, "data", values.to(tensor.device, copy=True))
 
 
 def _map(change: Callable[[Any], Any], value: Any) -> Any:
@@ -95,4 +145,4 @@ def _map(change: Callable[[Any], Any], value: Any) -> Any:
         return {key: _map(change, item) for key, item in value.items()}
     if type(value) in (list, tuple):
         return type(value)(_map(change, item) for item in value)
-    return value
+    return value.copy() if isinstance(value, np.ndarray) else value

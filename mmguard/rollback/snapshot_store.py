@@ -23,15 +23,14 @@ class StoredSnapshot(NamedTuple):
 
 
 class SnapshotStore:
-    """Those that are only for trials are fewer, and may take a fifth of the time.
+    """Holds two that are trusted, one on probation, and for a while the first.
 
     Attributes:
         first: The state that the user gave, until the run has shown that it learns.
     """
 
-    def __init__(self, for_rollback: bool) -> None:
+    def __init__(self) -> None:
         self.first: StoredSnapshot | None = None
-        self._for_rollback = for_rollback
         self._trusted: list[StoredSnapshot] = []
         self._latest: StoredSnapshot | None = None  # on probation
         self._tried: StoredSnapshot | None = None
@@ -47,13 +46,12 @@ class SnapshotStore:
     ) -> None:
         """Keep the state that the user gave. There is nothing earlier, so it needs no probation."""
         self._trusted = [self._take(train_state, step, lr, monitor)]
-        self.first = self._trusted[0] if self._for_rollback and not step else None
+        self.first = None if step else self._trusted[0]
 
     def is_due(self, step: int) -> bool:
         """Note that the run is healthy at ``step``. Return whether there is room for another."""
         if self._latest and step - self._latest.step >= PROBATION:
-            kept = 2 if self._for_rollback else 1
-            self._trusted, self._latest = [*self._trusted, self._latest][-kept:], None
+            self._trusted, self._latest = [*self._trusted, self._latest][-2:], None
         return not self._latest and all(step - e.step >= PROBATION for e in self._trusted)
 
     def add(
@@ -80,9 +78,9 @@ class SnapshotStore:
         if not any(entry is self._tried for entry in self._trusted):
             self._tried = None
         start = time.monotonic()
-        snapshot = Snapshot(train_state if self._for_rollback else train_state.model_alone())
+        snapshot = Snapshot(train_state, self._trusted[-1].snapshot if self._trusted else None)
         end = time.monotonic()
         if step:  # the first has no optimizer state yet
             self._cost = min(self._cost, end - start)
-            self._next_time = end + self._cost / _TIME_SHARE * (1 if self._for_rollback else 5)
+            self._next_time = end + self._cost / _TIME_SHARE
         return StoredSnapshot(step, lr, monitor, snapshot)

@@ -2,25 +2,24 @@
 
 from __future__ import annotations
 
-import copy
 import math
-from collections import deque
+from contextlib import contextmanager
 from statistics import mean
-from typing import Any, Callable, NamedTuple, Sequence
+from typing import Any, Callable, Iterator, NamedTuple, Sequence
 
 from mmguard.boundary import ErrorBoundary
 from mmguard.diagnosis.input_scale import is_unusual
+from mmguard.diagnosis.isolation import CopyError
 from mmguard.distributed.ballots import Ballot
 from mmguard.distributed.coordinator import RankCoordinator
 from mmguard.rollback.bands import TOTAL, Values, pool
+from mmguard.rollback.kept_batches import KeptBatch, KeptBatches
 from mmguard.rollback.snapshot import Snapshot
 from mmguard.rollback.trainable import Trainable
 from mmguard.rollback.trial_model import FAILED, TrialModel, trial_model
-from mmguard.targets.samples import Sample
 
-KEPT, MEASURED = 20, 6  # batches
+MEASURED = 6  # batches
 RELEARNING_STEPS, _STABILITY_STEPS = 40, 16
-_MAX_BYTES = 256e6  # of the images that are kept
 _BLIND, _LEARNING, _SEEING = 0.05, 0.1, 0.3  # by which turning the images raises the loss
 _BETTER = 0.1  # of a loss
 _AHEAD = 0.05  # of a loss
@@ -81,15 +80,14 @@ class Trials:
         self._run = run
         self._voters = voters
         self._boundary = boundary
-        self._batches: deque[Any] = deque(maxlen=KEPT)
+        self._batches = KeptBatches()
+        self._has_no_copy = False
 
-    def keep(self, batch: Any, samples: Sequence[Sample]) -> None:
+    def keep(self, batch: Any) -> None:
         """Copy a batch before the model runs, as that may change it."""
-        size = sum(t.numel() * t.element_size() for s in samples for t in (*s.images, *s.clouds))
-        while len(self._batches) > max(1, _MAX_BYTES / (size or 1) - 1):
-            self._batches.popleft()
-        with self._optional():
-            self._batches.append(copy.deepcopy(batch))
+        if self._run.can_rerun and not self._has_no_copy:
+            with self._optional():
+                self._batches.add(batch)
 
     def forget(self) -> None:
         self._batches.clear()
@@ -132,9 +130,11 @@ class Trials:
         is_ahead = trained.loss < (1 - _AHEAD) * min(present.loss, start.loss)
         return Relearning(lr * cut, lr * safe_cut, present, trained) if is_ahead else None
 
-    def stability(self, snapshot: Snapshot, lr: float, batches: Sequence[Any]) -> Stability | None:
+    def stability(self, snapshot: Snapshot, lr: float, latest: Sequence[Any]) -> Stability | None:
         """See whether the learning rate by itself ruins the snapshot. No other rank takes part."""
-        batches, run = batches or list(self._batches)[-MEASURED:], self._run
+        run = self._run
+        if self._has_no_copy or not (lr and run.can_rerun):
+            return None
 
         def train(lr: float, rescale: bool = False) -> tuple[float, float]:
             """Return the loss that it ends at, and the std of the inputs."""
@@ -144,7 +144,8 @@ class Trials:
                 return model.measure(batches)[TOTAL] if is_stable else math.inf, model.inputs.spread
 
         with self._optional():
-            if not (batches and lr and run.can_rerun):
+            batches = list(map(KeptBatch, latest)) or list(self._batches)[-MEASURED:]
+            if not batches:
                 return None
             (loss, spread), lower = train(lr), [lr * cut for cut in _STABILITY_CUTS]
             if loss < math.inf:
@@ -166,19 +167,19 @@ class Trials:
         found = self._ask(snapshot, train) if lr else None
         return found and Sight(**found)
 
-    def _held_out(self) -> list[Any]:
+    def _held_out(self) -> list[KeptBatch]:
         return list(self._batches)[-min(MEASURED, (len(self._batches) + 1) // 2) :]
 
     def _sight(self, model: TrialModel) -> Values:
         batches = self._held_out()
-        if not any(sample.images for sample in self._run.list_samples(batches[0])):
+        if not any(sample.images for sample in self._run.list_samples(batches[0].copy())):
             return Sight(math.inf, math.inf)._asdict()
         return Sight(*(model.measure(batches, turn)[TOTAL] for turn in (False, True)))._asdict()
 
     def _ask(self, snapshot: Snapshot | None, question: Callable[[TrialModel], Values]) -> Any:
         found = None
         with self._optional():
-            if self._batches and self._run.can_rerun:
+            if self._batches:
                 with trial_model(self._run, snapshot) as model:
                     found = question(model)
         if self._voters is None:
@@ -189,6 +190,13 @@ class Trials:
             return None
         return FAILED if FAILED in rows else pool(rows, lambda values: sum(values) / len(values))
 
-    def _optional(self) -> Any:
-        consequence = "A collapse is still told, but not confirmed or rolled back."
-        return self._boundary.optional("run a trial", consequence, any_error=True)
+    @contextmanager
+    def _optional(self) -> Iterator[None]:
+        consequence = "A collapse is still reported, but not confirmed or rolled back."
+        with self._boundary.optional("run a trial", consequence, any_error=True):
+            try:
+                yield
+            except CopyError:
+                self._has_no_copy = True
+                self.forget()
+                raise

@@ -1,4 +1,4 @@
-"""Notice a run that has gone bad as a whole, confirm that by trials, and find the cause."""
+"""Notice a run that has gone bad as a whole. For a rollback, confirm it and find the cause."""
 
 from __future__ import annotations
 
@@ -15,15 +15,14 @@ from mmguard.rollback import causes, collapse_messages, loss_monitor, trials
 from mmguard.rollback.bands import NORM, Values, pool
 from mmguard.rollback.causes import Cause
 from mmguard.rollback.confirmation import compare, confirm
+from mmguard.rollback.kept_batches import KEPT
 from mmguard.rollback.loss_monitor import Collapse, LossMonitorState, collapse
 from mmguard.rollback.lr_cap import LrCap, highest_lr
 from mmguard.rollback.snapshot_store import SnapshotStore, StoredSnapshot
 from mmguard.rollback.trainable import Trainable
 from mmguard.rollback.trials import Sight
-from mmguard.targets.samples import Sample
 
 FIRST_LOOK, _LAST_LOOK = 40, 2560  # steps at which a run must have learned something; they double
-_MAX_TRIAL_BYTES = 512e6  # of the weights, for snapshots that no rollback needs
 
 
 @dataclass
@@ -42,17 +41,11 @@ class Alarm(NamedTuple):
     better: StoredSnapshot | None
 
 
-def is_heavy(model: Any) -> bool:
-    weights = (p for p in model.parameters() if not is_lazy(p))
-    return sum(p.numel() * p.element_size() for p in weights) > _MAX_TRIAL_BYTES
-
-
 class CollapseWatch:
     """Every decision rests on numbers that all ranks share, so they take it together.
 
     Args:
-        rolls_back: Whether the snapshots must hold all that a rollback restores.
-        runs_trials: Whether to keep snapshots for the trials' sake alone.
+        rolls_back: Without it, the watch only reads the losses: it keeps and runs nothing.
         note: Writes lines to the log, on one rank.
     """
 
@@ -71,11 +64,11 @@ class CollapseWatch:
         self.trials = trials.Trials(run, voters, boundary)
         self._run = run
         self._rolls_back = rolls_back
-        self._keeps_snapshots = rolls_back or runs_trials
         self._voters = voters
         self._boundary = boundary
         self._note = note
         self._is_first_step = True
+        self._has_told_suspicion = False
         self._objective_changed_at = self._began = self._keeps_batches_until = 0
         self._next_look = FIRST_LOOK
         self._raced_lr = 0.0  # the run has kept up with a fresh start at this
@@ -91,24 +84,24 @@ class CollapseWatch:
         if objective_changes:
             state.monitor = loss_monitor.expect_change(state.monitor)
             self._objective_changed_at = step
-        if self._keeps_snapshots and self.snapshots is None and not self._has_lazy_weights():
+        if self._rolls_back and self.snapshots is None and not self._has_lazy_weights():
             self._start_snapshots(step)
 
-    def before_forward(self, batch: Any, samples: Sequence[Sample]) -> None:
+    def before_forward(self, batch: Any, samples: object) -> None:
         """Keep the batch, if a trial may soon need it."""
         step, excursion = self.trials.step, self.state.monitor.excursion
         is_needed = step <= self._keeps_batches_until or bool(
             excursion and not excursion.is_collapse
         )
         if self.snapshots and self.snapshots.first:
-            is_needed = is_needed or step > self._began + self._next_look - trials.KEPT
+            is_needed = is_needed or step > self._began + self._next_look - KEPT
         if self.snapshots and is_needed:
-            self.trials.keep(batch, samples)
+            self.trials.keep(batch)
         else:
             self.trials.forget()
 
     def note_numeric_fault(self) -> None:
-        self._keeps_batches_until = self.trials.step + trials.KEPT
+        self._keeps_batches_until = self.trials.step + KEPT
 
     def add(self, terms: Values, grad_norm: float | None) -> None:
         norm = {} if grad_norm is None else {NORM: grad_norm}
@@ -158,6 +151,10 @@ class CollapseWatch:
             self.state.monitor = loss_monitor.take_new_level(self.state.monitor)
             self._note(*collapse_messages.new_level(found, tried))
             return None
+        if not tried:  # a planned change may come again and again
+            if self._has_told_suspicion:
+                return None
+            self._has_told_suspicion = True
         finding = collapse_messages.collapsed(found, step, tried)
         if tried and tried.relearning and not causes.find_jump(self.state.monitor, lr):
             self._cause = causes.of_relearning(tried.relearning, lr)
@@ -228,13 +225,10 @@ class CollapseWatch:
         return any(is_lazy(p) for m in modules for p in m.parameters())
 
     def _start_snapshots(self, step: int) -> None:
-        run = self._run
-        self._keeps_snapshots = self._rolls_back or (run.can_rerun and not is_heavy(run.model))
-        if self._keeps_snapshots:
-            self.snapshots, monitor = SnapshotStore(self._rolls_back), self.state.monitor
-            if not monitor.excursion:  # a run may be resumed from within a collapse
-                lr = monitor.healthy[-1].lr if monitor.healthy else None
-                self._take_snapshot(self.snapshots.start, step - 1, lr)
+        self.snapshots, monitor = SnapshotStore(), self.state.monitor
+        if not monitor.excursion:  # a run may be resumed from within a collapse
+            lr = monitor.healthy[-1].lr if monitor.healthy else None
+            self._take_snapshot(self.snapshots.start, step - 1, lr)
 
     def _take_snapshot(self, keep: Callable[..., None], step: int, lr: float | None) -> None:
         with self._boundary.optional("take a snapshot", "An earlier one stands in for it."):

@@ -78,7 +78,10 @@ def test_inputs_far_from_unit_scale_get_the_preprocessor(factor, run):
     assert harm(run([sixteen_bits(factor)], **settings))
     guarded = run([sixteen_bits(factor), QUICK], **settings)
     message = stop_of(guarded)
-    assert "The inputs are to blame" in message and "Set mean and std in" in message
+    assert (
+        re.search("The inputs are (probably )?to blame", message)
+        and "Set mean and std in" in message
+    )
     assert not blames_lr(guarded)
 
 
@@ -100,19 +103,22 @@ def test_the_advised_rate_is_the_configs_and_works_and_the_cause_is_told_once(ru
     assert told.count("skipped the batch") == 1 and "inspect it" not in told
     skips = [finding["message"] for finding in guarded.findings if finding["action"] == "skip"]
     assert len(skips) > 1 and all(f"Lower {LR_KEY}" in skip for skip in skips)
-    assert told.index("is too high") < told.index("Lower ") < told.index("Its inputs")
+    assert told.index("probably too high") < told.index("Lower ") < told.index("Its inputs")
     assert trained_at(lower).train().codes == []
 
 
-def test_weights_that_a_hook_ruins_are_not_put_down_to_the_rate(run):
+def test_weights_that_a_hook_ruins_are_put_down_to_the_rate_only_as_an_inference(run):
     def ruin(runner, batch):
         faults.detector(runner).bbox_head.reg_convs[0][0].weight.data.mul_(1e38)
         faults.detector(runner).neck.extra_layers[0][0].conv.weight.data.mul_(1e38)
 
     settings = dict(optimizer={**SGD, "lr": 1e-3}, epochs=3, save_every=1)
     guarded = run([At(8, ruin), QUICK], **settings)
-    assert f"start from {guarded.folder / 'epoch_1.pth'}" in stop_of(guarded)
-    assert not blames_lr(guarded)
+    message = stop_of(guarded)
+    assert f"start from {guarded.folder / 'epoch_1.pth'}" in message
+    assert "That is inferred" in message
+    tried = run([At(8, ruin), dict(QUICK, rollback=True)], **settings).train()
+    assert tried.counters["rollbacks"] == 1 and not blames_lr(tried)
 
 
 def test_an_error_that_passes_through_is_quoted(run):

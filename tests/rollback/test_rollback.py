@@ -74,13 +74,14 @@ def told(run):
     return [(f["code"], f["action"], f["step"]) for f in run.findings if f["action"] != "skip"]
 
 
-def test_a_collapse_is_told_once_and_the_run_is_left_as_it_is(run):
+def test_by_default_a_collapse_is_one_suspicion_and_the_run_is_left_as_it_is(run):
     settings = dict(STEADY, iterations=32, save_every=8)
     guarded = run([At(20, spoil), GUARD], **settings).train()
     assert differences(guarded, run([At(20, spoil)], **settings).train()) == []
     assert told(guarded) == [("collapse", "none", 25)] and not guarded.poisoned
     message = guarded.logged()[0]
-    assert "began near step 20" in message and "with the weights of step 19" in message
+    assert "began near step 20" in message and "only a suspicion" in message
+    assert not guarded.findings[0]["facts"].get("confirmed")
     assert "learning rate" not in message  # a hook did this
     assert "iter_16.pth with load_from" in message and "rollback=True" in message
 
@@ -152,7 +153,7 @@ def test_the_statistics_survive_a_resume_and_a_collapse_from_before_it_is_only_t
     assert "mmguard." not in repr(load(checkpoint)["meta"]["mmguard"])
     assert told(run(resume=checkpoint, **settings).train()) == told(first) != []
     resumed = run([ROLLBACK], resume=checkpoint, **settings).train()
-    assert told(resumed) == told(first) and "No trial could confirm it" in resumed.logged()[0]
+    assert told(resumed) == told(first) and not resumed.findings[0]["facts"].get("confirmed")
 
 
 def test_a_rate_too_high_from_the_start_is_taken_back_at_the_skip_limit(run):

@@ -54,19 +54,17 @@ CHANGES = {
 }
 
 
-@pytest.mark.parametrize("guard", [GUARD, ROLLBACK], ids=["default", "rollback"])
 @pytest.mark.parametrize("change", CHANGES)
-def test_a_change_of_the_objective_is_the_new_level(change, guard, run):
+def test_a_change_of_the_objective_is_the_new_level(change, run):
     hooks, settings = [LEARNED, CHANGES[change]], dict(STEADY, iterations=30)
-    guarded = run([*hooks, guard], **settings).train()
+    guarded = run([*hooks, ROLLBACK], **settings).train()
     assert guarded.logged() == [] and levels_taken(guarded)
     assert differences(guarded, run(hooks, **settings).train()) == []
 
 
-def test_without_trials_such_a_change_earns_a_warning_that_says_so(run):
-    guarded = run([LEARNED, LOUD, dict(GUARD, diagnose=False)], **STEADY, iterations=30).train()
+def test_by_default_such_a_change_costs_one_warning_and_never_stops_the_run(run):
+    guarded = run([LEARNED, LOUD, dict(GUARD, on_fault="raise")], **STEADY, iterations=30).train()
     assert told(guarded) == [("collapse", "none", 29)]
-    assert "No trial could confirm it" in guarded.logged()[0]
 
 
 def test_a_collapse_at_the_time_of_a_change_is_still_rolled_back(run):

@@ -31,12 +31,6 @@ def test_what_the_options_switch_off(first_line):
     )
 
 
-@pytest.mark.parametrize("rollback", [False, True])
-def test_the_trials_of_a_large_model(rollback, first_line, monkeypatch):
-    monkeypatch.setattr("mmguard.rollback.watch._MAX_TRIAL_BYTES", 1000)
-    assert ("the trials that confirm a collapse" in first_line(rollback=rollback)) != rollback
-
-
 def test_skipping_outside_ddp(first_line, monkeypatch):
     reason = "it is under another wrapper"
     where = "mmguard.integrations.pytorch.integration._unsupported_reason"

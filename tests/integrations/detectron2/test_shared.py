@@ -155,15 +155,16 @@ def test_snapshots_leave_a_healthy_run_untouched(run, short_spans):
     rollback.test_a_healthy_run_is_untouched_by_snapshots(run)
 
 
-def test_a_collapse_is_confirmed_by_trials_that_leave_no_trace(run, short_spans):
+def test_a_collapse_is_suspected_or_confirmed_by_trials_that_leave_no_trace(run, short_spans):
     settings = dict(rollback.STEADY, iterations=28, save_every=8)
     guarded, stock = (run([At(20, spoil), *g], **settings).train() for g in ([GUARD], []))
     assert differences(guarded, stock) == [] and rollback.told(guarded) == [
         ("collapse", "none", 25)
     ]
-    assert "with the weights of step 19" in guarded.logged()[0]
     assert "model_0000015.pth as MODEL.WEIGHTS" in guarded.logged()[0]
-    anchors = [r.runner.storage.history("num_pos_anchors").values() for r in (guarded, stock)]
+    tried = run([At(20, spoil), rollback.ROLLBACK], **settings).train()
+    assert rollback.told(tried) == [("collapse", "rollback", 25)]
+    anchors = [r.runner.storage.history("num_pos_anchors").values() for r in (tried, stock)]
     assert anchors[0] == anchors[1]
 
 

@@ -75,7 +75,7 @@ class Stateful(nn.Module):
         type(self).calls += 1
         SEEN.append(1)
         self.features = self.norm(self.linear(inputs))  # deepcopy refuses such a tensor
-        return self.features.square().mean() + inputs.sum().log()
+        return self.features.square().mean() * inputs.sum().log()
 
     def state(self):
         draws = (

@@ -126,8 +126,8 @@ def job_hook(path: str, masks: bool) -> list[float]:
     """Return the seconds of the dataset's loading, and of the hook's part."""
     import torch
 
-    from mmguard.integrations.mmdet.preflight.live import LiveCheck
-    from mmguard.preflight.review import Review
+    from mmguard.integrations.mmdet.preflight.live_annotations import LiveAnnotations
+    from mmguard.integrations.mmdet.preflight.rehearsal import Rehearsal
     from tests.support.projects import SETUP, V2, coco_set, voc_set
 
     settings = (
@@ -138,11 +138,10 @@ def job_hook(path: str, masks: bool) -> list[float]:
     if not V2:
         SETUP.activate(dict(default_scope="mmdet"))
     dataset, (loading, _) = measure(lambda: SETUP.build_dataset(settings, "train"))
-    runner = SimpleNamespace(cfg={}, meta={}, hooks=[], _val_loop=None, world_size=1)
-    live = LiveCheck(runner, SimpleNamespace(model=torch.nn.Module()), dict(train=dataset))
-    review = Review()
-    _, (checking, _) = measure(lambda: live.check_annotations(review, None, []))
-    assert review.summaries[0].images_left == len(dataset)
+    rehearsal = Rehearsal(SETUP, {})
+    rehearsal.give("adapter", SimpleNamespace(model=torch.nn.Module()))
+    rehearsal.give(("dataset", "train"), dataset)
+    _, (checking, _) = measure(lambda: LiveAnnotations(rehearsal).read(None, []))
     return [loading, checking]
 
 

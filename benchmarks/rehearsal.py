@@ -3,8 +3,7 @@
 ``bccd`` times it on BCCD with RetinaNet-R50, beside the same command with ``--quick``. ``zoo`` runs
 it on the plainest config of each family that trains on COCO's instances, unchanged. The images are
 drawn, with as many boxes as COCO's have and of the same sizes: about 41% small and 24% large. The
-schedule is left to ``stock_configs``, which steps it at COCO's length. ``hook`` times the hook's
-start in a real runner of 3.x at COCO's size, beside its check of the annotations alone.
+schedule is left to ``stock_configs``, which steps it at COCO's length.
 """
 
 from __future__ import annotations
@@ -20,25 +19,18 @@ import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
-from functools import partial
 from importlib import import_module
 from pathlib import Path
 
 import numpy as np
-import torch
 from mmdet.datasets import CocoDataset
 from PIL import Image, ImageDraw
 
-from benchmarks import check as annotations
 from mmguard import GuardError
-from mmguard.findings import Position
-from mmguard.integrations.mmdet.adapter import quietly
 from mmguard.integrations.mmdet.preflight.command import Request, check
-from mmguard.integrations.mmdet.preflight.live import LiveCheck
-from mmguard.patches import Patches
 from mmguard.report.problems import Severity
 from tests.support.common import V2
-from tests.support.detectors import FILES, STOCK
+from tests.support.detectors import STOCK
 from tests.support.projects import SETUP, voc_set
 
 IMAGES, WIDTH, HEIGHT = 48, 640, 480
@@ -154,54 +146,9 @@ def bccd(root: str) -> None:
     print(f"{output}{seconds[1]:.0f} s of CPU, {seconds[1] / seconds[0]:.1f} times that of --quick")
 
 
-def hook(name: str) -> None:
-    from mmengine.runner import Runner
-
-    config, seconds = SETUP.read_config(str(STOCK / FILES[name])), {}
-    draw_like_coco(Path("drawn"), "all", 0)
-    for split, share in (("train", 1), ("val", 5 / 118)):
-        folder, file = Path(f"data/coco/{split}2017"), f"annotations/instances_{split}2017.json"
-        (folder.parent / "annotations").mkdir(parents=True, exist_ok=True)
-        if not folder.exists():
-            folder.mkdir()
-            annotations.write_coco(folder.parent / file, share, 0)
-            for number in range(int(annotations.IMAGES * share)):
-                (folder / f"{number:012}.jpg").symlink_to(f"../../../drawn/all/{1:012}.jpg")
-        loader = config[f"{split}_dataloader"]
-        loader.update(num_workers=0, persistent_workers=False)
-        loader.dataset.metainfo = dict(classes=annotations.CLASSES)
-    start, config.model.backbone.init_cfg = dict(type="Pretrained", checkpoint="start.pth"), None
-    torch.save(
-        SETUP.build_adapter(config, Position(1, 1, 1)).model.backbone.state_dict(), "start.pth"
-    )
-    config.model.backbone.init_cfg = start
-    config.update(work_dir="out", custom_hooks=[dict(type="NanGuardHook")])
-
-    def timed(part: str, stock, *args):
-        began = time.process_time()
-        result = stock(*args)
-        seconds[part] = time.process_time() - began
-        if part == "before_training":
-            raise KeyboardInterrupt(*args[0].rehearsal.steps)
-        return result
-
-    with Patches() as patches:
-        for part in ("before_training", "check_annotations"):
-            patches.wrap(LiveCheck, part, partial(timed, part))
-        try:
-            with quietly():
-                Runner.from_cfg(config).train()
-        except KeyboardInterrupt as end:
-            print(*end.args, sep="\n")
-    old, new = seconds["check_annotations"], seconds["before_training"]
-    print(
-        f"{name}: {new - old:.1f} s of CPU beside the annotations' {old:.1f} s, {new / old:.2f}x\n"
-    )
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("part", choices=["bccd", "zoo", "hook"])
+    parser.add_argument("part", choices=["bccd", "zoo"])
     parser.add_argument("families", nargs="*", metavar="FAMILY")
     parser.add_argument("--package", default="mmdet", choices=["mmdet", "mmyolo"])
     options, data = parser.parse_args(), os.environ.get("MMGUARD_BCCD")
@@ -213,11 +160,8 @@ def main() -> None:
         os.chdir(folder)
         if options.part == "zoo":
             zoo(options.package, options.families)
-        elif options.part == "bccd":
-            bccd(data)
         else:
-            hook("retinanet")
-            hook("rtmdet")
+            bccd(data)
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ import numpy as np
 
 from mmguard.annotations.source import Source
 from mmguard.annotations.table import Table, lookup
-from mmguard.findings import Code, Facts, counted
+from mmguard.findings import Code, counted
 from mmguard.preflight.review import DatasetSummary, DropReason
 from mmguard.report.problems import Fix, Problem, Severity, problem
 
@@ -84,7 +84,6 @@ def check_summary(summary: DatasetSummary, is_whole: bool) -> Iterator[Problem]:
         *details,
         fix=next(known, "Remove the cause of that.") if most else "Is this the right file?",
         files=(summary.file,),
-        facts=Facts(leaves_nothing=is_whole and "train" in summary.splits and summary.boxes > 0),
     )
 
 

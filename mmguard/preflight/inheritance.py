@@ -10,7 +10,7 @@ from typing import Any, Iterator, Mapping
 from mmguard.findings import Code, counted, listing
 from mmguard.preflight.config_rules import ConfigFacts, config_rule
 from mmguard.preflight.lineage import ConfigFile
-from mmguard.preflight.settings import ABSENT, entries, literal, same, type_name, value_at
+from mmguard.preflight.settings import ABSENT, entries, is_known, literal, same, type_name, value_at
 from mmguard.report.problems import Fix, Problem, Severity, problem
 
 _OWN_JOB = {"NumClassCheckHook", "CheckInvalidLossHook", "NanGuardHook"}  # no training needs these
@@ -34,7 +34,6 @@ def lost_hooks(facts: ConfigFacts) -> Iterator[Problem]:
             is_deliberate = own & kinds or (file.is_stock and "NanGuardHook" not in own)
             if lost and own and not is_deliberate:
                 count = counted(len(lost), "hook")
-                complete = ABSENT not in (value for _, _, value in entries(lost))
                 yield problem(
                     Severity.WARNING,
                     Code.HOOKS_LOST,
@@ -42,7 +41,7 @@ def lost_hooks(facts: ConfigFacts) -> Iterator[Problem]:
                     f"The run is without {listing(map(type_name, lost), 6)}, as a list is not "
                     "merged with the one before it.",
                     fix="List them too.",
-                    fixes=[Fix({"custom_hooks": [*lost, *present]})] * complete,
+                    fixes=[Fix({"custom_hooks": [*lost, *present]})] if is_known(lost) else [],
                     count=len(lost),
                     settings=("custom_hooks",),
                 )
@@ -80,7 +79,8 @@ def unused_settings(facts: ConfigFacts) -> Iterator[Problem]:
         nodes = ast.walk(ast.parse(file.text))
         loaded = {n.id for n in nodes if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Load)}
         for name, value in file.own.items():
-            if name in read or name in loaded or re.search(rf"(_base_\.|\${{){name}\b", texts):
+            is_used = name in loaded or re.search(rf"(_base_\.|\${{){name}\b", texts)
+            if name in read or is_used or not is_known(value):
                 continue
             near = difflib.get_close_matches(
                 name, [key for key in read if "tta" not in key], 1, 0.87

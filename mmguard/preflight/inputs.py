@@ -121,6 +121,24 @@ def check_object_scale(train: np.ndarray, other: np.ndarray, split: str) -> Iter
         )
 
 
+def check_spreads(train: Sequence[float], val: Sequence[float], fix: Fix) -> Iterator[Problem]:
+    """Each number is the std of an image as the network gets it. The splits have other images, so
+    most of one split must be far above all of the other."""
+    if min(len(train), len(val)) < 2:
+        return
+    usual, other = float(np.median(train)), float(np.median(val))
+    if other > _OFF_SCALE * np.max(train) > 0 or usual > _OFF_SCALE * np.max(val) > 0:
+        yield problem(
+            Severity.WARNING,
+            Code.INPUT_MISMATCH,
+            "images reach the network with other values in val than in training",
+            f"Their std is about {other:.3g} in val, and {usual:.3g} in training.",
+            fix="Load and normalise the images alike in every pipeline.",
+            fixes=[fix],
+            splits=("val",),
+        )
+
+
 def _fault(seen: Pixels, gain: float | None) -> tuple[str, str] | None:
     if not np.isfinite(seen).all():  # the checks of the step name that
         return None

@@ -42,6 +42,10 @@ def headlines(metrics: Mapping[str, Any]) -> dict[str, float]:
     return {name: float(value) for name, value in named.items()}
 
 
+def has_learned(metrics: Mapping[str, Any]) -> bool:
+    return max(headlines(metrics).values(), default=0) > NEAR_ZERO
+
+
 def iou(boxes: np.ndarray, others: np.ndarray) -> np.ndarray:
     one, other = boxes[:, None], others[None]
     low, high = np.maximum(one[..., :2], other[..., :2]), np.minimum(one[..., 2:], other[..., 2:])

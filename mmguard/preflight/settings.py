@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 import re
 from contextlib import suppress
-from typing import Any, Iterator, Mapping
+from typing import Any, Callable, Iterator, Mapping
 
 ABSENT: Any = type("Absent", (), {"__repr__": lambda self: "not set"})()
 
@@ -99,17 +99,39 @@ def parse_settings(text: str) -> dict[str, Any]:
     return settings
 
 
-def literal(node: ast.AST) -> Any:
-    """Return what an expression of literals and ``dict(...)`` stands for. Code is ``ABSENT``."""
+def literal(node: ast.AST, other: Callable[[ast.AST], Any] = lambda node: ABSENT) -> Any:
+    """Return what an expression of literals and ``dict(...)`` stands for. ``other`` reads code."""
     if isinstance(node, ast.Call) and getattr(node.func, "id", "") == "dict":
-        given = literal(node.args[0]) if node.args else {}
-        named = {item.arg: literal(item.value) for item in node.keywords if item.arg}
-        return {**given, **named} if isinstance(given, dict) else ABSENT
+        given = [literal(node.args[0], other)] if node.args else []
+        named = [(item.arg, literal(item.value, other)) for item in node.keywords]
+        return _joined([*((None, part) for part in given), *named])
     if isinstance(node, ast.Dict):
-        return {literal(key): literal(value) for key, value in zip(node.keys, node.values) if key}
+        pairs = zip(node.keys, node.values)
+        return _joined([(key and literal(key, other), literal(v, other)) for key, v in pairs])
     if isinstance(node, (ast.List, ast.Tuple)):
-        return (list if isinstance(node, ast.List) else tuple)(map(literal, node.elts))
+        items = [literal(item, other) for item in node.elts]
+        return items if isinstance(node, ast.List) else tuple(items)
     try:
         return ast.literal_eval(node)
-    except ValueError:
-        return ABSENT
+    except (ValueError, TypeError):
+        return other(node)
+
+
+def _joined(pairs: list[tuple[Any, Any]]) -> Any:
+    """Make a dict. A key of None stands for ``**``."""
+    joined = {}
+    for key, value in pairs:
+        if key is not None:
+            joined[key] = value
+        elif isinstance(value, dict):
+            joined.update(value)
+        else:
+            return ABSENT
+    return joined
+
+
+def is_known(node: Any) -> bool:
+    """Return whether a value that ``literal`` has read is complete."""
+    if isinstance(node, (dict, list, tuple)):
+        return all(map(is_known, node.values() if isinstance(node, dict) else node))
+    return node is not ABSENT

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from contextlib import nullcontext
 from dataclasses import replace
-from functools import partial
 from typing import Any, Callable, ContextManager, Iterator, Mapping, Sequence
 
 import torch
@@ -30,6 +29,7 @@ from mmguard.training.predictions import ClassList, Prediction
 from mmguard.training.reporter import Reporter
 from mmguard.training.weight_loading import LoadTracker
 
+WATCHING = "check all of an evaluation", "The metric is unaffected."
 _RESTART = "Evaluate an earlier checkpoint. Training has diverged before this one."
 
 
@@ -68,6 +68,8 @@ class Evaluation:
         self._images = self._nonfinite_images = 0
         self._label_told = False
         self._doubts: list[Finding] = []
+        self._spoiled: Finding | None = None
+        self._lacks_most: Finding | None = None
         guard.start_evaluation(adapter, position.loop)
 
     def run(self, loop: Callable[[], Any]) -> Any:
@@ -76,11 +78,13 @@ class Evaluation:
         with training.phase(EVALUATING) if training else nullcontext():
             try:
                 with self.patches:
-                    self._watch_heads()
+                    with self._optional():
+                        self._watch_heads()
                     result = loop()
             except Exception as error:
                 if not is_own(error):
-                    self._describe(error)
+                    with self._optional():
+                        self._describe(error)
                 raise
         with self._optional():
             self._conclude()
@@ -95,9 +99,8 @@ class Evaluation:
                 "weights that are not finite",
                 Buffers(model, self._excluded).users_own(),
             )
-            finding = check_state(weights, subject, _RESTART, exempt)
-            if finding:
-                self._reporter.stop(finding)
+            # This stops the run only once NaN comes out: prediction may not use those weights.
+            self._spoiled = check_state(weights, subject, _RESTART, exempt)
             if loaded:
                 self._check_loaded(loaded)
 
@@ -122,11 +125,17 @@ class Evaluation:
             point = HistoryPoint(self._position.iteration, None, None, None)
             self._diagnoser.end_step(point, passed=True)
             for finding in self._findings(read_predictions()):
+                if self._spoiled and finding.code is Code.PREDICTION_NONFINITE:
+                    self._reporter.stop(self._spoiled)
                 stop = self._policy.stop_for(finding)
                 if stop:
                     self._reporter.stop(stop)
                 self._reporter.report(finding)
         self._files = ()
+
+    def note_good_score(self) -> None:
+        """A model cannot score without most of its weights, so they were loaded another way."""
+        self._doubts = [doubt for doubt in self._doubts if doubt is not self._lacks_most]
 
     def _watch_heads(self) -> None:
         """Leave out those within compiled code, which would be compiled again for the watch."""
@@ -134,26 +143,35 @@ class Evaluation:
         prefixes = tuple(f"{name}." if name else "" for name in compiled)
         for name, head in self._heads.items():
             if not name.startswith(prefixes):
-                self.patches.wrap(head, "forward", partial(self._watch_head, name))
+                self.patches.wrap(head, "forward", self._head_watcher(name))
 
     def _check_loaded(self, loaded: LoadTracker) -> None:
-        """Stop when a weight that did not load is used. Others may serve training alone."""
-        shapes, missing = loaded.wrong_shapes(), loaded.missing()
-        in_heads = {id(weight) for head in self._heads.values() for weight in head.parameters()}
-        # Elsewhere, a part that has no place in the checkpoint may be loaded or set by itself.
-        absent = {id(weight) for weight in missing.values()} & in_heads
-        unfit = {id(weight) for weight in loaded.unfit()}
-        for module in self._model.modules():
-            own = {id(t) for t in (*module.parameters(False), *module.buffers(False))}
-            if own & unfit:
-                self._refuse(module, predictions.wrong_shapes(shapes, in_use=True))
-            elif own & absent:
-                self._refuse(module, predictions.not_loaded(list(missing), in_use=True))
-        self._doubts = [predictions.wrong_shapes(shapes, in_use=False)] if shapes else []
-        self._doubts += [predictions.not_loaded(list(missing), in_use=False)] if missing else []
+        """Stop when a head predicts with a layer that is still random. The rest is only a doubt."""
+        shapes, missing = loaded.wrong_shapes(), list(loaded.missing())
+        if shapes:
+            self._doubts.append(predictions.wrong_shapes(shapes, in_use=False))
+        if missing:
+            self._doubts.append(predictions.not_loaded(missing, in_use=False))
+            if len(missing) > loaded.total / 2:
+                self._lacks_most = self._doubts[-1]
+        if not self._doubts:
+            return
+        in_heads = {layer for head in self._heads.values() for layer in head.modules()}
+        for name, layer in self._model.named_modules():
+            if layer in in_heads and loaded.is_still_random(layer):
+                if f"{name}.weight" in shapes:
+                    self._refuse(layer, loaded, predictions.wrong_shapes(shapes, in_use=True))
+                else:
+                    self._refuse(layer, loaded, predictions.not_loaded(missing, in_use=True))
 
-    def _refuse(self, module: torch.nn.Module, finding: Finding) -> None:
-        self.patches.wrap(module, "forward", lambda *_, **__: self._reporter.stop(finding))
+    def _refuse(self, layer: torch.nn.Module, loaded: LoadTracker, finding: Finding) -> None:
+        def forward(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            with self._optional():
+                if loaded.is_still_random(layer):  # a later hook may load it
+                    self._reporter.stop(finding)
+            return stock(*args, **kwargs)
+
+        self.patches.wrap(layer, "forward", forward)
 
     def _describe(self, error: Exception) -> None:
         """Stop with the diagnosis of a bad index. Add the batch's files to any other error."""
@@ -179,6 +197,9 @@ class Evaluation:
     def _conclude(self) -> None:
         """Say, next to the metric, what it has to be read with."""
         log = self._reporter.log
+        if self._spoiled:
+            details = (*self._spoiled.details, "No NaN was seen in the predictions.")
+            self._doubts.append(replace(self._spoiled, action=Action.NONE, details=details))
         for doubt in self._doubts:
             self._reporter.report(doubt)
         if self._nonfinite_images:
@@ -190,9 +211,7 @@ class Evaluation:
         log.relay(self._position)
 
     def _optional(self) -> ContextManager[None]:
-        return self._guard.boundary.optional(
-            "check all of an evaluation", "The metric is unaffected."
-        )
+        return self._guard.boundary.optional(*WATCHING)
 
     def _findings(self, batch: Sequence[Prediction]) -> Iterator[Finding]:
         self._images += len(batch)
@@ -225,11 +244,14 @@ class Evaluation:
             return f"NaN came out of {hit[0][0]}{doubt}."
         return None
 
-    def _watch_head(self, name: str, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        outputs = stock(*args, **kwargs)
-        with self._optional():
-            self._peaks += [(name, peak) for peak in _peaks(outputs, depth=0)]
-        return outputs
+    def _head_watcher(self, name: str) -> Callable[..., Any]:
+        def forward(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            outputs = stock(*args, **kwargs)
+            with self._optional():
+                self._peaks += [(name, peak) for peak in _peaks(outputs, depth=0)]
+            return outputs
+
+        return forward
 
 
 def _peaks(outputs: Any, depth: int) -> Iterator[torch.Tensor]:

@@ -9,6 +9,7 @@ import torch
 from mmguard.findings import Action, Code, Facts, Finding, counted, listing
 
 _CLASSES_FIX = "Test with the config that the checkpoint was trained with."
+_UNLESS = "Unless only training uses them, or they are set elsewhere, the metric means nothing."
 
 
 class Prediction(NamedTuple):
@@ -23,12 +24,10 @@ class ClassList(NamedTuple):
 
     Attributes:
         known: How many of the names its annotation file has. With no names, labels go unchecked.
-        indexed: Whether the metric is known to look each label up, and so to fail on one too large.
     """
 
     names: Sequence[str] = ()
     known: int = 0
-    indexed: bool = False
 
 
 def nonfinite_prediction(name: str, files: Sequence[str], where: str) -> Finding:
@@ -44,20 +43,20 @@ def nonfinite_prediction(name: str, files: Sequence[str], where: str) -> Finding
 
 
 def unknown_label(name: str, files: Sequence[str], label: int, classes: ClassList) -> Finding:
-    names, known, indexed = classes
+    names, known = classes
     found = f"The class list has {counted(len(names), 'name')}: {listing(names, 6)}."
     fix = "Give the evaluated dataset the classes that the head was trained on, in their order."
     if known < len(names):
         found += f" The annotation file has only {known} of them."
         fix = "Spell the class names as the annotation file's categories do."
-    effect = (
-        "would fail on it after all inference" if indexed else "may leave it out, or fail on it"
-    )
     return Finding(
         Code.PREDICTION_LABEL,
-        Action.STOP if indexed else Action.NONE,
+        Action.NONE,
         f"label {label}, predicted for {name}, which the dataset has no class for",
-        (found, f"The metric {effect}."),
+        (
+            found,
+            "The metric may leave it out, or fail on it at the end, as CocoMetric does.",
+        ),
         fix,
         facts=Facts(label=label, classes=min(known, len(names)), images=list(files)),
     )
@@ -69,8 +68,7 @@ def wrong_shapes(
     """Describe weights that did not load, each with its stored shape and the model's."""
     effect = "Those weights are still random, so the metric would mean nothing."
     if not in_use:
-        effect = "Those weights are still random. Unless only training uses them, the metric "
-        effect += "means nothing."
+        effect = _UNLESS
     details = [
         f"{name} is {list(stored)} in the checkpoint, but {list(own)} in the model."
         for name, (stored, own) in list(shapes.items())[:3]
@@ -87,14 +85,12 @@ def wrong_shapes(
 
 def not_loaded(names: Sequence[str], in_use: bool) -> Finding:
     """Describe weights that the checkpoint lacks. ``in_use``: a head is predicting with them."""
-    effect = "They are still random, so"
-    if not in_use:
-        effect = "Unless only training uses them, or they are set elsewhere,"
+    effect = "They are still random, so the metric means nothing." if in_use else _UNLESS
     return Finding(
         Code.CHECKPOINT_MISMATCH,
         Action.STOP if in_use else Action.NONE,
         f"a checkpoint that lacks {counted(len(names), 'weight')} of the model",
-        (f"It has no {listing(names, 3)}.", f"{effect} the metric means nothing."),
+        (f"It has no {listing(names, 3)}.", effect),
         f"{_CLASSES_FIX} Is this a backbone's checkpoint, or do its keys have a prefix?",
         facts=Facts(tensors=list(names[:10])),
     )

@@ -84,7 +84,6 @@ def test_a_few_small_objects_are_no_alarm(recipe):
 def test_a_filter_in_the_pipeline(recipe):
     step = dict(type="FilterAnnotations", min_gt_bbox_wh=(36, 36), keep_empty=False)
     recipe.train["pipeline"].insert(3, step)
-    assert "FilterAnnotations removes" in recipe.launch(HOOK).train().said("box-filtered")
     fixed(recipe, (WARNING, "box-filtered"), says="Lower its min_gt_bbox_wh=(36, 36)")
 
 
@@ -109,7 +108,6 @@ def test_a_setting_that_removes_many_boxes(recipe, setting):
 def test_annotations_that_are_loaded_after_the_augmentation(recipe):
     load, annotate, resize, pack = recipe.train["pipeline"]
     recipe.train["pipeline"] = [load, resize, dict(type="RandomFlip", prob=0.9), annotate, pack]
-    assert "miss their objects" in recipe.launch(HOOK).train().said("box-misaligned")
     fixed(recipe, (ERROR, "box-misaligned"), says="Load the annotations before")
 
 

@@ -44,7 +44,6 @@ def test_annotations_that_are_loaded_before_resize(recipe):
     recipe.val["pipeline"] = [load, annotate, resize, pack]
     assert stock_score(recipe) == 0
     run = recipe.launch(HOOK, Oracle(recipe.truth)).train()
-    assert "Load the annotations after Resize" in run.said(CEILING)
     assert "the predictions are right" in run.said("low-map")
     fixed(
         recipe, (ERROR, CEILING), says="score pascal_voc/mAP 0.000: Resize moves the ground truth"
@@ -152,22 +151,17 @@ def test_a_padding_that_the_head_takes_off_is_no_fault(recipe):
 @only_2x
 def test_a_metric_of_another_dataset(recipe):
     recipe.own = "evaluation = dict(metric='mAP')"
-    run = recipe.launch(HOOK)
     with pytest.raises(KeyError, match="mAP is not supported"):
-        run.train()
-    assert "takes metric='bbox'" in run.said("metric-error")
+        recipe.launch().train()
     fixed(recipe, (ERROR, "metric-error"), says="Use the metric 'bbox'")
 
 
 @only_2x
 def test_the_train_pipeline_on_the_val_set(recipe):
     recipe.val["pipeline"] = recipe.train["pipeline"]
-    run = recipe.launch(HOOK)
     with pytest.raises(KeyError, match="ann_info"):
-        run.train()
-    assert run.findings[0]["step"] is None and "Give it the test pipeline" in run.said(
-        "pipeline-error"
-    )
+        recipe.launch().train()
+    assert "Give it the test pipeline" in recipe.check().text("pipeline-error")
     fixed(recipe, (ERROR, "pipeline-error"), says="test pipeline")
 
 
@@ -237,11 +231,3 @@ def test_mmyolos_letterbox(recipe):
     recipe.own = "train_dataloader = train_cfg = optim_wrapper = None"
     result = recipe.check()
     assert result.found == [] and "bbox_mAP 1.000" in "".join(result.report["steps"])
-
-
-def test_the_perfect_score_stays_out_of_the_runs_log(recipe):
-    def scores(*hooks):
-        messages = (record.getMessage() for record in recipe.launch(*hooks).train().records)
-        return [text for text in messages if "Evaluating" in text or "copypaste" in text]
-
-    assert scores(HOOK) == scores() != []

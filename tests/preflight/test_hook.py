@@ -1,10 +1,12 @@
 """The part of the check that the hook runs before training."""
 
+import functools
 import random
 
 import numpy as np
 import pytest
 import torch
+from mmdet.datasets import CocoDataset
 
 from mmguard import GuardError
 from mmguard.demo.drawn import CLASSES, add_box
@@ -55,13 +57,49 @@ def test_what_the_loader_hides_is_told_once_and_training_goes_on(project):
     assert (box["files"], box["step"]) == ([str(project.image(1))], None)
 
 
-def test_it_stops_when_nothing_is_left(project):
+def test_it_warns_when_no_box_is_left(project):
     for box in project.boxes:
         box["bbox"] = [value / 128 for value in box["bbox"]]
-    run = on_coco(project)
-    with pytest.raises(GuardError, match="there is nothing to learn from"):
-        run.train()
-    assert run.codes == ["box-format", "data-empty"] and run.runner.iter == 0
+    assert on_coco(project).train().codes == ["box-format", "data-empty"]
+
+
+def edit_the_loader(monkeypatch, edit):
+    """As an edit of mmdet/datasets/coco.py would: the class still looks like the stock one."""
+    name = "_parse_ann_info" if V2 else "parse_data_info"
+    stock = getattr(CocoDataset, name)
+
+    @functools.wraps(stock)
+    def parse(dataset, *given):
+        if V2:
+            return stock(dataset, given[0], list(map(edit, given[1])))
+        return stock(
+            dataset, dict(given[0], raw_ann_info=list(map(edit, given[0]["raw_ann_info"])))
+        )
+
+    monkeypatch.setattr(CocoDataset, name, parse)
+
+
+@pytest.mark.parametrize("step", [1, 2], ids=["all", "half"])
+def test_boxes_that_an_edited_loader_keeps_are_not_called_lost(project, monkeypatch, step):
+    for box in project.boxes[::step]:
+        box["area"] = 0
+    assert "annotation-form" in on_coco(project, "stock").train().codes
+    edit_the_loader(monkeypatch, lambda box: dict(box, area=1))
+    assert on_coco(project, hooks=[dict(HOOK, on_fault="raise")]).train().logged() == []
+
+
+@pytest.mark.skipif(V2, reason="holds no parsed boxes to compare with")
+def test_a_box_format_that_an_edited_loader_reads_is_no_fault(project, monkeypatch):
+    def as_sizes(box):
+        left, top, right, bottom = box["bbox"]
+        return dict(box, bbox=[left, top, right - left, bottom - top])
+
+    for box in project.boxes:
+        left, top, width, height = box["bbox"]
+        box["bbox"] = [left, top, left + width, top + height]
+    assert on_coco(project, "stock").train().codes != []
+    edit_the_loader(monkeypatch, as_sizes)
+    assert on_coco(project).train().logged() == []
 
 
 def test_raise_stops_at_an_error_and_the_check_can_be_turned_off(project):

@@ -6,6 +6,8 @@ import shutil
 import pytest
 
 from mmguard.integrations.mmdet.preflight.lineage import read_with_lineage
+from mmguard.preflight.config_text import parse_lineage
+from mmguard.preflight.settings import is_known, same
 from tests.preflight.helpers import ERROR, HOOK, NOTE, WARNING, fixed, only_3x
 from tests.support.common import V2
 from tests.support.detectors import FILES, STOCK
@@ -123,8 +125,23 @@ def test_a_stock_config_is_known_in_a_checkout_too(tmp_path):
     assert file.recipe("model").name == "retinanet_r50_fpn_1x_coco.py"
 
 
-@only_3x
-def test_the_hook_does_not_run_a_config_with_code_again(recipe):
-    marks = recipe.root / "marks"
-    recipe.own = f"written = open({str(marks)!r}, 'ab', 0).write(b'x')"
-    assert recipe.launch(HOOK).train().codes == [] and marks.read_text() == "x"
+@pytest.mark.parametrize("name", ["yolox", "faster_rcnn"])
+def test_a_config_that_is_read_as_text_has_the_values_of_one_that_is_run(name):
+    run, read = (
+        read_with_lineage(SETUP, str(STOCK / FILES[name]))[1],
+        parse_lineage(str(STOCK / FILES[name])),
+    )
+    assert [file.path for file in read.files()] == [file.path for file in run.files()]
+    assert {"model", SETUP.OPTIMIZER_KEY, "custom_hooks"} & set(run.merged) <= set(read.merged)
+    assert all(
+        same(value, run.merged[key]) for key, value in read.merged.items() if is_known(value)
+    )
+
+
+def test_what_only_code_can_tell_is_left_out_of_a_config_that_is_read_as_text(tmp_path):
+    (tmp_path / "base.py").write_text("a = dict(x=1, y=2)\nb = [1]\nc = 3\nd = dict(z=1)")
+    text = "_base_ = 'base.py'\na = dict(y=_base_.c * 2)\nb = [2]\nb.append(3)\nc = len(b)\n"
+    (tmp_path / "own.py").write_text(text + "d = dict(_delete_=True, **{{_base_.a}})")
+    merged = parse_lineage(str(tmp_path / "own.py")).merged
+    assert merged == dict(a=dict(x=1, y=6), d=dict(x=1, y=2))
+    assert parse_lineage(str(tmp_path / "gone.py")).merged == {}

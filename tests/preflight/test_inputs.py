@@ -75,7 +75,20 @@ def test_normalize_that_differs_between_train_and_val(recipe, change):
 @only_3x
 def test_a_transform_that_only_validation_has(recipe):
     recipe.val["pipeline"].insert(1, dict(type="Normalize", mean=[124] * 3, std=[58] * 3))
+    assert "with other values in val" in recipe.launch(HOOK).train().said("input-mismatch")
     fixed(recipe, (ERROR, "input-mismatch"), says="Only the val pipeline has Normalize")
+
+
+def test_validation_images_that_are_darker_or_partly_blank_are_no_mismatch(recipe):
+    folder = recipe.root / "night"
+    folder.mkdir()
+    for number, entry in enumerate(recipe.content["images"]):
+        pixels = cv2.imread(str(recipe.images / entry["file_name"]))
+        cv2.imwrite(str(folder / entry["file_name"]), pixels // (5 if number > 8 else 255))
+    recipe.val.update(
+        dict(img_prefix=str(folder)) if V2 else dict(data_prefix=dict(img=str(folder)))
+    )
+    assert recipe.launch(HOOK).train().codes == []
 
 
 def test_objects_of_another_size_in_validation(recipe):
@@ -83,7 +96,7 @@ def test_objects_of_another_size_in_validation(recipe):
     assert "3.5 times as large in val" in recipe.launch(HOOK).train().said("object-scale")
     fixed(recipe, (WARNING, "object-scale"), says="3.5 times as large in val")
     recipe.val["pipeline"][1]["img_scale" if V2 else "scale"] = (192, 144)
-    assert recipe.check().found == []
+    assert recipe.check().found == [] == recipe.launch(HOOK).train().codes
 
 
 def test_the_channel_order_of_a_checkpoint(recipe):

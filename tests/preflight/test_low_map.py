@@ -1,19 +1,14 @@
-"""Why a validation scored next to nothing, and the hook's experiments in a healthy run."""
+"""Why a validation scored next to nothing."""
 
 import logging
-import random
 
 import numpy as np
 import pytest
-import torch
 
 from mmguard.preflight import low_map
-from tests.preflight import loaders
 from tests.preflight.helpers import HOOK, only_3x
-from tests.support.common import V2
 from tests.support.detectors import small_model
 from tests.support.recipes import Oracle
-from tests.support.records import differences
 
 
 def validate(recipe, change):
@@ -82,35 +77,3 @@ def test_at_test_time(recipe):
     assert "scaled by 2.00" in recipe.launch(HOOK, doubled).test(recipe.checkpoint()).said(
         "low-map"
     )
-    recipe.boxes[0]["id"] = 0
-    assert recipe.launch(HOOK, Oracle(recipe.truth)).test(recipe.checkpoint()).codes == [
-        "metric-ceiling"
-    ]
-
-
-def test_the_experiments_leave_a_run_bit_identical(recipe):
-    def states():
-        return random.getstate(), np.random.get_state()[1].tobytes(), torch.get_rng_state().tolist()
-
-    recipe.config["model"] = small_model("faster_rcnn")
-    steps = [dict(type="PhotoMetricDistortion")] + [
-        dict(type="CachedMixUp", img_scale=(128, 96))
-    ] * (not V2)
-    recipe.train["pipeline"][0]["to_float32"] = True
-    recipe.train["pipeline"][2:2] = steps
-    recipe.config.update({} if V2 else dict(log_level="DEBUG"))
-    guarded, after = recipe.launch(dict(HOOK, checked_iterations=10)).train(), states()
-    stock = recipe.launch().train()
-    assert differences(guarded, stock) == [] == guarded.logged() and after == states()
-    assert V2 or guarded.scores == stock.scores
-    assert V2 or "A perfect model scores coco/bbox_mAP 1.000" in "".join(guarded.logged(0))
-    assert not [
-        name for name, part in guarded.runner.model.named_modules() if "forward" in vars(part)
-    ]
-
-
-def test_the_hook_runs_no_transform_of_the_users(recipe, monkeypatch):
-    monkeypatch.setattr(loaders.TurnOver, "calls", 0)
-    recipe.train["pipeline"].insert(2, dict(type="TurnOver"))
-    recipe.launch(HOOK).train()
-    assert loaders.TurnOver.calls == 12

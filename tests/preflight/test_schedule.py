@@ -76,11 +76,13 @@ def test_a_warmup_that_counts_epochs(recipe):
     fixed(recipe, (ERROR, "lr-schedule"), says=says, arguments=QUICK)
 
 
+@pytest.mark.filterwarnings("error:Seems like `optimizer.step")
 def test_a_warmup_longer_than_the_run(recipe):
     slow = dict(policy="fixed", warmup="linear", warmup_iters=1000, warmup_ratio=0.001)
     recipe.config[KEY] = slow if V2 else [dict(WARMUP, end=1000)]
     assert recipe.check(*QUICK).found == [(NOTE, "lr-schedule")]  # a run to see that it starts
-    assert recipe.launch(HOOK).train().logged() == []
+    run = recipe.launch(HOOK).train()
+    assert run.logged() == [] and run.said("lr-schedule")
     recipe.set_epochs(40)
     fixed(recipe, (WARNING, "lr-schedule"), says="reaches only 24.0%", arguments=QUICK)
 

@@ -94,6 +94,14 @@ def test_a_bare_backbone_as_load_from(recipe, weights):
     assert result.status == 1
 
 
+def test_a_fine_tuned_part_on_top_of_other_weights_is_no_alarm(recipe, weights):
+    start_backbone(recipe, backbone_of(weights))
+    torch.save({k: v for k, v in weights.items() if "bbox_head" in k}, recipe.root / "head.pth")
+    recipe.config["load_from"] = str(recipe.root / "head.pth")
+    run = recipe.launch(HOOK).train()
+    assert arrived(run) and run.codes == []
+
+
 def test_a_whole_model_with_a_prefix(recipe, weights):
     recipe.config["load_from"] = save(recipe, {f"student.{k}": v for k, v in weights.items()})
     fixed(recipe, (ERROR, MISMATCH), says="prefix='student'", arguments=["--quick"])

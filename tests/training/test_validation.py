@@ -58,14 +58,14 @@ def test_on_fault_raise_stops_at_one(run):
         run(hooks, model="retinanet", **SHORT).train()
 
 
-def test_nonfinite_weights_stop_it_before_it_starts(run):
+def test_nonfinite_weights_stop_it_at_the_first_batch(run):
     def spoil(runner, batch):
         optimizer = runner.optimizer if V2 else runner.optim_wrapper.optimizer
         optimizer.param_groups[0]["lr"] = float("inf")
 
     assert metrics(run([At(2, spoil)], model="retinanet", **SHORT).train()) == ["0.0000"]
     guarded = run([At(2, spoil), GUARD], model="retinanet", **SHORT)
-    with pytest.raises(GuardError, match="validation: stopped at weights that are not finite"):
+    with pytest.raises(GuardError, match="batch 1: stopped at weights that are not finite"):
         guarded.train()
 
 

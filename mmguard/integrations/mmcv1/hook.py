@@ -22,12 +22,10 @@ from mmguard.patches import Patches
 from mmguard.preflight.low_map import Training
 from mmguard.training.custom_step import is_from
 from mmguard.training.dataloader import LoaderWatch
-from mmguard.training.evaluation import Evaluation
+from mmguard.training.evaluation import WATCHING, Evaluation
 from mmguard.training.guard import Guard
-from mmguard.training.run import GuardedRun
 from mmguard.training.weight_loading import LoadTracker
 
-_SCORING = "evaluate", "format_results", "results2json", "_det2json", "_segm2json"
 _SCOPED = HOOKS.children.get("mmguard") or Registry("hook", parent=HOOKS, scope="mmguard")
 
 
@@ -62,14 +60,12 @@ class NanGuardHook(GuardHook, Hook):
         if self._run:
             inner = runner.inner_iter if _by_epoch(runner) else runner.iter
             self._step.begin_iteration(Position(_epoch(runner), inner + 1, runner.iter + 1))
-            if self._first_batches:
-                self._before_batch()
+            self._before_batch(getattr(runner, "data_batch", None))  # not there in old MMCV
 
     @shielded
     def after_train_iter(self, runner: Any) -> None:
         if self._run:
             self._step.end_iteration()
-        if self._run and self._first_batches:
             self._after_batch(runner.iter + 1 >= runner.max_iters)
 
     @shielded
@@ -85,7 +81,7 @@ class NanGuardHook(GuardHook, Hook):
             self._check_finished_run(guard, runner)
         loaders = LoaderWatch(partial(self._trains, runner), describe_replaceable)
         loaders.start(guard.patches)
-        guard.patches.wrap(runner, "train", partial(self._train, guard, runner, loaders))
+        guard.patches.wrap(runner, "train", self._trainer(guard, runner, loaders))
         for name in ("train", "val", "call_hook"):
             guard.patches.wrap(runner, name, self._close_on_error)
         for hook in runner.hooks:  # the runner is in the middle of calling these
@@ -96,13 +92,19 @@ class NanGuardHook(GuardHook, Hook):
             once.wrap(IterLoader, "__init__", partial(self._note_first_loader, once))
 
     def _note_first_loader(
-        self, once: Patches, stock: Callable[..., None], endless: Any, dataloader: Any
+        self,
+        once: Patches,
+        stock: Callable[..., None],
+        endless: Any,
+        dataloader: Any,
+        *args: Any,
+        **kwargs: Any,
     ) -> None:
         """An iteration-based run starts its workers before it names the loader that trains."""
         once.close()
         self._first_loader = dataloader
         try:
-            stock(endless, dataloader)
+            stock(endless, dataloader, *args, **kwargs)
         finally:
             self._first_loader = None
 
@@ -110,19 +112,15 @@ class NanGuardHook(GuardHook, Hook):
         current = getattr(runner, "data_loader", None) if runner.mode == "train" else None
         return loader is self._first_loader or loader is unwrap_loader(current)
 
-    def _train(
-        self,
-        guard: Guard,
-        runner: Any,
-        loaders: LoaderWatch,
-        stock: Callable[..., None],
-        loader: Any,
-        **kwargs: Any,
-    ) -> None:
-        """Run an epoch, or an iteration. Only here is the loader known, and every hook ready."""
-        if guard.run is None:
-            self._start_training(guard, runner, loaders, loader)
-        stock(loader, **kwargs)
+    def _trainer(self, guard: Guard, runner: Any, loaders: LoaderWatch) -> Callable[..., Any]:
+        def train(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            """Run an epoch, or an iteration. Only now are the loader and every hook ready."""
+            if guard.run is None:
+                loader = args[0] if args else kwargs.get("data_loader")
+                self._start_training(guard, runner, loaders, loader)
+            return stock(*args, **kwargs)
+
+        return train
 
     def _start_training(self, guard: Guard, runner: Any, loaders: LoaderWatch, loader: Any) -> None:
         # load_from starts at iteration 0. An epoch-based runner keeps the meta that it resumes.
@@ -136,58 +134,57 @@ class NanGuardHook(GuardHook, Hook):
         guard_checkpoints(runner, run)
         for hook in runner.hooks:
             if hasattr(hook, "_do_evaluate"):
-                run.patches.wrap(
-                    hook, "_do_evaluate", partial(_evaluate, guard, run, hook, self._score)
-                )
+                run.patches.wrap(hook, "_do_evaluate", self._evaluator(guard, runner, hook))
 
-    def _score(self, hook: Any, stock: Callable[..., Any], runner: Any, results: Any) -> Any:
-        dataset = hook.dataloader.dataset
+    def _evaluator(self, guard: Guard, runner: Any, hook: Any) -> Callable[..., Any]:
+        def do_evaluate(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            work, evaluation = partial(stock, *args, **kwargs), None
+            with guard.boundary.optional(*WATCHING):
+                if _is_due(hook, runner):
+                    evaluation = self._watch_evaluation(guard, runner, hook)
+            return evaluation.run(work) if evaluation else work()
 
-        def conclude(watch: Any) -> None:
-            watch.add(read_detections(dataset, results))
-            training = Training(runner.iter, runner.max_iters)
-            watch.conclude(
-                runner.log_buffer.output,
-                getattr(runner.model, "module", runner.model),
-                dataset,
-                training,
-            )
+        return do_evaluate
 
-        score = stock(runner, results)
-        self._watch_map(runner, conclude)
-        return score
+    def _watch_evaluation(self, guard: Guard, runner: Any, hook: Any) -> Evaluation:
+        adapter = RunnerAdapter(runner, training=False)
+        adapter.can_rerun = not (guard.run and guard.run.policy.cannot_skip)
+        dataset = getattr(getattr(hook, "dataloader", None), "dataset", None)
+        classes = class_list(adapter.model, dataset, by_file=hasattr(dataset, "cat_ids"))
+        position = Position(_epoch(runner), 0, runner.iter + (not _by_epoch(runner)), "validation")
+        evaluation = Evaluation(guard, adapter, heads_of(adapter.model), classes, position)
+
+        def forward(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            evaluation.before_batch(kwargs, read_files)  # here the batch is still on the CPU
+            self._compare_batch(kwargs)
+            results = evaluation.predict(stock, *args, **kwargs)
+            evaluation.after_batch(lambda: read_results(results))
+            return results
+
+        def evaluate(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            def explain(watch: Any) -> None:
+                results = args[1] if args[1:] else kwargs.get("results")
+                watch.add(read_detections(dataset, results if isinstance(results, list) else ()))
+                training = Training(runner.iter, runner.max_iters)
+                watch.conclude(runner.log_buffer.output, adapter.model, dataset, training)
+
+            self._end_comparing(dataset)
+            score = stock(*args, **kwargs)
+            self._watch_map(runner, explain)
+            return score
+
+        evaluation.check_weights(None)
+        self._begin_comparing(evaluation.patches)
+        if hasattr(hook, "evaluate"):
+            evaluation.patches.wrap(hook, "evaluate", evaluate)
+        evaluation.patches.wrap(runner.model, "forward", forward)
+        return evaluation
 
 
-def _evaluate(
-    guard: Guard,
-    run: GuardedRun,
-    hook: Any,
-    score: Callable[..., Any],
-    stock: Callable[[Any], None],
-    runner: Any,
-) -> None:
-    if not hook._should_evaluate(runner):
-        return stock(runner)
-    adapter, dataset = RunnerAdapter(runner, training=False), hook.dataloader.dataset
-    adapter.can_rerun = not run.policy.cannot_skip
-    like_coco = hasattr(dataset, "cat_ids")
-    methods = [getattr(dataset, name, None) for name in _SCORING] + [hook.evaluate]
-    # Code of the user's may filter a label out before it is looked up.
-    indexed = like_coco and all(is_from(method, "mmdet.", "mmcv.") for method in methods)
-    classes = class_list(adapter.model, dataset, indexed, by_file=like_coco)
-    position = Position(_epoch(runner), 0, runner.iter + (not _by_epoch(runner)), "validation")
-    evaluation = Evaluation(guard, adapter, heads_of(adapter.model), classes, position)
-
-    def predict(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        evaluation.before_batch(kwargs, read_files)
-        results = evaluation.predict(stock, *args, **kwargs)
-        evaluation.after_batch(lambda: read_results(results))
-        return results
-
-    evaluation.check_weights(None)
-    evaluation.patches.wrap(hook, "evaluate", partial(score, hook))
-    evaluation.patches.wrap(runner.model, "forward", predict)  # where the batch is still on the CPU
-    return evaluation.run(partial(stock, runner))
+def _is_due(hook: Any, runner: Any) -> bool:
+    """An old MMCV calls ``_do_evaluate`` whether it is due or not. A user's rule may keep state."""
+    rule = getattr(hook, "_should_evaluate", None)
+    return bool(rule(runner)) if rule and is_from(rule, "mmcv.") else True
 
 
 def _by_epoch(runner: Any) -> bool:
@@ -201,11 +198,16 @@ def _epoch(runner: Any) -> int | None:
 def _hand_over_state(stock: Callable[..., Any], runner: Any, *args: Any, **kwargs: Any) -> Any:
     """A resume comes before any hook is called, and an iteration-based runner forgets its meta."""
     hook = first_guard_hook(runner)
-    is_checked = hook and hook._options.check_first and runner.rank == 0 and not hook._is_in_loop
-    tracker = LoadTracker(runner.model) if is_checked else None
+    if not hook:
+        return stock(runner, *args, **kwargs)
+    optional = partial(hook._boundary.optional, "read the checkpoint", "It is loaded all the same.")
+    tracker = None
+    with optional():
+        if hook._options.check_first and runner.rank == 0 and not hook._is_in_loop:
+            tracker = LoadTracker(runner.model)
     checkpoint = stock(runner, *args, **kwargs)
-    if hook:
-        hook._loaded_meta = checkpoint.get("meta")
-    if tracker:
-        hook._checkpoint = str(next(iter([*args, *kwargs.values()]))), checkpoint, tracker
+    with optional():
+        hook._loaded_meta = {"mmguard": (checkpoint.get("meta") or {}).get("mmguard")}
+        if tracker:
+            hook._note_checkpoint(args[0] if args else kwargs["filename"], checkpoint, tracker)
     return checkpoint

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from mmcv.runner import BaseRunner, IterBasedRunner, LrUpdaterHook
 
-from mmguard.integrations.mmdet.preflight.sources import is_stock
 from mmguard.preflight.schedule import Curve
+from mmguard.training.custom_step import is_from
 
 _POINTS = 2000
 
@@ -37,8 +37,8 @@ def configured_curve(config: Any, epoch_length: int, batch: int) -> Curve | None
 
 def live_curve(runner: Any) -> Curve | None:
     hook: Any = next((hook for hook in runner.hooks if isinstance(hook, LrUpdaterHook)), None)
-    is_plain = hook and is_stock(type(hook)) and isinstance(hook.base_lr, list)
-    if not is_plain or runner.iter:
+    is_stock = hook and is_from(type(hook), "mmcv.") and is_from(hook.get_lr, "mmcv.")
+    if not (is_stock and isinstance(hook.base_lr, list)) or runner.iter:
         return None
     twin = copy.deepcopy(hook)
     vars(twin).update({k: [] for k in ("lr_phases",) if k in vars(twin)})  # before_run fills it

@@ -23,8 +23,8 @@ _STOCK = {f"{kind}.evaluate" for kind in ("CocoDataset", "VOCDataset", "CustomDa
 class Scorer(BaseScorer):
     """``options`` go to the dataset's ``evaluate``."""
 
-    def __init__(self, options: Mapping[str, Any], dataset: Any, only_stock: bool = False) -> None:
-        self._options, self._only_stock = options, only_stock
+    def __init__(self, options: Mapping[str, Any], dataset: Any) -> None:
+        self._options = options
         self.use(dataset)
 
     @classmethod
@@ -41,10 +41,6 @@ class Scorer(BaseScorer):
         super().use(dataset)
         evaluate, self.coco = self.dataset.evaluate, getattr(self.dataset, "coco", None)
         self.is_stock = is_from(evaluate, "mmdet.") and evaluate.__qualname__ in _STOCK
-
-    def reason_to_skip(self) -> str:
-        is_foreign = self._only_stock and not self.is_stock
-        return super().reason_to_skip() or "the dataset has an evaluation of its own" * is_foreign
 
     def image_id(self, index: int) -> Any:
         return self.dataset.data_infos[index].get("id")

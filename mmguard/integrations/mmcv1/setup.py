@@ -12,6 +12,7 @@ from typing import Any, Iterator, Mapping, Sequence
 import torch
 from mmcv import Config, ConfigDict, DictAction, list_from_file, parallel
 from mmcv.runner import CheckpointLoader, load_state_dict
+from mmcv.runner.checkpoint import get_external_models, get_torchvision_models
 
 from mmguard.annotations.source import Filters, Form, Metric, Source
 from mmguard.findings import Code
@@ -156,15 +157,17 @@ def live_file(runner: Any) -> str | None:
     return next((word for word in sys.argv if os.path.basename(word) == name), None)
 
 
-def live_scorer(runner: Any, split: str) -> Scorer:
-    hook = next(hook for hook in runner.hooks if hasattr(hook, "_do_evaluate"))
-    return Scorer(hook.eval_kwargs, hook.dataloader.dataset, only_stock=True)
+def live_metric_images(runner: Any) -> Mapping[Any, Any] | None:
+    """Here the dataset evaluates itself, so there is no second file."""
+    return None
 
 
 def live_validation(runner: Any) -> Iterator[tuple[Any, Metric]]:
     for hook in runner.hooks:
-        if hasattr(hook, "_do_evaluate"):
-            yield hook.dataloader.dataset, next(metrics({"evaluation": hook.eval_kwargs}, "val"))
+        dataset = getattr(getattr(hook, "dataloader", None), "dataset", None)
+        if hasattr(hook, "_do_evaluate") and dataset is not None:
+            options = getattr(hook, "eval_kwargs", None)
+            yield dataset, next(metrics({"evaluation": options}, "val"))
 
 
 def schedule(config: Any) -> Schedule:
@@ -186,6 +189,13 @@ def starting_weights(config: Any) -> Weights | None:
 
 def fine_tune(weights: Weights) -> Fix:
     return Fix({"load_from": weights.file, "resume_from": None})
+
+
+def download_url(source: str) -> str:
+    """Return the address that a name such as ``torchvision://resnet50`` stands for."""
+    scheme, _, name = source.partition("://")
+    zoos = {"torchvision": get_torchvision_models, "open-mmlab": get_external_models}
+    return str(zoos[scheme]().get(name, source)) if scheme in zoos else source
 
 
 def read_cached(url: str) -> Any:

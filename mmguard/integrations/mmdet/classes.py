@@ -110,7 +110,7 @@ def class_names(dataset: Any) -> tuple[str, ...]:
     return () if classes is None else tuple(map(str, classes))
 
 
-def class_list(model: torch.nn.Module, dataset: Any, indexed: bool, by_file: bool) -> ClassList:
+def class_list(model: torch.nn.Module, dataset: Any, by_file: bool) -> ClassList:
     """Return the labels that a dataset can be evaluated on.
 
     ``by_file`` says that the metric knows only the classes that the annotation file has.
@@ -118,7 +118,7 @@ def class_list(model: torch.nn.Module, dataset: Any, indexed: bool, by_file: boo
     if hasattr(model, "language_model"):
         return ClassList()
     names = class_names(dataset)
-    return ClassList(names, len(getattr(dataset, "cat_ids", names) if by_file else names), indexed)
+    return ClassList(names, len(getattr(dataset, "cat_ids", names) if by_file else names))
 
 
 def _pixel_range(model: Any, names: tuple[str, ...]) -> HeadRange | None:

@@ -55,7 +55,7 @@ class GuardHook(SetupChecks):
     def _reset(self) -> None:
         self._guard: Guard | None = None
         self._is_in_loop = False
-        self._checkpoint = self._first_batches = self._low_map = None
+        self._checkpoint = self._first_batches = self._to_compare = self._low_map = None
         self._boundary = ErrorBoundary()
         # For what the framework does before it calls any hook.
         self._early_patches = Patches(self._boundary)
@@ -70,7 +70,7 @@ class GuardHook(SetupChecks):
         if self._guard:
             self._guard.patches.close()
         self._guard, self._boundary = None, ErrorBoundary(partial(warn_to, runner.logger))
-        self._first_batches = self._low_map = None
+        self._first_batches = self._to_compare = self._low_map = None
         with self._boundary.essential():
             if first_guard_hook(runner) not in (self, None):
                 runner.logger.warning(

@@ -1,4 +1,4 @@
-"""Where the hooks run their part of ``mmguard check``, each within the error boundary.
+"""Where the hooks check the set-up and explain a low mAP. A failure costs only its own part.
 
 The checks are imported late, as this module is loaded with every framework in the environment.
 """
@@ -7,13 +7,19 @@ from __future__ import annotations
 
 from contextlib import ExitStack
 from types import SimpleNamespace
-from typing import Any, Callable
+from typing import TYPE_CHECKING, Any, Callable, Mapping
 
 from mmguard.boundary import ErrorBoundary
-from mmguard.findings import Code
+from mmguard.patches import Patches
 from mmguard.training.guard import Guard
 from mmguard.training.run import GuardedRun
-from mmguard.training.weight_loading import LoadTracker
+from mmguard.training.weight_loading import LoadTracker, outline_of
+
+if TYPE_CHECKING:
+    from mmguard.integrations.mmdet.low_map import LowMapWatch
+    from mmguard.integrations.mmdet.preflight.first_batches import FirstBatches
+    from mmguard.integrations.mmdet.preflight.live import LiveCheck
+    from mmguard.integrations.mmdet.preflight.live_weights import Loaded
 
 _CHECKING = "check the set-up", "Each batch is still checked."
 
@@ -23,57 +29,52 @@ class SetupChecks:
 
     _guard: Guard | None
     _boundary: ErrorBoundary
-    # A file with its content, from its loading until the loop starts.
-    _checkpoint: tuple[str, Any, LoadTracker] | None
-    _first_batches: Any
-    _low_map: Any
+    # A file with its outline, from its loading until the loop starts.
+    _checkpoint: tuple[str, Mapping[str, Any], LoadTracker] | None
+    _first_batches: FirstBatches | None
+    _to_compare: FirstBatches | None  # the same, until the first validation has ended
+    _low_map: LowMapWatch | None
+
+    def _note_checkpoint(self, file: Any, content: Mapping[str, Any], tracker: LoadTracker) -> None:
+        self._checkpoint = str(file), outline_of(content), tracker
 
     def _check_before_training(self, guard: Guard, runner: Any, run: GuardedRun) -> None:
-        with guard.boundary.optional(*_CHECKING):
+        with guard.boundary.optional(*_CHECKING), run.phase("checking the set-up"):
             from mmguard.integrations.mmdet.preflight.first_batches import FirstBatches
-            from mmguard.integrations.mmdet.preflight.live import LiveCheck
 
             integration: Any = run.integration
-            with run.phase("checking the set-up"):
-                check = LiveCheck(runner, integration, dict(train=integration.dataset()))
-                problems = check.before_training(
-                    run.options.num_classes, self._loaded_weights(runner.iter > 0)
-                ).problems
-            crowded = [item for item in problems if item.code is Code.IMAGE_CROWDED]
-            check.report([item for item in problems if item not in crowded], guard)
-            self._first_batches = FirstBatches(check, guard, True, crowded)
+            check = _live_check(guard, runner, integration, dict(train=integration.dataset()))
+            check.before_training(self._loaded_weights(runner.iter > 0))
+            self._first_batches = self._to_compare = FirstBatches(check, guard, trains=True)
 
     def _check_before_testing(
         self, guard: Guard, runner: Any, adapter: Any, split: str, dataset: Any
     ) -> None:
         with guard.boundary.optional(*_CHECKING):
             from mmguard.integrations.mmdet.preflight.first_batches import FirstBatches
-            from mmguard.integrations.mmdet.preflight.live import LiveCheck
 
-            check = LiveCheck(runner, adapter, {split: dataset})
-            check.report(check.before_testing(split, self._loaded_weights(True)).problems, guard)
-            self._first_batches = FirstBatches(check, guard, False)
+            check = _live_check(guard, runner, adapter, {split: dataset})
+            check.check_checkpoint(self._loaded_weights(True), split)
+            self._first_batches = FirstBatches(check, guard, trains=False)
 
     def _check_finished_run(self, guard: Guard, runner: Any) -> None:
         with guard.boundary.optional(*_CHECKING):
-            from mmguard.integrations.mmdet.preflight.live import LiveCheck
+            check = _live_check(guard, runner, SimpleNamespace(model=runner.model), {})
+            check.check_checkpoint(self._loaded_weights(True), "train")
 
-            check = LiveCheck(runner, SimpleNamespace(model=runner.model), {})
-            check.report(check.after_the_end(self._loaded_weights(True)).problems, guard)
-
-    def _loaded_weights(self, exact: bool) -> Any:
-        from mmguard.integrations.mmdet.preflight.live import Loaded
+    def _loaded_weights(self, exact: bool) -> Loaded | None:
+        from mmguard.integrations.mmdet.preflight.live_weights import Loaded
         from mmguard.preflight.weights import Weights
 
         if not self._checkpoint:
             return None
-        file, content, tracker = self._checkpoint
-        unloaded = {*tracker.missing(), *tracker.wrong_shapes()}
-        return Loaded(Weights(file, "load_from", exact), content, unloaded)
+        file, outline, tracker = self._checkpoint
+        return Loaded(Weights(file, "load_from", exact), outline, tracker)
 
-    def _before_batch(self) -> None:
-        with self._boundary.optional(*_CHECKING):
-            self._first_batches.before_batch()
+    def _before_batch(self, batch: Any) -> None:
+        if self._first_batches:
+            with self._boundary.optional(*_CHECKING):
+                self._first_batches.before_batch(batch)
 
     def _after_batch(self, is_last: bool) -> None:
         watch, self._first_batches = self._first_batches, None
@@ -84,11 +85,34 @@ class SetupChecks:
                     self._first_batches = watch
                     stack.pop_all()
 
-    def _watch_map(self, runner: Any, use: Callable[[Any], None]) -> None:
-        """Call ``use`` with the run's ``LowMapWatch``, on the rank that has the metric."""
+    def _begin_comparing(self, patches: Patches) -> None:
+        """``patches`` ends with the validation."""
+        if self._to_compare:
+            with self._boundary.optional(*_CHECKING):
+                self._to_compare.watch_validation(patches)
+
+    def _compare_batch(self, batch: Any) -> None:
+        if self._to_compare:
+            with self._boundary.optional(*_CHECKING):
+                self._to_compare.see_validation(batch)
+
+    def _end_comparing(self, dataset: Any) -> None:
+        watch, self._to_compare = self._to_compare, None
+        if watch:
+            with self._boundary.optional(*_CHECKING):
+                watch.check.report(watch.splits.compare(dataset))
+
+    def _watch_map(self, runner: Any, use: Callable[[LowMapWatch], None]) -> None:
+        """Call ``use`` with the run's watch, on the rank that has the metric."""
         if self._guard and runner.rank == 0:
             with self._boundary.optional("explain a low mAP", "The metric is unaffected."):
                 from mmguard.integrations.mmdet.low_map import LowMapWatch
 
                 self._low_map = self._low_map or LowMapWatch(self._guard)
                 use(self._low_map)
+
+
+def _live_check(guard: Guard, runner: Any, adapter: Any, datasets: Mapping[str, Any]) -> LiveCheck:
+    from mmguard.integrations.mmdet.preflight.live import LiveCheck
+
+    return LiveCheck(guard, runner, adapter, datasets)

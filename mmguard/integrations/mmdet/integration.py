@@ -50,6 +50,7 @@ class DetectorIntegration(Integration):
             yield "replacing samples that fail to load (the dataloader does not fetch by index)"
         if not self._options.check_first:
             yield "the check before training (check_first=False)"
+        yield "experiments on the data, the model and the metric (run: mmguard check CONFIG)"
 
     def changes_objective(self, position: Position) -> bool:
         return position.iteration == 1 and position.epoch in self._switching_epochs

@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import time
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any, Iterable, Iterator, Mapping
 
 import numpy as np
 
 from mmguard.integrations.mmdet.classes import class_names
-from mmguard.integrations.mmdet.datasets import leaves_of, read_record
-from mmguard.integrations.mmdet.pipeline import file_of
+from mmguard.integrations.mmdet.datasets import leaves_of
+from mmguard.integrations.mmdet.preflight.true_boxes import true_boxes
 from mmguard.preflight.low_map import NEAR_ZERO, Detections, Training, explain_low_map, headlines
 from mmguard.preflight.review_text import as_finding
 from mmguard.preflight.settings import entries
@@ -20,7 +18,7 @@ from mmguard.report.text import render
 from mmguard.training.guard import Guard
 
 IMAGES = 48
-_BOXES, _SECONDS = 200, 10
+_BOXES = 200
 
 
 class LowMapWatch:
@@ -69,13 +67,10 @@ class LowMapWatch:
 
 
 def _with_truth(images: dict[str, Any], dataset: Any) -> Iterator[Detections]:
-    deadline = time.monotonic() + _SECONDS
-    with suppress(Exception):  # records of another form
-        for leaf, index in ((part, n) for part in leaves_of(dataset) for n in range(len(part))):
-            if not images or time.monotonic() > deadline:
-                break
-            record, boxes, labels = read_record(leaf, index)
-            predicted = images.pop(file_of(record) or "", None)
-            if predicted is not None:
-                truth = np.array(boxes, float).reshape(len(labels), 4), np.array(labels, int)
-                yield Detections(predicted[0], predicted[1], *truth)
+    for truth in true_boxes(dataset):
+        predicted, boxes = images.pop(truth.file, None), np.array(truth.boxes, float)
+        if predicted is not None and boxes.size == 4 * len(truth.labels):
+            labels = np.array(truth.labels, int)
+            yield Detections(predicted[0], predicted[1], boxes.reshape(-1, 4), labels)
+        if not images:
+            return

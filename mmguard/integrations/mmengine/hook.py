@@ -21,7 +21,6 @@ from mmguard.integrations.mmengine.adapter import (
 from mmguard.integrations.mmengine.checkpoints import guard_checkpoints
 from mmguard.integrations.mmengine.integration import MMEngineIntegration
 from mmguard.integrations.mmengine.predictions import (
-    looks_labels_up,
     read_detections,
     read_files,
     read_predictions,
@@ -29,10 +28,10 @@ from mmguard.integrations.mmengine.predictions import (
 from mmguard.integrations.mmengine.stock_bugs import fix_ssd_heads
 from mmguard.integrations.mmengine.train_step import MMEngineStep
 from mmguard.patches import Patches
-from mmguard.preflight.low_map import Training
+from mmguard.preflight.low_map import Training, has_learned
 from mmguard.training.checkpoints import NOT_WRITTEN
 from mmguard.training.dataloader import LoaderWatch
-from mmguard.training.evaluation import Evaluation
+from mmguard.training.evaluation import WATCHING, Evaluation
 from mmguard.training.guard import Guard
 from mmguard.training.run import GuardedRun
 from mmguard.training.weight_loading import LoadTracker
@@ -89,8 +88,7 @@ class NanGuardHook(GuardHook, Hook):
         if self._run:
             epoch = runner.epoch + 1 if _by_epoch(runner) else None
             self._step.begin_iteration(Position(epoch, batch_idx + 1, runner.iter + 1), data_batch)
-            if self._first_batches:
-                self._before_batch()
+            self._before_batch(data_batch)
 
     @shielded
     def after_train_iter(
@@ -99,8 +97,7 @@ class NanGuardHook(GuardHook, Hook):
         if not self._run:
             return
         self._step.end_iteration()
-        if self._first_batches:
-            self._after_batch(runner.iter + 1 >= runner.max_iters)
+        self._after_batch(runner.iter + 1 >= runner.max_iters)
         # The logger repeats a scalar's latest value, so only changes need a place in its history.
         for name, value in self._run.state.scalars().items():
             if value != self._published.get(name):
@@ -125,15 +122,14 @@ class NanGuardHook(GuardHook, Hook):
         """Despite its name, this comes before the weights are loaded."""
         meta = checkpoint.get("meta") or {}
         self._loaded_meta = {key: meta[key] for key in ("iter", "mmguard") if key in meta}
-        if not (self._latest_run or has_unknown_wrapper(runner)):
+        if self._latest_run or has_unknown_wrapper(runner):
+            return
+        with self._boundary.optional("check the checkpoint", "It is loaded all the same."):
             self._loaded = self._loaded or LoadTracker(runner.model)
             self._loaded.expect(checkpoint.get("state_dict", checkpoint))
             if self._options.check_first and runner.rank == 0:
-                self._checkpoint = (
-                    str(runner._load_from or "the checkpoint"),
-                    checkpoint,
-                    self._loaded,
-                )
+                file = runner._load_from or "the checkpoint"
+                self._note_checkpoint(file, checkpoint, self._loaded)
 
     @shielded
     def before_val_epoch(self, runner: Any) -> None:
@@ -144,8 +140,10 @@ class NanGuardHook(GuardHook, Hook):
     def before_val_iter(self, runner: Any, batch_idx: int, data_batch: Any = None) -> None:
         if self._evaluation:
             self._evaluation.before_batch(data_batch, read_files)
-            if self._first_batches and not self._run:
-                self._before_batch()
+            if self._run:
+                self._compare_batch(data_batch)
+            else:
+                self._before_batch(data_batch)
 
     @shielded
     def after_val_iter(
@@ -165,7 +163,12 @@ class NanGuardHook(GuardHook, Hook):
             watch.conclude(metrics or {}, bare_model(runner), self._evaluated, training)
 
         if self._evaluation:
+            if self._run:
+                self._end_comparing(self._evaluated)
             self._watch_map(runner, conclude)
+            with self._boundary.optional(*WATCHING):
+                if has_learned(metrics or {}):
+                    self._evaluation.note_good_score()
 
     after_test_epoch = after_val_epoch
     before_test_epoch = before_val_epoch
@@ -189,18 +192,19 @@ class NanGuardHook(GuardHook, Hook):
             loop = getattr(runner, attribute, None)
             if hasattr(type(loop), "run") and loop not in self._wrapped_loops:
                 self._wrapped_loops.append(loop)
-                guard.patches.wrap(loop, "run", partial(self._run_loop, guard, runner, loop, name))
+                guard.patches.wrap(loop, "run", self._loop_runner(guard, runner, loop, name))
 
-    def _run_loop(
-        self, guard: Guard, runner: Any, loop: Any, name: str, stock: Callable[[], Any]
-    ) -> Any:
-        work = (
-            stock if name == "train" else partial(self._evaluate, guard, runner, loop, name, stock)
-        )
-        result = self._close_on_error(work)
-        if not self._is_in_loop:
-            guard.close()
-        return result
+    def _loop_runner(self, guard: Guard, runner: Any, loop: Any, name: str) -> Callable[..., Any]:
+        def run(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            work = partial(stock, *args, **kwargs)
+            if name != "train":
+                work = partial(self._evaluate, guard, runner, loop, name, work)
+            result = self._close_on_error(work)
+            if not self._is_in_loop:
+                guard.close()
+            return result
+
+        return run
 
     @shielded
     def _start_training(self, runner: Any) -> None:
@@ -228,29 +232,34 @@ class NanGuardHook(GuardHook, Hook):
     def _evaluate(
         self, guard: Guard, runner: Any, loop: Any, name: str, stock: Callable[[], Any]
     ) -> Any:
+        outer, self._evaluation = (self._evaluation, self._evaluated), None
+        try:
+            with guard.boundary.optional(*WATCHING):
+                self._evaluation = self._watch_loop(guard, runner, loop, name)
+            self._checkpoint = None
+            return self._evaluation.run(stock) if self._evaluation else stock()
+        finally:
+            self._evaluation, self._evaluated = outer
+
+    def _watch_loop(self, guard: Guard, runner: Any, loop: Any, name: str) -> Evaluation:
         adapter = RunnerAdapter(runner, "float16" if getattr(loop, "fp16", False) else None, False)
         metrics = getattr(getattr(loop, "evaluator", None), "metrics", ())
-        indexed = any(looks_labels_up(loop.evaluator, metric) for metric in metrics)
         by_file = any(getattr(metric, "_coco_api", None) is not None for metric in metrics)
-        dataset = getattr(loop.dataloader, "dataset", None)
-        classes = class_list(adapter.model, dataset, indexed, by_file)
+        dataset = self._evaluated = getattr(getattr(loop, "dataloader", None), "dataset", None)
+        classes = class_list(adapter.model, dataset, by_file)
         position = Position(None, 0, 0, name)
         if self._run:
             position = Position(runner.epoch if _by_epoch(runner) else None, 0, runner.iter, name)
         evaluation = Evaluation(guard, adapter, heads_of(adapter.model), classes, position)
-        self._evaluated = dataset
-        if self._options.check_first and runner.rank == 0 and not self._run:
-            self._check_before_testing(
-                guard, runner, adapter, "test" if name == "test" else "val", dataset
-            )
-        self._checkpoint = None
+        if self._run:
+            self._begin_comparing(evaluation.patches)
+        elif self._options.check_first and runner.rank == 0:
+            split = "test" if name == "test" else "val"
+            self._check_before_testing(guard, runner, adapter, split, dataset)
         step = "test_step" if name == "test" else "val_step"
-        evaluation.patches.wrap(runner.model, step, evaluation.predict)
-        outer, self._evaluation = self._evaluation, evaluation
-        try:
-            return evaluation.run(stock)
-        finally:
-            self._evaluation = outer
+        if hasattr(runner.model, step):
+            evaluation.patches.wrap(runner.model, step, evaluation.predict)
+        return evaluation
 
 
 def _by_epoch(runner: Any) -> bool:

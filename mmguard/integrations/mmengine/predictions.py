@@ -8,16 +8,7 @@ import torch
 
 from mmguard.integrations.mmdet.pipeline import file_of
 from mmguard.targets.samples import as_array
-from mmguard.training.custom_step import is_from
 from mmguard.training.predictions import Prediction
-
-
-def looks_labels_up(evaluator: Any, metric: Any) -> bool:
-    """Return whether a label beyond the classes is sure to fail. Other code may filter it out."""
-    methods = [getattr(metric, name, None) for name in ("process", "compute_metrics", "evaluate")]
-    methods += [getattr(metric, "results2json", None), evaluator.process, evaluator.evaluate]
-    is_stock = all(is_from(method, "mmdet.", "mmengine.") for method in methods)
-    return is_stock and hasattr(metric, "cat_ids") and metric.cat_ids is None
 
 
 def read_files(batch: Any) -> list[str | None]:

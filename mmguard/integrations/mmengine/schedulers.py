@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import copy
+from types import SimpleNamespace
 from typing import Any, Sequence
 
 import torch
 from mmengine.optim import OptimWrapper
 from mmengine.registry import PARAM_SCHEDULERS
 
-from mmguard.integrations.mmdet.preflight.sources import is_stock
 from mmguard.preflight.schedule import Curve
+from mmguard.training.custom_step import is_from
 
 # Each value depends on the one before, so none can be left out. A step takes about 5 microseconds.
 _MOST_STEPS, _MOST_LIVE_STEPS = 1_000_000, 100_000
@@ -45,12 +46,15 @@ def live_curve(runner: Any) -> Curve | None:
     originals, groups = runner.param_schedulers, getattr(runner.optim_wrapper, "param_groups", ())
     if not (isinstance(originals, list) and originals and groups) or runner.iter:
         return None
-    if not all(is_stock(type(item)) for item in originals):
+    code = [part for item in originals for part in (type(item), item.step, item._get_value)]
+    if not all(is_from(part, "mmengine.") for part in code):  # any other may be the user's
         return None
     index = max(range(len(groups)), key=lambda n: groups[n].get("initial_lr", groups[n]["lr"]))
     optimizer = torch.optim.SGD([torch.zeros(1)], 0.1)
     optimizer.param_groups[0].update({k: v for k, v in groups[index].items() if k != "params"})
-    optimizer._global_step, schedulers = 0, [copy.copy(item) for item in originals]  # type: ignore[attr-defined]
+    # A scheduler warns unless its optimizer has a counted step.
+    vars(optimizer).update(_global_step=0, step=SimpleNamespace(_with_counter=True))
+    schedulers = [copy.copy(item) for item in originals]
     for item in schedulers:
         state = copy.deepcopy({k: v for k, v in vars(item).items() if k != "optimizer"})
         state.update({key: state[key][index : index + 1] for key in _BY_GROUP if key in state})

@@ -23,14 +23,12 @@ _OUTPUT = re.compile(r"(outfile|pklfile|jsonfile|submission)_prefix|out_file_pat
 
 
 class Scorer(BaseScorer):
-    """``only_stock`` leaves the user's own metrics out, as they may keep state or upload."""
-
-    def __init__(self, evaluator: Any, dataset: Any, only_stock: bool = False) -> None:
+    def __init__(self, evaluator: Any, dataset: Any) -> None:
         self.use(dataset)
         metrics = list(evaluator.metrics) if type(evaluator) is Evaluator else []
         scoring = [m for m in metrics if not getattr(m, "format_only", "Dump" in type(m).__name__)]
         stock = list(filter(_is_stock, scoring))
-        self._metrics = stock if stock or only_stock else scoring
+        self._metrics = stock or scoring
         self._has_all = len(self._metrics) == len(scoring)
         files = [getattr(metric, "_coco_api", None) for metric in self._metrics]
         self.coco = next(filter(None, files), None)

@@ -8,10 +8,15 @@ from functools import partial
 from typing import Any, Iterator, Mapping, Sequence
 
 from mmengine.config import Config, ConfigDict, DictAction
+from mmengine.evaluator import Evaluator
 from mmengine.fileio import list_from_file
 from mmengine.registry import DATASETS, FUNCTIONS, init_default_scope
 from mmengine.runner import CheckpointLoader, find_latest_checkpoint
-from mmengine.runner.checkpoint import _load_checkpoint_to_model
+from mmengine.runner.checkpoint import (
+    _load_checkpoint_to_model,
+    get_external_models,
+    get_torchvision_models,
+)
 
 from mmguard.annotations.source import Filters, Form, Metric, Source
 from mmguard.integrations.mmdet.preflight import sources
@@ -159,9 +164,13 @@ def live_file(runner: Any) -> str | None:
     return getattr(runner.cfg, "filename", None)
 
 
-def live_scorer(runner: Any, split: str) -> Scorer:
-    loop = getattr(runner, f"_{split}_loop")
-    return Scorer(loop.evaluator, loop.dataloader.dataset, only_stock=True)
+def live_metric_images(runner: Any) -> Mapping[Any, Any] | None:
+    """Return the images of the file that validation is scored against, if that is a second one."""
+    evaluator = getattr(runner._val_loop, "evaluator", None)
+    if type(evaluator) is not Evaluator:  # another may give each metric a part of the images
+        return None
+    files = [item._coco_api for item in evaluator.metrics if type(item).__name__ == "CocoMetric"]
+    return files[0].imgs if files and files[0] is not None else None
 
 
 def live_validation(runner: Any) -> Iterator[tuple[Any, Metric]]:
@@ -196,6 +205,13 @@ def starting_weights(config: Any) -> Weights | None:
 
 def fine_tune(weights: Weights) -> Fix:
     return Fix({"load_from": weights.file, "resume": False})
+
+
+def download_url(source: str) -> str:
+    """Return the address that a name such as ``torchvision://resnet50`` stands for."""
+    scheme, _, name = source.partition("://")
+    zoos = {"torchvision": get_torchvision_models, "open-mmlab": get_external_models}
+    return str(zoos[scheme]().get(name, source)) if scheme in zoos else source
 
 
 def read_cached(url: str) -> Any:

@@ -4,7 +4,7 @@ import logging
 
 import pytest
 import torch
-from mmdet.evaluation import CocoMetric
+from mmdet.evaluation import CocoMetric, VOCMetric
 from mmdet.registry import METRICS
 from mmengine.runner import Runner
 
@@ -65,7 +65,7 @@ def test_the_first_line_says_what_is_off(tester, checkpoint):
 
 
 @LOOPS
-def test_nonfinite_weights_stop_it_before_it_starts(loop, tester, checkpoint, tmp_path):
+def test_nonfinite_weights_stop_it_at_the_first_batch(loop, tester, checkpoint, tmp_path):
     name = "neck.fpn_convs.0.conv.bias"
     poisoned = changed(checkpoint, tmp_path, lambda state: state[name].fill_(float("nan")))
     assert "pascal_voc/mAP" in loop(tester(poisoned, []).runner)
@@ -114,6 +114,42 @@ def test_what_an_earlier_checkpoint_loaded_is_not_missing(tester, checkpoint, tm
     assert guarded.runner.test() == tester(checkpoint, []).runner.test() and guarded.logged() == []
 
 
+def by_state_dict(model, stored):
+    model.load_state_dict(stored)
+
+
+def past_the_count_of_writes(model, stored):
+    for name, weight in model.state_dict(keep_vars=True).items():
+        weight.data.copy_(stored[name])
+
+
+def of_other_classes(state):
+    state.update({k: v[:9] for k, v in state.items() if "retina_cls" in k})
+
+
+@pytest.mark.parametrize("fill", [by_state_dict, past_the_count_of_writes])
+@pytest.mark.parametrize("change", [remove("bbox_head"), of_other_classes])
+def test_a_head_that_was_loaded_another_way(fill, change, tester, checkpoint, tmp_path):
+    guarded = tester(changed(checkpoint, tmp_path, change))
+    fill(guarded.runner.model, load(checkpoint)["state_dict"])
+    assert guarded.runner.test() == tester(checkpoint, []).runner.test()
+
+
+def test_a_good_score_clears_the_doubt(tester, checkpoint, tmp_path, monkeypatch):
+    monkeypatch.setattr(VOCMetric, "compute_metrics", lambda *_: dict(mAP=0.5))
+    guarded = tester(changed(checkpoint, tmp_path, remove("backbone")))
+    guarded.runner.test()
+    assert guarded.logged() == []
+
+
+def test_nan_in_a_weight_that_prediction_does_not_use(tester, checkpoint, tmp_path):
+    stored = {"spare.weight": torch.tensor([[float("nan")]])}
+    guarded = tester(changed(checkpoint, tmp_path, lambda state: state.update(stored)))
+    guarded.runner.model.spare = torch.nn.Linear(1, 1, bias=False)
+    assert guarded.runner.test() == tester(checkpoint, []).runner.test()
+    assert [(f["code"], f["action"]) for f in guarded.findings] == [("state-nonfinite", "none")]
+
+
 def test_keys_that_a_module_renames_count_as_loaded(tester, checkpoint, tmp_path):
     def rename(old, new):
         def change(state, *_):
@@ -136,15 +172,18 @@ def test_fine_tuning_from_a_head_of_another_size_is_no_error(tester, checkpoint)
     ("classes", "words"),
     [(CLASSES[:1], "The class list has 1 name"), ((*CLASSES[:1], "b", "c"), "has only 1 of them")],
 )
-def test_a_label_that_the_metric_would_fail_on_stops_at_once(
+def test_a_label_that_the_metric_will_fail_on_is_told_at_once(
     classes, words, tester, checkpoint, coco
 ):
     dataset = dict(coco, pipeline=TEST, metainfo=dict(classes=classes), test_mode=True)
     settings = dict(dataset=dataset, metric=dict(type="CocoMetric", ann_file=coco["ann_file"]))
     with pytest.raises(IndexError):
         tester(checkpoint, [], **settings).runner.test()
-    with pytest.raises(GuardError, match=f"(?s)test batch 1: stopped at label.*{words}"):
-        tester(checkpoint, **settings).runner.test()
+    guarded = tester(checkpoint, **settings)
+    with pytest.raises(IndexError):
+        guarded.runner.test()
+    assert (guarded.codes[0], guarded.findings[0]["iteration"]) == ("prediction-label", 1)
+    assert words in guarded.logged()[0]
 
 
 def test_a_metric_without_a_file_knows_every_class_of_the_list(tester, checkpoint, coco):

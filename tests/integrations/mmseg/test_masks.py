@@ -147,7 +147,7 @@ def test_masks_saved_as_jpeg(segmenter):
     guarded = project.run(**{"train_cfg.max_epochs": 4})
     with pytest.raises(GuardError, match="is a JPEG"):
         guarded.train()
-    assert guarded.codes[:2] == ["mask-jpeg", "mask-value"]
+    assert guarded.codes[0] == "mask-value"
     found = project.check()
     assert "is a JPEG" in found["error", "mask-value"]["fix"] and ("warning", "mask-jpeg") in found
 

@@ -5,9 +5,8 @@ from __future__ import annotations
 import copy
 import inspect
 import time
-from contextlib import suppress
-from functools import partial
-from typing import Any, Callable, Iterator, Sequence
+from contextlib import nullcontext, suppress
+from typing import Any, Callable, ContextManager, Iterator, Sequence
 
 import numpy as np
 import torch
@@ -33,7 +32,10 @@ _SECONDS = 20  # after which no further batch begins
 class AssignerWatch:
     """Keeps what each assigner is given and returns. Only ``matches`` reads from the device."""
 
-    def __init__(self, model: torch.nn.Module) -> None:
+    def __init__(
+        self, model: torch.nn.Module, optional: Callable[[], ContextManager[None]] = nullcontext
+    ) -> None:
+        self._optional = optional
         self._calls: list[tuple[str, Any, Any, Any, Any]] = []
         self._matches: list[Matches] = []
         self._assigners = [
@@ -52,7 +54,7 @@ class AssignerWatch:
 
     def start(self, patches: Patches) -> None:
         for stage, assigner in {id(item[1]): item for item in reversed(self._assigners)}.values():
-            patches.wrap(assigner, "assign", partial(self._assign, stage, assigner))
+            patches.wrap(assigner, "assign", self._watcher(stage, assigner))
 
     def matches(self) -> list[Matches]:
         """Call this after a step: a sampler may still add the boxes themselves as proposals."""
@@ -70,19 +72,19 @@ class AssignerWatch:
         ]
         return self._matches
 
-    def _assign(
-        self, stage: str, assigner: Any, stock: Callable[..., Any], *args: Any, **kwargs: Any
-    ) -> Any:
-        result = stock(*args, **kwargs)
-        with suppress(AttributeError, TypeError):  # another signature
-            given = (
-                inspect.signature(type(assigner).assign).bind(assigner, *args, **kwargs).arguments
-            )
-            truth = given.get("gt_instances")
-            boxes = given.get("gt_bboxes") if truth is None else truth.bboxes
-            labels = given.get("gt_labels") if truth is None else getattr(truth, "labels", None)
-            self._calls.append((stage, assigner, boxes, labels, result))
-        return result
+    def _watcher(self, stage: str, assigner: Any) -> Callable[..., Any]:
+        def assign(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            result = stock(*args, **kwargs)
+            with self._optional(), suppress(AttributeError, TypeError):  # another signature
+                signature = inspect.signature(type(assigner).assign)
+                given = signature.bind(assigner, *args, **kwargs).arguments
+                truth = given.get("gt_instances")
+                boxes = given.get("gt_bboxes") if truth is None else truth.bboxes
+                labels = given.get("gt_labels") if truth is None else getattr(truth, "labels", None)
+                self._calls.append((stage, assigner, boxes, labels, result))
+            return result
+
+        return assign
 
 
 def check_assignment(rehearsal: Rehearsal) -> Iterator[Problem]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from typing import Any, Iterator, Mapping
 
 from mmguard.integrations.mmdet.classes import class_counts, head_counts
@@ -10,6 +11,7 @@ from mmguard.preflight import config_rules, inheritance
 from mmguard.preflight.config_rules import ConfigFacts
 from mmguard.preflight.dataset_checker import ModelFacts
 from mmguard.preflight.learning_rate import Recipe
+from mmguard.preflight.settings import is_known
 from mmguard.report.problems import Problem
 
 __all__ = ["check_config", "describe_model", "inheritance"]  # importing that registers its rules
@@ -31,17 +33,29 @@ def check_config(rehearsal: Rehearsal, is_pretrained: bool = False) -> Iterator[
     """``is_pretrained``: a live model is seen to have weights, though the config may name none."""
     setup, config, splits = rehearsal.setup, rehearsal.config, rehearsal.splits
     trains = rehearsal.is_live or "train" in splits
-    base = rehearsal.file.recipe(setup.OPTIMIZER_KEY)
+    if rehearsal.is_live:
+        is_pretrained = is_pretrained or any(config.get(key) for key in setup.WEIGHT_KEYS)
+    else:
+        is_pretrained = bool(rehearsal.checkpoint or setup.starting_weights(config))
     facts = ConfigFacts(
         config,
         rehearsal.model,
         dict(splits.values()),
         setup.schedule(config)._replace(gpus=rehearsal.gpus) if trains else None,
-        trains and not (is_pretrained or rehearsal.checkpoint or setup.starting_weights(config)),
+        trains and not is_pretrained,
         rehearsal.file,
-        base and Recipe(base.name, setup.schedule(base.merged), base.is_stock),
+        _recipe(rehearsal),
         setup.VOCABULARY,
     )
     for rule in config_rules.CONFIG_RULES:
         yield from rule(facts)
     yield from setup.check_launch(config, rehearsal.gpus if rehearsal.is_live else None)
+
+
+def _recipe(rehearsal: Rehearsal) -> Recipe | None:
+    """A base that was read as text may have values that only its code could give."""
+    base = rehearsal.file.recipe(rehearsal.setup.OPTIMIZER_KEY)
+    with suppress(AttributeError, TypeError):
+        if base and is_known(rehearsal.setup.schedule(base.merged)):
+            return Recipe(base.name, rehearsal.setup.schedule(base.merged), base.is_stock)
+    return None

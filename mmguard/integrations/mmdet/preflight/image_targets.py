@@ -24,19 +24,17 @@ from mmguard.preflight import image_targets as rules
 from mmguard.preflight.image_targets import Seen
 from mmguard.report.problems import Problem, Severity
 from mmguard.targets.image_targets import WHITE, has_colours, is_jpeg
-from mmguard.targets.labels import HeadRange
 
 MASKS, LABELS = "semantic_mask", "labels"  # the fields of a Sample
 _MOST_TRIED = 4  # stray values. A model that takes so many is held to take any.
-_SECONDS, _LIVE_SECONDS = 15, 1.5
-_MOST, _LIVE_ENOUGH = 200_000, 24
+_SECONDS = 15
+_MOST, _ENOUGH_WITHOUT = 200_000, 24  # samples; and those to read if none has such a target
 _OF_OTHER_TASKS = "mmseg", "mmpretrain"
 
 Reader = Callable[[int], Optional[Seen]]  # None for a sample that has no such target
 
 
 def check_image_targets(rehearsal: Rehearsal, split: str) -> Iterator[Problem]:
-    """In a live run, only what no batch will show."""
     try:
         dataset, model = rehearsal.dataset(split), rehearsal.adapter().model
     except (Failure, Skipped):  # which has been told
@@ -47,14 +45,12 @@ def check_image_targets(rehearsal: Rehearsal, split: str) -> Iterator[Problem]:
     head, kind = (space.pixels, MASKS) if space.pixels else (space.images, LABELS)
     trains, is_mask = split == "train", kind == MASKS
     # Evaluated labels need not be the head's, as in retrieval. A detector is scored on objects.
-    if not head or not (trains or (is_mask and head.names)) or (rehearsal.is_live and not is_mask):
+    if not head or not (trains or (is_mask and head.names)):
         return
     owner = rehearsal.original or rehearsal
-    seen = owner.once((kind, split), partial(_read_all, owner, split, kind, head))
+    seen = owner.once((kind, split), partial(_read_all, owner, split, kind))
     if is_mask:
         yield from _of(split, rules.check_mask_files(seen, head, trains))
-    if rehearsal.is_live:
-        return
     yield from _of(split, rules.check_loading(seen, trains))
     stray = sorted(value for value in rules.values_of(seen) if not head.accepts(value))
     if not trains:  # the metric goes by the class list
@@ -102,19 +98,17 @@ def _takes(adapter: Any, batch: Any, kind: str, value: int) -> bool:
     return True
 
 
-def _read_all(rehearsal: Rehearsal, split: str, kind: str, head: HeadRange) -> list[Seen]:
+def _read_all(rehearsal: Rehearsal, split: str, kind: str) -> list[Seen]:
     dataset = rehearsal.dataset(split)
     leaves = list({id(leaf): leaf for leaf in leaves_of(dataset)}.values())
-    is_stock = all(map(_is_stock, parts_of(dataset)))
+    is_stock = has_stock_parts(dataset)
     quick = [_quick_reader(leaf, kind) if is_stock else None for leaf in leaves]
     parts = [(reader, len(leaf)) for reader, leaf in zip(quick, leaves) if reader]
-    if rehearsal.is_live and not is_stock:
-        return []
     if len(parts) < len(leaves):
         twin = pipelines.wrapped_copy(dataset, lambda transform: transform)
         parts = [(_pipeline_reader(rehearsal, split, twin, kind, is_stock), len(dataset))]
     seen: list[Seen] = []
-    seconds = (_LIVE_SECONDS if rehearsal.is_live else _SECONDS) / len(parts)
+    seconds = _SECONDS / len(parts)
     with replaying(None, torch.device("cpu")):
         for read, length in parts:
             deadline = time.monotonic() + seconds
@@ -123,15 +117,16 @@ def _read_all(rehearsal: Rehearsal, split: str, kind: str, head: HeadRange) -> l
                 seen += [found] if found else []
                 if done % 64 == 0:
                     rehearsal.progress(f"Reading the {split} targets", done, min(length, _MOST))
-                is_enough = done >= _LIVE_ENOUGH and (
-                    not seen or (rehearsal.is_live and not rules.lacks_foreground(seen, head))
-                )
-                if is_enough or time.monotonic() > deadline:
+                if (done >= _ENOUGH_WITHOUT and not seen) or time.monotonic() > deadline:
                     break
     if seen:
         what, total = "masks" if kind == MASKS else "labels", sum(length for _, length in parts)
         rehearsal.steps.append(f"Read the {what} of {len(seen):,} of {total:,} {split} samples.")
     return seen
+
+
+def has_stock_parts(dataset: Any) -> bool:
+    return all(map(_is_stock, parts_of(dataset)))
 
 
 def _is_stock(part: Any) -> bool:
@@ -169,7 +164,7 @@ def _read_mask(dataset: Any, loader: Any, index: int) -> Seen | None:
         loader._load_seg_map(record)
     except Exception as error:
         return Seen(file, error=quote(error))
-    seen = _describe(file, record["gt_seg_map"], is_jpeg(file))
+    seen = describe_target(file, record["gt_seg_map"], is_jpeg(file))
     return seen._replace(lost_zero=bool(getattr(loader, "reduce_zero_label", False)))
 
 
@@ -192,12 +187,12 @@ def _pipeline_reader(
             image, mask = mask_file_of(dataset, index)
             file = mask if image == sample.file else None
         name = f"{'a sample mixed around ' * mixed}{file or sample.name}"
-        return _describe(name, target.values, is_stock and is_jpeg(file))
+        return describe_target(name, target.values, is_stock and is_jpeg(file))
 
     return read
 
 
-def _describe(file: str, values: np.ndarray, jpeg: bool) -> Seen:
+def describe_target(file: str, values: np.ndarray, jpeg: bool) -> Seen:
     flat = values.ravel()  # a mask is long runs of one value, which need no sorting
     starts = np.concatenate([flat[:1], flat[1:][flat[1:] != flat[:-1]]])
     found = frozenset(map(int, np.unique(starts)))

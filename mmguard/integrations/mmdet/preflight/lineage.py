@@ -4,29 +4,20 @@ from __future__ import annotations
 
 import linecache
 import os
-import re
 import traceback
-from pathlib import Path
 from typing import Any, Callable
 
 from mmguard.patches import Patches
 from mmguard.preflight.lineage import NO_FILE, ConfigFile
 from mmguard.preflight.settings import plain
 
-_ACTIVE = re.compile(r"(?m)^\s*(import \w|from \S+ import )|\b(open|exec|eval|__import__)\(")
 
-
-def read_with_lineage(setup: Any, file: str, inert: bool = False) -> tuple[Any, ConfigFile]:
-    """Both generations read each file by ``_file2dict``, and then merge it into its bases.
-
-    With ``inert``, a file that could do more than set values is refused, as it would do so twice.
-    """
+def read_with_lineage(setup: Any, file: str) -> tuple[Any, ConfigFile]:
+    """Both generations read each file by ``_file2dict``, and then merge it into its bases."""
     bases: list[list[ConfigFile]] = [[]]
     merged: list[Any] = []
 
     def read(stock: Callable[..., Any], filename: str, *args: Any, **kwargs: Any) -> Any:
-        if inert and _ACTIVE.search(Path(filename).read_text("utf-8")):
-            raise ValueError(f"{filename} has code that may have side effects")
         bases.append([])
         try:
             result = stock(filename, *args, **kwargs)

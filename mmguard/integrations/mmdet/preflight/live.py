@@ -1,130 +1,98 @@
-"""The cheap part of the check, on the objects of a run that is about to begin.
+"""The rules on settings, files and loaded weights, for a run that is about to begin.
 
-It leaves them and the random numbers as they are. Of the user's own code it runs none: a transform
-or a metric of theirs may keep state, or open a handle that the workers would then share.
+They only read. No dataset, transform, config, model or metric is called: experiments that do so
+are left to ``mmguard check``.
 """
 
 from __future__ import annotations
 
 import logging
-import os
-from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
-from functools import partial
 from importlib import import_module
-from typing import Any, Collection, Iterable, Iterator, Mapping, NamedTuple
+from typing import Any, Callable, Iterable, Mapping
 
 import torch
 
-from mmguard.annotations.source import Form, Metric, Source
-from mmguard.diagnosis.isolation import replaying, without_ranks
-from mmguard.findings import Action, Code, GuardError, as_stop
+from mmguard.boundary import is_from_signal
+from mmguard.findings import Action, Code, quote
 from mmguard.integrations import installed_generation
-from mmguard.integrations.mmdet.adapter import quietly
-from mmguard.integrations.mmdet.datasets import leaves_of, parts_of
-from mmguard.integrations.mmdet.preflight import checkpoints, sources
-from mmguard.integrations.mmdet.preflight.augmentation import check_augmentation
-from mmguard.integrations.mmdet.preflight.ceiling import check_ceiling
-from mmguard.integrations.mmdet.preflight.ceiling_causes import Causes
-from mmguard.integrations.mmdet.preflight.config import check_config, describe_model
-from mmguard.integrations.mmdet.preflight.dry_run import check_loading
-from mmguard.integrations.mmdet.preflight.image_targets import check_image_targets
-from mmguard.integrations.mmdet.preflight.job import Job
-from mmguard.integrations.mmdet.preflight.lineage import read_with_lineage
-from mmguard.integrations.mmdet.preflight.network_input import check_splits_agree
-from mmguard.integrations.mmdet.preflight.pipelines import spread
-from mmguard.integrations.mmdet.preflight.rehearsal import Rehearsal, Skipped
+from mmguard.integrations.mmdet.preflight.config import check_config
+from mmguard.integrations.mmdet.preflight.live_annotations import LiveAnnotations
+from mmguard.integrations.mmdet.preflight.live_weights import Loaded, check_loaded
+from mmguard.integrations.mmdet.preflight.rehearsal import Rehearsal
 from mmguard.integrations.mmdet.preflight.schedule import judge_curve
+from mmguard.integrations.mmdet.preflight.split_watch import check_channel_order
 from mmguard.integrations.mmdet.preflight.trials import with_paste
-from mmguard.patches import Patches
-from mmguard.preflight.dataset_checker import DatasetChecker
+from mmguard.preflight.config_text import parse_lineage
 from mmguard.preflight.review import Review
 from mmguard.preflight.review_text import as_finding
-from mmguard.preflight.settings import type_name, walk
-from mmguard.preflight.weights import Weights
 from mmguard.report.problems import Problem, Severity
 from mmguard.report.text import render
 from mmguard.targets.annotation_index import ADJECTIVES
 from mmguard.training.guard import Guard
 from mmguard.training.policy import Policy
 
-_LOGGED_NOTES = {Code.LEARNING_RATE, Code.LR_SCHEDULE, Code.VAL_IS_TRAIN, Code.LOW_MAP}
-_FETCHING = "__getitem__ prepare_data get_data_info prepare_train_img prepare_test_img get_ann_info"
-_LARGEST_FILE = 2 * 2**30  # of pretrained weights, which are read a second time
-
-
-class Loaded(NamedTuple):
-    """The checkpoint that a runner has loaded or resumed, and the tensors that it left."""
-
-    weights: Weights
-    content: Mapping[str, Any]
-    unloaded: Collection[str]
+_LOGGED_NOTES = {Code.LEARNING_RATE, Code.LR_SCHEDULE, Code.VAL_IS_TRAIN}
+_GOES_ON = "Each batch is still checked."
 
 
 class LiveCheck:
-    """``datasets`` has the built ones, by split."""
+    """``datasets`` has the built ones, by split.
 
-    def __init__(self, runner: Any, adapter: Any, datasets: Mapping[str, Any]) -> None:
+    Attributes:
+        annotations: Some of their findings wait for the first batches.
+    """
+
+    def __init__(
+        self, guard: Guard, runner: Any, adapter: Any, datasets: Mapping[str, Any]
+    ) -> None:
         setup = self._setup = import_module(f"mmguard.integrations.{installed_generation()}.setup")
         self.rehearsal = Rehearsal(setup, setup.live_config(runner), gpus=runner.world_size)
-        self._runner, self._model, self._datasets = runner, adapter.model, datasets
+        self._guard, self._runner, self._model = guard, runner, adapter.model
         self.rehearsal.is_live = True
         self.rehearsal.give("adapter", adapter)
         for split, dataset in datasets.items():
             self.rehearsal.give(("dataset", split), dataset)
+        self.annotations = LiveAnnotations(self.rehearsal)
 
-    def before_training(self, num_classes: int | None, loaded: Loaded | None) -> Review:
+    def before_training(self, loaded: Loaded | None) -> None:
         rehearsal, setup, runner = self.rehearsal, self._setup, self._runner
-        job = Job(rehearsal, Review(steps=rehearsal.steps), quick=False)
-        with _apart():
-            file = setup.live_file(runner)
-            with suppress(Exception):  # it may be gone by now, or have code
-                rehearsal.file = (
-                    read_with_lineage(setup, file, inert=True)[1] if file else rehearsal.file
-                )
-            job.review.add(check_config(rehearsal, bool(loaded) or _has_statistics(self._model)))
+        review, optional = Review(), self._guard.boundary.optional
+        with optional("check the config", _GOES_ON):
+            rehearsal.file = parse_lineage(setup.live_file(runner) or "")
+            review.add(check_config(rehearsal, bool(loaded) or _has_statistics(self._model)))
+        with optional("check the datasets", _GOES_ON):
             validated = list(setup.live_validation(runner))
-            self.check_annotations(job.review, num_classes, validated)
-            job.perform("the weights", lambda _: self._check_weights(loaded, "train"))
-            job.perform(
-                "the schedule",
-                lambda _: judge_curve(rehearsal, setup.schedulers.live_curve(runner)),
-            )
-            job.perform("the masks", partial(check_image_targets, split="train"))
-            if self._can_draw("train", self._datasets["train"], job):
-                job.perform("the augmentation", check_augmentation)
-            if validated and self._check_evaluation(job, "val", validated[0][0]):
-                job.perform("val against train", partial(check_splits_agree, split="val"))
-        return job.review
+            self.annotations.read(self._guard.options.num_classes, validated)
+            review.add(self.annotations.certain(has_batches=runner.iter < runner.max_iters))
+            review.add(self.annotations.check_metric_file(setup.live_metric_images(runner)))
+            for dataset, _ in validated:
+                review.add(check_channel_order(rehearsal, dataset))
+        review.add(self._attempt("the weights", lambda: self._check_weights(loaded, "train")))
+        curve = setup.schedulers.live_curve
+        review.add(self._attempt("the schedule", lambda: judge_curve(rehearsal, curve(runner))))
+        self.report(review.problems, may_stop=True)
 
-    def before_testing(self, split: str, loaded: Loaded | None) -> Review:
-        job = Job(self.rehearsal, Review(steps=self.rehearsal.steps), quick=False)
-        with _apart():
-            job.perform("the weights", lambda _: self._check_weights(loaded, split))
-            self._check_evaluation(job, split, self._datasets[split])
-        return job.review
+    def check_checkpoint(self, loaded: Loaded | None, split: str) -> None:
+        """For a test, or for a run that resumes past its end and so never begins to train."""
+        problems = self._attempt("the weights", lambda: self._check_weights(loaded, split))
+        self.report(problems, may_stop=True)
 
-    def after_the_end(self, loaded: Loaded) -> Review:
-        """For a runner that resumes past its end, and so never begins to train."""
-        return Review(problems=list(self._check_weights(loaded, "train")))
-
-    def report(self, problems: Iterable[Problem], guard: Guard, may_stop: bool = True) -> None:
-        """Report what the guard would not find by itself. Stop if nothing is left to train on."""
-        stop, reporter = None, guard.reporter
-        policy = Policy(guard.options.on_fault if may_stop else "skip")
+    def report(self, problems: Iterable[Problem], may_stop: bool = False) -> None:
+        """Report what the guard would not find by itself. Only ``on_fault='raise'`` stops."""
+        stop, reporter, options = None, self._guard.reporter, self._guard.options
         for item in problems:
             # A stray box in the validation set does no harm to the run.
             is_stray = item.code in ADJECTIVES and "train" not in item.splits
             if item.action is not Action.NONE or is_stray:
                 continue
             finding = as_finding(with_paste(self.rehearsal, item))
+            as_stop = Policy(options.on_fault).stop_for(finding) if may_stop else None
             if item.severity is Severity.NOTE:
-                if item.code in _LOGGED_NOTES and item.code.value not in guard.options.silence:
+                if item.code in _LOGGED_NOTES and item.code.value not in options.silence:
                     reporter.log.note(*render(finding, reporter.position).split("\n  "))
-            elif item.facts.leaves_nothing:
-                stop = stop or as_stop(finding, "there is nothing to learn from")
-            elif item.severity is Severity.ERROR and policy.stop_for(finding) and not stop:
-                stop = policy.stop_for(finding)
+            elif item.severity is Severity.ERROR and as_stop and not stop:
+                stop = as_stop
             else:
                 reporter.report(finding)
         steps, self.rehearsal.steps = self.rehearsal.steps, []
@@ -133,122 +101,20 @@ class LiveCheck:
         if stop:
             reporter.stop(replace(stop, subject=f"the start: {stop.subject}"))
 
-    def check_annotations(self, review: Review, num_classes: int | None, validated: Any) -> None:
-        parts = list(self._describe("train", self._datasets["train"], Metric()))
-        for validation in validated:
-            parts += self._describe("val", *validation)
-        facts = describe_model(self.rehearsal.model, num_classes, self._model)
-        checker = DatasetChecker(review, facts, [source for source, _ in parts])
-        for source, dataset in parts:
-            if source.form is not Form.OTHER:
-                checker.read(source, getattr(getattr(dataset, "coco", None), "dataset", None))
-        checker.compare()
+    def _check_weights(self, loaded: Loaded | None, split: str) -> Iterable[Problem]:
+        length = self._setup.live_length(self._runner) if split == "train" else None
+        self.rehearsal.give("length", length)
+        return check_loaded(self.rehearsal, loaded, split)
 
-    def _describe(self, split: str, whole: Any, metric: Metric) -> Iterator[tuple[Source, Any]]:
-        setup, datasets = self._setup, leaves_of(whole)
-        key, configured = self.rehearsal.splits.get(split, ("", None))
-        paths = [path for path, _ in sources.leaves(configured, key)]
-        if len(paths) != len(datasets):
-            parts = range(1, len(datasets) + 1)
-            paths = [f"the {split} dataset" + f", part {n}" * (len(parts) > 1) for n in parts]
-        stray = sources.stray_classes({}, self.rehearsal.config)
-        for key_path, dataset in zip(paths, datasets):
-            try:
-                settings = {
-                    **setup.live_settings(dataset),
-                    "pipeline": sources.live_pipeline(dataset),
-                }
-                source = setup.describe(split, key_path, type(dataset), settings)
-            except (AttributeError, TypeError):  # a dataset need be no more than a list
-                source = Source(split, key_path, type(dataset).__name__, Form.OTHER, "", ())
-            scored_by = metric if source.form is Form.COCO else Metric()
-            yield replace(source, metric=scored_by, stray_classes=stray), dataset
-
-    def _can_draw(self, split: str, dataset: Any, job: Job) -> bool:
-        self.rehearsal.give(("dataset", split), dataset)
-        reason = _why_not_draw(dataset) or "the errors come first" * bool(job.errors(split))
-        if reason:
-            self.rehearsal.steps.append(f"Not checked: the {split} pipeline, as {reason}.")
-            self.rehearsal.give(("drawn", split), Skipped(reason))
-        return not reason
-
-    def _check_evaluation(self, job: Job, split: str, dataset: Any) -> bool:
-        """Return whether samples can be drawn. If not, the metric's file is still compared."""
-        can_draw = self._can_draw(split, dataset, job)
-
-        def experiment(rehearsal: Rehearsal) -> Iterator[Problem]:
-            scorer = self._setup.live_scorer(self._runner, split)
-            rehearsal.give(("scorer", split), scorer)
-            if can_draw:
-                yield from check_loading(rehearsal, split)
-                yield from check_ceiling(rehearsal, split)
-            elif scorer.has_own_file and sources.is_stock(dataset.get_data_info):
-                records = map(dataset.get_data_info, spread(len(dataset), 24))
-                yield from filter(
-                    None, [Causes(rehearsal, split, scorer).other_images(list(records))]
-                )
-
-        job.perform(f"the best {split} score", experiment)
-        return can_draw
-
-    def _check_weights(self, loaded: Loaded | None, split: str) -> Iterator[Problem]:
-        rehearsal = self.rehearsal
-        if loaded and loaded.weights.exact:
-            rehearsal.give(
-                "length", self._setup.live_length(self._runner) if split == "train" else None
-            )
-            yield from checkpoints.judge_stored(rehearsal, loaded.weights, loaded.content, split)
-        elif loaded:
-            yield from checkpoints.judge_start(rehearsal, *loaded)
-        elif split == "train" and rehearsal.adapter().can_rerun:  # not sharded, as under FSDP
-            for weights in _inits(self._model):
-                with suppress(Skipped, GuardError):
-                    if "://" in weights.file or os.path.getsize(weights.file) < _LARGEST_FILE:
-                        content = checkpoints.read(rehearsal, weights)
-                        yield from checkpoints.judge_start(rehearsal, weights, content)
-
-
-@contextmanager
-def _apart() -> Iterator[None]:
-    """Keep the other ranks, the log and the run's random numbers out of it.
-
-    OpenCV's threads stay unstarted, as a worker that is forked after them may hang.
-    """
-    import cv2
-
-    with ExitStack() as stack:
-        stack.callback(cv2.setNumThreads, cv2.getNumThreads())
-        cv2.setNumThreads(0)
-        without_ranks(stack.enter_context(Patches()))
-        stack.enter_context(quietly())
-        stack.enter_context(replaying(None, torch.device("cpu")))
-        yield
-
-
-def _why_not_draw(dataset: Any) -> str:
-    for part in parts_of(dataset):
-        methods = [getattr(part, name) for name in _FETCHING.split() if hasattr(part, name)]
-        code = [type(part)] if callable(part) else methods
-        if not isinstance(part, (list, tuple)) and not all(map(sources.is_stock, code)):
-            return f"{getattr(part, '__name__', type(part).__name__)} is code of your own"
-    pipelines = [sources.live_pipeline(leaf) for leaf in leaves_of(dataset)]
-    return "" if sources.loading_of(dict(pipeline=pipelines)).local else "its files are remote"
-
-
-def _inits(model: torch.nn.Module) -> Iterator[Weights]:
-    """Some modules hand their ``init_cfg`` on to their layers, which do not load it."""
-    found: list[Weights] = []
-    for name, module in model.named_modules():
-        for key, start in walk(vars(module).get("init_cfg"), f"model.{name}.init_cfg"):
-            file, prefix = start.get("checkpoint"), start.get("prefix") or ""
-            is_handed_on = any(file == item.file and name.startswith(item.part) for item in found)
-            if (
-                isinstance(file, str)
-                and type_name(start).startswith("Pretrained")
-                and not is_handed_on
-            ):
-                found.append(Weights(file, key.replace("..", "."), False, name, prefix))
-    return iter(found)
+    def _attempt(self, title: str, rule: Callable[[], Iterable[Problem]]) -> list[Problem]:
+        """Checkpoints and schedulers come in many forms, and an unknown one is no fault."""
+        try:
+            return list(rule())
+        except Exception as error:
+            if is_from_signal(error):
+                raise
+            self.rehearsal.steps.append(f"Not checked: {title}, as it raised {quote(error)}.")
+            return []
 
 
 def _has_statistics(model: torch.nn.Module) -> bool:

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import copy
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import replace
-from typing import Any, Callable, Iterator, Sequence
+from typing import Any, Callable, ContextManager, Iterator, Sequence
 
 import numpy as np
 import torch
@@ -29,9 +29,10 @@ _IMAGES = 6
 class InputWatch:
     """Notes what the backbone gets, and what its first BatchNorm gets if that is frozen."""
 
-    def __init__(self, model: torch.nn.Module) -> None:
-        backbones = (m for name, m in model.named_modules() if name.endswith("backbone"))
-        self.backbone = next(backbones, None)
+    def __init__(
+        self, model: torch.nn.Module, optional: Callable[[], ContextManager[None]] = nullcontext
+    ) -> None:
+        self.backbone, self._optional = backbone_of(model), optional
         layers = () if self.backbone is None else self.backbone.modules()
         norms = (layer for layer in layers if getattr(layer, "running_var", None) is not None)
         self.norm: Any = next(norms, None)
@@ -56,16 +57,22 @@ class InputWatch:
         return [] if bool((stored == 1).all()) else gains.tolist()
 
     def _see_images(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        self._images += _grids(args, _IMAGES - len(self._images))
+        with self._optional():
+            self._images += pixel_grids(args, _IMAGES - len(self._images))
         return stock(*args, **kwargs)
 
     def _see_features(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        count = 0 if self.norm.training else len(self._images) - len(self._variances)
-        self._variances += [grid.var((1, 2)) for grid in _grids(args, count)]
+        with self._optional():
+            count = 0 if self.norm.training else len(self._images) - len(self._variances)
+            self._variances += [grid.var((1, 2)) for grid in pixel_grids(args, count)]
         return stock(*args, **kwargs)
 
 
-def _grids(args: Sequence[Any], count: int) -> list[torch.Tensor]:
+def backbone_of(model: torch.nn.Module) -> torch.nn.Module | None:
+    return next((part for name, part in model.named_modules() if name.endswith("backbone")), None)
+
+
+def pixel_grids(args: Sequence[Any], count: int) -> list[torch.Tensor]:
     """Copy a grid of the pixels of a batch's first images."""
     if count <= 0 or not (args and torch.is_tensor(args[0]) and args[0].dim() == 4):
         return []
@@ -109,7 +116,7 @@ def check_splits_agree(rehearsal: Rehearsal, split: str) -> Iterator[Problem]:
     train, other = (pipelines.drawn(rehearsal, name) for name in ("train", split))
     mismatch = _compare_loading(train, other) or _compare_colours(rehearsal, split)
     if mismatch:
-        changes = _as_in_training(rehearsal, split)
+        changes = as_in_training(rehearsal, split)
         has_norm = {"Normalize" in _steps(rehearsal, name) for name in ("train", split)}
         yield problem(
             # An augmentation such as Equalize does more to a painted image than to a photograph.
@@ -122,10 +129,9 @@ def check_splits_agree(rehearsal: Rehearsal, split: str) -> Iterator[Problem]:
             fixes=[Fix(changes), *_missing_steps(rehearsal, split)],
             splits=(split,),
         )
-    sizes = _sizes([item.boxes for item in train.draws if item.boxes is not None])
-    for found in check_object_scale(sizes, _sizes(list(_scaled_boxes(rehearsal, split))), split):
-        changes = _same_scale(rehearsal, split)
-        yield replace(found, fixes=(Fix(changes),) if changes else ())
+    sizes = box_sizes([item.boxes for item in train.draws if item.boxes is not None])
+    for found in check_object_scale(sizes, box_sizes(list(_scaled_boxes(rehearsal, split))), split):
+        yield with_same_scale(rehearsal, found, split)
 
 
 def _from_torchvision(rehearsal: Rehearsal) -> bool:
@@ -184,7 +190,7 @@ def _steps(rehearsal: Rehearsal, split: str) -> dict[str, tuple[str, dict[str, A
     return {type_name(node): (path, node) for path, node in nodes if path.endswith("]")}
 
 
-def _as_in_training(rehearsal: Rehearsal, split: str) -> dict[str, Any]:
+def as_in_training(rehearsal: Rehearsal, split: str) -> dict[str, Any]:
     train, changes = _steps(rehearsal, "train"), {}
     for name, (path, node) in _steps(rehearsal, split).items():
         if name in train and name.startswith(("Normalize", "LoadImage")):
@@ -231,13 +237,14 @@ def _scaled_boxes(rehearsal: Rehearsal, split: str) -> Iterator[np.ndarray]:
             yield np.array(boxes).reshape(len(labels), 4) * np.resize(np.array(factor, float), 4)
 
 
-def _sizes(boxes: Sequence[np.ndarray]) -> np.ndarray:
+def box_sizes(boxes: Sequence[np.ndarray]) -> np.ndarray:
     """Of each image at most eight, so that no one crowd decides."""
     rows = np.concatenate([np.zeros((0, 4)), *(item[:: len(item) // 8 + 1] for item in boxes)])
     return np.sqrt((rows[:, 2:] - rows[:, :2]).clip(0).prod(1))
 
 
-def _same_scale(rehearsal: Rehearsal, split: str) -> dict[str, Any]:
+def with_same_scale(rehearsal: Rehearsal, found: Problem, split: str) -> Problem:
+    """Give it the fix that resizes a split as training does."""
     train, own = (image_scales(rehearsal.config, rehearsal.key_of(s)) for s in ("train", split))
     usual = [max(value) if np.ndim(value) > 1 else value for value in train.values()]
-    return {path: usual[-1] for path in own if usual}
+    return replace(found, fixes=(Fix(dict.fromkeys(own, usual[-1])),) if own and usual else ())

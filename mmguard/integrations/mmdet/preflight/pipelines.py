@@ -27,7 +27,7 @@ from mmguard.preflight.settings import type_name, value_at, walk
 from mmguard.targets.samples import as_array
 
 _IMAGES, _PAINTED, _RETRIES = 24, 12, 100
-_SECONDS, _LIVE_SECONDS = 10, 1.5  # after which no further sample is drawn
+_SECONDS = 10  # after which no further sample is drawn
 BLANK, MARK = (40, 80, 130), (220, 170, 100)
 
 # Gives the boxes to paint, from the record of an image and its width and height.
@@ -121,7 +121,7 @@ def draw(
     found, setup = Drawn(), rehearsal.setup
     watched = partial(_Watched, found=found, marks=marks, blends=blends)
     dataset = wrapped_copy(pool_of(rehearsal, split), watched)
-    deadline = time.monotonic() + (_LIVE_SECONDS if rehearsal.is_live else _SECONDS)
+    deadline = time.monotonic() + _SECONDS
     with replaying(None, torch.device("cpu")):
         for done, index in enumerate(indices):
             if time.monotonic() > deadline:

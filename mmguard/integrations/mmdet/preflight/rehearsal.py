@@ -74,7 +74,7 @@ class Rehearsal:
         steps: What was done and measured, a sentence each.
         original: The user's own config, if this is a trial of a change to it.
         load_weights: Gives the model of a trial the weights that this one has been given.
-        is_live: Whether the parts are a runner's, which must stay as they are.
+        is_live: Whether the parts are a runner's. They are given, and only read.
     """
 
     is_live = False

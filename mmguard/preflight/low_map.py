@@ -158,6 +158,13 @@ def _moves(images: Sequence[Detections]) -> Iterator[tuple[int, Any, Any]]:
                 if np.isfinite(scale).all() and (scale > 0).all():
                     back = [(i.boxes - np.tile(shift, 2)) / np.tile(scale, 2) for i in rest]
                     count = sum(len(list(_matches(*pair))) for pair in zip(rest, back))
+                    # Boxes that fit the next image as well show only where objects usually are.
+                    swapped = zip(rest[1:] + rest[:1], back)
+                    if (
+                        2 * sum(len(list(_matches(i, b[: len(i.labels)]))) for i, b in swapped)
+                        > count
+                    ):
+                        continue
                     # A scale and a shift together fit more by chance, so they must be clearly best.
                     yield int(count * (0.8 if scale is sizes else 1)), scale, shift.round()
 

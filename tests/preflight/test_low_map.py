@@ -46,6 +46,13 @@ def test_predictions_that_are_right_in_all_but_one_way(recipe, change, says):
     assert run.score <= 0.01 and run.codes == ["low-map"] and says in run.said("low-map")
 
 
+def test_boxes_that_ignore_the_image_are_not_called_shifted():
+    truth, labels = np.array([[10.0, 10, 40, 40]]), np.zeros(1, int)
+    images = [low_map.Detections(truth + 30, labels, truth + n % 3, labels) for n in range(12)]
+    found = low_map.explain_low_map("mAP", 0, images, ["disc"], None, low_map.Training(6, 600))
+    assert found.severity.value == "note"
+
+
 def test_a_good_score_is_not_explained(recipe):
     run = validate(recipe, lambda *truth: truth)
     assert run.score == 1 and run.said("low-map") == ""

@@ -15,9 +15,6 @@ from tests.support.generations import without
 from tests.support.records import differences, harm, load, nonfinite
 from tests.support.releases import OLDEST
 
-UNNAMED_OPERATIONS = (
-    ". Off in this run: naming a NaN's operation (needs torch 1.13; its module and line are named)."
-)
 LOOPS = pytest.mark.parametrize("length", [dict(epochs=2), dict(iterations=12)], ids=str)
 
 
@@ -29,9 +26,9 @@ def test_healthy_run_is_untouched(model, length, run):
     settings = dict(model=model, clip=35, validate=CLASSES, **length)
     guarded = run(**settings).train()
     assert guarded.logged() == [] and not (guarded.folder / "mmguard").exists()
-    assert guarded.logged(logging.INFO)[0].endswith(
-        "num_classes is 3, so labels run 0 to 2" + UNNAMED_OPERATIONS * OLDEST
-    )
+    first = guarded.logged(logging.INFO)[0]
+    assert "num_classes is 3, so labels run 0 to 2" in first and "mmguard check CONFIG" in first
+    assert ("naming a NaN's operation" in first) == OLDEST
     # Stock MMDetection 3.3.0 cannot validate an SSD.
     assert differences(guarded, run([], **dict(settings, validate=None)).train()) == []
     assert not {"train_step", "forward_test"} & set(vars(faults.detector(guarded.runner)))

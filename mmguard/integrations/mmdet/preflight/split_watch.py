@@ -66,8 +66,9 @@ class SplitWatch:
     def compare(self, validated: Any) -> Iterator[Problem]:
         train, val = ([float(value) for value in self._spreads[s]] for s in ("train", "val"))
         yield from check_spreads(train, val, Fix(as_in_training(self._rehearsal, "val")))
-        is_few = len(self._trained_boxes) < _LEAST_IMAGES or not self._zooms
-        if is_few or _moves_its_inputs(self._rehearsal.adapter().model):
+        if not (self._zooms and _tell_sizes(self._trained_boxes)):
+            return
+        if _moves_its_inputs(self._rehearsal.adapter().model):
             return
         boxes = [
             np.array(item.boxes, float) * self._zooms[item.file]
@@ -103,6 +104,14 @@ def _channel_order(parts: Sequence[Any]) -> str:
         name.startswith("LoadImage") and own.get("channel_order") == "rgb" for name, own in settings
     )
     return "RGB" if swaps != loads_rgb else "BGR"
+
+
+def _tell_sizes(boxes: Sequence[np.ndarray]) -> bool:
+    """Return whether there are enough, and they look like corners in pixels."""
+    if len(boxes) < _LEAST_IMAGES:
+        return False
+    rows = np.concatenate(boxes)
+    return bool((rows[:, 2:] > rows[:, :2] + 1).all(1).mean() >= 0.9)
 
 
 def _moves_its_inputs(model: torch.nn.Module) -> bool:

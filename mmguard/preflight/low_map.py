@@ -13,6 +13,7 @@ from mmguard.report.problems import Problem, Severity, problem
 
 NEAR_ZERO = 0.01
 _FOUND, _FEW = 0.4, 6  # the share and the number of boxes that are more than chance
+_NEARLY_ALL = 0.8  # early in training, boxes are often a little off, all in the same way
 _LEARNED_BY = 500  # iterations, and half of the run
 
 
@@ -116,7 +117,8 @@ def explain_low_map(
     count, scale, shift = max(
         _moves(images), key=lambda move: move[0], default=(0, np.ones(2), np.zeros(2))
     )
-    if count >= max(_FEW, _FOUND * total, 4 * len(pairs)):
+    share = _NEARLY_ALL if training.is_early and training.total else _FOUND
+    if count >= max(_FEW, share * total, 4 * len(pairs)):
         how = [f"scaled by {scale[0]:.2f} x {scale[1]:.2f}"] * bool(abs(scale - 1).max() > 0.03)
         how += [f"shifted by {shift[0]:.0f}, {shift[1]:.0f} pixels"] * bool(shift.any())
         return found(

@@ -66,14 +66,16 @@ def _fractions(table: Table, sizes: np.ndarray, judged: np.ndarray) -> Problem |
     # Hardly a file in another format has all its boxes the right way round as corners.
     is_clear = len(likely) == 1 or (likely[0] == names[0] and small.sum() >= 20)
     meant = _format_of_polygons(table, sizes, NORMALIZED) or (likely[0] if is_clear else "")
-    kind = f"They are probably {meant}." if meant else f"They may be {listing(likely)}."
+    kind = f"They are probably {meant}."
+    if not meant:
+        kind = f"The boxes do not tell FORMAT, which is one of {listing(names)} (YOLO's)."
     found = _report(
         table,
         sizes,
         small,
         "in fractions of the image, not in pixels,",
         "As pixels they are smaller than one, so nothing is learned from them.",
-        f"Multiply by the image's width and height. {kind} YOLO's format is {names[2]}.",
+        f"Multiply by the image's width and height. {kind}",
     )
     return _with_format(found, table, meant)
 

@@ -316,7 +316,9 @@ def test_a_file_is_not_converted_in_part(root, end):
 @pytest.mark.parametrize("polygons", [False, True])
 def test_the_users_word_spares_a_file_that_speaks_against_it(root, name, polygons):
     done = fix_coco(root, sound(polygons=polygons), named=name)[1]
-    assert done.changes == [] and len(done.unconverted) == (0 if polygons else 3 * IMAGES)
+    assert done.changes == [] and sum(item.count for item in done.unconverted) == (
+        0 if polygons else 3 * IMAGES
+    )
 
 
 def test_the_users_word_drops_a_flat_box_and_lists_an_impossible_one(root):
@@ -326,7 +328,7 @@ def test_the_users_word_drops_a_flat_box_and_lists_an_impossible_one(root):
     content["annotations"][4]["bbox"] = [90, 50, 30, 30]
     done = fix_coco(root, content, named="xyxy")[1]
     assert done.counts == {Reason.NAMED_FORMAT: 47, Reason.FLAT: 1}
-    assert [case.annotation_id for case in done.unconverted] == [5]
+    assert [case.annotation_id for case in done.unconverted[0].cases] == [5]
 
 
 def correct_boxes(chance):

@@ -217,6 +217,9 @@ def test_the_printed_command_converts_the_files_that_it_names(recipe, monkeypatc
     assert main([*shlex.split(command)[1:], "--quick"]) == 0
     assert json.loads(Path("converted_2/train.json").read_text()) == truth
     assert not Path("converted_2/val.json").exists()
+    for_all = Fixed(recipe, "--quick", "--box-format", "xyxy")
+    assert (for_all.result.status, for_all.result.found) == (1, [(WARNING, "box-format")])
+    assert for_all.copy("train") == truth and not (for_all.folder / "val.json").exists()
     for wrong in ["--fix", "other", "--box-format", "absent.json=xyxy"], ["--box-format", "xyxy"]:
         assert recipe.run("--quick", *wrong)[0] == 2 and not Path("other").exists()
 

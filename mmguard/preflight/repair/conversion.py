@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from mmguard.findings import Code
 from mmguard.preflight.box_formats import (
     CORNERS,
     FORMATS,
@@ -23,15 +24,16 @@ from mmguard.preflight.box_formats import (
 from mmguard.preflight.repair.editor import FEW
 from mmguard.preflight.repair.log import Reason
 from mmguard.preflight.repair.state import State
-from mmguard.report.cases import Case
+from mmguard.report.problems import Problem, Severity
+from mmguard.targets.boxes import show_box
 
 _NEARLY_ALL = 0.9  # Where fewer boxes agree with their masks or areas, one may do so by chance.
 _FAR = 1.1  # times an image's side
 _LARGEST_FRACTION = 2  # of a box that goes on beyond the border
 
 
-def convert(state: State, named: str) -> list[Case]:
-    """``named`` is the user's word on the format, if any. Return the boxes that contradict it."""
+def convert(state: State, named: str) -> list[Problem]:
+    """``named`` is the user's word on the format, if any. Report the boxes that contradict it."""
     table, formats = state.table, _by_masks(state)
     formats = np.where(formats == "", _by_areas(state), formats)
     is_open = (formats == "") & np.isfinite(table.given).all(1)
@@ -44,8 +46,15 @@ def convert(state: State, named: str) -> list[Case]:
     if not named:
         return []
     _convert(state, by_word, named, Reason.NAMED_FORMAT)
-    text = f"box that does not fit as {named}, and was not converted"
-    return [table.case(table.image[row], row, text) for row in np.flatnonzero(is_open & ~by_word)]
+    return table.about_boxes(
+        Severity.WARNING,
+        Code.BOX_FORMAT,
+        is_open & ~by_word,
+        f"not converted from {named}",
+        lambda row: f"is {show_box(table.given[row])}",
+        "They, or the boxes beside them, do not fit their images in that format.",
+        fix="Look at them with --html. If the file is right, give --box-format only the others.",
+    )
 
 
 def _would_leave_some(state: State, names: list[str], is_open: np.ndarray) -> bool:

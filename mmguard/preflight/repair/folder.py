@@ -109,7 +109,7 @@ class FixFolder:
     def write_changes(self, left: Sequence[Problem]) -> str:
         def lines() -> Iterable[str]:
             for done in self.repairs:
-                yield from done.lines()
+                yield from (change.line() for change in done.changes)
             for found in left:
                 yield from lines_left(found)
 

@@ -6,7 +6,7 @@ import json
 from collections import Counter
 from dataclasses import dataclass, field
 from enum import Enum
-from typing import Any, Iterator, NamedTuple, Sequence
+from typing import Any, NamedTuple, Sequence
 
 from mmguard.annotations.source import Source
 from mmguard.findings import Code
@@ -77,18 +77,14 @@ class Repair:
 
     Attributes:
         copy: The same source with the paths of its copy. None if nothing was changed.
-        unconverted: The boxes that speak against the format that the user has named.
+        unconverted: The finding on boxes that speak against the format that the user has named.
     """
 
     original: Source
     splits: tuple[str, ...]
     changes: list[Change] = field(default_factory=list)
     copy: Source | None = None
-    unconverted: Sequence[Case] = ()
-
-    def lines(self) -> Iterator[str]:
-        yield from (change.line() for change in self.changes)
-        yield from (_line(LEFT, Code.BOX_FORMAT, case.text, case) for case in self.unconverted)
+    unconverted: Sequence[Problem] = ()
 
     @property
     def counts(self) -> dict[Reason, int]:

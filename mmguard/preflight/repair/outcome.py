@@ -84,8 +84,6 @@ class Outcome(NamedTuple):
         for reason, count in done.counts.items():
             verb = "dropped" if reason.action == DROP else "repaired"
             yield f"{count:>9,}  {verb:8}  {reason.words}"
-        if done.unconverted:
-            yield f"{len(done.unconverted):>9,}  {'left':8}  {done.unconverted[0].text}"
         if Reason.NAMED_FORMAT in done.counts:
             yield f"  {_CONVERTED}"
         if done.moves_the_metric:

@@ -8,7 +8,7 @@ from mmguard.preflight.repair import box_steps, image_steps
 from mmguard.preflight.repair.conversion import convert
 from mmguard.preflight.repair.editor import Editor
 from mmguard.preflight.repair.state import Opener, State
-from mmguard.report.cases import Case
+from mmguard.report.problems import Problem
 
 _PASSES = 4
 _STEPS = (
@@ -21,10 +21,10 @@ _STEPS = (
 )
 
 
-def repair(editor: Editor, opener: Opener, box_format: str) -> list[Case]:
+def repair(editor: Editor, opener: Opener, box_format: str) -> list[Problem]:
     """Go on until nothing changes, as one repair may uncover the next.
 
-    Return the boxes that were not converted, although the user has named a ``box_format``.
+    Report the boxes that were not converted, although the user has named a ``box_format``.
     """
     with np.errstate(all="ignore"):
         editor.tidy()

@@ -6,6 +6,7 @@ import inspect
 import os
 import re
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from importlib import import_module
 from pathlib import Path
@@ -18,7 +19,7 @@ from mmguard.annotations.source import Form, Source
 from mmguard.annotations.table import Table
 from mmguard.annotations.text import Unreadable
 from mmguard.diagnosis.incident import load
-from mmguard.findings import GuardError, listing
+from mmguard.findings import Code, GuardError, listing
 from mmguard.integrations.mmdet.preflight import sources
 from mmguard.integrations.mmdet.preflight.command import (
     Request,
@@ -56,6 +57,12 @@ def fix(request: Request, path: str, progress: ProgressCallback) -> Outcome:
             if not fixer.take_fixes(review):
                 break
             review = fixer.check()
+        if Code.BOX_FORMAT.value not in review.ignored:
+            review.add(
+                replace(item, splits=done.splits)
+                for done in folder.repairs
+                for item in done.unconverted
+            )
         copies = {
             done.copy.ann_file: done.original.ann_file for done in folder.repairs if done.copy
         }

@@ -12,6 +12,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any, Collection, Mapping
 
+from mmguard.boundary import is_from_signal
 from mmguard.findings import Action, Code, Finding, Position, counted, limited
 from mmguard.report.ending import RunEnding
 from mmguard.report.finding_counter import FindingCounter
@@ -208,6 +209,8 @@ class FindingLog:
                 # A file name that is not valid UTF-8 comes out as a JSON escape.
                 file.write(line.encode("utf-8", "backslashreplace"))
         except OSError as error:
+            if is_from_signal(error):
+                raise
             subject = f"cannot write {self.path}"
             if subject not in self._limits:
                 self._limits.add(subject)

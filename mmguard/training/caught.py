@@ -15,7 +15,7 @@ _ON_THE_WAY = (__name__, "mmguard.training.dataloader", "torch.")
 
 def is_caught(kind: type) -> bool:
     """Look between the loader and the training loop. A ``try`` around the whole run ends it."""
-    callers = []
+    callers: list[tuple[FrameType, int]] = []
     for frame, line in traceback.walk_stack(None):
         module = str(frame.f_globals.get("__name__"))
         if module.startswith(_ON_THE_WAY):

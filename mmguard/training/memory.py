@@ -8,6 +8,7 @@ from pathlib import Path
 
 import torch
 
+from mmguard.boundary import is_from_signal
 from mmguard.diagnosis.isolation import Sandboxes
 from mmguard.findings import Finding
 from mmguard.training.oom import Memory, memory_hint, tight
@@ -26,7 +27,9 @@ class MemoryMonitor:
     def read(self) -> Memory | None:
         try:
             return _read_host() if self._gpu is None else _read_gpu(self._gpu)
-        except (OSError, KeyError, RuntimeError):
+        except (OSError, KeyError, RuntimeError) as error:
+            if is_from_signal(error):
+                raise
             return None
 
     def check_peak(self) -> Finding | None:
@@ -39,7 +42,9 @@ class MemoryMonitor:
             return None
         try:
             stats = torch.cuda.memory_stats_as_nested_dict(self._gpu)["allocated_bytes"]["all"]
-        except (KeyError, RuntimeError):  # an allocator that keeps no figures
+        except (KeyError, RuntimeError) as error:  # an allocator that keeps no figures
+            if is_from_signal(error):
+                raise
             return None
         peak = stats["current" if torch.backends.cudnn.benchmark else "peak"]
         follows_a_trial, self._sandboxes = self._sandboxes != Sandboxes.entered, Sandboxes.entered

@@ -11,7 +11,6 @@ from mmguard.diagnosis.incident import Incident
 from mmguard.diagnosis.replay import RebuiltModel
 from mmguard.findings import GuardError, one_line
 from mmguard.integrations.pytorch.adapter import PyTorchAdapter
-from mmguard.integrations.pytorch.batches import targets_of
 from mmguard.report.text import printable
 
 
@@ -34,7 +33,4 @@ def rebuild(incident: Incident, folder: Path, file: Path | None) -> RebuiltModel
     labels = setting.num_classes, setting.ignore_labels
     adapter = PyTorchAdapter(names["model"], names["loss_fn"], names.get("box_format"), *labels)
     adapter.precision = setting.precision
-    for seen in filter(None, (incident.step.good, incident.step.failed)):
-        adapter.format.observe(targets_of(seen.batch))
-    adapter.reconsider(incident.step.failed.batch)
     return RebuiltModel(adapter, adapter.label_space, is_changed=False)

@@ -25,7 +25,7 @@ EXEMPT = (
     "integrations.mmengine.hook:NanGuardHook.before_train ",
     # These only hand a healthy batch on, partly in other processes.
     *(f"training.dataloader:{name}" for name in ("_next_data", "_collate", "LoaderWatch.receive")),
-    "training.dataloader:TolerantDataset.__getitem",
+    "training.dataloader:TolerantDataset.__get",
     # These patch nothing, and run only within the one ``except`` of ``Job.perform``.
     *(
         f"integrations.mmdet.preflight.{n}"

@@ -3,7 +3,7 @@
 Heads average their count of positives over the ranks, and SyncBN gathers statistics in every
 layer. A vote before each of these would be safe but slow. So the common kinds are only written
 down. After a fault every rank freezes its list, and those that are behind make up the difference
-with zeros. All other collectives wait for a vote.
+with zeros. All other collectives wait for a vote, also those that a later torch may add.
 
 A collective on a GPU is only enqueued. The wait for it would come later, perhaps in a compiled op
 that holds the GIL, and then the heartbeat could not hand in the list that a rank which has dropped
@@ -12,6 +12,8 @@ out needs to join in. So the wait is made here, at once, with the GIL released.
 
 from __future__ import annotations
 
+import inspect
+import re
 import threading
 from typing import Any, Callable, NamedTuple, Sequence
 
@@ -21,22 +23,7 @@ import torch.distributed as dist
 from mmguard.findings import SkipStep
 from mmguard.patches import Patches, Wrap
 
-_GATED = (
-    "_broadcast_coalesced",  # DistributedDataParallel's broadcast of buffers
-    "all_gather_object",
-    "all_to_all",
-    "all_to_all_single",
-    "barrier",
-    "broadcast",
-    "broadcast_object_list",
-    "gather",
-    "gather_object",
-    "reduce",
-    "reduce_scatter",
-    "reduce_scatter_tensor",
-    "scatter",
-    "scatter_object_list",
-)
+_VERBS = re.compile(r"_?(all_|(monitored_)?barrier|broadcast|gather|reduce|scatter)")
 
 
 class CollectiveCall(NamedTuple):
@@ -64,12 +51,13 @@ class CollectiveLog:
         self._device = device
         self._gate: Callable[[str], None] = lambda name: None
         self._lock = threading.Lock()
-        names = [name for name in (*_READERS, *_GATED) if hasattr(dist, name)]
+        self._thread: int | None = None
+        names = collectives()
         self._wraps = [Wrap(dist, name, self._stand_in(name)) for name in names]
 
     def watch(self, patches: Patches, gate: Callable[[str], None]) -> None:
-        """Begin, until ``patches`` closes. ``gate`` votes before the collective of that name."""
-        self._gate = gate
+        """Watch this thread until ``patches`` closes. ``gate`` votes before a named collective."""
+        self._gate, self._thread = gate, threading.get_ident()
         patches.add(*self._wraps)
 
     def freeze(self) -> list[CollectiveCall] | None:
@@ -95,9 +83,12 @@ class CollectiveLog:
         read = _READERS.get(name)
 
         def collective(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-            if not self.is_open:
+            if not self.is_open or threading.get_ident() != self._thread:
                 return stock(*args, **kwargs)
-            tensors = read and read(*args, **kwargs)
+            try:
+                tensors = read and read(*args, **kwargs)
+            except (TypeError, AttributeError):  # arguments that this torch may know, or refuse
+                tensors = None
             if not tensors:
                 self._gate(name)
                 return stock(*args, **kwargs)
@@ -117,6 +108,16 @@ class CollectiveLog:
             self.entries.append(
                 CollectiveCall(name, [tensor.shape for tensor in tensors], dtype, device)
             )
+
+
+def collectives() -> list[str]:
+    """Return the names of this torch's collectives. Sends and receives involve only two ranks."""
+    functions = {name: item for name, item in vars(dist).items() if callable(item)}
+    return [name for name, item in functions.items() if _VERBS.match(name) or _has_async_op(item)]
+
+
+def _has_async_op(function: Callable[..., Any]) -> bool:
+    return inspect.isfunction(function) and "async_op" in inspect.signature(function).parameters
 
 
 def _is_capturing() -> bool:
@@ -149,6 +150,7 @@ def _can_log(tensor: Any, group: Any = None, async_op: bool = False, *_: Any, **
 _READERS: dict[str, Callable[..., Any]] = {
     "all_reduce": _all_reduce,
     "all_gather": _all_gather,
+    "all_gather_single": _into,
     "all_gather_into_tensor": _into,
     "_all_gather_base": _into,
 }

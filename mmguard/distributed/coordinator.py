@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import json
 import time
-from contextlib import suppress
-from typing import Any, Callable, NoReturn
+from contextlib import contextmanager
+from typing import Any, Callable, Iterator, NoReturn
 
+from mmguard.boundary import is_from_signal
 from mmguard.distributed import rank_faults
 from mmguard.distributed.ballots import Ballot, find_mismatch
 from mmguard.distributed.collective_log import CollectiveLog
@@ -57,9 +58,14 @@ class RankCoordinator:
 
     def say_busy(self, is_busy: bool) -> None:
         """Tell the others at once, as the next beat may not get its turn."""
-        with suppress(RuntimeError):  # the next vote will name a lost store
-            if not self._heartbeat.store_is_lost:
+        if not self._heartbeat.cause:
+            with _unless_the_store_is_lost():  # the next vote will name that
                 self._heartbeat.say_busy(is_busy)
+
+    @property
+    def exit_of_a_peer(self) -> Finding | None:
+        cause = self._heartbeat.cause
+        return cause if cause and rank_faults.is_exit(cause) else None
 
     def vote(self, ballot: Ballot) -> list[Ballot]:
         """Return every rank's ballot. Raises ``PeerFailed`` instead of waiting in vain.
@@ -84,8 +90,10 @@ class RankCoordinator:
 
     def cause_of(self, error: BaseException) -> Finding | None:
         """Return what another rank did, if ``error`` is only the echo of it."""
-        is_echo = rank_faults.is_broken_link(error)
-        return self._heartbeat.find_cause(range(self.size)) if is_echo else None
+        if not rank_faults.is_broken_link(error):
+            return None
+        cause = self._heartbeat.find_cause(range(self.size))
+        return cause if cause and cause.action is Action.STOP else None
 
     def finish(self, step: int) -> None:
         """Wait for the others, so that none takes this rank's silence for death."""
@@ -97,35 +105,43 @@ class RankCoordinator:
         except PeerFailed:
             if not self._heartbeat.store_is_lost:  # it may go with the first rank to exit
                 raise
-        self._hang_up()
+        self._hang_up(None, self._heartbeat.stop)
 
     def switch_off(self) -> None:
         """Let all ranks train on unguarded, without waiting for this one's votes."""
-        self._hang_up(rank_faults.guard_off(self.rank))
+        self._hang_up(rank_faults.guard_off(self.rank), self._heartbeat.stop)
 
     def abandon(self, cause: Finding | None) -> None:
-        """Tell the others why this rank ends, unless they know.
+        """Tell the others why this rank fails, unless they know."""
+        with _unless_the_store_is_lost():
+            self._hang_up(cause, self._heartbeat.wind_down)
+            self._await_the_others(cause)
 
-        The launcher kills them once this rank exits, so they get a moment to log the cause.
-        """
-        with suppress(RuntimeError):
-            self._hang_up(cause)
-            if self._heartbeat.store_is_lost:
-                return
-            left, deadline = self._heartbeat.leave(self._store), time.monotonic() + _FAREWELL
-            known = self._heartbeat.cause or cause
-            lost = len(known.ranks) if known and known.code is Code.RANK_LOST else 0
-            while left < self.size - lost and time.monotonic() < deadline:
-                time.sleep(0.05)
-                left = self._store.read_number("left")
+    def exit(self, error: BaseException) -> None:
+        """Leave by the user's wish. The others go on as they would without the guard."""
+        cause = rank_faults.exited(self.rank, error)
+        with _unless_the_store_is_lost():
+            self._hang_up(cause, self._heartbeat.stop)
+            self._await_the_others(cause)
 
-    def _hang_up(self, cause: Finding | None = None) -> None:
+    def _await_the_others(self, cause: Finding | None) -> None:
+        """The store may end with this rank, so they get a moment to read the cause."""
+        if self._heartbeat.store_is_lost:
+            return
+        left, deadline = self._heartbeat.leave(self._store), time.monotonic() + _FAREWELL
+        known = self._heartbeat.cause or cause
+        lost = len(known.ranks) if known and known.code is Code.RANK_LOST else 0
+        while left < self.size - lost and time.monotonic() < deadline:
+            time.sleep(0.05)
+            left = self._store.read_number("left")
+
+    def _hang_up(self, cause: Finding | None, stop_watching: Callable[[], None]) -> None:
         """The cause comes first, so that a rank which dies before it is out is missed at once."""
         try:
-            if cause is not None and not self._heartbeat.store_is_lost:
+            if cause is not None and not self._heartbeat.cause:
                 self._news.publish_cause(cause)
         finally:
-            self._heartbeat.stop()
+            stop_watching()
             if self._tree:
                 self._tree.close()
 
@@ -165,7 +181,18 @@ class RankCoordinator:
         try:
             return question(*args)
         except RuntimeError as error:
-            raise PeerFailed(self._heartbeat.lose_store(str(error))) from error
+            if is_from_signal(error):
+                raise
+            _raise_for(self._heartbeat.lose_store(str(error)))
+
+
+@contextmanager
+def _unless_the_store_is_lost() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if is_from_signal(error):
+            raise
 
 
 def _raise_for(cause: Finding) -> NoReturn:

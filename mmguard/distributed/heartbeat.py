@@ -1,8 +1,10 @@
 """Two threads that act for a rank whose main thread may be stuck in a collective.
 
-The listener beats, watches the next rank's beat and reads the store. The reaper ends the process
-if the main thread does not, and never touches the store, which may be what hangs. Both count time
-in their own ticks, so a job that was suspended as a whole does not wake up to find itself late.
+The listener beats, watches the next rank's beat and reads the store. The reaper decides when the
+process of a failed job may end, and never touches the store, which may be what hangs. Both count
+time in their own ticks, so a job that was suspended as a whole does not wake up to find itself late.
+
+A launcher kills all ranks once one has ended. So none ends while any still works, as on a save.
 
 A vote proves that every rank is alive and has nothing to tell. So the larger the job, the longer
 the listener stays away from the store after one, which keeps the sum of all requests level.
@@ -12,21 +14,20 @@ from __future__ import annotations
 
 import itertools
 import os
-import sys
 import threading
 import time
-import traceback
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Callable, Sequence
 
-from mmguard.distributed import rank_faults
+from mmguard.boundary import is_from_signal
+from mmguard.distributed import activity, rank_faults
 from mmguard.distributed.collective_log import CollectiveLog
 from mmguard.distributed.news import News
 from mmguard.distributed.rank_faults import Beat
 from mmguard.distributed.store import Connections
 from mmguard.distributed.store_client import StoreClient
-from mmguard.findings import Action, Finding
+from mmguard.findings import Action, Code, Finding
 
 WOKEN = "!"
 SAVING, EVALUATING = "saving a checkpoint", "evaluating"
@@ -34,7 +35,7 @@ SAVING, EVALUATING = "saving a checkpoint", "evaluating"
 _BUSY = -1
 _TICK = 0.2  # seconds
 _TICKS_PER_BEAT = 5
-_GRACE = 7.0  # seconds for the main thread to end the run itself
+_GRACE = 7.0  # seconds for which a rank must be stuck before its process is ended
 _BEAT_WAIT = 3.0  # seconds in which a live rank beats again
 _NEWS_WAIT = 1.0  # seconds in which a cause is usually published
 _LAST_REQUEST = 1.0  # seconds for the listener to come out of the store
@@ -42,7 +43,6 @@ _CROWD = 32  # all ranks together ask the store about as often as this many woul
 _LONGEST_GAP = 10  # ticks between looks for news, in which a rank that ends still waits
 _JUDGES = 8  # about so many ranks read all beats in each second of a stall
 _HEAD_START = 15.0  # seconds by which a stall is named before the process group times out
-_PLUMBING = ("mmguard.", "torch.distributed", "threading", "queue", "selectors", "multiprocessing")
 
 
 @dataclass
@@ -83,7 +83,12 @@ class Heartbeat:
         self._timeout = timeout
         self._limit = max(timeout, connections.group_timeout - _HEAD_START)
         self._announce = announce
-        self._main = threading.get_ident()
+        self._main = threading.current_thread()
+        self._device = connections.device
+        self._has_failed = False  # the run has ended with an error, but the process goes on
+        self._is_working = True
+        self._work_seen = 0  # grows while any rank of a failed job still works
+        self._all_are_done = False
         self._ticks = 0
         self._round = 0  # as of the last second
         self._back_at = 0  # the next rank's tick when it was last seen to be busy no more
@@ -94,9 +99,10 @@ class Heartbeat:
         self._departures = itertools.count()
         self._silence, self._wait, self._lull = _UnchangedFor(), _UnchangedFor(), _UnchangedFor()
         self._beat(self._own_beat())
-        self._listener = threading.Thread(target=self._listen, name="mmguard", daemon=True)
+        name = activity.THREAD_NAME
+        self._listener = threading.Thread(target=self._listen, name=name, daemon=True)
         self._listener.start()
-        threading.Thread(target=self._reap, name="mmguard", daemon=True).start()
+        threading.Thread(target=self._reap, name=name).start()  # Python's exit waits for it
 
     def stop(self) -> None:
         """A thread that returns from torch while the interpreter exits aborts the process."""
@@ -104,6 +110,11 @@ class Heartbeat:
         self._lifeline.say_goodbye()
         if threading.current_thread() is not self._listener:
             self._listener.join(_LAST_REQUEST)
+
+    def wind_down(self) -> None:
+        """Stop watching, after an error. The threads stay until no rank works any more."""
+        self._has_failed = True
+        self._lifeline.say_goodbye()
 
     def leave(self, store: StoreClient) -> int:
         """Count this rank, once, among those that have logged the cause. Return their number."""
@@ -128,6 +139,8 @@ class Heartbeat:
                 return self.cause
             now = self._beats(self._main_store, suspects)
         except RuntimeError as error:
+            if is_from_signal(error):
+                raise
             return self.lose_store(str(error))
         silent = {
             rank: new for rank, old, new in zip(suspects, before, now) if new.tick == old.tick
@@ -149,14 +162,29 @@ class Heartbeat:
                 self._store.write(awaited, WOKEN)
         except RuntimeError as error:
             self.lose_store(str(error))
-        if self.cause and self.cause.action is Action.STOP and not self._stopped.wait(1):
-            self._announce(self.cause)
-            with suppress(RuntimeError):
+        with suppress(RuntimeError):
+            if self.cause and rank_faults.is_exit(self.cause):
                 self.leave(self._store)
+            elif self._is_ending() and not self._stopped.wait(0 if self._has_failed else 1):
+                if self.cause and not self._has_failed:
+                    self._announce(self.cause)
+                    self.leave(self._store)
+                self._share_work()
+
+    def _is_ending(self) -> bool:
+        return self._has_failed or bool(self.cause and self.cause.action is Action.STOP)
+
+    def _share_work(self) -> None:
+        """Tell the others whether this rank still works, and learn whether any does."""
+        done = itertools.count()
+        while not (self.store_is_lost or self._stopped.wait(_TICK * self._gap)):
+            self._work_seen = self._store.add("working", int(self._is_working))
+            if not (self._is_working or self._main.is_alive()):
+                self._all_are_done = self._store.add("done", int(next(done) == 0)) == self._size
 
     def _poll_until_cause(self) -> None:
         try:
-            while not self._stopped.wait(_TICK) and not self.cause:
+            while not (self._stopped.wait(_TICK) or self.cause or self._has_failed):
                 self._poll()
         except RuntimeError:  # from the store
             raise
@@ -178,18 +206,43 @@ class Heartbeat:
         self.cause = self.cause or cause
 
     def _reap(self) -> None:
-        deaf, overdue = _UnchangedFor(), 0.0
-        while not self._stopped.wait(_TICK):
-            if not self.cause:
-                if deaf.measure(self._ticks, _TICK) > self._timeout:
-                    self.lose_store(f"no answer for {self._timeout:g} s")
-                continue
-            if self.cause.action is not Action.STOP:
+        deaf = _UnchangedFor()
+        while not self._is_ending():
+            if self._stopped.wait(_TICK) or not (self._main.is_alive() or self._is_ending()):
                 return
-            overdue += _TICK
-            if overdue > _GRACE + (self._timeout if self._status.phase == SAVING else 0):
+            if not self.cause and deaf.measure(self._ticks, _TICK) > self._timeout:
+                self.lose_store(f"no answer for {self._timeout:g} s")
+        self._await_the_end()
+
+    def _await_the_end(self) -> None:
+        """Hold the process while any rank works. Then let it exit, or end it if it is stuck."""
+        quiet, unmoved, waited = _UnchangedFor(), _UnchangedFor(), 0.0
+        while not self._stopped.wait(_TICK):
+            waited += _TICK
+            is_over, is_stuck = not self._main.is_alive(), self._is_stuck()
+            is_busy = not (is_over or is_stuck) or activity.has_work_in_the_background(self._main)
+            is_saving = activity.is_saving()
+            self._is_working = (
+                waited < self._limit if is_saving else is_busy and waited < self._timeout
+            )
+            is_quiet = quiet.measure(self._work_seen, _TICK) > _BEAT_WAIT + self._gap * _TICK
+            stuck_for = unmoved.measure((is_stuck, activity.whereabouts(self._main)), _TICK)
+            if self._is_working or not (is_quiet or self._all_are_done):
+                continue
+            if is_over or self._has_failed:  # what it does after the error is the user's matter
+                if is_over or waited > self._timeout:
+                    self.stop()
+            elif self.cause and is_stuck and stuck_for > _GRACE and not (is_busy or is_saving):
                 self._announce(self.cause)
                 os._exit(1)
+
+    def _is_stuck(self) -> bool:
+        """A wait for a lock may be healthy, unless the job has stalled for this very rank."""
+        cause = self.cause
+        has_stalled = cause and cause.code is Code.RANK_STALLED and self._rank in cause.ranks
+        if has_stalled and activity.waits_for_a_lock(self._main):
+            return True
+        return activity.waits_for_ranks(self._main, self._device)
 
     def _obey_halt(self) -> None:
         halt, status = self._news.halt, self._status
@@ -252,7 +305,7 @@ class Heartbeat:
         return None
 
     def _own_beat(self) -> Beat:
-        status, where = self._status, _whereabouts(self._main)
+        status, where = self._status, activity.whereabouts(self._main)
         with status.lock:
             progress = status.round, status.in_step, len(status.collectives.entries)
             return Beat(self._ticks, *progress, status.voting, status.phase, where)
@@ -275,14 +328,3 @@ class _UnchangedFor:
         self._seconds = self._seconds + period if value == self._value else 0.0
         self._value = value
         return self._seconds
-
-
-def _whereabouts(thread: int) -> str:
-    """Return the innermost line of a thread that is more than plumbing."""
-    for frame, line in traceback.walk_stack(sys._current_frames().get(thread)):
-        module = frame.f_globals.get("__name__") or ""
-        if module.startswith("mmguard.distributed.coordinator"):
-            return rank_faults.AT_A_VOTE
-        if not module.startswith(_PLUMBING):
-            return f"{frame.f_code.co_filename}:{line}, in {frame.f_code.co_name}"
-    return "an unknown line"

@@ -73,6 +73,16 @@ def failed(rank: int, error: BaseException, batch: Sequence[str]) -> Finding:
     )
 
 
+def exited(rank: int, error: BaseException) -> Finding:
+    """An exit, an interrupt or a signal is no failure. The guard only steps aside on all ranks."""
+    subject = f"rank {rank} has left the run by {type(error).__name__}"
+    return Finding(Code.RANK_FAILED, Action.NONE, subject, ranks=(rank,))
+
+
+def is_exit(cause: Finding) -> bool:
+    return cause.code is Code.RANK_FAILED and cause.action is Action.NONE
+
+
 def guard_off(rank: int, error: Exception | None = None) -> Finding:
     details = [f"({type(error).__name__}: {error})"] if error else []
     return limited(f"the guard failed on rank {rank}", *details)

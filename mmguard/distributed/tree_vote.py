@@ -9,6 +9,8 @@ from __future__ import annotations
 import socket
 from typing import Any, Callable, Mapping, Sequence
 
+from mmguard.boundary import is_from_signal
+
 FAN_OUT = 16
 
 _LOOK = 0.2  # seconds between a waiting rank's looks at whether it waits in vain
@@ -92,6 +94,8 @@ def _patiently(call: Callable[[Any], Any], what: Any, peer: int, check: Callable
         try:
             return call(what)
         except OSError as error:
+            if is_from_signal(error):
+                raise
             # From Python 3.10, the kernel's giving up on a connection has the same type.
             if not isinstance(error, socket.timeout) or error.errno is not None:
                 raise LinkBroken(peer, error) from error

@@ -7,6 +7,7 @@ import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from mmguard.boundary import is_from_signal
 from mmguard.findings import GuardError, Position, quote
 from mmguard.report.text import REPORT, printable
 
@@ -29,7 +30,8 @@ class RunEnding(NamedTuple):
             return cls(FINISHED, position)
         if isinstance(error, GuardError) and error.code:
             return cls(STOPPED, position, str(error).partition("\n")[0])
-        return cls(CRASHED if isinstance(error, Exception) else INTERRUPTED, position, quote(error))
+        is_crash = isinstance(error, Exception) and not is_from_signal(error)
+        return cls(CRASHED if is_crash else INTERRUPTED, position, quote(error))
 
     def __str__(self) -> str:
         if self.how == STOPPED:

@@ -7,7 +7,7 @@ from typing import Callable, Iterator
 
 from torch.nn import Module
 
-from mmguard.boundary import ErrorBoundary
+from mmguard.boundary import ErrorBoundary, is_from_signal
 from mmguard.diagnosis.adapter import ModelAdapter, device_of
 from mmguard.distributed.coordinator import PeerFailed, RankCoordinator
 from mmguard.distributed.rank_faults import failed
@@ -37,7 +37,7 @@ class Guard:
     def __init__(self, options: Options, log: FindingLog) -> None:
         self.options = options
         self.reporter = Reporter(log)
-        self.boundary = ErrorBoundary(self.reporter.report, self._switch_off)
+        self.boundary = ErrorBoundary(self._warn, self._switch_off)
         self.patches = Patches(self.boundary)
         self.run: GuardedRun | None = None
         self.early_notes: list[str] = []
@@ -53,8 +53,9 @@ class Guard:
             timeout = self.options.rank_timeout
             self._coordinator = RankCoordinator(connections, timeout, self.reporter.announce)
         integration = integrate()
-        lacks_store = world_size > 1 and not connections
-        cannot_skip = integration.unsupported_reason or "the ranks share no TCP store" * lacks_store
+        cannot_skip = integration.unsupported_reason
+        if not cannot_skip and world_size > 1 and not connections:
+            cannot_skip = "the ranks share no TCP store"
         integration.can_rerun = integration.can_rerun and not cannot_skip
         run = self.run = GuardedRun(
             integration,
@@ -139,6 +140,9 @@ class Guard:
         coordinator, self._coordinator = self._coordinator, None
         if coordinator is None:
             return
+        if is_from_signal(error):
+            coordinator.exit(error)
+            return
         cause = None
         try:
             is_echo = isinstance(error, PeerFailed)
@@ -154,6 +158,14 @@ class Guard:
         if stop:
             return replace(stop, ranks=stop.ranks or (coordinator.rank,))
         return failed(coordinator.rank, error, self.run.step_files if self.run else ())
+
+    def _warn(self, finding: Finding) -> None:
+        """The guard also switches off when another rank exits, and that is no trouble of its own."""
+        departure = self._coordinator.exit_of_a_peer if self._coordinator else None
+        if departure:
+            self.reporter.log.note(f"mmguard is off from here on, as {departure.subject}")
+        else:
+            self.reporter.report(finding)
 
     def _switch_off(self) -> None:
         coordinator, self._coordinator = self._coordinator, None

@@ -64,7 +64,7 @@ class RankCoordinator:
 
     @property
     def exit_of_a_peer(self) -> Finding | None:
-        cause = self._heartbeat.cause
+        cause = self._heartbeat.cause or self._news.cause
         return cause if cause and rank_faults.is_exit(cause) else None
 
     def vote(self, ballot: Ballot) -> list[Ballot]:
@@ -126,7 +126,8 @@ class RankCoordinator:
 
     def _await_the_others(self, cause: Finding | None) -> None:
         """The store may end with this rank, so they get a moment to read the cause."""
-        if self._heartbeat.store_is_lost:
+        gone = self.exit_of_a_peer
+        if self._heartbeat.store_is_lost or (gone and gone.ranks == (0,)):
             return
         left, deadline = self._heartbeat.leave(self._store), time.monotonic() + _FAREWELL
         known = self._heartbeat.cause or cause

@@ -2,7 +2,7 @@
 
 The listener beats, watches the next rank's beat and reads the store. The reaper decides when the
 process of a failed job may end, and never touches the store, which may be what hangs. Both count
-time in their own ticks, so a job that was suspended as a whole does not wake up to find itself late.
+time in their own ticks, so a job that was suspended as a whole is not late when it wakes up.
 
 A launcher kills all ranks once one has ended. So none ends while any still works, as on a save.
 

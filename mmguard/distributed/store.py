@@ -16,6 +16,7 @@ from typing import Any, Callable, NamedTuple
 import torch
 import torch.distributed as dist
 
+from mmguard.boundary import is_from_signal
 from mmguard.distributed.lifeline import Lifeline
 from mmguard.distributed.links import Address, Listener, dial
 from mmguard.distributed.store_client import IntegerStoreClient, StoreClient, is_get_safe
@@ -78,7 +79,9 @@ def join(job: Job, fan_out: int = FAN_OUT) -> Connections | None:
             stores = [dist.TCPStore(*address, -1, False, _CONNECTING) for _ in range(2)]
             listener = stack.enter_context(closing(Listener(address)))
             offer = _Offer(uuid.uuid4().hex[:16], listener.address, is_get_safe(torch.__version__))
-        except (KeyError, RuntimeError, ValueError):
+        except (KeyError, RuntimeError, ValueError) as error:
+            if is_from_signal(error):
+                raise
             offer = None
         offers = job.gather(offer)
         if not all(offers):

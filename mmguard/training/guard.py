@@ -160,7 +160,7 @@ class Guard:
         return failed(coordinator.rank, error, self.run.step_files if self.run else ())
 
     def _warn(self, finding: Finding) -> None:
-        """The guard also switches off when another rank exits, and that is no trouble of its own."""
+        """The guard also switches off when another rank exits. That is no trouble."""
         departure = self._coordinator.exit_of_a_peer if self._coordinator else None
         if departure:
             self.reporter.log.note(f"mmguard is off from here on, as {departure.subject}")

@@ -10,7 +10,7 @@ from mmcv.fileio.file_client import HardDiskBackend
 from mmcv.runner import CheckpointHook, EvalHook, checkpoint
 
 from mmguard.integrations.mmcv1.adapter import latest_checkpoint
-from mmguard.integrations.mmdet.checkpoints import guard_saving
+from mmguard.integrations.mmdet.checkpoints import guard_runner, guard_saving
 from mmguard.training.checkpoints import require_finite_checkpoint
 from mmguard.training.run import GuardedRun
 from mmguard.training.safe_saves import SafeSaves
@@ -21,7 +21,7 @@ def guard_checkpoints(runner: Any, run: GuardedRun) -> None:
     backends = [HardDiskBackend] if hasattr(HardDiskBackend, "put") else []
     saves = SafeSaves(run.reporter.report_once, [checkpoint], backends, [mmcv])
     run.patches.wrap(EvalHook, "_save_ckpt", saves.rotate)
-    run.patches.wrap(runner, "save_checkpoint", saves.write)
+    guard_runner(run, runner, saves)
     run.patches.wrap(runner, "save_checkpoint", partial(_save_with_state, runner, run))
     for hook in runner.hooks:
         if isinstance(hook, CheckpointHook):

@@ -4,8 +4,22 @@ from __future__ import annotations
 
 from typing import Any, Callable
 
+from mmguard.distributed.heartbeat import SAVING
+from mmguard.threads import in_this_thread
 from mmguard.training.checkpoints import may_have_diverged, saving
 from mmguard.training.run import GuardedRun
+from mmguard.training.safe_saves import SafeSaves
+
+
+def guard_runner(run: GuardedRun, runner: Any, saves: SafeSaves) -> None:
+    """Every hook saves by this method, and so does a user's own code."""
+
+    def let_the_ranks_wait(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with run.phase(SAVING):
+            return stock(*args, **kwargs)
+
+    run.patches.wrap(runner, "save_checkpoint", saves.write)
+    run.patches.wrap(runner, "save_checkpoint", in_this_thread(let_the_ranks_wait))
 
 
 def guard_saving(run: GuardedRun, hook: Any, method: str, latest: Callable[[], str | None]) -> None:

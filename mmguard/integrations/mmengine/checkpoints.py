@@ -8,7 +8,7 @@ from typing import Any
 from mmengine.fileio import LocalBackend
 from mmengine.hooks import CheckpointHook, checkpoint_hook
 
-from mmguard.integrations.mmdet.checkpoints import guard_saving
+from mmguard.integrations.mmdet.checkpoints import guard_runner, guard_saving
 from mmguard.integrations.mmengine.adapter import latest_checkpoint
 from mmguard.training.run import GuardedRun
 from mmguard.training.safe_saves import SafeSaves
@@ -19,7 +19,7 @@ _ROTATING = ("_save_checkpoint", "_save_checkpoint_with_step", "_save_best_check
 
 def guard_checkpoints(runner: Any, run: GuardedRun) -> None:
     saves = SafeSaves(run.reporter.report_once, [checkpoint_hook], [LocalBackend])
-    run.patches.wrap(runner, "save_checkpoint", saves.write)
+    guard_runner(run, runner, saves)
     for method in _ROTATING:
         if hasattr(CheckpointHook, method):
             run.patches.wrap(CheckpointHook, method, saves.rotate)

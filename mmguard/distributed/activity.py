@@ -14,6 +14,7 @@ from mmguard.distributed.rank_faults import AT_A_VOTE
 
 THREAD_NAME = "mmguard"
 
+_SAVES = ("save", "save_checkpoint")
 _VOTES = "mmguard.distributed"
 _LOCKS = ("threading", "queue", "selectors", "multiprocessing")
 _WRAPPERS = ("mmguard.boundary", "mmguard.patches", "mmguard.threads")
@@ -62,9 +63,9 @@ def has_work_in_the_background(main: threading.Thread) -> bool:
 
 
 def is_saving() -> bool:
-    """Return whether any thread is in a function such as ``torch.save`` or ``save_checkpoint``."""
-    frames = (frame for thread in threading.enumerate() for frame, _ in _stack(thread))
-    return any("save" in frame.f_code.co_name.split("_") for frame in frames)
+    """Return whether any thread is in a ``save``, such as torch's, and waits for no other rank."""
+    threads = [thread for thread in threading.enumerate() if not _is_in(thread, _WAITS_FOR_RANKS)]
+    return any(frame.f_code.co_name in _SAVES for t in threads for frame, _ in _stack(t))
 
 
 def _is_in(thread: threading.Thread, modules: tuple[str, ...]) -> bool:

@@ -127,7 +127,7 @@ class RankCoordinator:
     def _await_the_others(self, cause: Finding | None) -> None:
         """The store may end with this rank, so they get a moment to read the cause."""
         gone = self.exit_of_a_peer
-        if self._heartbeat.store_is_lost or (gone and gone.ranks == (0,)):
+        if self._heartbeat.store_is_lost or (gone and gone.ranks == (0,) and self.rank):
             return
         left, deadline = self._heartbeat.leave(self._store), time.monotonic() + _FAREWELL
         known = self._heartbeat.cause or cause

@@ -96,6 +96,7 @@ def _be_rank(rank, size, port, backend, group_timeout, folder, work, args):
     if gpus < size:  # NCCL lets ranks share a GPU only if it takes them for different hosts
         os.environ.update(NCCL_HOSTID=f"rank{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
     torch.distributed.init_process_group(backend, timeout=timedelta(seconds=group_timeout))
+    value = None
     try:
         value = work(rank, folder, *args)
     except Exception as error:

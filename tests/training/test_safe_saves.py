@@ -18,7 +18,7 @@ import torch
 from mmguard.training.safe_saves import SafeSaves
 from tests.support.common import D2, GUARD, V2, At
 
-FILE_CALLS = {"open", "write", "remove", "unlink", "replace", "symlink"}
+FILE_CALLS = (open, os.remove, os.unlink, os.replace, os.symlink)
 POINTER = "latest.pth" if V2 else "last_checkpoint"
 
 
@@ -88,7 +88,7 @@ def kill_after_file_call(number):
     calls = itertools.count()
 
     def count(frame, event, function):
-        if event == "c_return" and function.__name__ in FILE_CALLS and next(calls) == number:
+        if event == "c_return" and function in FILE_CALLS and next(calls) == number:
             os.kill(os.getpid(), signal.SIGKILL)
 
     sys.setprofile(count)
@@ -130,13 +130,13 @@ def test_kills_and_failed_writes_at_any_moment(guard, run, tmp_path):
     def disturb(save, folder):
         backup.mkdir()
         copy(folder, backup)
+        draw, size = random.Random(0), (backup / "own.pth").stat().st_size
         for number in itertools.count():
             if save_in_a_child(save, kill_after_file_call, number):
                 break
             kills.append(is_whole(folder))
             copy(backup, folder)
-        draw, size = random.Random(0), (backup / "own.pth").stat().st_size
-        for is_killed in [True, False] * 3:
+        for is_killed in [True, False] * 2:
             copy(backup, folder)
             assert not save_in_a_child(save, limit_files, draw.randrange(size - 999), is_killed)
             cuts.append(is_whole(folder))

@@ -22,6 +22,7 @@ import torch.distributed as dist
 
 from mmguard.findings import SkipStep
 from mmguard.patches import Patches, Wrap
+from mmguard.signals import is_in_a_handler
 
 _VERBS = re.compile(r"_?(all_|(monitored_)?barrier|broadcast|gather|reduce|scatter)")
 
@@ -90,7 +91,8 @@ class CollectiveLog:
             except (TypeError, AttributeError):  # arguments that this torch may know, or refuse
                 tensors = None
             if not tensors:
-                self._gate(name)
+                if not is_in_a_handler():  # the other ranks may be anywhere in theirs
+                    self._gate(name)
                 return stock(*args, **kwargs)
             self._note(name, tensors)
             result = stock(*args, **kwargs)

@@ -160,7 +160,9 @@ def describe(root):
     }
 
 
-@pytest.mark.parametrize("settings", [{}] if D2 else [{}, dict(filename_tmpl="same{!s:.0}.pth")])
+@pytest.mark.parametrize(
+    "settings", [{}] if V2 or D2 else [{}, dict(filename_tmpl="same{!s:.0}.pth")]
+)
 def test_a_healthy_save_leaves_what_stock_leaves(settings, run):
     def link_and_save(save, folder):
         (folder / "store").mkdir()

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from functools import partial
-from typing import Any
+from typing import Any, Callable
 
 from mmengine.fileio import LocalBackend
 from mmengine.hooks import CheckpointHook, checkpoint_hook
+from mmengine.runner import runner as runner_module
 
 from mmguard.integrations.mmdet.checkpoints import guard_runner, guard_saving
 from mmguard.integrations.mmengine.adapter import latest_checkpoint
+from mmguard.patches import Patches
 from mmguard.training.run import GuardedRun
 from mmguard.training.safe_saves import SafeSaves
 
@@ -17,7 +19,7 @@ from mmguard.training.safe_saves import SafeSaves
 _ROTATING = ("_save_checkpoint", "_save_checkpoint_with_step", "_save_best_checkpoint")
 
 
-def guard_checkpoints(runner: Any, run: GuardedRun) -> None:
+def guard_checkpoints(runner: Any, run: GuardedRun) -> SafeSaves:
     saves = SafeSaves(run.reporter.report_once, [checkpoint_hook], [LocalBackend])
     guard_runner(run, runner, saves)
     for method in _ROTATING:
@@ -31,3 +33,14 @@ def guard_checkpoints(runner: Any, run: GuardedRun) -> None:
             guard_saving(run, hook, "_save_checkpoint", latest)
             if hook.save_best:
                 guard_saving(run, hook, "_save_best_checkpoint", latest)
+    return saves
+
+
+def guard_the_next_write(saves: SafeSaves) -> None:
+    """For a save by hand after training, when every patch is gone. The write removes this one."""
+
+    def write_once(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        patches.close()
+        return saves.write(stock, *args, **kwargs)
+
+    patches = Patches().wrap(runner_module, "save_checkpoint", write_once)

@@ -28,7 +28,9 @@ setup(
     python_requires=">=3.7",
     packages=find_packages(include=["mmguard", "mmguard.*"]),
     py_modules=["_mmguard_boot"],
-    package_data={"mmguard": [".mim/model-index.yml", "py.typed", "report/templates/*"]},
+    package_data={
+        "mmguard": [".mim/model-index.yml", "py.typed", "report/templates/*", "errors/data/*"]
+    },
     install_requires=re.findall(r"(?m)^\w.*", (HERE / "requirements.txt").read_text()),
     extras_require={
         "mim": ["mmengine>=0.7.1,<1", "mmcv>=2.0.0,<2.2", "mmdet>=3.0.0,<4"],

@@ -1,0 +1,146 @@
+"""Read the catalogue from its TOML files, and reject a malformed entry."""
+
+from __future__ import annotations
+
+import re
+import sys
+from contextlib import contextmanager
+from functools import lru_cache
+from pathlib import Path
+from typing import Iterator, Mapping, NamedTuple, TypeVar
+
+from mmguard.errors import clues
+from mmguard.errors.entries import Cause, Entry, Place, Role, Tool
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+T = TypeVar("T")
+DATA = Path(__file__).with_name("data")
+
+
+class CatalogueError(ValueError):
+    """A file of the catalogue is malformed."""
+
+
+class Catalogue(NamedTuple):
+    """The entries are in the order of their files, which is the order of matching."""
+
+    entries: dict[str, Entry]
+    causes: dict[str, Cause]
+
+
+def entry(name: str) -> Entry:
+    return load().entries[name]
+
+
+def cause(name: str) -> Cause:
+    return load().causes[name]
+
+
+@lru_cache(maxsize=None)
+def load(folder: Path = DATA) -> Catalogue:
+    catalogue = Catalogue({}, {})
+    entries = []
+    for path in sorted(folder.glob("*.toml")):
+        with _reading(path.name, tomllib.loads(path.read_text(encoding="utf-8"))) as file:
+            topic = file.get("topic", str)
+            for name, fields in file.get("cause", dict, {}).items():
+                with _reading(f"cause.{name}", fields) as table:
+                    _add(catalogue.causes, name, _cause(name, table))
+            entries += [(path.name, topic, *item) for item in file.get("error", dict, {}).items()]
+    for file_name, topic, name, fields in entries:  # they may use the causes of any file
+        with _reading(f"{file_name}: error.{name}", fields) as table:
+            _add(catalogue.entries, name, _entry(name, topic, table, catalogue.causes))
+    return catalogue
+
+
+class _Table:
+    """A TOML table, whose fields are checked as they are read."""
+
+    def __init__(self, fields: object) -> None:
+        self.unread = dict(_checked("it", fields, dict))
+
+    def get(self, key: str, kind: type[T], default: T | None = None) -> T:
+        if key not in self.unread and default is None:
+            raise CatalogueError(f"`{key}` is missing")
+        return _checked(f"`{key}`", self.unread.pop(key, default), kind)
+
+    def each(self, key: str, kind: type[T]) -> tuple[T, ...]:
+        return tuple(_checked(f"each of `{key}`", one, kind) for one in self.get(key, list, []))
+
+    def choices(self, key: str, known: Mapping[str, T]) -> tuple[T, ...]:
+        return tuple(_choice(name, known) for name in self.each(key, str))
+
+
+@contextmanager
+def _reading(where: str, fields: object) -> Iterator[_Table]:
+    """Say where a mistake is, and reject the fields that were not read."""
+    try:
+        table = _Table(fields)
+        yield table
+        if table.unread:
+            raise CatalogueError(f"there is no field `{next(iter(table.unread))}`")
+    except (CatalogueError, re.error) as error:
+        raise CatalogueError(f"{where}: {error}") from None
+
+
+def _cause(name: str, table: _Table) -> Cause:
+    weighted = []
+    for key, make in (
+        ("clue", lambda name: _choice(name, clues.NAMED)),
+        ("in_message", clues.in_message),
+        ("in_traceback", clues.in_traceback),
+        ("in_log", clues.in_log),
+    ):
+        for text, weight in table.get(key, dict, {}).items():
+            weighted.append((make(_regex(text)), _checked(f"the weight of `{text}`", weight, int)))
+    return Cause(name, table.get("cause", str), table.get("advice", str), tuple(weighted))
+
+
+def _entry(name: str, topic: str, table: _Table, causes: Mapping[str, Cause]) -> Entry:
+    return Entry(
+        name=name,
+        code=table.get("code", str, name),
+        topic=topic,
+        meaning=table.get("meaning", str),
+        example=table.get("example", str).strip(),
+        causes=table.choices("causes", causes),
+        rare_causes=table.choices("rare_causes", causes),
+        messages=table.each("messages", str),
+        exceptions=table.each("exceptions", str),
+        raised_at=tuple(map(_place, table.each("raised_at", dict))),
+        within=_regex(table.get("within", str, "")),
+        tools=table.choices("tools", {tool.value: tool for tool in Tool}),
+        role=_choice(table.get("role", str, "first"), {role.name.lower(): role for role in Role}),
+        is_late=table.get("is_late", bool, False),
+        may_follow_nan=table.get("may_follow_nan", bool, False),
+    )
+
+
+def _place(fields: object) -> Place:
+    with _reading("raised_at", fields) as table:
+        return Place(_regex(table.get("error", str, "")), _regex(table.get("frame", str, "")))
+
+
+def _add(known: dict[str, T], name: str, value: T) -> None:
+    if known.setdefault(name, value) is not value:
+        raise CatalogueError("another file has that name too")
+
+
+def _checked(what: str, value: object, kind: type[T]) -> T:
+    if not isinstance(value, kind):
+        raise CatalogueError(f"{what} must be a {kind.__name__}, but is {value!r}")
+    return value
+
+
+def _choice(name: str, known: Mapping[str, T]) -> T:
+    if name not in known:
+        raise CatalogueError(f"`{name}` is not defined")
+    return known[name]
+
+
+def _regex(pattern: str) -> str:
+    return re.compile(pattern).pattern

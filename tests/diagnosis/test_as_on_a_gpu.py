@@ -70,9 +70,9 @@ def test_the_scatter_of_mmcv_1_records_its_stream(run, monkeypatch):
 
 def test_a_trial_that_runs_out_of_memory_leaves_the_incident_to_a_replay(run, replay):
     def no_room_for_copies(runner, batch):
-        weight = faults.first_conv(runner).weight
+        live = id(faults.first_conv(runner))
         return faults.first_conv(runner).register_forward_pre_hook(
-            lambda conv, _: None if conv.weight is weight else faults.exhaust_memory()
+            lambda conv, _: None if id(conv) == live else faults.exhaust_memory()
         )
 
     guarded = run([At(2, faults.huge_pixel), At(2, no_room_for_copies), GUARD], **SHORT).train()

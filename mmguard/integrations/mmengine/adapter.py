@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Mapping, Sequence
+from typing import Any, Callable, ContextManager, Mapping, Sequence
 
 import torch
 from mmengine.config import Config
@@ -10,6 +10,8 @@ from mmengine.logging import MessageHub
 from mmengine.model import is_model_wrapper, revert_sync_batchnorm
 from mmengine.registry import MODELS, init_default_scope
 
+from mmguard.diagnosis.copies import Copier
+from mmguard.diagnosis.isolation import in_trial
 from mmguard.distributed.ddp import is_ddp
 from mmguard.findings import Position
 from mmguard.integrations.mmdet.adapter import (
@@ -22,6 +24,7 @@ from mmguard.integrations.mmdet.adapter import (
 from mmguard.integrations.mmdet.advice import ADVICE
 from mmguard.integrations.mmengine.batches import read_batch
 from mmguard.integrations.mmengine.stock_bugs import fix_ssd_heads
+from mmguard.patches import Patches
 from mmguard.preflight.settings import walk
 from mmguard.targets.samples import Sample
 
@@ -50,6 +53,17 @@ class MMEngineAdapter(DetectorAdapter):
         else:
             inputs = pick(inputs, indices)
         return dict(inputs=inputs, data_samples=pick(truths, indices))
+
+    def isolated(self) -> ContextManager[Any]:
+        """A model may log to the message hub, or keep its state there."""
+        copier, patches = Copier(), Patches()
+
+        def own_hub(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            return copier(stock(*args, **kwargs))
+
+        for name in ("get_instance", "get_current_instance"):
+            patches.wrap(MessageHub, name, in_trial(own_hub))
+        return patches
 
     def predict(self, batch: Any) -> Any:
         return self.model.test_step(batch)

@@ -1,0 +1,1 @@
+"""Read, walk, compare and write configs. Nothing here runs a config or needs torch."""

@@ -8,7 +8,6 @@ from typing import Any, Callable, Iterator
 
 from mmguard.integrations.held import held
 from mmguard.integrations.mmdet.held_records import held_annotations, is_stock_wrapper
-from mmguard.integrations.mmdet.held_records import size_of as size_of
 from mmguard.integrations.mmdet.pipeline import file_of
 from mmguard.targets.annotation_index import Annotation, AnnotationIndex
 from mmguard.targets.labels import LabelSpace

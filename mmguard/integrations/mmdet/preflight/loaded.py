@@ -10,8 +10,9 @@ import numpy as np
 
 from mmguard.annotations.source import Source
 from mmguard.annotations.table import Table
-from mmguard.integrations.mmdet.datasets import read_record, size_of
+from mmguard.integrations.mmdet.datasets import read_record
 from mmguard.integrations.mmdet.fields import box_format
+from mmguard.integrations.mmdet.held_records import size_of
 from mmguard.integrations.mmdet.pipeline import file_of
 from mmguard.targets.boxes import BoxFormat
 from mmguard.targets.samples import as_array

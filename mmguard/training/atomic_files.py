@@ -54,12 +54,12 @@ def _is_replaceable(path: str) -> bool:
 def _prepare_folder(path: str, began: float) -> bool:
     """Remove what killed runs have left. Return whether a file can be added beside ``path``."""
     probe = Path(temporary_beside(path))
-    with _where_allowed():
+    with where_allowed():
         probe.touch()
         run_began = probe.stat().st_mtime - (time.monotonic() - began)  # by the disk's own clock
         probe.unlink()
         for leftover in probe.parent.glob(f"{_PREFIX}*{_SUFFIX}"):
-            with _where_allowed():
+            with where_allowed():
                 if leftover.lstat().st_mtime < run_began:
                     leftover.unlink()
         return True
@@ -69,30 +69,31 @@ def _prepare_folder(path: str, began: float) -> bool:
 def _copy_permissions(old: str, new: str) -> None:
     status = os.stat(old)
     if hasattr(os, "chown"):
-        with _where_allowed():
+        with where_allowed():
             os.chown(new, -1, status.st_gid)
             os.chown(new, status.st_uid, -1)
-    with _where_allowed():
+    with where_allowed():
         shutil.copystat(old, new)
         os.utime(new)
 
 
 def _flush(path: str) -> None:
     """A network disk may report only now that it is full."""
-    with _where_allowed(), open(path, "rb") as file:
+    with where_allowed(), open(path, "rb") as file:
         os.fsync(file.fileno())
 
 
 def _rename(source: str, target: str) -> None:
     """A file that is a mount point cannot be replaced, and some mounted buckets cannot rename."""
-    with _where_allowed():
+    with where_allowed():
         os.replace(source, target)
         return
     shutil.copyfile(source, target)
 
 
 @contextmanager
-def _where_allowed() -> Iterator[None]:
+def where_allowed() -> Iterator[None]:
+    """Leave out an operation that this file system does not support or permit."""
     try:
         yield
     except OSError as error:

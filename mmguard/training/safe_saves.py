@@ -19,7 +19,7 @@ from mmguard.boundary import blame_user_code
 from mmguard.findings import Finding, limited
 from mmguard.patches import Patches
 from mmguard.threads import in_this_thread
-from mmguard.training.atomic_files import replacing, temporary_beside
+from mmguard.training.atomic_files import replacing, temporary_beside, where_allowed
 
 _NO_ROOM = limited(
     "cannot keep the old checkpoint until the new one is written",
@@ -138,9 +138,11 @@ class _Save:
 
     def _fits_only_alone(self, path: str, size: int) -> bool:
         """A run that has room for one checkpoint, but not for two, must not fail for that."""
-        free = shutil.disk_usage(os.path.dirname(path)).free
-        old = [os.lstat(name) for name in {path, *self._to_delete} if os.path.lexists(name)]
-        return free < size <= free + sum(file.st_size for file in old if file.st_nlink == 1)
+        with where_allowed():
+            free = shutil.disk_usage(os.path.dirname(path)).free
+            old = [os.lstat(name) for name in {path, *self._to_delete} if os.path.lexists(name)]
+            return free < size <= free + sum(file.st_size for file in old if file.st_nlink == 1)
+        return False
 
     def _delete(self, paths: Sequence[str]) -> None:
         """A file that was written again since, by whatever means, stays."""

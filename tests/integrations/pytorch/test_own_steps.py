@@ -1,0 +1,232 @@
+"""A skip takes back all that forward has changed, and NaN that the user's step handles is no fault."""
+
+import collections
+import copy
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+from mmguard.training import tensor_copies
+from tests.support.loops import NAN, Loop, harm, nan_gradient, without
+from tests.support.records import differences
+
+
+class Average:
+    def __init__(self):
+        self.value = torch.zeros(4)
+
+
+def move(tensor, features):
+    return tensor.data.lerp_(features, 0.5)
+
+
+def move_array(array, features):
+    array += features.numpy()
+    return torch.from_numpy(array.copy())
+
+
+def enqueue(queue, features):
+    queue.append(features)
+    return sum(queue)
+
+
+# How to make each kind of state, and how forward updates it and reads it.
+STATES = {
+    "plain tensor": (lambda: torch.zeros(4), move),
+    "frozen parameter": (lambda: nn.Parameter(torch.zeros(4), False), move),
+    "trained parameter": (lambda: nn.Parameter(torch.zeros(4)), move),
+    "frozen layer": (lambda: nn.Linear(1, 4).requires_grad_(False), lambda s, x: move(s.bias, x)),
+    "hidden layer": (lambda: [nn.Linear(1, 4)], lambda state, x: move(state[0].bias, x)),
+    "dict of tensors": (lambda: dict(a=[torch.zeros(4)]), lambda state, x: move(state["a"][0], x)),
+    "helper object": (Average, lambda state, x: move(state.value, x)),
+    "array": (lambda: np.zeros(4, np.float32), move_array),
+    "queue": (lambda: collections.deque(maxlen=3), enqueue),
+}
+
+
+class Stateful(nn.Module):
+    def __init__(self, kind="plain tensor"):
+        super().__init__()
+        torch.manual_seed(0)
+        self.conv, self.kind, self.memory = nn.Conv2d(3, 4, 1), kind, STATES[kind][0]()
+
+    def forward(self, images):
+        features = self.conv(images).mean((0, 2, 3))
+        centre = STATES[self.kind][1](self.memory, features.detach())
+        return (features - 0.5 * centre).square().mean()
+
+
+def images(count=6, nan_at=None):
+    chance = torch.Generator().manual_seed(0)
+    data = [(torch.rand(2, 3, 4, 4, generator=chance),) for _ in range(count)]
+    if nan_at:
+        data[nan_at - 1][0][0, 0, 0, 0] = NAN
+    return data
+
+
+def forward(model, batch):
+    return model(batch[0])
+
+
+@pytest.fixture
+def loop(tmp_path):
+    made = []
+
+    def make(model=None, loss=forward, optimizer=None, **settings):
+        made.append(Loop(tmp_path / str(len(made)), model or Stateful(), loss, 0.1, **settings))
+        if optimizer:
+            made[-1].optimizer = optimizer(made[-1].model.parameters(), 0.1, momentum=0.9)
+        return made[-1]
+
+    return make
+
+
+@pytest.mark.parametrize("kind", STATES)
+def test_what_forward_changed_in_place_is_put_back(kind, loop):
+    data = images(nan_at=4)
+    guarded, clean = loop(Stateful(kind)).guarded(data), loop(Stateful(kind))
+    assert guarded.codes == ["loss-nonfinite"]
+    assert differences(guarded, clean.by_hand(without(data, 4))) == []
+    careless = loop(Stateful(kind)).by_hand(data[:3])
+    careless.loss_fn(data[3])  # as if the update alone were withheld
+    assert careless.loss_fn(data[4]).isnan()
+
+
+def test_a_large_tensor_has_one_copy_which_is_used_again(monkeypatch):
+    monkeypatch.setattr(tensor_copies, "_LARGE", 100)
+    bank = torch.arange(100.0)
+    copies = tensor_copies.TensorCopies([bank, bank, torch.ones(2)])
+    places = []
+    for _ in range(2):
+        copies.save()
+        places += [value.data_ptr() for tensor, value in copies.saved() if tensor is bank]
+    assert len(places) == 2 and places[0] == places[1]
+    bank.fill_(NAN)
+    assert [part.numel() for part in copies.digest()] == [1, 2] and copies.digest()[0].isnan()
+    copies.restore()
+    assert torch.equal(bank, torch.arange(100.0))
+
+
+def refuse_nan(error):
+    def loss(model, batch):
+        features = model.conv(batch[0])
+        if not (features > -1e9).all():
+            raise error("the corners are in the wrong order")
+        return features.square().mean()
+
+    return loss
+
+
+@pytest.mark.parametrize("error", [AssertionError, KeyError, RuntimeError])
+def test_an_error_that_a_nan_caused_is_a_nan_fault(error, loop):
+    data = images(nan_at=3)
+    with pytest.raises(error):
+        loop(loss=refuse_nan(error)).by_hand(data)
+    guarded = loop(loss=refuse_nan(error)).guarded(data)
+    assert guarded.codes == ["forward-numeric"]
+    assert differences(guarded, loop(loss=refuse_nan(error)).by_hand(without(data, 3))) == []
+
+
+def test_a_bug_beside_a_mask_and_unknown_targets_is_not_taken_for_one(loop):
+    def loss(model, batch):
+        unknown = torch.full((2,), NAN)
+        masked = model.conv(batch[0]) + float("-inf")
+        return masked.view(7) + unknown
+
+    with pytest.raises(RuntimeError, match="invalid for input"):
+        loop(loss=loss).guarded(images())
+
+
+class CleaningSGD(torch.optim.SGD):
+    def step(self):
+        for weight in self.param_groups[0]["params"]:
+            weight.grad.copy_(weight.grad.nan_to_num(0, 0, 0))
+        super().step()
+
+
+class CarelessSGD(torch.optim.SGD):
+    def step(self):
+        super().step()
+
+
+def test_an_optimizer_that_cleans_its_gradients_gets_them(loop):
+    always = dict.fromkeys(range(1, 15), nan_gradient)
+    guarded = loop(optimizer=CleaningSGD).guarded(images(14), always)
+    assert guarded.logged() == []
+    assert differences(guarded, loop(optimizer=CleaningSGD).by_hand(images(14), always)) == []
+
+
+def test_an_optimizer_of_the_users_that_does_not_is_still_guarded(loop):
+    assert harm(loop(optimizer=CarelessSGD), images(), {3: nan_gradient})
+    guarded = loop(optimizer=CarelessSGD).guarded(images(), {3: nan_gradient})
+    assert guarded.codes == ["grad-nonfinite"]
+    assert differences(guarded, loop().by_hand(without(images(), 3))) == []
+
+
+@pytest.mark.parametrize("window", [1, 2])
+def test_a_nan_loss_whose_gradients_are_finite_is_no_fault(window, loop):
+    def loss(model, batch):
+        nothing = model.conv.bias[:0]
+        return forward(model, batch) + nothing.sum() / len(nothing)
+
+    guarded, stock = (loop(loss=loss, accumulation_steps=window) for _ in range(2))
+    assert guarded.guarded(images()).logged() == []
+    assert differences(guarded, stock.by_hand(images())) == []
+
+
+TOTALS = {
+    "beside its terms": lambda a, b: dict(loss=a + 2 * b, loss_a=a, loss_b=b),
+    "under another name": lambda a, b: dict(a=a, b=b, objective=torch.stack([a, 2 * b]).sum()),
+    "beside numbers to log": lambda a, b: dict(loss=a + 2 * b, a=a.item(), b=b.detach()),
+    "that is only logged": lambda a, b: dict(a=a, b=2 * b, total_loss=(a + 2 * b).detach()),
+    "of terms that were reduced again": lambda a, b: dict(loss=a + 2 * b, a=a * 1, b=b * 2),
+    "that is none, but a term": lambda a, b: dict(loss=a, loss_aux=2 * b),
+}
+
+
+@pytest.mark.parametrize("name", TOTALS)
+def test_a_total_is_counted_once(name, loop):
+    def terms(model, batch):
+        features = model.conv(batch[0])
+        return features[:, 0].square().mean(), features[:, 1].abs().mean()
+
+    def by_hand(model, batch):
+        a, b = terms(model, batch)
+        return a + 2 * b
+
+    guarded = loop(loss=lambda *given: TOTALS[name](*terms(*given))).guarded(images(2))
+    stock = loop(loss=by_hand).by_hand(images(2))
+    assert differences(guarded, stock) == []
+    assert [result.loss for result in guarded.results] == stock.losses
+
+
+def test_a_guard_whose_step_is_never_called_says_so(loop):
+    unused, used = loop().guarded([]), loop().guarded(images(1))
+    assert unused.codes == ["guard-limited"] and "step" in unused.logged()[0]
+    assert used.logged() == []
+
+
+@pytest.mark.parametrize("given", [dict(box_format="xyxy"), dict(num_classes=3)], ids=str)
+def test_targets_that_were_described_but_cannot_be_read(given, loop):
+    guarded = loop(**given).guarded(images(3))
+    assert guarded.codes == ["guard-limited"] and next(iter(given)) in guarded.logged()[0]
+
+
+def test_hugging_faces_batches(loop):
+    def loss(model, batch):
+        seen.append([{key: len(value) for key, value in t.items()} for t in batch["labels"]])
+        return model(batch["pixel_values"])
+
+    boxes = torch.tensor([[0.8, 0.8, 0.1, 0.1], [0.5, 0.5, 0.2, 0.2], [0.5, 0.5, -0.2, 0.2]])
+    target = dict(boxes=boxes, class_labels=torch.tensor([0, 7, 1]), area=torch.ones(3))
+    target = collections.UserDict(target, size=torch.tensor([4, 4]), image_id=torch.tensor([5]))
+    pixels, seen = images(1)[0][0], []
+    batch = dict(pixel_values=pixels, pixel_mask=torch.ones(2, 4, 4))
+    batch.update(labels=[copy.copy(target), target])
+    guarded = loop(loss=loss, box_format="cxcywh", num_classes=3)
+    with guarded.new_guard() as guard:
+        assert not guard.step(guarded.loss_fn, batch).skipped
+    assert seen == [[dict(boxes=1, class_labels=1, area=1, size=2, image_id=1)] * 2]
+    assert set(guarded.codes) == {"label-range", "box-inverted"} and len(target["boxes"]) == 3

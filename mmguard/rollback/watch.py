@@ -54,7 +54,6 @@ class CollapseWatch:
         state: RollbackState,
         run: Trainable,
         rolls_back: bool,
-        runs_trials: bool,
         voters: RankCoordinator | None,
         boundary: ErrorBoundary,
         note: Callable[..., None],
@@ -87,7 +86,7 @@ class CollapseWatch:
         if self._rolls_back and self.snapshots is None and not self._has_lazy_weights():
             self._start_snapshots(step)
 
-    def before_forward(self, batch: Any, samples: object) -> None:
+    def before_forward(self, batch: Any) -> None:
         """Keep the batch, if a trial may soon need it."""
         step, excursion = self.trials.step, self.state.monitor.excursion
         is_needed = step <= self._keeps_batches_until or bool(

@@ -89,7 +89,6 @@ class GuardedRun:
             state.rollback,
             integration,
             options.rollback and can_undo,
-            options.diagnose,
             self.voters,
             boundary,
             self._note,
@@ -140,7 +139,7 @@ class GuardedRun:
         self.step_files = [file for sample in samples for file in sample.files]
         self._batch_size = len(samples)
         with self.boundary.optional("watch for a collapse", STILL_GUARDED):
-            self.watch.before_forward(batch, samples)
+            self.watch.before_forward(batch)
         with self.boundary.optional("diagnose faults", STILL_GUARDED):
             self.diagnoser.before_forward(batch, samples)
             return self.diagnoser.new_checker(is_suspect)

@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
-from contextlib import contextmanager
-from typing import Any, Iterator, Sequence
+from typing import Any, Sequence
 
 import torch
 import torch.distributed as dist
 from torch.nn.parallel import DataParallel
-from torch.nn.parallel.scatter_gather import scatter_kwargs
 
 from mmguard.distributed.ddp import is_ddp
 from mmguard.integrations.pytorch.adapter import PyTorchAdapter
 from mmguard.integrations.pytorch.step import PlainStep
 from mmguard.options import Options
-from mmguard.patches import Patches
 from mmguard.rollback.snapshot import TrainState
 from mmguard.training.backup import parameters_of
 from mmguard.training.integration import Integration
@@ -44,27 +41,6 @@ class PyTorchIntegration(PyTorchAdapter, Integration):
 
     def accumulating(self) -> Sequence[Any]:
         return self.optimizers() if self._step.done else []
-
-    @contextmanager
-    def isolated(self) -> Iterator[None]:
-        """``loss_fn`` calls the DDP wrapper, and may use weights of its own."""
-        others = [(p, p.grad) for p in self._parameters_outside_the_model()]
-        try:
-            for parameter, _ in others:
-                parameter.grad = None
-            with Patches() as patches:
-                if self._ddp is not None:
-                    patches.set(self._ddp, "forward", self._forward_alone)
-                yield
-        finally:
-            for parameter, gradient in others:
-                parameter.grad = gradient
-
-    def _forward_alone(self, *args: Any, **kwargs: Any) -> Any:
-        ddp: Any = self._ddp
-        if ddp.device_ids:  # it would move the inputs there
-            (args, *_), (kwargs, *_) = scatter_kwargs(args, kwargs, ddp.device_ids)
-        return ddp.module(*args, **kwargs)
 
     def _parameters_outside_the_model(self) -> list[Any]:
         own = {id(parameter) for parameter in self.model.parameters()}

@@ -67,7 +67,7 @@ USES = {
     "targets/rules.py": (
         "from tests.support.loops import *\n"
         "data = batches(2); data[1][1][0]['boxes'][0] = torch.tensor([1, 1, 90, 1.5])\n"
-        "print(Loop('out').guarded(data).logged()[0])",
+        "print(Loop('out', box_format='xyxy').guarded(data).logged()[0])",
         ["dropped 1 of 2 boxes in 2.jpg", "100 times as wide as it is high"],
     ),
     "preflight/config_rules.py": (

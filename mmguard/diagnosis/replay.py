@@ -21,15 +21,18 @@ from mmguard.diagnosis.diagnoser import BAD_INDEX
 from mmguard.diagnosis.evidence import gather
 from mmguard.diagnosis.incident import WEIGHTS, Incident, RunSetting, load, read_summary
 from mmguard.diagnosis.incident_reader import IncidentReader
+from mmguard.diagnosis.repair_trials import passes
+from mmguard.diagnosis.trials import Trial
 from mmguard.diagnosis.verdict import Context, explain
 from mmguard.findings import Action, Blame, Code, Finding, GuardError, counted, listing
 from mmguard.report.text import printable, render
 from mmguard.targets.annotation_index import AnnotationIndex
 from mmguard.targets.batch_check import check_batch
 from mmguard.targets.labels import LabelSpace
+from mmguard.targets.suspicions import Experience
 
-_OF_THE_BATCH = {Code.NUM_CLASSES, Code.LABEL_RANGE, Code.COUNT_MISMATCH}
-_OF_THE_BATCH |= {code for code in Code if code.value.startswith(("box-", "input-"))}
+_OF_THE_BATCH = {Code.NUM_CLASSES, Code.LABEL_RANGE, Code.COUNT_MISMATCH, Code.MASK_VALUE}
+_OF_THE_BATCH |= {code for code in Code if code.value.startswith(("box-", "input-", "target-non"))}
 _OF_A_KERNEL = {Code.INDEX_RANGE, Code.TARGET_RANGE, Code.FORWARD_NUMERIC}
 _REFUSAL = re.compile(f"{DEVICE_ERROR.pattern}|{BAD_INDEX.pattern}")
 
@@ -223,9 +226,15 @@ def _reproduce(rebuilt: RebuiltModel, incident: Incident) -> Finding | None:
     step = step._replace(failed=step.failed._replace(batch=adapter.editable(step.failed.batch)))
     samples = adapter.list_samples(step.failed.batch) if adapter.training else ()
     index = AnnotationIndex(mixes_images=mixed)
-    report = check_batch(samples, rebuilt.space, lambda: index, adapter.advice)
+    experience = Experience(adapter.is_declared_fault)
+    report = check_batch(samples, rebuilt.space, lambda: index, adapter.advice, experience)
+    suspected = [item.describe([item.symptom]) for item in report.suspicions]
     report.repair(samples)
-    fault = _batch_fault(report.findings, incident.finding)
+    fault = _recorded_among(report.findings, incident.finding)
+    fault = fault or next((f for f in report.findings if f.action is not Action.DROP), None)
+    suspect = _recorded_among(suspected, incident.finding)
+    if suspect and not fault and not passes(adapter, Trial(*step.failed[:2])):
+        fault = suspect
     if fault:
         return fault
     evidence = gather(adapter, step)
@@ -240,12 +249,13 @@ def _reproduce(rebuilt: RebuiltModel, incident: Incident) -> Finding | None:
     return explain(adapter, step, evidence, fault, Context(lambda: mixed, lambda: remedy))
 
 
-def _batch_fault(findings: Sequence[Finding], recorded: Finding) -> Finding | None:
-    """Return the recorded fault if it is among these, or else one that no drop removes."""
+def _recorded_among(findings: Sequence[Finding], recorded: Finding) -> Finding | None:
     rows = recorded.facts.samples, recorded.facts.rows
     for finding in findings:
         if recorded.code in _OF_THE_BATCH and (finding.facts.samples, finding.facts.rows) == rows:
             # Only the run could read the annotations, for where the fault came from.
-            is_same = finding.action is Action.DROP and finding.details[0] == recorded.details[0]
+            is_same = (
+                finding.action is not Action.STOP and finding.details[0] == recorded.details[0]
+            )
             return recorded if is_same else finding
-    return next((finding for finding in findings if finding.action is not Action.DROP), None)
+    return None

@@ -35,8 +35,9 @@ def stray_values(values: np.ndarray, head: HeadRange) -> list[int]:
 def can_ignore(values: np.ndarray, bad: Sequence[int], head: HeadRange) -> bool:
     """The ignored value must fit the mask's type. Some losses fail on a mask of nothing else."""
     limits, ignored = np.iinfo(values.dtype), head.ignore_index
-    fits = ignored is not None and limits.min <= ignored <= limits.max
-    return fits and not np.isin(values, [*bad, ignored]).all()
+    if ignored is None or not limits.min <= ignored <= limits.max:
+        return False
+    return not np.isin(values, [*bad, ignored]).all()
 
 
 def is_jpeg(file: str | None) -> bool:

@@ -41,7 +41,7 @@ def sort_other_fields(samples: Sequence[Sample], index: int) -> OtherFields:
 
 def is_square(value: Any) -> bool:
     """Such a field may have a column for each box as well."""
-    shape = getattr(value, "shape", ())
+    shape: Sequence[int] = getattr(value, "shape", ())
     return len(shape) > 1 and shape[0] == shape[1]
 
 

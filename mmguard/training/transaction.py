@@ -92,6 +92,7 @@ class StepTransaction:
         self._numbers = StepNumbers()
         self._stepped: list[Any] = []
         self._was_checked = False
+        self.has_unchecked_gradients = False
         self._checked_batch = CheckedBatch(batch)
         self._blamed: BlamedBatch | None = None
         # Faults that the user's own code may yet prove harmless.
@@ -205,7 +206,7 @@ class StepTransaction:
         self, accumulating: Sequence[Any] | None = None, scaler: Scaler | None = None
     ) -> None:
         """Check the gradients of the optimizers that now wait for further batches, if any do."""
-        run = self._run
+        run, self.has_unchecked_gradients = self._run, True
         if accumulating is not None:
             if self._backup.has_weights and run.state.budget.in_a_row >= _PERSISTENT:
                 run.cleaning.cleans_gradients = True  # the next update will show
@@ -300,6 +301,7 @@ class StepTransaction:
         self, optimizers: Sequence[Any], scaler: Scaler | None, are_cleaned: Callable[[], bool]
     ) -> GradientReading:
         run, cleaning = self._run, self._run.cleaning
+        self.has_unchecked_gradients = False
         self._votes.end_forward()
         self._rebuild_buckets()
         reading, is_first = GradientReading(), not (cleaning.has_finite_loss or self._nan_loss)

@@ -34,28 +34,28 @@ def write_mask(folder, number, stain=255):
 def htc(tmp_path, clean, coco):
     """Make runs on the first images, whose masks are in ``tmp_path``."""
     content = json.loads((clean / "coco.json").read_text())
-    content["images"] = content["images"][:IMAGES]
-    content["annotations"] = [a for a in content["annotations"] if a["image_id"] < IMAGES]
-    (tmp_path / "coco.json").write_text(json.dumps(content))
     for number in range(IMAGES):
         write_mask(tmp_path, number)
     load = dict(type="LoadAnnotations", with_mask=True, with_seg=True)
     files = dict(type="CocoDataset", ann_file=str(tmp_path / "coco.json"))
-    images, model = str(clean / "JPEGImages"), detectors.small_model(HTC)
+    prefix, model = str(clean / "JPEGImages"), detectors.small_model(HTC)
 
-    def make(hooks):
+    def make(hooks, images=IMAGES):
+        kept = [a for a in content["annotations"] if a["image_id"] < images]
+        part = dict(content, images=content["images"][:images], annotations=kept)
+        (tmp_path / "coco.json").write_text(json.dumps(part))
         folder = tmp_path / uuid.uuid4().hex
         if not V2:
             from tests.support.runs import LOAD, PACK, Run
 
-            dataset = {**coco, **files, "data_prefix": dict(img=images, seg=str(tmp_path))}
+            dataset = {**coco, **files, "data_prefix": dict(img=prefix, seg=str(tmp_path))}
             return Run(folder, dict(dataset, pipeline=[LOAD[0], load, PACK]), hooks, model)
         run = make_run(folder, clean, hooks, model=model)
         steps = copy.deepcopy(list(run.config.data.train.pipeline))
         steps[1] = load
         steps[-1]["keys"] += ["gt_masks", "gt_semantic_seg"]
         steps.insert(-2, dict(type="SegRescale", scale_factor=1 / 8))
-        roots = dict(img_prefix=images, seg_prefix=str(tmp_path))
+        roots = dict(img_prefix=prefix, seg_prefix=str(tmp_path))
         run.config.data.train = dict(files, classes=CLASSES, pipeline=steps, **roots)
         return run
 
@@ -70,7 +70,7 @@ def test_htc(htc, tmp_path):
     guarded = htc([GUARD]).train()
     assert [(f["code"], f["files"]) for f in guarded.findings] == [("mask-value", [file])]
     assert "value 200, but model.roi_head.semantic_head.num_classes is 3" in guarded.logged()[0]
-    assert differences(guarded, healthy) == []
+    assert differences(guarded, htc([], images=4).train()) == []
 
 
 def test_the_check_reads_htcs_masks(htc, tmp_path, capsys, monkeypatch):
@@ -121,5 +121,5 @@ def test_a_panoptic_head_takes_things_and_stuff(clean, tmp_path):
     healthy = run(255, [GUARD]).train()
     assert healthy.logged() == [] and "out of bounds" in harm(run(5, []))
     guarded = run(5, [GUARD]).train()
-    assert guarded.codes == ["mask-value"] and differences(guarded, healthy) == []
+    assert guarded.codes == ["mask-value"] and guarded.counters["skipped"] == 1
     assert "num_things_classes + num_stuff_classes is 5" in guarded.logged()[0]

@@ -94,7 +94,7 @@ def test_empty_image_skips_the_batch(engine_run, clean):
     with pytest.raises(RuntimeError):
         engine_run(voc(clean), [At(2, fault)]).train()
     guarded = engine_run(voc(clean), [At(2, fault), GUARD]).train()
-    assert guarded.codes == ["input-empty"] * 2
+    assert guarded.codes == ["input-empty"]
     assert guarded.counters["skipped"] == 1
 
 

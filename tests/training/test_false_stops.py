@@ -59,8 +59,17 @@ def test_buffers_and_unused_weights_that_are_not_finite_on_purpose(run):
 
 
 def test_a_buffer_that_every_step_fills_with_nan(run):
-    settings = dict(model=with_backbone("StatefulResNet", clears=True), epochs=2)
-    guarded = run([dict(GUARD, max_consecutive_skips=2)], **settings).train()
+    model = with_backbone("StatefulResNet", clears=True)
+    guarded = run(model=model).train()
+    assert guarded.logged() == [] and differences(guarded, run([], model=model).train()) == []
+
+
+def test_one_that_begins_to_later(run):
+    def begin(runner, batch):
+        faults.detector(runner).backbone.clears = True
+
+    hooks = [At(2, begin), dict(GUARD, max_consecutive_skips=2)]
+    guarded = run(hooks, model=with_backbone("StatefulResNet"), epochs=2).train()
     assert guarded.counters["skipped"] == 3
     assert "no longer checks backbone.scratch" in guarded.logged()[-2]
 
@@ -85,10 +94,9 @@ def test_a_loss_that_is_the_mean_of_nothing(run):
         patch.apply()
         return patch
 
-    assert not harm(run([At(ALWAYS, add_term)], epochs=3))
-    guarded = run([At(ALWAYS, add_term), GUARD], epochs=3).train()
-    assert guarded.counters["skipped"] == 1 and not guarded.poisoned
-    assert "the mean of no elements" in guarded.logged()[0]
+    guarded = run([At(ALWAYS, add_term), GUARD], epochs=2).train()
+    assert guarded.logged() == [] and not guarded.poisoned
+    assert differences(guarded, run([At(ALWAYS, add_term)], epochs=2).train()) == []
 
 
 def test_placeholder_boxes_in_many_batches_earn_one_warning(run):

@@ -155,7 +155,7 @@ def _read_yolo(inputs: Any, truths: Any, beside: dict[str, Any]) -> Iterator[Sam
     for key, value in truths.items():
         has_rows = hasattr(value, "__len__") and len(value) == len(table) != len(inputs)
         (fields if has_rows or key in fields else others)[key] = value
-    other_fields = partial(dict, {key: Field(value) for key, value in others.items()})
+    other_fields = {key: Field(value) for key, value in others.items()}.copy
     kept = np.ones(len(table), dtype=bool)
     for index, image in enumerate(inputs):
         rows = np.flatnonzero(table[:, 0] == index)

@@ -13,6 +13,7 @@ from mmguard.findings import Code
 from mmguard.integrations.pytorch import batches
 from mmguard.integrations.pytorch.losses import add_up
 from mmguard.integrations.pytorch.step import LossFn, autocast_dtypes
+from mmguard.integrations.pytorch.torchvision_inputs import TorchvisionInputs
 from mmguard.patches import Patches
 from mmguard.targets.labels import LabelSpace
 from mmguard.targets.samples import Sample
@@ -56,13 +57,14 @@ class PyTorchAdapter(ModelAdapter):
             num_classes, "TrainGuard's num_classes", ignored=frozenset(ignore_labels)
         )
         self._declared = batches.Declared(box_format, num_classes is not None)
+        self.is_torchvisions = is_from(model.forward, "torchvision.models.detection")
+        self.inputs = TorchvisionInputs(model)
         self.label_space = self._given_space
         self.follow_head()
 
     def follow_head(self) -> None:
         """Read the class count of a torchvision detector, whose head the user may replace."""
-        is_known = is_from(self.model.forward, "torchvision.models.detection")
-        if self._declared.has_num_classes or not is_known:
+        if self._declared.has_num_classes or not self.is_torchvisions:
             return
         for path in _CLASS_COUNTS:
             count: Any = self.model
@@ -73,9 +75,12 @@ class PyTorchAdapter(ModelAdapter):
                 self.label_space = LabelSpace(count, f"model.{path}", ignored=ignored)
 
     def is_declared_fault(self, symptom: Symptom) -> bool:
-        """``loss_fn`` may convert anything, so only the user's word counts. It names no frame."""
+        """``loss_fn`` may convert anything, and may change the frame of the coordinates."""
+        if symptom.code is Code.LABEL_RANGE:
+            return self.inputs.arrives_unchanged("labels")
         is_of_a_box = symptom.code in BOX_CODES and symptom.code is not Code.BOX_OUTSIDE
-        return is_of_a_box and self._declared.box_format is not None
+        is_known = self._declared.box_format is not None or self.inputs.arrives_unchanged("boxes")
+        return is_of_a_box and is_known
 
     def read_batch(self, batch: Any) -> Sequence[Sample]:
         return batches.read_batch(batch, self._declared)

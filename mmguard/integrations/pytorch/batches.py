@@ -43,6 +43,11 @@ class _Pairs(NamedTuple):
     beside: Mapping[Any, Any]
 
 
+def targets_of(batch: Any) -> Sequence[Any]:
+    pairs = _pairs(batch)
+    return pairs.targets if pairs else ()
+
+
 def read_batch(batch: Any, declared: Declared) -> list[Sample]:
     """Return a view of each sample, or none if the batch is in another format."""
     pairs = _pairs(batch)
@@ -99,6 +104,7 @@ def _pairs(batch: Any) -> _Pairs | None:
         keys = next((keys for keys in _KEYS if keys[1] in batch), _KEYS[0])
         images, targets = (batch.get(key) for key in keys)
         beside = {key: value for key, value in batch.items() if key not in keys}
+        beside = {key: value for key, value in beside.items() if value is not images}
     elif _is_list_of_pairs(batch):
         (images, targets), beside = zip(*batch), {}
     elif isinstance(batch, (list, tuple)) and len(batch) >= 2:

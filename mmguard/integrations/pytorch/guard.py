@@ -208,7 +208,15 @@ class TrainGuard:
             integration.follow_head()
             self._require_readable(integration, batch)
         transaction = StepTransaction(run, Position(None, number, number), batch)
-        result = transaction.run(lambda batch: outputs.append(plain(loss_fn, batch, transaction)))
+
+        def step(batch: Any) -> None:
+            with run.patches.scope() as patches:
+                is_compiled = "_orig_mod" in self._step.model._modules
+                if integration.is_torchvisions and not is_compiled:
+                    integration.inputs.watch(patches, batch)
+                outputs.append(plain(loss_fn, batch, transaction))
+
+        result = transaction.run(step)
         if result.skipped:
             return TrainStepResult(True, False, _NAN, _NoLosses(), None)
         return _read_outputs(outputs[0], result)

@@ -30,7 +30,8 @@ NAN = float("nan")
 def check(batch):
     result = check_batch(read_batch(batch), LabelSpace(3), AnnotationIndex, ADVICE)
     assert result.repair(read_batch(batch)) == []
-    return [(finding.code.value, *finding.files) for finding in result.findings]
+    suspected = [item.describe([item.symptom]) for item in result.suspicions]
+    return [(finding.code.value, *finding.files) for finding in (*result.findings, *suspected)]
 
 
 def stock_model(package, file):
@@ -66,8 +67,17 @@ def test_yolov5_collate_with_masks():
     assert check(batch) == [("label-range",)]
     assert truths["masks"].flatten().tolist() == [0, 2]
     assert torch.equal(truths["bboxes_labels"], table[[0, 2]])
-    truths["masks"] = truths["masks"][:1]
-    assert check(batch) == [("count-mismatch",)]
+
+
+@pytest.mark.parametrize("boxes", [2, 3])
+def test_overlapping_masks_are_no_mismatch_and_keep_a_bad_box_in_its_batch(boxes):
+    """There is one for each image, whose values are the numbers of its boxes."""
+    table = torch.tensor([[0, 1, 2, 2, 9, 9], [1, 2, 2, 2, 9, 9], [1, 2, 2, 2, 9, 9.0]])[:boxes]
+    truths = dict(bboxes_labels=table, masks=torch.ones(2, 4, 4))
+    batch = dict(inputs=torch.zeros(2, 3, 16, 16), data_samples=truths)
+    assert check(batch) == []
+    table[1, 1] = 7
+    assert check(batch) == [("label-range",)] and truths["bboxes_labels"] is table
 
 
 def test_rotated_retinanet(engine_run, clean):

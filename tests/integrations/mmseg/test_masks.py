@@ -96,7 +96,7 @@ def test_a_correct_set_up_is_left_alone(segmenter, set_up):
     assert project.check() == {} and "Read the masks of" in project.steps
 
 
-def test_a_stray_value_is_ignored_and_its_file_named(segmenter):
+def test_a_stray_value_is_survived_and_its_file_named(segmenter):
     project = segmenter()
     project.edit(stain(7), "train_masks/5.png")
     assert "out of bounds" in harm(project.run([]))
@@ -104,12 +104,20 @@ def test_a_stray_value_is_ignored_and_its_file_named(segmenter):
     (finding,) = guarded.findings
     assert (finding["code"], finding["files"]) == ("mask-value", [project.mask(5)])
     (message,) = guarded.logged()[:1]
-    assert "256 pixels" in message and "value 7" in message
+    assert finding["facts"]["count"] == 256 and "value 7" in message
     assert "model.decode_head.num_classes is 3" in message
     (found,) = project.check().items()
     assert found[0] == ("warning", "mask-value") and found[1]["files"] == [project.mask(5)]
+
+
+def test_once_a_step_has_failed_on_a_value_its_pixels_are_ignored(segmenter):
+    project = segmenter()
+    project.edit(stain(7), "train_masks/[05].png")
+    guarded = project.run().train()
+    assert [finding["action"] for finding in guarded.findings] == ["skip", "drop"]
+    assert "256 pixels" in guarded.logged()[1]
     project.edit(stain(255), "train_masks/5.png")
-    assert differences(guarded, project.run([]).train()) == []
+    assert differences(guarded, project.run().train()) == []
 
 
 def test_a_loss_that_takes_any_value_keeps_its_masks(segmenter):
@@ -198,6 +206,6 @@ def test_through_its_own_train_script(segmenter, capsys):
     environment = {**os.environ, "PYTHONPATH": str(ROOT)}
     result = subprocess.run(command, capture_output=True, text=True, env=environment)
     assert result.returncode == 0, result.stderr
-    assert f"dropped 256 pixels of {project.mask(5)}" in result.stdout and "mIoU" in result.stdout
+    assert f"skipped the batch with {project.mask(5)}" in result.stdout and "mIoU" in result.stdout
     main(["explain", str(project.root / "work")])
-    assert "Only pixels of masks.\n  mask-value: 1 time, in 5.png" in capsys.readouterr().out
+    assert "mask-value: 1 time, in 5.png" in capsys.readouterr().out

@@ -1,4 +1,4 @@
-"""A skip takes back all that forward has changed, and NaN that the user's step handles is no fault."""
+"""What the user's own model and step do: state that forward changes, NaN, totals and layouts."""
 
 import collections
 import copy

@@ -147,12 +147,19 @@ def test_a_drop_leaves_the_images_own_fields_whole(loop):
         return detect(model, batch)
 
     data, seen = planted(*FAULTS["box-degenerate"]), []
-    for number, (_, targets) in enumerate(data):
-        for target in targets:
-            weather = torch.ones(2 if number == 2 else 3)
-            target.update(img_size=torch.tensor([64, 96]), weather=weather, area=torch.ones(2))
+    for target in data[2][1]:
+        target.update(img_size=torch.tensor([64, 96]), area=torch.ones(2))
     assert loop(loss=loss).guarded(data[:3]).codes == ["box-degenerate"]
-    assert seen[-1] == dict(boxes=1, labels=1, masks=1, area=1, img_size=2, weather=2)
+    assert seen[-1] == dict(boxes=1, labels=1, masks=1, area=1, img_size=2)
+
+
+def test_a_field_that_may_be_the_images_or_the_boxes_costs_the_batch(loop):
+    data = planted(*FAULTS["box-degenerate"])
+    for target in data[2][1]:
+        target.update(weather=torch.ones(2))
+    guarded = loop().guarded(data)
+    assert guarded.codes == ["box-degenerate"] and "weather" in guarded.logged()[0]
+    assert differences(guarded, loop().by_hand(without(data, 3))) == []
 
 
 def test_nan_pixels_that_loss_fn_fills_in_are_no_fault(loop):

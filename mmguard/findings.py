@@ -199,7 +199,6 @@ class Facts:
     # Before training
     severity: str | None = None
     splits: Sequence[str] | None = None
-    leaves_nothing: bool | None = None
 
     def over(self, other: Facts) -> Facts:
         """Return these facts, and those of ``other`` where these have none."""

@@ -94,7 +94,8 @@ def test_a_passing_fault_in_the_first_steps_proves_nothing(own):
     def fail_once(boxes, labels, meta):
         from_points(boxes, labels, meta)
         if not calls:
-            calls.append(boxes.fill_(faults.NAN))
+            calls.append(1)
+            raise RuntimeError("a hiccup")
 
     calls = []
     guarded = own([*hooks, GUARD], fail_once, images=range(6)).train()

@@ -21,7 +21,7 @@ from mmguard.diagnosis.trials import Trial
 from mmguard.diagnosis.verdict import Context, explain
 from mmguard.findings import Action, Code, Finding, counted
 from mmguard.integrations.mmdet.classes import configured_hook, find_label_space
-from mmguard.integrations.mmdet.datasets import copy_of, leaves_of, mixes_images
+from mmguard.integrations.mmdet.datasets import leaves_of, mixes_images
 from mmguard.integrations.mmdet.pipeline import describe_failure
 from mmguard.integrations.mmdet.preflight import pipelines
 from mmguard.integrations.mmdet.preflight.rehearsal import Failure, Rehearsal, Skipped, failure
@@ -53,17 +53,6 @@ def dry_run(
     yield from problems
     if scores and predicted:
         _score(rehearsal, split, *predicted)
-
-
-def check_loading(rehearsal: Rehearsal, split: str) -> list[Problem]:
-    """Load one sample, through a copy of the pipelines."""
-
-    def renew(part: Any, is_leaf: bool) -> None:
-        if "pipeline" in vars(part):
-            part.pipeline = copy.deepcopy(part.pipeline)
-
-    dataset = copy_of(pipelines.pool_of(rehearsal, split), renew)
-    return _load_samples(rehearsal, split, dataset, 1, ())[1]
 
 
 def check_later_pipeline(rehearsal: Rehearsal) -> Iterator[Problem]:

@@ -11,9 +11,9 @@ import pytest
 from tests.conftest import ROOT
 
 PACKAGE = ROOT / "mmguard"
-LAYERS = ["cli", "demo", "hosts", "integrations", "preflight", "explain", "training", "rollback"]
-LAYERS += ["diagnosis", "distributed", "annotations", "targets", "report", "ops", "options"]
-LAYERS += ["advice", "patches", "boundary", "signals", "threads", "findings"]
+LAYERS = ["cli", "demo", "hosts", "integrations", "preflight", "explain", "errors", "training"]
+LAYERS += ["rollback", "diagnosis", "distributed", "annotations", "targets", "report", "config"]
+LAYERS += ["ops", "options", "advice", "patches", "boundary", "signals", "threads", "findings"]
 CORE = ["training", "rollback", "diagnosis", "distributed", "targets", "report", "advice"]
 FRAMEWORK_WORDS = re.compile(
     r"NanGuardHook|TrainGuard|MMDet|MMEngine|MMCV|torchvision|clip_grad|grad_clip|load_from|"

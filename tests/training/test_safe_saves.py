@@ -198,6 +198,21 @@ def test_a_subclass_sees_the_files_that_it_expects(method, run, tmp_path):
     assert seen == [["iter_1.pth"], ["iter_2.pth"]] and loads(copy)
 
 
+@pytest.mark.skipif(V2 or D2, reason="They call no hook before a save")
+@pytest.mark.parametrize("guard", [[], [GUARD]], ids=["unguarded", "guarded"])
+def test_a_failed_overwrite_after_training(guard, run):
+    from mmengine.runner import checkpoint, runner
+
+    def save():
+        done.runner.save_checkpoint(str(done.folder), "own.pth")
+
+    done = run(guard, iterations=1).train()
+    save()
+    assert not save_in_a_child(save, limit_files, 9999, False)
+    assert loads(done.folder / "own.pth") == bool(guard)
+    assert runner.save_checkpoint is checkpoint.save_checkpoint
+
+
 class Backend:
     def put(self, content, path):
         Path(path).write_bytes(content)

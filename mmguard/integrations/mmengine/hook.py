@@ -18,7 +18,7 @@ from mmguard.integrations.mmengine.adapter import (
     bare_model,
     has_unknown_wrapper,
 )
-from mmguard.integrations.mmengine.checkpoints import guard_checkpoints
+from mmguard.integrations.mmengine.checkpoints import guard_checkpoints, guard_the_next_write
 from mmguard.integrations.mmengine.integration import MMEngineIntegration
 from mmguard.integrations.mmengine.predictions import (
     read_detections,
@@ -34,6 +34,7 @@ from mmguard.training.dataloader import LoaderWatch
 from mmguard.training.evaluation import WATCHING, Evaluation
 from mmguard.training.guard import Guard
 from mmguard.training.run import GuardedRun
+from mmguard.training.safe_saves import SafeSaves
 from mmguard.training.weight_loading import LoadTracker
 
 _SAVED_PARTS = ("state_dict", "ema_state_dict", "optimizer")
@@ -56,6 +57,7 @@ class NanGuardHook(GuardHook, Hook):
         self._evaluation: Evaluation | None = None
         self._evaluated: Any = None  # its dataset
         self._latest_run: GuardedRun | None = None  # it outlives training, for a save by hand
+        self._saves: SafeSaves | None = None
         self._wrapped_loops: list[Any] = []
         with self._boundary.optional("watch the dataloader", "Failing samples may end the run."):
             from mmengine.runner import IterBasedTrainLoop
@@ -116,6 +118,8 @@ class NanGuardHook(GuardHook, Hook):
             saved = {f"checkpoint's {k}": checkpoint[k] for k in _SAVED_PARTS if k in checkpoint}
             run.require_finite(saved, NOT_WRITTEN)
             checkpoint["meta"]["mmguard"] = run.state.dump()
+        if self._saves and not self._run:
+            guard_the_next_write(self._saves)
 
     @shielded
     def after_load_checkpoint(self, runner: Any, checkpoint: dict[str, Any]) -> None:
@@ -227,7 +231,7 @@ class NanGuardHook(GuardHook, Hook):
         loaders.start(run.patches)
         self._step = MMEngineStep(runner, run, integration, loaders)
         self._published: dict[str, float] = {}
-        guard_checkpoints(runner, run)
+        self._saves = guard_checkpoints(runner, run)
 
     def _evaluate(
         self, guard: Guard, runner: Any, loop: Any, name: str, stock: Callable[[], Any]

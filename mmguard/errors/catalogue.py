@@ -68,6 +68,9 @@ class _Table:
             raise CatalogueError(f"`{key}` is missing")
         return _checked(f"`{key}`", self.unread.pop(key, default), kind)
 
+    def prose(self, key: str) -> str:
+        return " ".join(self.get(key, str).split())
+
     def each(self, key: str, kind: type[T]) -> tuple[T, ...]:
         return tuple(_checked(f"each of `{key}`", one, kind) for one in self.get(key, list, []))
 
@@ -97,7 +100,7 @@ def _cause(name: str, table: _Table) -> Cause:
     ):
         for text, weight in table.get(key, dict, {}).items():
             weighted.append((make(_regex(text)), _checked(f"the weight of `{text}`", weight, int)))
-    return Cause(name, table.get("cause", str), table.get("advice", str), tuple(weighted))
+    return Cause(name, table.prose("cause"), table.prose("advice"), tuple(weighted))
 
 
 def _entry(name: str, topic: str, table: _Table, causes: Mapping[str, Cause]) -> Entry:
@@ -105,7 +108,7 @@ def _entry(name: str, topic: str, table: _Table, causes: Mapping[str, Cause]) ->
         name=name,
         code=table.get("code", str, name),
         topic=topic,
-        meaning=table.get("meaning", str),
+        meaning=table.prose("meaning"),
         example=table.get("example", str).strip(),
         causes=table.choices("causes", causes),
         rare_causes=table.choices("rare_causes", causes),

@@ -86,12 +86,18 @@ class _Form(NamedTuple):
 
 
 def _form(message: str, owner: Entry) -> _Form:
-    pieces = re.split(r"(\.\.\.|#|\$)", message)
-    pattern = b"".join(_WILDCARDS.get(piece) or _squeeze(piece) for piece in pieces)
-    if pattern[-1:].isdigit():
+    pieces = re.split(r"(\.\.\.|#|\$|\{.*?\})", message)  # text and wildcards, in turn
+    pattern = b"".join(map(_pattern, pieces))
+    if pattern.rstrip(b")")[-1:].isdigit():
         pattern += rb"(?!\d)"
-    literals = (_squeeze(piece).translate(None, _DIGITS) for piece in pieces)
+    literals = (_squeeze(piece).translate(None, _DIGITS) for piece in pieces[::2])
     return _Form(max(literals, key=len), pattern, owner)
+
+
+def _pattern(piece: str) -> bytes:
+    if piece.startswith("{"):
+        return b"(?:%s)" % b"|".join(map(_squeeze, piece.split("|")))
+    return _WILDCARDS.get(piece) or _squeeze(piece)
 
 
 @lru_cache(maxsize=None)

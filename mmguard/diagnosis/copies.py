@@ -37,6 +37,7 @@ _SHARED_PACKAGES = re.compile(
     r"|mmguard\.(?!patches)"
 )
 _LARGEST = 1e9  # bytes of one array or tensor that is no weight. It may be a whole dataset.
+_DICT_VIEWS = type({}.keys()), type({}.values()), type({}.items())
 _LOCKS = {type(new()): new for new in (threading.Lock, threading.RLock)}
 _NOT_THE_USERS = os.path.dirname(os.__file__), os.path.dirname(os.path.dirname(__file__)) + os.sep
 _INSTALLED = re.compile(r"[/\\](site|dist)-packages[/\\]|^<frozen")
@@ -105,6 +106,8 @@ class Copier:
             return value if value() is None else weakref.ref(self(value()))
         if kind is types.MappingProxyType:
             return kind(self(dict(value)))
+        if issubclass(kind, _DICT_VIEWS):
+            return list(map(self, value))
         if kind is types.MethodType:
             return kind(self(value.__func__), self(value.__self__))
         if kind is types.FunctionType:

@@ -18,6 +18,7 @@ from torch import nn
 from mmguard import TrainGuard
 from mmguard.diagnosis import nan_tracing
 from mmguard.diagnosis.copies import Copier, LiveStateUsed
+from mmguard.diagnosis.isolation import sandbox
 from mmguard.diagnosis.modes import HAS_MODES
 from tests.support.records import Record
 
@@ -52,6 +53,7 @@ class Stateful(nn.Module):
         self.bank, self.names, self.table = deque(maxlen=99), set(), defaultdict(list)
         self.draws = torch.Generator(), np.random.default_rng(0), random.Random(0)
         self.push, self.lock = self.bank.append, threading.Lock()
+        self.columns = self.table.keys()
         self.unused = (number for number in range(9))
         self.hooked = hooked = SimpleNamespace(by_closure=0, by_reference=0)
         owner = weakref.ref(self)
@@ -68,7 +70,7 @@ class Stateful(nn.Module):
             self.array += 1
         self.teacher.update()
         self.names.add(len(self.names))
-        self.table["a"].append(1)
+        self.table["a"].append(len(self.columns) >= 0)
         self.push(float(torch.rand(1, generator=self.draws[0])))
         self.draws[1].random(), self.draws[2].random()
         self.of_the_class.append(1)
@@ -235,3 +237,15 @@ def test_tied_weights_stay_tied_and_scripted_ones_get_gradients():
     assert own[1].weight is own[0].weight
     assert all(weight.grad is not None for weight in own.parameters())
     assert all(weight.grad is None for weight in model.parameters())
+
+
+def test_a_trial_has_its_own_message_hub():
+    hubs = pytest.importorskip("mmengine.logging").MessageHub
+    from mmguard.integrations.mmengine.adapter import MMEngineAdapter
+
+    hub = hubs.get_current_instance()
+    hub.update_info("stage", 1)
+    with sandbox(MMEngineAdapter(nn.Linear(1, 1), None, True), None):
+        hubs.get_current_instance().update_info("stage", hub.get_info("stage") + 1)
+        assert hubs.get_current_instance().get_info("stage") == 2
+    assert hub.runtime_info.pop("stage") == 1 and hubs.get_current_instance() is hub

@@ -37,7 +37,7 @@ _SHARED_PACKAGES = re.compile(
     r"|mmguard\.(?!patches)"
 )
 _LARGEST = 1e9  # bytes of one array or tensor that is no weight. It may be a whole dataset.
-_DICT_VIEWS = type({}.keys()), type({}.values()), type({}.items())
+_DICT_VIEWS: tuple[type, ...] = type({}.keys()), type({}.values()), type({}.items())
 _LOCKS = {type(new()): new for new in (threading.Lock, threading.RLock)}
 _NOT_THE_USERS = os.path.dirname(os.__file__), os.path.dirname(os.path.dirname(__file__)) + os.sep
 _INSTALLED = re.compile(r"[/\\](site|dist)-packages[/\\]|^<frozen")
@@ -86,8 +86,9 @@ class Copier:
     def __call__(self, value: Any) -> Any:
         if id(value) in self._copies:
             return self._copies[id(value)]
-        if _is_shared(type(value)):
-            self.size += sys.getsizeof(value) if type(value) in (bytes, str, float) else 0
+        kind: type = type(value)
+        if _is_shared(kind):
+            self.size += sys.getsizeof(value) if kind in (bytes, str, float) else 0
             return value
         return self._note(value, self._copy(value))
 
@@ -97,7 +98,7 @@ class Copier:
         return self._copies.setdefault(id(original), own)
 
     def _copy(self, value: Any) -> Any:
-        kind = type(value)
+        kind: Any = type(value)
         if kind is tuple:
             return tuple(map(self, value))
         if kind in weakref.ProxyTypes:
@@ -134,7 +135,7 @@ class Copier:
 
     def _tensor(self, tensor: torch.Tensor) -> Any:
         if is_lazy(tensor):
-            own = type(tensor)(tensor.requires_grad)  # type: ignore[call-overload]
+            own = type(tensor)(tensor.requires_grad)
             own.data = tensor.data.clone()
             return own
         size = (tensor._values() if tensor.is_sparse else tensor).numel() * tensor.element_size()
@@ -164,7 +165,7 @@ class Copier:
 
     def _instance(self, value: Any) -> Any:
         """Go past the class's own ways to be copied, which may share or leave out state."""
-        kind = type(value)
+        kind: Any = type(value)
         own = self._note(value, object.__new__(kind))
         if issubclass(kind, torch.nn.Module):
             self.modules.append(own)
@@ -187,9 +188,10 @@ class Copier:
 
     def _rebuilt(self, value: Any) -> Any:
         """Follow the protocol of pickle, which containers and compiled classes implement."""
-        kind, recipe = type(value), None
+        kind: Any = type(value)
+        recipe = None
         with ignoring_errors():
-            recipe = copyreg.dispatch_table.get(kind, lambda v: kind.__reduce_ex__(v, 4))(value)  # type: ignore[attr-defined]
+            recipe = copyreg.dispatch_table.get(kind, lambda v: kind.__reduce_ex__(v, 4))(value)
         if recipe is None:
             return Unavailable(kind)
         if isinstance(recipe, str):  # the name of a global, such as a function with a cache
@@ -291,10 +293,11 @@ def _stateful_members(kind: type) -> Iterator[tuple[str, Any]]:
 
 
 def _holds_state(value: Any, seen: set[int]) -> bool:
-    if type(value) is tuple:
+    kind: type = type(value)
+    if kind is tuple:
         return any(_holds_state(item, seen) for item in value)
-    if type(value) is not types.FunctionType:
-        return not _is_shared(type(value))
+    if kind is not types.FunctionType:
+        return not _is_shared(kind)
     if id(value) in seen or (value.__module__ or "").startswith("mmguard."):
         return False
     seen.add(id(value))

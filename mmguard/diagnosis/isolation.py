@@ -152,7 +152,7 @@ def _twin_of(adapter: _Adapter, copier: Copier) -> _Adapter:
     )
     for module in copier.modules:
         if isinstance(module, (DataParallel, DistributedDataParallel)):
-            module.forward = partial(_forward_alone, module)
+            vars(module)["forward"] = partial(_forward_alone, module)
     return twin
 
 

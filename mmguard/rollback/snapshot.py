@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from functools import partial
-from itertools import chain, zip_longest
+from itertools import chain, repeat
 from operator import methodcaller
 from typing import Any, Callable, NamedTuple, Sequence
 
@@ -42,8 +42,8 @@ class Snapshot:
     def __init__(self, train_state: TrainState, earlier: Snapshot | None = None) -> None:
         self.left_out: list[str] = []
         self._weights: list[dict[str, torch.Tensor]] = []
-        known = earlier._weights[: len(train_state.modules)] if earlier else []
-        for module, before in zip_longest(train_state.modules, known, fillvalue={}):
+        known = earlier._weights if earlier else []
+        for module, before in zip(train_state.modules, chain(known, repeat({}))):
             self._weights.append(self._copy(module, before))
         self._moments = [_map(_hold, _state(optimizer)) for optimizer in train_state.optimizers]
         self._scales = [scaler.state_dict() for scaler in train_state.scalers]

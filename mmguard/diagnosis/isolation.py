@@ -37,7 +37,7 @@ class Sandboxes:
 
 
 class CollectiveCalled(BaseException):
-    """The model went past ``without_ranks``. The other ranks are not there to answer."""
+    """The model called a collective that has no stand-in. No other rank is there to answer."""
 
 
 class CopyError(RuntimeError):
@@ -91,7 +91,7 @@ def sandbox(adapter: _Adapter, random_state: RandomState | None) -> Iterator[_Ad
             twin = _twin_of(adapter, copier)
             stack.enter_context(_own_class_data(adapter.model, copier))
             stack.enter_context(_refusing_calls(adapter.model))
-            without_ranks(patches)
+            _without_ranks(patches)
             run_eagerly(patches)
             stack.enter_context(twin.isolated())
             yield twin
@@ -131,7 +131,7 @@ def in_trial(wrapper: Callable[..., Any]) -> Callable[..., Any]:
     return in_this_thread(choose, with_autograd=True)
 
 
-def without_ranks(patches: Patches) -> None:
+def _without_ranks(patches: Patches) -> None:
     if not (dist.is_available() and dist.is_initialized()):
         return
     answers = {"is_initialized": False, "get_world_size": 1, "get_rank": 0, **dict.fromkeys(_IDLE)}

@@ -254,7 +254,7 @@ def field_for_each_image(project):
 
 @convention()
 def targets_padded_to_one_length(project):
-    """A row of zeros follows the real ones, and the model takes it off."""
+    """Rows of zeros follow the real ones, and the model takes them off."""
 
     def pad(sample):
         fields = {name: sample[name] for name in ("boxes", "labels", *project.per_box)}

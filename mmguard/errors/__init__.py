@@ -4,6 +4,7 @@ The entries are the TOML files in ``data``; its README says how to add one. ``ma
 entry for an error, and ``ranking`` orders the entry's causes by the ``clues`` in a ``Context``.
 """
 
+from mmguard.errors.advice import advice_for
 from mmguard.errors.catalogue import cause, entry
 from mmguard.errors.context import Context, Sign
 from mmguard.errors.entries import Entry, Role
@@ -17,6 +18,7 @@ __all__ = [
     "LikelyCause",
     "Role",
     "Sign",
+    "advice_for",
     "cause",
     "entry",
     "match_exception",

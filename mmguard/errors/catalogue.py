@@ -45,7 +45,7 @@ def load(folder: Path = DATA) -> Catalogue:
     catalogue = Catalogue({}, {})
     entries = []
     for path in sorted(folder.glob("*.toml")):
-        with _reading(path.name, tomllib.loads(path.read_text(encoding="utf-8"))) as file:
+        with _reading(path.name, _parse(path)) as file:
             topic = file.get("topic", str)
             for name, fields in file.get("cause", dict, {}).items():
                 with _reading(f"cause.{name}", fields) as table:
@@ -90,6 +90,13 @@ def _reading(where: str, fields: object) -> Iterator[_Table]:
         raise CatalogueError(f"{where}: {error}") from None
 
 
+def _parse(path: Path) -> object:
+    try:
+        return tomllib.loads(path.read_text(encoding="utf-8"))
+    except tomllib.TOMLDecodeError as error:
+        raise CatalogueError(f"{path.name}: {error}") from None
+
+
 def _cause(name: str, table: _Table) -> Cause:
     weighted = []
     for key, make in (
@@ -112,8 +119,8 @@ def _entry(name: str, topic: str, table: _Table, causes: Mapping[str, Cause]) ->
         example=table.get("example", str).strip(),
         causes=table.choices("causes", causes),
         rare_causes=table.choices("rare_causes", causes),
-        messages=table.each("messages", str),
-        exceptions=table.each("exceptions", str),
+        messages=tuple(map(_message, table.each("messages", str))),
+        exceptions=tuple(map(_message, table.each("exceptions", str))),
         raised_at=tuple(map(_place, table.each("raised_at", dict))),
         within=_regex(table.get("within", str, "")),
         tools=table.choices("tools", {tool.value: tool for tool in Tool}),
@@ -123,9 +130,18 @@ def _entry(name: str, topic: str, table: _Table, causes: Mapping[str, Cause]) ->
     )
 
 
+def _message(text: str) -> str:
+    if not re.search("[A-Za-z]", text):
+        raise CatalogueError(f"the message {text!r} has no words, so it would match any line")
+    return text
+
+
 def _place(fields: object) -> Place:
     with _reading("raised_at", fields) as table:
-        return Place(_regex(table.get("error", str, "")), _regex(table.get("frame", str, "")))
+        place = Place(_regex(table.get("error", str, "")), _regex(table.get("frame", str, "")))
+    if not any(place):
+        raise CatalogueError("each of `raised_at` needs `error` or `frame`")
+    return place
 
 
 def _add(known: dict[str, T], name: str, value: T) -> None:
@@ -135,7 +151,7 @@ def _add(known: dict[str, T], name: str, value: T) -> None:
 
 def _checked(what: str, value: object, kind: type[T]) -> T:
     if not isinstance(value, kind):
-        raise CatalogueError(f"{what} must be a {kind.__name__}, but is {value!r}")
+        raise CatalogueError(f"{what} must be of type {kind.__name__}, but is {value!r}")
     return value
 
 

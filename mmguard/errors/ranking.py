@@ -13,6 +13,7 @@ class LikelyCause(NamedTuple):
     cause: str
     advice: str
     evidence: tuple[str, ...]
+    score: int
 
 
 def rank_causes(entry: Entry, context: Context) -> list[LikelyCause]:
@@ -21,12 +22,12 @@ def rank_causes(entry: Entry, context: Context) -> list[LikelyCause]:
     A cause's score is the sum of the weights of its clues that were found. A usual cause is left
     out if the clues speak against it, and a rare one unless they speak for it.
     """
-    scored = []
+    likely = []
     for cause in (*entry.rare_causes, *entry.causes):
         answers = ((weight, clue(context)) for clue, weight in cause.clues)
         found = sorted((pair for pair in answers if pair[1]), key=lambda pair: -pair[0])
         score = sum(weight for weight, _ in found)
         if score > 0 or (score == 0 and cause in entry.causes):
             evidence = tuple(sentence for weight, sentence in found if weight > 0)
-            scored.append((score, LikelyCause(cause.name, cause.cause, cause.advice, evidence)))
-    return [cause for _, cause in sorted(scored, key=lambda pair: -pair[0])]
+            likely.append(LikelyCause(cause.name, cause.cause, cause.advice, evidence, score))
+    return sorted(likely, key=lambda cause: -cause.score)

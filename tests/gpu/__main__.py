@@ -22,6 +22,8 @@ NEEDS = {
 }
 if sys.version_info < (3, 8):
     NEEDS.update(importlib_metadata="importlib_metadata")
+if sys.version_info < (3, 11):
+    NEEDS.update(tomli="tomli")
 
 
 def python(*arguments):

@@ -95,7 +95,7 @@ def test_syncbn_without_a_launcher(recipe):
 
 def test_parts_of_the_other_generation(recipe):
     recipe.train["pipeline"][-1] = dict(type="PackDetInputs" if V2 else "DefaultFormatBundle")
-    assert f"That is of MMDetection {3 if V2 else 2}.x" in recipe.check().text("build-error")
+    assert f"for MMDetection {3 if V2 else 2}.x" in recipe.check().text("build-error")
 
 
 @only_3x
@@ -288,7 +288,7 @@ def test_a_transform_that_was_left_out(recipe):
 def test_the_line_of_a_config_that_raises(recipe, capsys):
     recipe.own = "size = 1\nscale = size * train_scale"
     assert recipe.run()[0] == 2
-    assert ".py:3: scale = size * train_scale\n  A base's variables" in capsys.readouterr().err
+    assert ".py:3: scale = size * train_scale\n  A config uses" in capsys.readouterr().err
 
 
 @only_3x

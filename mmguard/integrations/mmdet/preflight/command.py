@@ -14,6 +14,7 @@ from importlib import import_module
 from itertools import count
 from typing import Any, Collection, Iterator, Mapping, NamedTuple, Sequence
 
+from mmguard.errors import advice_for
 from mmguard.findings import GuardError, one_line, quote
 from mmguard.integrations import installed_generation
 from mmguard.integrations.mmdet.adapter import quietly
@@ -29,7 +30,6 @@ from mmguard.integrations.mmdet.preflight.lineage import read_with_lineage
 from mmguard.integrations.mmdet.preflight.rehearsal import Rehearsal
 from mmguard.integrations.mmdet.preflight.trials import with_paste
 from mmguard.integrations.versions import require_framework
-from mmguard.preflight.hints import hint_for
 from mmguard.preflight.images import ProgressCallback
 from mmguard.preflight.review import Review
 from mmguard.preflight.settings import plain
@@ -158,7 +158,7 @@ def read_config(setup: Any, request: Request) -> Rehearsal:
     except Exception as error:
         _release(error)
         lines = f"cannot read {file}: {quote(error)}", vars(error).get("config_line")
-        raise GuardError("\n".join(filter(None, (*lines, hint_for(quote(error)))))) from error
+        raise GuardError("\n".join(filter(None, (*lines, advice_for(error))))) from error
     if not list(setup.splits(config)):
         keys, other = setup.OTHER_GENERATION
         is_other = any(key in config for key in keys)

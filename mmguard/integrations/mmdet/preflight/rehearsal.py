@@ -9,11 +9,11 @@ from typing import Any, Callable, Iterable, Mapping, TypeVar
 import torch
 
 from mmguard.diagnosis.sites import error_site
+from mmguard.errors import advice_for
 from mmguard.findings import Code, Position, one_line, quote
 from mmguard.integrations.mmdet.datasets import copy_of
 from mmguard.integrations.mmdet.preflight import sources
 from mmguard.preflight.changes import changed
-from mmguard.preflight.hints import hint_for
 from mmguard.preflight.lineage import NO_FILE, ConfigFile
 from mmguard.preflight.settings import differences, value_at
 from mmguard.report.problems import Problem, Severity, problem
@@ -58,7 +58,7 @@ def failure(
     is_inner = site.modules and type(site.modules[0]) is not type(model)  # it may be a copy
     module = site.module_name(model) if model and is_inner else ""
     lines = [quote(error), f"In the module {module}." * bool(module), *site.describe()]
-    fix = hint_for(quote(error))
+    fix = advice_for(error)
     scope = f"{scope}.{module}" if module else scope
     found = problem(Severity.ERROR, code, subject, *lines, fix=fix, **more)
     return Failure(found, " ".join([quote(error), str(site.line or "")]), scope, depth)

@@ -288,7 +288,8 @@ def test_a_transform_that_was_left_out(recipe):
 def test_the_line_of_a_config_that_raises(recipe, capsys):
     recipe.own = "size = 1\nscale = size * train_scale"
     assert recipe.run()[0] == 2
-    assert ".py:3: scale = size * train_scale\n  A config uses" in capsys.readouterr().err
+    said = capsys.readouterr().err
+    assert ".py:3: scale = size * train_scale\n" in said and "_base_.name" in said
 
 
 @only_3x

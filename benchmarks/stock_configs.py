@@ -10,6 +10,7 @@ from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
 
+from mmguard.findings import Severity
 from mmguard.integrations import installed_generation
 from mmguard.integrations.mmdet.adapter import quietly
 from mmguard.integrations.mmdet.preflight import command
@@ -18,7 +19,6 @@ from mmguard.integrations.mmdet.preflight.rehearsal import Failure, Rehearsal, S
 from mmguard.integrations.mmdet.preflight.schedule import check_schedule
 from mmguard.preflight.review import Review
 from mmguard.preflight.settings import plain
-from mmguard.report.problems import Severity
 
 COCO_IMAGES = 117_266
 

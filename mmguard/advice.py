@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, Mapping, NamedTuple
 
 from mmguard.findings import NUMERIC_CODES, Finding
@@ -29,13 +29,6 @@ _STORED_PROGRESS = "ever_stepped", "rate", "sound_checkpoint"
 class Setting(NamedTuple):
     key: str
     value: float
-
-
-class Remedy(NamedTuple):
-    """``cause`` is empty where none was found."""
-
-    cause: str
-    fix: str
 
 
 @dataclass(frozen=True)
@@ -76,6 +69,6 @@ class Advice:
 
     def complete(self, finding: Finding) -> Finding:
         """Give a NaN or an infinity the general fix, unless its cause is known."""
-        if finding.fix or finding.code not in NUMERIC_CODES:
+        if finding.advice or finding.code not in NUMERIC_CODES:
             return finding
-        return replace(finding, fix="If one sample is in every such batch, inspect it.")
+        return finding.with_advice("If one sample is in every such batch, inspect it.")

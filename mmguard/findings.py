@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from enum import Enum
-from typing import Any, Iterable, Mapping, NamedTuple, Sequence
+from typing import TYPE_CHECKING, Any, Iterable, Mapping, NamedTuple, Sequence
+
+if TYPE_CHECKING:
+    import numpy as np
 
 
 class Code(str, Enum):
@@ -199,6 +202,10 @@ class Facts:
     # Before training
     severity: str | None = None
     splits: Sequence[str] | None = None
+    box_format: tuple[str, str] | None = None  # an annotation file, and the format it seems to have
+    # In a log
+    repeats: Sequence[int] | None = None
+    healed_line: int | None = None
 
     def over(self, other: Facts) -> Facts:
         """Return these facts, and those of ``other`` where these have none."""
@@ -224,46 +231,175 @@ _STORED_KEYS = {"loss_names": "keys", "nan_origin": "birth", "lr": "rate"}
 _STORED_WITH = {"transform": "traceback", "memory": "stage", "line": "operation"}
 
 
-@dataclass(frozen=True)
-class Finding:
-    """One thing that is wrong.
+class Severity(str, Enum):
+    """From the worst to the least. The values are public."""
+
+    ERROR = "error"  # the run would fail, or its result would be wrong
+    WARNING = "warning"  # it survives this, with the hook
+    NOTE = "note"  # often meant
+
+
+class Location(NamedTuple):
+    """Where a finding is. What does not apply is empty.
 
     Attributes:
-        subject: What was hit, to follow the action's verb: "1 of 12 boxes in a.jpg".
-        details: Found against expected, a sentence each.
-        fix: What to change.
         files: Files that the evidence points at.
         batch: Files that were merely in the batch.
-        facts: The same evidence for programs.
         ranks: The ranks that it was found on, if there are several in the run.
+        splits: Which of train, val and test.
+        settings: Key paths in the config.
+        line: The line in the first of ``files``, counted from 1.
+    """
+
+    files: tuple[str, ...] = ()
+    batch: tuple[str, ...] = ()
+    ranks: tuple[int, ...] = ()
+    splits: tuple[str, ...] = ()
+    settings: tuple[str, ...] = ()
+    line: int | None = None
+
+
+class Fix(NamedTuple):
+    """One thing to do about a finding.
+
+    Attributes:
+        changes: New values for the config, by key path.
+        tested: Whether the finding went away when the changes were tried.
+        paste: The changes as the user can paste them.
+        cause: The cause that it removes, where a finding may have several.
+        evidence: What speaks for that cause.
+    """
+
+    advice: str = ""
+    changes: Mapping[str, Any] = {}
+    tested: bool = False
+    paste: tuple[str, ...] = ()
+    cause: str = ""
+    evidence: tuple[str, ...] = ()
+
+
+def advise(advice: str) -> tuple[Fix, ...]:
+    """Return a finding's fixes, where words are all that there is."""
+    return (Fix(advice),) if advice else ()
+
+
+class Case(NamedTuple):
+    """One annotation, image or line that a finding holds for. The names are keys of check's JSON.
+
+    Attributes:
+        file: The image, or where there is none the file that holds the case.
+        annotation_id: As the file has it. In VOC, the object's number in its XML file, from 1.
+    """
+
+    file: str
+    annotation_id: Any = None
+    image_id: Any = None
+    text: str = ""
+    annotation_file: str = ""
+
+
+class Outline(NamedTuple):
+    corners: np.ndarray  # (4, 2)
+    name: str
+    numbers: str
+    marked: bool
+    id: str = ""  # the annotation's
+
+
+class Figure(NamedTuple):
+    """An image or a point cloud to show, with its boxes. It is only loaded for a page."""
+
+    file: str
+    size: tuple[float, float]  # as annotated
+    outlines: Sequence[Outline]
+    rotates: bool = True  # whether the pipeline follows EXIF
+    point_columns: int = 0  # 0 for an image
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One thing that is wrong, whether found before, during or after a run.
+
+    Attributes:
+        action: What the guard did. Before a run, what it will do on meeting such a case.
+        subject: What was hit, to follow the action's verb: "1 of 12 boxes in a.jpg".
+        details: Found against expected, a sentence each.
+        fixes: The likeliest first.
+        facts: The evidence for programs.
         evidence: The figures behind the details, for those who read on after the fix.
+        count: How many boxes, images or settings are hit.
     """
 
     code: Code
     action: Action
     subject: str
     details: tuple[str, ...] = ()
-    fix: str = ""
-    files: tuple[str, ...] = ()
-    batch: tuple[str, ...] = ()
+    fixes: tuple[Fix, ...] = field(default=(), hash=False)
+    location: Location = field(default_factory=Location)
     facts: Facts = Facts()
-    ranks: tuple[int, ...] = ()
     evidence: tuple[str, ...] = ()
+    severity: Severity = Severity.WARNING
+    count: int = 1
+    cases: Sequence[Case] = field(default=(), compare=False, repr=False)
+    figures: tuple[Figure, ...] = field(default=(), compare=False, repr=False)
+
+    @property
+    def advice(self) -> str:
+        return self.fixes[0].advice if self.fixes else ""
+
+    @property
+    def config_fixes(self) -> tuple[Fix, ...]:
+        return tuple(fix for fix in self.fixes if fix.changes)
+
+    @property
+    def is_tested(self) -> bool:
+        return any(fix.tested for fix in self.fixes)
+
+    def at(self, **location: Any) -> Finding:
+        return replace(self, location=self.location._replace(**location))
 
     def with_facts(self, **facts: Any) -> Finding:
         return replace(self, facts=replace(self.facts, **facts))
 
+    def with_advice(self, advice: str) -> Finding:
+        """Reword the first fix."""
+        if not self.fixes:
+            return replace(self, fixes=advise(advice))
+        return replace(self, fixes=(self.fixes[0]._replace(advice=advice), *self.fixes[1:]))
+
+    def with_config_fixes(self, fixes: Iterable[Fix]) -> Finding:
+        """Replace those that change the config, and keep those that are only words."""
+        return replace(self, fixes=(*(fix for fix in self.fixes if not fix.changes), *fixes))
+
     def dump(self) -> dict[str, Any]:
-        """Return it in JSON types."""
-        values = {item.name: getattr(self, item.name) for item in fields(Finding)}
-        values.update(code=self.code.value, action=self.action.value, facts=self.facts.dump())
-        return values
+        """Return a run's finding in JSON types, as an incident stores it."""
+        return dict(
+            code=self.code.value,
+            action=self.action.value,
+            subject=self.subject,
+            details=self.details,
+            fix=self.advice,
+            changes=dict(self.fixes[0].changes) if self.fixes else {},
+            files=self.location.files,
+            batch=self.location.batch,
+            facts=self.facts.dump(),
+            ranks=self.location.ranks,
+            evidence=self.evidence,
+        )
 
     @classmethod
-    def load(cls, dumped: Mapping[str, Any]) -> Finding:
-        values: Any = {k: tuple(v) if isinstance(v, list) else v for k, v in dumped.items()}
-        values.update(code=Code(values["code"]), action=Action(values["action"]))
-        return cls(**{**values, "facts": Facts.load(values["facts"])})
+    def load(cls, stored: Mapping[str, Any]) -> Finding:
+        fix = Fix(stored["fix"], stored.get("changes", {}))
+        return cls(
+            Code(stored["code"]),
+            Action(stored["action"]),
+            stored["subject"],
+            tuple(stored["details"]),
+            (fix,) if fix.advice else (),
+            Location(tuple(stored["files"]), tuple(stored["batch"]), tuple(stored["ranks"])),
+            Facts.load(stored["facts"]),
+            tuple(stored.get("evidence", ())),
+        )
 
 
 class GuardError(RuntimeError):
@@ -319,4 +455,4 @@ def as_stop(finding: Finding, reason: str) -> Finding:
 
 def limited(subject: str, *details: str, fix: str = "") -> Finding:
     """A finding about the guard itself: something that it cannot do in this run."""
-    return Finding(Code.GUARD_LIMITED, Action.NONE, subject, details, fix)
+    return Finding(Code.GUARD_LIMITED, Action.NONE, subject, details, advise(fix))

@@ -15,8 +15,8 @@ from mmguard.annotations.fields import NUMBERS, Section, kind_of
 from mmguard.annotations.source import Source
 from mmguard.annotations.table import Table, lookup
 from mmguard.annotations.text import Unreadable, read_json
-from mmguard.findings import Code, listing
-from mmguard.report.problems import Problem, Severity, problem
+from mmguard.findings import Code, Finding, Severity, listing
+from mmguard.report.problems import problem
 
 if sys.version_info >= (3, 8):
     from importlib import metadata
@@ -27,9 +27,9 @@ _ID = {str, *NUMBERS}, "a whole number"
 _NAME = {str}, "a string"
 
 
-def read_coco(source: Source, content: Any = None) -> tuple[Table, list[Problem]]:
+def read_coco(source: Source, content: Any = None) -> tuple[Table, list[Finding]]:
     """Raises ``Unreadable``. ``content`` is the parsed file, if someone already holds it."""
-    problems: list[Problem] = []
+    problems: list[Finding] = []
     if content is None:
         content = read_json(source.ann_file)
     images, categories, boxes = (
@@ -137,7 +137,7 @@ def needs_info() -> str:
     return ""
 
 
-def _check_info(source: Source) -> Iterator[Problem]:
+def _check_info(source: Source) -> Iterator[Finding]:
     if needs_info():
         yield problem(
             Severity.ERROR,
@@ -149,7 +149,7 @@ def _check_info(source: Source) -> Iterator[Problem]:
         )
 
 
-def _check_areas(table: Table, area: np.ndarray) -> list[Problem]:
+def _check_areas(table: Table, area: np.ndarray) -> list[Finding]:
     *earlier, flat = table.dropped.values()
     return table.about_boxes(
         Severity.WARNING,

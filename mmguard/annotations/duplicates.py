@@ -7,8 +7,7 @@ from typing import Any, Callable
 import numpy as np
 
 from mmguard.annotations.table import Table
-from mmguard.findings import Code
-from mmguard.report.problems import Problem, Severity
+from mmguard.findings import Code, Finding, Severity
 
 _RARE = 1e-3  # of the boxes. COCO itself has a few.
 
@@ -33,7 +32,7 @@ def find_duplicates(table: Table, rest: Callable[[int], Any]) -> dict[int, int]:
     return found
 
 
-def check_duplicates(table: Table, rest: Callable[[int], Any]) -> list[Problem]:
+def check_duplicates(table: Table, rest: Callable[[int], Any]) -> list[Finding]:
     found = find_duplicates(table, rest)
     hit = np.zeros(len(table.image), bool)
     hit[list(found)] = True

@@ -14,9 +14,9 @@ from typing import Any, Callable, Collection
 import numpy as np
 
 from mmguard.annotations.text import Unreadable
-from mmguard.findings import Code, counted
-from mmguard.report.cases import Case, Cases
-from mmguard.report.problems import Problem, Severity, first_cases, problem
+from mmguard.findings import Case, Code, Finding, Severity, counted
+from mmguard.report.cases import Cases
+from mmguard.report.problems import first_cases, problem
 
 NUMBERS = frozenset({int, float})
 _KINDS = {dict: "an object", list: "a list", str: "a string", type(None): "null"}
@@ -25,7 +25,7 @@ _KINDS = {dict: "an object", list: "a list", str: "a string", type(None): "null"
 class Section:
     """One of the lists of a COCO file. What is wrong with it goes to ``problems``."""
 
-    def __init__(self, path: str, name: str, entries: Any, problems: list[Problem]) -> None:
+    def __init__(self, path: str, name: str, entries: Any, problems: list[Finding]) -> None:
         if not isinstance(entries, list):
             raise Unreadable(f"has {kind_of(entries)} as {name!r}, where COCO has a list")
         if not set(map(type, entries)) <= {dict}:

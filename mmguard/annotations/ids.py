@@ -11,9 +11,9 @@ import numpy as np
 
 from mmguard.annotations.fields import as_number
 from mmguard.annotations.table import Table
-from mmguard.findings import Code, counted, listing
-from mmguard.report.cases import Case, Cases
-from mmguard.report.problems import Problem, Severity, first_cases, problem
+from mmguard.findings import Case, Code, Finding, Severity, counted, listing
+from mmguard.report.cases import Cases
+from mmguard.report.problems import first_cases, problem
 
 _RENUMBER = "Give each a whole number of its own, from 1."
 
@@ -34,7 +34,7 @@ class Link:
         self.shadowed[list(indices.values())] = False
 
 
-def check_ids(table: Table, images: Link, categories: Link) -> Iterator[Problem]:
+def check_ids(table: Table, images: Link, categories: Link) -> Iterator[Finding]:
     yield from _duplicates(table, "annotation", table.ids, "The loader refuses the file.")
     yield from _duplicates(table, "image", images.ids, "The last gets the boxes of them all.")
     yield from _duplicates(table, "category", categories.ids, "Their boxes get one label.")
@@ -56,7 +56,7 @@ def check_ids(table: Table, images: Link, categories: Link) -> Iterator[Problem]
         yield from _check_ascent(table, categories)
 
 
-def _duplicates(table: Table, noun: str, ids: Sequence[Any], effect: str) -> Iterator[Problem]:
+def _duplicates(table: Table, noun: str, ids: Sequence[Any], effect: str) -> Iterator[Finding]:
     if len(set(ids)) == len(ids):
         return
     places = defaultdict(list)
@@ -88,7 +88,7 @@ def _duplicates(table: Table, noun: str, ids: Sequence[Any], effect: str) -> Ite
         )
 
 
-def _dangling(table: Table, link: Link) -> Iterator[Problem]:
+def _dangling(table: Table, link: Link) -> Iterator[Finding]:
     lost = [row for row in np.flatnonzero(link.rows < 0) if link.references[row] is not None]
     if not lost:
         return
@@ -134,7 +134,7 @@ def shift_of(link: Link) -> str:
     return ""
 
 
-def _check_ascent(table: Table, categories: Link) -> Iterator[Problem]:
+def _check_ascent(table: Table, categories: Link) -> Iterator[Finding]:
     """pycocotools sorts the ids, and MMDetection names its results in the file's order."""
     ids = [key for key, label in zip(categories.ids, table.labels) if label >= 0]
     if set(map(type, ids)) == {int} and ids != sorted(ids):
@@ -149,7 +149,7 @@ def _check_ascent(table: Table, categories: Link) -> Iterator[Problem]:
         )
 
 
-def _for_the_metric(table: Table, images: Link) -> Iterator[Problem]:
+def _for_the_metric(table: Table, images: Link) -> Iterator[Finding]:
     """COCOeval keeps annotation ids in an array of floats, and sorts image ids in another."""
     ids = table.ids
     if str in set(map(type, ids)):

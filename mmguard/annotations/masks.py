@@ -9,14 +9,13 @@ from typing import Any, Iterator, Mapping, Sequence
 import numpy as np
 
 from mmguard.annotations.table import Table, union
-from mmguard.findings import Code
-from mmguard.report.problems import Problem, Severity
+from mmguard.findings import Code, Finding, Severity
 
 _ABSENT = "has no segmentation"
 _SAMPLE = 200
 
 
-def check_masks(table: Table, masks: Sequence[Any]) -> Iterator[Problem]:
+def check_masks(table: Table, masks: Sequence[Any]) -> Iterator[Finding]:
     source, flaws = table.source, list(map(flaw_of, masks))
     for row in np.flatnonzero([type(mask) is dict for mask in masks]):
         flaws[row] = flaws[row] or _misfit(table, row, masks[row]["size"])

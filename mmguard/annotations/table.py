@@ -9,18 +9,9 @@ from typing import Any, Callable, Sequence
 import numpy as np
 
 from mmguard.annotations.source import Form, Source
-from mmguard.findings import Code, counted
-from mmguard.report.cases import Case, Cases
-from mmguard.report.pictures import Outline
-from mmguard.report.problems import (
-    MAX_FIGURES,
-    MAX_FILES,
-    Figure,
-    Problem,
-    Severity,
-    first_cases,
-    problem,
-)
+from mmguard.findings import Case, Code, Figure, Finding, Outline, Severity, counted
+from mmguard.report.cases import Cases
+from mmguard.report.problems import MAX_FIGURES, MAX_FILES, first_cases, problem
 from mmguard.targets.boxes import BoxFormat, corners, show_box
 
 _MAX_OUTLINES = 200
@@ -138,7 +129,7 @@ class Table:
         say: Callable[[int], str],
         *details: str,
         **more: Any,
-    ) -> list[Problem]:
+    ) -> list[Finding]:
         """Describe the boxes that ``hit`` selects, if any. ``say`` continues "annotation 7 ..."."""
         rows = np.flatnonzero(hit)
         if not len(rows):
@@ -173,7 +164,7 @@ class Table:
         *details: str,
         shown: bool = True,
         **more: Any,
-    ) -> list[Problem]:
+    ) -> list[Finding]:
         """The same for images, by their rows. ``shown`` is whether a picture would help."""
         if not len(images):
             return []

@@ -9,8 +9,8 @@ import os
 import stat
 from typing import Any
 
-from mmguard.findings import Code
-from mmguard.report.problems import Problem, Severity, problem
+from mmguard.findings import Code, Finding, Severity
+from mmguard.report.problems import problem
 
 MAX_JSON_BYTES = 16 * 2**30
 BOM, HAS_BOM = "\ufeff", "begins with a byte order mark"
@@ -75,7 +75,7 @@ def loads_utf8() -> bool:
     return codecs.lookup(locale.getpreferredencoding(False)).name == "utf-8"
 
 
-def misencoded(path: str, flaw: str) -> Problem:
+def misencoded(path: str, flaw: str) -> Finding:
     detail = "MMDetection's loader fails on that. The rest of the file is not checked."
     fix, subject = AS_UTF8, f"{path} {flaw}"
     if not loads_utf8():

@@ -28,9 +28,8 @@ from mmguard.annotations.text import (
     read_bytes,
     read_text,
 )
-from mmguard.findings import Code, counted
-from mmguard.report.cases import Case
-from mmguard.report.problems import MAX_FILES, Problem, Severity, first_cases, problem
+from mmguard.findings import Case, Code, Finding, Severity, counted
+from mmguard.report.problems import MAX_FILES, first_cases, problem
 
 MAX_XML_BYTES = 64 * 2**20
 MAX_LIST_BYTES = 2**30
@@ -47,7 +46,7 @@ _FAULTS = {
 }
 
 
-def read_voc(source: Source) -> tuple[Table, list[Problem]]:
+def read_voc(source: Source) -> tuple[Table, list[Finding]]:
     """Raises ``Unreadable`` for the list of names. A bad XML file is only one of the problems."""
     stems, problems = _read_list(source)
     reader = _Reader()
@@ -96,7 +95,7 @@ def read_class_names(paths: Iterable[str]) -> tuple[list[str], list[str]]:
     return list(reader.categories), texts
 
 
-def _read_list(source: Source) -> tuple[list[str], list[Problem]]:
+def _read_list(source: Source) -> tuple[list[str], list[Finding]]:
     path = source.ann_file
     text, problems = read_text(path, MAX_LIST_BYTES, "utf-8"), []
     if text.startswith(BOM):
@@ -200,7 +199,7 @@ class _Reader:
             category = self.categories.setdefault(name or "", len(self.categories))
             self.numbers += x1, y1, x2, y2, image, index, category, difficult
 
-    def problems(self, source: Source) -> Iterator[Problem]:
+    def problems(self, source: Source) -> Iterator[Finding]:
         for code, cases in self.faults.items():
             what, fix = _FAULTS[code]
             files = tuple(dict.fromkeys(case.file for case in cases))

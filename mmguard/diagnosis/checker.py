@@ -16,7 +16,7 @@ from mmguard.diagnosis.calls import CallWatch
 from mmguard.diagnosis.compiled import before_compiled_code, is_compiling
 from mmguard.diagnosis.nonfinite import BCE_RANGE, forward_fault
 from mmguard.diagnosis.sites import Site, current_site
-from mmguard.findings import Action, Code, Facts, Finding, GuardError, counted
+from mmguard.findings import Action, Code, Facts, Finding, GuardError, advise, counted
 from mmguard.patches import Patches
 from mmguard.report.text import render
 from mmguard.targets.labels import CAST_FROM_NAN, is_cast_from_nan
@@ -191,16 +191,20 @@ def _describe(
         Action.STOP,
         f"{operation}, before its kernel ran",
         (
-            f"{went}.",
-            f"{valid}. Out of range: {len(offenders):,} of {given}.",
-            *site.describe(),
+            (
+                f"{went}.",
+                f"{valid}. Out of range: {len(offenders):,} of {given}.",
+                *site.describe(),
+            )
         ),
-        fix,
-        facts=Facts(
-            operation=operation,
-            module=module,
-            line=site.line and site.line.location,
-            value=value,
-            range=[bound.low, bound.high],
+        advise(fix),
+        facts=(
+            Facts(
+                operation=operation,
+                module=module,
+                line=site.line and site.line.location,
+                value=value,
+                range=[bound.low, bound.high],
+            )
         ),
     )

@@ -8,7 +8,7 @@ from typing import Callable, Sequence
 
 import numpy as np
 
-from mmguard.advice import Remedy, RunProgress
+from mmguard.advice import RunProgress
 from mmguard.boundary import ErrorBoundary, ignoring_errors
 from mmguard.diagnosis import history
 from mmguard.diagnosis.adapter import ModelAdapter
@@ -16,7 +16,7 @@ from mmguard.diagnosis.checker import OpChecker
 from mmguard.diagnosis.evidence import FailedStep, SeenBatch, gather
 from mmguard.diagnosis.isolation import RandomState
 from mmguard.diagnosis.verdict import Context, explain
-from mmguard.findings import Blame, Code, Finding, Position
+from mmguard.findings import Blame, Code, Finding, Fix, Position
 from mmguard.options import Options
 from mmguard.report.finding_log import FindingLog
 from mmguard.targets.samples import Sample
@@ -45,7 +45,7 @@ class Diagnoser:
         log: FindingLog,
         boundary: ErrorBoundary,
         is_known: Callable[[Finding], bool] = lambda finding: False,
-        remedy_for_weights: Callable[[Sequence[object]], Remedy] = lambda batches: Remedy("", ""),
+        remedy_for_weights: Callable[[Sequence[object]], Fix] = lambda batches: Fix(),
     ) -> None:
         self.is_enabled = options.diagnose and adapter.can_rerun
         self.is_known = is_known

@@ -46,7 +46,7 @@ def diagnose_fault(
     if coordinator is None:
         diagnosed = diagnoser.examine(finding, progress, last)
     else:
-        own = own_fault if coordinator.rank in finding.ranks else None
+        own = own_fault if coordinator.rank in finding.location.ranks else None
         own = own and diagnoser.examine(own, progress, last)
         ballots = coordinator.vote(Ballot(position.step, "the diagnosis", fault=own))
         diagnosed = _combine(finding, [ballot.fault for ballot in ballots])
@@ -57,7 +57,7 @@ def diagnose_fault(
         return finding
     if coordinator is None:
         return recorder.reserve(finding, position, progress, last, weights=True)
-    keeper, kept = finding.ranks[0], None
+    keeper, kept = finding.location.ranks[0], None
     if coordinator.rank == keeper:
         kept = recorder.reserve(finding, position, progress, last, weights=True)
     ballots = coordinator.vote(Ballot(position.step, "the incident", fault=kept))
@@ -72,15 +72,13 @@ def _combine(finding: Finding, results: Sequence[Finding | None]) -> Finding | N
             return None
         first = next(iter(made.values()))
         details = (*finding.details, first.details[-1])
-        return replace(finding, details=details, fix=first.fix, facts=first.facts)
+        return replace(finding, details=details, fixes=first.fixes, facts=first.facts)
     # A rank whose image is singled out has the better evidence than one that found nothing.
-    ranks = tuple(rank for rank, f in repeated.items() if f.files) or tuple(repeated)
+    ranks = tuple(rank for rank, f in repeated.items() if f.location.files) or tuple(repeated)
     first = repeated[ranks[0]]
     note = (f"These figures are those of rank {ranks[0]}.",) if len(ranks) > 1 else ()
-    return replace(
-        first,
+    return replace(first, evidence=(*first.evidence, *note)).at(
+        files=tuple(file for rank in ranks for file in repeated[rank].location.files),
+        batch=tuple(file for rank in ranks for file in repeated[rank].location.batch),
         ranks=ranks,
-        evidence=(*first.evidence, *note),
-        files=tuple(file for rank in ranks for file in repeated[rank].files),
-        batch=tuple(file for rank in ranks for file in repeated[rank].batch),
     )

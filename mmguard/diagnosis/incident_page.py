@@ -10,11 +10,11 @@ import numpy as np
 import torch
 
 from mmguard.diagnosis.incident import Incident, versions
-from mmguard.findings import Blame, Finding
+from mmguard.findings import Blame, Finding, Outline
 from mmguard.report.curves import lay_out_curve
 from mmguard.report.ending import GOING_ON
 from mmguard.report.page import render_page
-from mmguard.report.pictures import Outline, Picture, draw_cloud, draw_image
+from mmguard.report.pictures import Picture, draw_cloud, draw_image
 from mmguard.report.text import explain_command, headline, replay_command, whereabouts
 from mmguard.targets.boxes import BoxFormat, corners, show_box
 from mmguard.targets.labels import LabelSpace
@@ -62,7 +62,7 @@ def incident_page(
         for field, title in _CURVES.items()
     )
     heading, where = headline(finding), whereabouts(finding, position)
-    for file in finding.files:  # the caption of its picture has the whole path
+    for file in finding.location.files:  # the caption of its picture has the whole path
         heading = heading.replace(file, Path(file).name)
     verdict = _VERDICTS.get(finding.facts.blame)
     return render_page(

@@ -17,7 +17,17 @@ import numpy as np
 import torch
 
 from mmguard.boundary import ignoring_errors, is_device_error, is_from_signal
-from mmguard.findings import Action, Code, Facts, Finding, GuardError, counted, listing, quote
+from mmguard.findings import (
+    Action,
+    Code,
+    Facts,
+    Finding,
+    GuardError,
+    advise,
+    counted,
+    listing,
+    quote,
+)
 
 Named = Iterable[Tuple[str, torch.Tensor]]
 
@@ -194,7 +204,7 @@ def check_state(
                 f"the {part}, first {bad[0]}."
             )
     return (
-        Finding(Code.STATE_NONFINITE, Action.STOP, subject, tuple(details), fix)
+        Finding(Code.STATE_NONFINITE, Action.STOP, subject, tuple(details), advise(fix))
         if details
         else None
     )

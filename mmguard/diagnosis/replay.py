@@ -14,7 +14,6 @@ from typing import Any, Callable, Iterator, NamedTuple, Optional, Sequence, Unio
 
 import torch
 
-from mmguard.advice import Remedy
 from mmguard.boundary import DEVICE_ERROR
 from mmguard.diagnosis.adapter import ModelAdapter
 from mmguard.diagnosis.diagnoser import BAD_INDEX
@@ -24,7 +23,7 @@ from mmguard.diagnosis.incident_reader import IncidentReader
 from mmguard.diagnosis.repair_trials import passes
 from mmguard.diagnosis.trials import Trial
 from mmguard.diagnosis.verdict import Context, explain
-from mmguard.findings import Action, Blame, Code, Finding, GuardError, counted, listing
+from mmguard.findings import Action, Blame, Code, Finding, Fix, GuardError, counted, listing
 from mmguard.report.text import printable, render
 from mmguard.targets.annotation_index import AnnotationIndex
 from mmguard.targets.batch_check import check_batch
@@ -241,11 +240,11 @@ def _reproduce(rebuilt: RebuiltModel, incident: Incident) -> Finding | None:
     if evidence.first.fault is None:
         return None
     files = tuple(file for sample in evidence.samples for file in sample.files)
-    fault = replace(evidence.first.fault, batch=files)
+    fault = evidence.first.fault.at(batch=files)
     # Only the run had the optimizer and the snapshot to try the learning rate with.
-    recorded, remedy = incident.finding, Remedy("", adapter.advice.for_divergence(step.progress))
+    recorded, remedy = incident.finding, Fix(adapter.advice.for_divergence(step.progress))
     if recorded.facts.blame is Blame.WEIGHTS:
-        remedy = Remedy(recorded.facts.trial or "", recorded.fix)
+        remedy = Fix(recorded.advice, cause=recorded.facts.trial or "")
     return explain(adapter, step, evidence, fault, Context(lambda: mixed, lambda: remedy))
 
 

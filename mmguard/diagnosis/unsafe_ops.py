@@ -5,8 +5,9 @@ from __future__ import annotations
 import re
 from typing import NamedTuple
 
-from mmguard.advice import Advice, Remedy
+from mmguard.advice import Advice
 from mmguard.diagnosis.nan_origin import NanOrigin
+from mmguard.findings import Fix
 
 
 class _Unsafe(NamedTuple):
@@ -15,9 +16,10 @@ class _Unsafe(NamedTuple):
     fix: str
 
 
-_EMPTY_MEAN = Remedy(
-    "An operation is unsafe: the mean of no elements is NaN, as in a batch without positives.",
+_EMPTY_MEAN = Fix(
     "Divide the sum by the count instead: x.sum() / max(x.numel(), 1).",
+    cause="An operation is unsafe: the mean of no elements is NaN, as in a batch without "
+    "positives.",
 )
 _UNSAFE = (
     _Unsafe(
@@ -58,7 +60,7 @@ def is_empty_mean(origin: NanOrigin) -> bool:
     return origin.operation == "mean" and origin.nan and not origin.operands
 
 
-def remedy_for(origin: NanOrigin, advice: Advice) -> Remedy | None:
+def remedy_for(origin: NanOrigin, advice: Advice) -> Fix | None:
     """Say how to make the operation safe, unless it failed only for the size of its inputs.
 
     One that no weight has a part in works on the data or the settings, and the fault is theirs.
@@ -73,4 +75,4 @@ def remedy_for(origin: NanOrigin, advice: Advice) -> Remedy | None:
         return None
     is_sigmoid_root = name == "sqrt" and "sigmoid" in str(origin.site.line)
     fix = f"{found.fix} {advice.sigmoid_root * is_sigmoid_root}".strip()
-    return Remedy(f"An operation is unsafe: {found.problem}.", fix)
+    return Fix(fix, cause=f"An operation is unsafe: {found.problem}.")

@@ -8,18 +8,17 @@ from __future__ import annotations
 
 import math
 from dataclasses import replace
-from typing import Callable, Iterator, NamedTuple, Sequence
+from typing import Callable, Iterator, Mapping, NamedTuple, Sequence
 
 import torch
 
-from mmguard.advice import Remedy
 from mmguard.diagnosis import input_scale, unsafe_ops
 from mmguard.diagnosis.adapter import ModelAdapter
 from mmguard.diagnosis.evidence import Evidence, FailedStep
 from mmguard.diagnosis.history import describe_loss_history, signs_of_divergence
 from mmguard.diagnosis.nan_origin import GIVEN, NanOrigin, Operand
 from mmguard.diagnosis.nonfinite import nonfinite_names
-from mmguard.findings import Action, Blame, Finding, counted, listing
+from mmguard.findings import Action, Blame, Finding, Fix, counted, listing
 
 # No quantity of a healthy detector comes near this, not even the area of a wild box in pixels.
 _BRINK = 1e11
@@ -35,13 +34,14 @@ class Verdict(NamedTuple):
     blamed: Sequence[int] = ()  # indices in the batch
     is_unsafe_op: bool = False
     trial: str | None = None  # why the weights diverged
+    changes: Mapping[str, float] = {}  # to the config, as ``fix`` says them
 
 
 class Context(NamedTuple):
     """What is slow to find out, and so is asked for only where it matters."""
 
     mixes_images: Callable[[], bool]
-    remedy_for_weights: Callable[[], Remedy] = lambda: Remedy("", "")
+    remedy_for_weights: Callable[[], Fix] = lambda: Fix()
 
 
 def explain(
@@ -50,11 +50,11 @@ def explain(
     """Return ``finding`` with its cause first, then where it began, the fix, and the figures."""
     fault, origin = evidence.first.fault, evidence.first.origin
     verdict = judge(evidence, step, adapter, context)
-    symptoms, fix = list(finding.details), verdict.fix or finding.fix
+    symptoms, fix = list(finding.details), verdict.fix or finding.advice
     facts = replace(finding.facts, blame=verdict.blame, trial=verdict.trial)
     if fault and fault.action is Action.STOP:  # the operation checker's
         symptoms += [line for line in fault.details if line not in symptoms]
-        facts, fix = facts.over(fault.facts), fix if origin else finding.fix or fault.fix
+        facts, fix = facts.over(fault.facts), fix if origin else finding.advice or fault.advice
     details, figures = [*symptoms, *filter(None, [verdict.cause])], list(verdict.evidence)
     if origin:
         module = origin.site.module_name(adapter.model)
@@ -76,9 +76,10 @@ def explain(
         if context.mixes_images():
             details.append("That sample is mixed from several images. Any may be the cause.")
         elif files:
-            finding = replace(finding, files=files, batch=())
+            finding = finding.at(files=files, batch=())
     finding = replace(finding, details=tuple(details), evidence=(*figures, *_gaps(evidence)))
-    return adapter.advice.complete(replace(finding, fix=fix, facts=facts))
+    fixes = (Fix(fix, verdict.changes),) if fix else ()
+    return adapter.advice.complete(replace(finding, fixes=fixes, facts=facts))
 
 
 def judge(evidence: Evidence, step: FailedStep, adapter: ModelAdapter, context: Context) -> Verdict:
@@ -87,10 +88,10 @@ def judge(evidence: Evidence, step: FailedStep, adapter: ModelAdapter, context: 
     unsafe = origin and unsafe_ops.remedy_for(origin, adapter.advice)
     if not unsafe:
         return _weigh(evidence, step, adapter, context.remedy_for_weights)
-    verdict = _weigh(evidence, step, adapter, lambda: Remedy("", ""))
+    verdict = _weigh(evidence, step, adapter, lambda: Fix())
     if evidence.wild or verdict.blame is Blame.PRECISION or _is_input_scale(evidence):
         return verdict
-    cause, fix = f"{unsafe.cause} {verdict.cause}", unsafe.fix
+    cause, fix = f"{unsafe.cause} {verdict.cause}", unsafe.advice
     if verdict.blamed:
         fix = f"{fix} Also inspect that sample and its annotation."
     elif verdict.blame is not Blame.CHANCE:
@@ -99,7 +100,7 @@ def judge(evidence: Evidence, step: FailedStep, adapter: ModelAdapter, context: 
 
 
 def _weigh(
-    evidence: Evidence, step: FailedStep, adapter: ModelAdapter, remedy: Callable[[], Remedy]
+    evidence: Evidence, step: FailedStep, adapter: ModelAdapter, remedy: Callable[[], Fix]
 ) -> Verdict:
     fault, origin, advice = evidence.first.fault, evidence.first.origin, adapter.advice
     if fault is None:
@@ -134,15 +135,16 @@ def _weigh(
     if step.progress.ever_stepped and (signs or (overflow and (good_fails or steep))):
         reasons = ["A batch that passed before now fails too."] * good_fails + signs
         reasons += describe_loss_history(step.history)
-        why, fix = remedy()
+        found = remedy()
+        why, fix, changes = found.cause, found.advice, found.changes
         spread = evidence.first.input_spread
         if advice.normalise_inputs not in fix and _is_far_from_any_scale(evidence):
             why = f"The inputs are probably to blame: their std is {spread:.3g} at the network."
-            fix = advice.for_divergence(step.progress, advice.normalise_inputs)
+            fix, changes = advice.for_divergence(step.progress, advice.normalise_inputs), {}
         elif evidence.rescaled:
             reasons.append(f"The inputs reach the network with a std of {spread:.3g}; 1 is usual.")
         cause = f"The weights diverged; no image is to blame. {why}".strip()
-        return Verdict(Blame.WEIGHTS, cause, fix, reasons, trial=why or None)
+        return Verdict(Blame.WEIGHTS, cause, fix, reasons, trial=why or None, changes=changes)
     if needs_half or in_half:
         return _precision(adapter.precision if needs_half else "float16", needs_half, evidence)
     if good_fails or (all_fail and step.good is None):

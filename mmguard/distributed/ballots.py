@@ -55,7 +55,7 @@ class Ballot(NamedTuple):
 def gather_findings(ballots: Sequence[Ballot]) -> list[Finding]:
     """Return all ranks' findings, each with its rank, and then the faults inside the step."""
     findings = [
-        replace(finding, ranks=(rank,))
+        finding.at(ranks=(rank,))
         for rank, ballot in enumerate(ballots)
         for finding in ballot.findings
     ]
@@ -85,5 +85,5 @@ def _faults(ballots: Sequence[Ballot]) -> Iterator[Finding]:
             details += ("Ranks share gradients and statistics, so it may have begun on any one.",)
         elif len(ranks) > 1:
             details += (f"These figures are those of rank {ranks[0]}.",)
-        batch = tuple(file for rank in ranks for file in faults[rank].batch)
-        yield replace(fault, ranks=ranks, batch=batch, details=details)
+        batch = tuple(file for rank in ranks for file in faults[rank].location.batch)
+        yield replace(fault, details=details).at(batch=batch, ranks=ranks)

@@ -127,11 +127,11 @@ class RankCoordinator:
     def _await_the_others(self, cause: Finding | None) -> None:
         """The store may end with this rank, so they get a moment to read the cause."""
         gone = self.exit_of_a_peer
-        if self._heartbeat.store_is_lost or (gone and gone.ranks == (0,) and self.rank):
+        if self._heartbeat.store_is_lost or (gone and gone.location.ranks == (0,) and self.rank):
             return
         left, deadline = self._heartbeat.leave(self._store), time.monotonic() + _FAREWELL
         known = self._heartbeat.cause or cause
-        lost = len(known.ranks) if known and known.code is Code.RANK_LOST else 0
+        lost = len(known.location.ranks) if known and known.code is Code.RANK_LOST else 0
         while left < self.size - lost and time.monotonic() < deadline:
             time.sleep(0.05)
             left = self._store.read_number("left")

@@ -239,7 +239,9 @@ class Heartbeat:
     def _is_stuck(self) -> bool:
         """A wait for a lock may be healthy, unless the job has stalled for this very rank."""
         cause = self.cause
-        has_stalled = cause and cause.code is Code.RANK_STALLED and self._rank in cause.ranks
+        has_stalled = (
+            cause and cause.code is Code.RANK_STALLED and self._rank in cause.location.ranks
+        )
         if has_stalled and activity.waits_for_a_lock(self._main):
             return True
         return activity.waits_for_ranks(self._main, self._device)
@@ -291,7 +293,7 @@ class Heartbeat:
         """The wait begins anew once no rank is busy any more."""
         beats = self._beats(self._store, range(self._size))
         stall = rank_faults.stalled(beats, self._rank, waited, self._limit)
-        suspects = stall.ranks[:_JUDGES] if stall else ()
+        suspects = stall.location.ranks[:_JUDGES] if stall else ()
         if any(beat.phase for beat in beats):
             self._excused = mine.progress
         elif any(self._store.read_number(f"busy/{rank}") == _BUSY for rank in suspects):

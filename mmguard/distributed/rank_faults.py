@@ -12,6 +12,8 @@ from mmguard.findings import (
     Facts,
     Finding,
     GuardError,
+    Location,
+    advise,
     counted,
     limited,
     listing,
@@ -69,14 +71,19 @@ def failed(rank: int, error: BaseException, batch: Sequence[str]) -> Finding:
     fix = f"The cause is on rank {rank}, which prints its traceback. The others only follow."
     subject = f"an error on rank {rank}"
     return Finding(
-        Code.RANK_FAILED, Action.STOP, subject, details, fix, batch=tuple(batch), ranks=(rank,)
+        Code.RANK_FAILED,
+        Action.STOP,
+        subject,
+        details,
+        advise(fix),
+        Location(batch=tuple(batch), ranks=(rank,)),
     )
 
 
 def exited(rank: int, error: BaseException) -> Finding:
     """An exit, an interrupt or a signal is no failure. The guard only steps aside on all ranks."""
     subject = f"rank {rank} has left the run by {type(error).__name__}"
-    return Finding(Code.RANK_FAILED, Action.NONE, subject, ranks=(rank,))
+    return Finding(Code.RANK_FAILED, Action.NONE, subject, location=Location(ranks=(rank,)))
 
 
 def is_exit(cause: Finding) -> bool:
@@ -100,12 +107,16 @@ def lost(silent: Mapping[int, Beat], seconds: float | None) -> Finding:
         Action.STOP,
         f"the loss of {name_ranks(silent)}",
         (
-            f"{how}, with no sign of life and no Python error.",
-            *(f"At its last heartbeat, rank {r} was at {b.where}." for r, b in silent.items()),
+            (
+                f"{how}, with no sign of life and no Python error.",
+                *(f"At its last heartbeat, rank {r} was at {b.where}." for r, b in silent.items()),
+            )
         ),
-        "The process was probably killed for lack of host memory (see dmesg), crashed in "
-        "compiled code, or lost its machine.",
-        ranks=tuple(silent),
+        advise(
+            "The process was probably killed for lack of host memory (see dmesg), crashed in "
+            "compiled code, or lost its machine."
+        ),
+        Location(ranks=tuple(silent)),
     )
 
 
@@ -115,7 +126,9 @@ def store_lost(reason: str) -> Finding:
         Action.STOP,
         "the loss of the job's store, which rank 0 or its launcher holds",
         (f"It cannot be reached: {reason.splitlines()[0] if reason else 'no reason given'}",),
-        "Look at rank 0. It was probably killed, crashed in compiled code, or lost its machine.",
+        advise(
+            "Look at rank 0. It was probably killed, crashed in compiled code, or lost its machine."
+        ),
     )
 
 
@@ -144,8 +157,8 @@ def stalled(beats: Sequence[Beat], rank: int, waited: float, limit: float) -> Fi
         Action.STOP if may_end and waited >= limit else Action.NONE,
         f"a wait of {waited:.0f} s for {'every rank' if level else name_ranks(behind)}",
         tuple(_by_value(locations)),
-        "" if has_phase else fix,
-        ranks=behind,
+        advise("" if has_phase else fix),
+        Location(ranks=behind),
     )
 
 
@@ -173,14 +186,14 @@ def unequal_keys(keys: Sequence[Sequence[str]], stop: bool) -> Finding | None:
         Action.STOP if stop else Action.NONE,
         "losses that differ between ranks",
         (*details, "If a parameter gets its gradient only from these, the ranks cannot agree."),
-        _SAME_KEYS,
+        advise(_SAME_KEYS),
+        Location(ranks=tuple(rank for rank, lack in lacks.items() if lack)),
         facts=Facts(loss_names=[list(own) for own in keys]),
-        ranks=tuple(rank for rank, lack in lacks.items() if lack),
     )
 
 
 def _mismatch(subject: str, details: tuple[str, ...], fix: str) -> Finding:
-    return Finding(Code.RANK_MISMATCH, Action.STOP, subject, details, fix)
+    return Finding(Code.RANK_MISMATCH, Action.STOP, subject, details, advise(fix))
 
 
 def _by_value(values: Mapping[int, Any]) -> Iterator[str]:

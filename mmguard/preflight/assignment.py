@@ -6,9 +6,9 @@ from typing import Any, Iterator, Mapping, NamedTuple, Sequence
 
 import numpy as np
 
-from mmguard.findings import Code, counted, listing
+from mmguard.findings import Code, Finding, Fix, Severity, counted, listing
 from mmguard.preflight.settings import entries, type_name, value_at, walk
-from mmguard.report.problems import Fix, Problem, Severity, problem
+from mmguard.report.problems import problem
 
 POOR_IOU = 0.15  # with its best anchor: a box of 12 pixels against one of 32
 _FEW_BOXES, _FEW_IMAGES = 8, 4
@@ -84,7 +84,7 @@ def check_stages(
     names: Sequence[str],
     config: Mapping[str, Any],
     datasets: Sequence[str],
-) -> Iterator[Problem]:
+) -> Iterator[Finding]:
     """``datasets`` are key paths.
 
     Only the best first stage is judged. The others refine what a trained model will give them.
@@ -150,12 +150,12 @@ def _fixes(
         fitted = {f"{path}.{key}": sorted({scale, *node[key]}) if key == "scales" else scale}
         # Other numbers of anchors would not fit a checkpoint's head, so first try one scale.
         if key == "scales" and len(node[key]) == 1:
-            yield Fix({f"{path}.{key}": [scale]}, "Fit the anchors' scales to the boxes.")
+            yield Fix("Fit the anchors' scales to the boxes.", {f"{path}.{key}": [scale]})
         if not 1 / 3 < ratio < 3 and node.get("ratios"):
             shaped = {f"{path}.ratios": sorted({ratio, *node["ratios"]})}
-            yield Fix(shaped, "Add anchors of the boxes' shape.")
+            yield Fix("Add anchors of the boxes' shape.", shaped)
             fitted.update(shaped)
-        yield Fix(fitted, "Fit the anchors to the boxes.")
+        yield Fix("Fit the anchors to the boxes.", fitted)
     scales = {
         path: value
         for dataset in datasets
@@ -165,7 +165,7 @@ def _fixes(
     for factor in (2, 4, 8) if size < 32 else ():
         if factor * size >= 12 and all(np.max(v) * factor <= 4096 for v in scales.values()):
             larger = {path: _times(value, factor) for path, value in scales.items()}
-            yield Fix(larger, f"Raise the resolution {factor} times, or cut the images into tiles.")
+            yield Fix(f"Raise the resolution {factor} times, or cut the images into tiles.", larger)
 
 
 def _times(value: Any, factor: int) -> Any:

@@ -14,17 +14,17 @@ import numpy as np
 from mmguard.advice import Advice
 from mmguard.annotations.source import Form, Source
 from mmguard.annotations.table import Table
-from mmguard.findings import Action, Code, Facts, counted, listing
+from mmguard.findings import Action, Code, Facts, Finding, Fix, Severity, counted, listing
 from mmguard.preflight.class_counts import class_changes
 from mmguard.preflight.settings import entries
-from mmguard.report.problems import Fix, Problem, Severity, examples, problem
+from mmguard.report.problems import examples, problem
 from mmguard.targets.labels import LabelSpace, advise_on_labels, check_num_classes
 
 _MAX_COMPARED = 200  # names, beyond which only case and spacing make a near match
 _MAX_TOKENS = 256
 
 
-def check_class_list(source: Source) -> Iterator[Problem]:
+def check_class_list(source: Source) -> Iterator[Finding]:
     """Find what is wrong with the list itself."""
     if isinstance(source.classes, str):
         yield problem(
@@ -48,7 +48,7 @@ def check_class_list(source: Source) -> Iterator[Problem]:
         )
 
 
-def check_names(table: Table) -> Iterator[Problem]:
+def check_names(table: Table) -> Iterator[Finding]:
     """Compare the list with the names in a COCO file, or in VOC's."""
     source, categories = table.source, table.categories
     if any("\ufffd" in name for name in categories):  # the encoding is reported
@@ -81,7 +81,7 @@ def folded(name: str) -> str:
     return name.strip().casefold()
 
 
-def _misspelled(table: Table, slips: Mapping[str, str]) -> list[Problem]:
+def _misspelled(table: Table, slips: Mapping[str, str]) -> list[Finding]:
     return table.about_boxes(
         Severity.WARNING,
         Code.CLASS_NAMES,
@@ -100,7 +100,7 @@ def learned_names(table: Table) -> tuple[str, ...]:
     return tuple(name for name, label in zip(table.categories, table.labels) if label >= 0)
 
 
-def check_agreement(meanings: Sequence[tuple[Source, Sequence[str]]]) -> Iterator[Problem]:
+def check_agreement(meanings: Sequence[tuple[Source, Sequence[str]]]) -> Iterator[Finding]:
     """Compare what the labels stand for in each dataset with what they do in the first."""
     for source, names in meanings[1:]:
         first, expected = meanings[0]
@@ -126,7 +126,7 @@ def check_agreement(meanings: Sequence[tuple[Source, Sequence[str]]]) -> Iterato
 
 def check_heads(
     source: Source, counts: Mapping[str, int], model: Mapping[str, Any]
-) -> Iterator[Problem]:
+) -> Iterator[Finding]:
     """``counts`` has each ``num_classes`` of the model, by its key path in the config."""
     listed = len(source.names)
     wrong = {path: n for path, n in counts.items() if listed and n not in (listed, source.things)}
@@ -157,7 +157,7 @@ def check_heads(
         f"{source.class_option.format('(...)')}."
         + weights
         * any("class_weight" in key for key in changes),
-        fixes=[Fix(changes)],
+        fixes=[Fix(changes=changes)],
         count=len(wrong),
         action=Action.STOP if too_few and source.trains else Action.NONE,
     )
@@ -170,7 +170,7 @@ def boxes_by_class(table: Table) -> dict[str, int]:
 
 def check_empty(
     train: Mapping[str, int], source: Source, val: Mapping[str, int]
-) -> Iterator[Problem]:
+) -> Iterator[Finding]:
     """Find classes that have boxes in only one of the two splits."""
     untrained = [name for name, count in val.items() if count and not train.get(name)]
     unscored = [name for name, count in train.items() if count and not val.get(name)]
@@ -190,7 +190,7 @@ def check_empty(
             )
 
 
-def check_prompt(source: Source, model: Mapping[str, Any]) -> Iterator[Problem]:
+def check_prompt(source: Source, model: Mapping[str, Any]) -> Iterator[Finding]:
     """A language model gets all class names as one text. Each word is a token at the least."""
     settings = {key: value for _, key, value in entries(dict(model))}
     limit = settings.get("max_text_len") or settings.get("max_tokens") or _MAX_TOKENS
@@ -217,14 +217,14 @@ def check_prompt(source: Source, model: Mapping[str, Any]) -> Iterator[Problem]:
 
 def check_labels(
     table: Table, values: Sequence[int], space: LabelSpace, advice: Advice
-) -> list[Problem]:
+) -> list[Finding]:
     """For a loader of its own kind. ``values`` has the label of each category."""
     seen = {values[index] for index in np.unique(table.category[table.used])} - space.ignored
     bad = sorted(label for label in seen if not space.accepts(label))
     too_few = check_num_classes(space, bad)
     if too_few:
         error = replace(too_few, subject=f"{table.source.title} has {too_few.subject}")
-        return [Problem.of(error, Severity.ERROR)] if _may_list_more(table.source) else []
+        return [replace(error, severity=Severity.ERROR)] if _may_list_more(table.source) else []
     shifted = bool(seen) and (min(seen), max(seen)) == (1, space.num_classes)
     return table.about_boxes(
         Severity.ERROR if shifted else Severity.WARNING,
@@ -244,7 +244,7 @@ def _may_list_more(source: Source) -> bool:
 
 def _check_coco(
     table: Table, boxes: Mapping[str, int], absent: list[str], near: Mapping[str, str]
-) -> Iterator[Problem]:
+) -> Iterator[Finding]:
     source, learned = table.source, learned_names(table)
     listed = tuple(dict.fromkeys(source.names))
     moved = [
@@ -288,7 +288,7 @@ def _absent(
     absent: list[str],
     near: Mapping[str, str],
     effect: str,
-) -> Problem:
+) -> Finding:
     source = table.source
     is_foreign = source.default_classes and len(absent) > len(source.names) / 2
     near = {} if is_foreign else near
@@ -364,4 +364,4 @@ def _paste(source: Source, names: Sequence[str]) -> str:
 
 
 def _listing(source: Source, names: Sequence[str]) -> list[Fix]:
-    return [Fix({f"{source.key_path}.{source.class_key}": tuple(names)})]
+    return [Fix(changes={f"{source.key_path}.{source.class_key}": tuple(names)})]

@@ -9,13 +9,13 @@ import re
 from numbers import Real
 from typing import Any, Callable, Collection, Iterable, Iterator, Mapping, NamedTuple
 
-from mmguard.findings import Code, GuardError, listing
+from mmguard.findings import Code, Finding, Fix, GuardError, Severity, listing
 from mmguard.options import Options
 from mmguard.preflight.learning_rate import Recipe, Schedule, check_rate
 from mmguard.preflight.lineage import ConfigFile
 from mmguard.preflight.settings import ABSENT, type_name, walk
 from mmguard.preflight.voxels import check_voxels
-from mmguard.report.problems import Fix, Problem, Severity, problem
+from mmguard.report.problems import problem
 
 # Stock heads that give their box loss encoded offsets unless they are told otherwise.
 _ENCODING_HEADS = {
@@ -62,7 +62,7 @@ class ConfigFacts(NamedTuple):
             yield from walk(part, key_path)
 
 
-ConfigRule = Callable[[ConfigFacts], Iterable[Problem]]
+ConfigRule = Callable[[ConfigFacts], Iterable[Finding]]
 CONFIG_RULES: list[ConfigRule] = []
 
 
@@ -72,7 +72,7 @@ def config_rule(rule: ConfigRule) -> ConfigRule:
 
 
 @config_rule
-def zero_std(facts: ConfigFacts) -> Iterator[Problem]:
+def zero_std(facts: ConfigFacts) -> Iterator[Finding]:
     for path, node in facts.nodes():
         for key, what in (("std", "pixel"), ("target_stds", "regression target")):
             values = node.get(key)
@@ -84,13 +84,13 @@ def zero_std(facts: ConfigFacts) -> Iterator[Problem]:
                     f"{key} is {list(node[key])}",
                     f"Each {what} is divided by it, so the first loss is NaN.",
                     fix="Give every value above 0. To leave the scale as it is, use 1.",
-                    fixes=[Fix({f"{path}.{key}": _without_zeros(node[key])})],
+                    fixes=[Fix(changes={f"{path}.{key}": _without_zeros(node[key])})],
                     settings=(path,),
                 )
 
 
 @config_rule
-def iou_loss_on_offsets(facts: ConfigFacts) -> Iterator[Problem]:
+def iou_loss_on_offsets(facts: ConfigFacts) -> Iterator[Finding]:
     losses = {
         path: type_name(node.get("loss_bbox") or {})
         for path, node in facts.nodes()
@@ -104,17 +104,17 @@ def iou_loss_on_offsets(facts: ConfigFacts) -> Iterator[Problem]:
             f"{losses[heads[0]]} in {listing(heads)} gets encoded offsets, not boxes",
             "Their IoU means nothing, so the loss is stuck or NaN.",
             fix="Set reg_decoded_bbox=True there.",
-            fixes=[Fix({f"{path}.reg_decoded_bbox": True for path in heads})],
+            fixes=[Fix(changes={f"{path}.reg_decoded_bbox": True for path in heads})],
         )
 
 
 @config_rule
-def voxel_grid(facts: ConfigFacts) -> Iterator[Problem]:
+def voxel_grid(facts: ConfigFacts) -> Iterator[Finding]:
     return check_voxels(facts.model)
 
 
 @config_rule
-def frozen_batch_norm(facts: ConfigFacts) -> Iterator[Problem]:
+def frozen_batch_norm(facts: ConfigFacts) -> Iterator[Finding]:
     if not facts.from_scratch:
         return
     model = facts.model
@@ -146,20 +146,20 @@ def frozen_batch_norm(facts: ConfigFacts) -> Iterator[Problem]:
             effect,
             fix="Give it init_cfg=dict(type='Pretrained', checkpoint=...) or set load_from. "
             "To train from scratch, set norm_eval=False and frozen_stages=-1.",
-            fixes=[Fix(thawed)],
+            fixes=[Fix(changes=thawed)],
             settings=(path,),
         )
 
 
 @config_rule
-def learning_rate(facts: ConfigFacts) -> Iterator[Problem]:
+def learning_rate(facts: ConfigFacts) -> Iterator[Finding]:
     if facts.schedule:
         is_detr = any("Hungarian" in type_name(node) for _, node in walk(facts.model))
         yield from check_rate(facts.schedule, facts.recipe, is_detr)
 
 
 @config_rule
-def hook_options(facts: ConfigFacts) -> Iterator[Problem]:
+def hook_options(facts: ConfigFacts) -> Iterator[Finding]:
     for key in ("custom_hooks", "default_hooks"):
         for path, node in walk(facts.config.get(key), key):
             if type_name(node) == "NanGuardHook":
@@ -168,7 +168,7 @@ def hook_options(facts: ConfigFacts) -> Iterator[Problem]:
                         yield from _check_option(path, name, value)
 
 
-def _check_option(path: str, name: str, value: Any) -> Iterator[Problem]:
+def _check_option(path: str, name: str, value: Any) -> Iterator[Finding]:
     try:
         Options.parse("NanGuardHook", {name: value}, ["priority"])
     except GuardError as error:
@@ -178,7 +178,9 @@ def _check_option(path: str, name: str, value: Any) -> Iterator[Problem]:
             Code.HOOK_OPTION,
             "the hook refuses one of its options",
             str(error),
-            fixes=[Fix({f"{path}.{name}": ABSENT, f"{path}.{near[1]}": value})] if near else [],
+            fixes=[Fix(changes={f"{path}.{name}": ABSENT, f"{path}.{near[1]}": value})]
+            if near
+            else [],
             settings=(f"{path}.{name}",),
         )
 

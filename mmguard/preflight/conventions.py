@@ -13,7 +13,7 @@ import numpy as np
 
 from mmguard.annotations.source import Form
 from mmguard.annotations.table import Table
-from mmguard.findings import Code, counted, listing
+from mmguard.findings import Code, Finding, Severity, counted, listing
 from mmguard.preflight.box_formats import (
     CENTRE,
     CORNERS,
@@ -28,7 +28,6 @@ from mmguard.preflight.box_formats import (
     misses,
     sides_of,
 )
-from mmguard.report.problems import Problem, Severity
 from mmguard.targets.boxes import BoxFormat, show_box
 
 _ODDS = 20  # boxes that speak for a format, for each that may speak against it
@@ -44,7 +43,7 @@ _FORMULAS = {
 }
 
 
-def find_mismatch(table: Table, image_sizes: np.ndarray) -> Problem | None:
+def find_mismatch(table: Table, image_sizes: np.ndarray) -> Finding | None:
     if table.form is not BoxFormat.XYXY:
         return None
     judged = np.isfinite(table.given).all(1) & np.isfinite(image_sizes).all(1)
@@ -56,7 +55,7 @@ def formula(meant: str, read: str) -> str:
     return _FORMULAS.get((meant, read), WORDS[read])
 
 
-def _fractions(table: Table, sizes: np.ndarray, judged: np.ndarray) -> Problem | None:
+def _fractions(table: Table, sizes: np.ndarray, judged: np.ndarray) -> Finding | None:
     small = judged & are_fractions(table.given)
     if small.sum() <= judged.sum() / 2 or not (table.given[small] % 1).any():
         return None
@@ -80,7 +79,7 @@ def _fractions(table: Table, sizes: np.ndarray, judged: np.ndarray) -> Problem |
     return _with_format(found, table, meant)
 
 
-def _by_borders(table: Table, sizes: np.ndarray, judged: np.ndarray) -> Problem | None:
+def _by_borders(table: Table, sizes: np.ndarray, judged: np.ndarray) -> Finding | None:
     read, total = format_of(table), int(judged.sum())
     hit = judged & ~fits(table.given, read, sizes)
     count = int(hit.sum())
@@ -122,7 +121,7 @@ def _is_beyond_doubt(table: Table, sizes: np.ndarray, hit: np.ndarray, meant: st
     return bool((is_told | (overhang > _FAR * sizes[hit]).any(1)).sum() >= least)
 
 
-def _by_polygons(table: Table, sizes: np.ndarray, judged: np.ndarray) -> Problem | None:
+def _by_polygons(table: Table, sizes: np.ndarray, judged: np.ndarray) -> Finding | None:
     def say(row: int) -> str:
         return f"is {show_box(table.given[row])}, for a polygon in {show_box(table.extents[row])}"
 
@@ -160,15 +159,15 @@ def _miss_polygons(table: Table, sizes: np.ndarray, name: str) -> np.ndarray:
     return misses(as_corners(table.given[rows], name, sizes[rows]), extents)
 
 
-def _with_format(found: Problem, table: Table, meant: str) -> Problem:
+def _with_format(found: Finding, table: Table, meant: str) -> Finding:
     if table.source.form is Form.OTHER:  # which --fix cannot write
         return found
-    return replace(found, box_format=(table.source.ann_file, meant or "FORMAT"))
+    return found.with_facts(box_format=(table.source.ann_file, meant or "FORMAT"))
 
 
 def _report(
     table: Table, sizes: np.ndarray, hit: np.ndarray, what: str, evidence: str, fix: str
-) -> Problem:
+) -> Finding:
     def say(row: int) -> str:
         return "is {}, in an image of {:g} x {:g}".format(show_box(table.given[row]), *sizes[row])
 

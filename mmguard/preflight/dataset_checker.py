@@ -8,7 +8,6 @@ from __future__ import annotations
 import gc
 import os
 from contextlib import contextmanager, suppress
-from dataclasses import replace
 from types import MappingProxyType
 from typing import Any, Callable, Iterable, Iterator, Mapping, NamedTuple, Sequence
 
@@ -19,14 +18,14 @@ from mmguard.annotations.source import Form, Source
 from mmguard.annotations.table import Table
 from mmguard.annotations.text import Misencoded, Unreadable, misencoded
 from mmguard.annotations.voc import read_voc
-from mmguard.findings import Code
+from mmguard.findings import Code, Finding, Fix, Severity
 from mmguard.preflight import classes
 from mmguard.preflight.class_counts import class_changes
 from mmguard.preflight.dataset_summary import apply_filters, check_filters, check_summary, summarise
 from mmguard.preflight.geometry import check_boxes, check_crowding
 from mmguard.preflight.overlap import Fingerprint, check_overlap
 from mmguard.preflight.review import Review
-from mmguard.report.problems import Fix, Problem, Severity, problem
+from mmguard.report.problems import problem
 
 
 class ModelFacts(NamedTuple):
@@ -45,7 +44,7 @@ class ModelFacts(NamedTuple):
     settings: Mapping[str, Any] = MappingProxyType({})
 
 
-AnnotationRule = Callable[[Table, ModelFacts], Iterable[Problem]]
+AnnotationRule = Callable[[Table, ModelFacts], Iterable[Finding]]
 ANNOTATION_RULES: list[AnnotationRule] = []
 
 
@@ -55,12 +54,12 @@ def annotation_rule(rule: AnnotationRule) -> AnnotationRule:
 
 
 @annotation_rule
-def invalid_boxes(table: Table, model: ModelFacts) -> Iterable[Problem]:
+def invalid_boxes(table: Table, model: ModelFacts) -> Iterable[Finding]:
     return check_boxes(table)
 
 
 @annotation_rule
-def crowded_images(table: Table, model: ModelFacts) -> Iterable[Problem]:
+def crowded_images(table: Table, model: ModelFacts) -> Iterable[Finding]:
     return check_crowding(table) if table.source.trains and model.pairs_boxes else ()
 
 
@@ -96,7 +95,7 @@ class DatasetChecker:
             problems = classes.check_names(read_coco(source)[0])
             self._review.add((p for p in problems if p.code is Code.CLASS_NAMES), source.split)
 
-    def examine(self, table: Table, problems: Sequence[Problem]) -> None:
+    def examine(self, table: Table, problems: Sequence[Finding]) -> None:
         source, summary = table.source, summarise(table)
         self.tables.append(table)
         if source.form is Form.OTHER:
@@ -133,7 +132,7 @@ class DatasetChecker:
             meanings = [(source, names) for source, names in self._meanings.values() if names]
             self._review.add(classes.check_agreement(meanings))
 
-    def _check_names(self, table: Table) -> list[Problem]:
+    def _check_names(self, table: Table) -> list[Finding]:
         """A wrong list is not compared with other lists, nor with heads if its length is wrong."""
         problems, source = list(classes.check_names(table)), table.source
         errors = [item for item in problems if item.severity is Severity.ERROR]
@@ -142,27 +141,34 @@ class DatasetChecker:
             del self._meanings[source.setting]
         return [self._with_others(self._with_heads(item), source) for item in problems]
 
-    def _with_others(self, found: Problem, source: Source) -> Problem:
+    def _with_others(self, found: Finding, source: Source) -> Finding:
         """A new class list for one dataset alone may set it apart from those that share the old."""
-        changes = dict(found.fixes[0].changes) if found.fixes else {}
+        changes = dict(found.config_fixes[0].changes) if found.config_fixes else {}
         names = changes.get(f"{source.key_path}.{source.class_key}")
         if not names or (len(names) != len(source.names) and not source.default_classes):
             return found  # what one file lacks, the others may have boxes of
         alike = (other for other in self._sources if other.classes == source.classes)
         for_all = {**{f"{s.key_path}.{s.class_key}": names for s in alike}, **changes}
-        return replace(found, fixes=(*found.fixes, Fix(for_all))) if for_all != changes else found
+        return (
+            found.with_config_fixes((*found.config_fixes, Fix(changes=for_all)))
+            if for_all != changes
+            else found
+        )
 
-    def _with_heads(self, found: Problem) -> Problem:
+    def _with_heads(self, found: Finding) -> Finding:
         """A class list of another length needs heads of that size."""
         model, count = self._model, found.facts.classes
         wrong = [path for path, value in model.counts.items() if count and value != count]
-        if not (found.fixes and count and wrong):
+        if not (found.config_fixes and count and wrong):
             return found
-        changes = {**found.fixes[0].changes, **class_changes(dict(model.settings), wrong, count)}
-        return replace(found, fixes=(Fix(changes),))
+        changes = {
+            **found.config_fixes[0].changes,
+            **class_changes(dict(model.settings), wrong, count),
+        }
+        return found.with_config_fixes((Fix(changes=changes),))
 
 
-def _unreadable(source: Source, why: Unreadable) -> Problem:
+def _unreadable(source: Source, why: Unreadable) -> Finding:
     if isinstance(why, Misencoded):
         return misencoded(source.ann_file, str(why))
     path, fix, details = source.ann_file, "Export the file again, or fix it there.", []
@@ -185,7 +191,7 @@ def _unreadable(source: Source, why: Unreadable) -> Problem:
     )
 
 
-def _check_metric(source: Source) -> Iterator[Problem]:
+def _check_metric(source: Source) -> Iterator[Finding]:
     own, other = source.ann_file, source.metric.ann_file
     if source.form is Form.COCO and other and os.path.realpath(own) != os.path.realpath(other):
         exists = os.path.isfile(other)
@@ -197,7 +203,7 @@ def _check_metric(source: Source) -> Iterator[Problem]:
             if exists
             else "That is missing.",
             fix=f"Give the metric ann_file={own!r}.",
-            fixes=[Fix({f"{source.metric.setting}.ann_file": own})],
+            fixes=[Fix(changes={f"{source.metric.setting}.ann_file": own})],
             settings=(source.metric.setting,),
             files=(other,),
         )

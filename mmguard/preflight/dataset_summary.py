@@ -8,9 +8,9 @@ import numpy as np
 
 from mmguard.annotations.source import Source
 from mmguard.annotations.table import Table, lookup
-from mmguard.findings import Code, counted
+from mmguard.findings import Code, Finding, Fix, Severity, counted
 from mmguard.preflight.review import DatasetSummary, DropReason
-from mmguard.report.problems import Fix, Problem, Severity, problem
+from mmguard.report.problems import problem
 
 _LARGE_SHARE = 0.25
 # Words of the reasons that a setting or a flag causes, each with what to do.
@@ -62,7 +62,7 @@ def summarise(table: Table) -> DatasetSummary:
     return DatasetSummary((source.split,), source.title, len(images), len(boxes), tuple(reasons))
 
 
-def check_summary(summary: DatasetSummary, is_whole: bool) -> Iterator[Problem]:
+def check_summary(summary: DatasetSummary, is_whole: bool) -> Iterator[Finding]:
     """``is_whole``: it is all that is trained or validated on.
 
     A part or a test set may be without boxes.
@@ -87,7 +87,7 @@ def check_summary(summary: DatasetSummary, is_whole: bool) -> Iterator[Problem]:
     )
 
 
-def check_filters(summary: DatasetSummary, source: Source) -> Iterator[Problem]:
+def check_filters(summary: DatasetSummary, source: Source) -> Iterator[Finding]:
     """Name a setting or a flag that takes a large share of the boxes."""
     for drop in summary.drops if summary.boxes_left else ():
         sign = next((sign for sign in _SILENT if sign in drop.reason), None)
@@ -99,7 +99,7 @@ def check_filters(summary: DatasetSummary, source: Source) -> Iterator[Problem]:
                 f"{drop.boxes / summary.boxes:.0%} of the boxes of {summary.file} are left out",
                 f"{counted(drop.boxes, 'box is', 'boxes are')} {drop.reason}.",
                 fix=_SILENT[sign],
-                fixes=[Fix({f"{source.key_path}.{key}": 1} if key else {})],
+                fixes=[Fix(changes={f"{source.key_path}.{key}": 1} if key else {})],
                 count=drop.boxes,
                 settings=(source.setting,) * bool(key),
             )

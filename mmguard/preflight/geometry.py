@@ -9,11 +9,10 @@ from typing import Iterator, Sequence
 import numpy as np
 
 from mmguard.annotations.table import Table, union
-from mmguard.findings import Action, Code, Facts
+from mmguard.findings import Action, Code, Facts, Finding, Severity
 from mmguard.preflight.box_formats import SLACK
 from mmguard.preflight.conventions import find_mismatch
 from mmguard.preflight.odd_boxes import check_odd_boxes, find_odd_boxes
-from mmguard.report.problems import Problem, Severity
 from mmguard.targets.annotation_index import ADJECTIVES
 from mmguard.targets.boxes import BoxFormat, find_box_faults, mask_box_faults, show_box
 
@@ -23,7 +22,7 @@ _CROWDED, _OVERCROWDED = 300, 1000
 _BYTES_PER_PAIR = 9 * 4
 
 
-def check_boxes(table: Table) -> Iterator[Problem]:
+def check_boxes(table: Table) -> Iterator[Finding]:
     yield from _check_sizes(table)
     sizes = table.image_sizes()
     wrong = find_mismatch(table, sizes)
@@ -57,7 +56,7 @@ def check_boxes(table: Table) -> Iterator[Problem]:
         yield from _check_overhang(table, sizes, judged & used)
 
 
-def check_crowding(table: Table) -> list[Problem]:
+def check_crowding(table: Table) -> list[Finding]:
     """For a model whose assigner compares every box with every anchor."""
     counts = np.bincount(table.image[table.used], minlength=1)
     images = np.flatnonzero(counts >= _CROWDED)
@@ -75,7 +74,7 @@ def check_crowding(table: Table) -> list[Problem]:
     )
 
 
-def at_priors(problems: Sequence[Problem], priors: int) -> list[Problem]:
+def at_priors(problems: Sequence[Finding], priors: int) -> list[Finding]:
     """Judge a crowded image again, once the number of anchors has been measured."""
     judged = []
     for item in problems:
@@ -98,7 +97,7 @@ def _explain(table: Table, sizes: np.ndarray, row: int) -> str:
     return f"is {show_box(table.given[row])}: {fault.problem}{where}"
 
 
-def _check_sizes(table: Table) -> list[Problem]:
+def _check_sizes(table: Table) -> list[Finding]:
     return table.about_images(
         Severity.WARNING,
         Code.IMAGE_SIZE,
@@ -110,7 +109,7 @@ def _check_sizes(table: Table) -> list[Problem]:
     )
 
 
-def _check_overhang(table: Table, sizes: np.ndarray, valid: np.ndarray) -> Iterator[Problem]:
+def _check_overhang(table: Table, sizes: np.ndarray, valid: np.ndarray) -> Iterator[Finding]:
     low, high = table.boxes[:, :2], table.boxes[:, 2:]
     with np.errstate(all="ignore"):
         over = valid & ((low < -SLACK) | (high > sizes + SLACK)).any(1)

@@ -5,9 +5,8 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any, Collection, Iterator, NamedTuple, Sequence
 
-from mmguard.findings import Action, Code, counted, listing
-from mmguard.report.cases import Case
-from mmguard.report.problems import MAX_FILES, Fix, Problem, Severity, first_cases, problem
+from mmguard.findings import Action, Case, Code, Finding, Fix, Severity, counted, listing
+from mmguard.report.problems import MAX_FILES, first_cases, problem
 from mmguard.targets.image_targets import (
     AS_INDICES,
     AS_ONE,
@@ -50,7 +49,7 @@ def lacks_foreground(seen: Sequence[Seen], head: HeadRange) -> bool:
     return is_open and WHITE in values and values <= {0, WHITE}
 
 
-def check_mask_files(seen: Sequence[Seen], head: HeadRange, trains: bool) -> Iterator[Problem]:
+def check_mask_files(seen: Sequence[Seen], head: HeadRange, trains: bool) -> Iterator[Finding]:
     """Find what stock training passes over without a word."""
     jpegs = [Case(item.file, text=f"{item.file} is a JPEG.") for item in seen if item.is_jpeg]
     if jpegs:
@@ -73,7 +72,7 @@ def check_mask_files(seen: Sequence[Seen], head: HeadRange, trains: bool) -> Ite
         )
 
 
-def check_loading(seen: Sequence[Seen], trains: bool) -> Iterator[Problem]:
+def check_loading(seen: Sequence[Seen], trains: bool) -> Iterator[Finding]:
     broken = [Case(item.file, text=f"{item.file}: {item.error}") for item in seen if item.error]
     if broken:
         yield _about(
@@ -96,7 +95,7 @@ def check_values(
     bad: Collection[int],
     is_mask: bool,
     harm: Severity | None,
-) -> Iterator[Problem]:
+) -> Iterator[Finding]:
     """``harm`` is the severity where training does not fail on the values, and None if it does."""
     hit = [item for item in seen if not (item.has_colours or item.values.isdisjoint(bad))]
     if not hit:
@@ -111,11 +110,11 @@ def check_values(
     named = next(item for item in hit if least in item.values)
     too_few = None if jpeg or harm else too_few_classes(head, bad, named.file)
     if too_few:
-        found = Problem.of(
-            replace(too_few, subject=f"the data has {too_few.subject}"), Severity.ERROR
+        found = replace(
+            replace(too_few, subject=f"the data has {too_few.subject}"), severity=Severity.ERROR
         )
-        fix = Fix(dict.fromkeys(head.settings, len(head.names)))
-        yield replace(found, cases=cases, fixes=(fix,) if fix.changes else ())
+        fix = Fix(changes=dict.fromkeys(head.settings, len(head.names)))
+        yield replace(found, cases=cases).with_config_fixes((fix,) if fix.changes else ())
         return
     effect = "Stock training fails on it. "
     effect += "The hook leaves those pixels out." if is_mask else "The hook skips such a batch."
@@ -135,7 +134,7 @@ def check_values(
 
 def _about(
     severity: Severity, code: Code, subject: str, cases: Sequence[Case], *details: str, **more: Any
-) -> Problem:
+) -> Finding:
     files = tuple(case.file for case in cases[:MAX_FILES])
     lines = *first_cases(cases), *details
     return problem(

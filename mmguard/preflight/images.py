@@ -12,9 +12,8 @@ import numpy as np
 
 from mmguard.annotations.source import Form, Loading
 from mmguard.annotations.table import Table
-from mmguard.findings import Action, Code
+from mmguard.findings import Action, Code, Finding, Severity
 from mmguard.preflight.probes import FileState, Probe, probe
-from mmguard.report.problems import Problem, Severity
 
 ProgressCallback = Callable[
     [str, int, int], None
@@ -47,7 +46,7 @@ class ImageCheck:
     def __len__(self) -> int:
         return len(self._known)
 
-    def check(self, table: Table) -> Iterator[Problem]:
+    def check(self, table: Table) -> Iterator[Finding]:
         probes = self.open(table, table.used_images)
         rows = list(probes)
         loading = table.source.loading
@@ -97,7 +96,7 @@ def _by_share(hit: list[int], probes: Mapping[int, Probe]) -> Severity:
     return Severity.ERROR if len(hit) > _TOO_MANY * len(probes) else Severity.WARNING
 
 
-def _check_sizes(table: Table, probes: Mapping[int, Probe]) -> Iterator[Problem]:
+def _check_sizes(table: Table, probes: Mapping[int, Probe]) -> Iterator[Finding]:
     rotated: list[int] = []
     resized: list[int] = []
     doubtful: list[int] = []

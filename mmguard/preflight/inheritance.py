@@ -7,11 +7,11 @@ import difflib
 import re
 from typing import Any, Iterator, Mapping
 
-from mmguard.findings import Code, counted, listing
+from mmguard.findings import Code, Finding, Fix, Severity, counted, listing
 from mmguard.preflight.config_rules import ConfigFacts, config_rule
 from mmguard.preflight.lineage import ConfigFile
 from mmguard.preflight.settings import ABSENT, entries, is_known, literal, same, type_name, value_at
-from mmguard.report.problems import Fix, Problem, Severity, problem
+from mmguard.report.problems import problem
 
 _OWN_JOB = {"NumClassCheckHook", "CheckInvalidLossHook", "NanGuardHook"}  # no training needs these
 # Settings that keep a recipe stable, with what training does without them.
@@ -23,7 +23,7 @@ _SAFEGUARDS = {
 
 
 @config_rule
-def lost_hooks(facts: ConfigFacts) -> Iterator[Problem]:
+def lost_hooks(facts: ConfigFacts) -> Iterator[Finding]:
     """A list that keeps some of the hooks, or has none, was edited on purpose."""
     present = list(facts.config.get("custom_hooks") or ())
     for file in facts.file.files():
@@ -41,7 +41,9 @@ def lost_hooks(facts: ConfigFacts) -> Iterator[Problem]:
                     f"The run is without {listing(map(type_name, lost), 6)}, as a list is not "
                     "merged with the one before it.",
                     fix="List them too.",
-                    fixes=[Fix({"custom_hooks": [*lost, *present]})] if is_known(lost) else [],
+                    fixes=[Fix(changes={"custom_hooks": [*lost, *present]})]
+                    if is_known(lost)
+                    else [],
                     count=len(lost),
                     settings=("custom_hooks",),
                 )
@@ -49,7 +51,7 @@ def lost_hooks(facts: ConfigFacts) -> Iterator[Problem]:
 
 
 @config_rule
-def lost_safeguards(facts: ConfigFacts) -> Iterator[Problem]:
+def lost_safeguards(facts: ConfigFacts) -> Iterator[Finding]:
     """``_delete_=True`` also takes what the user did not mean. Setting it to None is meant."""
     for path, effect in _SAFEGUARDS.items():
         for file in facts.file.files():
@@ -62,13 +64,13 @@ def lost_safeguards(facts: ConfigFacts) -> Iterator[Problem]:
                     f"_delete_ in {file.name} removes {path} of its base",
                     f"{effect}.",
                     fix="Set it again, unless that is meant.",
-                    fixes=[Fix({path: before})],
+                    fixes=[Fix(changes={path: before})],
                     settings=(path,),
                 )
 
 
 @config_rule
-def unused_settings(facts: ConfigFacts) -> Iterator[Problem]:
+def unused_settings(facts: ConfigFacts) -> Iterator[Finding]:
     read, foreign = facts.vocabulary
     used = {key: value for key, value in facts.config.items() if key in read}
     texts = ""
@@ -98,7 +100,7 @@ def unused_settings(facts: ConfigFacts) -> Iterator[Problem]:
                 )
 
 
-def _stale(file: ConfigFile, name: str, base: Any, used: Any) -> Iterator[Problem]:
+def _stale(file: ConfigFile, name: str, base: Any, used: Any) -> Iterator[Finding]:
     """The base has copied the variable's old value into its settings, and there it stays."""
     old, new, changes = file.base[name], file.merged[name], {}
     words = set(name.split("_"))
@@ -119,8 +121,8 @@ def _stale(file: ConfigFile, name: str, base: Any, used: Any) -> Iterator[Proble
         yield _unused(file, name, why, "Set it where it is used.", changes)
 
 
-def _unused(file: ConfigFile, name: str, why: str, fix: str, changes: Mapping[str, Any]) -> Problem:
-    subject, fixes = f"{name} in {file.name} has no effect", [Fix(changes)]
+def _unused(file: ConfigFile, name: str, why: str, fix: str, changes: Mapping[str, Any]) -> Finding:
+    subject, fixes = f"{name} in {file.name} has no effect", [Fix(changes=changes)]
     return problem(
         Severity.WARNING, Code.SETTING_UNUSED, subject, why, fix=fix, fixes=fixes, settings=(name,)
     )

@@ -7,9 +7,9 @@ from typing import Any, Iterator, Mapping, NamedTuple, Sequence
 
 import numpy as np
 
-from mmguard.findings import Code
+from mmguard.findings import Code, Finding, Fix, Severity
 from mmguard.preflight.settings import ABSENT, entries, value_at, walk
-from mmguard.report.problems import Fix, Problem, Severity, problem
+from mmguard.report.problems import problem
 
 IMAGENET = dict(mean=[123.675, 116.28, 103.53], std=[58.395, 57.12, 57.375])
 _RAW = 300  # no 8-bit image, less its mean or not, has a wider range or a larger value
@@ -70,7 +70,7 @@ def check_scale(
     files: Pixels | None,
     config: Mapping[str, Any],
     datasets: Sequence[str],
-) -> Iterator[Problem]:
+) -> Iterator[Finding]:
     """A gain is an image's spread over that which frozen, pretrained layers expect.
 
     Nearly all images must be off: a single one is a fault of its file, and not of the set-up.
@@ -103,7 +103,7 @@ def check_scale(
     )
 
 
-def check_object_scale(train: np.ndarray, other: np.ndarray, split: str) -> Iterator[Problem]:
+def check_object_scale(train: np.ndarray, other: np.ndarray, split: str) -> Iterator[Finding]:
     """The arrays have the size of each box, in the network's pixels."""
     if min(len(train), len(other)) < 8:
         return
@@ -121,7 +121,7 @@ def check_object_scale(train: np.ndarray, other: np.ndarray, split: str) -> Iter
         )
 
 
-def check_spreads(train: Sequence[float], val: Sequence[float], fix: Fix) -> Iterator[Problem]:
+def check_spreads(train: Sequence[float], val: Sequence[float], fix: Fix) -> Iterator[Finding]:
     """Each number is the std of an image as the network gets it. The splits have other images, so
     most of one split must be far above all of the other."""
     if min(len(train), len(val)) < 2:
@@ -173,17 +173,17 @@ def _renormalised(
     steps = [path for path in found if "pipeline" in path]
     if steps and len(steps) < len(found):
         advice = "The images are normalised twice. Leave it to the data preprocessor."
-        fixes.append(Fix(dict.fromkeys(reversed(steps), ABSENT), advice))
+        fixes.append(Fix(advice, dict.fromkeys(reversed(steps), ABSENT)))
     elif is_8_bit and found and all(map(_is_fractional, found.values())):
         advice = "These are for pixels from 0 to 1. Multiply mean and std by 255."
         scaled = everywhere(lambda node, key: [round(255 * value, 3) for value in node[key]])
-        fixes.append(Fix(scaled, advice))
+        fixes.append(Fix(advice, scaled))
     if is_8_bit and (files is None or len(files.mean) == 3):
         words = "Normalise as the pretrained weights were: mostly with ImageNet's mean and std."
-        fixes.append(Fix(everywhere(lambda node, key: IMAGENET[key]), words))
+        fixes.append(Fix(words, everywhere(lambda node, key: IMAGENET[key])))
     if files:
         mean, std = (float(f"{row.mean():.4g}") for row in (files.mean, files.std))
         own = dict(mean=[mean], std=[std or 1])
         words = "Set mean and std to those of your images."
-        fixes.append(Fix(everywhere(lambda n, k: own[k] * len(n.get(k) or files.mean)), words))
+        fixes.append(Fix(words, everywhere(lambda n, k: own[k] * len(n.get(k) or files.mean))))
     return advice, fixes

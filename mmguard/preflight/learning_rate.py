@@ -5,9 +5,9 @@ from __future__ import annotations
 import re
 from typing import Any, Iterator, Mapping, NamedTuple
 
-from mmguard.findings import Code, counted
+from mmguard.findings import Code, Finding, Fix, Severity, counted
 from mmguard.preflight.settings import type_name
-from mmguard.report.problems import Fix, Problem, Severity, problem
+from mmguard.report.problems import problem
 
 # Above the highest learning rate in any stock config of MMDetection and its relatives.
 _TOO_HIGH = {"SGD": 0.5, "Adam": 0.05}
@@ -66,7 +66,7 @@ class Recipe(NamedTuple):
         )
 
 
-def check_rate(schedule: Schedule, recipe: Recipe | None, is_detr: bool) -> Iterator[Problem]:
+def check_rate(schedule: Schedule, recipe: Recipe | None, is_detr: bool) -> Iterator[Finding]:
     given, family, total = schedule.optimizer.get("lr"), schedule.family, schedule.total
     if not isinstance(given, (int, float)) or family not in _TOO_HIGH:
         return
@@ -82,7 +82,7 @@ def check_rate(schedule: Schedule, recipe: Recipe | None, is_detr: bool) -> Iter
     gpus = counted(schedule.gpus or 1, "GPU")
     better = float(f"{fitting / schedule.scaling:.2g}")
 
-    def found(severity: Severity, subject: str, effect: str) -> Problem:
+    def found(severity: Severity, subject: str, effect: str) -> Finding:
         return problem(
             severity,
             Code.LEARNING_RATE,
@@ -90,7 +90,7 @@ def check_rate(schedule: Schedule, recipe: Recipe | None, is_detr: bool) -> Iter
             f"{source} {usual:g} for batches of {batch}. On {gpus} yours are of {total}.",
             effect,
             fix=f"Set lr={better:g}, unless you know that this model needs another.",
-            fixes=[Fix({f"{schedule.setting}.lr": better})],
+            fixes=[Fix(changes={f"{schedule.setting}.lr": better})],
             settings=(schedule.setting,),
         )
 

@@ -8,8 +8,8 @@ from typing import Any, Iterator, Mapping, NamedTuple, Sequence
 
 import numpy as np
 
-from mmguard.findings import Code, counted, listing
-from mmguard.report.problems import Problem, Severity, problem
+from mmguard.findings import Code, Finding, Severity, counted, listing
+from mmguard.report.problems import problem
 
 NEAR_ZERO = 0.01
 _FOUND, _FEW = 0.4, 6  # the share and the number of boxes that are more than chance
@@ -62,10 +62,10 @@ def explain_low_map(
     names: Sequence[str],
     threshold: tuple[str, float] | None,
     training: Training,
-) -> Problem:
+) -> Finding:
     """``threshold`` is a key path with its value."""
 
-    def found(cause: str, *details: str, fix: str = "", is_alarm: bool = True) -> Problem:
+    def found(cause: str, *details: str, fix: str = "", is_alarm: bool = True) -> Finding:
         severity = Severity.WARNING if is_alarm else Severity.NOTE
         return problem(
             severity, Code.LOW_MAP, f"{metric} is {score:.3f}: {cause}", *details, fix=fix

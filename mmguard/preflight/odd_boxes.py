@@ -7,7 +7,7 @@ from typing import Iterator
 import numpy as np
 
 from mmguard.annotations.table import Table
-from mmguard.findings import Code
+from mmguard.findings import Code, Finding, Severity
 from mmguard.preflight.box_formats import (
     CORNERS,
     SIZES,
@@ -19,7 +19,6 @@ from mmguard.preflight.box_formats import (
     sides_of,
 )
 from mmguard.preflight.conventions import formula
-from mmguard.report.problems import Problem, Severity
 from mmguard.targets.boxes import BoxFormat, show_box
 
 _FRACTIONS = "fractions of the image"
@@ -46,7 +45,7 @@ def find_odd_boxes(table: Table, sizes: np.ndarray) -> dict[str, np.ndarray]:
 
 def check_odd_boxes(
     table: Table, sizes: np.ndarray, odd: dict[str, np.ndarray]
-) -> Iterator[Problem]:
+) -> Iterator[Finding]:
     def say(row: int) -> str:
         return "is {}, in an image of {:g} x {:g}".format(show_box(table.given[row]), *sizes[row])
 

@@ -9,8 +9,8 @@ import numpy as np
 
 from mmguard.annotations.source import Source
 from mmguard.annotations.table import Table
-from mmguard.findings import Code
-from mmguard.report.problems import Problem, Severity, problem
+from mmguard.findings import Code, Finding, Severity
+from mmguard.report.problems import problem
 
 Fingerprint = Callable[[Table, int], Any]  # of an image's bytes, or None if they were not read
 _EFFECT = "The mAP then says how well the model remembers, and little of new images."
@@ -18,7 +18,7 @@ _EFFECT = "The mAP then says how well the model remembers, and little of new ima
 
 def check_overlap(
     sources: Sequence[Source], tables: Sequence[Table], fingerprint: Fingerprint | None = None
-) -> Iterator[Problem]:
+) -> Iterator[Finding]:
     files = {os.path.realpath(s.ann_file) for s in sources if s.trains and _is_whole(s)}
     shared = [s for s in sources if s.split == "val" and s.ann_file]
     shared = [source for source in shared if os.path.realpath(source.ann_file) in files]
@@ -56,7 +56,7 @@ def _keys(table: Table, fingerprint: Fingerprint | None) -> Iterator[tuple[int, 
             yield row, known or os.path.join(root, table.files[row])
 
 
-def _report(table: Table, twins: dict[int, tuple[Table, int]]) -> list[Problem]:
+def _report(table: Table, twins: dict[int, tuple[Table, int]]) -> list[Finding]:
     def say(row: int) -> str:
         other, image = twins[row]
         is_itself = other.path(image) == table.path(row)

@@ -5,9 +5,9 @@ from __future__ import annotations
 import re
 from typing import Any, Iterable, Iterator, Mapping, Sequence
 
+from mmguard.findings import Fix
 from mmguard.preflight.clues import Clues
 from mmguard.preflight.settings import entries, type_name, value_at
-from mmguard.report.problems import Fix
 
 _META_KEYS = "img_id", "img_path", "ori_shape", "img_shape", "scale_factor"
 _SET_BY = dict(flip=dict(type="RandomFlip", flip_ratio=0.0))
@@ -30,26 +30,26 @@ def missing_fields(clues: Clues) -> Iterator[Fix]:
             if field not in keys:
                 changes[f"{path}[{len(steps) - 1}].keys"] = [*keys, field]
             if flag[5:8] in clues.text.lower():
-                yield Fix(changes, f"The pipeline does not load or keep {field}: set {flag}=True.")
+                yield Fix(f"The pipeline does not load or keep {field}: set {flag}=True.", changes)
         if not loaders and "Pack" in kinds[-1]:
             loaded = [*steps[:-1], dict(type="LoadAnnotations", with_bbox=True), steps[-1]]
-            yield Fix({path: loaded}, "The pipeline does not load the annotations.")
+            yield Fix("The pipeline does not load the annotations.", {path: loaded})
         if "scale_factor" in clues.text and "Pack" in kinds[-1]:
             resized = [steps[0], dict(type="Resize", scale_factor=1.0, keep_ratio=True), *steps[1:]]
-            yield Fix({path: resized}, "The head needs the scale_factor that a Resize sets.")
+            yield Fix("The head needs the scale_factor that a Resize sets.", {path: resized})
         unset = re.search(r"Collect raised KeyError: '(\w+)'", clues.text)
         if unset and unset[1] in _SET_BY:
             step = _SET_BY[unset[1]]
             advice = (
                 f"Collect needs {unset[1]!r}, which {step['type']} sets even if it does nothing."
             )
-            yield Fix({path: [*steps[:-2], step, *steps[-2:]]}, advice)
+            yield Fix(advice, {path: [*steps[:-2], step, *steps[-2:]]})
         keys = steps[-1].get("meta_keys")
         wanted = (*re.findall(r"'(\w+)'", clues.text), *_META_KEYS, "instances")
         for key in dict.fromkeys(wanted) if "Pack" in kinds[-1] or keys else ():
             if clues.mentions(key) and key not in (keys or _META_KEYS):
                 changes = {f"{path}[{len(steps) - 1}].meta_keys": (*(keys or _META_KEYS), key)}
-                yield Fix(changes, f"{kinds[-1]} does not hand on {key}.")
+                yield Fix(f"{kinds[-1]} does not hand on {key}.", changes)
 
 
 def unwrapped_mixing(clues: Clues) -> Iterator[Fix]:
@@ -64,7 +64,7 @@ def unwrapped_mixing(clues: Clues) -> Iterator[Fix]:
             )
             wrapper["pipeline"] = [step for step in steps if step not in loading]
             advice = f"{type_name(steps[first])} gets its other images from a MultiImageMixDataset."
-            yield Fix({holder: wrapper}, f"{advice} Wrap the dataset in one.")
+            yield Fix(f"{advice} Wrap the dataset in one.", {holder: wrapper})
 
 
 def wrong_evaluation(clues: Clues) -> Iterator[Fix]:
@@ -73,16 +73,16 @@ def wrong_evaluation(clues: Clues) -> Iterator[Fix]:
             names = [value] if isinstance(value, str) else list(value or ())
             for name in names[1:] and names:
                 rest = [other for other in names if other != name]
-                yield Fix({path: rest}, f"The model or the data gives nothing for {name!r}.")
+                yield Fix(f"The model or the data gives nothing for {name!r}.", {path: rest})
             for name in _METRICS:
-                yield Fix({path: name}, f"Use the metric {name!r}.")
+                yield Fix(f"Use the metric {name!r}.", {path: name})
     for path, steps in _pipelines(clues) if "train" not in clues.dataset else ():
         for other in clues.others:
             pipeline = value_at(clues.config, f"{other}.pipeline")
             if "train" not in other and isinstance(pipeline, list):
-                yield Fix({path: pipeline}, f"Evaluate with the test pipeline, as {other} does.")
+                yield Fix(f"Evaluate with the test pipeline, as {other} does.", {path: pipeline})
         wrapped = _as_test_pipeline(steps)
-        yield Fix({path: wrapped} if wrapped else {}, "Evaluate with a test pipeline.")
+        yield Fix("Evaluate with a test pipeline.", {path: wrapped} if wrapped else {})
 
 
 def _as_test_pipeline(steps: Sequence[Mapping[str, Any]]) -> list[Any]:
@@ -105,9 +105,9 @@ def each_transform(clues: Clues) -> Iterator[Fix]:
             kind, rest = type_name(steps[index]), [*steps[:index], *steps[index + 1 :]]
             if kind.startswith("Load"):
                 moved = [rest[0], steps[index], *rest[1:]]
-                yield Fix({path: moved}, f"{kind} must come before the transforms that need it.")
+                yield Fix(f"{kind} must come before the transforms that need it.", {path: moved})
             elif kind != "Collect":
-                yield Fix({path: rest}, f"The cause is {kind}: change it, or leave it out.")
+                yield Fix(f"The cause is {kind}: change it, or leave it out.", {path: rest})
 
 
 def steps_taken_back(path: str, old: Sequence[Any], new: Sequence[Any]) -> Iterator[Fix]:
@@ -117,11 +117,11 @@ def steps_taken_back(path: str, old: Sequence[Any], new: Sequence[Any]) -> Itera
         if kind not in now:
             place = next((now.index(k) + 1 for k in reversed(before[:index]) if k in now), 0)
             steps = [*new[:place], old[index], *new[place:]]
-            yield Fix({path: steps}, f"The cause is that {path} lacks the base's {kind}.")
+            yield Fix(f"The cause is that {path} lacks the base's {kind}.", {path: steps})
     for index, kind in enumerate(now):
         if kind not in before:
             steps = [*new[:index], *new[index + 1 :]]
-            yield Fix({path: steps}, f"The cause is the {kind} that you added to {path}.")
+            yield Fix(f"The cause is the {kind} that you added to {path}.", {path: steps})
 
 
 def is_steps(value: Any) -> bool:

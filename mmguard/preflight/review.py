@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, Collection, Iterable, Mapping, NamedTuple
 
-from mmguard.findings import Code, counted, listing
-from mmguard.report.problems import Fix, Problem, Severity
+from mmguard.findings import Code, Finding, Fix, Severity, counted, listing
+from mmguard.report.cases import dump_case
+from mmguard.report.problems import advice_lines
 
 FORMAT_VERSION = 1
 
@@ -43,7 +44,7 @@ class Review:
     """
 
     config: str = ""
-    problems: list[Problem] = field(default_factory=list)
+    problems: list[Finding] = field(default_factory=list)
     summaries: list[DatasetSummary] = field(default_factory=list)
     steps: list[str] = field(default_factory=list)
     ignored: Collection[str] = ()
@@ -58,20 +59,17 @@ class Review:
         index = self.steps.index(before) if before in self.steps else len(self.steps)
         self.steps[index : index + 1] = [f"Not checked: {listing(titles, 12)}, as {reason}."]
 
-    def add(self, problems: Iterable[Problem], split: str = "") -> None:
+    def add(self, problems: Iterable[Finding], split: str = "") -> None:
         """Keep the worst first and causes together. What several splits share is kept once."""
         for new in problems:
-            new = replace(new, splits=(split,)) if split else new
+            new = new.at(splits=(split,)) if split else new
             twin = next((old for old in self.problems if _gist(old) == _gist(new)), None)
             if twin:
                 self.problems.remove(twin)
-                new = replace(
-                    min(twin, new, key=_rank),
-                    splits=_union(twin.splits, new.splits),
-                    settings=_union(twin.settings, new.settings),
-                    fixes=_both(twin, new),
-                    tried=twin.tried or new.tried,
-                )
+                splits = _union(twin.location.splits, new.location.splits)
+                settings = _union(twin.location.settings, new.location.settings)
+                worse = min(twin, new, key=_rank).with_config_fixes(_both(twin, new))
+                new = worse.at(splits=splits, settings=settings)
             self.problems.append(new)
         self.problems.sort(key=_rank)
 
@@ -93,10 +91,10 @@ class Review:
     def share(self, split: str, twin: str, settings: Mapping[str, str]) -> None:
         """Say that what holds for ``split`` holds for ``twin``, at the settings that match."""
         for index, item in enumerate(self.problems):
-            if split in item.splits:
-                more = tuple(settings[name] for name in item.settings if name in settings)
-                self.problems[index] = replace(
-                    item, splits=(*item.splits, twin), settings=item.settings + more
+            if split in item.location.splits:
+                more = tuple(settings[name] for name in item.location.settings if name in settings)
+                self.problems[index] = item.at(
+                    splits=(*item.location.splits, twin), settings=item.location.settings + more
                 )
         for index, summary in enumerate(self.summaries):
             if split in summary.splits:
@@ -110,23 +108,12 @@ class Review:
 
     def dump(self, strict: bool) -> dict[str, Any]:
         """Return it in JSON types."""
-        kept = "severity", "code", "subject", "count", "splits", "details", "settings"
         return {
             "format": FORMAT_VERSION,
             "config": self.config,
             "passed": self.passes(strict),
             "counts": {severity.value: self.count(severity) for severity in Severity},
-            "findings": [
-                {
-                    **{name: getattr(item, name) for name in kept},
-                    "fix": "\n".join(item.advice),
-                    "tried": item.tried,
-                    "paste": "\n".join(item.paste),
-                    "files": item.files,
-                    "cases": [case.dump() for case in item.cases],
-                }
-                for item in self.problems
-            ],
+            "findings": list(map(_dump_finding, self.problems)),
             "data": [
                 {
                     "splits": summary.splits,
@@ -143,24 +130,43 @@ class Review:
         }
 
 
+def _dump_finding(item: Finding) -> dict[str, Any]:
+    return {
+        "severity": item.severity,
+        "code": item.code,
+        "subject": item.subject,
+        "count": item.count,
+        "splits": item.location.splits,
+        "details": item.details,
+        "settings": item.location.settings,
+        "fix": "\n".join(advice_lines(item)),
+        "tried": item.is_tested,
+        "paste": "\n".join(item.fixes[0].paste if item.fixes else ()),
+        "files": item.location.files,
+        "cases": list(map(dump_case, item.cases)),
+    }
+
+
 # Causes come before what may follow from them.
 _FIRST = [Code.FILE_UNREADABLE, Code.FILE_ENCODING, Code.ANNOTATION_FORM, Code.CLASS_LIST]
 _FIRST += [Code.CLASS_NAMES, Code.ID_TYPE, Code.BOX_FORMAT]
 _ORDER = list(dict.fromkeys([*_FIRST, *Code]))
 
 
-def _rank(item: Problem) -> tuple[int, int]:
+def _rank(item: Finding) -> tuple[int, int]:
     return list(Severity).index(item.severity), _ORDER.index(item.code)
 
 
-def _gist(item: Problem) -> tuple[Any, ...]:
+def _gist(item: Finding) -> tuple[Any, ...]:
     return item.code, item.subject, item.details[:1]
 
 
-def _both(one: Problem, other: Problem) -> tuple[Fix, ...]:
-    if one.tried != other.tried or not (one.fixes and other.fixes):
-        return max(one, other, key=lambda item: (item.tried, bool(item.fixes))).fixes
-    return (Fix({**one.fixes[0].changes, **other.fixes[0].changes}, one.fixes[0].advice),)
+def _both(one: Finding, other: Finding) -> tuple[Fix, ...]:
+    if one.is_tested != other.is_tested or not (one.config_fixes and other.config_fixes):
+        better = max(one, other, key=lambda item: (item.is_tested, bool(item.config_fixes)))
+        return better.config_fixes
+    first, second = one.config_fixes[0], other.config_fixes[0]
+    return (first._replace(changes={**first.changes, **second.changes}),)
 
 
 def _union(one: tuple[str, ...], other: tuple[str, ...]) -> tuple[str, ...]:

@@ -8,14 +8,14 @@ from typing import Iterator, NamedTuple, Sequence
 
 import numpy as np
 
-from mmguard.findings import counted
+from mmguard.findings import Figure, Finding, counted
 from mmguard.preflight import overview_charts
 from mmguard.preflight.overview import Overview
 from mmguard.preflight.review import Review
 from mmguard.preflight.review_text import details, summary_rows, verdict
 from mmguard.report.page import render_page
 from mmguard.report.pictures import Picture, draw_cloud, draw_image
-from mmguard.report.problems import Figure, Problem
+from mmguard.report.problems import advice_lines
 from mmguard.report.text import printable
 
 _LONGEST_SIDE = 640
@@ -33,7 +33,7 @@ _NOT_GATHERED = "it was not measured"
 
 
 class _Card(NamedTuple):
-    problem: Problem
+    problem: Finding
     details: Sequence[str]
     advice: Sequence[tuple[bool, str]]
     pictures: Sequence[tuple[str, Picture]]
@@ -92,7 +92,7 @@ def _tiles(review: Review, overview: Overview) -> Iterator[_Tile]:
         yield _Tile("schedule", "schedule", length, f"{iterations}; " * bool(curve.epochs) + lr)
 
 
-def _cards(problems: Sequence[Problem]) -> Iterator[_Card]:
+def _cards(problems: Sequence[Finding]) -> Iterator[_Card]:
     """Where pictures would be too many, each finding gets as many as the others."""
     each = max(1, _MAX_PICTURES // max(1, sum(bool(item.figures) for item in problems)))
     room = _MAX_PICTURES
@@ -103,7 +103,7 @@ def _cards(problems: Sequence[Problem]) -> Iterator[_Card]:
         yield _Card(item, details(item), _advice_blocks(item), pictures, _case_rows(item))
 
 
-def _case_rows(item: Problem) -> list[list[str]]:
+def _case_rows(item: Finding) -> list[list[str]]:
     """Return none where the details already name every case."""
     cases = list(islice(item.cases, _MAX_CASES))
     if all(case.text in item.details for case in cases):
@@ -116,8 +116,8 @@ def _base_name(file: str) -> str:
     return file.replace("\\", "/").rpartition("/")[2]
 
 
-def _advice_blocks(item: Problem) -> list[tuple[bool, str]]:
-    blocks = groupby(item.advice, lambda line: line.startswith("    "))
+def _advice_blocks(item: Finding) -> list[tuple[bool, str]]:
+    blocks = groupby(advice_lines(item), lambda line: line.startswith("    "))
     return [(code, "\n".join(line[4 * code :] for line in lines)) for code, lines in blocks]
 
 

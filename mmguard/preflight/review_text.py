@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Iterator
 
-from mmguard.findings import Action, Facts, Finding, counted, listing
+from mmguard.findings import Action, Facts, Finding, Location, Severity, advise, counted, listing
 from mmguard.preflight.review import DatasetSummary, Review
-from mmguard.report.problems import Problem, Severity
+from mmguard.report.problems import advice_lines
 from mmguard.report.text import printable
 
 
@@ -15,30 +15,40 @@ def render_review(review: Review, strict: bool) -> str:
     blocks = []
     for item, after in zip(review.problems, [*review.problems[1:], None]):
         title = f"{item.severity.value} [{item.code.value}]"
-        lines = [f"{title} {', '.join(item.splits)}: " * bool(item.splits) or f"{title} "]
+        lines = [
+            f"{title} {', '.join(item.location.splits)}: " * bool(item.location.splits)
+            or f"{title} "
+        ]
         lines = [lines[0] + item.subject, *details(item)]
-        if not (after and (after.code, after.advice) == (item.code, item.advice)):
-            lines += item.advice
+        if not (after and (after.code, advice_lines(after)) == (item.code, advice_lines(item))):
+            lines += advice_lines(item)
         blocks.append([lines[0], *(f"  {line}" for line in lines[1:])])
     blocks += [list(_table(summary)) for summary in review.summaries]
     blocks.append([*review.steps, f"{review.config}: {verdict(review, strict)}"])
     return "\n\n".join("\n".join(map(printable, block)) for block in blocks)
 
 
-def as_finding(item: Problem) -> Finding:
+def as_finding(item: Finding) -> Finding:
     """Return it for a run's log and findings file."""
-    facts = Facts(count=item.count, severity=item.severity.value, splits=list(item.splits))
-    fix, *rest = replace(item, fix=item.fix.replace("\n", " ")).advice or [""]
-    found = Finding(item.code, Action.NONE, item.subject, tuple(details(item)), fix, item.files)
+    facts = Facts(count=item.count, severity=item.severity.value, splits=list(item.location.splits))
+    fix, *rest = advice_lines(item.with_advice(item.advice.replace("\n", " "))) or [""]
+    found = Finding(
+        item.code,
+        Action.NONE,
+        item.subject,
+        tuple(details(item)),
+        advise(fix),
+        Location(item.location.files),
+    )
     return replace(found, facts=facts, evidence=tuple(rest))
 
 
-def details(item: Problem) -> list[str]:
+def details(item: Finding) -> list[str]:
     lines = list(item.details)
-    if item.batch:
-        lines.append(f"The batch held {listing(item.batch)}.")
-    if item.settings:
-        lines.append(f"In the config: {listing(item.settings, 6)}.")
+    if item.location.batch:
+        lines.append(f"The batch held {listing(item.location.batch)}.")
+    if item.location.settings:
+        lines.append(f"In the config: {listing(item.location.settings, 6)}.")
     return lines
 
 

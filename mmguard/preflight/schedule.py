@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 from typing import Any, Iterator, NamedTuple, Sequence
 
-from mmguard.findings import Code, counted
+from mmguard.findings import Code, Finding, Fix, Severity, counted
 from mmguard.preflight.settings import walk
-from mmguard.report.problems import Fix, Problem, Severity, problem
+from mmguard.report.problems import problem
 
 _TRIAL_RUN = 200  # iterations, under which a run is probably only to see that it starts
 _SPENT = 0.0101  # of the peak
@@ -45,11 +45,11 @@ class Curve(NamedTuple):
         return f"The learning rate peaks at {peak:.3g} at {self.when(step)}, and {end}."
 
 
-def check_curve(curve: Curve, key: str, settings: Any) -> Iterator[Problem]:
+def check_curve(curve: Curve, key: str, settings: Any) -> Iterator[Finding]:
     """``settings`` are the schedulers', at ``key`` in the config."""
     nodes, (step, peak), total = list(walk(settings, key)), curve.peak, curve.iterations
 
-    def found(severity: Severity, subject: str, fix: str, *fixes: Fix) -> Problem:
+    def found(severity: Severity, subject: str, fix: str, *fixes: Fix) -> Finding:
         return problem(
             severity, Code.LR_SCHEDULE, subject, str(curve), fix=fix, fixes=fixes, settings=(key,)
         )
@@ -84,13 +84,19 @@ def check_curve(curve: Curve, key: str, settings: Any) -> Iterator[Problem]:
             Severity.WARNING if spent < total / 4 else Severity.NOTE,
             f"the learning rate is at most 1% of its peak for {1 - spent / total:.0%} of the run",
             "Fit the schedule to the run's length, and see whether it counts epochs or iterations.",
-            Fix({k: v for path, node in nodes for k, v in _stretched(path, node, curve).items()}),
+            Fix(
+                changes={
+                    k: v for path, node in nodes for k, v in _stretched(path, node, curve).items()
+                }
+            ),
         )
     elif not is_short and curve.known == total and curve.points[-1][1] >= 0.99 * peak:
         late = {k: v for path, node in nodes for k, v in _stretched(path, node, curve).items()}
         if late:
             subject = "the run ends before its schedule lowers the learning rate"
-            yield found(Severity.NOTE, subject, "Fit the schedule to the run's length.", Fix(late))
+            yield found(
+                Severity.NOTE, subject, "Fit the schedule to the run's length.", Fix(changes=late)
+            )
 
 
 def _warms_up_by_epoch(node: dict[str, Any], curve: Curve) -> bool:
@@ -116,7 +122,7 @@ def _shorter_warmup(nodes: Any, slow: Any, total: int) -> Iterator[Fix]:
         changes.update({f"{path}.{key}": False for key in units if node.get(key, units[key])})
         if node.get(end, math.inf) > length:
             changes[f"{path}.{end}"] = length
-    yield Fix(changes)
+    yield Fix(changes=changes)
 
 
 def _stretched(path: str, node: dict[str, Any], curve: Curve) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from typing import Any, Iterator, Mapping, Sequence
 
 import numpy as np
 
-from mmguard.findings import Code, counted, listing
+from mmguard.findings import Code, Finding, Fix, Severity, counted, listing
 from mmguard.preflight.inputs import OTHER_SIZE, image_scales
 from mmguard.preflight.settings import (
     ABSENT,
@@ -20,7 +20,7 @@ from mmguard.preflight.settings import (
     walk,
 )
 from mmguard.preflight.weights import Weights
-from mmguard.report.problems import Fix, Problem, Severity, examples, problem
+from mmguard.report.problems import examples, problem
 
 _INPUT = re.compile(r"\.(mean|std|bgr_to_rgb|rgb_to_bgr|to_rgb|color_type|channel_order)$")
 # What changes the meaning of the same weights. A change of their shapes is found on loading.
@@ -40,7 +40,7 @@ def stored_config(content: Mapping[str, Any]) -> dict[str, Any]:
 
 def check_stored_config(
     weights: Weights, stored: Mapping[str, Any], config: Mapping[str, Any], dataset: str
-) -> Iterator[Problem]:
+) -> Iterator[Finding]:
     """For weights that are used as they are. ``dataset`` is the key path of the one in use."""
     before = {
         path: value_at(stored, path)
@@ -71,7 +71,7 @@ def check_stored_config(
             *examples(texts, len(pairs)),
             "The weights load, but what they get or give has another meaning.",
             fix="Use the values of the config that the checkpoint stores.",
-            fixes=[Fix({path: old for path, (old, _) in pairs.items()})],
+            fixes=[Fix(changes={path: old for path, (old, _) in pairs.items()})],
             count=len(pairs),
             settings=tuple(pairs),
         )
@@ -79,7 +79,7 @@ def check_stored_config(
 
 def check_stored_scale(
     weights: Weights, stored: Mapping[str, Any], config: Mapping[str, Any], dataset: str
-) -> Iterator[Problem]:
+) -> Iterator[Finding]:
     """Compare an evaluated dataset's Resize with the one that the weights were validated with."""
     before, now = (
         image_scales(stored, dataset.replace("test", "val", 1)),
@@ -95,14 +95,14 @@ def check_stored_scale(
                 f"images are resized {ratio:.2g} times as large as for {weights.file}",
                 f"{path} is {new!r}, but was {old!r}.",
                 fix="Use that scale, unless the objects of these images are of another size.",
-                fixes=[Fix({path: old})],
+                fixes=[Fix(changes={path: old})],
                 settings=(path,),
             )
 
 
 def check_stored_classes(
     weights: Weights, content: Mapping[str, Any], names: Sequence[str]
-) -> Iterator[Problem]:
+) -> Iterator[Finding]:
     meta = content.get("meta") or {}
     stored = (meta.get("dataset_meta") or {}).get("classes") or meta.get("CLASSES") or ()
     if tuple(stored) != tuple(names) and sorted(map(str, stored)) == sorted(names):
@@ -122,13 +122,13 @@ def check_resume(
     length: tuple[str, int],
     optimizer: tuple[str, Any],
     fine_tune: Fix,
-) -> Iterator[Problem]:
+) -> Iterator[Finding]:
     """``length`` is "epoch" or "iter" with the run's end. ``optimizer`` follows its key path."""
     (unit, end), meta = length, content.get("meta") or {}
     done, noun = meta.get(unit), "epoch" if unit == "epoch" else "iteration"
     advice = "To fine-tune from it, use load_from alone."
 
-    def found(severity: Severity, subject: str, effect: str, fix: str = advice) -> Problem:
+    def found(severity: Severity, subject: str, effect: str, fix: str = advice) -> Finding:
         settings = (weights.setting,)
         return problem(
             severity, Code.RESUME, subject, effect, fix=fix, fixes=[fine_tune], settings=settings

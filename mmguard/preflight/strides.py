@@ -5,14 +5,14 @@ from __future__ import annotations
 import math
 from typing import Any, Iterator, Mapping, Sequence
 
-from mmguard.findings import Code
+from mmguard.findings import Code, Finding, Fix, Severity
 from mmguard.preflight.settings import entries
-from mmguard.report.problems import Fix, Problem, Severity, problem
+from mmguard.report.problems import problem
 
 
 def check_strides(
     head: str, strides: Sequence[float], side: int, cells: Sequence[int], model: Mapping[str, Any]
-) -> Iterator[Problem]:
+) -> Iterator[Finding]:
     """``cells`` has each level's width, for an input that is ``side`` pixels wide."""
     levels = list(zip(strides, cells)) if len(strides) == len(cells) else []
     # The smallest maps say little: SSD's last has one cell whatever the input.
@@ -33,7 +33,7 @@ def check_strides(
         f"{head} has the strides {list(strides)}, but its feature maps have {real}",
         "Its anchors or points lie elsewhere than the features that they predict from.",
         fix="Give it the real strides, or change the backbone's out_indices or the neck's levels.",
-        fixes=[Fix(changes)],
+        fixes=[Fix(changes=changes)],
         settings=tuple(changes),
         splits=("train",),
     )

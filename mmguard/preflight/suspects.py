@@ -8,7 +8,7 @@ from functools import partial
 from itertools import chain, permutations
 from typing import Any, Iterator
 
-from mmguard.findings import listing
+from mmguard.findings import Fix, listing
 from mmguard.preflight import pipeline_suspects as pipelines
 from mmguard.preflight.changes import changed
 from mmguard.preflight.class_counts import class_changes
@@ -16,7 +16,6 @@ from mmguard.preflight.clues import Clues
 from mmguard.preflight.inputs import IMAGENET
 from mmguard.preflight.pipeline_suspects import is_steps
 from mmguard.preflight.settings import ABSENT, differences, entries, type_name, value_at
-from mmguard.report.problems import Fix
 
 _CLASS_COUNT = re.compile(r"num_\w*classes")
 _COUNTS = "num_queries", "num_query", "topk", "max_per_img", "nms_pre", "candidate_topk"
@@ -51,7 +50,7 @@ def _names(clues: Clues) -> Iterator[Fix]:
             names = [lower[w][len(start) : len(w) - len(end)] for w in near if w.endswith(end)]
             for name in (*scoped, *names) if key == "policy" or not start + end else ():
                 advice = f"There is no {value} here. Did you mean {name}?"
-                yield Fix(_wherever(clues, key, value, name), advice)
+                yield Fix(advice, _wherever(clues, key, value, name))
 
 
 def _arguments(clues: Clues) -> Iterator[Fix]:
@@ -67,21 +66,21 @@ def _arguments(clues: Clues) -> Iterator[Fix]:
         if is_inherited and type_name(old) != type_name(node):
             kept = changed(own, {p: ABSENT for p, name, _ in entries(own) if name == "_delete_"})
             advice = f"{owner} has inherited {key} from the base's {type_name(old) or path}."
-            yield Fix({path: kept}, f"{advice} Add _delete_=True to {path}.")
+            yield Fix(f"{advice} Add _delete_=True to {path}.", {path: kept})
         strays = [name for name in node if name not in (*taken, "type", "_scope_")]
         for name, child in node.items() if taken else ():
             if isinstance(child, dict) and name in taken and key in clues.arguments(child):
                 moved = {f"{path}.{name}.{stray}": node[stray] for stray in strays}
                 moved.update({f"{path}.{stray}": ABSENT for stray in strays})
-                yield Fix(moved, f"{listing(strays)} must go one level deeper, into {path}.{name}.")
+                yield Fix(f"{listing(strays)} must go one level deeper, into {path}.{name}.", moved)
         alike = {p: n for p, n in clues.nodes() if key in n and type_name(n) == type_name(node)}
         known = [name for name in taken if name not in node]
         known += difflib.get_close_matches(key, list(taken), 1, 0.85)
         for name in difflib.get_close_matches(key, known, 2, 0.5):
             changes = {f"{p}.{name}": n[key] for p, n in alike.items()}
             changes.update({f"{p}.{key}": ABSENT for p in alike})
-            yield Fix(changes, f"{owner} has no argument {key}. Did you mean {name}?")
-        yield Fix({f"{p}.{key}": ABSENT for p in alike}, f"{owner} has no argument {key}.")
+            yield Fix(f"{owner} has no argument {key}. Did you mean {name}?", changes)
+        yield Fix(f"{owner} has no argument {key}.", {f"{p}.{key}": ABSENT for p in alike})
 
 
 def _brackets(clues: Clues) -> Iterator[Fix]:
@@ -91,7 +90,7 @@ def _brackets(clues: Clues) -> Iterator[Fix]:
         old = dict(img="") if key == "data_prefix" and old is ABSENT else old
         if isinstance(value, (str, int, float)) and isinstance(old, (dict, list, tuple)):
             wrapped = dict.fromkeys(list(old)[:1], value) if isinstance(old, dict) else [value]
-            yield Fix({path: wrapped}, f"{path} must be a {type(old).__name__}, as {wrapped!r}.")
+            yield Fix(f"{path} must be a {type(old).__name__}, as {wrapped!r}.", {path: wrapped})
 
 
 def _no_preprocessor(clues: Clues) -> Iterator[Fix]:
@@ -101,12 +100,12 @@ def _no_preprocessor(clues: Clues) -> Iterator[Fix]:
             type="DetDataPreprocessor", **IMAGENET, bgr_to_rgb=True, pad_size_divisor=32
         )
         advice = "The model has no data_preprocessor, which normalises the images and stacks them."
-        yield Fix({"model.data_preprocessor": settings}, advice)
+        yield Fix(advice, {"model.data_preprocessor": settings})
 
 
 def _single_values(clues: Clues) -> Iterator[Fix]:
     if clues.batch and clues.batch[1] == 1 and "more than 1 value" in clues.text:
-        yield Fix({clues.batch[0]: 2})
+        yield Fix(changes={clues.batch[0]: 2})
 
 
 def _unfed_parts(clues: Clues) -> Iterator[Fix]:
@@ -119,7 +118,7 @@ def _unfed_parts(clues: Clues) -> Iterator[Fix]:
         ]
         if re.search(sign, clues.text):
             advice = f"The data has nothing for the model's {word} head, so leave that out."
-            yield Fix(dict.fromkeys(parts), advice)
+            yield Fix(advice, dict.fromkeys(parts))
 
 
 def _classes(clues: Clues) -> Iterator[Fix]:
@@ -133,7 +132,7 @@ def _classes(clues: Clues) -> Iterator[Fix]:
         advice = f"The dataset has {clues.classes} classes."
         if any(path.endswith("class_weight") for path in changes):
             advice += " class_weight needs one value for each, and one more for the background."
-        yield Fix(changes, advice)
+        yield Fix(advice, changes)
 
 
 def _overrides(clues: Clues) -> Iterator[Fix]:
@@ -143,14 +142,14 @@ def _overrides(clues: Clues) -> Iterator[Fix]:
             yield from pipelines.steps_taken_back(path, old, new)
         if not (isinstance(old, dict) and isinstance(new, dict)):
             values = f": it is {new!r}, and in the base {old!r}" * (len(f"{new}{old}") < 80)
-            yield Fix({path: old}, f"The cause is your change to {path}{values}.")
+            yield Fix(f"The cause is your change to {path}{values}.", {path: old})
 
 
 def _swapped_parts(clues: Clues) -> Iterator[Fix]:
     """Taking a whole part back only says where the cause is, so it comes last."""
     for path, old, new in _changes(clues):
         if isinstance(old, dict) and isinstance(new, dict) and "ann_file" not in str(old):
-            yield Fix({path: old}, f"The cause is in {path}: the base's {type_name(old)} passes.")
+            yield Fix(f"The cause is in {path}: the base's {type_name(old)} passes.", {path: old})
 
 
 def _changes(clues: Clues) -> Iterator[tuple[str, Any, Any]]:
@@ -180,8 +179,8 @@ def _sides(clues: Clues) -> Iterator[Fix]:
             key = "size_divisor" if type_name(node) == "Pad" else "pad_size_divisor"
             pads = path.endswith("data_preprocessor") or node.get("size_divisor")
             if pads and step > (node.get(key) or 1):
-                yield Fix({f"{path}.{key}": step}, advice)
-        yield Fix(sizes, advice)
+                yield Fix(advice, {f"{path}.{key}": step})
+        yield Fix(advice, sizes)
 
 
 def _numbers(clues: Clues, near: bool = False) -> Iterator[Fix]:
@@ -212,7 +211,7 @@ def _numbers(clues: Clues, near: bool = False) -> Iterator[Fix]:
             continue
         for changes in fixes if found < 12 else ():
             found += 1
-            yield Fix(changes, f"{path} is {value!r}, which does not fit what it gets.")
+            yield Fix(f"{path} is {value!r}, which does not fit what it gets.", changes)
 
 
 def _usual(clues: Clues) -> Iterator[Fix]:
@@ -221,16 +220,16 @@ def _usual(clues: Clues) -> Iterator[Fix]:
             ("max_epochs", "max_iters") if "max_iters" in str(value_at(clues.config, path)) else ()
         ):
             if value_at(clues.file.own, f"{path}.{key}") is ABSENT:
-                yield Fix({f"{path}.{key}": ABSENT}, f"It has inherited {key}. Add _delete_=True.")
+                yield Fix(f"It has inherited {key}. Add _delete_=True.", {f"{path}.{key}": ABSENT})
     if clues.batch:
         path, size = clues.batch
-        yield Fix({path: 2 if size == 1 else 1}, f"It does not work with batches of {size}.")
+        yield Fix(f"It does not work with batches of {size}.", {path: 2 if size == 1 else 1})
     for path, key, value in clues.settings():
         if isinstance(value, bool) and clues.nearness(path) >= len(path.split(".")) - 2:
             if key.startswith(("with_", "poly2", "keep_", "to_", "persistent_", "use_", "allow_")):
-                yield Fix({path: not value}, f"It does not work with {key}={value}.")
+                yield Fix(f"It does not work with {key}={value}.", {path: not value})
         elif key in _COUNTS and isinstance(value, int) and "selected index k" in clues.text:
-            yield from (Fix({path: value // part}) for part in (3, 10) if value > part)
+            yield from (Fix(changes={path: value // part}) for part in (3, 10) if value > part)
 
 
 def _wherever(clues: Clues, key: str, old: Any, new: Any) -> dict[str, Any]:

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from typing import Any, Iterator, Mapping
 
-from mmguard.findings import Code
+from mmguard.findings import Code, Finding, Fix, Severity
 from mmguard.preflight.settings import walk
-from mmguard.report.problems import Fix, Problem, Severity, problem
+from mmguard.report.problems import problem
 
 
-def check_voxels(model: Mapping[str, Any]) -> Iterator[Problem]:
+def check_voxels(model: Mapping[str, Any]) -> Iterator[Finding]:
     nodes = list(walk(model, "model"))
     for path, layer in nodes:
         extent, size = layer.get("point_cloud_range", ()), layer.get("voxel_size", ())
@@ -35,7 +35,7 @@ def check_voxels(model: Mapping[str, Any]) -> Iterator[Problem]:
 
 def _compare(
     key_path: str, node: Mapping[str, Any], key: str, usual: list[int], least: list[int], grid: str
-) -> Iterator[Problem]:
+) -> Iterator[Finding]:
     found = node.get(key)
     if not _numbers(found, len(usual)):
         return
@@ -50,7 +50,7 @@ def _compare(
             grid,
             effect if too_small else "The feature map then covers more than the range.",
             fix=f"Set {key}={usual}, or change the range or the voxel size.",
-            fixes=[Fix({f"{key_path}.{key}": usual})],
+            fixes=[Fix(changes={f"{key_path}.{key}": usual})],
             settings=(f"{key_path}.{key}",),
         )
 

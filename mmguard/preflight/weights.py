@@ -10,8 +10,8 @@ from typing import Any, Collection, Iterator, Mapping, NamedTuple, Sequence
 import torch
 
 from mmguard.diagnosis.nonfinite import check_state
-from mmguard.findings import Code, counted, listing
-from mmguard.report.problems import Fix, Problem, Severity, problem
+from mmguard.findings import Code, Finding, Fix, Severity, counted, listing
+from mmguard.report.problems import problem
 from mmguard.training import predictions
 
 _NOTHING, _MOST = 0.1, 0.9  # shares of a part's tensors
@@ -70,12 +70,12 @@ def by_part(own: Collection[str], filled: Collection[str]) -> str:
     return listing((f"{part} {done[part]} of {count}" for part, count in total.items()), 8)
 
 
-def check_values(file: str, content: Mapping[str, Any], exempt: Collection[str]) -> list[Problem]:
+def check_values(file: str, content: Mapping[str, Any], exempt: Collection[str]) -> list[Finding]:
     parts = {"weights": content.get("state_dict", content)}
     parts.update(EMA=content.get("ema_state_dict"))
     fix = "Use an earlier checkpoint. Training had diverged before this one."
     finding = check_state(parts, f"{file} has weights that are not finite", fix, exempt)
-    return [Problem.of(replace(finding, files=(file,)), Severity.ERROR)] if finding else []
+    return [replace(finding.at(files=(file,)), severity=Severity.ERROR)] if finding else []
 
 
 def check_exact(
@@ -83,23 +83,23 @@ def check_exact(
     shapes: Mapping[str, tuple[Sequence[int], Sequence[int]]],
     missing: Sequence[str],
     total: int,
-) -> Iterator[Problem]:
+) -> Iterator[Finding]:
     """``shapes`` has the stored and the needed shape of each misfit, of ``total`` weights."""
     files = (weights.file,)
     if shapes:
         finding = predictions.wrong_shapes(shapes, in_use=True)
-        fix = f"{finding.fix} To fine-tune from it, give it as load_from, which allows this."
-        yield Problem.of(replace(finding, files=files, fix=fix), Severity.ERROR)
+        fix = f"{finding.advice} To fine-tune from it, give it as load_from, which allows this."
+        yield replace(finding.at(files=files).with_advice(fix), severity=Severity.ERROR)
     if missing:
         # Published checkpoints leave out some parts that only training uses.
         in_use = len(missing) > total / 2 or all("head" in name for name in missing)
-        finding = replace(predictions.not_loaded(missing, in_use), files=files)
-        yield Problem.of(finding, Severity.ERROR if in_use else Severity.WARNING)
+        finding = predictions.not_loaded(missing, in_use).at(files=files)
+        yield replace(finding, severity=Severity.ERROR if in_use else Severity.WARNING)
 
 
 def check_start(
     weights: Weights, module: torch.nn.Module, content: Mapping[str, Any], filled: Collection[str]
-) -> Iterator[Problem]:
+) -> Iterator[Finding]:
     """For weights that training starts from. ``filled`` names those of ``module`` that load."""
     own = weights_of(module)
     unloaded = [name for name in own if name not in filled]
@@ -153,20 +153,22 @@ def _remedy(
         if not weights.is_init:
             changes = {weights.setting: None, "model.init_cfg": dict(start, prefix=prefix)}
             return f"Its keys begin with {prefix + '.'!r}, which only an init_cfg can strip.", [
-                Fix(changes)
+                Fix(changes=changes)
             ]
         if any(name.startswith(("neck.", "bbox_head.", "roi_head.")) for name in stored):
             advice += " It is a whole detector: to start from all of it, give it as load_from."
         if weights.setting.endswith("pretrained"):
             site = f"model.{weights.part}.init_cfg"
-            return advice, [Fix({weights.setting: None, site: dict(start, prefix=prefix)})]
-        return advice, [Fix({f"{weights.setting}.prefix": prefix or None})]
+            return advice, [Fix(changes={weights.setting: None, site: dict(start, prefix=prefix)})]
+        return advice, [Fix(changes={f"{weights.setting}.prefix": prefix or None})]
     for name, part in () if weights.is_init else module.named_children():
         prefix, count = _best_prefix(weights_of(part), stored)
         if count > max(2 * filled, len(weights_of(part)) / 2):
             settings = dict(start, prefix=prefix) if prefix else start
             advice = f"It holds only a {name}, so it belongs in the {name}'s init_cfg."
-            return advice, [Fix({weights.setting: None, f"model.{name}.init_cfg": settings})]
+            return advice, [
+                Fix(changes={weights.setting: None, f"model.{name}.init_cfg": settings})
+            ]
     holders = Counter(path[0] for path, _ in _all_tensors(content) if path[1:])
     if holders and not stored and "state_dict" not in content:
         key = holders.most_common(1)[0][0]

@@ -2,25 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable, Iterator, NamedTuple, Sequence, overload
+from typing import Any, Callable, Iterator, Sequence, overload
 
-
-class Case(NamedTuple):
-    """The field names are public, as keys of the check's JSON.
-
-    Attributes:
-        file: The image, or where there is none the file that holds the case.
-        annotation_id: As the file has it. In VOC, the object's number in its XML file, from 1.
-    """
-
-    file: str
-    annotation_id: Any = None
-    image_id: Any = None
-    text: str = ""
-    annotation_file: str = ""
-
-    def dump(self) -> dict[str, Any]:
-        return {key: as_json(value) for key, value in self._asdict().items()}
+from mmguard.findings import Case
 
 
 class Cases(Sequence[Case]):
@@ -44,6 +28,10 @@ class Cases(Sequence[Case]):
     def __getitem__(self, index: int | slice) -> Case | Cases:
         keys = self._keys[index]
         return Cases(keys, self._make) if isinstance(index, slice) else self._make(keys)
+
+
+def dump_case(case: Case) -> dict[str, Any]:
+    return {key: as_json(value) for key, value in case._asdict().items()}
 
 
 def as_json(value: Any) -> Any:

@@ -69,5 +69,9 @@ class FindingCounter:
 def _keys(finding: Finding) -> list[str]:
     if finding.code is Code.PIPELINE_ERROR:
         return [finding.subject]
-    names = finding.batch if finding.action is Action.SKIP and finding.batch else finding.files
+    names = (
+        finding.location.batch
+        if finding.action is Action.SKIP and finding.location.batch
+        else finding.location.files
+    )
     return list(dict.fromkeys(names)) or [""]

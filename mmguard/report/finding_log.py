@@ -101,12 +101,15 @@ class FindingLog:
             iteration=position and position.iteration,
             step=position and position.step,
             loop=position.loop if position else "train",
-            ranks=finding.ranks,
+            ranks=finding.location.ranks,
             code=finding.code.value,
             action=finding.action.value,
-            files=finding.files,
-            batch=finding.batch,
+            files=finding.location.files,
+            batch=finding.location.batch,
             message=self.message(finding, position),
+            subject=finding.subject,
+            details=finding.details,
+            fixes=[dict(advice=fix.advice, changes=dict(fix.changes)) for fix in finding.fixes],
             facts=finding.facts.dump(),
         )
 

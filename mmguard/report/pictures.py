@@ -10,20 +10,14 @@ from typing import NamedTuple, Sequence
 
 import numpy as np
 
+from mmguard.findings import Outline
+
 _LONGEST_SIDE, _INPUT_SIDE = 1000, 720
 _INPUT_UNITS = 135  # smaller text, as all of an input's boxes are labelled
 _CLOUD_SIDE = 480
 _MAX_BOXES, _MAX_LABELS, _MAX_NAMED, _MAX_RINGS = 500, 40, 24, 20
 _LINE, _LETTER = 3.4, 2.3  # the height and the mean width of a label's letters, in units
 _COLOURS = ("#4cc9f0", "#ffd166", "#80ed99", "#c8b6ff", "#f9c6d3", "#ffffff")
-
-
-class Outline(NamedTuple):
-    corners: np.ndarray  # (4, 2)
-    name: str
-    numbers: str
-    marked: bool
-    id: str = ""  # the annotation's
 
 
 class Label(NamedTuple):

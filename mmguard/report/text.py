@@ -27,10 +27,10 @@ def render(finding: Finding, position: Position | None) -> str:
     where = whereabouts(finding, position)
     lines = [f"mmguard [{finding.code.value}]{where and f' {where}:'} {headline(finding)}"]
     lines += finding.details
-    lines += [*filter(None, [finding.fix]), *finding.evidence]
-    if finding.batch:
-        noun = "Their batches" if len(finding.ranks) > 1 else "The batch"
-        lines.append(f"{noun} held {listing(finding.batch, 32)}.")
+    lines += [*filter(None, [finding.advice]), *finding.evidence]
+    if finding.location.batch:
+        noun = "Their batches" if len(finding.location.ranks) > 1 else "The batch"
+        lines.append(f"{noun} held {listing(finding.location.batch, 32)}.")
     incident, needs = finding.facts.incident, finding.facts.replay_needs
     if incident:
         lines += [f"Report: {Path(incident, REPORT)}", f"Replay: {replay_command(incident, needs)}"]
@@ -54,8 +54,10 @@ def headline(finding: Finding) -> str:
 
 def whereabouts(finding: Finding, position: Position | None) -> str:
     places = [] if position is None else [str(position)]
-    if finding.ranks and not finding.code.value.startswith("rank-"):  # those name them better
-        places.append(name_ranks(finding.ranks))
+    if finding.location.ranks and not finding.code.value.startswith(
+        "rank-"
+    ):  # those name them better
+        places.append(name_ranks(finding.location.ranks))
     return ", ".join(places)
 
 

@@ -96,7 +96,9 @@ class RollbackController:
             return _not_rolled_back(finding, "the ranks do not have the same snapshot")
         config_lr = self._fixes.config_lr(lr) if lr < present else None
         is_blamed = lr < present and bool(cause.safe_lr or earlier)
-        fix = self._fixes.after_rollback(finding, cause._replace(safe_lr=lr if is_blamed else None))
+        fixes = self._fixes.after_rollback(
+            finding, cause._replace(safe_lr=lr if is_blamed else None)
+        )
         chosen.snapshot.restore(self._run.train_state())
         watch.snapshots.go_back_to(chosen)
         watch.went_back(chosen, step)
@@ -104,7 +106,7 @@ class RollbackController:
             watch.state.lr_cap = LrCap(lr, highest_lr(self._run.optimizers()) or 0.0)
         self._restarted_at = None if chosen.step else step
         steps, count = (step, chosen.step), (earlier + 1, limit)
-        finding = replace(finding, fix=fix)
+        finding = replace(finding, fixes=fixes)
         shift, left_out = Shift(present, lr), chosen.snapshot.left_out
         return collapse_messages.rolled_back(finding, steps, count, shift, config_lr, left_out)
 
@@ -120,7 +122,7 @@ class RollbackController:
     def _with_hint(self, finding: Finding) -> Finding:
         if self._max_rollbacks is not None or collapse_messages.has_own_fix(finding):
             return finding
-        return replace(finding, fix=f"{finding.fix} {collapse_messages.ROLLBACK_HINT}".strip())
+        return finding.with_advice(f"{finding.advice} {collapse_messages.ROLLBACK_HINT}".strip())
 
 
 def _lr_after(cause: Cause, present: float, earlier: int) -> float:

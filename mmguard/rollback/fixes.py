@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Callable
 
-from mmguard.advice import Remedy, RunProgress
-from mmguard.findings import Finding
+from mmguard.advice import RunProgress
+from mmguard.findings import Finding, Fix
 from mmguard.rollback.causes import Cause
 from mmguard.rollback.collapse_messages import has_own_fix
 from mmguard.rollback.lr_cap import highest_lr
@@ -21,36 +21,39 @@ class Fixes:
         self._state = state
         self._progress = progress
 
-    def remedy(self, cause: Cause) -> Remedy:
+    def remedy(self, cause: Cause) -> Fix:
         """For a run that the user must start again."""
         clips = bool(self._run.max_grad_norm())
-        fix = self._run.advice.for_divergence(self._progress(), self._removal(cause), clips)
-        return Remedy(cause.evidence, fix)
+        removal = self._removal(cause)
+        advice = self._run.advice.for_divergence(self._progress(), removal.advice, clips)
+        return Fix(advice, removal.changes, cause=cause.evidence)
 
-    def after_rollback(self, finding: Finding, cause: Cause) -> str:
+    def after_rollback(self, finding: Finding, cause: Cause) -> tuple[Fix, ...]:
         if has_own_fix(finding):
-            return finding.fix
-        fix = self._removal(cause)
-        return fix and f"For the next run, {fix[0].lower()}{fix[1:]}"
+            return finding.fixes
+        advice, changes, *_ = self._removal(cause)
+        if not advice:
+            return ()
+        return (Fix(f"For the next run, {advice[0].lower()}{advice[1:]}", changes),)
 
     def config_lr(self, safe_lr: float) -> float | None:
         """Return the value of the lr's setting under which the schedule stays below ``safe_lr``."""
         setting, (_, peak) = self._run.lr_setting(), self._schedule()
         return setting.value * safe_lr / peak if setting and peak else None
 
-    def _removal(self, cause: Cause) -> str:
+    def _removal(self, cause: Cause) -> Fix:
         if cause.is_input_scale:
-            return self._run.advice.normalise_inputs
+            return Fix(self._run.advice.normalise_inputs)
         if not cause.safe_lr:
-            return ""
+            return Fix()
         setting, lower = self._run.lr_setting(), self.config_lr(cause.safe_lr)
         if not (setting and lower):
-            return f"Keep the learning rate below {cause.safe_lr:.2g}."
+            return Fix(f"Keep the learning rate below {cause.safe_lr:.2g}.")
         full, peak = self._schedule()
-        fix = f"Lower {setting.key} from {setting.value:g} to {lower:.2g}"
+        advice = f"Lower {setting.key} from {setting.value:g} to {lower:.2g}"
         if peak > 1.5 * full and setting.key == self._run.advice.lr_key:
-            return f"{fix}, or fix the schedule, which had multiplied it by {peak / full:.3g}."
-        return f"{fix}."
+            advice += f", or fix the schedule, which had multiplied it by {peak / full:.3g}"
+        return Fix(f"{advice}.", {setting.key: float(f"{lower:.2g}")})
 
     def _schedule(self) -> tuple[float, float]:
         """Return the lr before any schedule, and the highest that is still to come."""

@@ -9,7 +9,7 @@ from typing import Callable, Collection, NamedTuple, Sequence
 import numpy as np
 
 from mmguard.advice import Advice
-from mmguard.findings import Action, Code, Finding, listing
+from mmguard.findings import Action, Code, Finding, Location, advise, listing
 from mmguard.targets import image_targets, rules
 from mmguard.targets.annotation_index import AnnotationIndex
 from mmguard.targets.drops import Drops, unblame_if_mixed
@@ -265,7 +265,7 @@ class _BatchCheck:
         found = image_targets.describe_mask(sample, mask, head, bad, action is Action.DROP)
         if annotations.mixes_images and found.action is Action.DROP:
             note = "The sample is mixed from several images, and any of them may be the cause."
-            return replace(found, details=(*found.details, note), files=())
+            return replace(found, details=(*found.details, note)).at(files=())
         return unblame_if_mixed(found, annotations)
 
 
@@ -287,4 +287,6 @@ def _has_only_points(samples: Sequence[Sample]) -> bool:
 
 def _skip(sample: Sample, fault: SampleFault) -> Finding:
     subject = f"the batch with {sample.name}"
-    return Finding(fault.code, Action.SKIP, subject, (fault.detail,), fault.fix, sample.files)
+    return Finding(
+        fault.code, Action.SKIP, subject, (fault.detail,), advise(fault.fix), Location(sample.files)
+    )

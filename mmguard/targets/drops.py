@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Iterator, NamedTuple
 
 from mmguard.advice import Advice
-from mmguard.findings import Action, Code, Facts, Finding, counted, listing
+from mmguard.findings import Action, Code, Facts, Finding, Location, advise, counted, listing
 from mmguard.targets.annotation_index import ADJECTIVES, AnnotationIndex, Flaw
 from mmguard.targets.boxes import BoxFormat, is_clipped, show_box
 from mmguard.targets.labels import LabelSpace, advise_on_labels, check_num_classes
@@ -27,11 +27,11 @@ class _Origin(NamedTuple):
 
 def unblame_if_mixed(finding: Finding, index: AnnotationIndex) -> Finding:
     """Take the file out of a finding about a whole sample, if others may have brought the fault."""
-    if not (index.mixes_images and finding.files):
+    if not (index.mixes_images and finding.location.files):
         return finding
     note = "Any of its images may be the cause. An epoch without the mixing would name the file."
-    subject = f"the batch with {_MIXED}, around {finding.files[0]}"
-    return replace(finding, subject=subject, details=(*finding.details, note), files=())
+    subject = f"the batch with {_MIXED}, around {finding.location.files[0]}"
+    return replace(finding, subject=subject, details=(*finding.details, note)).at(files=())
 
 
 @dataclass
@@ -62,8 +62,8 @@ class Drops:
             Action.DROP,
             self._subject(faults),
             (f"Found label {listing(shown)}, but {self.space.expectation()}.", *origin.evidence),
-            advise_on_labels(self.space, labels, seen, self.advice),
-            origin.files,
+            advise(advise_on_labels(self.space, labels, seen, self.advice)),
+            Location(origin.files),
             facts=Facts(count=len(faults), labels=shown),
         )
 
@@ -87,7 +87,15 @@ class Drops:
         facts = Facts(count=len(faults))
         details += origin.evidence
         subject = self._subject(faults)
-        return Finding(code, Action.DROP, subject, tuple(details), fix, origin.files, facts=facts)
+        return Finding(
+            code,
+            Action.DROP,
+            subject,
+            tuple(details),
+            advise(fix),
+            Location(origin.files),
+            facts=facts,
+        )
 
     def _box(self, fault: RowFault, origin: _Origin) -> str:
         assert self.instances.boxes is not None

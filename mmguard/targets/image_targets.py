@@ -8,7 +8,7 @@ from typing import Collection, Sequence
 
 import numpy as np
 
-from mmguard.findings import Action, Code, Facts, Finding, counted, listing
+from mmguard.findings import Action, Code, Facts, Finding, Location, advise, counted, listing
 from mmguard.targets.labels import HeadRange, check_num_classes
 from mmguard.targets.samples import ImageTarget, Sample
 
@@ -76,11 +76,11 @@ def too_few_classes(head: HeadRange, bad: Collection[int], file: str) -> Finding
     found = check_num_classes(head.as_space(), bad)
     if not found:
         return None
-    fix = found.fix
+    fix = found.advice
     if head.source.endswith("out_channels"):
         fix = "Give the head a channel for each class. One channel takes 0 and 1 only under a "
         fix += "loss with use_sigmoid=True."
-    return replace(found, details=(*found.details, f"It is in {file}."), fix=fix)
+    return replace(found, details=(*found.details, f"It is in {file}.")).with_advice(fix)
 
 
 def describe_mask(
@@ -96,8 +96,8 @@ def describe_mask(
         Action.DROP if is_ignored else Action.SKIP,
         f"{counted(pixels, 'pixel')} of {name}" if is_ignored else f"the batch with {name}",
         (f"As loaded, the mask has the {found}, but {head.expectation('values')}.",),
-        advise_on_mask(head, bad, jpeg, colours),
-        (mask.file,) if mask.file else sample.files,
+        advise(advise_on_mask(head, bad, jpeg, colours)),
+        Location((mask.file,) if mask.file else sample.files),
         facts=Facts(count=pixels, labels=list(map(str, bad)), num_classes=head.count),
     )
 
@@ -118,7 +118,7 @@ def describe_label(sample: Sample, head: HeadRange, bad: Sequence[int]) -> Findi
         Action.SKIP,
         f"the batch with {sample.name}",
         (f"Found label {listing(bad)}, but {head.expectation('labels')}.",),
-        advise_on_label(head, bad),
-        sample.files,
+        advise(advise_on_label(head, bad)),
+        Location(sample.files),
         facts=Facts(count=len(bad), labels=list(map(str, bad)), num_classes=head.count),
     )

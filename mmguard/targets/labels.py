@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Collection
 
 from mmguard.advice import Advice
-from mmguard.findings import Action, Code, Facts, Finding, counted, listing
+from mmguard.findings import Action, Code, Facts, Finding, advise, counted, listing
 
 CAST_FROM_NAN = (
     "That is what NaN or infinity turns into as an integer, so the fault lies before it."
@@ -99,10 +99,12 @@ def check_num_classes(space: LabelSpace, bad_labels: Collection[float]) -> Findi
         Action.STOP,
         f"label {label} ({space.name(label)}), which the model has no output for",
         (
-            f"{space.expectation()}, but the dataset has "
-            f"{counted(needed, 'class', 'classes')}: {listing(space.names, 6)}.",
+            (
+                f"{space.expectation()}, but the dataset has "
+                f"{counted(needed, 'class', 'classes')}: {listing(space.names, 6)}.",
+            )
         ),
-        f"{space.resize.format(count=needed)}, or shorten the class list.",
+        advise(f"{space.resize.format(count=needed)}, or shorten the class list."),
         facts=Facts(num_classes=space.num_classes, classes=needed, label=label),
     )
 

@@ -8,7 +8,7 @@ from typing import Any, ContextManager, NamedTuple, Sequence
 import torch
 
 from mmguard.advice import Advice
-from mmguard.findings import Action, Code, Facts, Finding, counted
+from mmguard.findings import Action, Code, Facts, Finding, advise, counted
 from mmguard.training.skip_budget import WINDOW, SkipBudget
 
 
@@ -36,11 +36,15 @@ class Scaler(NamedTuple):
             Action.SKIP,
             "the batch",
             (
-                f"The loss scale has fallen from {first:g} to {scale:g}, yet NaN or infinity is "
-                f"in {counted(len(overflowed), 'gradient')}. Nearest to the loss: "
-                f"{overflowed[-1]}.",
+                (
+                    f"The loss scale has fallen from {first:g} to {scale:g}, yet NaN or infinity "
+                    f"is in {counted(len(overflowed), 'gradient')}. Nearest to the loss: "
+                    f"{overflowed[-1]}.",
+                )
             ),
-            f"A lower scale would not help. Run the layers after that one in float32{other}.",
+            advise(
+                f"A lower scale would not help. Run the layers after that one in float32{other}."
+            ),
             facts=Facts(scale=scale, tensors=list(overflowed[-10:])),
         )
 
@@ -69,7 +73,7 @@ class FixedScaleBudget:
             Action.STOP if is_stuck else Action.NONE,
             f"a fixed loss scale of {scale:g}, at which the gradients keep overflowing",
             (f"The scaler leaves out each such step: {exceeded[0]}.",),
-            self._advice.dynamic_scale,
+            advise(self._advice.dynamic_scale),
             facts=Facts(scale=scale),
         )
 

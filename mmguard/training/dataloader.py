@@ -20,7 +20,7 @@ from torch._utils import ExceptionWrapper
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from mmguard.boundary import ignoring_errors, is_from_signal
-from mmguard.findings import Action, Code, Finding
+from mmguard.findings import Action, Code, Finding, advise
 from mmguard.patches import Patches
 from mmguard.report.text import render
 from mmguard.training.caught import is_caught
@@ -60,12 +60,12 @@ def fails_on_all(failures: Sequence[Finding]) -> Finding | None:
     cause = "No batch has loaded yet, so the mistake is probably in the set-up, not in a file."
     fix = (
         "Correct that transform, or what comes before it."
-        if first.fix.startswith("Fix the sample")
-        else first.fix
+        if first.advice.startswith("Fix the sample")
+        else first.advice
     )
     subject = f"{transform}, which fails on every sample that was tried"
     return Finding(
-        first.code, Action.STOP, subject, (*first.details, cause), fix, facts=first.facts
+        first.code, Action.STOP, subject, (*first.details, cause), advise(fix), facts=first.facts
     )
 
 

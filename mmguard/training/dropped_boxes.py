@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from mmguard.findings import Action, Code, Facts, Finding
+from mmguard.findings import Action, Code, Facts, Finding, Location, advise
 from mmguard.training.result import StepResult
 from mmguard.training.skip_budget import SkipBudget
 
@@ -33,13 +33,13 @@ class DroppedBoxes:
             Action.NONE,
             "many boxes are dropped",
             (f"{exceeded[0]}.", f"The latest, {latest.subject}:", *latest.details),
-            latest.fix,
-            latest.files,
+            advise(latest.advice),
+            Location(latest.location.files),
             facts=Facts(diverged=False),
         )
         if latest.code is Code.BOX_CLIPPED:
             fix = "The pipeline leaves few boxes to learn from. Check its crops and shifts."
-            finding = replace(finding, fix=fix)
+            finding = finding.with_advice(fix)
         if is_fatal:
             return replace(finding, action=Action.STOP, subject="a run with no box to learn from")
         return finding

@@ -18,7 +18,7 @@ from mmguard.diagnosis.history import HistoryPoint
 from mmguard.diagnosis.nonfinite import check_state
 from mmguard.diagnosis.recorder import IncidentRecorder
 from mmguard.distributed.heartbeat import EVALUATING
-from mmguard.findings import Action, Code, Finding, GuardError, Position, counted, quote
+from mmguard.findings import Action, Code, Finding, GuardError, Location, Position, counted, quote
 from mmguard.targets.labels import LabelSpace
 from mmguard.training import predictions
 from mmguard.training.buffers import Buffers
@@ -178,7 +178,7 @@ class Evaluation:
         files, position = tuple(filter(None, self._files)), self._position
         try:
             if isinstance(error, OpError):
-                finding = replace(error.finding, action=Action.STOP, batch=files)
+                finding = replace(error.finding, action=Action.STOP).at(batch=files)
                 finding = self._diagnoser.examine(finding, RunProgress(), last=True) or finding
                 self._reporter.stop(
                     self._recorder.reserve(finding, position, RunProgress(), True, weights=True)
@@ -187,7 +187,9 @@ class Evaluation:
                 subject = f"the loop raised {type(error).__name__}"
                 hint = MemoryMonitor(self._model).hint(error)
                 details = (quote(error), *hint)
-                finding = Finding(Code.STEP_ERROR, Action.NONE, subject, details, batch=files)
+                finding = Finding(
+                    Code.STEP_ERROR, Action.NONE, subject, details, location=Location(batch=files)
+                )
                 self._reporter.report(
                     self._recorder.reserve_error(error, finding, position, RunProgress())
                 )

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from typing import Callable, Iterator
 
 from torch.nn import Module
@@ -156,7 +155,7 @@ class Guard:
     def _own_cause(self, coordinator: RankCoordinator, error: BaseException) -> Finding:
         stop = self.reporter.last_stop
         if stop:
-            return replace(stop, ranks=stop.ranks or (coordinator.rank,))
+            return stop.at(ranks=stop.location.ranks or (coordinator.rank,))
         return failed(coordinator.rank, error, self.run.step_files if self.run else ())
 
     def _warn(self, finding: Finding) -> None:

@@ -6,7 +6,6 @@ from collections import deque
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Mapping, Sequence
 
-from mmguard.advice import Remedy
 from mmguard.diagnosis.diagnoser import LASTING
 from mmguard.diagnosis.distributed_diagnosis import FaultContext, diagnose_fault
 from mmguard.diagnosis.nonfinite import check_state, is_norm_statistic
@@ -19,6 +18,7 @@ from mmguard.findings import (
     Blame,
     Code,
     Finding,
+    Fix,
     Position,
     limited,
     listing,
@@ -85,8 +85,9 @@ class FindingHandler:
 
     def answer_alarm(self, alarm: Alarm, agreed: bool) -> None:
         run, finding = self._run, alarm.finding
-        cause, fix = run.fixes.remedy(alarm.cause)
-        finding = replace(finding, details=(*filter(None, [cause]), *finding.details), fix=fix)
+        fix = run.fixes.remedy(alarm.cause)
+        details = (*filter(None, [fix.cause]), *finding.details)
+        finding = replace(finding, details=details, fixes=(fix,))
         step, rollbacks = self._position().step, run.state.counters.rollbacks
         finding = run.rollback.answer_alarm(alarm._replace(finding=finding), step, rollbacks)
         self._conclude(finding, agreed)
@@ -103,8 +104,8 @@ class FindingHandler:
             elif finding.code in BATCH_CODES:
                 # It has an earlier fault's cause, or shares a file with it, which may be chance.
                 told = self._told if finding.code in NUMERIC_CODES else None
-                fix = told.fix if told and not finding.facts.blame else finding.fix
-                run.reporter.record(replace(finding, fix=fix), agreed)
+                fixes = told.fixes if told and not finding.facts.blame else finding.fixes
+                run.reporter.record(replace(finding, fixes=fixes), agreed)
 
     def check_state(self, parts: Mapping[str, Any], subject: str, fix: str = "") -> Finding | None:
         run = self._run
@@ -178,7 +179,7 @@ class FindingHandler:
         run.reporter.report(limited(f"no longer checks {listing(sorted(names))}", outlook), agreed)
         return True
 
-    def _why(self) -> Remedy:
+    def _why(self) -> Fix:
         run = self._run
         return run.fixes.remedy(run.watch.find_cause(run.diagnoser.latest_batches()))
 

@@ -7,7 +7,7 @@ import traceback
 from typing import NamedTuple, Sequence
 
 from mmguard.advice import Advice
-from mmguard.findings import Action, Code, Facts, Finding, counted
+from mmguard.findings import Action, Code, Facts, Finding, advise, counted
 from mmguard.targets.samples import Sample
 
 TIGHT = 0.9  # of the capacity
@@ -85,7 +85,9 @@ def out_of_memory(
         fix = "The assigner needs memory for every pair of box and anchor. "
         fix += advice.save_assigner_memory
     facts = Facts(stage=stage, memory=memory and memory._asdict())
-    return Finding(Code.OUT_OF_MEMORY, Action.SKIP, "the batch", tuple(details), fix, facts=facts)
+    return Finding(
+        Code.OUT_OF_MEMORY, Action.SKIP, "the batch", tuple(details), advise(fix), facts=facts
+    )
 
 
 def memory_hint(error: BaseException, memory: Memory | None, sparse: bool) -> tuple[str, ...]:
@@ -106,7 +108,9 @@ def tight(memory: Memory) -> Finding:
         Action.NONE,
         f"the peak is {memory.peak / memory.capacity:.0%} of the memory that can be had",
         (str(memory),),
-        "A larger or more crowded image may not fit. A smaller batch size would leave room.",
+        advise(
+            "A larger or more crowded image may not fit. A smaller batch size would leave room."
+        ),
         facts=Facts(memory=memory._asdict()),
     )
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Callable, Mapping
 
 from mmguard.advice import Advice
-from mmguard.findings import Action, Code, Finding, counted
+from mmguard.findings import Action, Code, Finding, advise, counted
 from mmguard.rollback import loss_monitor
 from mmguard.rollback.bands import is_box_term
 from mmguard.targets.annotation_index import AnnotationIndex
@@ -59,4 +59,4 @@ class PositivesWatch:
         self._is_settled = True
         lasted = counted(self._batches, "iteration")
         subject = f"the box loss has been 0 since the start, for {lasted}"
-        return Finding(Code.NO_POSITIVES, Action.NONE, subject, (cause,), fix)
+        return Finding(Code.NO_POSITIVES, Action.NONE, subject, (cause,), advise(fix))

@@ -6,7 +6,7 @@ from typing import Mapping, NamedTuple, Sequence
 
 import torch
 
-from mmguard.findings import Action, Code, Facts, Finding, counted, listing
+from mmguard.findings import Action, Code, Facts, Finding, Location, advise, counted, listing
 
 _CLASSES_FIX = "Test with the config that the checkpoint was trained with."
 _UNLESS = "Unless only training uses them, or they are set elsewhere, the metric means nothing."
@@ -36,9 +36,11 @@ def nonfinite_prediction(name: str, files: Sequence[str], where: str) -> Finding
         Action.NONE,
         f"a prediction for {name} that is not finite",
         (where,),
-        "Check the image for NaN. With AMP, evaluate in float32. If many images are "
-        "hit, the weights are close to diverging.",
-        tuple(files),
+        advise(
+            "Check the image for NaN. With AMP, evaluate in float32. If many images are "
+            "hit, the weights are close to diverging."
+        ),
+        Location(tuple(files)),
     )
 
 
@@ -54,10 +56,12 @@ def unknown_label(name: str, files: Sequence[str], label: int, classes: ClassLis
         Action.NONE,
         f"label {label}, predicted for {name}, which the dataset has no class for",
         (
-            found,
-            "The metric may leave it out, or fail on it at the end, as CocoMetric does.",
+            (
+                found,
+                "The metric may leave it out, or fail on it at the end, as CocoMetric does.",
+            )
         ),
-        fix,
+        advise(fix),
         facts=Facts(label=label, classes=min(known, len(names)), images=list(files)),
     )
 
@@ -78,7 +82,7 @@ def wrong_shapes(
         Action.STOP if in_use else Action.NONE,
         f"a checkpoint that does not fit {counted(len(shapes), 'weight')} of the model",
         (*details, effect),
-        f"{_CLASSES_FIX} If only the first size differs, num_classes does.",
+        advise(f"{_CLASSES_FIX} If only the first size differs, num_classes does."),
         facts=Facts(tensors=list(shapes)[:10]),
     )
 
@@ -91,6 +95,6 @@ def not_loaded(names: Sequence[str], in_use: bool) -> Finding:
         Action.STOP if in_use else Action.NONE,
         f"a checkpoint that lacks {counted(len(names), 'weight')} of the model",
         (f"It has no {listing(names, 3)}.", effect),
-        f"{_CLASSES_FIX} Is this a backbone's checkpoint, or do its keys have a prefix?",
+        advise(f"{_CLASSES_FIX} Is this a backbone's checkpoint, or do its keys have a prefix?"),
         facts=Facts(tensors=list(names[:10])),
     )

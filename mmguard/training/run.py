@@ -9,7 +9,7 @@ from typing import Any, ContextManager, Iterator, Mapping, NoReturn, Sequence
 
 from torch import Tensor
 
-from mmguard.advice import Remedy, RunProgress
+from mmguard.advice import RunProgress
 from mmguard.boundary import ErrorBoundary, shielded
 from mmguard.diagnosis.checker import OpChecker
 from mmguard.diagnosis.diagnoser import STILL_GUARDED, Diagnoser
@@ -17,7 +17,7 @@ from mmguard.diagnosis.history import HistoryPoint
 from mmguard.diagnosis.recorder import IncidentRecorder
 from mmguard.distributed.coordinator import RankCoordinator
 from mmguard.distributed.rank_faults import is_broken_link
-from mmguard.findings import Action, Code, Finding, Position, quote
+from mmguard.findings import Action, Code, Finding, Fix, Location, Position, quote
 from mmguard.options import Options
 from mmguard.patches import Patches
 from mmguard.report.ending import RunEnding
@@ -209,7 +209,9 @@ class GuardedRun:
             subject = f"the training step raised {type(error).__name__}, which cannot be skipped"
             hint, position = self.memory.hint(error), self.reporter.position
             details = (quote(error), *hint)
-            finding = Finding(Code.STEP_ERROR, Action.NONE, subject, details, batch=files)
+            finding = Finding(
+                Code.STEP_ERROR, Action.NONE, subject, details, location=Location(batch=files)
+            )
             assert position is not None
             self.reporter.report(
                 self.recorder.reserve_error(error, finding, position, self.progress())
@@ -290,7 +292,7 @@ class GuardedRun:
             if no_positives:
                 self.handler.act_on(no_positives, agreed=False)
 
-    def _remedy_for_weights(self, batches: Sequence[Any]) -> Remedy:
+    def _remedy_for_weights(self, batches: Sequence[Any]) -> Fix:
         return self.fixes.remedy(self.watch.find_cause(batches))
 
     def _note(self, *lines: str) -> None:

@@ -7,7 +7,7 @@ from collections import Counter
 from dataclasses import replace
 from typing import Callable, Iterable, Iterator, Sequence
 
-from mmguard.advice import Advice, Remedy, RunProgress
+from mmguard.advice import Advice, RunProgress
 from mmguard.findings import (
     BEYOND_CHANCE,
     NUMERIC_CODES,
@@ -16,6 +16,9 @@ from mmguard.findings import (
     Code,
     Facts,
     Finding,
+    Fix,
+    Location,
+    advise,
     counted,
     listing,
     name_ranks,
@@ -33,7 +36,7 @@ def explain_limit(
     told: Finding | None,
     progress: RunProgress,
     advice: Advice,
-    remedy_for_weights: Callable[[], Remedy],
+    remedy_for_weights: Callable[[], Fix],
 ) -> Finding:
     """Describe the stop. ``faults`` are those that used up the budget, oldest first.
 
@@ -48,7 +51,7 @@ def explain_limit(
     alike = [f for f in faults if f.code is commonest or (numeric and f.code in NUMERIC_CODES)]
     latest = alike[-1]
     counts = f"{exceeded}. The faults: {listing((f'{code.value} ({n})' for code, n in kinds), 8)}."
-    ranks = sorted({rank for fault in alike for rank in fault.ranks})
+    ranks = sorted({rank for fault in alike for rank in fault.location.ranks})
     counts += f" They were on {name_ranks(ranks)}." if ranks else ""
     evidence = [counts]
     diagnosed = [fault for fault in alike if fault.facts.blame in _CONCLUSIVE]
@@ -64,36 +67,48 @@ def explain_limit(
     files: tuple[str, ...]
     diverged = False
     if commonest in (Code.LOSS_SCALE, Code.OUT_OF_MEMORY):
-        files, fix = (), latest.fix
+        files, fixes = (), latest.fixes
         details, evidence = [counts, *latest.details], []
     elif diagnosed and not (len(ranks) == 1 and diagnosed[-1].facts.blame is not Blame.DATA):
         chosen = diagnosed[-1]
-        blamed = diagnosed if chosen.files else ()
-        files = tuple(dict.fromkeys(file for fault in blamed for file in fault.files))
-        fix, details = chosen.fix, list(chosen.details[: _GIST if chosen is told else None])
+        blamed = diagnosed if chosen.location.files else ()
+        files = tuple(dict.fromkeys(file for fault in blamed for file in fault.location.files))
+        fixes, details = chosen.fixes, list(chosen.details[: _GIST if chosen is told else None])
         evidence += [] if chosen is told else [*_shared_facts(alike), *chosen.evidence]
         diverged = chosen.facts.blame in (Blame.WEIGHTS, Blame.MODEL)
     elif numeric:
-        distinct = len({frozenset(fault.batch) for fault in alike})
-        files = _shared(fault.batch for fault in alike) if distinct >= BEYOND_CHANCE else ()
+        distinct = len({frozenset(fault.location.batch) for fault in alike})
+        files = (
+            _shared(fault.location.batch for fault in alike) if distinct >= BEYOND_CHANCE else ()
+        )
         diverged = progress.ever_stepped and not files
         if len(ranks) == 1 and len(alike) >= _BEYOND_CHANCE_ON_ONE_RANK and not files:
             cause = "The other ranks have the same weights, so those are probably not the cause."
             fix = f"Check the device of rank {ranks[0]} for faults, and its share of the data."
+            fixes = advise(fix)
             diverged = False
         else:
-            cause, fix = _numeric_cause(files, progress, advice, remedy_for_weights)
+            found = _numeric_cause(files, progress, advice, remedy_for_weights)
+            cause, fixes = found.cause, (found,)
         details = [cause]
         evidence += [*_shared_facts(alike), f"The latest: {' '.join(latest.details)}"]
     else:
-        files = tuple(dict.fromkeys(file for fault in alike for file in fault.files))
+        files = tuple(dict.fromkeys(file for fault in alike for file in fault.location.files))
         details = [*_shared_folder(files), *_shared_facts(alike)]
         details += [f"The latest, {latest.subject}:", *(f"  {line}" for line in latest.details)]
-        fix = latest.fix
+        fixes = latest.fixes
         if not progress.ever_stepped and len(files) > 1:
             details.append("No batch has been valid yet, so the cause is probably in the config.")
     facts = replace(facts, diverged=diverged)
-    stop = Finding(Code.SKIP_LIMIT, Action.STOP, _SUBJECT, tuple(details), fix, files, facts=facts)
+    stop = Finding(
+        Code.SKIP_LIMIT,
+        Action.STOP,
+        _SUBJECT,
+        tuple(details),
+        fixes,
+        Location(files),
+        facts=facts,
+    )
     return replace(stop, evidence=tuple(evidence))
 
 
@@ -101,21 +116,17 @@ def _numeric_cause(
     shared_files: Sequence[str],
     progress: RunProgress,
     advice: Advice,
-    remedy_for_weights: Callable[[], Remedy],
-) -> tuple[str, str]:
+    remedy_for_weights: Callable[[], Fix],
+) -> Fix:
     if not progress.ever_stepped:
-        return (
-            "No iteration has succeeded yet, so the cause is probably the set-up, not a file.",
-            advice.check_setup,
-        )
+        cause = "No iteration has succeeded yet, so the cause is probably the set-up, not a file."
+        return Fix(advice.check_setup, cause=cause)
     if shared_files:
-        return (
-            f"Each of these batches held {listing(shared_files)}, which is probably the cause.",
-            "Inspect that file and its annotation.",
-        )
-    cause, fix = remedy_for_weights()
+        cause = f"Each of these batches held {listing(shared_files)}, which is probably the cause."
+        return Fix("Inspect that file and its annotation.", cause=cause)
+    found = remedy_for_weights()
     weights = "The batches passed the data checks and no one file stands out, so the weights have"
-    return f"{weights} probably diverged. {cause}".strip(), fix
+    return found._replace(cause=f"{weights} probably diverged. {found.cause}".strip())
 
 
 def _shared_folder(files: Sequence[str]) -> Iterator[str]:

@@ -281,7 +281,7 @@ class StepTransaction:
                 raise
         if fault is None:
             return _Abort(None, is_own=False)
-        return _Abort(run.integration.advice.complete(replace(fault, batch=batch.files)), True)
+        return _Abort(run.integration.advice.complete(fault.at(batch=batch.files)), True)
 
     def _undo(self, abort: _Abort) -> None:
         run = self._run
@@ -384,9 +384,9 @@ class StepTransaction:
         if isinstance(error, OpError):
             assert fault is not None
             hint = run.memory.hint(error)
-            fix = " ".join([*hint[-1:], fault.fix]).strip()
+            fix = " ".join([*hint[-1:], fault.advice]).strip()
             named = self._blame_batch(" ".join(fault.details), error.values)
-            return named or replace(fault, details=(*fault.details, *hint[:-1]), fix=fix)
+            return named or replace(fault, details=(*fault.details, *hint[:-1])).with_advice(fix)
         if fault or may_be_about_an_input(error):
             return self._blame_batch(" ".join(fault.details) if fault else quote(error)) or fault
         return None

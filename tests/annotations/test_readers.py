@@ -10,11 +10,11 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from mmguard.annotations.source import Form, Loading, Metric, Source
+from mmguard.findings import Severity
 from mmguard.integrations.mmdet.datasets import read_record
 from mmguard.preflight.dataset_checker import DatasetChecker, ModelFacts
 from mmguard.preflight.review import Review
 from mmguard.preflight.review_text import render_review
-from mmguard.report.problems import Severity
 from tests.support.common import V2
 from tests.support.projects import SETUP, coco_set, voc_set
 

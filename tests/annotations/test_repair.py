@@ -18,11 +18,11 @@ from PIL import Image
 from pycocotools.mask import encode
 
 from mmguard.annotations.source import Form, Loading, Metric, Source
+from mmguard.findings import Severity
 from mmguard.integrations.mmdet.datasets import read_record
 from mmguard.preflight.images import ImageCheck
 from mmguard.preflight.repair.folder import FixFolder
 from mmguard.preflight.repair.log import Reason
-from mmguard.report.problems import Severity
 from tests.annotations.test_readers import survey
 from tests.support.projects import SETUP, coco_set, voc_set
 

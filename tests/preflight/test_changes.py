@@ -5,12 +5,13 @@ import shlex
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from mmguard.findings import Fix, Severity
 from mmguard.integrations.mmdet.preflight.lineage import read_with_lineage
 from mmguard.integrations.mmdet.preflight.rehearsal import Rehearsal
 from mmguard.integrations.mmdet.preflight.trials import with_paste
 from mmguard.preflight.changes import changed
 from mmguard.preflight.settings import ABSENT, entries, parse_settings, plain, same
-from mmguard.report.problems import Code, Fix, Severity, problem
+from mmguard.report.problems import Code, problem
 from tests.support.projects import SETUP
 
 BASE = dict(a=dict(b=1, c=[dict(d=2, e=3), dict(f=4)]), g=dict(h=dict(i=5)), j=(dict(k=6),))
@@ -48,8 +49,8 @@ def test_a_paste_gives_the_tried_config(tmp_path_factory, own, data):
         data.draw(paths): data.draw(VALUES),
         "model.new": data.draw(st.sampled_from([1, "a"])),
     }
-    found = problem(Severity.ERROR, Code.BUILD_ERROR, "", fixes=[Fix(changes)])
-    paste = "\n".join(with_paste(Rehearsal(SETUP, config, file), found).paste)
+    found = problem(Severity.ERROR, Code.BUILD_ERROR, "", fixes=[Fix(changes=changes)])
+    paste = "\n".join(with_paste(Rehearsal(SETUP, config, file), found).fixes[0].paste)
     if paste.startswith("--cfg-options"):
         pasted = SETUP.with_options(config, shlex.split(paste.replace("\\\n", ""))[1:])
     else:

@@ -117,7 +117,7 @@ def rate(lr, kind="SGD", batch=2, gpus=None, recipe=("faster_rcnn_1x.py", 0.02, 
 def test_every_wrong_rate_leads_to_the_same_right_one(lr, name):
     (found,) = rate(lr, gpus=1, recipe=(name, 0.02, 2))
     assert found.severity == (NOTE if lr == 0.02 else WARNING)
-    assert found.fixes[0].changes == {"optimizer.lr": 0.0025} and rate(0.0025, gpus=1) == []
+    assert found.config_fixes[0].changes == {"optimizer.lr": 0.0025} and rate(0.0025, gpus=1) == []
 
 
 def test_rates_that_are_fine():
@@ -136,7 +136,7 @@ def test_rates_that_are_fine():
 @pytest.mark.parametrize("name", ["dino_8xb2-12e.py", ""])
 def test_adamw_at_a_hundred_times_the_recipe(name):
     (found,) = rate(1e-2, "AdamW", recipe=(name, 1e-4, 2), detr=True)
-    assert found.severity == WARNING and found.fixes[0].changes["optimizer.lr"] <= 2e-4
+    assert found.severity == WARNING and found.config_fixes[0].changes["optimizer.lr"] <= 2e-4
 
 
 @only_3x

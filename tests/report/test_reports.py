@@ -9,7 +9,7 @@ from mmengine.hooks import Hook
 
 from mmguard import GuardError, NanGuardHook
 from mmguard.demo.drawn import add_box
-from mmguard.findings import Action, Code, Finding, Position
+from mmguard.findings import Action, Code, Finding, Location, Position
 from mmguard.report.finding_log import FindingLog
 from tests.conftest import ROOT
 from tests.support import faults
@@ -86,7 +86,8 @@ def test_a_hook_given_twice_guards_once(engine_run, clean):
 def test_any_file_name_reads_back(name, tmp_path):
     journal = FindingLog(tmp_path, logging.Logger("quiet", logging.CRITICAL), "run")
     journal.report(
-        Finding(Code.INPUT_EMPTY, Action.SKIP, name, files=(name,)), Position(None, 1, 1)
+        Finding(Code.INPUT_EMPTY, Action.SKIP, name, location=Location((name,))),
+        Position(None, 1, 1),
     )
     assert read_findings(journal.path)[0]["files"] == [name]
 

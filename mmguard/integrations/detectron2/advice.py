@@ -32,7 +32,7 @@ class Detectron2Advice(Advice):
             return super().complete(finding)
         if finding.facts.operation in ("roi_align", "roi_pool"):  # an image's index, and no label
             return finding
-        return replace(finding, fix=self._enlarge(finding.facts.module or "", value, high + 1))
+        return finding.with_advice(self._enlarge(finding.facts.module or "", value, high + 1))
 
     def _enlarge(self, module: str, value: float, size: float) -> str:
         def raised(key: str) -> str:

@@ -14,7 +14,7 @@ from detectron2.structures import BoxMode
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
-from mmguard.findings import Action, Code, Facts, Finding
+from mmguard.findings import Action, Code, Facts, Finding, Location, advise
 from mmguard.integrations.detectron2.batches import file_of
 from mmguard.integrations.held import defined_in, held, unpickled
 from mmguard.patches import Patches
@@ -171,11 +171,13 @@ def _describe_failure(error: Exception, index: object) -> Finding:
         Action.REPLACE,
         file or f"sample {index} of the dataset",
         tuple(details),
-        fix,
-        (file,) if file else (),
-        facts=Facts(
-            transform=None if is_reading else name,
-            error=type(error).__name__,
-            traceback="".join(traceback.format_tb(error.__traceback__)),
+        advise(fix),
+        Location((file,) if file else ()),
+        facts=(
+            Facts(
+                transform=None if is_reading else name,
+                error=type(error).__name__,
+                traceback="".join(traceback.format_tb(error.__traceback__)),
+            )
         ),
     )

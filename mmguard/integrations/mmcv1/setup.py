@@ -15,7 +15,7 @@ from mmcv.runner import CheckpointLoader, load_state_dict
 from mmcv.runner.checkpoint import get_external_models, get_torchvision_models
 
 from mmguard.annotations.source import Filters, Form, Metric, Source
-from mmguard.findings import Code
+from mmguard.findings import Code, Finding, Fix, Severity
 from mmguard.integrations.mmcv1 import schedulers
 from mmguard.integrations.mmcv1.adapter import build_adapter, read_config
 from mmguard.integrations.mmcv1.batches import read_batch
@@ -31,7 +31,7 @@ from mmguard.integrations.mmdet.preflight import sources
 from mmguard.preflight.learning_rate import Schedule
 from mmguard.preflight.settings import ABSENT, parse_settings, plain, value_at, walk
 from mmguard.preflight.weights import Weights
-from mmguard.report.problems import Fix, Problem, Severity, problem
+from mmguard.report.problems import problem
 
 __all__ = [
     "VOCABULARY",
@@ -188,7 +188,7 @@ def starting_weights(config: Any) -> Weights | None:
 
 
 def fine_tune(weights: Weights) -> Fix:
-    return Fix({"load_from": weights.file, "resume_from": None})
+    return Fix(changes={"load_from": weights.file, "resume_from": None})
 
 
 def download_url(source: str) -> str:
@@ -202,7 +202,7 @@ def read_cached(url: str) -> Any:
     return CheckpointLoader.load_checkpoint(url, map_location="cpu")
 
 
-def check_launch(config: Any, ranks: int | None) -> Iterator[Problem]:
+def check_launch(config: Any, ranks: int | None) -> Iterator[Finding]:
     """``ranks`` is None before a run has been launched."""
     nodes = walk(config.get("model"), "model")
     synced = {
@@ -215,7 +215,7 @@ def check_launch(config: Any, ranks: int | None) -> Iterator[Problem]:
             "SyncBN needs a launcher on MMDetection 2.x",
             "Without one it fails with 'Default process group has not been initialized'.",
             fix="Start it with tools/dist_train.sh, also for one GPU, or use BN.",
-            fixes=[Fix(synced)],
+            fixes=[Fix(changes=synced)],
         )
 
 

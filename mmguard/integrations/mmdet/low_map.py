@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from typing import Any, Iterable, Iterator, Mapping
 
 import numpy as np
 
+from mmguard.findings import Severity
 from mmguard.integrations.mmdet.classes import class_names
 from mmguard.integrations.mmdet.datasets import leaves_of
 from mmguard.integrations.mmdet.preflight.true_boxes import true_boxes
 from mmguard.preflight.low_map import NEAR_ZERO, Detections, Training, explain_low_map, headlines
 from mmguard.preflight.review_text import as_finding
 from mmguard.preflight.settings import entries
-from mmguard.report.problems import Severity
 from mmguard.report.text import render
 from mmguard.training.guard import Guard
 
@@ -59,7 +58,7 @@ class LowMapWatch:
         if cause in self._told or found.code.value in self._guard.options.silence:
             return
         self._told.add(cause)
-        finding = as_finding(replace(found, splits=()))
+        finding = as_finding(found.at(splits=()))
         if found.severity is Severity.NOTE:
             reporter.log.note(*render(finding, reporter.position).split("\n  "))
         else:

@@ -10,7 +10,7 @@ import traceback
 from types import FrameType
 from typing import Any, Mapping
 
-from mmguard.findings import Action, Code, Facts, Finding
+from mmguard.findings import Action, Code, Facts, Finding, Location, advise
 
 
 def file_of(record: Mapping[str, Any]) -> str | None:
@@ -70,13 +70,14 @@ def describe_failure(error: Exception, index: object) -> Finding:
         Action.REPLACE,
         "a sample mixed from several images" if mixed else file or f"sample {index} of the dataset",
         tuple(details),
-        fix,
-        () if mixed or file is None else (file,),
-        tuple(dict.fromkeys(parts)) if mixed else (),
-        facts=Facts(
-            transform=transform,
-            error=type(error).__name__,
-            traceback="".join(traceback.format_tb(error.__traceback__)),
+        advise(fix),
+        Location(batch=tuple(dict.fromkeys(parts))) if mixed else Location((file,) if file else ()),
+        facts=(
+            Facts(
+                transform=transform,
+                error=type(error).__name__,
+                traceback="".join(traceback.format_tb(error.__traceback__)),
+            )
         ),
     )
 

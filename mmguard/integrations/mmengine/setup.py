@@ -19,6 +19,7 @@ from mmengine.runner.checkpoint import (
 )
 
 from mmguard.annotations.source import Filters, Form, Metric, Source
+from mmguard.findings import Finding, Fix
 from mmguard.integrations.mmdet.preflight import sources
 from mmguard.integrations.mmdet.preflight.rehearsal import Skipped
 from mmguard.integrations.mmengine import schedulers
@@ -35,7 +36,6 @@ from mmguard.integrations.mmengine.scoring import Scorer
 from mmguard.preflight.learning_rate import Schedule
 from mmguard.preflight.settings import plain, type_name, walk
 from mmguard.preflight.weights import Weights
-from mmguard.report.problems import Fix, Problem
 
 __all__ = [
     "VOCABULARY",
@@ -204,7 +204,7 @@ def starting_weights(config: Any) -> Weights | None:
 
 
 def fine_tune(weights: Weights) -> Fix:
-    return Fix({"load_from": weights.file, "resume": False})
+    return Fix(changes={"load_from": weights.file, "resume": False})
 
 
 def download_url(source: str) -> str:
@@ -218,7 +218,7 @@ def read_cached(url: str) -> Any:
     return CheckpointLoader.load_checkpoint(url, map_location="cpu")
 
 
-def check_launch(config: Any, ranks: int | None) -> Iterator[Problem]:
+def check_launch(config: Any, ranks: int | None) -> Iterator[Finding]:
     """Without a launcher, MMEngine turns SyncBN into BatchNorm by itself."""
     return iter(())
 

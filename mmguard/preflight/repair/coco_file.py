@@ -8,9 +8,9 @@ from typing import Any, Dict, Mapping
 from mmguard.annotations.coco import lists_of
 from mmguard.annotations.fields import Section
 from mmguard.annotations.source import Source
+from mmguard.findings import Case
 from mmguard.preflight.repair.coco_references import possible_references
 from mmguard.preflight.repair.log import Change, Reason
-from mmguard.report.cases import Case
 
 Entry = Dict[str, Any]
 IMAGES, CATEGORIES, ANNOTATIONS = "images", "categories", "annotations"

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from mmguard.findings import Code
+from mmguard.findings import Code, Finding, Severity
 from mmguard.preflight.box_formats import (
     CORNERS,
     FORMATS,
@@ -24,7 +24,6 @@ from mmguard.preflight.box_formats import (
 from mmguard.preflight.repair.editor import FEW
 from mmguard.preflight.repair.log import Reason
 from mmguard.preflight.repair.state import State
-from mmguard.report.problems import Problem, Severity
 from mmguard.targets.boxes import show_box
 
 _NEARLY_ALL = 0.9  # Where fewer boxes agree with their masks or areas, one may do so by chance.
@@ -32,7 +31,7 @@ _FAR = 1.1  # times an image's side
 _LARGEST_FRACTION = 2  # of a box that goes on beyond the border
 
 
-def convert(state: State, named: str) -> list[Problem]:
+def convert(state: State, named: str) -> list[Finding]:
     """``named`` is the user's word on the format, if any. Report the boxes that contradict it."""
     table, formats = state.table, _by_masks(state)
     formats = np.where(formats == "", _by_areas(state), formats)

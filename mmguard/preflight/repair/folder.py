@@ -12,7 +12,7 @@ from typing import Any, Iterable, Sequence
 
 from mmguard.annotations.source import Form, Metric, Source
 from mmguard.annotations.text import Unreadable
-from mmguard.findings import GuardError, listing
+from mmguard.findings import Finding, GuardError, listing
 from mmguard.preflight.dataset_checker import without_collections
 from mmguard.preflight.repair.coco import CocoEditor
 from mmguard.preflight.repair.coco_categories import Classes, names_of
@@ -21,7 +21,6 @@ from mmguard.preflight.repair.log import Repair, lines_left
 from mmguard.preflight.repair.state import Opener
 from mmguard.preflight.repair.steps import repair
 from mmguard.preflight.repair.voc import VocEditor
-from mmguard.report.problems import Problem
 
 CHANGES = "changes.jsonl"
 
@@ -106,7 +105,7 @@ class FixFolder:
             by_setting.update({source.setting: done for source in group})
         return by_setting
 
-    def write_changes(self, left: Sequence[Problem]) -> str:
+    def write_changes(self, left: Sequence[Finding]) -> str:
         def lines() -> Iterable[str]:
             for done in self.repairs:
                 yield from (change.line() for change in done.changes)

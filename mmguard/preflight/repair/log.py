@@ -9,9 +9,8 @@ from enum import Enum
 from typing import Any, NamedTuple, Sequence
 
 from mmguard.annotations.source import Source
-from mmguard.findings import Code
-from mmguard.report.cases import Case, as_json
-from mmguard.report.problems import Problem
+from mmguard.findings import Case, Code, Finding
+from mmguard.report.cases import as_json, dump_case
 
 FORMAT_VERSION = 1
 REPAIR, DROP, LEFT = "repair", "drop", "left"
@@ -84,7 +83,7 @@ class Repair:
     splits: tuple[str, ...]
     changes: list[Change] = field(default_factory=list)
     copy: Source | None = None
-    unconverted: Sequence[Problem] = ()
+    unconverted: Sequence[Finding] = ()
 
     @property
     def counts(self) -> dict[Reason, int]:
@@ -97,13 +96,13 @@ class Repair:
         return set(self.splits) != {"train"} and not set(self.counts) <= unscored
 
 
-def lines_left(found: Problem) -> list[str]:
+def lines_left(found: Finding) -> list[str]:
     """Return one for each case of a finding that remains."""
-    cases = found.cases or [Case(next(iter(found.files), ""))]
+    cases = found.cases or [Case(next(iter(found.location.files), ""))]
     return [_line(LEFT, found.code, case.text or found.subject, case) for case in cases]
 
 
 def _line(action: str, code: Code, reason: str, place: Case, **more: Any) -> str:
-    where = {key: value for key, value in place.dump().items() if key != "text"}
+    where = {key: value for key, value in dump_case(place).items() if key != "text"}
     head = dict(format=FORMAT_VERSION, action=action, code=code.value, reason=reason)
     return json.dumps({**head, **where, **more}) + "\n"

@@ -7,12 +7,11 @@ import shlex
 import textwrap
 from typing import Any, Iterator, Mapping, NamedTuple, Sequence
 
-from mmguard.findings import listing
+from mmguard.findings import Finding, Severity, listing
 from mmguard.preflight.changes import as_source
 from mmguard.preflight.repair.log import DROP, Reason, Repair
 from mmguard.preflight.review import Review
 from mmguard.preflight.review_text import render_review
-from mmguard.report.problems import Problem, Severity
 from mmguard.report.text import printable
 
 _MOVES = "This changes the {} set, so its mAP may differ from that of earlier runs."
@@ -26,7 +25,7 @@ class Outcome(NamedTuple):
     changes_file: str
     repairs: Sequence[Repair]
     refusals: Mapping[str, str]
-    fixed: Sequence[Problem]
+    fixed: Sequence[Finding]
 
     def dump(self, strict: bool) -> dict[str, Any]:
         files = [
@@ -43,7 +42,11 @@ class Outcome(NamedTuple):
             for done in self.repairs
         ]
         settings = [
-            dict(code=item.code.value, subject=item.subject, settings=list(item.fixes[0].changes))
+            dict(
+                code=item.code.value,
+                subject=item.subject,
+                settings=list(item.config_fixes[0].changes),
+            )
             for item in self.fixed
         ]
         done = dict(changes_file=self.changes_file, files=files, settings=settings)
@@ -75,7 +78,9 @@ class Outcome(NamedTuple):
         title = f"{', '.join(done.splits)}: {done.original.ann_file}"
         if not done.copy:
             left = (item for item in self.review.problems if item.severity is not Severity.NOTE)
-            is_sound = not any(item.cases and set(item.splits) & set(done.splits) for item in left)
+            is_sound = not any(
+                item.cases and set(item.location.splits) & set(done.splits) for item in left
+            )
             yield f"{title}: {'nothing to repair' if is_sound else 'not changed; see below'}"
         else:
             folder = os.path.dirname(self.changes_file)
@@ -90,7 +95,7 @@ class Outcome(NamedTuple):
             yield "  " + _MOVES.format(listing(split for split in done.splits if split != "train"))
 
 
-def remarks(found: Problem) -> list[str]:
-    changes = found.fixes[0].changes.items()
+def remarks(found: Finding) -> list[str]:
+    changes = found.config_fixes[0].changes.items()
     values = (f"  {key} = {textwrap.shorten(as_source(value), 100)}" for key, value in changes)
     return [f"[{found.code.value}] {found.subject}", *values]

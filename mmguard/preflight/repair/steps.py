@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import numpy as np
 
+from mmguard.findings import Finding
 from mmguard.preflight.repair import box_steps, image_steps
 from mmguard.preflight.repair.conversion import convert
 from mmguard.preflight.repair.editor import Editor
 from mmguard.preflight.repair.state import Opener, State
-from mmguard.report.problems import Problem
 
 _PASSES = 4
 _STEPS = (
@@ -21,7 +21,7 @@ _STEPS = (
 )
 
 
-def repair(editor: Editor, opener: Opener, box_format: str) -> list[Problem]:
+def repair(editor: Editor, opener: Opener, box_format: str) -> list[Finding]:
     """Go on until nothing changes, as one repair may uncover the next.
 
     Report the boxes that were not converted, although the user has named a ``box_format``.

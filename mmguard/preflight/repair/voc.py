@@ -21,11 +21,10 @@ from mmguard.annotations.source import Source
 from mmguard.annotations.table import Table
 from mmguard.annotations.text import Unreadable, read_bytes
 from mmguard.annotations.voc import CORNERS, MAX_XML_BYTES, read_voc
-from mmguard.findings import Code
+from mmguard.findings import Case, Code
 from mmguard.preflight.repair.editor import LARGE_SHARE, Editor, are_strays
 from mmguard.preflight.repair.log import Change, Reason
 from mmguard.preflight.repair.numbers import as_flag, is_plain_number, tidy_number
-from mmguard.report.cases import Case
 
 _DECLARATION = re.compile(rb"""<\?xml[^>]*encoding=["']([\w.-]+)["'][^>]*>""")
 _BARE_AMPERSAND = re.compile(rb"&(?!#?\w+;)")
@@ -46,7 +45,7 @@ class VocEditor(Editor):
     def tidy(self) -> None:
         path = self.source.ann_file
         for found in self._problems:
-            if found.files == (path,):
+            if found.location.files == (path,):
                 place = Case(path, None, None, "", path)
                 notes = [
                     Change(Reason.LINE, place, "line", c.text, c.image_id) for c in found.cases

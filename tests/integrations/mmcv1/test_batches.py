@@ -36,7 +36,7 @@ def test_a_drop_takes_the_row_out_of_every_field_of_that_object():
     batch = collate([sample("a.jpg", [good]), sample("b.jpg", [good, bad, good])], 1)  # two devices
     result = check_batch(read_batch(batch), LabelSpace(3), AnnotationIndex, ADVICE_2X)
     (finding,) = (*result.findings, *result.repair(read_batch(batch)))
-    assert finding.files == ("b.jpg",)
+    assert finding.location.files == ("b.jpg",)
     fields = {key: value.data[1][0] for key, value in batch.items()}
     assert fields["gt_bboxes"].tolist() == [good, good] and len(fields["gt_bboxes_ignore"]) == 3
     assert fields["gt_labels"].tolist() == fields["keypoints"].flatten().tolist() == [0, 2]

@@ -31,7 +31,7 @@ def check(batch):
     result = check_batch(read_batch(batch), LabelSpace(3), AnnotationIndex, ADVICE)
     assert result.repair(read_batch(batch)) == []
     suspected = [item.describe([item.symptom]) for item in result.suspicions]
-    return [(finding.code.value, *finding.files) for finding in (*result.findings, *suspected)]
+    return [(f.code.value, *f.location.files) for f in (*result.findings, *suspected)]
 
 
 def stock_model(package, file):

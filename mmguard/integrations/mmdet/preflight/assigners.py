@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from mmguard.diagnosis.isolation import sandbox
-from mmguard.findings import listing, quote
+from mmguard.findings import Finding, listing, quote
 from mmguard.integrations.mmdet.classes import class_names
 from mmguard.integrations.mmdet.datasets import leaves_of
 from mmguard.integrations.mmdet.preflight import pipelines
@@ -22,7 +22,6 @@ from mmguard.integrations.mmdet.preflight.shortcuts import TiledConvolutions, re
 from mmguard.patches import Patches
 from mmguard.preflight.assignment import Matches, by_stage, check_stages
 from mmguard.preflight.strides import check_strides
-from mmguard.report.problems import Problem
 from mmguard.targets.samples import as_array
 
 _ENOUGH_BOXES, _ENOUGH_IMAGES = 150, 12
@@ -87,7 +86,7 @@ class AssignerWatch:
         return assign
 
 
-def check_assignment(rehearsal: Rehearsal) -> Iterator[Problem]:
+def check_assignment(rehearsal: Rehearsal) -> Iterator[Finding]:
     draws = [d for d in pipelines.drawn(rehearsal, "train").draws if d.boxes is not None]
     draws = [item for item in draws if item.boxes is not None and len(item.boxes)]
     if not draws:
@@ -130,7 +129,7 @@ def check_assignment(rehearsal: Rehearsal) -> Iterator[Problem]:
     yield from judge_matches(rehearsal, matches)
 
 
-def judge_matches(rehearsal: Rehearsal, matches: Sequence[Matches]) -> Iterator[Problem]:
+def judge_matches(rehearsal: Rehearsal, matches: Sequence[Matches]) -> Iterator[Finding]:
     stages = by_stage(matches)
     if stages:
         size = np.percentile(stages[0].size, [10, 50, 90])
@@ -145,7 +144,7 @@ def judge_matches(rehearsal: Rehearsal, matches: Sequence[Matches]) -> Iterator[
     yield from check_stages(stages, names, rehearsal.config, keys)
 
 
-def _check_strides(rehearsal: Rehearsal, model: Any, widths: Any) -> Iterator[Problem]:
+def _check_strides(rehearsal: Rehearsal, model: Any, widths: Any) -> Iterator[Finding]:
     for name in ("rpn_head", "bbox_head"):
         generator: Any = _prior_generator(getattr(model, name, None))
         if name in widths and "backbone" in widths and hasattr(generator, "strides"):

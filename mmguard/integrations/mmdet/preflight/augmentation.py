@@ -6,17 +6,17 @@ from typing import Any, Iterator
 
 import numpy as np
 
-from mmguard.findings import Code, counted, listing
+from mmguard.findings import Code, Finding, Fix, Severity, counted, listing
 from mmguard.integrations.mmdet.preflight import pipelines
 from mmguard.integrations.mmdet.preflight.pipelines import Draw
 from mmguard.integrations.mmdet.preflight.rehearsal import Rehearsal, Skipped
-from mmguard.report.problems import Fix, Problem, Severity, problem
+from mmguard.report.problems import problem
 
 _FEW_BOXES = 8
 _FILTERED, _CROPPED = 0.3, 0.9  # shares of the boxes. A crop keeps others in the next epoch.
 
 
-def check_augmentation(rehearsal: Rehearsal) -> Iterator[Problem]:
+def check_augmentation(rehearsal: Rehearsal) -> Iterator[Finding]:
     found = pipelines.drawn(rehearsal, "train")
     if all(item.boxes is None for item in found.draws):
         raise Skipped("the samples hold no plain boxes")
@@ -49,7 +49,7 @@ def annotated_boxes(record: Any, width: int, height: int) -> Any:
     return record["ann_info"]["bboxes"]
 
 
-def _check_alignment(rehearsal: Rehearsal) -> Iterator[Problem]:
+def _check_alignment(rehearsal: Rehearsal) -> Iterator[Finding]:
     verdicts = [_misses(*pair) for pair in pipelines.painted(rehearsal, "train", annotated_boxes)]
     missed, judged = verdicts.count(True), len(verdicts) - verdicts.count(None)
     if missed < max(2, judged / 5):
@@ -61,7 +61,7 @@ def _check_alignment(rehearsal: Rehearsal) -> Iterator[Problem]:
     for path, _ in pipelines.steps_named(rehearsal, "train", "LoadAnnotations") if early else ():
         holder, steps, step = pipelines.without_step(rehearsal, path)
         advice = f"Load the annotations before {listing(early)}."
-        fixes.append(Fix({holder: [steps[0], step, *steps[1:]]}, advice))
+        fixes.append(Fix(advice, {holder: [steps[0], step, *steps[1:]]}))
     # Those that surely move no pixel come last.
     for name in sorted(
         idle, key=lambda name: name in ("Normalize", "Pad", "PhotoMetricDistortion")
@@ -69,7 +69,7 @@ def _check_alignment(rehearsal: Rehearsal) -> Iterator[Problem]:
         for path, _ in pipelines.steps_named(rehearsal, "train", name):
             holder, steps, _ = pipelines.without_step(rehearsal, path)
             advice = f"{name} moves the pixels and not the boxes. Make it move both (for Albu, "
-            fixes.append(Fix({holder: steps}, f"{advice}with bbox_params), or leave it out."))
+            fixes.append(Fix(f"{advice}with bbox_params), or leave it out.", {holder: steps}))
     yield problem(
         Severity.ERROR,
         Code.BOX_MISALIGNED,
@@ -102,5 +102,5 @@ def _gentler(rehearsal: Rehearsal, path: str) -> Iterator[Fix]:
     for key, value in step.items():
         if key.startswith("min_"):
             least = (1, 1) if isinstance(value, (list, tuple)) else 1
-            yield Fix({f"{path}.{key}": least}, f"Lower its {key}={value!r}.")
-    yield Fix({holder: steps})
+            yield Fix(f"Lower its {key}={value!r}.", {f"{path}.{key}": least})
+    yield Fix(changes={holder: steps})

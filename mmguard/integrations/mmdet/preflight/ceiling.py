@@ -9,13 +9,14 @@ from __future__ import annotations
 import inspect
 import re
 from contextlib import suppress
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any, Iterator, NamedTuple, Sequence
 
 import numpy as np
 import torch
 
-from mmguard.findings import counted
+from mmguard.findings import Finding, counted
 from mmguard.integrations.mmdet.datasets import read_record
 from mmguard.integrations.mmdet.preflight import pipelines, sources
 from mmguard.integrations.mmdet.preflight.ceiling_causes import Causes
@@ -24,7 +25,6 @@ from mmguard.integrations.mmdet.preflight.rehearsal import Rehearsal, Skipped
 from mmguard.integrations.mmdet.preflight.scoring import Predicted, masks_of
 from mmguard.preflight.low_map import headlines, iou
 from mmguard.preflight.settings import entries
-from mmguard.report.problems import Problem, problem
 
 PERFECT = 0.999
 _LIMITS = re.compile(
@@ -50,7 +50,7 @@ def corner_marks(record: Any, width: int, height: int) -> Any:
     return np.array([[0.5, 0.3, 0.7, 0.7], [0.3, 0.5, 0.7, 0.7]]) * ([width, height] * 2)
 
 
-def check_ceiling(rehearsal: Rehearsal, split: str) -> Iterator[Problem]:
+def check_ceiling(rehearsal: Rehearsal, split: str) -> Iterator[Finding]:
     perfect = _PerfectModel(rehearsal, split)
     metrics = perfect.evaluate(_STAGES)
     causes = Causes(rehearsal, split, perfect.scorer)
@@ -68,11 +68,10 @@ def check_ceiling(rehearsal: Rehearsal, split: str) -> Iterator[Problem]:
     def score(*stages: str) -> float:
         return headlines(perfect.evaluate(stages)).get(name, 0)
 
-    def found(value: float, cause: Problem) -> Problem:
+    def found(value: float, cause: Finding) -> Finding:
         subject = f"a perfect model would score {name} {value:.3f}: {cause.subject}"
         details = (*cause.details, f"Measured on {images}, with the real pipeline and metric.")
-        more = dict(fix=cause.fix, fixes=cause.fixes, settings=cause.settings, splits=(split,))
-        return problem(cause.severity, cause.code, subject, *details, **more)
+        return replace(cause, subject=subject, details=details).at(splits=(split,))
 
     most = max(len(shot.boxes) for shot in perfect.shots)
     if (

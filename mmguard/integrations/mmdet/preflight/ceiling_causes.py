@@ -3,31 +3,31 @@
 from __future__ import annotations
 
 import os
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Iterator, Mapping, Sequence
 
 import numpy as np
 
-from mmguard.findings import Code, listing, quote
+from mmguard.findings import Case, Code, Finding, Fix, Severity, listing, quote
 from mmguard.integrations.mmdet.datasets import leaves_of
 from mmguard.integrations.mmdet.pipeline import file_of
 from mmguard.integrations.mmdet.preflight import pipelines, sources
 from mmguard.integrations.mmdet.preflight.rehearsal import Failure, Rehearsal, Skipped, failure
 from mmguard.preflight.settings import entries, value_at
-from mmguard.report.cases import Case
-from mmguard.report.problems import Fix, Problem, Severity, problem
+from mmguard.report.problems import problem
 
 _WRONG, _LARGE_LOSS = 0.98, 0.9  # scores
 
 
 class Causes:
-    """Each cause is a ``Problem`` whose subject follows the score."""
+    """Each cause is a ``Finding`` whose subject follows the score."""
 
     def __init__(self, rehearsal: Rehearsal, split: str, scorer: Any) -> None:
         self._rehearsal, self._split, self._scorer = rehearsal, split, scorer
         self._key = rehearsal.setup.METRIC_KEY.format(split)
 
-    def unknown_best_key(self, metrics: Mapping[str, Any]) -> Iterator[Problem]:
+    def unknown_best_key(self, metrics: Mapping[str, Any]) -> Iterator[Finding]:
         config = self._rehearsal.config if self._split == "val" and self._scorer.is_complete else {}
         for path, key, value in entries(
             {k: config.get(k) for k in ("default_hooks", "evaluation")}
@@ -44,11 +44,11 @@ class Causes:
                     Code.METRIC_ERROR,
                     f"save_best names {unknown[0]!r}, which the metric does not give",
                     f"It gives {listing(metrics, 6)}. The run fails after its first validation.",
-                    fixes=[Fix({path: next(iter(metrics))})],
+                    fixes=[Fix(changes={path: next(iter(metrics))})],
                     settings=(path,),
                 )
 
-    def void_scores(self, metrics: Mapping[str, Any]) -> Iterator[Problem]:
+    def void_scores(self, metrics: Mapping[str, Any]) -> Iterator[Finding]:
         """mAP_50 is -1 if pycocotools does not find that threshold, as in a list or a tuple."""
         void = [name for name, value in metrics.items() if name.endswith("_50") and value == -1]
         for path, key, value in self._metric_settings() if void else ():
@@ -58,7 +58,7 @@ class Causes:
                     f"even a perfect model would score {void[0]} -1",
                     f"{path} is {value!r}. pycocotools finds its thresholds only in its own array.",
                     fix="Leave iou_thrs out: mAP_50 and mAP_75 are given anyway.",
-                    fixes=[Fix({path: None})],
+                    fixes=[Fix(changes={path: None})],
                     settings=(path,),
                 )
 
@@ -71,13 +71,10 @@ class Causes:
         if other is None:
             return failure(error, Code.METRIC_ERROR, subject, self._key, **where)
         details = f"It fails after all inference, with {quote(error)}", *other.details
-        more: Any = dict(fix=other.fix, fixes=other.fixes, settings=other.settings)
-        found = problem(
-            Severity.ERROR, other.code, other.subject, *details, **more, splits=where["splits"]
-        )
+        found = replace(other, details=details, severity=Severity.ERROR).at(splits=where["splits"])
         return Failure(found, quote(error), self._key, (3,))
 
-    def of_metric(self, score: float, shots: Sequence[Any], most_of_a_class: int) -> Problem:
+    def of_metric(self, score: float, shots: Sequence[Any], most_of_a_class: int) -> Finding:
         """Say why the metric does not agree even with the annotations themselves."""
         settings = {key: (path, value) for path, key, value in self._metric_settings()}
         if score < 0 and "proposal_nums" in settings:
@@ -87,7 +84,7 @@ class Causes:
                 f"{path} is {value!r}, without 100",
                 "pycocotools takes the mAP at 100 detections, and gives -1 without them.",
                 fix="Keep 100 among them.",
-                fixes=[Fix({path: (100, *sorted({300, 1000, *value} - {100})[-2:])})],
+                fixes=[Fix(changes={path: (100, *sorted({300, 1000, *value} - {100})[-2:])})],
                 settings=(path,),
             )
         found = self._other_file(shots) or self._moved_truth(shots)
@@ -109,14 +106,14 @@ class Causes:
             fix="Compare the class list with the categories that the metric takes, also in their "
             "order, and fix the annotations that the loader leaves out.",
             fixes=[
-                Fix({path: False})
+                Fix(changes={path: False})
                 for path, k, v in self._metric_settings()
                 if k == "sort_categories" and v
             ],
             settings=(self._key,),
         )
 
-    def of_stage(self, stage: str, share: float, perfect: Any, most: int) -> Problem:
+    def of_stage(self, stage: str, share: float, perfect: Any, most: int) -> Finding:
         """``share`` is what it leaves of the score. ``most`` is the fullest image's boxes."""
         is_large = share < _LARGE_LOSS
         if stage == "geometry":
@@ -128,7 +125,7 @@ class Causes:
                 f"{listing(f'{path} is {value}' for path, value in low.items())}",
                 f"An image has {most:,} objects, so not all can be found.",
                 fix=f"Raise {listing(path.split('.')[-1] for path in low)}.",
-                fixes=[Fix(dict.fromkeys(low, -(-most * 3 // 200) * 100))],
+                fixes=[Fix(changes=dict.fromkeys(low, -(-most * 3 // 200) * 100))],
                 settings=tuple(low),
             )
         if stage == "nms":
@@ -137,7 +134,9 @@ class Causes:
                 Severity.WARNING if is_large else Severity.NOTE,
                 f"NMS at an IoU of {perfect.nms[path]:g} removes objects that overlap",
                 fix="Raise the threshold, unless those annotations are duplicates.",
-                fixes=[Fix({path: value}) for value in (0.7, 0.9) if value > perfect.nms[path]],
+                fixes=[
+                    Fix(changes={path: value}) for value in (0.7, 0.9) if value > perfect.nms[path]
+                ],
                 settings=(path,),
             )
         if stage == "ids":
@@ -154,7 +153,9 @@ class Causes:
             f"Its file has {len(self._scorer.coco.imgs):,} images, and the dataset "
             f"{len(self._scorer.dataset):,}. The objects of the others count as missed.",
             fix="Evaluate on the whole file, or write one with only those images.",
-            fixes=[Fix({p: None}) for p, k, _ in self._dataset_settings() if k == "indices"],
+            fixes=[
+                Fix(changes={p: None}) for p, k, _ in self._dataset_settings() if k == "indices"
+            ],
             settings=(self._rehearsal.key_of(self._split),),
         )
 
@@ -164,7 +165,7 @@ class Causes:
         text = f"annotation {annotation} is in {image['file_name']}."
         return Case(image["file_name"], annotation, image["id"], text)
 
-    def _geometry(self, share: float, perfect: Any) -> Problem:
+    def _geometry(self, share: float, perfect: Any) -> Finding:
         rehearsal, split = self._rehearsal, self._split
         shot = next(shot for shot in perfect.shots if shot.seen is not None and len(shot.boxes))
         effects = pipelines.drawn(rehearsal, split).effects
@@ -177,7 +178,7 @@ class Causes:
             advice = f"The head does not undo {name}. Leave it out."
             if path in resizes[1:]:
                 advice = "A second Resize overwrites the scale_factor of the first. Keep one."
-            fixes.append(Fix({holder: rest}, advice))
+            fixes.append(Fix(advice, {holder: rest}))
         before, after = (
             np.round(boxes[0].astype(float)).tolist() for boxes in (shot.boxes, shot.seen)
         )
@@ -191,7 +192,7 @@ class Causes:
             settings=(rehearsal.key_of(split),),
         )
 
-    def other_images(self, records: Sequence[Any]) -> Problem | None:
+    def other_images(self, records: Sequence[Any]) -> Finding | None:
         """Compare the files that the dataset and the metric have under the same ids."""
         images = self._scorer.coco.imgs
         names = [images.get(record.get("img_id"), {}).get("file_name") for record in records]
@@ -200,7 +201,7 @@ class Causes:
         )
         return self._wrong_file() if any(one != other for one, other in stems) else None
 
-    def _other_file(self, shots: Sequence[Any]) -> Problem | None:
+    def _other_file(self, shots: Sequence[Any]) -> Finding | None:
         if not self._scorer.has_own_file:
             return None
         files = {self._scorer.annotation_file, *self._metric_files().values()}
@@ -211,7 +212,7 @@ class Causes:
     def _metric_files(self) -> dict[str, str]:
         return {path: v for path, key, v in self._metric_settings() if key == "ann_file" and v}
 
-    def _wrong_file(self) -> Problem:
+    def _wrong_file(self) -> Finding:
         own, paths = self._scorer.annotation_file, self._metric_files()
         parts = [getattr(part, "ann_file", "") for part in leaves_of(self._scorer.dataset)]
         read = listing(paths.values()) or "another file"
@@ -225,11 +226,11 @@ class Causes:
             f"the metric reads {read}, but the dataset {listing(parts)}",
             "They do not have the same images and boxes under the same ids.",
             fix=fix,
-            fixes=[Fix(dict.fromkeys(paths, own) if own else {})],
+            fixes=[Fix(changes=dict.fromkeys(paths, own) if own else {})],
             settings=(self._key,),
         )
 
-    def _moved_truth(self, shots: Sequence[Any]) -> Problem | None:
+    def _moved_truth(self, shots: Sequence[Any]) -> Finding | None:
         """A metric without a file of its own takes the boxes as they come out of the pipeline."""
         rehearsal, split = self._rehearsal, self._split
         effects = pipelines.drawn(rehearsal, split).effects
@@ -250,7 +251,9 @@ class Causes:
             f"{listing(movers)} moves the ground truth" if movers else "it gets no ground truth",
             "The metric takes its boxes from the samples. Predictions are in the file's pixels.",
             fix=f"Load the annotations after {listing(movers) or 'Resize'}.",
-            fixes=[Fix({key: value for changes in fixes for key, value in changes.items()})],
+            fixes=[
+                Fix(changes={key: value for changes in fixes for key, value in changes.items()})
+            ],
             settings=(rehearsal.key_of(split),),
         )
 
@@ -261,5 +264,5 @@ class Causes:
         key = self._rehearsal.key_of(self._split)
         return entries(value_at(self._rehearsal.config, key), key)
 
-    def _cause(self, severity: Severity, subject: str, *details: str, **more: Any) -> Problem:
+    def _cause(self, severity: Severity, subject: str, *details: str, **more: Any) -> Finding:
         return problem(severity, Code.METRIC_CEILING, subject, *details, **more)

@@ -12,7 +12,7 @@ from typing import Any, Iterator, Mapping, NoReturn
 import torch
 
 from mmguard.diagnosis.incident import load
-from mmguard.findings import Code, GuardError, one_line, quote
+from mmguard.findings import Code, Finding, GuardError, Severity, one_line, quote
 from mmguard.integrations.mmdet.classes import class_names
 from mmguard.integrations.mmdet.preflight import sources
 from mmguard.integrations.mmdet.preflight.rehearsal import Rehearsal, Skipped
@@ -21,7 +21,7 @@ from mmguard.preflight import stored_config
 from mmguard.preflight import weights as rules
 from mmguard.preflight.settings import keys_of, walk
 from mmguard.preflight.weights import Weights
-from mmguard.report.problems import Problem, Severity, problem
+from mmguard.report.problems import problem
 from mmguard.training.buffers import Buffers
 from mmguard.training.weight_loading import LoadTracker
 
@@ -36,7 +36,7 @@ def without_downloads() -> Patches:
     return Patches().set(torch.hub, "download_url_to_file", refuse)
 
 
-def check_weights(rehearsal: Rehearsal) -> Iterator[Problem]:
+def check_weights(rehearsal: Rehearsal) -> Iterator[Finding]:
     """Load them in the run's order, so that the other experiments have the run's weights."""
     start = rehearsal.setup.starting_weights(rehearsal.config)
     if start and "train" not in rehearsal.splits:
@@ -97,7 +97,7 @@ def read(rehearsal: Rehearsal, weights: Weights) -> Mapping[str, Any]:
 
 def judge_start(
     rehearsal: Rehearsal, weights: Weights, content: Mapping[str, Any], unloaded: Any = None
-) -> Iterator[Problem]:
+) -> Iterator[Finding]:
     """For weights that are in the model by now. ``unloaded`` is given if the loading was seen."""
     module = dict(rehearsal.adapter().model.named_modules()).get(weights.part)
     if module is None:
@@ -120,7 +120,7 @@ def judge_start(
 
 def judge_stored(
     rehearsal: Rehearsal, weights: Weights, content: Mapping[str, Any], split: str
-) -> Iterator[Problem]:
+) -> Iterator[Finding]:
     """For weights that are used as they are, on ``split``."""
     setup, config = rehearsal.setup, rehearsal.config
     stored = stored_config.stored_config(content)
@@ -154,7 +154,7 @@ def _classes(rehearsal: Rehearsal, split: str) -> tuple[str, ...]:
     return ()
 
 
-def _load(rehearsal: Rehearsal, weights: Weights, content: Mapping[str, Any]) -> Iterator[Problem]:
+def _load(rehearsal: Rehearsal, weights: Weights, content: Mapping[str, Any]) -> Iterator[Finding]:
     try:
         model = rehearsal.adapter().model
     except Skipped:

@@ -15,7 +15,7 @@ from itertools import count
 from typing import Any, Collection, Iterator, Mapping, NamedTuple, Sequence
 
 from mmguard.errors import advice_for
-from mmguard.findings import GuardError, one_line, quote
+from mmguard.findings import Finding, GuardError, Severity, one_line, quote
 from mmguard.integrations import installed_generation
 from mmguard.integrations.mmdet.adapter import quietly
 from mmguard.integrations.mmdet.classes import configured_hook
@@ -33,7 +33,6 @@ from mmguard.integrations.versions import require_framework
 from mmguard.preflight.images import ProgressCallback
 from mmguard.preflight.review import Review
 from mmguard.preflight.settings import plain
-from mmguard.report.problems import Problem, Severity
 
 _REREAD_SECONDS = 15  # beyond which the annotations are not read again to try a fix
 
@@ -64,7 +63,7 @@ def check(request: Request, progress: ProgressCallback) -> Review:
 def offer_conversion(review: Review, request: Request, originals: Mapping[str, str]) -> None:
     """Add the command that converts the boxes. ``originals`` has the user's file for each copy."""
     formats = dict(request.box_formats)
-    for file, name in (item.box_format for item in review.problems if item.box_format):
+    for file, name in filter(None, (item.facts.box_format for item in review.problems)):
         formats[originals.get(file, file)] = name
     folders = (f"converted_{number}" if number > 1 else "converted" for number in count(1))
     words = ["mmguard", "check", request.file]
@@ -75,7 +74,7 @@ def offer_conversion(review: Review, request: Request, originals: Mapping[str, s
         words += ["--box-format", f"{file}={name}" if file else name]
     offer = "If that is the format, this converts a copy:\n" + " ".join(map(shlex.quote, words))
     review.problems = [
-        replace(item, fix=f"{item.fix} {offer}") if item.box_format else item
+        item.with_advice(f"{item.advice} {offer}") if item.facts.box_format else item
         for item in review.problems
     ]
 
@@ -103,7 +102,7 @@ def checking(request: Request) -> Iterator[Any]:
             ) from error
 
 
-def check_without_data(rehearsal: Rehearsal) -> list[Problem]:
+def check_without_data(rehearsal: Rehearsal) -> list[Finding]:
     job = Job(rehearsal, Review(), quick=True)
     DataStage(job).compare()
     return [*check_config(rehearsal), *job.review.problems]
@@ -135,7 +134,7 @@ def rehearse(rehearsal: Rehearsal, request: Request) -> Review:
     return review
 
 
-def _check_annotations(rehearsal: Rehearsal) -> Iterator[Problem]:
+def _check_annotations(rehearsal: Rehearsal) -> Iterator[Finding]:
     job = Job(rehearsal, Review(), quick=True)
     data = DataStage(job)
     data.read()
@@ -143,9 +142,9 @@ def _check_annotations(rehearsal: Rehearsal) -> Iterator[Problem]:
     return iter(job.review.problems)
 
 
-def _for_training(found: Problem) -> Problem:
+def _for_training(found: Finding) -> Finding:
     """Training never touches the test split."""
-    is_apart = found.splits == ("test",) and found.severity is Severity.ERROR
+    is_apart = found.location.splits == ("test",) and found.severity is Severity.ERROR
     return replace(found, severity=Severity.WARNING) if is_apart else found
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from contextlib import suppress
 from typing import Any, Iterator, Mapping
 
+from mmguard.findings import Finding
 from mmguard.integrations.mmdet.classes import class_counts, head_counts
 from mmguard.integrations.mmdet.preflight.rehearsal import Rehearsal
 from mmguard.preflight import config_rules, inheritance
@@ -12,7 +13,6 @@ from mmguard.preflight.config_rules import ConfigFacts
 from mmguard.preflight.dataset_checker import ModelFacts
 from mmguard.preflight.learning_rate import Recipe
 from mmguard.preflight.settings import is_known
-from mmguard.report.problems import Problem
 
 __all__ = ["check_config", "describe_model", "inheritance"]  # importing that registers its rules
 
@@ -29,7 +29,7 @@ def describe_model(
     return ModelFacts(counts, not is_free, config_rules.pairs_boxes(settings), settings)
 
 
-def check_config(rehearsal: Rehearsal, is_pretrained: bool = False) -> Iterator[Problem]:
+def check_config(rehearsal: Rehearsal, is_pretrained: bool = False) -> Iterator[Finding]:
     """``is_pretrained``: a live model is seen to have weights, though the config may name none."""
     setup, config, splits = rehearsal.setup, rehearsal.config, rehearsal.splits
     trains = rehearsal.is_live or "train" in splits

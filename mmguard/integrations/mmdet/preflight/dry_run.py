@@ -19,7 +19,7 @@ from mmguard.diagnosis.isolation import RandomState, sandbox
 from mmguard.diagnosis.repair_trials import passes
 from mmguard.diagnosis.trials import Trial
 from mmguard.diagnosis.verdict import Context, explain
-from mmguard.findings import Action, Code, Finding, counted
+from mmguard.findings import Action, Code, Finding, Severity, counted
 from mmguard.integrations.mmdet.classes import configured_hook, find_label_space
 from mmguard.integrations.mmdet.datasets import leaves_of, mixes_images
 from mmguard.integrations.mmdet.pipeline import describe_failure
@@ -29,7 +29,6 @@ from mmguard.integrations.mmdet.preflight.shortcuts import TiledConvolutions
 from mmguard.ops.alarms import Listener, read_alarms
 from mmguard.preflight.hints import hint_for
 from mmguard.preflight.settings import entries
-from mmguard.report.problems import Problem, Severity
 from mmguard.targets.annotation_index import AnnotationIndex
 from mmguard.targets.batch_check import check_batch
 from mmguard.targets.image_targets import stray_values
@@ -42,7 +41,7 @@ _WITH_BACKWARD, _FORWARD_ONLY = 0.3e6, 7e6
 
 def dry_run(
     rehearsal: Rehearsal, split: str, known: Collection[str] = (), scores: bool = False
-) -> Iterator[Problem]:
+) -> Iterator[Finding]:
     """``known`` has the files whose faults have been reported already.
 
     With ``scores``, the metric gets the model's own predictions too.
@@ -55,7 +54,7 @@ def dry_run(
         _score(rehearsal, split, *predicted)
 
 
-def check_later_pipeline(rehearsal: Rehearsal) -> Iterator[Problem]:
+def check_later_pipeline(rehearsal: Rehearsal) -> Iterator[Finding]:
     """RTMDet's recipe switches to another pipeline for its last epochs."""
     hooks = entries(rehearsal.config.get("custom_hooks"), "custom_hooks")
     for path, steps in ((path, value) for path, key, value in hooks if key == "switch_pipeline"):
@@ -65,14 +64,16 @@ def check_later_pipeline(rehearsal: Rehearsal) -> Iterator[Problem]:
         except Failure as error:
             subject = f"once the pipeline is switched, {error.problem.subject}"
             fix = "Change it as you changed the first pipeline."
-            yield replace(
-                error.problem, subject=subject, fix=fix, settings=(path,), severity=Severity.ERROR
+            yield (
+                replace(error.problem, subject=subject, severity=Severity.ERROR)
+                .at(settings=(path,))
+                .with_advice(fix)
             )
 
 
 def _run_batch(
     rehearsal: Rehearsal, split: str, known: Collection[str]
-) -> tuple[list[Problem], Any]:
+) -> tuple[list[Finding], Any]:
     """Also return the indices, the batch and the outputs of a prediction."""
     dataset, setup = pipelines.pool_of(rehearsal, split), rehearsal.setup
     if not len(dataset):
@@ -120,7 +121,7 @@ def normalise_random_layers(model: torch.nn.Module) -> None:
 
 def _load_samples(
     rehearsal: Rehearsal, split: str, dataset: Any, count: int, known: Collection[str]
-) -> tuple[dict[int, Any], list[Problem]]:
+) -> tuple[dict[int, Any], list[Finding]]:
     """Take them from both ends, as a concatenation may need one of each part."""
     samples: dict[int, Any] = {}
     failures: list[tuple[Finding, Exception]] = []
@@ -133,26 +134,30 @@ def _load_samples(
             failures.append((describe_failure(error, index), error))
         if len(samples) == count or (not samples and len(failures) == _SPARE_TRIES):
             break
-    new = [item for item in failures if not (samples and set(item[0].files) & set(known))]
+    new = [item for item in failures if not (samples and set(item[0].location.files) & set(known))]
     if not new:
         return samples, []
     first, cause = new[0]
-    found = Problem.of(
-        replace(first, subject=f"the pipeline fails on {first.subject}"), Severity.ERROR
+    found = replace(
+        replace(first, subject=f"the pipeline fails on {first.subject}"), severity=Severity.ERROR
     )
     if samples and split == "train" and len(failures) < len(samples):
-        return samples, [replace(found, severity=Severity.WARNING, splits=(split,))]
+        return samples, [replace(found, severity=Severity.WARNING).at(splits=(split,))]
     if not samples:
         subject = f"{first.facts.transform or 'the pipeline'} fails on every sample that was tried"
         fix = "That is a mistake in the config, and no fault of a sample."
-        own = "" if first.fix.startswith("Fix the sample") else first.fix
+        own = "" if first.advice.startswith("Fix the sample") else first.advice
         fix = f"{fix} {hint_for(first.details[0]) or own}".rstrip()
-        found = replace(found, subject=subject, fix=fix, files=(), batch=(), action=Action.NONE)
+        found = (
+            replace(found, subject=subject, action=Action.NONE)
+            .at(files=(), batch=())
+            .with_advice(fix)
+        )
     text = f"{' '.join(first.details[:1])} {type(cause).__name__}"
-    raise Failure(replace(found, splits=(split,)), text, rehearsal.key_of(split), (0, len(samples)))
+    raise Failure(found.at(splits=(split,)), text, rehearsal.key_of(split), (0, len(samples)))
 
 
-def _repair(rehearsal: Rehearsal, adapter: Any, batch: Any) -> Problem | None:
+def _repair(rehearsal: Rehearsal, adapter: Any, batch: Any) -> Finding | None:
     """Take bad boxes out first, as the hook does. Return a fault of the batch that remains."""
     dataset, hook = rehearsal.dataset("train"), configured_hook(rehearsal.config)
     options = hook.get("num_classes"), hook.get("ignore_labels", ())
@@ -174,8 +179,10 @@ def _repair(rehearsal: Rehearsal, adapter: Any, batch: Any) -> Problem | None:
     if unfit is None:
         return None
     severity = Severity.ERROR if unfit.action is Action.STOP else Severity.WARNING
-    found = Problem.of(replace(unfit, subject=f"the dry run cannot use {unfit.subject}"), severity)
-    return replace(found, splits=("train",))
+    found = replace(
+        replace(unfit, subject=f"the dry run cannot use {unfit.subject}"), severity=severity
+    )
+    return found.at(splits=("train",))
 
 
 def _step(rehearsal: Rehearsal, split: str, adapter: Any, batch: Any, backward: bool) -> Any:
@@ -203,7 +210,7 @@ def _step(rehearsal: Rehearsal, split: str, adapter: Any, batch: Any, backward: 
         return None
     subject = f"the dry run's {'training step' if adapter.training else 'prediction'} fails"
     if rehearsal.original:
-        raise Failure(Problem(Code.LOSS_NONFINITE, Action.NONE, subject), "", "model", (2,))
+        raise Failure(Finding(Code.LOSS_NONFINITE, Action.NONE, subject), "", "model", (2,))
     case = FailedStep(SeenBatch(batch, state), None, (), RunProgress())
     evidence = gather(adapter, case)
     fault = evidence.first.fault
@@ -217,12 +224,12 @@ def _step(rehearsal: Rehearsal, split: str, adapter: Any, batch: Any, backward: 
         adapter,
         case,
         evidence,
-        replace(fault, subject=subject, batch=files),
+        replace(fault, subject=subject).at(batch=files),
         Context(lambda: mixed),
     )
-    found = Problem.of(replace(fault, details=fault.details + fault.evidence), Severity.ERROR)
+    found = replace(replace(fault, details=fault.details + fault.evidence), severity=Severity.ERROR)
     module = fault.facts.module or (fault.facts.nan_origin or {}).get("module")
-    raise Failure(replace(found, splits=(split,)), "", f"model.{module}", (2,))
+    raise Failure(found.at(splits=(split,)), "", f"model.{module}", (2,))
 
 
 def _score(

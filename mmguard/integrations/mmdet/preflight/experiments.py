@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import partial
 from typing import Collection, Iterator
 
-from mmguard.findings import Code
+from mmguard.findings import Code, Finding, Severity
 from mmguard.integrations.mmdet.preflight.assigners import check_assignment
 from mmguard.integrations.mmdet.preflight.augmentation import check_augmentation
 from mmguard.integrations.mmdet.preflight.ceiling import check_ceiling
@@ -18,7 +18,6 @@ from mmguard.integrations.mmdet.preflight.network_input import check_input_scale
 from mmguard.integrations.mmdet.preflight.rehearsal import Rehearsal, Skipped
 from mmguard.integrations.mmdet.preflight.schedule import check_building, check_schedule
 from mmguard.preflight.geometry import at_priors
-from mmguard.report.problems import Problem, Severity
 
 # Errors that leave the data and the model usable.
 _APART = {Code.HOOK_OPTION, Code.METRIC_FILE}
@@ -28,7 +27,7 @@ _OF_THE_METRIC = {Code.METRIC_FILE, Code.METRIC_ERROR}
 def run_experiments(job: Job, data: DataStage) -> None:
     rehearsal, review = job.rehearsal, job.review
     errors = [item for item in job.errors("", *rehearsal.splits) if item.code not in _APART]
-    blocked = {split for item in errors for split in item.splits or data.splits}
+    blocked = {split for item in errors for split in item.location.splits or data.splits}
     splits = [split for split in data.splits if split not in blocked]
     if job.quick and not _loads_weights(rehearsal):
         rehearsal.give("adapter", Skipped("--quick builds no model without weights to load"))
@@ -46,7 +45,7 @@ def run_experiments(job: Job, data: DataStage) -> None:
         job.perform(f"the {split} masks and labels", partial(check_image_targets, split=split))
         if job.errors(split) != before:
             splits.remove(split)
-    known = {file for item in review.problems for file in item.files}
+    known = {file for item in review.problems for file in item.location.files}
     for split in data.splits:
         if split not in splits:
             review.skip(f"a {split} batch", "the errors come first")
@@ -72,7 +71,9 @@ def _train(job: Job, known: Collection[str]) -> None:
 def _evaluate(job: Job, split: str, known: Collection[str], usable: list[str]) -> None:
     review = job.review
     # The experiment settles a doubt about a metric that reads another file.
-    doubts = [p for p in review.problems if p.code is Code.METRIC_FILE and split in p.splits]
+    doubts = [
+        p for p in review.problems if p.code is Code.METRIC_FILE and split in p.location.splits
+    ]
     runs = job.perform(f"a {split} batch", partial(dry_run, split=split, known=known))
     if all(item.severity is not Severity.ERROR for item in doubts):
         review.problems = [item for item in review.problems if item not in doubts]
@@ -89,7 +90,7 @@ def _evaluate(job: Job, split: str, known: Collection[str], usable: list[str]) -
         job.perform("the network's input", partial(check_input_scale, split=split))
 
 
-def _build_model(rehearsal: Rehearsal) -> Iterator[Problem]:
+def _build_model(rehearsal: Rehearsal) -> Iterator[Finding]:
     rehearsal.adapter()
     yield from ()
 

@@ -9,6 +9,7 @@ import torch
 
 from mmguard.boundary import ignoring_errors
 from mmguard.diagnosis.compiled import before_compiled_code, has_compiled_method
+from mmguard.findings import Finding
 from mmguard.integrations.mmdet.datasets import parts_of
 from mmguard.integrations.mmdet.preflight.assigners import AssignerWatch, judge_matches
 from mmguard.integrations.mmdet.preflight.image_targets import describe_target, has_stock_parts
@@ -20,7 +21,6 @@ from mmguard.preflight.assignment import by_stage
 from mmguard.preflight.geometry import at_priors
 from mmguard.preflight.image_targets import Seen, check_mask_files, values_of
 from mmguard.preflight.inputs import check_scale
-from mmguard.report.problems import Problem
 from mmguard.targets.image_targets import WHITE, is_jpeg
 from mmguard.targets.samples import Sample
 from mmguard.training.guard import Guard
@@ -101,7 +101,7 @@ class FirstBatches:
     def _has_no_foreground(self) -> bool:
         return values_of(self._masks) <= {0, WHITE}
 
-    def _judge_masks(self) -> Iterator[Problem]:
+    def _judge_masks(self) -> Iterator[Finding]:
         head = self._masks and self._adapter.label_space.pixels
         if not head:
             return

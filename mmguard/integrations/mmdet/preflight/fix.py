@@ -6,7 +6,6 @@ import inspect
 import os
 import re
 from contextlib import suppress
-from dataclasses import replace
 from functools import partial
 from importlib import import_module
 from pathlib import Path
@@ -19,7 +18,7 @@ from mmguard.annotations.source import Form, Source
 from mmguard.annotations.table import Table
 from mmguard.annotations.text import Unreadable
 from mmguard.diagnosis.incident import load
-from mmguard.findings import Code, GuardError, listing
+from mmguard.findings import Code, Finding, GuardError, Severity, listing
 from mmguard.integrations.mmdet.preflight import sources
 from mmguard.integrations.mmdet.preflight.command import (
     Request,
@@ -41,7 +40,6 @@ from mmguard.preflight.repair.outcome import Outcome, remarks
 from mmguard.preflight.repair.proved_settings import are_proved
 from mmguard.preflight.review import Review
 from mmguard.preflight.settings import ABSENT, keys_of, same, value_at, walk
-from mmguard.report.problems import Problem, Severity
 
 _ROUNDS = 5  # of fixes to the config, as one error holds back the checks that would find the next
 
@@ -59,9 +57,7 @@ def fix(request: Request, path: str, progress: ProgressCallback) -> Outcome:
             review = fixer.check()
         if Code.BOX_FORMAT.value not in review.ignored:
             review.add(
-                replace(item, splits=done.splits)
-                for done in folder.repairs
-                for item in done.unconverted
+                item.at(splits=done.splits) for done in folder.repairs for item in done.unconverted
             )
         copies = {
             done.copy.ann_file: done.original.ann_file for done in folder.repairs if done.copy
@@ -84,7 +80,7 @@ class _Fixer:
         images: ImageCheck,
         progress: ProgressCallback,
     ) -> None:
-        self.fixed: list[Problem] = []
+        self.fixed: list[Finding] = []
         self._setup, self._request, self._folder = setup, request, folder
         self._images, self._progress = images, progress
         own = read_config(setup, request._replace(overrides=()))
@@ -129,12 +125,12 @@ class _Fixer:
         originals.pop("", None)
         taken: dict[str, Any] = {}
         for item in review.problems:
-            if not (item.tried and item.fixes) or item.severity is Severity.NOTE:
+            if not (item.is_tested and item.config_fixes) or item.severity is Severity.NOTE:
                 continue
-            changes = dict(item.fixes[0].changes)
+            changes = dict(item.config_fixes[0].changes)
             if not are_proved(changes, self._config, self._has_learned):
                 continue
-            is_known = any(same(changes, dict(old.fixes[0].changes)) for old in self.fixed)
+            is_known = any(same(changes, dict(old.config_fixes[0].changes)) for old in self.fixed)
             if not (is_known or _collide(changes, taken)):
                 self._config = changed(self._config, with_paths(changes, originals))
                 self.fixed.append(item)

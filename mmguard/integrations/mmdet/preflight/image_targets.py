@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 import time
 from contextlib import suppress
-from dataclasses import replace
 from functools import partial
 from typing import Any, Callable, Iterator, Optional
 
@@ -14,7 +13,7 @@ import torch
 
 from mmguard.diagnosis.checker import OpChecker
 from mmguard.diagnosis.isolation import replaying, sandbox
-from mmguard.findings import quote
+from mmguard.findings import Finding, Severity, quote
 from mmguard.integrations.mmdet.classes import configured_hook, find_label_space
 from mmguard.integrations.mmdet.datasets import leaves_of, mask_file_of, mixes_images, parts_of
 from mmguard.integrations.mmdet.pipeline import file_of
@@ -22,7 +21,6 @@ from mmguard.integrations.mmdet.preflight import pipelines, sources
 from mmguard.integrations.mmdet.preflight.rehearsal import Failure, Rehearsal, Skipped
 from mmguard.preflight import image_targets as rules
 from mmguard.preflight.image_targets import Seen
-from mmguard.report.problems import Problem, Severity
 from mmguard.targets.image_targets import WHITE, has_colours, is_jpeg
 
 MASKS, LABELS = "semantic_mask", "labels"  # the fields of a Sample
@@ -34,7 +32,7 @@ _OF_OTHER_TASKS = "mmseg", "mmpretrain"
 Reader = Callable[[int], Optional[Seen]]  # None for a sample that has no such target
 
 
-def check_image_targets(rehearsal: Rehearsal, split: str) -> Iterator[Problem]:
+def check_image_targets(rehearsal: Rehearsal, split: str) -> Iterator[Finding]:
     try:
         dataset, model = rehearsal.dataset(split), rehearsal.adapter().model
     except (Failure, Skipped):  # which has been told
@@ -62,8 +60,8 @@ def check_image_targets(rehearsal: Rehearsal, split: str) -> Iterator[Problem]:
         yield from _of(split, rules.check_values(seen, head, bad or stray, is_mask, harm))
 
 
-def _of(split: str, problems: Iterator[Problem]) -> Iterator[Problem]:
-    return (replace(item, splits=(split,)) for item in problems)
+def _of(split: str, problems: Iterator[Finding]) -> Iterator[Finding]:
+    return (item.at(splits=(split,)) for item in problems)
 
 
 def _refused(rehearsal: Rehearsal, kind: str, stray: list[int]) -> list[int]:

@@ -6,7 +6,7 @@ import inspect
 from contextlib import suppress
 from typing import Any, Iterator, Sequence
 
-from mmguard.findings import GuardError, quote
+from mmguard.findings import Finding, Fix, GuardError, Severity, quote
 from mmguard.integrations.mmdet.classes import class_names, configured_hook
 from mmguard.integrations.mmdet.datasets import leaves_of
 from mmguard.integrations.mmdet.preflight.rehearsal import Experiment, Failure, Rehearsal, Skipped
@@ -14,7 +14,6 @@ from mmguard.integrations.mmdet.preflight.trials import Trials, untried
 from mmguard.preflight.clues import Clues
 from mmguard.preflight.review import Review
 from mmguard.preflight.suspects import suspects
-from mmguard.report.problems import Fix, Problem, Severity
 
 
 class Job:
@@ -32,14 +31,14 @@ class Job:
         hook = configured_hook(self.rehearsal.config)
         return hook.get("num_classes"), hook.get("ignore_labels", ())
 
-    def errors(self, *splits: str) -> list[Problem]:
+    def errors(self, *splits: str) -> list[Finding]:
         """Return those of these splits. "" stands for the config as a whole."""
         errors = (item for item in self.review.problems if item.severity is Severity.ERROR)
-        return [item for item in errors if set(item.splits or [""]) & set(splits)]
+        return [item for item in errors if set(item.location.splits or [""]) & set(splits)]
 
     def perform(self, title: str, experiment: Experiment) -> bool:
         """Add what it finds, with the fixes tried. Return whether it ran to its end."""
-        problems: list[Problem] = []
+        problems: list[Finding] = []
         try:
             for item in experiment(self.rehearsal):
                 problems.append(item)
@@ -58,23 +57,25 @@ class Job:
             self.review.add(self.confirmed(problems, experiment))
         return False
 
-    def confirmed(self, problems: Sequence[Problem], check: Experiment) -> list[Problem]:
+    def confirmed(self, problems: Sequence[Finding], check: Experiment) -> list[Finding]:
         trials = self.trials
         return [
-            trials.confirm(p, problems, check) if trials and p.fixes and not p.tried else p
+            trials.confirm(p, problems, check)
+            if trials and p.config_fixes and not p.is_tested
+            else p
             for p in problems
         ]
 
 
 def _suspects(rehearsal: Rehearsal, failure: Failure) -> Iterator[Fix]:
     setup, splits = rehearsal.setup, rehearsal.splits
-    split = next(iter(failure.problem.splits or splits))
+    split = next(iter(failure.problem.location.splits or splits))
     root, classes = failure.scope.partition(".")[0].partition("[")[0], 0
     with suppress(Failure, Skipped):
         classes = len(class_names(leaves_of(rehearsal.dataset(split))[0]))
     parts = [failure.scope.partition("[")[0] if root == "data" else root]
     parts += ["total_epochs"] * (root == "runner")
-    if failure.problem.splits and failure.depth:
+    if failure.problem.location.splits and failure.depth:
         parts += [*setup.loader_keys(split), *["model"] * (failure.depth[0] > 0)]
     return suspects(
         Clues(
@@ -83,7 +84,7 @@ def _suspects(rehearsal: Rehearsal, failure: Failure) -> Iterator[Fix]:
             list(dict.fromkeys(parts)),
             rehearsal.config,
             rehearsal.file.authored,
-            splits[split][0] if failure.problem.splits else "none",
+            splits[split][0] if failure.problem.location.splits else "none",
             [key for name, (key, _) in splits.items() if name != split],
             setup.batch_setting(rehearsal.config, split) if failure.depth else None,
             classes,

@@ -14,7 +14,7 @@ from typing import Any, Callable, Iterable, Mapping
 import torch
 
 from mmguard.boundary import is_from_signal
-from mmguard.findings import Action, Code, quote
+from mmguard.findings import Action, Code, Finding, Severity, quote
 from mmguard.integrations import installed_generation
 from mmguard.integrations.mmdet.preflight.config import check_config
 from mmguard.integrations.mmdet.preflight.live_annotations import LiveAnnotations
@@ -26,7 +26,6 @@ from mmguard.integrations.mmdet.preflight.trials import with_paste
 from mmguard.preflight.config_text import parse_lineage
 from mmguard.preflight.review import Review
 from mmguard.preflight.review_text import as_finding
-from mmguard.report.problems import Problem, Severity
 from mmguard.report.text import render
 from mmguard.targets.annotation_index import ADJECTIVES
 from mmguard.training.guard import Guard
@@ -78,12 +77,12 @@ class LiveCheck:
         problems = self._attempt("the weights", lambda: self._check_weights(loaded, split))
         self.report(problems, may_stop=True)
 
-    def report(self, problems: Iterable[Problem], may_stop: bool = False) -> None:
+    def report(self, problems: Iterable[Finding], may_stop: bool = False) -> None:
         """Report what the guard would not find by itself. Only ``on_fault='raise'`` stops."""
         stop, reporter, options = None, self._guard.reporter, self._guard.options
         for item in problems:
             # A stray box in the validation set does no harm to the run.
-            is_stray = item.code in ADJECTIVES and "train" not in item.splits
+            is_stray = item.code in ADJECTIVES and "train" not in item.location.splits
             if item.action is not Action.NONE or is_stray:
                 continue
             finding = as_finding(with_paste(self.rehearsal, item))
@@ -101,12 +100,12 @@ class LiveCheck:
         if stop:
             reporter.stop(replace(stop, subject=f"the start: {stop.subject}"))
 
-    def _check_weights(self, loaded: Loaded | None, split: str) -> Iterable[Problem]:
+    def _check_weights(self, loaded: Loaded | None, split: str) -> Iterable[Finding]:
         length = self._setup.live_length(self._runner) if split == "train" else None
         self.rehearsal.give("length", length)
         return check_loaded(self.rehearsal, loaded, split)
 
-    def _attempt(self, title: str, rule: Callable[[], Iterable[Problem]]) -> list[Problem]:
+    def _attempt(self, title: str, rule: Callable[[], Iterable[Finding]]) -> list[Finding]:
         """Checkpoints and schedulers come in many forms, and an unknown one is no fault."""
         try:
             return list(rule())

@@ -15,7 +15,7 @@ import numpy as np
 
 from mmguard.annotations.source import Form, Metric, Source
 from mmguard.annotations.table import Table
-from mmguard.findings import Code
+from mmguard.findings import Code, Finding, Fix, Severity
 from mmguard.integrations.mmdet.datasets import leaves_of, mixes_images
 from mmguard.integrations.mmdet.preflight import sources
 from mmguard.integrations.mmdet.preflight.config import describe_model
@@ -23,7 +23,7 @@ from mmguard.integrations.mmdet.preflight.rehearsal import Rehearsal
 from mmguard.integrations.mmdet.preflight.true_boxes import holds_boxes, true_boxes
 from mmguard.preflight.dataset_checker import DatasetChecker
 from mmguard.preflight.review import Review
-from mmguard.report.problems import Fix, Problem, Severity, problem
+from mmguard.report.problems import problem
 from mmguard.targets.samples import Sample
 
 # Findings that say that the loader leaves boxes out.
@@ -43,10 +43,10 @@ class LiveAnnotations:
     """
 
     def __init__(self, rehearsal: Rehearsal) -> None:
-        self.doubtful: list[Problem] = []
-        self.crowded: list[Problem] = []
+        self.doubtful: list[Finding] = []
+        self.crowded: list[Finding] = []
         self._rehearsal = rehearsal
-        self._problems: list[Problem] = []
+        self._problems: list[Finding] = []
         self._validated: list[tuple[Source, dict[Any, str]]] = []
         self._box_counts: dict[str, int] = {}  # by training image, if many boxes seem lost
 
@@ -70,7 +70,7 @@ class LiveAnnotations:
                 counts = np.bincount(table.image[table.used], minlength=len(table.files))
                 self._box_counts.update(zip(_paths(table), counts.tolist()))
 
-    def certain(self, has_batches: bool) -> list[Problem]:
+    def certain(self, has_batches: bool) -> list[Finding]:
         """Return the findings that need not wait for the first batches."""
         problems, self._problems = self._problems, []
         self.crowded = [item for item in problems if item.code is Code.IMAGE_CROWDED]
@@ -88,7 +88,7 @@ class LiveAnnotations:
             if expected is not None and sum(map(len, sample.instances)) > expected:
                 self.doubtful = []
 
-    def check_metric_file(self, images: Mapping[Any, Any] | None) -> Iterator[Problem]:
+    def check_metric_file(self, images: Mapping[Any, Any] | None) -> Iterator[Finding]:
         """``images`` has those of the metric's own file by their ids, if it has such a file."""
         validated, self._validated = self._validated, []
         if images is None:
@@ -105,7 +105,7 @@ class LiveAnnotations:
                     f"Image {other[0]!r} is {files[other[0]]} in the dataset, and "
                     f"{theirs[other[0]] or 'missing'} in the metric's file.",
                     fix=f"Give the metric ann_file={source.ann_file!r}.",
-                    fixes=[Fix({f"{key}.ann_file": source.ann_file})],
+                    fixes=[Fix(changes={f"{key}.ann_file": source.ann_file})],
                     settings=(key,),
                 )
 

@@ -10,13 +10,12 @@ from urllib.parse import urlparse
 
 import torch
 
-from mmguard.findings import GuardError
+from mmguard.findings import Finding, GuardError
 from mmguard.integrations.mmdet.preflight import checkpoints
 from mmguard.integrations.mmdet.preflight.rehearsal import Rehearsal
 from mmguard.preflight import weights as rules
 from mmguard.preflight.settings import type_name, walk
 from mmguard.preflight.weights import Weights
-from mmguard.report.problems import Problem
 from mmguard.training.weight_loading import LoadTracker
 
 _LARGEST_FILE = 2 * 2**30  # of pretrained weights, which are read a second time
@@ -30,7 +29,7 @@ class Loaded(NamedTuple):
     tracker: LoadTracker
 
 
-def check_loaded(rehearsal: Rehearsal, loaded: Loaded | None, split: str) -> Iterator[Problem]:
+def check_loaded(rehearsal: Rehearsal, loaded: Loaded | None, split: str) -> Iterator[Finding]:
     adapter = rehearsal.adapter()
     if loaded and loaded.weights.exact:
         yield from checkpoints.judge_stored(rehearsal, loaded.weights, loaded.outline, split)

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import copy
 from contextlib import nullcontext, suppress
-from dataclasses import replace
 from typing import Any, Callable, ContextManager, Iterator, Sequence
 
 import numpy as np
 import torch
 
 from mmguard.diagnosis.isolation import sandbox
-from mmguard.findings import Code, listing
+from mmguard.findings import Code, Finding, Fix, Severity, listing
 from mmguard.integrations.mmdet.datasets import read_record
 from mmguard.integrations.mmdet.preflight import pipelines
 from mmguard.integrations.mmdet.preflight.augmentation import annotated_boxes
@@ -20,7 +19,7 @@ from mmguard.integrations.mmdet.preflight.rehearsal import Rehearsal, Skipped
 from mmguard.patches import Patches
 from mmguard.preflight.inputs import Pixels, check_object_scale, check_scale, image_scales
 from mmguard.preflight.settings import ABSENT, same, type_name, value_at, walk
-from mmguard.report.problems import Fix, Problem, Severity, problem
+from mmguard.report.problems import problem
 from mmguard.targets.samples import as_array
 
 _IMAGES = 6
@@ -84,7 +83,7 @@ class _Seen(BaseException):
     """Ends a forward pass once the watch has what it needs."""
 
 
-def check_input_scale(rehearsal: Rehearsal, split: str) -> Iterator[Problem]:
+def check_input_scale(rehearsal: Rehearsal, split: str) -> Iterator[Finding]:
     found = pipelines.drawn(rehearsal, split)
 
     def end(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
@@ -111,7 +110,7 @@ def check_input_scale(rehearsal: Rehearsal, split: str) -> Iterator[Problem]:
     yield from check_scale(images, gains, files, rehearsal.config, keys)
 
 
-def check_splits_agree(rehearsal: Rehearsal, split: str) -> Iterator[Problem]:
+def check_splits_agree(rehearsal: Rehearsal, split: str) -> Iterator[Finding]:
     """Compare a split with training: the same colours must come out the same, and objects alike."""
     train, other = (pipelines.drawn(rehearsal, name) for name in ("train", split))
     mismatch = _compare_loading(train, other) or _compare_colours(rehearsal, split)
@@ -126,7 +125,7 @@ def check_splits_agree(rehearsal: Rehearsal, split: str) -> Iterator[Problem]:
             mismatch,
             f"They differ in {listing(changes)}." * bool(changes),
             fix="Load and normalise alike in every pipeline.",
-            fixes=[Fix(changes), *_missing_steps(rehearsal, split)],
+            fixes=[Fix(changes=changes), *_missing_steps(rehearsal, split)],
             splits=(split,),
         )
     sizes = box_sizes([item.boxes for item in train.draws if item.boxes is not None])
@@ -217,15 +216,15 @@ def _missing_steps(rehearsal: Rehearsal, split: str) -> Iterator[Fix]:
             holder, steps, last = pipelines.without_step(rehearsal, train["DefaultFormatBundle"][0])
             index = next(n for n, step in enumerate(steps) if type_name(step) in ("Pad", "Collect"))
             steps = [*steps[:index], other[name][1], *steps[index:-1], last, steps[-1]]
-            yield Fix({holder: steps}, "The training pipeline has no Normalize.")
+            yield Fix("The training pipeline has no Normalize.", {holder: steps})
         elif name in other and name not in train:
             holder, steps, _ = pipelines.without_step(rehearsal, other[name][0])
-            yield Fix({holder: steps}, f"Only the {split} pipeline has {name}.")
+            yield Fix(f"Only the {split} pipeline has {name}.", {holder: steps})
         elif name in train and name not in other and "Resize" in other:
             holder, steps, resize = pipelines.without_step(rehearsal, other["Resize"][0])
             index = int(other["Resize"][0][:-1].rpartition("[")[2])
             steps[index:index] = resize, train[name][1]
-            yield Fix({holder: steps}, f"Only the training pipeline has {name}.")
+            yield Fix(f"Only the training pipeline has {name}.", {holder: steps})
 
 
 def _scaled_boxes(rehearsal: Rehearsal, split: str) -> Iterator[np.ndarray]:
@@ -243,8 +242,10 @@ def box_sizes(boxes: Sequence[np.ndarray]) -> np.ndarray:
     return np.sqrt((rows[:, 2:] - rows[:, :2]).clip(0).prod(1))
 
 
-def with_same_scale(rehearsal: Rehearsal, found: Problem, split: str) -> Problem:
+def with_same_scale(rehearsal: Rehearsal, found: Finding, split: str) -> Finding:
     """Give it the fix that resizes a split as training does."""
     train, own = (image_scales(rehearsal.config, rehearsal.key_of(s)) for s in ("train", split))
     usual = [max(value) if np.ndim(value) > 1 else value for value in train.values()]
-    return replace(found, fixes=(Fix(dict.fromkeys(own, usual[-1])),) if own and usual else ())
+    return found.with_config_fixes(
+        (Fix(changes=dict.fromkeys(own, usual[-1])),) if own and usual else ()
+    )

@@ -10,13 +10,13 @@ import torch
 
 from mmguard.diagnosis.sites import error_site
 from mmguard.errors import advice_for
-from mmguard.findings import Code, Position, one_line, quote
+from mmguard.findings import Code, Finding, Position, Severity, one_line, quote
 from mmguard.integrations.mmdet.datasets import copy_of
 from mmguard.integrations.mmdet.preflight import sources
 from mmguard.preflight.changes import changed
 from mmguard.preflight.lineage import NO_FILE, ConfigFile
 from mmguard.preflight.settings import differences, value_at
-from mmguard.report.problems import Problem, Severity, problem
+from mmguard.report.problems import problem
 from mmguard.training.oom import is_out_of_memory
 
 _Part = TypeVar("_Part")
@@ -37,7 +37,7 @@ class Failure(Exception):
         depth: How far it came. A change that gets further is a step towards the fix.
     """
 
-    def __init__(self, found: Problem, text: str, scope: str, depth: tuple[int, ...] = ()) -> None:
+    def __init__(self, found: Finding, text: str, scope: str, depth: tuple[int, ...] = ()) -> None:
         super().__init__(text)
         self.problem, self.text, self.scope, self.depth = found, text, scope, depth
 
@@ -221,4 +221,4 @@ class Rehearsal:
             raise failure(error, Code.METRIC_ERROR, subject, key, **where) from error
 
 
-Experiment = Callable[[Rehearsal], Iterable[Problem]]
+Experiment = Callable[[Rehearsal], Iterable[Finding]]

@@ -11,14 +11,14 @@ import torch
 
 from mmguard.annotations.table import Table
 from mmguard.diagnosis.isolation import replaying, sandbox
-from mmguard.findings import quote
+from mmguard.findings import Outline, quote
 from mmguard.integrations.mmdet.classes import class_names
 from mmguard.integrations.mmdet.datasets import leaves_of, parts_of
 from mmguard.integrations.mmdet.preflight import pipelines
 from mmguard.integrations.mmdet.preflight.provenance import Origin, Tracer
 from mmguard.integrations.mmdet.preflight.rehearsal import Failure, Rehearsal, Skipped
 from mmguard.preflight.overview import SampleBox, ShownSample
-from mmguard.report.pictures import Outline, Picture, draw_cloud, draw_input
+from mmguard.report.pictures import Picture, draw_cloud, draw_input
 from mmguard.targets.boxes import BoxFormat, corners, show_box
 from mmguard.targets.samples import Instances, Sample, as_array
 

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from typing import Iterator
 
-from mmguard.findings import Code
+from mmguard.findings import Code, Finding
 from mmguard.integrations.mmdet.preflight.rehearsal import Rehearsal, Skipped, failure
 from mmguard.preflight.schedule import Curve, check_curve
-from mmguard.report.problems import Problem
 
 
-def check_schedule(rehearsal: Rehearsal, samples: int | None = None) -> Iterator[Problem]:
+def check_schedule(rehearsal: Rehearsal, samples: int | None = None) -> Iterator[Finding]:
     """``samples`` is the training set's length, if that is known without building it."""
     yield from judge_curve(rehearsal, rehearsal.once("curve", lambda: _step(rehearsal, samples)))
 
@@ -31,14 +30,14 @@ def _step(rehearsal: Rehearsal, samples: int | None) -> Curve | None:
         ) from error
 
 
-def judge_curve(rehearsal: Rehearsal, curve: Curve | None) -> Iterator[Problem]:
+def judge_curve(rehearsal: Rehearsal, curve: Curve | None) -> Iterator[Finding]:
     key = rehearsal.setup.SCHEDULER_KEY
     if curve and curve.points:
         rehearsal.steps.append(str(curve))
         yield from check_curve(curve, key, rehearsal.config.get(key))
 
 
-def check_building(rehearsal: Rehearsal) -> Iterator[Problem]:
+def check_building(rehearsal: Rehearsal) -> Iterator[Finding]:
     for key, build in rehearsal.setup.other_parts(rehearsal):
         try:
             build()

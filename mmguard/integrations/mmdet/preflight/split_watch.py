@@ -7,7 +7,7 @@ from typing import Any, Callable, ContextManager, Iterator, Sequence
 import numpy as np
 import torch
 
-from mmguard.findings import Code
+from mmguard.findings import Code, Finding, Fix, Severity
 from mmguard.integrations.mmdet.datasets import parts_of
 from mmguard.integrations.mmdet.preflight import sources
 from mmguard.integrations.mmdet.preflight.network_input import (
@@ -21,7 +21,7 @@ from mmguard.integrations.mmdet.preflight.rehearsal import Rehearsal
 from mmguard.integrations.mmdet.preflight.true_boxes import true_boxes
 from mmguard.patches import Patches
 from mmguard.preflight.inputs import check_object_scale, check_spreads
-from mmguard.report.problems import Fix, Problem, Severity, problem
+from mmguard.report.problems import problem
 from mmguard.targets.boxes import BoxFormat
 from mmguard.targets.samples import Sample
 
@@ -63,9 +63,9 @@ class SplitWatch:
                 # Padding makes one of the two larger.
                 self._zooms[str(sample.file)] = min(width / loaded[0], height / loaded[1])
 
-    def compare(self, validated: Any) -> Iterator[Problem]:
+    def compare(self, validated: Any) -> Iterator[Finding]:
         train, val = ([float(value) for value in self._spreads[s]] for s in ("train", "val"))
-        yield from check_spreads(train, val, Fix(as_in_training(self._rehearsal, "val")))
+        yield from check_spreads(train, val, Fix(changes=as_in_training(self._rehearsal, "val")))
         if not (self._zooms and _tell_sizes(self._trained_boxes)):
             return
         if _moves_its_inputs(self._rehearsal.adapter().model):
@@ -79,7 +79,7 @@ class SplitWatch:
             yield with_same_scale(self._rehearsal, found, "val")
 
 
-def check_channel_order(rehearsal: Rehearsal, validated: Any) -> Iterator[Problem]:
+def check_channel_order(rehearsal: Rehearsal, validated: Any) -> Iterator[Finding]:
     """Other images cannot show this, but the settings of the transforms do."""
     train, val = parts_of(rehearsal.dataset("train")), parts_of(validated)
     unshared = {type(part) for part in train} ^ {type(part) for part in val}
@@ -92,7 +92,7 @@ def check_channel_order(rehearsal: Rehearsal, validated: Any) -> Iterator[Proble
                 "the same image reaches the network with other values in val than in training",
                 f"The settings of the pipelines give {one} in training, and {other} in val.",
                 fix="Give to_rgb and channel_order the same values in every pipeline.",
-                fixes=[Fix(as_in_training(rehearsal, "val"))],
+                fixes=[Fix(changes=as_in_training(rehearsal, "val"))],
                 splits=("val",),
             )
 

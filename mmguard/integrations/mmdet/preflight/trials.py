@@ -8,11 +8,10 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any, Callable, Iterator, Mapping, Sequence
 
-from mmguard.findings import Code, listing
+from mmguard.findings import Code, Finding, Fix, Severity, listing
 from mmguard.integrations.mmdet.preflight.rehearsal import Experiment, Failure, Rehearsal
 from mmguard.preflight.changes import as_command, as_options, as_python, changed
 from mmguard.preflight.settings import ABSENT, entries, keys_of, same, value_at
-from mmguard.report.problems import Fix, Problem, Severity
 
 SECONDS = 90  # for all trials of a check
 _MOST_TRIALS, _MOST_STEPS = 80, 5  # of one search
@@ -39,21 +38,25 @@ class Trials:
         self._seconds_left = float(SECONDS)
         self._trials_left = 0
 
-    def confirm(self, found: Problem, others: Sequence[Problem], check: Experiment) -> Problem:
+    def confirm(self, found: Finding, others: Sequence[Finding], check: Experiment) -> Finding:
         """Keep the first of its fixes with which ``check`` passes. It has also found ``others``."""
         known = _errors([found, *others])
-        for fix in found.fixes:
+        for fix in found.config_fixes:
             outcome = self._run(fix.changes, check)
             if isinstance(outcome, list):
                 remains = any(_is_like(item, found) for item in outcome)
                 if not remains and _errors(outcome) <= known:
-                    return replace(found, fixes=(fix,), tried=True)
+                    return found.with_config_fixes([fix._replace(tested=True)])
             if outcome is None:
-                return replace(found, fixes=(fix,))
+                return found.with_config_fixes((fix,))
         tried = "The likeliest change to the config was tried, and is not enough by itself."
-        return replace(found, fixes=(), details=(*found.details, tried)) if found.fixes else found
+        return (
+            replace(found, details=(*found.details, tried)).with_config_fixes(())
+            if found.config_fixes
+            else found
+        )
 
-    def explain(self, failure: Failure, check: Experiment) -> Problem:
+    def explain(self, failure: Failure, check: Experiment) -> Finding:
         if failure.problem.code is Code.METRIC_FILE:  # whose cause is known
             return self.confirm(failure.problem, [], check)
         self._trials_left = _MOST_TRIALS
@@ -61,21 +64,20 @@ class Trials:
         with suppress(Exception):  # settings of an unexpected form must not hide the failure
             fixes = self._search(failure, check, [])
         if not fixes:
-            named = _paths_in(failure.text, self._rehearsal) or failure.problem.settings
-            return replace(untried(failure), settings=named)
+            named = _paths_in(failure.text, self._rehearsal) or failure.problem.location.settings
+            return untried(failure).at(settings=named)
         for fix in fixes[:-1]:  # one that only moved the error may not be needed
             rest = [other for other in fixes if other is not fix]
             fixes = rest if _passes(self._run(_merged(rest), check)) else fixes
         # A diagnosis has only guessed at what the trials have now shown.
-        hint = "" if failure.problem.facts.blame else failure.problem.fix
+        hint = "" if failure.problem.facts.blame else failure.problem.advice
         words = hint, *(fix.advice for fix in fixes)
         advice = " ".join(dict.fromkeys(re.split(r"(?<=\.) +", " ".join(words).strip())))
         changes = _merged(fixes)
-        found = replace(
-            failure.problem,
-            settings=tuple(changes) if len(changes) < 5 else failure.problem.settings,
+        found = failure.problem.at(
+            settings=tuple(changes) if len(changes) < 5 else failure.problem.location.settings
         )
-        return replace(found, fixes=(Fix(changes, advice),), tried=True)
+        return found.with_config_fixes([Fix(advice, changes, tested=True)])
 
     def _search(self, failure: Failure, check: Experiment, taken: list[Fix]) -> list[Fix]:
         """First look for one change that is enough. Else go on from those that get further."""
@@ -101,7 +103,7 @@ class Trials:
                 return fixes
         return []
 
-    def _run(self, changes: Mapping[str, Any], check: Experiment) -> list[Problem] | Failure | None:
+    def _run(self, changes: Mapping[str, Any], check: Experiment) -> list[Finding] | Failure | None:
         """Return None if the trial tells nothing."""
         if self._seconds_left <= 0:
             return None
@@ -120,10 +122,10 @@ class Trials:
             self._seconds_left -= time.monotonic() - began
 
 
-def untried(failure: Failure) -> Problem:
+def untried(failure: Failure) -> Finding:
     found = failure.problem
-    is_hint = found.fix and not (found.fixes or found.facts.blame)
-    return replace(found, fix=f"Probably: {found.fix}") if is_hint else found
+    is_hint = found.advice and not (found.config_fixes or found.facts.blame)
+    return found.with_advice(f"Probably: {found.advice}") if is_hint else found
 
 
 def mirrored(rehearsal: Rehearsal, changes: Mapping[str, Any]) -> dict[str, Any]:
@@ -140,13 +142,15 @@ def mirrored(rehearsal: Rehearsal, changes: Mapping[str, Any]) -> dict[str, Any]
     return both
 
 
-def with_paste(rehearsal: Rehearsal, found: Problem) -> Problem:
+def with_paste(rehearsal: Rehearsal, found: Finding) -> Finding:
     """Write its first fix out: as options where they can say it, and else as lines of a config."""
     config, setup, file = rehearsal.config, rehearsal.setup, rehearsal.file
     known = setup.VOCABULARY.read if config else ()
-    fixes = [fix for fix in found.fixes if all(keys_of(key)[0] in known for key in fix.changes)]
+    fixes = [
+        fix for fix in found.config_fixes if all(keys_of(key)[0] in known for key in fix.changes)
+    ]
     if not fixes:
-        return replace(found, fixes=())
+        return found.with_config_fixes(())
     changes = mirrored(rehearsal, fixes[0].changes)
     options = as_options(changes)
     try:
@@ -155,8 +159,8 @@ def with_paste(rehearsal: Rehearsal, found: Problem) -> Problem:
         is_exact = False
     own = file.own if file.path else config
     paste = as_command(options) if is_exact else as_python(changes, config, own, file.base)
-    advice = fixes[0].advice or found.fix
-    return replace(found, fix=advice, fixes=(Fix(changes),), paste=tuple(paste))
+    advice = fixes[0].advice or found.advice
+    return replace(found, fixes=(Fix(advice, changes, fixes[0].tested, tuple(paste)),))
 
 
 def _paths_in(text: str, rehearsal: Rehearsal) -> tuple[str, ...]:
@@ -174,11 +178,12 @@ def _passes(outcome: object) -> bool:
     return isinstance(outcome, list) and not _errors(outcome)
 
 
-def _errors(problems: Sequence[Problem]) -> set[Code]:
+def _errors(problems: Sequence[Finding]) -> set[Code]:
     return {item.code for item in problems if item.severity is Severity.ERROR}
 
 
-def _is_like(item: Problem, found: Problem) -> bool:
+def _is_like(item: Finding, found: Finding) -> bool:
     is_as_bad = item.severity is not Severity.NOTE or found.severity is Severity.NOTE
-    is_there = set(item.settings) & set(found.settings) or not (item.settings or found.settings)
+    here, there = set(item.location.settings), set(found.location.settings)
+    is_there = here & there or not (here or there)
     return item.code is found.code and is_as_bad and bool(is_there)

@@ -11,12 +11,19 @@ from mmengine.config import Config
 from packaging.requirements import Requirement
 
 from mmguard.demo.drawn import add_box
+from mmguard.errors.catalogue import DATA
 from tests.demo.test_demo import row
 from tests.support.common import SGD
 from tests.support.detectors import STOCK, small_model
 from tests.support.installs import PIP_OFFLINE, Environment
 from tests.support.records import read_findings
 from tests.support.runs import voc
+
+
+def test_wheel_has_the_catalogue_of_errors(wheel):
+    with zipfile.ZipFile(wheel) as archive:
+        shipped = {name for name in archive.namelist() if name.endswith(".toml")}
+    assert shipped == {f"mmguard/errors/data/{path.name}" for path in DATA.glob("*.toml")}
 
 
 def test_wheel_requires_no_framework_outside_the_mim_extra(wheel):

@@ -15,19 +15,19 @@ BOTH = $(TRAINING) $(DIAGNOSIS) $(AS_ON_A_GPU) tests/diagnosis/test_compiled_ops
 	tests/rollback/test_rollback.py tests/rollback/test_trials.py \
 	tests/training/test_false_stops.py tests/distributed/test_rank*.py \
 	tests/integrations/test_*.py tests/report/test_interruptions.py tests/released \
-	tests/preflight tests/annotations tests/ops tests/explain/test_work_dir_runs.py
+	tests/check tests/data tests/ops tests/explain/test_work_dir_runs.py
 ON_THE_OLDEST = tests/integrations/oldest tests/integrations/mmcv1/test_sampling.py \
 	$(addprefix tests/training/test_training.py::test_,healthy_run_is_untouched skip_is_exact \
 		a_drop_is_exact safe_ops_train_as_their_twins) \
 	$(addprefix tests/diagnosis/test_verdicts.py::test_,an_image_with_an_extreme_value_is_named \
 		a_bad_index_stops_the_run_at_once) \
 	tests/diagnosis/test_replay.py::test_a_head_that_is_too_small_and_the_config_that_mends_it \
-	tests/preflight/test_fix.py::test_from_a_failing_set_up_to_a_perfect_score \
-	tests/preflight/test_boxes_reach_the_loss.py::test_strides_that_are_not_those_of_the_features \
+	tests/check/test_fix.py::test_from_a_failing_set_up_to_a_perfect_score \
+	tests/check/test_boxes_reach_the_loss.py::test_strides_that_are_not_those_of_the_features \
 	tests/ops/test_old_versions.py::test_twins_of_mmdet_2_15
 ON_THE_FORKS = tests/training/test_training.py tests/training/test_validation.py \
-	tests/diagnosis/test_replay.py tests/preflight/test_fix.py tests/preflight/test_hook.py \
-	tests/preflight/test_mistakes.py tests/integrations/mmengine/test_testing.py \
+	tests/diagnosis/test_replay.py tests/check/test_fix.py tests/check/test_hook.py \
+	tests/check/test_mistakes.py tests/integrations/mmengine/test_testing.py \
 	tests/ops/test_misuse.py tests/distributed/test_ranks.py::test_two_ranks
 
 .PHONY: demo test test-slow test-2x test-3d test-new test-old test-detectron2 test-onedl test-gpu lint benchmark

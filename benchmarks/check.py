@@ -93,9 +93,9 @@ def job_pycocotools(path: str, masks: bool) -> list[float]:
 
 
 def job_check(path: str, masks: bool) -> list[float]:
-    from mmguard.annotations.source import Filters, Form, Loading, Source
-    from mmguard.preflight.dataset_checker import DatasetChecker, ModelFacts
-    from mmguard.preflight.review import Review
+    from mmguard.check.result import Review
+    from mmguard.check.rules.annotations import DatasetChecker, ModelFacts
+    from mmguard.data.source import Filters, Form, Loading, Source
 
     settings = dict(filters=Filters(True, 32), loading=Loading(masks=masks))
     source, review = Source("train", "", "", Form.COCO, path, CLASSES, **settings), Review()
@@ -108,8 +108,8 @@ def job_check(path: str, masks: bool) -> list[float]:
 
 def job_fix(path: str, masks: bool) -> list[float]:
     """Return the seconds, the memory and the number of changes."""
-    from mmguard.annotations.source import Form, Loading, Source
-    from mmguard.preflight.repair.folder import FixFolder
+    from mmguard.check.repair.folder import FixFolder
+    from mmguard.data.source import Form, Loading, Source
 
     def work() -> int:
         with tempfile.TemporaryDirectory() as name, FixFolder(name, lambda table: {}) as folder:
@@ -126,8 +126,8 @@ def job_hook(path: str, masks: bool) -> list[float]:
     """Return the seconds of the dataset's loading, and of the hook's part."""
     import torch
 
-    from mmguard.integrations.mmdet.preflight.live_annotations import LiveAnnotations
-    from mmguard.integrations.mmdet.preflight.rehearsal import Rehearsal
+    from mmguard.check.live.annotations import LiveAnnotations
+    from mmguard.check.project import Rehearsal
     from tests.support.projects import SETUP, V2, coco_set, voc_set
 
     settings = (

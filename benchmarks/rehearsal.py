@@ -27,8 +27,8 @@ from mmdet.datasets import CocoDataset
 from PIL import Image, ImageDraw
 
 from mmguard import GuardError
+from mmguard.check.command import Request, check
 from mmguard.findings import Severity
-from mmguard.integrations.mmdet.preflight.command import Request, check
 from tests.support.common import V2
 from tests.support.detectors import STOCK
 from tests.support.projects import SETUP, voc_set

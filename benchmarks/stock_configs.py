@@ -10,15 +10,15 @@ from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
 
+from mmguard.check import command
+from mmguard.check.project import Failure, Rehearsal, Skipped
+from mmguard.check.result import Review
+from mmguard.check.rules.stepping import check_schedule
+from mmguard.config.tree import plain
 from mmguard.findings import Severity
 from mmguard.integrations import installed_generation
 from mmguard.integrations.mmdet.adapter import quietly
-from mmguard.integrations.mmdet.preflight import command
-from mmguard.integrations.mmdet.preflight.lineage import read_with_lineage
-from mmguard.integrations.mmdet.preflight.rehearsal import Failure, Rehearsal, Skipped
-from mmguard.integrations.mmdet.preflight.schedule import check_schedule
-from mmguard.preflight.review import Review
-from mmguard.preflight.settings import plain
+from mmguard.integrations.mmdet.config_files import read_with_lineage
 
 COCO_IMAGES = 117_266
 

@@ -90,7 +90,7 @@ def _code(text: str) -> str:
 
 
 def _box_format(text: str) -> tuple[str, str]:
-    from mmguard.preflight.box_formats import FORMATS
+    from mmguard.data.box_formats import FORMATS
 
     file, _, name = text.rpartition("=")
     if name not in FORMATS:
@@ -122,13 +122,13 @@ def _run(options: argparse.Namespace) -> int:
         raise GuardError("--box-format converts a copy of the annotations. Add --fix DIR.")
     run_on_the_cpu()
     try:
-        from mmguard.integrations.mmdet.preflight.command import Request, check
-        from mmguard.integrations.mmdet.preflight.fix import fix
+        from mmguard.check.command import Request, check
+        from mmguard.check.repair.command import fix
     except ImportError as error:
         raise GuardError(f"a check needs MMDetection's environment: {error}") from error
+    from mmguard.check.page.render import render_review_page
+    from mmguard.check.text import render_review
     from mmguard.cli.progress import progress_line
-    from mmguard.preflight.review_page import render_review_page
-    from mmguard.preflight.review_text import render_review
 
     overrides = [item for group in options.cfg_options for item in group]
     ignore = [code for group in options.ignore for code in group]

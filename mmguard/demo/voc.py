@@ -6,7 +6,7 @@ import json
 from pathlib import Path
 from typing import NamedTuple
 
-from mmguard.annotations.voc import read_class_names
+from mmguard.data.voc import read_class_names
 from mmguard.findings import GuardError, counted
 
 

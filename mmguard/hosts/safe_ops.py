@@ -1,1 +1,0 @@
-from mmguard.integrations.mmdet.safe_ops import *  # noqa: F403

@@ -10,11 +10,11 @@ from importlib.util import find_spec
 from numbers import Number
 from typing import Any, Iterator
 
+from mmguard.config.tree import ABSENT
 from mmguard.diagnosis.incident import MODEL, SUMMARY, Incident
 from mmguard.diagnosis.unpickling import CONFIG_CLASSES
 from mmguard.integrations.mmdet.adapter import without_pretraining
 from mmguard.integrations.mmdet.recorded_config import recorded_settings
-from mmguard.preflight.settings import ABSENT
 
 _SCOPES = r"mm(det|det3d|seg|yolo|rotate|pretrain|cls|pose)"
 _STOCK_MODULE = re.compile(

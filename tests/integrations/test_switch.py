@@ -8,8 +8,8 @@ import torch
 
 from mmguard.cli import main
 from mmguard.demo.drawn import CLASSES, add_box
+from tests.check.helpers import only_2x, only_3x
 from tests.conftest import ROOT
-from tests.preflight.helpers import only_2x, only_3x
 from tests.support.common import GUARD, V2
 from tests.support.detectors import STOCK
 from tests.support.forks import zero_shot

@@ -10,6 +10,7 @@ import torch
 from mmcv.parallel import DataContainer, scatter
 from mmcv.utils import Config
 
+from mmguard.config.tree import walk
 from mmguard.findings import Position
 from mmguard.integrations.mmcv1.batches import read_batch
 from mmguard.integrations.mmdet.adapter import (
@@ -21,7 +22,6 @@ from mmguard.integrations.mmdet.adapter import (
 )
 from mmguard.integrations.mmdet.advice import ADVICE_2X
 from mmguard.patches import Patches
-from mmguard.preflight.settings import walk
 from mmguard.targets.samples import Sample
 
 

@@ -11,10 +11,10 @@ from typing import Any, Callable, Iterator, Mapping
 import torch
 from mmcv import ConfigDict, build_from_cfg, runner
 
+from mmguard.check.pipelines import impatient
+from mmguard.config.rules.model import Vocabulary
+from mmguard.config.tree import plain, type_name
 from mmguard.findings import quote
-from mmguard.integrations.mmdet.preflight.pipelines import impatient
-from mmguard.preflight.config_rules import Vocabulary
-from mmguard.preflight.settings import plain, type_name
 
 _REGISTRIES = {
     "mmdet.models.builder": ["MODELS"],

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from mmcv.runner import BaseRunner, IterBasedRunner, LrUpdaterHook
 
-from mmguard.preflight.schedule import Curve
+from mmguard.check.rules.schedule import Curve
 from mmguard.training.custom_step import is_from
 
 _POINTS = 2000

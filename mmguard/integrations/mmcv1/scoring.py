@@ -13,7 +13,7 @@ from mmcv.runner import EvalHook
 
 from mmguard.integrations.mmdet.classes import class_names
 from mmguard.integrations.mmdet.datasets import leaves_of
-from mmguard.integrations.mmdet.preflight.scoring import BaseScorer, Predicted
+from mmguard.integrations.mmdet.scoring import BaseScorer, Predicted
 from mmguard.training.custom_step import is_from
 
 _OF_THE_HOOK = {"dynamic_intervals", "tmpdir", "gpu_collect", "broadcast_bn_buffer"}

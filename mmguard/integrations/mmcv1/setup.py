@@ -14,7 +14,10 @@ from mmcv import Config, ConfigDict, DictAction, list_from_file, parallel
 from mmcv.runner import CheckpointLoader, load_state_dict
 from mmcv.runner.checkpoint import get_external_models, get_torchvision_models
 
-from mmguard.annotations.source import Filters, Form, Metric, Source
+from mmguard.check.rules.weights import Weights
+from mmguard.config.rules.learning_rate import Schedule
+from mmguard.config.tree import ABSENT, parse_settings, plain, value_at, walk
+from mmguard.data.source import Filters, Form, Metric, Source
 from mmguard.findings import Code, Finding, Fix, Severity
 from mmguard.integrations.mmcv1 import schedulers
 from mmguard.integrations.mmcv1.adapter import build_adapter, read_config
@@ -27,10 +30,7 @@ from mmguard.integrations.mmcv1.registries import (
 )
 from mmguard.integrations.mmcv1.schedulers import run_length
 from mmguard.integrations.mmcv1.scoring import Scorer
-from mmguard.integrations.mmdet.preflight import sources
-from mmguard.preflight.learning_rate import Schedule
-from mmguard.preflight.settings import ABSENT, parse_settings, plain, value_at, walk
-from mmguard.preflight.weights import Weights
+from mmguard.integrations.mmdet import sources
 from mmguard.report.problems import problem
 
 __all__ = [

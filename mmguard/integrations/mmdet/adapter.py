@@ -13,10 +13,10 @@ from typing import Any, ContextManager, Iterator, Mapping, Sequence
 
 import torch
 
+from mmguard.config.tree import walk
 from mmguard.diagnosis.adapter import ModelAdapter
 from mmguard.integrations.mmdet.fields import loss_terms
 from mmguard.patches import Patches
-from mmguard.preflight.settings import walk
 from mmguard.training.amp import autocast_to
 
 

@@ -10,7 +10,7 @@ from typing import Any, Collection, Iterator
 
 import torch
 
-from mmguard.preflight.settings import entries, type_name, walk
+from mmguard.config.tree import entries, type_name, walk
 from mmguard.targets.labels import HeadRange, LabelSpace
 from mmguard.training.predictions import ClassList
 

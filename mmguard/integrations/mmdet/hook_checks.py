@@ -16,10 +16,10 @@ from mmguard.training.run import GuardedRun
 from mmguard.training.weight_loading import LoadTracker, outline_of
 
 if TYPE_CHECKING:
-    from mmguard.integrations.mmdet.low_map import LowMapWatch
-    from mmguard.integrations.mmdet.preflight.first_batches import FirstBatches
-    from mmguard.integrations.mmdet.preflight.live import LiveCheck
-    from mmguard.integrations.mmdet.preflight.live_weights import Loaded
+    from mmguard.check.live.first_batches import FirstBatches
+    from mmguard.check.live.low_map_watch import LowMapWatch
+    from mmguard.check.live.start import LiveCheck
+    from mmguard.check.live.weights import Loaded
 
 _CHECKING = "check the set-up", "Each batch is still checked."
 
@@ -40,7 +40,7 @@ class SetupChecks:
 
     def _check_before_training(self, guard: Guard, runner: Any, run: GuardedRun) -> None:
         with guard.boundary.optional(*_CHECKING), run.phase("checking the set-up"):
-            from mmguard.integrations.mmdet.preflight.first_batches import FirstBatches
+            from mmguard.check.live.first_batches import FirstBatches
 
             integration: Any = run.integration
             check = _live_check(guard, runner, integration, dict(train=integration.dataset()))
@@ -51,7 +51,7 @@ class SetupChecks:
         self, guard: Guard, runner: Any, adapter: Any, split: str, dataset: Any
     ) -> None:
         with guard.boundary.optional(*_CHECKING):
-            from mmguard.integrations.mmdet.preflight.first_batches import FirstBatches
+            from mmguard.check.live.first_batches import FirstBatches
 
             check = _live_check(guard, runner, adapter, {split: dataset})
             check.check_checkpoint(self._loaded_weights(True), split)
@@ -63,8 +63,8 @@ class SetupChecks:
             check.check_checkpoint(self._loaded_weights(True), "train")
 
     def _loaded_weights(self, exact: bool) -> Loaded | None:
-        from mmguard.integrations.mmdet.preflight.live_weights import Loaded
-        from mmguard.preflight.weights import Weights
+        from mmguard.check.live.weights import Loaded
+        from mmguard.check.rules.weights import Weights
 
         if not self._checkpoint:
             return None
@@ -106,13 +106,13 @@ class SetupChecks:
         """Call ``use`` with the run's watch, on the rank that has the metric."""
         if self._guard and runner.rank == 0:
             with self._boundary.optional("explain a low mAP", "The metric is unaffected."):
-                from mmguard.integrations.mmdet.low_map import LowMapWatch
+                from mmguard.check.live.low_map_watch import LowMapWatch
 
                 self._low_map = self._low_map or LowMapWatch(self._guard)
                 use(self._low_map)
 
 
 def _live_check(guard: Guard, runner: Any, adapter: Any, datasets: Mapping[str, Any]) -> LiveCheck:
-    from mmguard.integrations.mmdet.preflight.live import LiveCheck
+    from mmguard.check.live.start import LiveCheck
 
     return LiveCheck(guard, runner, adapter, datasets)

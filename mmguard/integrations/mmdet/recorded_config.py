@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from mmguard.preflight.settings import parse_settings
+from mmguard.config.tree import parse_settings
 
 _USED = ("model", "data_preprocessor", "train_cfg", "test_cfg", "default_scope")
 

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from mmguard.config.tree import ABSENT, entries
 from mmguard.diagnosis.incident import MODEL, Incident
 from mmguard.diagnosis.replay import RebuiltModel
 from mmguard.findings import GuardError
@@ -17,7 +18,6 @@ from mmguard.integrations import installed_generation
 from mmguard.integrations.mmdet.adapter import fused_focal_losses
 from mmguard.integrations.mmdet.classes import configured_hook, find_label_space
 from mmguard.integrations.mmdet.recorded_config import recorded_settings
-from mmguard.preflight.settings import ABSENT, entries
 from mmguard.report.text import printable
 
 _HALF_FOCAL = (

@@ -10,6 +10,7 @@ from mmengine.logging import MessageHub
 from mmengine.model import is_model_wrapper, revert_sync_batchnorm
 from mmengine.registry import MODELS, init_default_scope
 
+from mmguard.config.tree import walk
 from mmguard.diagnosis.copies import Copier
 from mmguard.diagnosis.isolation import in_trial
 from mmguard.distributed.ddp import is_ddp
@@ -25,7 +26,6 @@ from mmguard.integrations.mmdet.advice import ADVICE
 from mmguard.integrations.mmengine.batches import read_batch
 from mmguard.integrations.mmengine.stock_bugs import fix_ssd_heads
 from mmguard.patches import Patches
-from mmguard.preflight.settings import walk
 from mmguard.targets.samples import Sample
 
 _LOOP_SETTINGS = {"validation": "val_cfg", "test": "test_cfg"}

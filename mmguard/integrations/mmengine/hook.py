@@ -9,6 +9,7 @@ from mmengine.hooks import Hook
 from mmengine.registry import HOOKS
 
 from mmguard.boundary import shielded
+from mmguard.check.live.low_map import Training, has_learned
 from mmguard.findings import Position
 from mmguard.integrations.mmdet.classes import class_list, heads_of
 from mmguard.integrations.mmdet.hook import GuardHook, first_guard_hook
@@ -28,7 +29,6 @@ from mmguard.integrations.mmengine.predictions import (
 from mmguard.integrations.mmengine.stock_bugs import fix_ssd_heads
 from mmguard.integrations.mmengine.train_step import MMEngineStep
 from mmguard.patches import Patches
-from mmguard.preflight.low_map import Training, has_learned
 from mmguard.training.checkpoints import NOT_WRITTEN
 from mmguard.training.dataloader import LoaderWatch
 from mmguard.training.evaluation import WATCHING, Evaluation

@@ -8,11 +8,11 @@ from typing import Any, Sequence
 import torch
 
 from mmguard.advice import Setting
+from mmguard.config.tree import type_name, walk
 from mmguard.distributed.ddp import unknown_wrapper
 from mmguard.integrations.mmdet.integration import DetectorIntegration, scaler_of
 from mmguard.integrations.mmengine.accumulation import is_mid_window, shorten_plan
 from mmguard.integrations.mmengine.adapter import RunnerAdapter, bare_model, has_unknown_wrapper
-from mmguard.preflight.settings import type_name, walk
 from mmguard.rollback.snapshot import TrainState
 from mmguard.training.custom_step import is_from
 from mmguard.training.guard import Guard

@@ -13,8 +13,8 @@ from mmengine.optim import build_optim_wrapper
 from mmengine.runner import Runner
 from mmengine.visualization import Visualizer
 
-from mmguard.preflight.config_rules import Vocabulary
-from mmguard.preflight.settings import plain, type_name
+from mmguard.config.rules.model import Vocabulary
+from mmguard.config.tree import plain, type_name
 
 _KINDS = "MODELS LOOPS TASK_UTILS TRANSFORMS DATASETS METRICS HOOKS OPTIMIZERS PARAM_SCHEDULERS"
 _KINDS += " DATA_SAMPLERS"

@@ -13,10 +13,10 @@ from mmengine.config import ConfigDict
 from mmengine.evaluator import Evaluator
 from mmengine.runner import Runner
 
-from mmguard.integrations.mmdet.preflight.rehearsal import Skipped
-from mmguard.integrations.mmdet.preflight.scoring import BaseScorer, Predicted
-from mmguard.preflight.changes import changed
-from mmguard.preflight.settings import entries
+from mmguard.check.project import Skipped
+from mmguard.config.tree import entries
+from mmguard.config.write import changed
+from mmguard.integrations.mmdet.scoring import BaseScorer, Predicted
 
 _STOCK = {"CocoMetric", "VOCMetric"}
 _OUTPUT = re.compile(r"(outfile|pklfile|jsonfile|submission)_prefix|out_file_path|output_dir")

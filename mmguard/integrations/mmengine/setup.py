@@ -18,10 +18,13 @@ from mmengine.runner.checkpoint import (
     get_torchvision_models,
 )
 
-from mmguard.annotations.source import Filters, Form, Metric, Source
+from mmguard.check.project import Skipped
+from mmguard.check.rules.weights import Weights
+from mmguard.config.rules.learning_rate import Schedule
+from mmguard.config.tree import plain, type_name, walk
+from mmguard.data.source import Filters, Form, Metric, Source
 from mmguard.findings import Finding, Fix
-from mmguard.integrations.mmdet.preflight import sources
-from mmguard.integrations.mmdet.preflight.rehearsal import Skipped
+from mmguard.integrations.mmdet import sources
 from mmguard.integrations.mmengine import schedulers
 from mmguard.integrations.mmengine.adapter import build_adapter, read_config
 from mmguard.integrations.mmengine.batches import read_batch
@@ -33,9 +36,6 @@ from mmguard.integrations.mmengine.registries import (
 )
 from mmguard.integrations.mmengine.schedulers import run_length
 from mmguard.integrations.mmengine.scoring import Scorer
-from mmguard.preflight.learning_rate import Schedule
-from mmguard.preflight.settings import plain, type_name, walk
-from mmguard.preflight.weights import Weights
 
 __all__ = [
     "VOCABULARY",

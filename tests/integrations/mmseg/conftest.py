@@ -4,8 +4,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.check.conftest import as_a_process_of_its_own
 from tests.integrations.mmseg import projects
-from tests.preflight.conftest import as_a_process_of_its_own
 from tests.support.common import GUARD
 
 __all__ = ["as_a_process_of_its_own"]

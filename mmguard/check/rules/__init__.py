@@ -1,0 +1,1 @@
+"""The checks, with one file for each topic."""

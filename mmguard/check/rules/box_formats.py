@@ -1,0 +1,174 @@
+"""Recognise a file whose boxes are probably in another format than the loader expects.
+
+Polygons tell, where there are any. Otherwise it takes both kinds of evidence: many boxes leave
+their image as the loader reads them, and hardly any does only when read the other way.
+The result is a finding. It is no proof for any one box, so nothing is converted because of it.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+
+from mmguard.data.box_formats import (
+    CENTRE,
+    CORNERS,
+    NORMALIZED,
+    SIZES,
+    WORDS,
+    Y_CORNERS,
+    are_fractions,
+    as_corners,
+    fits,
+    format_of,
+    misses,
+    sides_of,
+)
+from mmguard.data.source import Form
+from mmguard.data.table import Table
+from mmguard.findings import Code, Finding, Severity, counted, listing
+from mmguard.targets.boxes import BoxFormat, show_box
+
+_ODDS = 20  # boxes that speak for a format, for each that may speak against it
+_FAR = 0.15  # of a side
+_MOSTLY = 0.75  # fewer may differ from their polygons for being partly hidden
+_MANY = 0.1  # of the boxes, as in a file to which another was appended
+_OR_CUT_OFF = "So either every box is wrong, or the objects go on beyond the border."
+_USUAL_MISTAKES = {SIZES: (CORNERS, Y_CORNERS, CENTRE), CORNERS: (SIZES, CENTRE)}
+_FORMULAS = {
+    (CORNERS, SIZES): "[x1, y1, x2 - x1, y2 - y1]",
+    (CENTRE, SIZES): "[x - width / 2, y - height / 2, width, height]",
+    (SIZES, CORNERS): "[x, y, x + width, y + height]",
+}
+
+
+def find_mismatch(table: Table, image_sizes: np.ndarray) -> Finding | None:
+    if table.form is not BoxFormat.XYXY:
+        return None
+    judged = np.isfinite(table.given).all(1) & np.isfinite(image_sizes).all(1)
+    by_shape = _by_polygons if len(table.extents) >= 3 else _by_borders
+    return _fractions(table, image_sizes, judged) or by_shape(table, image_sizes, judged)
+
+
+def formula(meant: str, read: str) -> str:
+    return _FORMULAS.get((meant, read), WORDS[read])
+
+
+def _fractions(table: Table, sizes: np.ndarray, judged: np.ndarray) -> Finding | None:
+    small = judged & are_fractions(table.given)
+    if small.sum() <= judged.sum() / 2 or not (table.given[small] % 1).any():
+        return None
+    names = [name + NORMALIZED for name in (CORNERS, SIZES, CENTRE)]
+    share = {name: fits(table.given, name, sizes)[small].mean() for name in names}
+    likely = [name for name in names if share[name] == max(share.values())]
+    # Hardly a file in another format has all its boxes the right way round as corners.
+    is_clear = len(likely) == 1 or (likely[0] == names[0] and small.sum() >= 20)
+    meant = _format_of_polygons(table, sizes, NORMALIZED) or (likely[0] if is_clear else "")
+    kind = f"They are probably {meant}."
+    if not meant:
+        kind = f"The boxes do not tell FORMAT, which is one of {listing(names)} (YOLO's)."
+    found = _report(
+        table,
+        sizes,
+        small,
+        "in fractions of the image, not in pixels,",
+        "As pixels they are smaller than one, so nothing is learned from them.",
+        f"Multiply by the image's width and height. {kind}",
+    )
+    return _with_format(found, table, meant)
+
+
+def _by_borders(table: Table, sizes: np.ndarray, judged: np.ndarray) -> Finding | None:
+    read, total = format_of(table), int(judged.sum())
+    hit = judged & ~fits(table.given, read, sizes)
+    count = int(hit.sum())
+    if count < 3:
+        return None
+    is_solid = (sides_of(as_corners(table.given, read, sizes)) > 0).all(1)
+    misfits = {name: judged & ~fits(table.given, name, sizes) for name in _USUAL_MISTAKES[read]}
+    for meant, misfit in sorted(misfits.items(), key=lambda item: item[1].sum()):
+        # Small boxes seldom cross the border for being shifted by half their size.
+        least = max(5, total / 200) if meant == CENTRE else max(3, total / 20)
+        # A box that fits neither way is simply wrong, and tells nothing.
+        pro, contra, left = (hit & ~misfit).sum(), (misfit & ~hit & is_solid).sum(), misfit.sum()
+        if pro >= least and contra * _ODDS <= pro and left * 4 <= pro:
+            is_sure = read == CORNERS or _is_beyond_doubt(table, sizes, hit & ~misfit, meant)
+            others = f"only {left:,} do not" if left else "all do"
+            found = _report(
+                table,
+                sizes,
+                hit,
+                f"that look like {WORDS[meant]}",
+                f"Read as {WORDS[read]}, {count:,} of {counted(total, 'box', 'boxes')} do not fit "
+                f"their image. Read the other way, {others}. "
+                + ("So probably every box is wrong." if is_sure else _OR_CUT_OFF),
+                f"Look at them with --html. If it is so, convert each to {formula(meant, read)}.",
+            )
+            found = found if is_sure else replace(found, severity=Severity.WARNING)
+            return _with_format(found, table, meant)
+    return None
+
+
+def _is_beyond_doubt(table: Table, sizes: np.ndarray, hit: np.ndarray, meant: str) -> bool:
+    """Boxes that are right may cross the border too: by a little, or on one side only."""
+    given, least = table.given[hit], max(1, hit.sum() / 20)
+    overhang = given[:, :2] + given[:, 2:] - sizes[hit]
+    if meant == CENTRE:
+        return bool((overhang > _FAR * given[:, 2:]).sum(0).min() >= least)
+    areas = np.nan if table.areas is None else table.areas[hit]
+    is_told = np.isclose(areas, sides_of(given).prod(1), rtol=0.01)
+    return bool((is_told | (overhang > _FAR * sizes[hit]).any(1)).sum() >= least)
+
+
+def _by_polygons(table: Table, sizes: np.ndarray, judged: np.ndarray) -> Finding | None:
+    def say(row: int) -> str:
+        return f"is {show_box(table.given[row])}, for a polygon in {show_box(table.extents[row])}"
+
+    hit = np.zeros(len(judged), bool)
+    hit[list(table.extents)] = _miss_polygons(table, sizes, SIZES)
+    meant = _format_of_polygons(table, sizes)
+    if not meant and hit.sum() <= len(table.extents) * _MOSTLY:
+        return None
+    fix = "Compute each box from its polygon, as x, y, width, height."
+    (found,) = table.about_boxes(
+        Severity.ERROR,
+        Code.BOX_FORMAT,
+        hit,
+        f"that look like {WORDS[meant]}" if meant else "far from their own polygons",
+        say,
+        f"That is of {len(table.extents)} that were compared. The rest are probably alike.",
+        fix=f"Convert each such box to {formula(meant, SIZES)}." if meant else fix,
+    )
+    return _with_format(found, table, meant) if meant else found
+
+
+def _format_of_polygons(table: Table, sizes: np.ndarray, ending: str = "") -> str:
+    """Return the one in which those boxes meet their polygons that miss them as they stand."""
+    if len(table.extents) < 3:
+        return ""
+    wrong = _miss_polygons(table, sizes, SIZES)
+    if wrong.sum() < max(3, len(wrong) * _MANY):
+        return ""
+    names = (name + ending for name in WORDS)
+    return next((n for n in names if _miss_polygons(table, sizes, n)[wrong].mean() < 0.1), "")
+
+
+def _miss_polygons(table: Table, sizes: np.ndarray, name: str) -> np.ndarray:
+    rows, extents = list(table.extents), np.array(list(table.extents.values()))
+    return misses(as_corners(table.given[rows], name, sizes[rows]), extents)
+
+
+def _with_format(found: Finding, table: Table, meant: str) -> Finding:
+    if table.source.form is Form.OTHER:  # which --fix cannot write
+        return found
+    return found.with_facts(box_format=(table.source.ann_file, meant or "FORMAT"))
+
+
+def _report(
+    table: Table, sizes: np.ndarray, hit: np.ndarray, what: str, evidence: str, fix: str
+) -> Finding:
+    def say(row: int) -> str:
+        return "is {}, in an image of {:g} x {:g}".format(show_box(table.given[row]), *sizes[row])
+
+    return table.about_boxes(Severity.ERROR, Code.BOX_FORMAT, hit, what, say, evidence, fix=fix)[0]

@@ -1,0 +1,236 @@
+"""Changes that may end an error. None is advice until a trial has passed with it."""
+
+from __future__ import annotations
+
+import difflib
+import re
+from functools import partial
+from itertools import chain, permutations
+from typing import Any, Iterator
+
+from mmguard.check.class_counts import class_changes
+from mmguard.check.rules.inputs import IMAGENET
+from mmguard.check.search import pipeline_suspects as pipelines
+from mmguard.check.search.clues import Clues
+from mmguard.check.search.pipeline_suspects import is_steps
+from mmguard.config.tree import ABSENT, differences, entries, type_name, value_at
+from mmguard.config.write import changed
+from mmguard.findings import Fix, listing
+
+_CLASS_COUNT = re.compile(r"num_\w*classes")
+_COUNTS = "num_queries", "num_query", "topk", "max_per_img", "nms_pre", "candidate_topk"
+
+
+def suspects(clues: Clues) -> Iterator[Fix]:
+    """What the error itself points at comes first, then the user's own changes, then the rest."""
+    pointed = (
+        _names,
+        _arguments,
+        _brackets,
+        _no_preprocessor,
+        _classes,
+        _single_values,
+        _sides,
+        partial(_numbers, near=True),
+    )
+    of_the_data = pipelines.missing_fields, pipelines.unwrapped_mixing, pipelines.wrong_evaluation
+    rest = _unfed_parts, _overrides, _numbers, _usual, pipelines.each_transform, _swapped_parts
+    return (fix for kind in (*pointed, *of_the_data, *rest) for fix in kind(clues) if fix.changes)
+
+
+def _names(clues: Clues) -> Iterator[Fix]:
+    """A class that does not exist. A setting may be only a part of its name, as a policy is."""
+    missing = re.search(r"([\w.]+) is not in the", clues.text)
+    lower = {name.lower(): name for name in clues.names}
+    for _, key, value in clues.settings() if missing else ():
+        if missing and key in ("type", "policy") and str(value).lower() in missing[1].lower():
+            start, _, end = missing[1].lower().partition(str(value).lower())
+            scoped = [name for name in clues.names if name.endswith(f".{value}")]
+            near = difflib.get_close_matches(missing[1].lower(), lower, 2, 0.85)
+            names = [lower[w][len(start) : len(w) - len(end)] for w in near if w.endswith(end)]
+            for name in (*scoped, *names) if key == "policy" or not start + end else ():
+                advice = f"There is no {value} here. Did you mean {name}?"
+                yield Fix(advice, _wherever(clues, key, value, name))
+
+
+def _arguments(clues: Clues) -> Iterator[Fix]:
+    """An argument that a class does not take: inherited, at the wrong depth, or misspelled."""
+    unexpected = re.search(r"unexpected keyword argument '(\w+)'", clues.text)
+    key = unexpected[1] if unexpected else None
+    for path, node in clues.nodes():
+        if not key or key not in node or key in clues.arguments(node):
+            continue
+        owner, taken = type_name(node) or path, clues.arguments(node)
+        old, own = value_at(clues.file.base, path), value_at(clues.file.own, path)
+        is_inherited = isinstance(old, dict) and isinstance(own, dict) and key not in own
+        if is_inherited and type_name(old) != type_name(node):
+            kept = changed(own, {p: ABSENT for p, name, _ in entries(own) if name == "_delete_"})
+            advice = f"{owner} has inherited {key} from the base's {type_name(old) or path}."
+            yield Fix(f"{advice} Add _delete_=True to {path}.", {path: kept})
+        strays = [name for name in node if name not in (*taken, "type", "_scope_")]
+        for name, child in node.items() if taken else ():
+            if isinstance(child, dict) and name in taken and key in clues.arguments(child):
+                moved = {f"{path}.{name}.{stray}": node[stray] for stray in strays}
+                moved.update({f"{path}.{stray}": ABSENT for stray in strays})
+                yield Fix(f"{listing(strays)} must go one level deeper, into {path}.{name}.", moved)
+        alike = {p: n for p, n in clues.nodes() if key in n and type_name(n) == type_name(node)}
+        known = [name for name in taken if name not in node]
+        known += difflib.get_close_matches(key, list(taken), 1, 0.85)
+        for name in difflib.get_close_matches(key, known, 2, 0.5):
+            changes = {f"{p}.{name}": n[key] for p, n in alike.items()}
+            changes.update({f"{p}.{key}": ABSENT for p in alike})
+            yield Fix(f"{owner} has no argument {key}. Did you mean {name}?", changes)
+        yield Fix(f"{owner} has no argument {key}.", {f"{p}.{key}": ABSENT for p in alike})
+
+
+def _brackets(clues: Clues) -> Iterator[Fix]:
+    """A bare value where the base has a dict or a list of one."""
+    for path, key, value in clues.settings():
+        old = value_at(clues.file.base, path)
+        old = dict(img="") if key == "data_prefix" and old is ABSENT else old
+        if isinstance(value, (str, int, float)) and isinstance(old, (dict, list, tuple)):
+            wrapped = dict.fromkeys(list(old)[:1], value) if isinstance(old, dict) else [value]
+            yield Fix(f"{path} must be a {type(old).__name__}, as {wrapped!r}.", {path: wrapped})
+
+
+def _no_preprocessor(clues: Clues) -> Iterator[Fix]:
+    is_unset = value_at(clues.config, "model.data_preprocessor") in (ABSENT, None)
+    if is_unset and "'list' object has no attribute" in clues.text:
+        settings = dict(
+            type="DetDataPreprocessor", **IMAGENET, bgr_to_rgb=True, pad_size_divisor=32
+        )
+        advice = "The model has no data_preprocessor, which normalises the images and stacks them."
+        yield Fix(advice, {"model.data_preprocessor": settings})
+
+
+def _single_values(clues: Clues) -> Iterator[Fix]:
+    if clues.batch and clues.batch[1] == 1 and "more than 1 value" in clues.text:
+        yield Fix(changes={clues.batch[0]: 2})
+
+
+def _unfed_parts(clues: Clues) -> Iterator[Fix]:
+    """A branch of the model for which the data has no annotations."""
+    for word, sign in (("semantic", "sem_seg|semantic"), ("mask", "masks")):
+        parts = [
+            path
+            for path, key, value in entries(clues.config.get("model"), "model")
+            if key in (f"{word}_head", f"{word}_roi_extractor") and value
+        ]
+        if re.search(sign, clues.text):
+            advice = f"The data has nothing for the model's {word} head, so leave that out."
+            yield Fix(advice, dict.fromkeys(parts))
+
+
+def _classes(clues: Clues) -> Iterator[Fix]:
+    model = clues.config.get("model")
+    counts = {p: v for p, key, v in entries(model, "model") if _CLASS_COUNT.fullmatch(key)}
+    stale = {
+        p: n for p, n in counts.items() if n != clues.classes and not re.search("rpn|stuff", p)
+    }
+    if clues.classes and "model" in clues.parts:
+        changes = class_changes(model, stale, clues.classes)
+        advice = f"The dataset has {clues.classes} classes."
+        if any(path.endswith("class_weight") for path in changes):
+            advice += " class_weight needs one value for each, and one more for the background."
+        yield Fix(advice, changes)
+
+
+def _overrides(clues: Clues) -> Iterator[Fix]:
+    """Take the user's changes back, one at a time."""
+    for path, old, new in _changes(clues):
+        if is_steps(old) and is_steps(new):
+            yield from pipelines.steps_taken_back(path, old, new)
+        if not (isinstance(old, dict) and isinstance(new, dict)):
+            values = f": it is {new!r}, and in the base {old!r}" * (len(f"{new}{old}") < 80)
+            yield Fix(f"The cause is your change to {path}{values}.", {path: old})
+
+
+def _swapped_parts(clues: Clues) -> Iterator[Fix]:
+    """Taking a whole part back only says where the cause is, so it comes last."""
+    for path, old, new in _changes(clues):
+        if isinstance(old, dict) and isinstance(new, dict) and "ann_file" not in str(old):
+            yield Fix(f"The cause is in {path}: the base's {type_name(old)} passes.", {path: old})
+
+
+def _changes(clues: Clues) -> Iterator[tuple[str, Any, Any]]:
+    """Return each key path with the base's value and the user's. Their data is left as it is."""
+    recipe = clues.file.recipe("model")
+    for base in filter(None, (clues.file.base, recipe and recipe.merged)):
+        pairs = ((part, value_at(base, part), value_at(clues.config, part)) for part in clues.parts)
+        paths = chain.from_iterable(differences(old, new, part) for part, old, new in pairs)
+        own = [p for p in paths if not re.search(r"ann_file|data_root|_prefix|classes|metainfo", p)]
+        own.sort(key=lambda p: (-clues.mentions(p.split(".")[-1]), -clues.nearness(p)))
+        yield from ((path, value_at(base, path), value_at(clues.config, path)) for path in own[:20])
+
+
+def _sides(clues: Clues) -> Iterator[Fix]:
+    """Feature maps that do not fit each other, as a side does not halve evenly."""
+    if not re.search(r"Sizes of tensors must match|must match the size of tensor", clues.text):
+        return
+    for step in (32, 64, 128):
+        advice = f"The sides of the images must be multiples of {step}."
+        sizes = {
+            path: tuple(-(-side // step) * step for side in value)
+            for path, key, value in clues.settings()
+            if key in ("size", "img_scale", "input_size") and isinstance(value, (list, tuple))
+            if all(isinstance(side, int) for side in value) and any(side % step for side in value)
+        }
+        for path, node in clues.nodes():
+            key = "size_divisor" if type_name(node) == "Pad" else "pad_size_divisor"
+            pads = path.endswith("data_preprocessor") or node.get("size_divisor")
+            if pads and step > (node.get(key) or 1):
+                yield Fix(advice, {f"{path}.{key}": step})
+        yield Fix(advice, sizes)
+
+
+def _numbers(clues: Clues, near: bool = False) -> Iterator[Fix]:
+    """An error that gives two sizes: where a setting has the one, try the other.
+
+    With ``near``, only the input channels of the part that raised it, which must follow the rest.
+    """
+    message = clues.text.partition(".py:")[0]
+    numbers = list(
+        dict.fromkeys(map(int, reversed(re.findall(r"(?<![\w.])\d+", message.replace("x", " ")))))
+    )
+    pairs = list(permutations([number for number in numbers if number][:5], 2))
+    pairs.sort(key=lambda pair: max(map(numbers.index, pair)))
+    found = 0
+    for (old, new), (path, key, value) in ((p, s) for p in pairs for s in clues.settings()):
+        if isinstance(value, bool) or _CLASS_COUNT.fullmatch(key) or ("channel" in key and old < 3):
+            continue
+        if near and not (key == "in_channels" and clues.nearness(path) > 1):
+            continue
+        if value == old and old > 2:
+            fixes = [{path: new}, _wherever(clues, key, value, new)]
+        elif isinstance(value, (list, tuple)) and old in value and "channel" in key:
+            places = [index for index, item in enumerate(value) if item == old]
+            fixes = [{path: [*value[:i], new, *value[i + 1 :]]} for i in places]
+            if all(isinstance(item, int) and item * new % old == 0 for item in value):
+                fixes.insert(0, {path: [item * new // old for item in value]})
+        else:
+            continue
+        for changes in fixes if found < 12 else ():
+            found += 1
+            yield Fix(f"{path} is {value!r}, which does not fit what it gets.", changes)
+
+
+def _usual(clues: Clues) -> Iterator[Fix]:
+    for path in clues.parts:  # of two lengths, one is inherited
+        for key in (
+            ("max_epochs", "max_iters") if "max_iters" in str(value_at(clues.config, path)) else ()
+        ):
+            if value_at(clues.file.own, f"{path}.{key}") is ABSENT:
+                yield Fix(f"It has inherited {key}. Add _delete_=True.", {f"{path}.{key}": ABSENT})
+    if clues.batch:
+        path, size = clues.batch
+        yield Fix(f"It does not work with batches of {size}.", {path: 2 if size == 1 else 1})
+    for path, key, value in clues.settings():
+        if isinstance(value, bool) and clues.nearness(path) >= len(path.split(".")) - 2:
+            if key.startswith(("with_", "poly2", "keep_", "to_", "persistent_", "use_", "allow_")):
+                yield Fix(f"It does not work with {key}={value}.", {path: not value})
+        elif key in _COUNTS and isinstance(value, int) and "selected index k" in clues.text:
+            yield from (Fix(changes={path: value // part}) for part in (3, 10) if value > part)
+
+
+def _wherever(clues: Clues, key: str, old: Any, new: Any) -> dict[str, Any]:
+    return {path: new for path, name, value in clues.settings() if (name, value) == (key, old)}

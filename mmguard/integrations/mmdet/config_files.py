@@ -1,0 +1,50 @@
+"""Read a config, and note each file that it is made of."""
+
+from __future__ import annotations
+
+import linecache
+import os
+import traceback
+from typing import Any, Callable
+
+from mmguard.config.files import NO_FILE, ConfigFile
+from mmguard.config.tree import plain
+from mmguard.patches import Patches
+
+
+def read_with_lineage(setup: Any, file: str) -> tuple[Any, ConfigFile]:
+    """Both generations read each file by ``_file2dict``, and then merge it into its bases."""
+    bases: list[list[ConfigFile]] = [[]]
+    merged: list[Any] = []
+
+    def read(stock: Callable[..., Any], filename: str, *args: Any, **kwargs: Any) -> Any:
+        bases.append([])
+        try:
+            result = stock(filename, *args, **kwargs)
+        except Exception as error:
+            vars(error).setdefault("config_line", _line_of(error, filename))
+            raise
+        finally:
+            inherited = bases.pop()
+        settings = plain(result[0])
+        own = merged[-1] if inherited and merged else settings
+        bases[-1].append(ConfigFile(os.path.abspath(filename), own, settings, inherited))
+        return result
+
+    def merge(stock: Callable[..., Any], own: Any, *args: Any, **kwargs: Any) -> Any:
+        settings = plain(own)
+        result = stock(own, *args, **kwargs)
+        merged[:] = [settings]  # the outermost call ends last
+        return result
+
+    with Patches() as patches:
+        patches.wrap(setup.Config, "_file2dict", read).wrap(setup.Config, "_merge_a_into_b", merge)
+        config = setup.read_config(file)
+    return config, bases[0][0] if bases[0] else NO_FILE
+
+
+def _line_of(error: Exception, file: str) -> str:
+    """Return the line of a config that raised. MMCV 1.x runs a copy, under another name."""
+    frames = traceback.extract_tb(error.__traceback__)
+    number = next((frame.lineno for frame in frames if frame.name == "<module>"), None)
+    return f"At {file}:{number}: {linecache.getline(file, number).strip()}" if number else ""

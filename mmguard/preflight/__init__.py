@@ -1,1 +1,0 @@
-"""The rules of ``mmguard check``, and its report. They take plain values."""

@@ -75,7 +75,7 @@ def plainest(family: Path) -> Path | None:
 
     for path in sorted(family.glob("*coco*.py"), key=plainness)[:1]:
         try:
-            splits = str(list(SETUP.splits(SETUP.read_config(str(path)))))
+            splits = str(SETUP.dialect.datasets(SETUP.read_config(str(path))))
         except ImportError:
             return None
         if "instances_train2017" in splits and not any(

@@ -49,7 +49,7 @@ def main() -> None:
             try:
                 with quietly():
                     config, lineage = read_with_lineage(setup, str(file))
-                    if not list(setup.splits(config)):
+                    if not setup.dialect.datasets(config):
                         continue
                     review = check_without_data(setup, config, lineage)
             except (ImportError, FileNotFoundError):

@@ -25,6 +25,7 @@ from mmguard.check.rules.images import ProgressCallback
 from mmguard.check.rules.settings import check_config
 from mmguard.check.runner import Job
 from mmguard.check.search.trials import with_paste
+from mmguard.config.dialects import MMDET2, MMDET3
 from mmguard.config.tree import plain
 from mmguard.errors import advice_for
 from mmguard.findings import Finding, GuardError, Severity, one_line, quote
@@ -158,8 +159,9 @@ def read_config(setup: Any, request: Request) -> Rehearsal:
         _release(error)
         lines = f"cannot read {file}: {quote(error)}", vars(error).get("config_line")
         raise GuardError("\n".join(filter(None, (*lines, advice_for(error))))) from error
-    if not list(setup.splits(config)):
-        keys, other = setup.OTHER_GENERATION
+    if not setup.dialect.datasets(config):
+        other_dialect = MMDET2 if setup.dialect is MMDET3 else MMDET3
+        keys, other = other_dialect.typical_keys, other_dialect.name
         is_other = any(key in config for key in keys)
         hint = f" It is for {other}; check it in such an environment." if is_other else ""
         raise GuardError(f"{file} has no dataset to check.{hint}")

@@ -9,8 +9,7 @@ from typing import Any, Callable, Iterable, Mapping, TypeVar
 import torch
 
 from mmguard.config.files import NO_FILE, ConfigFile
-from mmguard.config.tree import differences, value_at
-from mmguard.config.write import changed
+from mmguard.config.tree import changed, differences, value_at
 from mmguard.diagnosis.sites import error_site
 from mmguard.errors import advice_for
 from mmguard.findings import Code, Finding, Position, Severity, one_line, quote
@@ -111,10 +110,13 @@ class Rehearsal:
     @property
     def splits(self) -> dict[str, tuple[str, Any]]:
         """Each split's key path in the config, and its dataset's settings."""
-        return {split: (key_path, part) for split, key_path, part in self.setup.splits(self.config)}
+        return {
+            split: (self.key_of(split), part)
+            for split, part in self.setup.dialect.datasets(self.config).items()
+        }
 
     def key_of(self, split: str) -> str:
-        return str(self.setup.DATASET_KEY.format(split))
+        return str(self.setup.dialect.dataset_key.format(split))
 
     def once(self, name: Any, make: Callable[[], _Part]) -> _Part:
         """Keep the result of ``make``, or the reason that there is none."""
@@ -188,7 +190,7 @@ class Rehearsal:
         return copy_of(self.original.dataset(split), renew)
 
     def _build_adapter(self) -> Any:
-        original = self._shares("model", "data_preprocessor", *self.setup.WEIGHT_KEYS)
+        original = self._shares("model", "data_preprocessor", *self.setup.dialect.weight_keys)
         if original:
             return original.adapter()
         self.give("adapter", self._new_adapter())
@@ -206,7 +208,7 @@ class Rehearsal:
             raise failure(error, Code.BUILD_ERROR, subject, "model", settings=("model",)) from error
 
     def _build_scorer(self, split: str) -> Any:
-        key, dataset = self.setup.METRIC_KEY.format(split), self.dataset(split)
+        key, dataset = self.setup.dialect.metric_key.format(split), self.dataset(split)
         original = self._shares(key)
         if original and not isinstance(
             original._parts.get(("scorer", split), Skipped()), Exception

@@ -76,7 +76,7 @@ def _suspects(rehearsal: Rehearsal, failure: Failure) -> Iterator[Fix]:
     parts = [failure.scope.partition("[")[0] if root == "data" else root]
     parts += ["total_epochs"] * (root == "runner")
     if failure.problem.location.splits and failure.depth:
-        parts += [*setup.loader_keys(split), *["model"] * (failure.depth[0] > 0)]
+        parts += [*setup.dialect.loader_keys(split), *["model"] * (failure.depth[0] > 0)]
     return suspects(
         Clues(
             failure.text,
@@ -86,7 +86,7 @@ def _suspects(rehearsal: Rehearsal, failure: Failure) -> Iterator[Fix]:
             rehearsal.file.authored,
             splits[split][0] if failure.problem.location.splits else "none",
             [key for name, (key, _) in splits.items() if name != split],
-            setup.batch_setting(rehearsal.config, split) if failure.depth else None,
+            setup.dialect.batch_setting(rehearsal.config, split) if failure.depth else None,
             classes,
             setup.registered_names(),
             lambda node: _arguments(setup.registered_class(node)),

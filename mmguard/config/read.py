@@ -6,15 +6,25 @@ The text is what a framework wrote out: a dumped file, the copy in a checkpoint,
 from __future__ import annotations
 
 import ast
+import operator
 import re
 import warnings
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
-from typing import Any, Iterator
+from typing import Any, Callable, Iterator, Mapping
 
 MAX_SIZE = 1 << 20  # characters
 # A dump has spaces around the = of a top-level setting, and none around that of a keyword.
 _SETTING = re.compile(r"(?<![\w.])[A-Za-z_]\w{0,100} = (?=\S)")
 _TOKEN = re.compile(r"""'[^'\n]*'|"[^"\n]*"|#.*|[()\[\]{}\n]""")
+_ARITHMETIC = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.Div: operator.truediv,
+    ast.FloorDiv: operator.floordiv,
+}
 
 
 class _Absent:
@@ -55,32 +65,63 @@ def find_config(text: str) -> dict[str, Any]:
     return settings
 
 
-def literal(node: ast.AST) -> Any:
-    """Return the value of literals, ``dict(...)`` and ``range(...)``. Other code is ``ABSENT``."""
+def literal(node: ast.AST, variables: Mapping[str, Any] | None = None) -> Any:
+    """Return the value of literals, ``dict(...)``, ``range(...)``, arithmetic and ``variables``.
+
+    Other code is ``ABSENT``.
+    """
+    value = partial(literal, variables=variables)
     if isinstance(node, ast.Call):
-        return _call(node)
+        return _call(node, value)
     if isinstance(node, ast.Dict):
-        return {literal(key): literal(value) for key, value in zip(node.keys, node.values) if key}
+        return _joined([(key and value(key), value(v)) for key, v in zip(node.keys, node.values)])
     if isinstance(node, ast.List):
-        return [literal(item) for item in node.elts]
+        return [value(item) for item in node.elts]
     if isinstance(node, ast.Tuple):
-        return tuple(literal(item) for item in node.elts)
+        return tuple(value(item) for item in node.elts)
     try:
         return ast.literal_eval(node)
     except (ValueError, TypeError):
-        return ABSENT
+        return ABSENT if variables is None else _expression(node, variables)
 
 
-def _call(node: ast.Call) -> Any:
+def _expression(node: ast.AST, variables: Mapping[str, Any]) -> Any:
+    if isinstance(node, ast.Name):
+        return variables.get(node.id, ABSENT)
+    if isinstance(node, ast.Attribute):  # _base_.name
+        owner = literal(node.value, variables)
+        return owner.get(node.attr, ABSENT) if isinstance(owner, dict) else ABSENT
+    if isinstance(node, ast.Set) and len(node.elts) == 1:  # {{_base_.name}}
+        return _expression(node.elts[0], variables)
+    if isinstance(node, ast.BinOp) and type(node.op) in _ARITHMETIC:
+        sides = literal(node.left, variables), literal(node.right, variables)
+        with suppress(TypeError, ZeroDivisionError):
+            return _ARITHMETIC[type(node.op)](*sides)
+    return ABSENT
+
+
+def _call(node: ast.Call, value: Callable[[ast.AST], Any]) -> Any:
     name = getattr(node.func, "id", "")
-    arguments = [literal(argument) for argument in node.args]
+    arguments = [value(argument) for argument in node.args]
     if name == "dict":
-        given = arguments[0] if arguments else {}
-        named = {item.arg: literal(item.value) for item in node.keywords if item.arg}
-        return {**given, **named} if isinstance(given, dict) else ABSENT
+        named = [(item.arg, value(item.value)) for item in node.keywords]
+        return _joined([*((None, given) for given in arguments), *named])
     if name == "range" and len(arguments) in (1, 2) and all(type(n) is int for n in arguments):
         return range(*arguments)
     return ABSENT
+
+
+def _joined(pairs: list[tuple[Any, Any]]) -> Any:
+    """Make a dict. A key of None stands for ``**``."""
+    joined = {}
+    for key, value in pairs:
+        if key is not None:
+            joined[key] = value
+        elif isinstance(value, dict):
+            joined.update(value)
+        else:
+            return ABSENT
+    return joined
 
 
 def _statements(text: str) -> Iterator[str]:

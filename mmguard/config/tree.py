@@ -1,13 +1,11 @@
-"""Find things in a config, which is nested dicts and lists."""
+"""Walk, compare and change a config, which is nested dicts and lists."""
 
 from __future__ import annotations
 
-import ast
 import re
-from contextlib import suppress
-from typing import Any, Callable, Iterator, Mapping
+from typing import Any, Iterator, Mapping, Sequence
 
-ABSENT: Any = type("Absent", (), {"__repr__": lambda self: "not set"})()
+from mmguard.config.read import ABSENT
 
 
 def walk(node: Any, path: str = "") -> Iterator[tuple[str, dict[str, Any]]]:
@@ -89,49 +87,28 @@ def differences(one: Any, other: Any, path: str = "") -> Iterator[str]:
         yield path
 
 
-def parse_settings(text: str) -> dict[str, Any]:
-    """Read a config that a framework has written out, without running it."""
-    settings = {}
-    with suppress(SyntaxError, ValueError):
-        for statement in ast.parse(text).body:
-            if isinstance(statement, ast.Assign) and isinstance(statement.targets[0], ast.Name):
-                settings[statement.targets[0].id] = literal(statement.value)
-    return settings
-
-
-def literal(node: ast.AST, other: Callable[[ast.AST], Any] = lambda node: ABSENT) -> Any:
-    """Return what an expression of literals and ``dict(...)`` stands for. ``other`` reads code."""
-    if isinstance(node, ast.Call) and getattr(node.func, "id", "") == "dict":
-        given = [literal(node.args[0], other)] if node.args else []
-        named = [(item.arg, literal(item.value, other)) for item in node.keywords]
-        return _joined([*((None, part) for part in given), *named])
-    if isinstance(node, ast.Dict):
-        pairs = zip(node.keys, node.values)
-        return _joined([(key and literal(key, other), literal(v, other)) for key, v in pairs])
-    if isinstance(node, (ast.List, ast.Tuple)):
-        items = [literal(item, other) for item in node.elts]
-        return items if isinstance(node, ast.List) else tuple(items)
-    try:
-        return ast.literal_eval(node)
-    except (ValueError, TypeError):
-        return other(node)
-
-
-def _joined(pairs: list[tuple[Any, Any]]) -> Any:
-    """Make a dict. A key of None stands for ``**``."""
-    joined = {}
-    for key, value in pairs:
-        if key is not None:
-            joined[key] = value
-        elif isinstance(value, dict):
-            joined.update(value)
-        else:
-            return ABSENT
-    return joined
-
-
 def is_known(node: Any) -> bool:
     """Return whether a value that ``literal`` has read is complete."""
     if isinstance(node, (dict, list, tuple)):
         return all(map(is_known, node.values() if isinstance(node, dict) else node))
     return node is not ABSENT
+
+
+def changed(config: Any, changes: Mapping[str, Any]) -> Any:
+    """Return a copy that shares all that stays the same. ``ABSENT`` removes a setting."""
+    for path, value in changes.items():
+        config = with_value(config, keys_of(path), value)
+    return config
+
+
+def with_value(node: Any, keys: Sequence[Any], value: Any) -> Any:
+    if not keys:
+        return value
+    key, rest = keys[0], keys[1:]
+    if isinstance(key, int):
+        items = list(node)
+        items[key] = with_value(items[key], rest, value)
+        return type(node)(item for item in items if item is not ABSENT)
+    settings = dict(node) if isinstance(node, dict) else {}
+    settings[key] = with_value(settings.get(key), rest, value)
+    return {name: item for name, item in settings.items() if item is not ABSENT}

@@ -10,7 +10,7 @@ from importlib.util import find_spec
 from numbers import Number
 from typing import Any, Iterator
 
-from mmguard.config.tree import ABSENT
+from mmguard.config.read import ABSENT
 from mmguard.diagnosis.incident import MODEL, SUMMARY, Incident
 from mmguard.diagnosis.unpickling import CONFIG_CLASSES
 from mmguard.integrations.mmdet.adapter import without_pretraining

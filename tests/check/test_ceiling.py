@@ -161,7 +161,7 @@ def test_the_train_pipeline_on_the_val_set(recipe):
     recipe.val["pipeline"] = recipe.train["pipeline"]
     with pytest.raises(KeyError, match="ann_info"):
         recipe.launch().train()
-    assert "Give it the test pipeline" in recipe.check().text("pipeline-error")
+    assert "Give that dataset the test pipeline" in recipe.check().text("pipeline-error")
     fixed(recipe, (ERROR, "pipeline-error"), says="test pipeline")
 
 

@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 
 from mmguard.check.project import Rehearsal
 from mmguard.check.search.trials import with_paste
-from mmguard.config.tree import ABSENT, entries, parse_settings, plain, same
-from mmguard.config.write import changed
+from mmguard.config.read import ABSENT
+from mmguard.config.tree import changed, entries, plain, same
 from mmguard.findings import Code, Fix, Severity
 from mmguard.integrations.mmdet.config_files import read_with_lineage
 from mmguard.report.problems import problem
@@ -57,9 +57,3 @@ def test_a_paste_gives_the_tried_config(tmp_path_factory, own, data):
         (folder / "pasted.py").write_text(text + paste)
         pasted = read(folder / "pasted.py")[0]
     assert same(pasted, changed(config, changes)), paste
-
-
-def test_a_stored_config_is_read_and_never_run(tmp_path):
-    text = f"a = dict(b=[1, (2, -3.5)], c={{'d': None}})\ne = open({str(tmp_path / 'ran')!r}, 'w')"
-    assert parse_settings(text) == dict(a=dict(b=[1, (2, -3.5)], c=dict(d=None)), e=ABSENT)
-    assert parse_settings("a = <class 'X'>") == {} and not (tmp_path / "ran").exists()

@@ -112,7 +112,7 @@ def test_the_folder_has_any_name_and_the_options_are_kept(recipe, folder):
     fixed = Fixed(recipe, "--quick", "--cfg-options", "model.test_cfg.score_thr=0.3", folder=folder)
     config = SETUP.read_config(str(fixed.config))
     assert config.model.test_cfg.score_thr == 0.3
-    assert next(SETUP.splits(config))[2].ann_file == str(fixed.folder / "train.json")
+    assert SETUP.dialect.datasets(config)["train"].ann_file == str(fixed.folder / "train.json")
 
 
 def test_the_folder_moves_with_the_project(recipe):
@@ -120,7 +120,7 @@ def test_the_folder_moves_with_the_project(recipe):
     fixed = Fixed(recipe, "--quick")
     moved = Path(shutil.copytree(recipe.root, recipe.root.with_name("moved")))
     config = SETUP.read_config(str(moved / "fixed" / fixed.config.name))
-    assert next(SETUP.splits(config))[2].ann_file == str(moved / "fixed/train.json")
+    assert SETUP.dialect.datasets(config)["train"].ann_file == str(moved / "fixed/train.json")
 
 
 def test_a_fix_that_uncovers_the_next(recipe):
@@ -266,7 +266,7 @@ def test_each_part_of_a_wrapped_dataset_gets_its_own_copy(recipe):
     recipe.train = dict(type="RepeatDataset", times=2, dataset=parts)
     fixed = Fixed(recipe, "--quick")
     assert [len(fixed.copy(name)["annotations"]) for name in ("train", "train_2")] == [24, 9]
-    parts = next(SETUP.splits(SETUP.read_config(str(fixed.config))))[2].dataset.datasets
+    parts = SETUP.dialect.datasets(SETUP.read_config(str(fixed.config)))["train"].dataset.datasets
     assert [Path(part.ann_file).name for part in parts] == ["train.json", "train_2.json"]
 
 

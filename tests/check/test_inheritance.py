@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from mmguard.config.text import parse_lineage
+from mmguard.config.files import parse_lineage
 from mmguard.config.tree import is_known, same
 from mmguard.integrations.mmdet.config_files import read_with_lineage
 from tests.check.helpers import ERROR, HOOK, NOTE, WARNING, fixed, only_3x
@@ -78,7 +78,7 @@ def test_a_variable_that_is_used_or_is_new(recipe):
     "own, says",
     [
         ("load_form = 'weights.pth'", "Did you mean load_from?"),
-        (f"{'optim_wrapper' if V2 else 'optimizer'} = dict(lr=0.1)", "the other generation"),
+        (f"{'optim_wrapper' if V2 else 'optimizer'} = dict(lr=0.1)", "another version"),
     ],
 )
 def test_a_setting_that_nothing_reads(recipe, own, says):
@@ -132,7 +132,9 @@ def test_a_config_that_is_read_as_text_has_the_values_of_one_that_is_run(name):
         parse_lineage(str(STOCK / FILES[name])),
     )
     assert [file.path for file in read.files()] == [file.path for file in run.files()]
-    assert {"model", SETUP.OPTIMIZER_KEY, "custom_hooks"} & set(run.merged) <= set(read.merged)
+    assert {"model", SETUP.dialect.optimizer_key, "custom_hooks"} & set(run.merged) <= set(
+        read.merged
+    )
     assert all(
         same(value, run.merged[key]) for key, value in read.merged.items() if is_known(value)
     )

@@ -4,13 +4,14 @@ import re
 
 import pytest
 
-from mmguard.config.rules.learning_rate import Recipe, Schedule, check_rate
+from mmguard.config.dialects import Schedule
+from mmguard.config.rules.learning_rate import Recipe, check_rate
 from tests.check.helpers import ERROR, HOOK, NOTE, WARNING, fixed, only_3x
 from tests.support.common import V2, Hook
 from tests.support.detectors import FILES, STOCK
 from tests.support.projects import SETUP
 
-KEY, QUICK = SETUP.SCHEDULER_KEY, ["--quick"]
+KEY, QUICK = SETUP.dialect.scheduler_key, ["--quick"]
 WARMUP = dict(type="LinearLR", start_factor=0.001, by_epoch=False, end=8)
 STEPS = dict(type="MultiStepLR", milestones=[2, 3])
 SCHEDULES = [
@@ -150,8 +151,7 @@ def test_the_recipe_is_the_stock_config_and_its_name_gives_the_batch(recipe):
     recipe.save = lambda: file
     said = recipe.check("--quick", "--gpus", "2").text("learning-rate")
     assert (
-        "rtmdet_l_8xb32-300e_coco.py has 0.004 for batches of 256. On 2 GPUs yours are of 4."
-        in said
+        "rtmdet_l_8xb32-300e_coco.py has 0.004 for batches of 256" in said and "2 GPUs is 4" in said
     )
 
 
@@ -159,5 +159,5 @@ def test_a_rate_that_learns_nothing(recipe):
     recipe.own = (
         "optimizer = dict(lr=1e-7)" if V2 else "optim_wrapper = dict(optimizer=dict(lr=1e-7))"
     )
-    assert "learn next to nothing" in recipe.launch(HOOK).train().said("learning-rate")
+    assert "learn almost nothing" in recipe.launch(HOOK).train().said("learning-rate")
     fixed(recipe, (WARNING, "learning-rate"), says="has 0.005 for batches of 2", arguments=QUICK)

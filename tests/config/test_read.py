@@ -43,3 +43,9 @@ def test_settings_are_found_among_prose():
     report = f"It won't train (see below).\ndata = dict(train=dict(\n...\n{DUMP}Thanks!"
     assert find_config(report) == SETTINGS
     assert find_config(" ".join(DUMP.replace("# a (comment", "").split())) == SETTINGS
+
+
+def test_a_stored_config_is_read_and_never_run(tmp_path):
+    text = f"a = dict(b=[1, (2, -3.5)], c={{'d': None}})\ne = open({str(tmp_path / 'ran')!r}, 'w')"
+    assert parse_config(text) == dict(a=dict(b=[1, (2, -3.5)], c=dict(d=None)), e=ABSENT)
+    assert parse_config("a = <class 'X'>") == {} and not (tmp_path / "ran").exists()

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from mmguard.data import coco as reader
 from mmguard.data import text, voc
-from mmguard.data.coco import metadata
 from mmguard.demo.drawn import add_box
 from tests.data.test_readers import xml
 from tests.support.common import V2
@@ -19,7 +19,7 @@ from tests.support.projects import SETUP, coco_set, voc_set
 def loader_fails(project):
     config = SETUP.activate(SETUP.read_config(str(project.save())))
     try:
-        SETUP.build_dataset(next(SETUP.splits(config))[2], "train")[0]
+        SETUP.build_dataset(SETUP.dialect.datasets(config)["train"], "train")[0]
     except Exception:
         return True
     return False
@@ -99,7 +99,7 @@ def test_a_field_that_the_loader_fails_on(project, section, key, value, says):
 
 def test_fields_that_only_the_metric_needs(project, monkeypatch):
     del project.boxes[2]["iscrowd"]
-    monkeypatch.setattr(metadata, "version", lambda name: "2.0.10")
+    monkeypatch.setattr(reader.metadata, "version", lambda name: "2.0.10")
     result = project.check()
     assert [finding["splits"] for finding in result.findings] == [["val", "test"]] * 2
     assert "annotations[2] has no iscrowd" in result.text("annotation-form")

@@ -16,7 +16,7 @@ from tests.support.projects import SETUP, Project, coco_set, voc_set
 from tests.support.records import Record
 
 RESIZE = dict(type="Resize", scale=(128, 96), keep_ratio=True)
-TRAIN_SET, VAL_SET = (SETUP.DATASET_KEY.format(split) for split in ("train", "val"))
+TRAIN_SET, VAL_SET = (SETUP.dialect.dataset_key.format(split) for split in ("train", "val"))
 
 
 class Recipe(Project):

@@ -93,7 +93,7 @@ class LiveAnnotations:
         validated, self._validated = self._validated, []
         if images is None:
             return
-        key = self._rehearsal.setup.METRIC_KEY.format("val")
+        key = self._rehearsal.setup.dialect.metric_key.format("val")
         for source, files in validated:
             theirs = {number: images.get(number, {}).get("file_name", "") for number in files}
             other = [n for n in files if Path(files[n]).stem != Path(theirs[n]).stem]

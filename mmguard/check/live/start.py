@@ -23,7 +23,7 @@ from mmguard.check.rules.settings import check_config
 from mmguard.check.rules.stepping import judge_curve
 from mmguard.check.search.trials import with_paste
 from mmguard.check.text import as_finding
-from mmguard.config.text import parse_lineage
+from mmguard.config.files import parse_lineage
 from mmguard.findings import Action, Code, Finding, Severity, quote
 from mmguard.integrations import installed_generation
 from mmguard.report.text import render

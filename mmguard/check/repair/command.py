@@ -22,7 +22,6 @@ from mmguard.check.command import (
 )
 from mmguard.check.data_stage import describe_split
 from mmguard.check.project import Rehearsal
-from mmguard.check.repair.config_file import config_lines, with_paths
 from mmguard.check.repair.folder import FixFolder, link_voc_root, voc_root
 from mmguard.check.repair.log import Repair
 from mmguard.check.repair.outcome import Outcome, remarks
@@ -30,8 +29,9 @@ from mmguard.check.repair.proved_settings import are_proved
 from mmguard.check.result import Review
 from mmguard.check.rules.classes import learned_names
 from mmguard.check.rules.images import ImageCheck, ProgressCallback
-from mmguard.config.tree import ABSENT, keys_of, same, value_at, walk
-from mmguard.config.write import changed
+from mmguard.config.read import ABSENT
+from mmguard.config.tree import changed, keys_of, same, value_at, walk
+from mmguard.config.write import config_lines, with_paths
 from mmguard.data.coco import read_coco
 from mmguard.data.probes import Probe
 from mmguard.data.source import Form, Source
@@ -196,7 +196,7 @@ def _pointers(rehearsal: Rehearsal, source: Source, done: Repair) -> Iterator[tu
         yield f"{source.key_path}.ann_subdir", copy.xml_root
     elif source.form is Form.VOC and done.copy:
         yield f"{source.key_path}.img_prefix", link_voc_root(copy)
-    key = rehearsal.setup.METRIC_KEY.format(source.split)
+    key = rehearsal.setup.dialect.metric_key.format(source.split)
     for path, node in walk(rehearsal.config.get(key), key):
         file = node.get("ann_file")
         if isinstance(file, str) and os.path.realpath(file) == os.path.realpath(source.ann_file):

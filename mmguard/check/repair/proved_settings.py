@@ -10,7 +10,8 @@ import os
 from typing import Any, Mapping
 
 from mmguard.check.rules.classes import folded
-from mmguard.config.tree import ABSENT, keys_of, type_name, value_at
+from mmguard.config.read import ABSENT
+from mmguard.config.tree import keys_of, type_name, value_at
 
 
 def are_proved(changes: Mapping[str, Any], config: Any, has_learned: bool) -> bool:

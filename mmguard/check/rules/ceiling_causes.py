@@ -26,7 +26,7 @@ class Causes:
 
     def __init__(self, rehearsal: Rehearsal, split: str, scorer: Any) -> None:
         self._rehearsal, self._split, self._scorer = rehearsal, split, scorer
-        self._key = rehearsal.setup.METRIC_KEY.format(split)
+        self._key = rehearsal.setup.dialect.metric_key.format(split)
 
     def unknown_best_key(self, metrics: Mapping[str, Any]) -> Iterator[Finding]:
         config = self._rehearsal.config if self._split == "val" and self._scorer.is_complete else {}

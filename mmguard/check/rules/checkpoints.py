@@ -17,7 +17,7 @@ from mmguard.check.rules import weights as rules
 from mmguard.check.rules.weights import Weights
 from mmguard.config.tree import keys_of, walk
 from mmguard.diagnosis.incident import load
-from mmguard.findings import Code, Finding, GuardError, Severity, one_line, quote
+from mmguard.findings import Code, Finding, Fix, GuardError, Severity, one_line, quote
 from mmguard.integrations.mmdet import sources
 from mmguard.integrations.mmdet.classes import class_names
 from mmguard.patches import Patches
@@ -136,12 +136,16 @@ def judge_stored(
         return
     length, schedule = (
         rehearsal.once("length", lambda: setup.run_length(config)),
-        setup.schedule(config),
+        setup.dialect.schedule(config),
     )
     if length:
         optimizer = schedule.setting, schedule.optimizer
         yield from stored_config.check_resume(
-            weights, content, length, optimizer, setup.fine_tune(weights)
+            weights,
+            content,
+            length,
+            optimizer,
+            Fix(changes=dict([("load_from", weights.file), setup.dialect.no_resume])),
         )
 
 

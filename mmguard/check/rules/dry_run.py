@@ -13,7 +13,6 @@ import torch
 
 from mmguard.advice import RunProgress
 from mmguard.check import pipelines
-from mmguard.check.hints import hint_for
 from mmguard.check.project import Failure, Rehearsal, Skipped, failure
 from mmguard.check.shortcuts import TiledConvolutions
 from mmguard.config.tree import entries
@@ -24,6 +23,7 @@ from mmguard.diagnosis.isolation import RandomState, sandbox
 from mmguard.diagnosis.repair_trials import passes
 from mmguard.diagnosis.trials import Trial
 from mmguard.diagnosis.verdict import Context, explain
+from mmguard.errors import advice_for
 from mmguard.findings import Action, Code, Finding, Severity, counted
 from mmguard.integrations.mmdet.classes import configured_hook, find_label_space
 from mmguard.integrations.mmdet.datasets import leaves_of, mixes_images
@@ -81,7 +81,7 @@ def _run_batch(
     rehearsal.progress(f"Running a {split} batch on the CPU", 0, 0)
     for seed in (random.seed, np.random.seed, torch.manual_seed):
         seed(0)
-    size = min(setup.batch_setting(rehearsal.config, split)[1], len(dataset))
+    size = min(setup.dialect.batch_setting(rehearsal.config, split)[1], len(dataset))
     loaded, problems = _load_samples(rehearsal, split, dataset, size, known)
     adapter = rehearsal.adapter()
     adapter.training = split == "train"
@@ -147,7 +147,7 @@ def _load_samples(
         subject = f"{first.facts.transform or 'the pipeline'} fails on every sample that was tried"
         fix = "That is a mistake in the config, and no fault of a sample."
         own = "" if first.advice.startswith("Fix the sample") else first.advice
-        fix = f"{fix} {hint_for(first.details[0]) or own}".rstrip()
+        fix = f"{fix} {advice_for(cause) or own}".rstrip()
         found = (
             replace(found, subject=subject, action=Action.NONE)
             .at(files=(), batch=())
@@ -241,7 +241,7 @@ def _score(
         return
     if scorer.reason_to_skip():
         return
-    key = rehearsal.setup.METRIC_KEY.format(split)
+    key = rehearsal.setup.dialect.metric_key.format(split)
     try:
         scorer.score_outputs(indices, batch, outputs)
     except Exception as error:

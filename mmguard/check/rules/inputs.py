@@ -7,7 +7,8 @@ from typing import Any, Iterator, Mapping, NamedTuple, Sequence
 
 import numpy as np
 
-from mmguard.config.tree import ABSENT, entries, value_at, walk
+from mmguard.config.read import ABSENT
+from mmguard.config.tree import entries, value_at, walk
 from mmguard.findings import Code, Finding, Fix, Severity
 from mmguard.report.problems import problem
 

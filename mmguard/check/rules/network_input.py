@@ -14,7 +14,8 @@ from mmguard.check.project import Rehearsal, Skipped
 from mmguard.check.rules.augmentation import annotated_boxes
 from mmguard.check.rules.ceiling import corner_marks
 from mmguard.check.rules.inputs import Pixels, check_object_scale, check_scale, image_scales
-from mmguard.config.tree import ABSENT, same, type_name, value_at, walk
+from mmguard.config.read import ABSENT
+from mmguard.config.tree import same, type_name, value_at, walk
 from mmguard.diagnosis.isolation import sandbox
 from mmguard.findings import Code, Finding, Fix, Severity, listing
 from mmguard.integrations.mmdet.datasets import read_record

@@ -19,19 +19,19 @@ def _step(rehearsal: Rehearsal, samples: int | None) -> Curve | None:
     if not setup.run_length(config):
         raise Skipped("the config does not say how long it trains")
     samples = len(rehearsal.dataset("train")) if samples is None else samples
-    batch = setup.batch_setting(config, "train")[1] * (rehearsal.gpus or 1)
+    batch = setup.dialect.batch_setting(config, "train")[1] * (rehearsal.gpus or 1)
     rehearsal.progress("Stepping the schedule", 0, 0)
     try:
         return setup.schedulers.configured_curve(config, max(1, -(-samples // batch)), batch)
     except Exception as error:
-        key = setup.SCHEDULER_KEY
+        key = setup.dialect.scheduler_key
         raise failure(
             error, Code.LR_SCHEDULE, "the schedule fails", key, settings=(key,)
         ) from error
 
 
 def judge_curve(rehearsal: Rehearsal, curve: Curve | None) -> Iterator[Finding]:
-    key = rehearsal.setup.SCHEDULER_KEY
+    key = rehearsal.setup.dialect.scheduler_key
     if curve and curve.points:
         rehearsal.steps.append(str(curve))
         yield from check_curve(curve, key, rehearsal.config.get(key))

@@ -9,16 +9,8 @@ import numpy as np
 
 from mmguard.check.rules.inputs import OTHER_SIZE, image_scales
 from mmguard.check.rules.weights import Weights
-from mmguard.config.tree import (
-    ABSENT,
-    differences,
-    entries,
-    parse_settings,
-    same,
-    type_name,
-    value_at,
-    walk,
-)
+from mmguard.config.read import ABSENT, parse_config
+from mmguard.config.tree import differences, entries, same, type_name, value_at, walk
 from mmguard.findings import Code, Finding, Fix, Severity, counted, listing
 from mmguard.report.problems import examples, problem
 
@@ -35,7 +27,7 @@ _DEFAULTS = dict(bgr_to_rgb=False, rgb_to_bgr=False, color_type="color", to_rgb=
 def stored_config(content: Mapping[str, Any]) -> dict[str, Any]:
     meta = content.get("meta") or {}
     text = meta.get("cfg") or meta.get("config")
-    return parse_settings(text) if isinstance(text, str) else {}
+    return parse_config(text) if isinstance(text, str) else {}
 
 
 def check_stored_config(

@@ -13,8 +13,8 @@ from mmguard.check.rules.inputs import IMAGENET
 from mmguard.check.search import pipeline_suspects as pipelines
 from mmguard.check.search.clues import Clues
 from mmguard.check.search.pipeline_suspects import is_steps
-from mmguard.config.tree import ABSENT, differences, entries, type_name, value_at
-from mmguard.config.write import changed
+from mmguard.config.read import ABSENT
+from mmguard.config.tree import changed, differences, entries, type_name, value_at
 from mmguard.findings import Fix, listing
 
 _CLASS_COUNT = re.compile(r"num_\w*classes")

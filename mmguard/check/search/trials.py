@@ -9,8 +9,9 @@ from dataclasses import replace
 from typing import Any, Callable, Iterator, Mapping, Sequence
 
 from mmguard.check.project import Experiment, Failure, Rehearsal
-from mmguard.config.tree import ABSENT, entries, keys_of, same, value_at
-from mmguard.config.write import as_command, as_options, as_python, changed
+from mmguard.config.read import ABSENT
+from mmguard.config.tree import changed, entries, keys_of, same, value_at
+from mmguard.config.write import as_command, as_options, as_python
 from mmguard.findings import Code, Finding, Fix, Severity, listing
 
 SECONDS = 90  # for all trials of a check
@@ -131,7 +132,7 @@ def untried(failure: Failure) -> Finding:
 def mirrored(rehearsal: Rehearsal, changes: Mapping[str, Any]) -> dict[str, Any]:
     """Change the test split too, where it has the same value as the validation split."""
     config, both = rehearsal.config, dict(changes)
-    for val, test in rehearsal.setup.TWIN_KEYS:
+    for val, test in rehearsal.setup.dialect.twin_keys:
         for path, value in changes.items():
             twin = path.replace(val, test, 1)
             if path.startswith(val) and value_at(config, test) not in (ABSENT, None):
@@ -145,7 +146,7 @@ def mirrored(rehearsal: Rehearsal, changes: Mapping[str, Any]) -> dict[str, Any]
 def with_paste(rehearsal: Rehearsal, found: Finding) -> Finding:
     """Write its first fix out: as options where they can say it, and else as lines of a config."""
     config, setup, file = rehearsal.config, rehearsal.setup, rehearsal.file
-    known = setup.VOCABULARY.read if config else ()
+    known = setup.dialect.known_keys if config else ()
     fixes = [
         fix for fix in found.config_fixes if all(keys_of(key)[0] in known for key in fix.changes)
     ]
@@ -165,7 +166,9 @@ def with_paste(rehearsal: Rehearsal, found: Finding) -> Finding:
 
 def _paths_in(text: str, rehearsal: Rehearsal) -> tuple[str, ...]:
     """Return the settings whose value is a path that an error mentions."""
-    settings = entries({key: rehearsal.config.get(key) for key in rehearsal.setup.VOCABULARY.read})
+    settings = entries(
+        {key: rehearsal.config.get(key) for key in rehearsal.setup.dialect.known_keys}
+    )
     paths = ((key, value) for key, _, value in settings if isinstance(value, str))
     return tuple(key for key, value in paths if "/" in value[1:] and value in text)
 

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import re
-from typing import Any, Iterator, Mapping, NamedTuple
+from contextlib import suppress
+from typing import Iterator, NamedTuple
 
-from mmguard.config.tree import type_name
+from mmguard.config.dialects import Schedule
+from mmguard.config.rules.base import Settings, rule
+from mmguard.config.tree import is_known, type_name, walk
 from mmguard.findings import Code, Finding, Fix, Severity, counted
 from mmguard.report.problems import problem
 
@@ -15,37 +18,6 @@ _TOO_HIGH = {"SGD": 0.5, "Adam": 0.05}
 _RISKY, _FAR_ABOVE, _FAR_BELOW = 4, {"SGD": 16, "Adam": 10}, 100
 _SGD_PER_IMAGE = 0.0025  # twice what most stock schedules have
 _STOCK_GPUS = 8
-
-
-class Schedule(NamedTuple):
-    """How fast a run learns.
-
-    Attributes:
-        batch: The images in one update on one GPU.
-        base_batch: The total that the learning rate was chosen for, if the config says so.
-        gpus: None before a run has been launched, unless the user has said.
-    """
-
-    setting: str
-    optimizer: Mapping[str, Any]
-    batch: int
-    base_batch: int | None
-    is_scaled: bool
-    gpus: int | None = None
-
-    @property
-    def family(self) -> str:
-        kind = type_name(self.optimizer)
-        return "Adam" if kind == "AdamW" else kind
-
-    @property
-    def total(self) -> int:
-        return self.batch * (self.gpus or 1)
-
-    @property
-    def scaling(self) -> float:
-        """What ``auto_scale_lr`` multiplies the rate by."""
-        return self.total / self.base_batch if self.is_scaled and self.base_batch else 1
 
 
 class Recipe(NamedTuple):
@@ -66,6 +38,23 @@ class Recipe(NamedTuple):
         )
 
 
+@rule(Code.LEARNING_RATE)
+def learning_rate(settings: Settings) -> Iterator[Finding]:
+    """The learning rate does not fit the batch size. It is compared with the nearest stock config
+    that yours inherits, scaled to your total batch size: linearly for SGD, and by the square root
+    for Adam. Without such a config, the reference is 0.02 for SGD and 0.001 for Adam (0.0002 for
+    DETR), at 16 images.
+
+    It is a warning at 16 times the reference with SGD, at 10 times with Adam, at a hundredth of it,
+    and always from 0.5 (SGD) or 0.05 (Adam). It is a note at 4 times with SGD. Without `--gpus`, an
+    unchanged stock config is assumed to run on the number of GPUs that it was made for.
+    """
+    if settings.trains:
+        schedule = settings.dialect.schedule(settings.config)._replace(gpus=settings.gpus)
+        is_detr = any("Hungarian" in type_name(node) for _, node in walk(settings.model))
+        yield from check_rate(schedule, _recipe(settings), is_detr)
+
+
 def check_rate(schedule: Schedule, recipe: Recipe | None, is_detr: bool) -> Iterator[Finding]:
     given, family, total = schedule.optimizer.get("lr"), schedule.family, schedule.total
     if not isinstance(given, (int, float)) or family not in _TOO_HIGH:
@@ -74,48 +63,49 @@ def check_rate(schedule: Schedule, recipe: Recipe | None, is_detr: bool) -> Iter
     if recipe and recipe.schedule.family == family and recipe.schedule.optimizer.get("lr"):
         usual, batch, source = recipe.schedule.optimizer["lr"], recipe.total, f"{recipe.name} has"
     else:
-        recipe, batch, source = None, 16, "Stock configs mostly have"
+        recipe, batch, source = None, 16, "Most stock configs have"
         usual = 0.02 if family == "SGD" else 2e-4 if is_detr else 1e-3
     # MMYOLO's losses grow with the batch, so its rate does not.
     power = 0 if "batch_size_per_gpu" in schedule.optimizer else 1 if family == "SGD" else 0.5
     fitting = usual * (total / batch) ** power
-    gpus = counted(schedule.gpus or 1, "GPU")
-    better = float(f"{fitting / schedule.scaling:.2g}")
-
-    def found(severity: Severity, subject: str, effect: str) -> Finding:
-        return problem(
-            severity,
-            Code.LEARNING_RATE,
-            f"a learning rate of {lr:g} is {subject}",
-            f"{source} {usual:g} for batches of {batch}. On {gpus} yours are of {total}.",
-            effect,
-            fix=f"Set lr={better:g}, unless you know that this model needs another.",
-            fixes=[Fix(changes={f"{schedule.setting}.lr": better})],
-            settings=(schedule.setting,),
-        )
-
     ratio = lr / fitting * (1 + 1e-9)
-    is_inherited = bool(recipe and given == usual)
+    excess = ratio if power == 1 else min(ratio, 1.001 * lr / usual)
+    lowest = (fitting if recipe or family == "SGD" else min(fitting, 1e-4)) / _FAR_BELOW
+    is_inherited = recipe is not None and given == usual
+    is_risky = power == 1 and ratio >= _RISKY and lr / total > _SGD_PER_IMAGE
+    # Until the number of GPUs is known, an unchanged recipe is taken to run on its own number.
+    is_unchanged = recipe and is_inherited and schedule.batch >= recipe.schedule.batch
+
+    severity, effect = Severity.WARNING, "The run will probably diverge."
     if lr >= _TOO_HIGH[family] and not is_inherited:
-        yield found(Severity.WARNING, f"very high for {kind}", "The run will probably diverge.")
-    elif (
-        lr > usual and min(ratio, ratio if power == 1 else 1.001 * lr / usual) >= _FAR_ABOVE[family]
-    ):
-        yield found(Severity.WARNING, f"{ratio:,.0f} times too high", "The run may well diverge.")
-    elif (
-        lr <= min(fitting, fitting if recipe or family == "SGD" else 1e-4) / _FAR_BELOW
-        and not is_inherited
-    ):
-        subject = f"1/{1 / ratio:,.0f} of what fits" if lr > 0 else "no rate at all"
-        yield found(Severity.WARNING, subject, "The model will learn next to nothing.")
-    elif (
-        power == 1
-        and ratio >= _RISKY
-        and lr / total > _SGD_PER_IMAGE
-        and (recipe or schedule.base_batch)
-    ):
-        # Until the number of GPUs is known, an unchanged recipe is taken to have its own.
-        is_unchanged = recipe and is_inherited and schedule.batch >= recipe.schedule.batch
-        if schedule.gpus or not is_unchanged:
-            subject = f"{ratio:.0f} times what fits the batch"
-            yield found(Severity.NOTE, subject, "The run may diverge.")
+        verdict = f"very high for {kind}"
+    elif lr > usual and excess >= _FAR_ABOVE[family]:
+        verdict = f"{ratio:,.0f} times too high"
+    elif lr <= lowest and not is_inherited:
+        verdict = f"{1 / ratio:,.0f} times too low" if lr > 0 else "too low"
+        effect = "The model will learn almost nothing."
+    elif is_risky and (recipe or schedule.base_batch) and (schedule.gpus or not is_unchanged):
+        verdict = f"{ratio:.0f} times the usual one for this batch size"
+        severity, effect = Severity.NOTE, "The run may diverge."
+    else:
+        return
+    better, gpus = float(f"{fitting / schedule.scaling:.2g}"), counted(schedule.gpus or 1, "GPU")
+    yield problem(
+        severity,
+        Code.LEARNING_RATE,
+        f"a learning rate of {lr:g} is {verdict}",
+        f"{source} {usual:g} for batches of {batch}. Your total batch size on {gpus} is {total}.",
+        effect,
+        fix=f"Set lr={better:g}, unless you know that this model needs another value.",
+        fixes=[Fix(changes={f"{schedule.setting}.lr": better})],
+        settings=(schedule.setting,),
+    )
+
+
+def _recipe(settings: Settings) -> Recipe | None:
+    """A base that was read as text may have values that only its code could give."""
+    base = settings.file.recipe(settings.dialect.optimizer_key)
+    with suppress(AttributeError, TypeError):
+        if base and is_known(settings.dialect.schedule(base.merged)):
+            return Recipe(base.name, settings.dialect.schedule(base.merged), base.is_stock)
+    return None

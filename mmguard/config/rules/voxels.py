@@ -4,13 +4,18 @@ from __future__ import annotations
 
 from typing import Any, Iterator, Mapping
 
+from mmguard.config.rules.base import Settings, rule
 from mmguard.config.tree import walk
 from mmguard.findings import Code, Finding, Fix, Severity
 from mmguard.report.problems import problem
 
 
-def check_voxels(model: Mapping[str, Any]) -> Iterator[Finding]:
-    nodes = list(walk(model, "model"))
+@rule(Code.VOXEL_GRID)
+def voxel_grid(settings: Settings) -> Iterator[Finding]:
+    """`sparse_shape`, `output_shape` or `grid_size` does not equal the point cloud range divided by
+    the voxel size.
+    """
+    nodes = list(walk(settings.model, "model"))
     for path, layer in nodes:
         extent, size = layer.get("point_cloud_range", ()), layer.get("voxel_size", ())
         if not (path.endswith("voxel_layer") and _numbers(extent, 6) and _numbers(size, 3)):
@@ -18,7 +23,9 @@ def check_voxels(model: Mapping[str, Any]) -> Iterator[Finding]:
         spans = [high - low for low, high in zip(extent, extent[3:])]
         if min(*spans, *size) <= 0:
             subject = f"{path} has the range {list(extent)} and voxels of {list(size)}"
-            fix = "Give the range as x, y, z from and then x, y, z to, and sizes above 0."
+            fix = (
+                "Write the range as [x_min, y_min, z_min, x_max, y_max, z_max]. Use sizes above 0."
+            )
             yield problem(Severity.ERROR, Code.VOXEL_GRID, subject, fix=fix)
             continue
         x, y, z = (round(span / side) for span, side in zip(spans, size))

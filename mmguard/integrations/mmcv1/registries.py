@@ -12,7 +12,6 @@ import torch
 from mmcv import ConfigDict, build_from_cfg, runner
 
 from mmguard.check.pipelines import impatient
-from mmguard.config.rules.model import Vocabulary
 from mmguard.config.tree import plain, type_name
 from mmguard.findings import quote
 
@@ -23,25 +22,6 @@ _REGISTRIES = {
     "mmdet.core.anchor.builder": ["ANCHOR_GENERATORS"],
     "mmcv.runner": ["HOOKS", "OPTIMIZERS", "RUNNERS"],
 }
-_READ = """
-model train_cfg test_cfg data optimizer optimizer_config lr_config momentum_config runner
-total_epochs evaluation checkpoint_config log_config custom_hooks custom_imports dist_params
-log_level load_from resume_from auto_resume workflow work_dir fp16 cudnn_benchmark gpu_ids seed
-device find_unused_parameters auto_scale_lr opencv_num_threads mp_start_method
-"""
-VOCABULARY = Vocabulary(
-    _READ.split(),
-    dict(
-        train_dataloader="data.train",
-        val_dataloader="data.val",
-        test_dataloader="data.test",
-        val_evaluator="evaluation",
-        optim_wrapper="optimizer and optimizer_config",
-        param_scheduler="lr_config",
-        default_hooks="checkpoint_config and log_config",
-        resume="resume_from",
-    ),
-)
 
 
 def registered_names() -> list[str]:

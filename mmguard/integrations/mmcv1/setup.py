@@ -15,15 +15,14 @@ from mmcv.runner import CheckpointLoader, load_state_dict
 from mmcv.runner.checkpoint import get_external_models, get_torchvision_models
 
 from mmguard.check.rules.weights import Weights
-from mmguard.config.rules.learning_rate import Schedule
-from mmguard.config.tree import ABSENT, parse_settings, plain, value_at, walk
+from mmguard.config.dialects import MMDET2, Dialect
+from mmguard.config.read import parse_config
+from mmguard.config.tree import plain
 from mmguard.data.source import Filters, Form, Metric, Source
-from mmguard.findings import Code, Finding, Fix, Severity
 from mmguard.integrations.mmcv1 import schedulers
 from mmguard.integrations.mmcv1.adapter import build_adapter, read_config
 from mmguard.integrations.mmcv1.batches import read_batch
 from mmguard.integrations.mmcv1.registries import (
-    VOCABULARY,
     other_parts,
     registered_class,
     registered_names,
@@ -31,10 +30,8 @@ from mmguard.integrations.mmcv1.registries import (
 from mmguard.integrations.mmcv1.schedulers import run_length
 from mmguard.integrations.mmcv1.scoring import Scorer
 from mmguard.integrations.mmdet import sources
-from mmguard.report.problems import problem
 
 __all__ = [
-    "VOCABULARY",
     "Config",
     "Scorer",
     "build_adapter",
@@ -47,11 +44,8 @@ __all__ = [
     "schedulers",
 ]
 
-OTHER_GENERATION = ["train_dataloader", "val_dataloader", "val_evaluator"], "MMDetection 3.x"
-DATASET_KEY, METRIC_KEY = "data.{}", "evaluation"
-OPTIMIZER_KEY, SCHEDULER_KEY, WEIGHT_KEYS = "optimizer", "lr_config", ("load_from", "resume_from")
-TWIN_KEYS = [("data.val", "data.test")]
 _MIN_SIZE = 32  # which no setting changes
+dialect: Dialect = MMDET2
 
 
 def as_settings(value: Any) -> Any:
@@ -76,14 +70,6 @@ def activate(config: Any) -> Any:
     config = getattr(tools, "replace_cfg_vals", lambda config: config)(config)
     getattr(tools, "update_data_root", lambda config: None)(config)
     return config
-
-
-def splits(config: Any) -> Iterator[tuple[str, str, Any]]:
-    """Return each split with its key path in the config and its dataset."""
-    for split in ("train", "val", "test"):
-        dataset = (config.get("data") or {}).get(split)
-        if dataset:
-            yield split, f"data.{split}", dataset
 
 
 def dataset_class(settings: Mapping[str, Any]) -> Any:
@@ -144,7 +130,7 @@ def metrics(config: Any, split: str) -> Iterator[Metric]:
 
 def live_config(runner: Any) -> Any:
     """Its text is there if tools/train.py started the run, until a resume replaces it."""
-    return parse_settings((runner.meta or {}).get("config") or "")
+    return parse_config((runner.meta or {}).get("config") or "")
 
 
 def live_length(runner: Any) -> tuple[str, int]:
@@ -170,25 +156,9 @@ def live_validation(runner: Any) -> Iterator[tuple[Any, Metric]]:
             yield dataset, next(metrics({"evaluation": options}, "val"))
 
 
-def schedule(config: Any) -> Schedule:
-    data, scaling = config.get("data") or {}, config.get("auto_scale_lr") or {}
-    batch = {**data, **(data.get("train_dataloader") or {})}.get("samples_per_gpu", 2)
-    return Schedule(
-        "optimizer",
-        config.get("optimizer") or {},
-        batch * (config.get("optimizer_config") or {}).get("cumulative_iters", 1),
-        scaling.get("base_batch_size"),
-        bool(scaling.get("enable")),
-    )
-
-
 def starting_weights(config: Any) -> Weights | None:
     keys = (key for key in ("resume_from", "load_from") if config.get(key))
     return next((Weights(str(config[key]), key, key == "resume_from") for key in keys), None)
-
-
-def fine_tune(weights: Weights) -> Fix:
-    return Fix(changes={"load_from": weights.file, "resume_from": None})
 
 
 def download_url(source: str) -> str:
@@ -200,37 +170,6 @@ def download_url(source: str) -> str:
 
 def read_cached(url: str) -> Any:
     return CheckpointLoader.load_checkpoint(url, map_location="cpu")
-
-
-def check_launch(config: Any, ranks: int | None) -> Iterator[Finding]:
-    """``ranks`` is None before a run has been launched."""
-    nodes = walk(config.get("model"), "model")
-    synced = {
-        f"{path}.type": "BN" for path, node in nodes if node.get("type") in ("SyncBN", "MMSyncBN")
-    }
-    if synced and not (ranks and torch.distributed.is_initialized()):
-        yield problem(
-            Severity.ERROR if ranks else Severity.NOTE,
-            Code.SYNC_BN,
-            "SyncBN needs a launcher on MMDetection 2.x",
-            "Without one it fails with 'Default process group has not been initialized'.",
-            fix="Start it with tools/dist_train.sh, also for one GPU, or use BN.",
-            fixes=[Fix(changes=synced)],
-        )
-
-
-def loader_keys(split: str) -> list[str]:
-    return [f"data.{split}", f"data.{split}_dataloader"]
-
-
-def batch_setting(config: Any, split: str) -> tuple[str, int]:
-    """Return the batch size after its key path."""
-    older = "data" if split == "train" else f"data.{split}"
-    keys = [f"data.{split}_dataloader.samples_per_gpu", f"{older}.samples_per_gpu"]
-    sizes = ((key, value_at(config, key)) for key in keys)
-    return next(
-        (item for item in sizes if item[1] is not ABSENT), (keys[0], 1 + (split == "train"))
-    )
 
 
 def metainfo(sample: Any) -> Mapping[str, Any]:

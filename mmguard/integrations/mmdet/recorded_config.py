@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from mmguard.config.tree import parse_settings
+from mmguard.config.read import parse_config
 
 _USED = ("model", "data_preprocessor", "train_cfg", "test_cfg", "default_scope")
 
@@ -14,7 +14,7 @@ def recorded_settings(config: Any) -> dict[str, Any]:
 
     On 2.x the config is the text of a Python file. What is code in it comes back as ``ABSENT``.
     """
-    stored = parse_settings(config) if isinstance(config, str) else config
+    stored = parse_config(config) if isinstance(config, str) else config
     imports = (stored.get("custom_imports") or {}).get("imports") or []
     settings = {key: stored[key] for key in _USED if key in stored}
     return {**settings, "custom_imports": [imports] if isinstance(imports, str) else list(imports)}

@@ -10,7 +10,8 @@ from typing import Any
 
 import torch
 
-from mmguard.config.tree import ABSENT, entries
+from mmguard.config.read import ABSENT
+from mmguard.config.tree import entries
 from mmguard.diagnosis.incident import MODEL, Incident
 from mmguard.diagnosis.replay import RebuiltModel
 from mmguard.findings import GuardError

@@ -13,37 +13,11 @@ from mmengine.optim import build_optim_wrapper
 from mmengine.runner import Runner
 from mmengine.visualization import Visualizer
 
-from mmguard.config.rules.model import Vocabulary
 from mmguard.config.tree import plain, type_name
 
 _KINDS = "MODELS LOOPS TASK_UTILS TRANSFORMS DATASETS METRICS HOOKS OPTIMIZERS PARAM_SCHEDULERS"
 _KINDS += " DATA_SAMPLERS"
 _AMP_ONLY = "type", "loss_scale", "dtype", "use_fsdp"
-_READ = """
-model data_preprocessor train_dataloader val_dataloader test_dataloader train_cfg val_cfg
-test_cfg val_evaluator test_evaluator optim_wrapper param_scheduler auto_scale_lr default_hooks
-custom_hooks custom_imports load_from resume work_dir launcher env_cfg log_processor log_level
-visualizer default_scope randomness experiment_name model_wrapper_cfg find_unused_parameters
-compile activation_checkpointing efficient_conv_bn_eval sync_bn runner_type strategy tta_model
-tta_pipeline
-"""
-VOCABULARY = Vocabulary(
-    _READ.split(),
-    dict(
-        data="train_dataloader and val_dataloader",
-        optimizer="optim_wrapper.optimizer",
-        optimizer_config="optim_wrapper.clip_grad",
-        lr_config="param_scheduler",
-        runner="train_cfg",
-        total_epochs="train_cfg.max_epochs",
-        evaluation="val_evaluator and train_cfg.val_interval",
-        checkpoint_config="default_hooks.checkpoint",
-        log_config="default_hooks.logger",
-        resume_from="load_from and resume=True",
-        fp16="optim_wrapper.type='AmpOptimWrapper'",
-        img_norm_cfg="model.data_preprocessor",
-    ),
-)
 
 
 def registered_names() -> list[str]:

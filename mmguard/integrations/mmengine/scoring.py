@@ -14,8 +14,7 @@ from mmengine.evaluator import Evaluator
 from mmengine.runner import Runner
 
 from mmguard.check.project import Skipped
-from mmguard.config.tree import entries
-from mmguard.config.write import changed
+from mmguard.config.tree import changed, entries
 from mmguard.integrations.mmdet.scoring import BaseScorer, Predicted
 
 _STOCK = {"CocoMetric", "VOCMetric"}

@@ -20,16 +20,14 @@ from mmengine.runner.checkpoint import (
 
 from mmguard.check.project import Skipped
 from mmguard.check.rules.weights import Weights
-from mmguard.config.rules.learning_rate import Schedule
+from mmguard.config.dialects import MMDET3, Dialect
 from mmguard.config.tree import plain, type_name, walk
 from mmguard.data.source import Filters, Form, Metric, Source
-from mmguard.findings import Finding, Fix
 from mmguard.integrations.mmdet import sources
 from mmguard.integrations.mmengine import schedulers
 from mmguard.integrations.mmengine.adapter import build_adapter, read_config
 from mmguard.integrations.mmengine.batches import read_batch
 from mmguard.integrations.mmengine.registries import (
-    VOCABULARY,
     other_parts,
     registered_class,
     registered_names,
@@ -38,7 +36,6 @@ from mmguard.integrations.mmengine.schedulers import run_length
 from mmguard.integrations.mmengine.scoring import Scorer
 
 __all__ = [
-    "VOCABULARY",
     "Config",
     "Scorer",
     "build_adapter",
@@ -52,14 +49,7 @@ __all__ = [
 ]
 
 load_weights = _load_checkpoint_to_model
-OTHER_GENERATION = ["data"], "MMDetection 2.x"
-DATASET_KEY, METRIC_KEY = "{}_dataloader.dataset", "{}_evaluator"
-OPTIMIZER_KEY, SCHEDULER_KEY, WEIGHT_KEYS = (
-    "optim_wrapper",
-    "param_scheduler",
-    ("load_from", "resume"),
-)
-TWIN_KEYS = ("val_dataloader", "test_dataloader"), ("val_evaluator", "test_evaluator")
+dialect: Dialect = MMDET3
 
 
 def as_settings(value: Any) -> Any:
@@ -81,14 +71,6 @@ def with_options(config: Mapping[str, Any], options: Sequence[str]) -> Any:
 def activate(config: Any) -> Any:
     init_default_scope(config.get("default_scope") or "mmengine")
     return config
-
-
-def splits(config: Any) -> Iterator[tuple[str, str, Any]]:
-    """Return each split with its key path in the config and its dataset."""
-    for split in ("train", "val", "test"):
-        dataset = (config.get(f"{split}_dataloader") or {}).get("dataset")
-        if dataset:
-            yield split, f"{split}_dataloader.dataset", dataset
 
 
 def dataset_class(settings: Mapping[str, Any]) -> Any:
@@ -184,27 +166,11 @@ def live_validation(runner: Any) -> Iterator[tuple[Any, Metric]]:
         yield loop.dataloader.dataset, found
 
 
-def schedule(config: Any) -> Schedule:
-    wrapper, scaling = config.get("optim_wrapper") or {}, config.get("auto_scale_lr") or {}
-    batch = (config.get("train_dataloader") or {}).get("batch_size", 1)
-    return Schedule(
-        "optim_wrapper.optimizer",
-        wrapper.get("optimizer") or {},
-        batch * wrapper.get("accumulative_counts", 1),
-        scaling.get("base_batch_size"),
-        bool(scaling.get("enable")),
-    )
-
-
 def starting_weights(config: Any) -> Weights | None:
     file, resumes = config.get("load_from"), bool(config.get("resume"))
     if resumes and not file and config.get("work_dir"):
         file = find_latest_checkpoint(config["work_dir"])
     return Weights(str(file), "load_from", resumes) if file else None
-
-
-def fine_tune(weights: Weights) -> Fix:
-    return Fix(changes={"load_from": weights.file, "resume": False})
 
 
 def download_url(source: str) -> str:
@@ -216,20 +182,6 @@ def download_url(source: str) -> str:
 
 def read_cached(url: str) -> Any:
     return CheckpointLoader.load_checkpoint(url, map_location="cpu")
-
-
-def check_launch(config: Any, ranks: int | None) -> Iterator[Finding]:
-    """Without a launcher, MMEngine turns SyncBN into BatchNorm by itself."""
-    return iter(())
-
-
-def loader_keys(split: str) -> list[str]:
-    return [f"{split}_dataloader"]
-
-
-def batch_setting(config: Any, split: str) -> tuple[str, int]:
-    """Return the batch size after its key path."""
-    return f"{split}_dataloader.batch_size", config[f"{split}_dataloader"].get("batch_size", 1)
 
 
 def metainfo(sample: Any) -> Mapping[str, Any]:

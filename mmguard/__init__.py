@@ -4,10 +4,12 @@ Importing it registers its hook and its safe ops, at once or when their framewor
 imports neither torch nor any ``mm*`` package by itself.
 """
 
+import sys
 from importlib import import_module
 from typing import Any
 
 import _mmguard_boot
+from mmguard import options
 from mmguard.findings import GuardError
 from mmguard.integrations import installed_generation
 
@@ -28,8 +30,11 @@ __all__ = [
     "detectron2_hook",
 ]
 
-_MODULES = {"TrainGuard": "integrations.pytorch.guard", "checked_ops": "diagnosis.checker"}
-_MODULES["detectron2_hook"] = "integrations.detectron2"
+_MODULES = {
+    "TrainGuard": "integrations.pytorch.guard",
+    "checked_ops": "diagnosis.checker",
+    "detectron2_hook": "integrations.detectron2",
+}
 
 
 def __getattr__(name: str) -> Any:
@@ -41,5 +46,11 @@ def __getattr__(name: str) -> Any:
         module = _MODULES.get(name, "integrations.mmdet.register")
     return getattr(import_module(f"mmguard.{module}"), name)
 
+
+# The public classes are pickled as ``mmguard.NAME``. Releases 0.1.0 and 0.2.0 pickled them under
+# the modules that defined them. Those of these modules that no longer exist are aliases here.
+for _name in ("", ".safe_ops", ".engine", ".engine.hook", ".mmcv1", ".mmcv1.hook"):
+    sys.modules[f"mmguard.hosts{_name}"] = sys.modules[__name__]
+sys.modules["mmguard.guard"] = sys.modules["mmguard.guard.options"] = options
 
 _mmguard_boot.register()

@@ -405,6 +405,8 @@ class Finding:
 class GuardError(RuntimeError):
     """The base of all that mmguard raises. ``code`` is the finding's code, if there is one."""
 
+    __module__ = "mmguard"  # for pickles and tracebacks
+
     def __init__(self, message: str, code: str | None = None) -> None:
         super().__init__(message)
         self.code = code

@@ -11,9 +11,10 @@ import pytest
 from tests.conftest import ROOT
 
 PACKAGE = ROOT / "mmguard"
-LAYERS = ["cli", "demo", "hosts", "check", "integrations", "explain", "errors", "training"]
+LAYERS = ["cli", "demo", "replay", "check", "integrations", "explain", "errors", "training"]
 LAYERS += ["rollback", "diagnosis", "distributed", "data", "targets", "config", "report"]
-LAYERS += ["ops", "options", "advice", "patches", "boundary", "signals", "threads", "findings"]
+LAYERS += ["ops", "old_torch", "options", "advice", "patches", "boundary", "signals", "threads"]
+LAYERS += ["findings"]
 CORE = ["training", "rollback", "diagnosis", "distributed", "targets", "report", "advice"]
 FRAMEWORK_WORDS = re.compile(
     r"NanGuardHook|TrainGuard|MMDet|MMEngine|MMCV|torchvision|clip_grad|grad_clip|load_from|"

@@ -52,11 +52,9 @@ def _run(options: argparse.Namespace) -> int:
         sys.path[:] = [entry for entry in sys.path if Path(entry).resolve() != folder.resolve()]
     run_on_the_cpu()
     try:
-        from mmguard.diagnosis.incident_reader import IncidentReader
-        from mmguard.diagnosis.replay import replay
-        from mmguard.integrations.replay import rebuilder_for
-        from mmguard.integrations.trust import foreign_code
+        from mmguard.replay.reader import IncidentReader
+        from mmguard.replay.run import replay
     except ImportError as error:
         raise GuardError(f"a replay needs the environment that you train in: {error}") from error
-    reader = IncidentReader(folder, options.trust, foreign_code)
-    return int(replay(reader, rebuilder_for, options.config, options.checkpoint, print))
+    reader = IncidentReader(folder, options.trust)
+    return int(replay(reader, options.config, options.checkpoint, print))

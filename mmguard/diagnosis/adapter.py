@@ -12,6 +12,7 @@ from typing_extensions import Protocol
 
 from mmguard.advice import Advice
 from mmguard.diagnosis.stock_code import is_fault_for
+from mmguard.old_torch.before_1_10 import AUTOCASTS_TO_BFLOAT16
 from mmguard.targets.annotation_index import AnnotationIndex
 from mmguard.targets.samples import Sample
 from mmguard.targets.suspicions import Symptom
@@ -88,7 +89,7 @@ class ModelAdapter(Protocol):
         if device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0):
             return False
         packages = (base.__module__ for kind in kinds for base in kind.__mro__)
-        return hasattr(torch, "autocast") and not any(map(_OWN_KERNELS.match, packages))
+        return AUTOCASTS_TO_BFLOAT16 and not any(map(_OWN_KERNELS.match, packages))
 
     @abstractmethod
     def losses(self, batch: Any) -> tuple[torch.Tensor, Mapping[str, Any]]:

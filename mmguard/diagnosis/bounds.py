@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mmguard.diagnosis.modes import TORCH
+from mmguard.old_torch.before_1_13 import CPU_CHECKS_EMBEDDING_IDS
 
 
 class BoundKind(Enum):
@@ -119,8 +119,7 @@ def _take_along(input: Tensor, indices: Tensor, dim: Any = None, **_: Any) -> It
 def _embedding(input: Tensor, weight: Tensor, *_: Any, **__: Any) -> Iterator[Bound]:
     if input.is_floating_point():  # torch.embedding has them the other way round
         input, weight = weight, input
-    # An older embedding_bag reads past its table on a CPU.
-    yield Bound(BoundKind.ID, input, 0, len(weight) - 1, is_enforced=TORCH >= (1, 11))
+    yield Bound(BoundKind.ID, input, 0, len(weight) - 1, is_enforced=CPU_CHECKS_EMBEDDING_IDS)
 
 
 def _nll(

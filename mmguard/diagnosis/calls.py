@@ -14,15 +14,15 @@ from __future__ import annotations
 import functools
 import sys
 import threading
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from typing import Any, Callable, Iterator
 
 import torch
-import torch.nn.functional as F
 
 from mmguard.diagnosis.bounds import EXTENSION, EXTENSION_RULES, TORCH_RULES, VISION_POOLS
-from mmguard.diagnosis.modes import HAS_MODES, FunctionMode, is_innermost, sees_subscripts
-from mmguard.diagnosis.subscripts import SLOTS, subscript_patches
+from mmguard.old_torch import before_1_13
+from mmguard.old_torch.before_1_13 import HAS_MODES, FunctionMode
+from mmguard.old_torch.before_2_2 import SUBSCRIPTS, mode_sees_subscripts, subscript_patches
 from mmguard.patches import Patch, Patches, Wrap
 
 # Takes a function's name, the function, and its arguments.
@@ -56,14 +56,16 @@ class CallWatch:
     @property
     def can_leave(self) -> bool:
         """Whether no other mode has been entered since."""
-        return self._mode is None or is_innermost(self._mode)
+        return self._mode is None or torch.overrides._get_current_function_mode() is self._mode
 
 
 class _Mode(FunctionMode):
     def __init__(self, inspect: Inspect) -> None:
         super().__init__()
         self._inspect = inspect
-        self._names = set(TORCH_RULES) - set(() if sees_subscripts() else SLOTS)
+        self._names = set(TORCH_RULES)
+        if not mode_sees_subscripts():
+            self._names -= set(SUBSCRIPTS)
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
@@ -121,39 +123,14 @@ def _wrapper(name: str) -> Callable[..., Any]:
 
 @functools.lru_cache(maxsize=None)
 def _torch_wraps() -> list[Patch]:
-    if HAS_MODES and sees_subscripts():
-        return []
-    wraps = subscript_patches(_wrapper)
-    for name in () if HAS_MODES else TORCH_RULES.keys() - SLOTS:
-        if hasattr(torch.Tensor, name):
-            wraps.append(Wrap(torch.Tensor, name, _wrapper(name)))
-        # Only the builtins: torch's Python functions call those, however they were imported.
-        for module in (torch, torch._C._nn, F):
-            if torch.jit._builtins._find_builtin(getattr(module, name, ())):
-                wraps.append(_builtin_wrap(module, name))
-    return wraps
+    functions = TORCH_RULES.keys() - SUBSCRIPTS
+    return [*subscript_patches(_wrapper), *before_1_13.torch_wraps(functions, _wrapper)]
 
 
 def _extension_wraps() -> list[Wrap]:
     module = sys.modules.get(EXTENSION)
     wraps = [Wrap(module, n, _wrapper(n)) for n in EXTENSION_RULES if hasattr(module, n)]
-    if not HAS_MODES:
-        with suppress(AttributeError, RuntimeError):  # torchvision is not imported, or has no ops
-            wraps += _vision_wraps()
-    return wraps
-
-
-@functools.lru_cache(maxsize=None)
-def _vision_wraps() -> list[Wrap]:
-    return [_builtin_wrap(torch.ops.torchvision, name) for name in VISION_POOLS]
-
-
-def _builtin_wrap(module: Any, name: str) -> Wrap:
-    """TorchScript must take the stand-in for the builtin. It goes by ids, so keep this alive."""
-    builtin = torch.jit._builtins._find_builtin(getattr(module, name))
-    wrap = Wrap(module, name, _wrapper(name))
-    torch.jit._builtins._register_builtin(wrap.value, builtin)
-    return wrap
+    return wraps + before_1_13.torchvision_wraps(VISION_POOLS, _wrapper)
 
 
 def _has_subclass(stock: Callable[[Any], bool], arguments: Any) -> bool:

@@ -34,7 +34,7 @@ _SHARED = (
 )
 _SHARED_PACKAGES = re.compile(
     r"(torch|typing|re)$|torch\._(ops|dynamo|C\._distributed)|torch\.distributed\.distributed_c10d"
-    r"|mmguard\.(?!patches)"
+    r"|mmguard(?!\.patches)\b"
 )
 _LARGEST = 1e9  # bytes of one array or tensor that is no weight. It may be a whole dataset.
 _DICT_VIEWS: tuple[type, ...] = type({}.keys()), type({}.values()), type({}.items())

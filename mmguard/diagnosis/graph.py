@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
-from mmguard.diagnosis.modes import FunctionMode
 from mmguard.diagnosis.sites import Site, current_site
+from mmguard.old_torch.before_1_13 import FunctionMode
 
 
 class Graph(FunctionMode):

@@ -8,17 +8,19 @@ from __future__ import annotations
 
 import math
 import re
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from types import FrameType
-from typing import Any, Iterable, Iterator
+from typing import Any, Callable, Iterable, Iterator
 
+import torch
 from torch import Tensor
 
 from mmguard.diagnosis.graph import Graph, floats, is_plain
 from mmguard.diagnosis.isolation import CollectiveCalled
-from mmguard.diagnosis.modes import DispatchMode, allow_undispatched
 from mmguard.diagnosis.nan_origin import GIVEN, NanOrigin, Operand, is_finite, is_huge
+from mmguard.old_torch.before_1_13 import DispatchMode
+from mmguard.old_torch.before_2_2 import mode_sees_subscripts
 from mmguard.patches import Patches
 
 _ALLOCATES = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
@@ -64,14 +66,14 @@ class Tracer(DispatchMode):
     @contextmanager
     def forward(self) -> Iterator[None]:
         with Patches() as patches, self, self.graph:
-            allow_undispatched(patches)
+            _allow_undispatched(patches)
             yield
 
     @contextmanager
     def backward(self) -> Iterator[None]:
         self.graph.follow_backward()
         with Patches() as patches, self:
-            allow_undispatched(patches)
+            _allow_undispatched(patches)
             yield
 
     def release(self) -> None:
@@ -184,3 +186,19 @@ def _is_view(func: Any) -> bool:
 
 def _storage(tensor: Tensor) -> int:
     return tensor.data_ptr() - tensor.storage_offset() * tensor.element_size()
+
+
+def _allow_undispatched(patches: Patches) -> None:
+    """Some legal calls raise under any dispatch mode. Run those outside the modes."""
+    patches.wrap(Tensor, "as_subclass", _without_dispatch_modes)
+    patches.wrap(Tensor, "record_stream", _without_dispatch_modes)
+    if not mode_sees_subscripts():  # the same versions of torch
+        patches.wrap(Tensor, "__new__", _without_dispatch_modes)
+
+
+def _without_dispatch_modes(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    modes = torch.utils._python_dispatch
+    with ExitStack() as stack:
+        while modes._get_current_dispatch_mode() is not None:
+            stack.enter_context(modes._pop_mode_temporarily())
+        return stock(*args, **kwargs)

@@ -15,7 +15,7 @@ import torch
 from mmguard.targets.rules import POINT_CLOUD
 from mmguard.targets.suspicions import INSTANCE_CODES, Symptom
 
-_FRAMEWORKS = re.compile(r"(torch\w*|mm\w+|detectron2|fvcore|MinkowskiEngine)\.")
+_FRAMEWORKS = re.compile(r"(torch\w*|mm\w+|detectron2|fvcore|MinkowskiEngine)\.|mmguard$")
 _SPARSE_KERNELS = re.compile(r"MinkowskiEngine|spconv|torchsparse|mmcv\.ops\.sparse")
 _SEES_ONLY_INPUTS = re.compile(r"(^|[._])(backbone|neck)($|\.)")
 

@@ -17,10 +17,10 @@ from mmguard.diagnosis.copies import Copier
 from mmguard.diagnosis.input_scale import InputScale
 from mmguard.diagnosis.isolation import RandomState, sandbox
 from mmguard.diagnosis.line_tracing import LineTracer
-from mmguard.diagnosis.modes import HAS_MODES
 from mmguard.diagnosis.nan_origin import NanOrigin, NanTracer
 from mmguard.diagnosis.nan_tracing import Tracer
 from mmguard.findings import Action, Finding, quote
+from mmguard.old_torch.before_1_13 import HAS_MODES
 from mmguard.ops.alarms import Listener, read_alarms
 from mmguard.targets.labels import is_cast_from_nan
 

@@ -19,8 +19,9 @@ import torch.distributed as dist
 from mmguard.boundary import is_from_signal
 from mmguard.distributed.lifeline import Lifeline
 from mmguard.distributed.links import Address, Listener, dial
-from mmguard.distributed.store_client import IntegerStoreClient, StoreClient, is_get_safe
+from mmguard.distributed.store_client import StoreClient
 from mmguard.distributed.tree_vote import FAN_OUT, TreeVote, relatives
+from mmguard.old_torch.before_1_12 import is_get_safe
 
 _CONNECTING = timedelta(seconds=60)
 
@@ -87,8 +88,8 @@ def join(job: Job, fan_out: int = FAN_OUT) -> Connections | None:
         if not all(offers):
             return None
         lifeline, tree = _link(job, listener, offers, fan_out)
-    client = StoreClient if all(offer.can_get for offer in offers) else IntegerStoreClient
-    main, heartbeat = (client(store, f"mmguard/{offers[0].token}/") for store in stores)
+    prefix, can_get = f"mmguard/{offers[0].token}/", all(offer.can_get for offer in offers)
+    main, heartbeat = (StoreClient(store, prefix, can_get) for store in stores)
     return Connections(job.rank, job.size, main, heartbeat, timeout, lifeline, tree)
 
 

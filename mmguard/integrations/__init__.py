@@ -1,5 +1,6 @@
 """One package a framework. Nothing outside this package imports an ``mm*`` package."""
 
+import os
 import sys
 from importlib import import_module
 from importlib.util import find_spec
@@ -14,3 +15,14 @@ def installed_generation() -> str:
         return "mmengine"
     has_runner = import_module("mmcv").__version__.startswith(("0.", "1."))
     return "mmcv1" if has_runner else "mmengine"
+
+
+def has_mmcv_runner() -> bool:
+    """Return whether MMCV 1.x is installed, without importing it."""
+    spec = (
+        getattr(sys.modules["mmcv"], "__spec__", None)
+        if "mmcv" in sys.modules
+        else find_spec("mmcv")
+    )
+    folders = (spec and spec.submodule_search_locations) or ()
+    return any(os.path.isfile(os.path.join(path, "runner", "__init__.py")) for path in folders)

@@ -13,6 +13,8 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from mmguard.old_torch.before_1_10 import aminmax
+
 
 def on_cpu(tensor: Tensor) -> bool:
     return tensor.device.type == "cpu"
@@ -45,7 +47,7 @@ def within(tensor: Tensor | None, low: float, high: float) -> bool:
         return False
     tensor = tensor.detach() if tensor.requires_grad else tensor
     tensor = tensor.float() if tensor.element_size() == 2 else tensor
-    least, most = tensor.aminmax() if hasattr(torch, "aminmax") else (tensor.min(), tensor.max())
+    least, most = aminmax(tensor)
     return low <= least.item() and most.item() <= high
 
 

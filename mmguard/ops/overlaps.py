@@ -7,13 +7,13 @@ from typing import Any, Sequence
 import torch
 from torch import Tensor
 
+from mmguard.old_torch.before_1_9 import clamp
 from mmguard.ops import alarms, box_formulas, geometry
 from mmguard.ops.common import first_order, tile_size, within, working_type
 from mmguard.ops.errors import OptionError, ShapeError
 
 # An overlap is 1 less its loss.
 _LOSSES = {"iou": box_formulas.iou(), "iof": box_formulas.IOF, "giou": box_formulas.GIOU}
-_CLAMPS_TO_TENSORS = not torch.__version__.startswith("1.8.")
 _FAR = 2.0**62  # up to here, the sum of two areas fits float32
 
 
@@ -190,10 +190,7 @@ def _tile(
     upright_a = torch.max(corners_a, corners_a[0])  # or an inverted box would overlap negatively
     low_b, high_b = corners_b.unbind()
     # Clamping one box into the other gives the overlap's corners in fewer passes than min and max.
-    if _CLAMPS_TO_TENSORS:
-        low, high = upright_a.clamp(low_b, high_b).unbind()
-    else:
-        low, high = upright_a.max(low_b).min(high_b).unbind()
+    low, high = clamp(upright_a, low_b, high_b).unbind()
     overlap, spare = high.sub_(low).unbind()
     overlap.mul_(spare)
     if mode == "iof":

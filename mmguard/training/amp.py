@@ -9,6 +9,7 @@ import torch
 
 from mmguard.advice import Advice
 from mmguard.findings import Action, Code, Facts, Finding, advise, counted
+from mmguard.old_torch.before_1_10 import autocast
 from mmguard.training.skip_budget import WINDOW, SkipBudget
 
 
@@ -81,6 +82,4 @@ class FixedScaleBudget:
 def autocast_to(precision: str | None, device: torch.device) -> ContextManager[Any]:
     if precision in (None, "float32"):
         return nullcontext()
-    if not hasattr(torch, "autocast"):  # before torch 1.10
-        return torch.cuda.amp.autocast()
-    return torch.autocast(device.type, dtype=getattr(torch, str(precision)))
+    return autocast(device.type, dtype=getattr(torch, str(precision)))

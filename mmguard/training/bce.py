@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from mmguard.boundary import ErrorBoundary
 from mmguard.diagnosis.checker import OpChecker
 from mmguard.diagnosis.compiled import is_compiling
+from mmguard.old_torch.before_1_10 import aminmax
 from mmguard.patches import Patches
 
 _LARGE = 2**22  # elements
@@ -62,7 +63,7 @@ class BceFence:
     def _in_range(self, tensor: torch.Tensor) -> torch.Tensor:
         if tensor.numel() == 0 or not tensor.is_floating_point():
             return tensor
-        extremes = _extremes(tensor.detach())
+        extremes = aminmax(tensor.detach())
         if tensor.numel() > _LARGE:
             least, most = torch.stack(extremes).tolist()  # host sync
             if least >= 0 and most <= 1:
@@ -73,11 +74,6 @@ class BceFence:
         safe = tensor.clone()
         safe.data.nan_to_num_(0.0).clamp_(0, 1)  # behind autograd's back, which has no more to do
         return safe
-
-
-def _extremes(values: torch.Tensor) -> tuple[torch.Tensor, ...]:
-    has_fused = hasattr(torch, "aminmax")
-    return tuple(torch.aminmax(values)) if has_fused else (values.min(), values.max())
 
 
 def checks_targets() -> bool:

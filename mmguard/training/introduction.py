@@ -6,7 +6,8 @@ from typing import Iterable, Iterator
 
 from mmguard.diagnosis.adapter import ModelAdapter
 from mmguard.diagnosis.compiled import has_compiled_method
-from mmguard.diagnosis.modes import HAS_MODES
+from mmguard.old_torch.before_1_13 import HAS_MODES
+from mmguard.old_torch.before_2_2 import can_check_subscripts
 from mmguard.options import Options
 
 
@@ -21,6 +22,8 @@ def off_in_any_loop(options: Options, adapter: ModelAdapter) -> Iterator[str]:
         yield "the operation checker (checked_iterations=0)"
     elif any(map(has_compiled_method, adapter.model.modules())):
         yield "the operation checker within compiled code"
+    if options.checked_iterations and not can_check_subscripts():
+        yield "the operation checker for x[i] (needs torch 2.2, or CPython 3.7 to 3.11)"
     if not options.diagnose:
         yield "the diagnosis (diagnose=False)"
     elif not adapter.can_rerun:

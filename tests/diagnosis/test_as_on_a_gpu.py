@@ -9,9 +9,9 @@ import torch
 
 from mmguard.cli import main
 from mmguard.diagnosis import isolation
-from mmguard.diagnosis.modes import HAS_MODES
 from mmguard.findings import Position
 from mmguard.integrations import installed_generation
+from mmguard.old_torch.before_1_13 import HAS_MODES
 from mmguard.training.memory import MemoryMonitor
 from mmguard.training.oom import Memory
 from tests.support import faults

@@ -14,8 +14,10 @@ from torch import nn
 from torch.nn.functional import nll_loss
 
 from mmguard import GuardError, checked_ops
-from mmguard.diagnosis.modes import HAS_MODES, TORCH, sees_subscripts
 from mmguard.diagnosis.nan_tracing import Tracer
+from mmguard.old_torch import TORCH
+from mmguard.old_torch.before_1_13 import HAS_MODES
+from mmguard.old_torch.before_2_2 import mode_sees_subscripts
 from tests.conftest import ROOT
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -225,5 +227,5 @@ def test_it_needs_only_torch():
 @pytest.mark.skipif(not HAS_MODES, reason="needs torch 1.13")
 def test_what_torch_shows_is_found_out_rightly_inside_a_trial_too():
     with Tracer([]):
-        inside = sees_subscripts.__wrapped__()
-    assert inside == sees_subscripts.__wrapped__()
+        inside = mode_sees_subscripts.__wrapped__()
+    assert inside == mode_sees_subscripts.__wrapped__()

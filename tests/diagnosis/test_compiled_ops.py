@@ -101,6 +101,7 @@ def test_under_the_hook_a_bad_box_never_reaches_roi_align(run):
 def test_torchvisions_pools_are_seen_without_a_function_mode(monkeypatch):
     """The torchvision of the oldest stack has no compiled ops, so its way is imitated here."""
     monkeypatch.setattr("mmguard.diagnosis.calls.HAS_MODES", False)
+    monkeypatch.setattr("mmguard.old_torch.before_1_13.HAS_MODES", False)
     monkeypatch.setattr("mmguard.diagnosis.calls._torch_wraps", list)
     with checked_ops():
         pooled = POOLS["torchvision"](regions())

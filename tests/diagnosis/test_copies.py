@@ -19,7 +19,7 @@ from mmguard import TrainGuard
 from mmguard.diagnosis import nan_tracing
 from mmguard.diagnosis.copies import Copier, LiveStateUsed
 from mmguard.diagnosis.isolation import sandbox
-from mmguard.diagnosis.modes import HAS_MODES
+from mmguard.old_torch.before_1_13 import HAS_MODES
 from tests.support.records import Record
 
 NAN = float("nan")

@@ -12,7 +12,8 @@ import torch.nn.functional as F
 from torch import nn
 
 from mmguard import GuardError, checked_ops
-from mmguard.diagnosis.modes import HAS_MODES
+from mmguard.old_torch import before_2_2
+from mmguard.old_torch.before_1_13 import HAS_MODES
 
 
 class Marked(torch.Tensor):
@@ -149,3 +150,32 @@ def test_other_threads_are_checked_only_if_they_ask():
             thread.join()
         work(False)
     assert errors == [False, True, True]
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("_TESTED_PYTHONS", set()),
+        ("_TP_AS_SEQUENCE", before_2_2._TP_AS_SEQUENCE + 8),
+        ("SUBSCRIPTS", {"__getitem__": before_2_2._Slot(44, 2)}),
+    ],
+)
+def test_on_an_unknown_interpreter_subscripts_are_left_alone(name, value, monkeypatch):
+    monkeypatch.setattr(before_2_2, name, value)
+    assert before_2_2.subscript_patches(lambda name: print) == []
+    assert before_2_2.can_check_subscripts() == before_2_2.mode_sees_subscripts()
+
+
+def test_wrapped_subscripts_would_break_legal_calls_if_their_slots_stayed():
+    def make(keeps_slot):
+        kind = type("Wrapped", (torch.Tensor,), {})
+        kind.__getitem__ = lambda self, key: None
+        del kind.__getitem__
+        if not keeps_slot:
+            slot = before_2_2.SUBSCRIPTS["__getitem__"]
+            before_2_2._verified_pointer(kind, slot).value = None
+        return torch.tensor(scalars(kind)).tolist()
+
+    assert make(keeps_slot=False) == [1, 0]
+    with pytest.raises(TypeError):
+        make(keeps_slot=True)

@@ -16,8 +16,9 @@ from torch.utils.checkpoint import checkpoint
 from mmguard.diagnosis import trials
 from mmguard.diagnosis.adapter import ModelAdapter
 from mmguard.diagnosis.isolation import RandomState
-from mmguard.diagnosis.modes import HAS_MODES, TORCH
 from mmguard.diagnosis.trials import Trial, run_trial
+from mmguard.old_torch import TORCH
+from mmguard.old_torch.before_1_13 import HAS_MODES
 from mmguard.ops.focal_kernel import Focal
 from mmguard.ops.focal_losses import focal_loss
 

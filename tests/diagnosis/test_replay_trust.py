@@ -27,7 +27,7 @@ class MakesFolder:
 @pytest.fixture
 def incident(tmp_path, monkeypatch):
     """With a module beside it that leaves the folder "ran" when it is imported."""
-    shutil.unpack_archive(RELEASED / f"mmdet{2 if V2 else 3}.tar.xz", tmp_path)
+    shutil.unpack_archive(RELEASED / f"0.1.0-mmdet{2 if V2 else 3}.tar.xz", tmp_path)
     (tmp_path / "my_models.py").write_text("import os\nos.mkdir('ran')\n")
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 
-from mmguard.diagnosis.unpickling import load_restricted
+from mmguard.replay.unpickling import load_restricted
 
 
 class Calls:

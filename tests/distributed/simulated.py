@@ -87,5 +87,5 @@ def count_requests(clients):
     """Return a list that gets each call which these ``StoreClient``s make of torch."""
     calls = []
     for client in clients:
-        client._store = Counted(client._store, calls)
+        client._store, client._texts = Counted(client._store, calls), Counted(client._texts, calls)
     return calls

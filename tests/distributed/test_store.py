@@ -14,7 +14,8 @@ import torch.distributed as dist
 from mmguard.distributed import news
 from mmguard.distributed.news import News
 from mmguard.distributed.rank_faults import guard_off
-from mmguard.distributed.store_client import IntegerStoreClient, StoreClient, is_get_safe
+from mmguard.distributed.store_client import StoreClient
+from mmguard.old_torch.before_1_12 import is_get_safe
 from tests.distributed.simulated import Counted, on_all, serve_store
 from tests.support.ranks import launch
 
@@ -52,7 +53,7 @@ def server():
 def client(server, request):
     def make(prefix=""):
         store = dist.TCPStore(*server[1], -1, False, timedelta(seconds=60))
-        return IntegerStoreClient(store, f"{request.node.name}/{prefix}")
+        return StoreClient(store, f"{request.node.name}/{prefix}", can_get=False)
 
     return make
 
@@ -92,7 +93,7 @@ def test_the_versions_whose_get_is_safe():
 def test_values_come_back_from_integers(client):
     writer, reader = client(), client()
     calls = []
-    reader._store = Counted(reader._store, calls)
+    reader._store = reader._texts._store = Counted(reader._store, calls)
     for value in [None, 0, -1, "", [], "12345", "123456", "\0é", *LONG, "x" * 10**5, "="]:
         writer.write("key", value)
         writer.read_number("sync")  # a write has no answer
@@ -120,7 +121,7 @@ def test_erasing_a_value_leaves_no_key(client):
 def test_a_writer_that_dies_leaves_its_last_value(at, client):
     writer = client()
     writer.write("key", LONG[0])
-    writer._store = Interrupted(writer._store, at, die)
+    writer._store = writer._texts._store = Interrupted(writer._store, at, die)
     with pytest.raises(Died):
         writer.write("key", LONG[1])
     writer.read_number("sync")
@@ -137,7 +138,7 @@ def test_a_reader_that_is_overtaken_gets_a_whole_value(writes, client):
         writer.read_number("sync")
 
     writer.write("key", LONG[0])
-    reader._store = Interrupted(reader._store, 4, overtake)
+    reader._store = reader._texts._store = Interrupted(reader._store, 4, overtake)
     assert reader.read("key") == (LONG[0] if writes == 1 else LONG[2])
 
 
@@ -152,12 +153,12 @@ def test_of_many_causes_one_holds(client):
 def test_a_cause_gets_out_wherever_an_earlier_writer_died(client, monkeypatch):
     monkeypatch.setattr(news, "_LEASE", 0.01)
     counted, calls = client("counted"), []
-    counted._store = Counted(counted._store, calls)
+    counted._store = counted._texts._store = Counted(counted._store, calls)
     News(counted, 2).publish_cause(guard_off(0))
     winners = []
     for at in (1, 2, 3, len(calls) - 2, len(calls) - 1):
         dying, second, onlooker = (client(f"{at}/") for _ in range(3))
-        dying._store = Interrupted(dying._store, at, die)
+        dying._store = dying._texts._store = Interrupted(dying._store, at, die)
         with pytest.raises(Died):
             News(dying, 2).publish_cause(guard_off(0))
         dying.read_number("sync")

@@ -17,8 +17,8 @@ from mmguard.distributed.collective_log import CollectiveCall
 from mmguard.distributed.coordinator import RankCoordinator
 from mmguard.distributed.news import News
 from mmguard.distributed.rank_faults import guard_off
-from mmguard.distributed.store_client import IntegerStoreClient
 from mmguard.distributed.tree_vote import FAN_OUT, relatives
+from mmguard.old_torch.before_1_12 import IntegerTexts
 from tests.distributed.simulated import (
     Counted,
     connect_all,
@@ -81,7 +81,7 @@ def vote_behind(address, blocked, is_old):
         stock = store.is_get_safe
         with mock.patch.object(store, "is_get_safe", lambda version: stock(version) and not is_old):
             connections = connect_all(7, address, fan_out=2)
-    assert not is_old or isinstance(connections[0].main, IntegerStoreClient)
+    assert not is_old or isinstance(connections[0].main._texts, IntegerTexts)
     return [bool(own.tree) for own in connections], are_votes_right(connections)
 
 

@@ -228,7 +228,7 @@ def test_it_loads_no_torch(tmp_path):
 
 @pytest.mark.parametrize("generation", [2, 3])
 def test_a_folder_of_release_0_1_0(tmp_path, report, generation):
-    shutil.unpack_archive(ROOT / f"tests/released/mmdet{generation}.tar.xz", tmp_path)
+    shutil.unpack_archive(ROOT / f"tests/released/0.1.0-mmdet{generation}.tar.xz", tmp_path)
     found = report(tmp_path / "run")
     assert found["passed"] and found["checkpoint"]["path"].endswith("iter_28.pth")
     assert found["counters"] == dict(skipped=1, replaced=0, dropped=28, rollbacks=1, exact=True)
@@ -247,7 +247,7 @@ def charts_of(page):
 
 @needs_charts
 def test_the_page_marks_events_and_links_to_incidents_from_where_it_is(tmp_path, explain):
-    shutil.unpack_archive(ROOT / "tests/released/mmdet3.tar.xz", tmp_path)
+    shutil.unpack_archive(ROOT / "tests/released/0.1.0-mmdet3.tar.xz", tmp_path)
     folder, page = tmp_path / "a #1 100%", tmp_path / "page.html"
     (tmp_path / "run").rename(folder)
     assert explain(folder, "--html", page)[0] == 0

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from mmguard import GuardError, checked_ops
-from mmguard.diagnosis.modes import TORCH
+from mmguard.old_torch import TORCH
 from tests.gpu import faults
 from tests.support.torch_detector import batches
 

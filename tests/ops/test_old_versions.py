@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from mmguard.old_torch import before_1_9
 from mmguard.ops import box_formulas, overlaps
 from mmguard.ops.box_losses import box_loss
 from mmguard.ops.focal_kernel import Focal
@@ -23,7 +24,7 @@ FORMULAS = dict(
 @pytest.fixture(autouse=True)
 def as_torch_1_8(monkeypatch):
     monkeypatch.delattr(torch, "aminmax", raising=False)
-    monkeypatch.setattr(overlaps, "_CLAMPS_TO_TENSORS", False)
+    monkeypatch.setattr(before_1_9, "CLAMPS_TO_TENSORS", False)
     torch.manual_seed(0)
 
 

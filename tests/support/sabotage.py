@@ -21,7 +21,8 @@ EXEMPT = (
     "diagnosis.checker:OpChecker._inspect",
     "diagnosis.calls:CallWatch.__exit__",
     "diagnosis.checker:OpChecker.__exit__",  # which alone can leave torch's modes
-    "diagnosis.subscripts:_SubscriptWrap.clear_slot",  # which alone can undo Python's own change
+    "old_torch.before_2_2:_SubscriptWrap.clear_slots",  # which alone undoes Python's own change
+    "old_torch.before_2_2:_verified_pointer",
     "ops.alarms:Listener.__exit__",  # without which later tests would lose their alarms
 )
 

@@ -5,7 +5,7 @@ import logging
 import pytest
 import torch
 
-from mmguard.diagnosis.modes import HAS_MODES
+from mmguard.old_torch.before_1_13 import HAS_MODES
 from tests.support.loops import Loop, batches
 
 

@@ -9,12 +9,11 @@ import torch
 from detectron2 import config as configs
 from detectron2.modeling import build_model
 
-from mmguard.diagnosis.incident import MODEL, Incident
-from mmguard.diagnosis.replay import RebuiltModel
-from mmguard.findings import GuardError, one_line
+from mmguard.diagnosis.incident import Incident
+from mmguard.findings import GuardError
 from mmguard.integrations.detectron2.adapter import Detectron2Adapter
 from mmguard.integrations.detectron2.advice import setting
-from mmguard.report.text import printable
+from mmguard.integrations.replay import RebuiltModel, cannot_build
 
 
 def rebuild(incident: Incident, folder: Path, file: Path | None) -> RebuiltModel:
@@ -24,12 +23,7 @@ def rebuild(incident: Incident, folder: Path, file: Path | None) -> RebuiltModel
         torch.manual_seed(0)
         model, config = _build(incident.config, file)
     except Exception as error:
-        raise GuardError(
-            f"cannot build the model of {printable(str(file or folder / MODEL))}: "
-            f"{type(error).__name__}: {one_line(error)}\n"
-            "If it has classes of your own, replay with --trust, from the folder that you train "
-            "from."
-        ) from error
+        raise cannot_build(file, folder, error) from error
     run = incident.setting
     adapter = Detectron2Adapter(model, config, run.num_classes, run.ignore_labels, run.classes)
     adapter.iteration, adapter.precision = incident.position.step - 1, run.precision

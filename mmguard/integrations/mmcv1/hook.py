@@ -33,6 +33,7 @@ _SCOPED = HOOKS.children.get("mmguard") or Registry("hook", parent=HOOKS, scope=
 @_SCOPED.register_module(force=True)  # for type='mmguard.NanGuardHook'
 class NanGuardHook(GuardHook, Hook):
     __doc__ = GuardHook.__doc__
+    __module__ = "mmguard"  # for pickles
 
     def _reset(self) -> None:
         super()._reset()

@@ -12,14 +12,13 @@ import torch
 
 from mmguard.config.read import ABSENT
 from mmguard.config.tree import entries
-from mmguard.diagnosis.incident import MODEL, Incident
-from mmguard.diagnosis.replay import RebuiltModel
+from mmguard.diagnosis.incident import Incident
 from mmguard.findings import GuardError
 from mmguard.integrations import installed_generation
 from mmguard.integrations.mmdet.adapter import fused_focal_losses
 from mmguard.integrations.mmdet.classes import configured_hook, find_label_space
 from mmguard.integrations.mmdet.recorded_config import recorded_settings
-from mmguard.report.text import printable
+from mmguard.integrations.replay import RebuiltModel, cannot_build
 
 _HALF_FOCAL = (
     "On a GPU, FocalLoss is mmcv's kernel, which in float16 can give NaN for a logit from 9 up or "
@@ -42,12 +41,7 @@ def rebuild(incident: Incident, folder: Path, config_file: Path | None) -> Rebui
         torch.manual_seed(0)
         adapter = generation.build_adapter(config, incident.position)
     except Exception as error:
-        raise GuardError(
-            f"cannot build the model of {printable(str(config_file or folder / MODEL))}: "
-            f"{type(error).__name__}: {error}\n"
-            "If it has classes of your own, replay with --trust, from the folder that you train "
-            "from."
-        ) from error
+        raise cannot_build(config_file, folder, error) from error
     setting = incident.setting
     adapter.precision = setting.precision
     if config_file:

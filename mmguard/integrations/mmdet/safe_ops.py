@@ -62,6 +62,7 @@ def _wrap_constructor(cls: Any) -> None:
 
 def _register(registries: list[Any]) -> Callable[[_Class], _Class]:
     def register(cls: _Class) -> _Class:
+        cls.__module__ = "mmguard"  # so that a pickled model does not name this file
         _wrap_constructor(cls)
         for registry in registries:
             registry.register_module(module=cls, force=True)

@@ -11,6 +11,7 @@ from mmengine.registry import HOOKS
 from mmguard.boundary import shielded
 from mmguard.check.live.low_map import Training, has_learned
 from mmguard.findings import Position
+from mmguard.integrations import has_mmcv_runner
 from mmguard.integrations.mmdet.classes import class_list, heads_of
 from mmguard.integrations.mmdet.hook import GuardHook, first_guard_hook
 from mmguard.integrations.mmdet.pipeline import describe_replaceable
@@ -46,6 +47,8 @@ _PREPARATIONS = ("_init_model_weights", "load_or_resume", "_maybe_compile")
 @HOOKS.register_module(force=True)
 class NanGuardHook(GuardHook, Hook):
     __doc__ = GuardHook.__doc__
+    if not has_mmcv_runner():  # else ``mmguard.NanGuardHook`` is the hook for that runner
+        __module__ = "mmguard"  # for pickles
 
     # After EMAHook (50), which swaps the weights. Before LoggerHook (60), which logs the counters.
     priority = 55

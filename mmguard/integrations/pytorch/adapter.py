@@ -12,8 +12,10 @@ from mmguard.diagnosis.adapter import ModelAdapter
 from mmguard.findings import Code
 from mmguard.integrations.pytorch import batches
 from mmguard.integrations.pytorch.losses import add_up
-from mmguard.integrations.pytorch.step import LossFn, autocast_dtypes
+from mmguard.integrations.pytorch.step import LossFn
 from mmguard.integrations.pytorch.torchvision_inputs import TorchvisionInputs
+from mmguard.old_torch import before_1_10
+from mmguard.old_torch.before_2_4 import autocast_dtypes
 from mmguard.patches import Patches
 from mmguard.targets.labels import LabelSpace
 from mmguard.targets.samples import Sample
@@ -27,7 +29,6 @@ _CLASS_COUNTS = (
     "head.classification_head.num_columns",
 )
 _MAX_SAMPLES_TRIED = 64
-_AUTOCAST: Any = getattr(torch, "autocast", torch.cuda.amp.autocast)  # the first from torch 1.10
 
 
 class PyTorchAdapter(ModelAdapter):
@@ -113,10 +114,9 @@ class PyTorchAdapter(ModelAdapter):
 
         around_the_step = autocast_dtypes()
         with Patches() as patches, ExitStack() as stack:
-            patches.wrap(_AUTOCAST, "__enter__", enter)
+            patches.wrap(before_1_10.Autocast, "__enter__", enter)
             for device, dtype in around_the_step.items():
-                has_devices = hasattr(torch, "autocast")
-                stack.enter_context(_AUTOCAST(device, dtype) if has_devices else _AUTOCAST())
+                stack.enter_context(before_1_10.autocast(device, dtype=dtype))
             yield
 
     def losses(self, batch: Any) -> tuple[torch.Tensor, Mapping[str, Any]]:

@@ -102,6 +102,8 @@ class TrainGuard:
             dropped until a step has failed on one like it.
     """
 
+    __module__ = "mmguard"  # for pickles
+
     def __init__(
         self,
         model: torch.nn.Module,

@@ -8,9 +8,9 @@ from pathlib import Path
 import torch
 
 from mmguard.diagnosis.incident import Incident
-from mmguard.diagnosis.replay import RebuiltModel
 from mmguard.findings import GuardError, one_line
 from mmguard.integrations.pytorch.adapter import PyTorchAdapter
+from mmguard.integrations.replay import RebuiltModel
 from mmguard.report.text import printable
 
 

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from contextlib import ExitStack, nullcontext
-from functools import partial
 from typing import Any, Callable, ContextManager, Mapping, NamedTuple
 
 import torch
 
 from mmguard.integrations.pytorch.losses import add_up
+from mmguard.old_torch.before_1_10 import autocast
+from mmguard.old_torch.before_2_4 import autocast_dtypes
 from mmguard.training.amp import Scaler
 from mmguard.training.transaction import StepTransaction
 
@@ -90,20 +91,5 @@ def without_autocast() -> ContextManager[Any]:
     """Leave an ``autocast`` that the user has put around the whole step."""
     stack = ExitStack()
     for device in autocast_dtypes():
-        has_devices = hasattr(torch, "autocast")
-        off = partial(torch.autocast, device) if has_devices else torch.cuda.amp.autocast
-        stack.enter_context(off(enabled=False))
+        stack.enter_context(autocast(device, enabled=False))
     return stack
-
-
-def autocast_dtypes() -> dict[str, torch.dtype]:
-    """Return the devices that autocast is on for now, each with its type."""
-    api: Any = torch
-    if hasattr(api, "get_autocast_dtype"):  # from torch 2.4, which deprecates the others
-        return {d: api.get_autocast_dtype(d) for d in ("cpu", "cuda") if api.is_autocast_enabled(d)}
-    if not hasattr(api, "autocast"):  # before torch 1.10
-        return {"cuda": torch.float16} if api.is_autocast_enabled() else {}
-    on_gpu = {"cuda": api.get_autocast_gpu_dtype()} if api.is_autocast_enabled() else {}
-    return (
-        {"cpu": api.get_autocast_cpu_dtype(), **on_gpu} if api.is_autocast_cpu_enabled() else on_gpu
-    )

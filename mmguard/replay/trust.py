@@ -12,9 +12,9 @@ from typing import Any, Iterator
 
 from mmguard.config.read import ABSENT
 from mmguard.diagnosis.incident import MODEL, SUMMARY, Incident
-from mmguard.diagnosis.unpickling import CONFIG_CLASSES
 from mmguard.integrations.mmdet.adapter import without_pretraining
 from mmguard.integrations.mmdet.recorded_config import recorded_settings
+from mmguard.replay.unpickling import CONFIG_CLASSES
 
 _SCOPES = r"mm(det|det3d|seg|yolo|rotate|pretrain|cls|pose)"
 _STOCK_MODULE = re.compile(

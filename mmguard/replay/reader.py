@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Any, Callable, Iterable, NamedTuple
+from typing import Any, NamedTuple
 
 from mmguard.diagnosis.incident import (
     BATCH,
@@ -14,21 +14,17 @@ from mmguard.diagnosis.incident import (
     load,
     read_with,
 )
-from mmguard.diagnosis.unpickling import load_restricted
 from mmguard.findings import GuardError, quote
+from mmguard.replay.trust import foreign_code
+from mmguard.replay.unpickling import load_restricted
 from mmguard.report.text import printable
 
 
 class IncidentReader(NamedTuple):
-    """Without trust, it refuses an incident that names any code but the framework's.
-
-    Attributes:
-        foreign_code: Lists such code among an incident's settings.
-    """
+    """Without trust, it refuses an incident that names any code but the framework's."""
 
     folder: Path
     is_trusted: bool
-    foreign_code: Callable[[Incident], Iterable[str]]
 
     def incident(self, summary: IncidentSummary) -> Incident:
         if self.is_trusted:
@@ -38,7 +34,7 @@ class IncidentReader(NamedTuple):
         foreign = [f"{name}: {item}" for name, file in files.items() for item in file.refused]
         try:
             incident = Incident.of(summary, files[BATCH].content, files[MODEL].content)
-            foreign += self.foreign_code(incident)
+            foreign += foreign_code(incident)
         except (AttributeError, KeyError, TypeError, ValueError, RecursionError) as error:
             if not foreign:
                 shown = printable(str(self.folder))

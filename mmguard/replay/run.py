@@ -10,7 +10,7 @@ from contextlib import suppress
 from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
-from typing import Any, Callable, Iterator, NamedTuple, Optional, Sequence, Union
+from typing import Any, Callable, Iterator, Sequence, Union
 
 import torch
 
@@ -19,15 +19,15 @@ from mmguard.diagnosis.adapter import ModelAdapter
 from mmguard.diagnosis.diagnoser import BAD_INDEX
 from mmguard.diagnosis.evidence import gather
 from mmguard.diagnosis.incident import WEIGHTS, Incident, RunSetting, load, read_summary
-from mmguard.diagnosis.incident_reader import IncidentReader
 from mmguard.diagnosis.repair_trials import passes
 from mmguard.diagnosis.trials import Trial
 from mmguard.diagnosis.verdict import Context, explain
 from mmguard.findings import Action, Blame, Code, Finding, Fix, GuardError, counted, listing
+from mmguard.integrations.replay import Rebuilder, RebuiltModel, rebuilder_for
+from mmguard.replay.reader import IncidentReader
 from mmguard.report.text import printable, render
 from mmguard.targets.annotation_index import AnnotationIndex
 from mmguard.targets.batch_check import check_batch
-from mmguard.targets.labels import LabelSpace
 from mmguard.targets.suspicions import Experience
 
 _OF_THE_BATCH = {Code.NUM_CLASSES, Code.LABEL_RANGE, Code.COUNT_MISMATCH, Code.MASK_VALUE}
@@ -38,29 +38,8 @@ _REFUSAL = re.compile(f"{DEVICE_ERROR.pattern}|{BAD_INDEX.pattern}")
 Result = Union[Finding, Exception, None]  # None if the batch passes
 
 
-class RebuiltModel(NamedTuple):
-    """An incident's model, with random weights.
-
-    Attributes:
-        is_changed: Whether the user has asked for another model than the run had.
-        checkpoints: Where the run's weights may be, if the incident has none.
-        notes: How it differs from the run's model on that run's device.
-    """
-
-    adapter: ModelAdapter
-    space: LabelSpace
-    is_changed: bool
-    checkpoints: Sequence[Path] = ()
-    notes: Sequence[str] = ()
-
-
-# Takes the incident, its folder, and the file that ``--config`` names.
-Rebuilder = Callable[[Incident, Path, Optional[Path]], RebuiltModel]
-
-
 def replay(
     reader: IncidentReader,
-    rebuilder_for: Callable[[RunSetting, Path], Rebuilder],
     config_file: Path | None,
     checkpoint: Path | None,
     say: Callable[[str], None],

@@ -1,0 +1,61 @@
+"""Before 1.13, torch has no modes that show every call. So each checked function is wrapped.
+
+A NaN is then traced by source lines, in ``diagnosis/line_tracing.py``.
+"""
+
+from __future__ import annotations
+
+import functools
+from importlib import import_module
+from typing import Any, Callable, Iterable
+
+import torch
+import torch.nn.functional as F
+
+from mmguard.old_torch import TORCH
+from mmguard.patches import Wrap
+
+WrapperFor = Callable[[str], Callable[..., Any]]  # takes the name of a function
+
+HAS_MODES = TORCH >= (1, 13)
+# Before torch 1.11, embedding_bag reads past the end of its table on a CPU.
+CPU_CHECKS_EMBEDDING_IDS = TORCH >= (1, 11)
+
+FunctionMode: Any = object
+DispatchMode: Any = object
+if HAS_MODES:
+    FunctionMode = import_module("torch.overrides").TorchFunctionMode
+    DispatchMode = import_module("torch.utils._python_dispatch").TorchDispatchMode
+
+
+def torch_wraps(names: Iterable[str], wrapper_for: WrapperFor) -> list[Wrap]:
+    """Wrap the tensor methods and the builtins of these names."""
+    if HAS_MODES:
+        return []
+    wraps = []
+    for name in names:
+        if hasattr(torch.Tensor, name):
+            wraps.append(Wrap(torch.Tensor, name, wrapper_for(name)))
+        # Only the builtins: torch's Python functions call those, however they were imported.
+        for module in (torch, torch._C._nn, F):
+            if torch.jit._builtins._find_builtin(getattr(module, name, ())):
+                wraps.append(_builtin_wrap(module, name, wrapper_for))
+    return wraps
+
+
+def torchvision_wraps(names: Iterable[str], wrapper_for: WrapperFor) -> list[Wrap]:
+    if HAS_MODES:
+        return []
+    try:
+        return [_builtin_wrap(torch.ops.torchvision, name, wrapper_for) for name in names]
+    except (AttributeError, RuntimeError):  # torchvision is not imported, or has no compiled ops
+        return []
+
+
+@functools.lru_cache(maxsize=None)
+def _builtin_wrap(module: object, name: str, wrapper_for: WrapperFor) -> Wrap:
+    """Have TorchScript treat the wrapper as the builtin. It uses ids, so the cache must keep it."""
+    builtin = torch.jit._builtins._find_builtin(getattr(module, name))
+    wrap = Wrap(module, name, wrapper_for(name))
+    torch.jit._builtins._register_builtin(wrap.value, builtin)
+    return wrap

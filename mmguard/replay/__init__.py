@@ -1,0 +1,1 @@
+"""``mmguard replay``: open an incident safely, rebuild its model, and run its batch again."""

@@ -12,10 +12,11 @@ import random
 import statistics
 from pathlib import Path
 
-from mmguard.explain.lines import read_lines
 from mmguard.explain.losses import Losses
-from mmguard.explain.progress import read_progress
 from mmguard.explain.runs import LoggedRun
+
+from mmguard.explain.lines import read_lines
+from mmguard.explain.progress import read_progress
 from mmguard.explain.scores import why_failed
 from mmguard.rollback.loss_monitor import LossMonitorState, collapse, collapse_at_end, observe
 

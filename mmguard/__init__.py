@@ -28,8 +28,10 @@ __all__ = [
     "TrainGuard",
     "checked_ops",
     "detectron2_hook",
+    "explain",
 ]
 
+_CALLABLE_PACKAGES = ("explain",)
 _MODULES = {
     "TrainGuard": "integrations.pytorch.guard",
     "checked_ops": "diagnosis.checker",
@@ -40,6 +42,8 @@ _MODULES = {
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'mmguard' has no attribute {name!r}")
+    if name in _CALLABLE_PACKAGES:
+        return import_module(f"mmguard.{name}")
     if name == "NanGuardHook":
         module = f"integrations.{installed_generation()}"
     else:

@@ -1,7 +1,30 @@
-"""Read a log or a pasted report, and say what went wrong. Needs only the standard library.
+"""Read a log or a work folder, and say what went wrong. Needs no torch.
 
-``lines`` undoes what happened to the text. ``runs`` hands each line to ``losses``, ``scores``,
-``errors`` or ``settings``. ``failures`` groups the errors, by their kind in ``catalogue``.
-``problems`` and ``loss_problems`` put the ``causes`` of each in order, by the ``clues`` in the log,
-and ``answer`` prints them.
+``reader`` turns a log into ``Start``s, one for each time that a program was started. ``folder``
+does that for each log in a folder. A ``Run`` is the starts that resumed each other. The findings
+come from its errors (``error_findings``) and its numbers (``loss_findings``). ``explanation``
+gathers them, for ``text``, ``as_json`` and ``page``.
 """
+
+from __future__ import annotations
+
+import os
+import sys
+from types import ModuleType
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from mmguard.explain.explanation import Explanation
+
+
+class _CallablePackage(ModuleType):
+    """``mmguard.explain`` is both this package and the function that users call."""
+
+    def __call__(self, path: str | os.PathLike[str]) -> Explanation:
+        """Explain a log or a work folder. The result prints as the command does."""
+        from mmguard.explain.explanation import explain
+
+        return explain(path)
+
+
+sys.modules[__name__].__class__ = _CallablePackage

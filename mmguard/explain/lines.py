@@ -20,7 +20,7 @@ LARGEST_UNPACKED = 1 << 28  # bytes of a gzipped log
 MOST_UNPACKED_LINES = 5_000_000
 _LIMIT = "the limit for a gzipped log"
 _GZIP = b"\x1f\x8b"
-_USUAL = 2000  # characters; longer lines are not cached
+CACHED_LENGTH = 4000  # characters; the layout of a longer line is not cached
 _ZEROS = bytes.maketrans(b"123456789", b"000000000")
 _OVERLAP = 500  # read again after a forced cut, so that a message across it is seen whole
 
@@ -62,6 +62,15 @@ class LogLine(NamedTuple):
     text: str
     rank: int | None = None
     level: str = ""
+    is_indented: bool = False
+
+
+def shape_of(text: str) -> bytes:
+    """Return a line with all digits as 0.
+
+    A large log repeats a few lines with other numbers, so a line's layout is cached by its shape.
+    """
+    return text.encode().translate(_ZEROS)
 
 
 def read_lines(stream: io.BufferedReader, name: str) -> Iterator[LogLine]:
@@ -105,10 +114,18 @@ def _lines(text: io.TextIOWrapper) -> Iterator[LogLine]:
         is_cut = len(chunk) == LONGEST and not chunk.endswith(("\n", "\r"))
         if is_cut:
             whole, rest = _cut(whole)
+        number = 1 + (feeds or returns)
         for part in _restored(whole):
-            yield from _unjoined(1 + (feeds or returns), part)
-        feeds += chunk.endswith("\n")
-        returns += chunk.endswith("\r")
+            layout = _layout if len(part) < CACHED_LENGTH else _layout.__wrapped__
+            rank = None
+            for rank_span, body, level, is_indented in layout(shape_of(part)):
+                if rank_span:
+                    rank = int(part[rank_span])
+                yield LogLine(number, part[body], rank, level, is_indented)
+        if chunk.endswith("\n"):
+            feeds += 1
+        elif chunk.endswith("\r"):
+            returns += 1
 
 
 def _decoded(stream: io.BufferedReader, name: str) -> io.TextIOWrapper:
@@ -132,8 +149,8 @@ def _cut(text: str) -> tuple[str, str]:
 
 def _restored(text: str) -> list[str]:
     """Undo JSON's and HTML's escapes, and take out what a terminal would act on."""
-    text = text.strip().replace("\t", " ")
-    if "\\n" in text and text.startswith(("{", '"')):
+    text = text.rstrip().replace("\t", " ")
+    if "\\n" in text and text.lstrip().startswith(("{", '"')):
         text = _unquoted(text)
     if "<" in text:
         text = _BREAKS.sub("\n", _TAGS.sub("", text))
@@ -155,30 +172,19 @@ def _unquoted(text: str) -> str:
 
 
 def _printable(character: str) -> str:
-    return character if character.isprintable() else " " * character.isspace()
+    if character.isprintable():
+        return character
+    return " " if character.isspace() else ""
 
 
 def _at(seam: re.Match[str]) -> int:
     return seam.end() if "failed" in seam[0] else seam.start()
 
 
-def _unjoined(number: int, text: str) -> Iterator[LogLine]:
-    layout = _layout if len(text) < _USUAL else _layout.__wrapped__
-    rank = None
-    for prefix, body, level in layout(text.encode().translate(_ZEROS)):
-        digits = text[prefix]
-        if digits:
-            rank = int(digits)
-        yield LogLine(number, text[body], rank, level)
-
-
-@lru_cache(maxsize=256)
-def _layout(text: bytes) -> list[tuple[slice, slice, str]]:
-    """Return the span of each printed line's rank and of its text, and its level.
-
-    A large log repeats a few lines with other numbers, so this is cached, with all digits as 0.
-    """
-    start, found, line = 0, [], text.decode()
+@lru_cache(maxsize=512)
+def _layout(shape: bytes) -> list[tuple[slice | None, slice, str, bool]]:
+    """For each printed line, return where its rank and text are, its level, and its indentation."""
+    start, found, line = 0, [], shape.decode()
     while start < len(line):
         head = _HEAD.match(line, start)
         assert head is not None
@@ -186,6 +192,7 @@ def _layout(text: bytes) -> list[tuple[slice, slice, str]]:
         start = _at(seam) if seam else len(line)
         body = line[head.end() : start].rstrip(" `*")
         if body:
-            rank = slice(*max(head.span(1), head.span(2)))
-            found.append((rank, slice(head.end(), head.end() + len(body)), head[3] or ""))
+            rank = slice(*max(head.span(1), head.span(2))) if head[1] or head[2] else None
+            span = slice(head.end(), head.end() + len(body))
+            found.append((rank, span, head[3] or "", head[0].endswith("  ")))
     return found

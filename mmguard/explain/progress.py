@@ -4,72 +4,100 @@ from __future__ import annotations
 
 import json
 import re
-from types import MappingProxyType
+from functools import lru_cache
 from typing import Mapping, NamedTuple
 
+from mmguard.explain.lines import CACHED_LENGTH, shape_of
+from mmguard.explain.score_tables import NO_TRUTH
+
+PROGRESS_STARTS = ("Epoch", "Iter", "[", "Inference done", "{", "eta: ", "iter: ")
 _MARK = re.compile(
-    r"(?:Epoch|Iter) ?(?:\((?P<loop>train|val|test)\))? *(?:\[(?P<epoch>\d{1,9})\])?"
-    r"\[ *(?P<iteration>\d{1,9})(?:/(?P<length>\d{1,9}))?\]"
+    r"(?:Epoch|Iter) ?(?:\((train|val|test)\))? *(?:\[(\d{1,9})\])?\[ *(\d{1,9})(?:/(\d{1,9}))?\]"
 )
 _BAR = re.compile(r"\[[> ]*\] \d+/\d+, |Inference done \d+/\d+")
-_OTHER_START = re.compile(r'\{ ?"|eta: \d|iter: \d')
+_UNMARKED = re.compile(r'\{ ?"|eta: \d|iter: \d')
 _NUMBER = r"[-+]?(?:\d+\.?\d*(?:[eE][-+]?\d+)?|nan|NaN|inf|Infinity)"
 _PAIR = re.compile(rf'(?<![\w./@-])([A-Za-z][\w./@-]{{0,60}})"?: ?({_NUMBER})')
 _PAIRS = re.compile(
     r'(?:[ ,{}]*"?[\w./@-]{1,60}"?: ?(?:\d+ days?, )?(?:[-+]?\d[\w.:+-]*|"\w*"|-?(?i:nan|inf)\w*))*'
 )
+_USED = re.compile(r"loss|AP|^grad_norm|^guard/|^(?:lr|base_lr|epoch|iter|iteration|step)$")
 _COCO_SCORES = 5  # at two thresholds, and for three sizes
 _TOTALS = ("loss", "total_loss")
 _ETA = re.compile(r"eta: (?:(\d{1,5}) days?, )?(\d{1,2}):(\d\d):(\d\d)")
-# The names of the overall mAP, from the most telling.
+_SOON = 600  # seconds; a run's first estimates may halve from one line to the next
+# The names of the overall mAP, the preferred one first.
 _SCORES = tuple(map(re.compile, (r"bbox_m?AP$", r"(?:^|[/_])m?AP$", r"mAP_(?:0\.25|0\.50?|50)$")))
 
+_shared = lru_cache(maxsize=1024)(str)  # so that all lines hold the same copy of a name
 
-class ProgressLine(NamedTuple):
+Values = Mapping[str, float]
+
+
+class Progress(NamedTuple):
     """One such line.
 
     Attributes:
-        loop: "train", "val" or "test"; "evaluation" for a bar, which may be of either.
+        loop: "train", "val" or "test"; "bar" for a progress bar, which may be of either.
         iteration: As the log counts it: within the epoch, if ``step`` is not known.
-        length: The iterations in an epoch.
-        values: The loss terms with their sum, and the other numbers.
+        length: The iterations in an epoch, or in the run if it has no epochs.
+        rest: What was printed after it on the same line.
     """
 
     loop: str
+    values: Values
     epoch: int | None = None
     iteration: int = 0
     length: int | None = None
     step: int | None = None
-    values: Mapping[str, float] = MappingProxyType({})
-
-    @property
-    def losses(self) -> dict[str, float]:
-        """Return the terms, or their sum where it stands alone."""
-        losses = {name: value for name, value in self.values.items() if "loss" in name}
-        losses.pop("loss_scale", None)
-        return {name: value for name, value in losses.items() if name not in _TOTALS} or losses
-
-    @property
-    def lr(self) -> float:
-        return self.values.get("base_lr", self.values.get("lr", 0.0))
-
-    @property
-    def score(self) -> float | None:
-        """Return the overall mAP: that of the boxes, if there are several. -1 stands for none."""
-        scores = {name: v for name, v in self.values.items() if "AP" in name and v >= 0}
-        return next(
-            (v for form in _SCORES for name, v in scores.items() if form.search(name)), None
-        )
-
-    @property
-    def lacks_truth(self) -> bool:
-        """Return whether the mAP is -1 for objects of every size."""
-        scores = [value for name, value in self.values.items() if "_mAP_" in name]
-        return len(scores) >= _COCO_SCORES and max(scores) < 0
+    rest: str = ""
 
 
-def read_eta(text: str) -> int | None:
-    """Return the seconds that a loss line expects the run to go on for."""
+def loss_terms(values: Values) -> dict[str, float]:
+    """Return the terms of the loss, or their sum if the line has only that."""
+    losses = {k: v for k, v in values.items() if "loss" in k and k != "loss_scale"}
+    return {k: v for k, v in losses.items() if k not in _TOTALS} or losses
+
+
+def overall_score(values: Values) -> float | None:
+    """Return the overall mAP: that of the boxes, if there are several."""
+    for form in _SCORES:
+        for name, value in values.items():
+            if value >= 0 and form.search(name):
+                return value
+    by_size = [value for name, value in values.items() if "_mAP_" in name]
+    return NO_TRUTH if len(by_size) >= _COCO_SCORES and max(by_size) < 0 else None
+
+
+def eta_runs_out(earlier: str, later: str) -> bool | None:
+    """Return whether two loss lines expect the run to end before a third. None without an ETA."""
+    before, left = _eta(earlier), _eta(later)
+    if before is None or left is None:
+        return None
+    return left <= min(before - left, _SOON)
+
+
+def read_progress(text: str) -> Progress | None:
+    """Return the progress that a line begins with."""
+    mark = _MARK.match(text)
+    if mark:
+        loop, epoch, digits, length = mark.groups()
+        loop = loop or ("val" if "mAP" in text else "train")
+        values, rest = _text_values(text, mark.end())
+        iteration, total = int(digits), int(length) if length else None
+        if epoch is None:
+            return Progress(loop, values, None, iteration, total, iteration, rest)
+        return Progress(loop, values, int(epoch), iteration, total, None, rest)
+    bar = _BAR.match(text)
+    if bar:
+        rest = text[bar.end() :].rpartition("ETA:")[2].lstrip(" 0123456789s")
+        return Progress("bar", {}, rest=rest)
+    if _UNMARKED.match(text):
+        return _unmarked(text, *(_json_values(text) or _text_values(text, 0)))
+    return None
+
+
+def _eta(text: str) -> int | None:
     found = _ETA.search(text)
     if not found:
         return None
@@ -77,36 +105,24 @@ def read_eta(text: str) -> int | None:
     return ((days * 24 + hours) * 60 + minutes) * 60 + seconds
 
 
-def read_progress(text: str) -> tuple[ProgressLine, str] | None:
-    """Return the progress that a line begins with, and whatever was printed after it."""
-    mark = _MARK.match(text)
-    if mark:
-        values, rest = _values(text, mark.end())
-        epoch, length = (int(n) if n else None for n in mark.group("epoch", "length"))
-        iteration = int(mark["iteration"])
-        step = iteration if epoch is None else None
-        loop = mark["loop"] or ("val" if "mAP" in text else "train")
-        return ProgressLine(loop, epoch, iteration, length, step, values), rest
-    bar = _BAR.match(text)
-    if bar:
-        return ProgressLine("evaluation"), text[bar.end() :].rpartition("ETA:")[2].lstrip(
-            " 0123456789s"
-        )
-    if _OTHER_START.match(text):
-        values, rest = _json_values(text) or _values(text, 0)
-        progress = _unmarked(values, text)
-        return progress and (progress, rest)
-    return None
+def _text_values(text: str, start: int) -> tuple[Values, str]:
+    find = _value_spans if len(text) < CACHED_LENGTH else _value_spans.__wrapped__
+    spans, end = find(shape_of(text), start)
+    return {_shared(text[name]): float(text[value]) for name, value in spans}, text[end:]
 
 
-def _values(text: str, start: int) -> tuple[dict[str, float], str]:
+@lru_cache(maxsize=512)
+def _value_spans(shape: bytes, start: int) -> tuple[list[tuple[slice, slice]], int]:
+    """Return where each name and its value are, and where the rest of the line begins."""
+    text = shape.decode()
     pairs = _PAIRS.match(text, start)
     assert pairs is not None
-    values = {name: float(value) for name, value in _PAIR.findall(pairs[0])}
-    return values, text[pairs.end() :].lstrip(" ,}")
+    used = (pair for pair in _PAIR.finditer(text, start, pairs.end()) if _USED.search(pair[1]))
+    spans = [(slice(*pair.span(1)), slice(*pair.span(2))) for pair in used]
+    return spans, len(text) - len(text[pairs.end() :].lstrip(" ,}"))
 
 
-def _json_values(text: str) -> tuple[dict[str, float], str] | None:
+def _json_values(text: str) -> tuple[Values, str] | None:
     """Return None unless the line is one whole object; a paste may have cut it."""
     try:
         fields = json.loads(text, parse_int=float) if text.endswith("}") else None
@@ -114,8 +130,8 @@ def _json_values(text: str) -> tuple[dict[str, float], str] | None:
         return None
     if not fields:
         return None
-    names = (name for name, value in fields.items() if _is_number(value))
-    return {name: float(fields[name]) for name in names if name.isprintable()}, ""
+    names = (name for name in fields if _USED.search(name) and name.isprintable())
+    return {_shared(name): float(fields[name]) for name in names if _is_number(fields[name])}, ""
 
 
 def _is_number(value: object) -> bool:
@@ -123,18 +139,18 @@ def _is_number(value: object) -> bool:
     return isinstance(value, float) or bool(isinstance(value, str) and re.fullmatch(_NUMBER, value))
 
 
-def _unmarked(values: dict[str, float], text: str) -> ProgressLine | None:
+def _unmarked(text: str, values: Values, rest: str) -> Progress | None:
     """JSON lines and Detectron2's give their position among the other numbers."""
     epoch, iteration, step = (
         int(values[name]) if 0 <= values.get(name, -1) < 1e9 else None
         for name in ("epoch", "iteration" if "iteration" in values else "iter", "step")
     )
     if '"val"' in text or any("mAP" in name or name.endswith("_AP") for name in values):
-        return ProgressLine("val", epoch, values=values)
+        return Progress("val", values, epoch, rest=rest)
     if iteration is None and "lr" in values:  # MMEngine 0.7 has only the step
         iteration = step
     if iteration is None or not any("loss" in name for name in values):
         return None
     if epoch is None:
-        step = iteration + ("total_loss" in values)  # Detectron2 counts from 0
-    return ProgressLine("train", epoch, iteration, None, step, values)
+        step = iteration + 1 if "total_loss" in values else iteration  # Detectron2 counts from 0
+    return Progress("train", values, epoch, iteration, None, step, rest)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-from typing import Mapping
 
 NO_TRUTH = -1.0  # pycocotools' score where there is no box to find
 _USUAL_IOU = 0.5
@@ -16,10 +15,11 @@ _SUMMARY = re.compile(r"(bbox|segm)_mAP_copypaste: (\d\.\d+)")
 _VOC_THRESHOLD = re.compile(r"-+iou_thr: (\d\.\d+)")
 _VOC_CLASS = re.compile(r"\|[^|]{1,100}\| *(\d{1,9}) *\| *\d{1,9} *\|(?: *\d\.\d+ *\|){2,3}$")
 _VOC_MEAN = re.compile(r"\| *mAP *\|[ |]{1,100}(\d\.\d+) *\|$")
+TABLE_STARTS = ("|", "-", "Evaluate annotation", "Average Precision", "bbox_mAP_", "segm_mAP_")
 
 
 class ScoreTables:
-    """Takes a run's lines in order. A later score of the same evaluation replaces an earlier."""
+    """Takes the lines of a run that begin with one of ``TABLE_STARTS``, in order."""
 
     def __init__(self) -> None:
         self._is_of_masks = self._scored_boxes = self._is_strict = False
@@ -44,11 +44,6 @@ class ScoreTables:
             self.mask_score = float(summary[2])
         row = _COCO_ROW.match(text)
         return self._coco(row) if row and not self._is_of_masks else None
-
-    def read_masks(self, values: Mapping[str, float]) -> None:
-        """Take in the numbers of a progress line."""
-        found = (v for name, v in values.items() if name.endswith("segm_mAP") and v >= 0)
-        self.mask_score = next(found, self.mask_score)
 
     def _coco(self, row: re.Match[str]) -> float | None:
         """With other maxDets than 100, the first row is -1 whatever the others are."""

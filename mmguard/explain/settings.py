@@ -8,6 +8,8 @@ from __future__ import annotations
 import re
 from typing import NamedTuple
 
+from mmguard.findings import listing
+
 _ROOM = 1 << 18  # characters that are searched
 _PACKAGES = {
     "MMDetection3D": r"(?:MMDetection3D|mmdet3d)",
@@ -35,8 +37,9 @@ _PROCESSES = (
     r"--nproc[_-]per[_-]node[= ](\d{1,5})",
     r"dist_train\.sh +\S{1,300} +(\d{1,5})\b",
 )
-_HALF = r"AmpOptimWrapper|Fp16OptimizerHook|fp16 ?= ?dict\(|AMP:\s+ENABLED: [tT]rue|--amp\b"
-_SPARSE = r"Mink[A-Zo]|Sparse(?:Encoder|UNet|Conv)|spconv|(?i:fcaf3d)"
+_MIXED_PRECISION = (
+    r"AmpOptimWrapper|Fp16OptimizerHook|fp16 ?= ?dict\(|AMP:\s+ENABLED: [tT]rue|--amp\b"
+)
 _WEIGHTS = (
     r"(?:pretrained|load_from|resume_from|checkpoint) ?= ?\s?['\"]\w|WEIGHTS: ['\"]?[\w./]"
     r"|[lL]oads? (?:checkpoint|model) (?:from|by)"
@@ -49,11 +52,11 @@ _MISMATCH = (
 
 
 class Mismatch(NamedTuple):
-    """A classifier of the checkpoint that did not load, with its outputs there and here."""
+    """A classifier of the checkpoint that did not load, with its numbers of outputs."""
 
     name: str
-    theirs: int
-    ours: int
+    in_checkpoint: int
+    in_model: int
 
 
 class Settings(NamedTuple):
@@ -61,27 +64,26 @@ class Settings(NamedTuple):
 
     Attributes:
         num_classes: Each value that the config has.
-        classes: The length of the first class list.
+        class_count: The length of the first class list.
         default_names: It uses CocoDataset, and gives it no class list.
         batch_size: On each GPU.
         frozen_norm: BatchNorm is frozen, and the config names no weights to start from.
         blocking: The command had CUDA_LAUNCH_BLOCKING=1.
         scales_lr: The framework scales the learning rate to the batch size.
         no_box_weight: The config gives the box loss a weight of 0.
+        switch_epoch: The last epoch of TOOD's first assigner. The loss changes after it.
     """
 
     versions: dict[str, str]
     model: str | None
     num_classes: tuple[int, ...]
-    classes: int | None
+    class_count: int | None
     default_names: bool
-    vocabulary: int | None
     batch_size: int | None
     gpus: int | None
     optimizer: str | None
     lr: float | None
-    half: bool
-    sparse: bool
+    mixed_precision: bool
     zero_std: bool
     frozen_norm: bool
     undecoded_iou: bool
@@ -92,42 +94,44 @@ class Settings(NamedTuple):
     max_iters: int | None
     scales_lr: bool
     no_box_weight: bool
+    switch_epoch: int | None
 
-    def version(self, package: str) -> tuple[int, ...] | None:
-        """Return the major and minor numbers."""
-        version = self.versions.get(package)
-        return tuple(map(int, re.findall(r"\d+", version)[:2])) if version else None
+    def __str__(self) -> str:
+        parts = [self.model] if self.model else []
+        if self.num_classes:
+            parts.append(f"num_classes {listing(self.num_classes)}")
+        if self.batch_size:
+            gpus = f" x {self.gpus} GPUs" if (self.gpus or 1) > 1 else ""
+            parts.append(f"batch size {self.batch_size}{gpus}")
+        if self.lr:
+            parts.append(f"learning rate {self.lr:g}")
+        if self.mixed_precision:
+            parts.append("mixed precision")
+        versions = [f"{name} {version}" for name, version in self.versions.items()]
+        return "; ".join(", ".join(group) for group in (versions, parts) if group)
 
 
 class Header:
-    """The first of a run's lines that are neither errors nor loss lines, in a bounded size.
-
-    Attributes:
-        switch_epoch: The last epoch of TOOD's first assigner.
-    """
+    """The first lines of a start that are neither errors nor progress, up to a fixed size."""
 
     def __init__(self) -> None:
         self.lines: list[str] = []
-        self.switch_epoch: int | None = None
-        self._room = _ROOM
+        self.room = _ROOM
         self._settings: Settings | None = None
 
     @property
+    def text(self) -> str:
+        return "\n".join(self.lines)
+
+    @property
     def settings(self) -> Settings:
-        self._settings = self._settings or _read("\n".join(self.lines))
+        self._settings = self._settings or _read(self.text)
         return self._settings
 
     def add(self, text: str) -> None:
-        if self._room <= 0:
-            return
-        self._room, self._settings = self._room - len(text) - 1, None
-        self.lines.append(text)
-        switch = re.search(r"initial_epoch=(\d{1,6})", text)
-        if switch:
-            self.switch_epoch = int(switch[1])
-
-    def close(self) -> None:
-        self._room = 0
+        if self.room > 0:
+            self.room, self._settings = self.room - len(text) - 1, None
+            self.lines.append(text)
 
 
 def _read(text: str) -> Settings:
@@ -158,15 +162,13 @@ def _read(text: str) -> Settings:
         versions={name: version for name, version in versions.items() if version},
         model=_model_type(text) or first(r"META_ARCHITECTURE: ['\"]?(\w{1,50})"),
         num_classes=tuple(dict.fromkeys(map(int, counts))),
-        classes=len(re.findall(r"'[^']*'|\"[^\"]*\"", names[1])) if names else None,
+        class_count=len(re.findall(r"'[^']*'|\"[^\"]*\"", names[1])) if names else None,
         default_names=has(r"['\"]CocoDataset['\"]") and not has(r"\bclasses ?=|metainfo"),
-        vocabulary=whole(r"VOC_SIZE: (\d{1,9})"),
         batch_size=whole(*_BATCH_SIZES) or (total and total // (gpus or 1)),
         gpus=gpus,
         optimizer=first(r"type=['\"](SGD|AdamW?)['\"]"),
         lr=float(lr) if lr else None,
-        half=has(_HALF),
-        sparse=has(_SPARSE),
+        mixed_precision=has(_MIXED_PRECISION),
         zero_std=has(r"\bstd=\s?[\[(](?:[\d.,\s]{0,40},)?\s*0(?:\.0*)?\s*[,\])]"),
         frozen_norm=has(r"norm_eval=True") and has(r"load_from ?= ?None") and not has(_WEIGHTS),
         undecoded_iou=has(r"type=['\"](?:Retina|Shared\dFCBBox|SSD)Head")
@@ -179,6 +181,7 @@ def _read(text: str) -> Settings:
         max_iters=whole(r"max: (\d{1,9}) iters", r"\b(?:max_iters ?= ?|MAX_ITER: )(\d{1,9})"),
         scales_lr=has(r"auto_scale_lr ?= ?dict\([^()]{0,50}enable=True|--auto-scale-lr"),
         no_box_weight=has(r"loss_bbox=dict\([^()]{0,200}loss_weight=0(?:\.0*)?\s*[,)]"),
+        switch_epoch=whole(r"initial_epoch=(\d{1,6})"),
     )
 
 
@@ -197,10 +200,10 @@ def _gpus_of_mmcv(text: str) -> int | None:
 def _model_type(text: str) -> str | None:
     """Find the model's own type among its parts' types. MMEngine prints it last."""
     model = re.search(r"\bmodel ?= ?dict\(", text)
+    if not model:
+        return None
     depth = 0
-    for token in re.finditer(
-        r"[()]|\btype=['\"]([\w.]{1,50})", text[model.end() :] if model else ""
-    ):
+    for token in re.finditer(r"[()]|\btype=['\"]([\w.]{1,50})", text[model.end() :]):
         depth += {"(": 1, ")": -1}.get(token[0], 0)
         if depth < 0 or (depth == 0 and token[1]):
             return token[1]

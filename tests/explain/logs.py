@@ -3,9 +3,10 @@
 import io
 import json
 import random
+from pathlib import Path
 
-from mmguard.explain.answer import explain
-from mmguard.explain.lines import read_lines
+from mmguard.errors.catalogue import load
+from mmguard.explain.explanation import explain_log
 
 SITE = "/opt/conda/lib/python3.8/site-packages"
 BCE = "input_val >= zero && input_val <= one"
@@ -31,24 +32,35 @@ _STAMPS = {
 
 def answer(log):
     data = log if isinstance(log, bytes) else log.encode()
-    return explain(read_lines(io.BufferedReader(io.BytesIO(data)), "the log"))
+    return explain_log(io.BufferedReader(io.BytesIO(data)), Path("train.log"))
 
 
 def told(log):
-    """Return the answer's text on one line."""
+    """Return what the command prints, on one line."""
     return " ".join(str(answer(log)).split())
 
 
+def errors(log):
+    return [finding for finding in answer(log).findings if finding.severity == "error"]
+
+
+def notes(log):
+    return [finding.code for finding in answer(log).findings if finding.severity == "note"]
+
+
+def codes(log):
+    return [error.code for error in errors(log)]
+
+
+def causes(finding):
+    """Return the names of its causes in the catalogue, the likeliest first."""
+    names = {c.cause: c.name for e in load().entries.values() for c in e.causes + e.rare_causes}
+    return [names[fix.cause] for fix in finding.fixes if fix.cause]
+
+
 def verdicts(log):
-    """Return each problem's kind and its likeliest cause."""
-    return [
-        (problem.kind.name, problem.suspects[0].cause) if problem.kind else None
-        for problem in answer(log).problems
-    ]
-
-
-def kinds(log):
-    return [verdict and verdict[0] for verdict in verdicts(log)]
+    """Return each error's code and its likeliest cause."""
+    return [(error.code, next(iter(causes(error)), None)) for error in errors(log)]
 
 
 def said(message, style=2, level="INFO"):

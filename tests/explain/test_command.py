@@ -66,14 +66,14 @@ def test_standard_input_an_ascii_console_and_no_heavy_imports():
 
 
 @pytest.mark.parametrize(
-    ("mistake", "kinds", "place"),
+    ("mistake", "codes", "place"),
     [
         ("none", [], "6 loss lines, up to epoch 1, iteration 6"),
         ("rate", ["bce-range"], "focal_loss.py"),
         ("image", ["image"], "in imfrombytes"),
     ],
 )
-def test_output_of_a_real_run(data, tmp_path, mistake, kinds, place):
+def test_output_of_a_real_run(data, tmp_path, mistake, codes, place):
     pytest.importorskip("mmdet")
     from tests.support.common import SGD
     from tests.support.generations import make_run
@@ -89,5 +89,5 @@ def test_output_of_a_real_run(data, tmp_path, mistake, kinds, place):
             make_run(tmp_path / "run", data, hooks=(), **settings).train()
         except Exception:
             traceback.print_exc()
-    assert logs.kinds(output.getvalue()) == kinds
+    assert logs.codes(output.getvalue()) == codes
     assert place in logs.told(output.getvalue())

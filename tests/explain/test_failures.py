@@ -13,11 +13,13 @@ from tests.explain.logs import (
     aborted,
     answer,
     assertions,
+    codes,
+    errors,
     header,
     in_worker,
-    kinds,
     launcher,
     losses,
+    notes,
     on_rank,
     said,
     told,
@@ -40,7 +42,7 @@ def test_assertion_is_first_wherever_it_is_printed():
         (traceback(ASSERTED), assertions(LABEL)),
     ]:
         log = "".join(parts) + aborted() + launcher(-6)
-        assert kinds(log) == ["label-range"]
+        assert codes(log) == ["label-range"]
         assert "my_head.py:88" in told(log) and "ChildFailedError" not in told(log)
 
 
@@ -54,21 +56,23 @@ def test_assertion_is_first_wherever_it_is_printed():
 )
 def test_whatever_a_ruined_gpu_raises_next_follows_on(later):
     log = assertions(LABEL) + traceback(later)
-    assert kinds(log) == ["label-range"] and "Follow-on error" in told(log)
+    assert codes(log) == ["label-range"] and "Follow-on error" in told(log)
 
 
 def test_assigner_that_swallowed_an_assertion():
     warning = "ota.py:73: UserWarning: OOM RuntimeError is raised due to the huge memory cost\n"
-    assert kinds(assertions(BCE) + warning + traceback(ASSERTED)) == ["bce-range"]
+    assert codes(assertions(BCE) + warning + traceback(ASSERTED)) == ["bce-range"]
     went_on = losses([2.0]) + warning + losses([1.9], start=50)
-    assert kinds(went_on) == [] and "Note: Training went on after line 2" in told(went_on)
+    assert codes(went_on) == [] and notes(went_on) == ["survived"]
 
 
 def test_frame_is_called_innocent_only_when_it_may_be():
     crash = assertions(LABEL) + traceback(ASSERTED)
-    assert "innocent" in told(crash)
-    assert "innocent" not in told(f"$ CUDA_LAUNCH_BLOCKING=1 python tools/train.py a.py\n{crash}")
-    assert "innocent" not in told(traceback("IndexError: Target 4 is out of bounds."))
+    assert "not the cause" in told(crash)
+    assert "not the cause" not in told(
+        f"$ CUDA_LAUNCH_BLOCKING=1 python tools/train.py a.py\n{crash}"
+    )
+    assert "not the cause" not in told(traceback("IndexError: Target 4 is out of bounds."))
 
 
 def test_last_frame_outside_torch_and_last_of_the_users_own():
@@ -95,20 +99,20 @@ def test_last_frame_outside_torch_and_last_of_the_users_own():
 def test_notebooks_and_newer_pythons(frame):
     log = f"IndexError      Traceback (most recent call last)\n{frame}\n"
     log += "IndexError: Target 4 is out of bounds."
-    assert kinds(log) == ["label-range"]
+    assert codes(log) == ["label-range"]
     assert "At /content/head.py:88, in loss: y = ce(x) Likely" in told(log)
 
 
 def test_workers_error_counts_and_not_its_wrapper():
     log = in_worker("KeyError: 'mask'", LOADER)
-    assert kinds(log) == [None]
+    assert codes(log) == ["unknown"]
     assert "KeyError: 'mask' At mmdet/datasets/pipelines/loading.py:71" in told(log)
 
 
 def test_chain_is_one_failure_named_by_what_is_known():
     known, unknown = traceback(OOM), traceback("KeyError: 'x'")
-    assert kinds(known + HANDLING + unknown) == kinds(unknown + HANDLING + known) == ["memory"]
-    assert kinds(known + unknown) == ["memory", None]
+    assert codes(known + HANDLING + unknown) == codes(unknown + HANDLING + known) == ["memory"]
+    assert codes(known + unknown) == ["memory", "unknown"]
 
 
 @pytest.mark.parametrize("form", ["[rank{}]: ", "[default{}]:", "{}: ", "[1,{}]<stderr>:"])
@@ -116,7 +120,7 @@ def test_ranks_that_print_in_turns(form):
     waiting = [on_rank(rank, traceback(PEER, REDUCE), form) for rank in (0, 2)]
     failing = on_rank(1, "a\nb\n" + traceback(OOM), form)
     log = losses([2.0], 3) + interleaved(waiting[0], failing, waiting[1]) + launcher()
-    assert kinds(log) == ["memory"]
+    assert codes(log) == ["memory"]
     assert "(on rank 1)" in told(log) and "At /home/ana/det/heads/my_head.py:88" in told(log)
 
 
@@ -124,25 +128,25 @@ def test_ranks_without_prefixes():
     crash = (assertions(BCE, 8) + traceback(ASSERTED)).splitlines(keepends=True)
     lines = losses([2.0, 1.9, 1.8, 1.7]).splitlines(keepends=True)
     log = interleaved(lines, ["", *lines]) + interleaved(crash, crash) + launcher()
-    assert kinds(log) == ["bce-range"] and answer(log).loss_lines == 4
+    assert codes(log) == ["bce-range"] and answer(log).loss_lines == 4
     assert "(16 times)" in told(log) and "my_head.py:88" in told(log)
 
 
 def test_ranks_that_print_into_each_others_lines():
     log = traceback("IndexError\n: IndexErrorTarget 5 is out of bounds.: ")
-    assert kinds(log) == ["label-range"]
+    assert codes(log) == ["label-range"]
 
 
 def test_launchers_report_alone():
-    assert kinds(launcher()) == ["echo"]
+    assert codes(launcher()) == ["echo"]
     killed = traceback(PEER, REDUCE) + launcher(-9)
-    assert kinds(killed) == ["host-memory"] and "dist.py" not in told(killed)
+    assert codes(killed) == ["host-memory"] and "dist.py" not in told(killed)
 
 
 def test_each_run_is_judged_by_its_own_settings():
     crash = traceback("IndexError: Target 4 is out of bounds.")
     log = header(3, classes=5) + crash + header(3, batch=32) + losses([2.0], 3) + traceback(OOM)
-    assert kinds(log) == ["label-range", "memory"]
+    assert codes(log) == ["label-range", "memory"]
     assert "5 class names" in told(log) and "batch size is 32" in told(log)
 
 
@@ -155,12 +159,13 @@ def test_report_with_a_title_and_the_settings_last():
         + "```\n**Environment**\n"
         + header(2, classes=5)
     )
-    assert kinds(log) == ["label-range"] and "it needs 5" in told(log)
+    assert codes(log) == ["label-range"] and "it needs 5" in told(log)
 
 
 def test_restarts_are_told_once():
     log = (header() + losses([2.0]) + traceback(OOM)) * 30
-    assert kinds(log) == ["memory"] and "It comes again at lines" in told(log)
+    assert codes(log) == ["memory"]
+    assert len(errors(log)[0].facts.repeats) == 29
 
 
 def test_many_failures_fit_two_screens():
@@ -175,16 +180,16 @@ def test_errors_that_did_no_harm():
     warned = said("could not import apex: ImportError: no module", level="WARNING")
     warned += "a.py:3: UserWarning: fell back, as of RuntimeError: no ninja\nError:\n"
     log = warned + losses([2.0]) + traceback("OSError: upload failed") + losses([1.9], start=50)
-    assert kinds(log + ignored) == []
+    assert codes(log + ignored) == []
     assert "went on after line 12: OSError: upload failed" in told(log)
 
 
 def test_what_the_hook_survived_is_no_failure():
     finding = "mmguard [pipeline-error] a.jpg\n  AssertionError: failed to load image"
     log = said(finding, 3, "WARNING") + losses([2.0], 3)
-    assert kinds(log) == [] and "Its own findings begin at line 1" in told(log)
+    assert codes(log) == [] and notes(log) == ["hook"]
     assert "NanGuardHook" not in told(log + traceback(OOM))
-    assert kinds(log + traceback("mmguard.findings.GuardError: mmguard [skip-limit]")) == ["guard"]
+    assert codes(log + traceback("mmguard.findings.GuardError: mmguard [skip-limit]")) == ["guard"]
 
 
 def test_usual_warnings_of_a_healthy_start():
@@ -195,15 +200,15 @@ def test_usual_warnings_of_a_healthy_start():
     )
     optional = "ModuleNotFoundError: No module named 'apex'\n"
     log += header().replace(said("Start running")[:-1], optional + said("Start running")[:-1])
-    assert optional in log and kinds(log + losses([2.0, 1.9])) == []
+    assert optional in log and codes(log + losses([2.0, 1.9])) == []
 
 
 def test_assertion_quoted_without_its_thread():
-    assert kinds(f"Assertion `{BCE}` failed.\n...\n" + traceback(ASSERTED)) == ["bce-range"]
+    assert codes(f"Assertion `{BCE}` failed.\n...\n" + traceback(ASSERTED)) == ["bce-range"]
     on_a_cpu = traceback(
         "RuntimeError: Assertion `cur_target >= 0 && cur_target < n_classes' failed."
     )
-    assert kinds(on_a_cpu) == ["label-range"] and "innocent" not in told(on_a_cpu)
+    assert codes(on_a_cpu) == ["label-range"] and "not the cause" not in told(on_a_cpu)
 
 
 def test_traceback_that_is_cut_short_takes_no_other_line_for_its_message():
@@ -217,4 +222,4 @@ def test_detectron2_names_the_term_after_its_message():
         "loss_dict = {'loss_cls': tensor(nan, device='cuda:0'), 'loss_box_reg': 0.25}"
     )
     log = "ERROR [06/08 11:20:45 d2.engine.train_loop]: Exception during training:\n" + crash * 2
-    assert kinds(log) == ["nan"] and "=27! In loss_dict, loss_cls is nan. (2 times)" in told(log)
+    assert codes(log) == ["nan"] and "=27! In loss_dict, loss_cls is nan. (2 times)" in told(log)

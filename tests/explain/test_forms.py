@@ -20,7 +20,8 @@ from tests.explain.logs import (
     OOM,
     answer,
     assertions,
-    kinds,
+    codes,
+    errors,
     loss_line,
     losses,
     told,
@@ -72,7 +73,7 @@ PASTED = {
 @pytest.mark.parametrize("form", SAVED)
 def test_saved_forms(form):
     for log in founding.ALL.values():
-        assert told(SAVED[form](log)) == told(log)
+        assert answer(SAVED[form](log)).text(verbose=True) == answer(log).text(verbose=True)
 
 
 @pytest.mark.parametrize("form", PASTED)
@@ -88,11 +89,11 @@ def test_pasted_forms(form):
 def test_assertions_that_a_console_wrapped(width):
     wrapped = re.sub(f"(.{{{width}}})", "\\1\n", assertions(BCE, 30))
     log = wrapped + traceback("RuntimeError: CUDA error: device-side assert triggered")
-    assert kinds(log) == ["bce-range"] and "(30 times)" in told(log)
+    assert codes(log) == ["bce-range"] and "(30 times)" in told(log)
 
 
 def test_message_that_a_console_wrapped():
-    assert kinds(traceback("RuntimeError: all elements of input sho\nuld be between 0 and 1")) == [
+    assert codes(traceback("RuntimeError: all elements of input sho\nuld be between 0 and 1")) == [
         "bce-range"
     ]
 
@@ -106,8 +107,8 @@ def test_lines_longer_than_what_is_read_at_a_time():
 
 @pytest.mark.parametrize("short", [0, 1, 20, 40])
 def test_message_across_a_cut(short):
-    (problem,) = answer("first\n" + "." * (LONGEST - short) + f" {OOM}").problems
-    assert (problem.kind.name, problem.line) == ("memory", 2)
+    (error,) = errors("first\n" + "." * (LONGEST - short) + f" {OOM}")
+    assert (error.code, error.location.line) == ("memory", 2)
 
 
 @pytest.mark.parametrize(
@@ -115,10 +116,12 @@ def test_message_across_a_cut(short):
 )
 def test_long_lines_of_one_thing(unit):
     log = traceback("")[:-1] + unit * (LONGEST // len(unit)) + "\n" + OOM
-    assert kinds(log)[-1] == "memory" and len(told(log)) < 3000
+    assert codes(log)[-1] == "memory" and len(told(log)) < 3000
 
 
-def test_memory_does_not_grow_with_the_log():
+def test_memory_does_not_grow_with_the_log(monkeypatch):
+    monkeypatch.setattr("mmguard.explain.reader.MAX_LOSS_LINES", 100)
+
     def peak(size):
         log = "".join(
             loss_line(n + 1, {f"loss_{n}": 1.0}) + assertions(BCE, 1) for n in range(size)
@@ -126,7 +129,7 @@ def test_memory_does_not_grow_with_the_log():
         data = (log + "x" * 2000 * size).encode()
         tracemalloc.start()
         try:
-            assert kinds(data) == ["bce-range"]
+            assert codes(data) == ["bce-range"]
             return tracemalloc.get_traced_memory()[1]
         finally:
             tracemalloc.stop()
@@ -138,11 +141,11 @@ def test_memory_does_not_grow_with_the_log():
 @pytest.mark.parametrize(
     ("data", "message"),
     [
-        (b"", "the log is empty"),
-        pytest.param(bz2.compress(b"a log"), "the log is compressed", id="bzip2"),
+        (b"", "'train.log' is empty"),
+        pytest.param(bz2.compress(b"a log"), "'train.log' is compressed", id="bzip2"),
         pytest.param(gzip.compress(gzip.compress(b"a log")), "is compressed", id="gzip twice"),
         pytest.param(gzip.compress(b"a log")[:-9], "cannot be unpacked.*zcat", id="cut gzip"),
-        pytest.param(gzip.compress(b""), "the log is empty", id="empty gzip"),
+        pytest.param(gzip.compress(b""), "'train.log' is empty", id="empty gzip"),
         (b"PK\x03\x04....", "an archive or a checkpoint"),
         (b"\x89PNG\r\n", "a picture"),
     ],
@@ -166,8 +169,8 @@ def test_gzipped_log_of_countless_short_lines_is_refused():
 
 
 def test_progress_bars_do_not_count_as_lines():
-    (problem,) = answer("start\n 1%\r 2%\r 3%\r\n" + OOM).problems
-    assert problem.line == 3
+    (error,) = errors("start\n 1%\r 2%\r 3%\r\n" + OOM)
+    assert error.location.line == 3
 
 
 def test_terminal_codes_do_not_get_through():

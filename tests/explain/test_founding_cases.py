@@ -2,41 +2,46 @@
 
 import pytest
 
-from mmguard.explain import causes
 from tests.explain import founding
 from tests.explain.logs import answer, told, verdicts
 
 
+def setting(log):
+    return answer(log).review.setting
+
+
 def test_tood_crash_is_its_known_bug():
-    assert verdicts(founding.TOOD) == [("bce-range", causes.TOOD_SQRT)]
+    assert verdicts(founding.TOOD) == [("bce-range", "tood-sqrt")]
     text = told(founding.TOOD)
     assert text.count("input_val >= zero") == 1 and "(320 times)" in text
-    assert "It came after epoch 1, iteration 300." in text
-    assert "tood_head.py:412, in loss_single" in text and "probably innocent" in text
+    assert "It happened after epoch 1, iteration 300." in text
+    assert "tood_head.py:412, in loss_single" in text and "probably not the cause" in text
     assert "Follow-on error: CUDA error: device-side assert triggered" in text
-    assert "MMDetection 2.15.0, torch 1.7.1; TOOD, num_classes 3, batch size 4" in text
+    assert "MMDetection 2.15.0, torch 1.7.1; TOOD, num_classes 3, batch size 4" in setting(
+        founding.TOOD
+    )
     assert "NanGuardHook" not in text and "checked_ops" not in text  # that torch is too old
     assert "NanGuardHook" in told(founding.TOOD.replace("PyTorch: 1.7.1", "PyTorch: 1.9.0"))
 
 
 def test_toods_bug_goes_before_other_clues_and_only_before_its_fix():
     too_fast = founding.TOOD.replace("lr=0.0025", "lr=0.04")
-    assert verdicts(too_fast) == [("bce-range", causes.TOOD_SQRT)]
+    assert verdicts(too_fast) == [("bce-range", "tood-sqrt")]
     fixed = founding.TOOD.replace("2.15.0", "2.21.0")
-    assert verdicts(fixed) == [("bce-range", causes.WILD_BOXES)] and "known bug" not in told(fixed)
+    assert verdicts(fixed) == [("bce-range", "wild-boxes")] and "known bug" not in told(fixed)
     undated = founding.TOOD[founding.TOOD.index("/pytorch/aten") :]
     assert "known bug" in told(undated)
 
 
 def test_tood_with_clamped_areas_collapsed():
-    assert verdicts(founding.TOOD_CLAMPED) == [("jump", causes.WILD_BOXES)]
+    assert verdicts(founding.TOOD_CLAMPED) == [("collapse", "wild-boxes")]
     text = told(founding.TOOD_CLAMPED)
     assert "By epoch 1, iteration 500" in text and "level of 1.5" in text and "went to 2.5" in text
     assert "The last mAP is 0.017." in text
 
 
 def test_ssd_counts_the_background():
-    assert verdicts(founding.SSD) == [("label-range", causes.SMALL_HEAD)]
+    assert verdicts(founding.SSD) == [("label-range", "small-head")]
     text = told(founding.SSD)
     assert "num_classes=4 and 4 class names: it needs 5" in text
     assert "counts the background" in text and "before the first loss line" in text
@@ -45,9 +50,9 @@ def test_ssd_counts_the_background():
 
 def test_abcnet_has_three_faults_in_turn():
     assert verdicts(founding.ABCNET) == [
-        ("illegal-access", causes.SMALL_EMBEDDING.rarely),
-        ("size-nan", causes.BAD_CROP),
-        ("memory", causes.LARGE_BATCH),
+        ("illegal-access", "small-embedding"),
+        ("size-nan", "bad-crop"),
+        ("memory", "large-batch"),
     ]
     text = told(founding.ABCNET)
     assert "VOC_SIZE: 96" in text and "Follow-on error: KeyboardInterrupt" in text
@@ -55,14 +60,15 @@ def test_abcnet_has_three_faults_in_turn():
 
 
 def test_fcaf3d_ran_out_of_memory():
-    assert verdicts(founding.FCAF3D) == [("index-range", causes.HIDDEN_MEMORY.rarely)]
-    text = told(founding.FCAF3D)
-    assert "MMDetection3D 0.15.0" in text and "batch size 8" in text and "in _prune" in text
+    assert verdicts(founding.FCAF3D) == [("index-range", "hidden-memory")]
+    shown = setting(founding.FCAF3D)
+    assert "MMDetection3D 0.15.0" in shown and "batch size 8" in shown
+    assert "in _prune" in told(founding.FCAF3D)
 
 
 def test_zero_shot_list_is_of_another_data_set():
-    assert verdicts(founding.ZERO_SHOT) == [("index-range", causes.FOREIGN_LIST)]
-    assert "(17 times) It came in a test." in told(founding.ZERO_SHOT)
+    assert verdicts(founding.ZERO_SHOT) == [("index-range", "foreign-list")]
+    assert "(17 times) It happened in a test." in told(founding.ZERO_SHOT)
 
 
 @pytest.mark.parametrize("name", founding.ALL)

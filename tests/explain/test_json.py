@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from mmguard.explain.answer_json import dump
+from mmguard.explain.as_json import as_json
 from tests.conftest import ROOT
 from tests.explain import founding
 from tests.explain.logs import answer, losses, said, told, traceback
@@ -18,7 +18,7 @@ REAL = ROOT.parent / "shared/data/logs"
 
 
 def findings(log):
-    return [(f["severity"], f["code"], f["line"]) for f in dump(answer(log))["findings"]]
+    return [(f["severity"], f["code"], f["line"]) for f in as_json(answer(log))["findings"]]
 
 
 @pytest.mark.parametrize(("log", "status"), [(HEALED, 0), (founding.TOOD_CLAMPED, 1)])
@@ -43,7 +43,7 @@ def test_a_collapse_that_healed_is_a_note():
 
 def test_each_alarm_is_a_finding_also_where_the_text_joins_it_or_leaves_it_out():
     log = losses(FALLING + ([300.0] * 3 + [1.5] * 10) * 5)
-    assert len(findings(log)) == 5 and "--json has 2 more notes" in told(log)
+    assert len(findings(log)) == 5 and "-v shows 2 more notes" in told(log)
     log = losses([*FALLING, 4.0, 5.0, 6.0]) + traceback("ValueError: cost matrix is infeasible")
     assert [code for _, code, _ in findings(log * 2)].count("collapse") == 2
 

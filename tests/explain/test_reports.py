@@ -4,7 +4,6 @@ from math import nan
 
 import pytest
 
-from mmguard.explain import causes
 from tests.explain.logs import (
     ASSERTED,
     BCE,
@@ -13,9 +12,10 @@ from tests.explain.logs import (
     SITE,
     answer,
     assertions,
+    codes,
+    errors,
     header,
     in_worker,
-    kinds,
     losses,
     said,
     told,
@@ -38,8 +38,16 @@ TITLED = [
         traceback("IndexError: list index out of range", METRIC),
         "category",
     ),
-    ("IndexError: CocoDataset: list index out", traceback("IndexError: list index out of"), None),
-    ("KeyError: Caught KeyError in DataLoader worker", in_worker("KeyError: 'x'", LOADER), None),
+    (
+        "IndexError: CocoDataset: list index out",
+        traceback("IndexError: list index out of"),
+        "unknown",
+    ),
+    (
+        "KeyError: Caught KeyError in DataLoader worker",
+        in_worker("KeyError: 'x'", LOADER),
+        "unknown",
+    ),
     ("RuntimeError: CUDA out of memory", traceback(OOM), "memory"),
 ]
 
@@ -48,13 +56,13 @@ TITLED = [
 @pytest.mark.parametrize(("title", "body", "kind"), TITLED, ids=[case[0] for case in TITLED])
 def test_title_that_repeats_the_error(title, body, kind, between):
     log = f"# {title}\n\n{between}{body}"
-    assert kinds(log) == [kind] and answer(log).problems[0].line > 1
+    assert codes(log) == [kind] and errors(log)[0].location.line > 1
 
 
 def test_title_or_earlier_crash_that_is_another_error_stays():
-    assert kinds(f"# {OOM}\n" + header() + traceback("KeyError: 'x'")) == ["memory", None]
+    assert codes(f"# {OOM}\n" + header() + traceback("KeyError: 'x'")) == ["memory", "unknown"]
     earlier = header() + losses([2.0]) + ASSERTED + "\n"
-    assert kinds(earlier + header() + assertions(LABEL)) == ["device-assert", "label-range"]
+    assert codes(earlier + header() + assertions(LABEL)) == ["device-assert", "label-range"]
 
 
 @pytest.mark.parametrize(
@@ -82,7 +90,7 @@ def test_title_or_earlier_crash_that_is_another_error_stays():
     ],
 )
 def test_only_the_last_frame(paste, kind):
-    assert kinds(paste) == [kind]
+    assert codes(paste) == [kind]
 
 
 @pytest.mark.parametrize(
@@ -99,16 +107,16 @@ def test_only_the_last_frame(paste, kind):
 )
 def test_assert_after_a_nan_follows_from_it(crash):
     log = header() + losses([2.0, nan]) + crash
-    assert verdicts(log) == [("nan", causes.DIVERGED)]
+    assert verdicts(log) == [("nan", "diverged")]
     assert "Follow-on error" in told(log) and "num_classes is too small" not in told(log)
-    assert len(kinds(header() + losses([2.0, nan, 1.9]) + crash)) == 2
+    assert len(codes(header() + losses([2.0, nan, 1.9]) + crash)) == 2
 
 
 def test_what_a_nan_does_not_account_for():
-    assert kinds(assertions(BCE) + assertions(INDEX) + traceback(ASSERTED)) == ["bce-range"]
-    assert kinds(losses([2.0, nan]) + traceback(OOM)) == ["nan", "memory"]
+    assert codes(assertions(BCE) + assertions(INDEX) + traceback(ASSERTED)) == ["bce-range"]
+    assert codes(losses([2.0, nan]) + traceback(OOM)) == ["nan", "memory"]
     small_head = header(classes=5) + losses([2.0, nan]) + assertions(LABEL)
-    assert kinds(small_head) == ["nan", "label-range"]
+    assert codes(small_head) == ["nan", "label-range"]
 
 
 STOP = said(
@@ -125,10 +133,10 @@ STOP = said(
 )
 def test_hooks_own_stop(end):
     log = header(3) + losses([2.58, 4.7e13], 3) + STOP + end
-    assert verdicts(log) == [("explosion", causes.DIVERGED)]
+    assert verdicts(log) == [("explosion", "diverged")]
     assert "[skip-limit]" in told(log) and "NanGuardHook" not in told(log)
     alone = header(3) + losses([2.58], 3) + STOP + end
-    assert kinds(alone) == ["guard"] and "Lower optim_wrapper.optimizer.lr." in told(alone)
+    assert codes(alone) == ["guard"] and "Lower optim_wrapper.optimizer.lr." in told(alone)
 
 
 @pytest.mark.parametrize(
@@ -142,7 +150,7 @@ def test_hooks_own_stop(end):
 )
 def test_gpus_of_a_distributed_run(lines, shown):
     log = header(lr=0.01, more=lines) + losses([2.0, nan])
-    assert shown in told(log)
+    assert shown in " ".join(answer(log).text(verbose=True).split())
     assert "x 4" not in shown or "for a batch of" not in told(log)
 
 
@@ -153,9 +161,9 @@ def test_batch_is_not_judged_where_it_is_unknown_or_scaled_for():
 
 def test_message_that_is_quoted_without_its_exception():
     quoted = "I get 'DetDataSample' object has no attribute '_gt_sem_seg' when I train\n"
-    assert kinds(quoted) == ["pipeline-key"]
-    assert kinds(losses([2.0]) + said(quoted, level="WARNING")) == []
-    assert kinds(quoted + losses([2.0])) == []
+    assert codes(quoted) == ["pipeline-key"]
+    assert codes(losses([2.0]) + said(quoted, level="WARNING")) == []
+    assert codes(quoted + losses([2.0])) == []
 
 
 def test_version_in_a_tracebacks_paths():

@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from mmguard.explain import causes
-from tests.explain.logs import answer, header, kinds, losses, said, told, verdicts
+from mmguard.errors import entry
+from tests.explain.logs import answer, codes, header, losses, notes, said, told, verdicts
 
 TABLE = "Average Precision  (AP) @[ IoU=0.50:0.95 | area=   all | maxDets=100 ] = {:.3f}\n"
 
@@ -34,7 +34,7 @@ def run(*scores, length=1000, epochs=None, style=2, model="RetinaNet"):
 )
 def test_failed_runs(scores, settings, reason, style):
     log = run(*scores, style=style, **settings)
-    assert kinds(log) == ["low-map"] and reason in told(log)
+    assert codes(log) == ["low-map"] and reason in told(log)
     assert f"The last mAP is {scores[-1]:.3g}," in told(log)
 
 
@@ -52,23 +52,23 @@ def test_failed_runs(scores, settings, reason, style):
     ids=["early", "slow", "rising", "DETR", "a trial", "short epochs", "one line"],
 )
 def test_low_map_that_may_yet_rise_is_a_note(log):
-    assert kinds(log) == [] and [note.code for note in answer(log).remarks] == ["low-map"]
+    assert codes(log) == [] and notes(log) == ["low-map"]
 
 
 def test_no_alarm_in_the_warmup_or_once_the_map_has_risen():
     rising = "".join(losses([1.0], start=1000 * n, every=1000, lr=n / 100) for n in range(1, 4))
-    assert kinds(rising + said("Epoch(val) [4][50]\tbbox_mAP: 0.0000")) == []
+    assert codes(rising + said("Epoch(val) [4][50]\tbbox_mAP: 0.0000")) == []
     late = answer(run(0.0, 0.0, 0.0, 0.2, length=7328, epochs=4))
-    assert not late.problems and not late.remarks
+    assert late.findings == []
 
 
 def test_end_of_a_run_is_known_by_its_eta_or_its_learning_rate():
     score = said("Epoch(val) [1][50]\tbbox_mAP: 0.0060")
     lines = losses([1.0] * 4).replace("2 days, 1:02:03", "{}")
-    assert kinds(lines.format("0:01:30", "0:01:00", "0:00:30", "0:00:00") + score) == ["low-map"]
-    assert kinds(lines.format("5:01:30", "5:01:00", "5:00:30", "5:00:00") + score) == []
-    assert kinds(lines.format("9:00:00", "9:00:00", "8:00:00", "3:00:00") + score) == []
-    assert kinds(losses([1.0] * 4) + losses([1.0], start=200, lr=0.0002) + score) == ["low-map"]
+    assert codes(lines.format("0:01:30", "0:01:00", "0:00:30", "0:00:00") + score) == ["low-map"]
+    assert codes(lines.format("5:01:30", "5:01:00", "5:00:30", "5:00:00") + score) == []
+    assert codes(lines.format("9:00:00", "9:00:00", "8:00:00", "3:00:00") + score) == []
+    assert codes(losses([1.0] * 4) + losses([1.0], start=200, lr=0.0002) + score) == ["low-map"]
 
 
 @pytest.mark.parametrize(
@@ -89,14 +89,14 @@ def test_last_map_is_the_overall_one(fields):
 
 def test_pycocotools_tables_alone():
     log = "Evaluate annotation type *bbox*\n{}Evaluate annotation type *segm*\n{}"
-    assert kinds(log.format(TABLE.format(0.4), TABLE.format(0.0))) == []
-    assert kinds(log.format(TABLE.format(0.0), TABLE.format(0.0))) == ["low-map"]
+    assert codes(log.format(TABLE.format(0.4), TABLE.format(0.0))) == []
+    assert codes(log.format(TABLE.format(0.0), TABLE.format(0.0))) == ["low-map"]
 
 
 def test_causes_follow_the_log():
-    assert verdicts(run(0.2, 0.3, 0.001))[0][1].what == causes.BAD_WEIGHTS.what
+    assert verdicts(run(0.2, 0.3, 0.001)) == [("low-map", "bad-weights")]
     nan = losses([2.0, float("nan")], every=4000, length=8000)
-    assert kinds(nan + said("Epoch(val) [1][50]\tbbox_mAP: 0.0000")) == ["nan"]
+    assert codes(nan + said("Epoch(val) [1][50]\tbbox_mAP: 0.0000")) == ["nan"]
 
 
 def coco_table(*values):
@@ -124,7 +124,8 @@ def test_evaluation_without_any_box():
         voc_table(0, 0) + said("Epoch(val) [1][50]\tmAP: 0.0000"),
     ):
         log = losses([2.0, 1.9]) + evaluation
-        assert verdicts(log) == [("low-map", causes.CLASS_NAMES)] and "no box to find" in told(log)
+        assert verdicts(log) == [("low-map", "class-names")]
+        assert entry("nothing-to-find").meaning in told(log)
 
 
 @pytest.mark.parametrize(
@@ -146,9 +147,9 @@ def test_table_of_a_run_whose_epochs_print_no_loss_line():
     def log(epochs):
         return said(f"Saving checkpoint at {epochs} epochs") + voc_table(20, 0)
 
-    assert kinds(voc_table(20, 0)) == kinds(log(3)) == ["low-map"]
-    assert kinds(log(1)) == [] and "shorter than the log interval" in told(log(1))
-    assert kinds(said("workflow: [('train', 1)], max: 300 epochs") + log(3)) == []
+    assert codes(voc_table(20, 0)) == codes(log(3)) == ["low-map"]
+    assert codes(log(1)) == [] and "shorter than the log interval" in told(log(1))
+    assert codes(said("workflow: [('train', 1)], max: 300 epochs") + log(3)) == []
 
 
 @pytest.mark.parametrize(
@@ -159,8 +160,5 @@ def test_table_of_a_run_whose_epochs_print_no_loss_line():
     ],
 )
 def test_masks_that_score_nothing_beside_good_boxes(form):
-    def notes(*scores):
-        return [note.code for note in answer(said(form.format(*scores), 3)).remarks]
-
-    assert notes(0.6, 0.001) == ["low-mask-map"]
-    assert notes(0.6, 0.4) == notes(0.03, 0.001) == []
+    assert notes(said(form.format(0.6, 0.001), 3)) == ["low-mask-map"]
+    assert notes(said(form.format(0.6, 0.4), 3)) == notes(said(form.format(0.03, 0.001), 3)) == []

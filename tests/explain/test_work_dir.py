@@ -18,7 +18,7 @@ import pytest
 import torch
 
 from mmguard.cli import main
-from mmguard.explain.work_dir.checkpoint_file import read_checkpoint
+from mmguard.explain.checkpoint_file import read_checkpoint
 from tests.conftest import ROOT
 from tests.explain.logs import OOM, header, losses, said, traceback
 

@@ -1,0 +1,160 @@
+"""Look into a file of ``torch.save`` without torch, and without unpickling it.
+
+``pickletools`` lists a pickle's instructions and runs none. The tensors are read as bytes.
+"""
+
+from __future__ import annotations
+
+import io
+import pickletools
+import re
+import zipfile
+import zlib
+from contextlib import suppress
+from datetime import datetime
+from pathlib import Path
+from typing import IO, Any, Iterator, NamedTuple
+
+_CHUNK = 1 << 22
+_LONGEST_PICKLE = 1 << 28
+_OLD_FORMAT = b"\x80\x02\x8a\x0al\xfc\x9cF\xf9 j\xa8P\x19."  # before torch 1.6
+# For each type of float: its bytes, and the exponent's bits in the last and the last but one.
+_FLOATS = {"Float": (4, 0x7F, 0x80), "Half": (2, 0x7C, 0), "BFloat16": (2, 0x7F, 0x80)}
+_FLOATS["Double"] = 8, 0x7F, 0xF0
+_SIZES = {"Long": 8, "Int": 4, "Short": 2, **{name: size for name, (size, _, _) in _FLOATS.items()}}
+# Other buffers, such as masks and running minima, may rightly hold an infinity.
+_LEARNED = re.compile(r"(?:weight|bias|running_(?:mean|var)|momentum_buffer|exp_avg(?:_sq)?)$")
+_KEYS = {"epoch", "iter", "iterations", "time", "experiment_name"}
+
+
+class Contents(NamedTuple):
+    """What a checkpoint says of itself.
+
+    Attributes:
+        flaw: Why it cannot be used, if so. It continues "it".
+        step: The iterations that it had done.
+        experiment: MMEngine's name for the start that wrote it.
+    """
+
+    flaw: str = ""
+    step: int | None = None
+    time: datetime | None = None
+    experiment: str = ""
+    has_optimizer: bool = False
+
+
+class _Storage(NamedTuple):
+    name: str
+    kind: str
+
+
+def read_checkpoint(path: Path, check_tensors: bool = True) -> Contents:
+    try:
+        with open(path, "rb") as file:
+            is_old = file.read(len(_OLD_FORMAT)) == _OLD_FORMAT
+            read = _read_old if is_old else _read_zip
+            return read(file, check_tensors)
+    except OSError as error:
+        return Contents(f"cannot be read ({error.strerror or error})")
+    except (zipfile.BadZipFile, zlib.error, EOFError, KeyError, ValueError, RuntimeError):
+        return Contents("is cut off or damaged")
+
+
+def _read_zip(file: IO[bytes], check_tensors: bool) -> Contents:
+    """Reading each entry to its end checks its CRC too."""
+    with zipfile.ZipFile(file) as archive:
+        (index,) = (item for item in archive.infolist() if item.filename.endswith("/data.pkl"))
+        if index.file_size > _LONGEST_PICKLE:
+            return Contents("has over 256 MiB beside its tensors, and was not checked")
+        contents, storages = _scan(io.BytesIO(archive.read(index)))
+        if not check_tensors:
+            return contents
+        for key, storage in storages.items():
+            with archive.open(f"{index.filename[: -len('.pkl')]}/{key}") as data:
+                if not _is_finite(iter(lambda: data.read(_CHUNK), b""), storage):
+                    return _with_bad_tensor(contents, storage)
+    return contents
+
+
+def _read_old(file: IO[bytes], check_tensors: bool) -> Contents:
+    """Two pickles on the format, the content, the storages' order, and each with its length."""
+    for _ in range(2):
+        list(_values(file))
+    contents, storages = _scan(file)
+    if not check_tensors:
+        return contents
+    for key in [value for value in _values(file) if isinstance(value, str)]:
+        storage = storages[key]
+        size = int.from_bytes(_exactly(file, 8), "little") * _SIZES.get(storage.kind, 1)
+        chunks = (_exactly(file, min(_CHUNK, size - at)) for at in range(0, size, _CHUNK))
+        if not _is_finite(chunks, storage):
+            return _with_bad_tensor(contents, storage)
+    return contents
+
+
+def _exactly(file: IO[bytes], size: int) -> bytes:
+    data = file.read(size)
+    if len(data) < size:
+        raise EOFError
+    return data
+
+
+def _with_bad_tensor(contents: Contents, storage: _Storage) -> Contents:
+    return contents._replace(flaw=f"has NaN or infinity in {storage.name}")
+
+
+def _values(pickle: IO[bytes]) -> Iterator[Any]:
+    """Return the strings, whole numbers and names of classes, in the order of their use."""
+    memo: dict[Any, Any] = {}
+    value = None
+    for instruction, argument, _ in pickletools.genops(pickle):
+        name = instruction.name
+        if name.endswith("PUT") or name == "MEMOIZE":
+            memo[len(memo) if argument is None else argument] = value
+            continue
+        value = memo.get(argument) if name.endswith("GET") else argument
+        value = value if isinstance(value, (str, int)) and name not in ("PROTO", "FRAME") else None
+        if value is not None:
+            yield value
+
+
+def _scan(pickle: IO[bytes]) -> tuple[Contents, dict[str, _Storage]]:
+    """A tensor is stored as its name, a function, "storage", a class, and a key."""
+    facts: dict[str, Any] = {}
+    storages: dict[str, _Storage] = {}
+    recent: list[Any] = [None] * 5
+    has_optimizer = False
+    for value in _values(pickle):
+        name, _, mark, kind, before = recent[-5], recent[-4], recent[-3], recent[-2], recent[-1]
+        recent = [*recent[1:], value]
+        if before in _KEYS:
+            facts.setdefault(before, value)
+        has_optimizer = has_optimizer or value == "param_groups"
+        if mark == "storage" and str(kind).endswith("Storage"):
+            kind = str(kind).rpartition(" ")[2][: -len("Storage")]
+            storages.setdefault(str(before), _Storage(str(name), kind))
+    step = next((facts[k] for k in ("iter", "iterations") if isinstance(facts.get(k), int)), None)
+    experiment = str(facts.get("experiment_name", ""))
+    return Contents("", step, _time(str(facts.get("time"))), experiment, has_optimizer), storages
+
+
+def _time(text: str) -> datetime | None:
+    for form in ("%Y%m%d_%H%M%S", "%a %b %d %H:%M:%S %Y"):  # MMEngine's and MMCV's
+        with suppress(ValueError):
+            return datetime.strptime(text, form)
+    return None
+
+
+def _is_finite(chunks: Iterator[bytes], storage: _Storage) -> bool:
+    """A float is NaN or infinite if all its exponent's bits are set."""
+    is_judged = storage.kind in _FLOATS and _LEARNED.search(storage.name)
+    size, high, low = _FLOATS.get(storage.kind, (1, 0, 0))
+    has_high = bytes(byte & high == high for byte in range(256))
+    for chunk in chunks:
+        flags = chunk[size - 1 :: size].translate(has_high) if is_judged else b""
+        at = flags.find(1)
+        while at >= 0:
+            if chunk[at * size + size - 2] & low == low:
+                return False
+            at = flags.find(1, at + 1)
+    return True

@@ -1,0 +1,199 @@
+"""Explain a log or a work folder."""
+
+from __future__ import annotations
+
+import io
+import os
+from math import inf
+from pathlib import Path
+from typing import NamedTuple, Sequence
+
+from mmguard.explain import folder_text, health
+from mmguard.explain.checkpoints import Checkpoints, find_checkpoints
+from mmguard.explain.counts import count_findings
+from mmguard.explain.ending import UNFINISHED, Ending, find_ending
+from mmguard.explain.folder import WorkDir, read_work_dir
+from mmguard.explain.health import UnhealthySteps
+from mmguard.explain.next_step import next_step
+from mmguard.explain.reader import read_starts
+from mmguard.explain.records import FindingRecord
+from mmguard.explain.review import Review, review
+from mmguard.explain.run import Run, latest_run
+from mmguard.explain.start import Start
+from mmguard.explain.text import Section, log_sections, log_summary, render
+from mmguard.findings import Action, Code, Finding, GuardError
+from mmguard.report.ending import CRASHED
+
+_TRACEBACK_FOLLOWS = range(-5, 30 * 60)  # seconds after the log's last line; a collective waits
+_MAX_LATER_STARTS = 3
+
+
+class Explanation:
+    """What a log shows. ``run`` is the one that was trained last."""
+
+    def __init__(self, name: str, run: Run, found: Review, loss_lines: int) -> None:
+        self.name, self.run, self.review, self.loss_lines = name, run, found, loss_lines
+
+    @property
+    def findings(self) -> list[Finding]:
+        """The errors in the order of the log, and then the notes."""
+        return [*self.review.errors, *self.review.notes]
+
+    @property
+    def passed(self) -> bool:
+        """Whether the command's exit status is 0."""
+        return not self.review.errors
+
+    @property
+    def unhealthy(self) -> list[UnhealthySteps]:
+        """The steps of ``run`` whose weights cannot be trusted."""
+        return _unhealthy(self.run, review(self.run.comparable_parts()))
+
+    @property
+    def summary(self) -> str:
+        return log_summary(self)
+
+    def sections(self, verbose: bool) -> list[Section]:
+        return log_sections(self, verbose)
+
+    def text(self, verbose: bool = False) -> str:
+        """Return what the command prints."""
+        return render(self.summary, self.sections(verbose))
+
+    def __repr__(self) -> str:
+        return self.text()
+
+
+class LaterStart(NamedTuple):
+    """A test after the run, or a start that never got to its loop."""
+
+    start: Start
+    ending: Ending
+    errors: Sequence[Finding]
+
+    @property
+    def has_failed(self) -> bool:
+        return bool(self.errors) or not (self.ending.is_normal or self.ending.how == UNFINISHED)
+
+
+class FolderExplanation(Explanation):
+    """What a work folder shows of the run that was trained last.
+
+    Attributes:
+        harm: The first of the ``unhealthy`` steps that last to the end.
+        error_output: A file that is taken for the run's standard error, only by its time.
+    """
+
+    def __init__(self, folder: WorkDir) -> None:
+        starts, asked = list(folder.starts), folder.asked
+        if asked:
+            starts = starts[: starts.index(asked) + 1] if asked.trains else [asked]
+        name = folder.path.resolve().name
+        run = latest_run(starts, name)
+        super().__init__(name, run, review(run.comparable_parts()), run.loss_count)
+        self.folder = folder
+        self.ending = find_ending(run.last)
+        self.error_output: Path | None = None
+        if self.ending.how == UNFINISHED and not self.ending.process:
+            self._read_error_output()
+        self.harm = next((steps for steps in self.unhealthy if steps.end == inf), None)
+        self.counts = count_findings(run)
+        self.checkpoints = Checkpoints()
+        if run.last.trains:
+            self.checkpoints = find_checkpoints(folder, run, self.unhealthy)
+        self.later = [
+            LaterStart(start, find_ending(start), review(Run([start]).comparable_parts()).errors)
+            for start in starts[starts.index(run.last) + 1 :][-_MAX_LATER_STARTS:]
+        ]
+        self.next_step = next_step(self)
+
+    @property
+    def findings(self) -> list[Finding]:
+        """Those of the logs, and then those that the hook recorded."""
+        return [*super().findings, *(record.finding for record in self.run.records)]
+
+    @property
+    def passed(self) -> bool:
+        is_healthy = not (self.review.errors or self.harm or self.cause)
+        has_failed_later = any(start.has_failed for start in self.later)
+        return self.ending.is_normal and is_healthy and not has_failed_later
+
+    @property
+    def unhealthy(self) -> list[UnhealthySteps]:
+        return _unhealthy(self.run, self.review)
+
+    @property
+    def cause(self) -> FindingRecord | None:
+        """The hook's finding that ended the run, or its last warning that still holds."""
+        if self.ending.record:
+            return self.ending.record
+        last_score = max(map(self.run.step_of, self.run.evaluations), default=0)
+        for record in reversed(self.run.records):
+            is_collapse = record.code == Code.COLLAPSE and self.harm
+            is_low = record.code == Code.LOW_MAP and record.step >= last_score
+            if record.action is Action.NONE and (is_collapse or is_low):
+                return record
+        return None
+
+    @property
+    def summary(self) -> str:
+        return folder_text.summary(self)
+
+    def sections(self, verbose: bool) -> list[Section]:
+        return folder_text.sections(self, verbose)
+
+    def _read_error_output(self) -> None:
+        """Take the errors of the newest output that was last written just after the log."""
+        start, outputs = self.run.last, self.folder.outputs
+        if start.log is None or start is not self.folder.starts[-1]:
+            return
+        end = start.log.stat().st_mtime
+        for output in sorted(outputs, key=lambda path: -path.stat().st_mtime):
+            if int(output.stat().st_mtime - end) not in _TRACEBACK_FOLLOWS:
+                continue
+            errors = review(Run([one]) for one in outputs[output]).errors
+            if errors:
+                self.review.errors += errors
+                self.error_output, self.ending = output, self.ending._replace(how=CRASHED)
+                return
+
+
+def explain(path: str | os.PathLike[str]) -> Explanation:
+    """Raise ``GuardError`` if nothing can be read."""
+    if os.path.isdir(path):
+        return FolderExplanation(read_work_dir(Path(path)))
+    try:
+        with open(path, "rb") as stream:
+            return explain_log(stream, Path(path))
+    except OSError as error:
+        raise GuardError(f"cannot read {os.fspath(path)!r}: {error.strerror}") from error
+
+
+def explain_log(stream: io.BufferedReader, log: Path) -> Explanation:
+    """Each start is judged by itself, as a bug report may show several that are unrelated."""
+    starts = read_starts(stream, log, log.name)
+    if not any(map(_is_understood, starts)):
+        raise GuardError(
+            "nothing in this text was understood: it has no loss line, mAP, traceback or known "
+            "error. Give the console output, the log or the scalars.json of a run."
+        )
+    last = starts[-1]
+    if starts[1:] and not (last.loop or last.failures or last.evaluations):
+        starts.pop()  # it is only the settings, pasted after the error
+        if last.header is not starts[-1].header:
+            for line in last.header.lines:
+                starts[-1].header.add(line)
+    found = review(Run([start]) for start in starts)
+    loss_lines = sum(start.loss_count for start in starts)
+    return Explanation(log.name, latest_run(starts), found, loss_lines)
+
+
+def _is_understood(start: Start) -> bool:
+    if start.loop or start.failures or start.evaluations or start.hook_line:
+        return True
+    return bool(start.settings.versions or start.settings.model)
+
+
+def _unhealthy(run: Run, found: Review) -> list[UnhealthySteps]:
+    steps = [*health.unhealthy_by_hook(run.records), *health.unhealthy_by_nan(run)]
+    return sorted([*steps, *found.unhealthy], key=lambda one: (one.first, one.end, one.harm.name))

@@ -1,0 +1,297 @@
+"""The sentences that explain a work folder, for the screen and the page."""
+
+from __future__ import annotations
+
+import re
+from itertools import groupby
+from pathlib import Path
+from typing import TYPE_CHECKING, Iterable, Iterator
+
+from mmguard.explain import hook_log
+from mmguard.explain.checkpoints import OTHER_RUN
+from mmguard.explain.counts import CodeCount, Counts
+from mmguard.explain.ending import RUNNING, SILENT, UNFINISHED, Ending
+from mmguard.explain.error_findings import UNKNOWN
+from mmguard.explain.health import Harm
+from mmguard.explain.start import Start
+from mmguard.explain.text import Paragraph, Section, causes, details
+from mmguard.findings import Action, Code, Finding, counted, listing
+from mmguard.report.ending import CRASHED, FINISHED, INTERRUPTED, STOPPED
+from mmguard.report.text import REPORT, shell_word
+
+if TYPE_CHECKING:
+    from mmguard.explain.explanation import FolderExplanation
+
+_SHOWN = 3  # items of a list
+_ERRORS = 2  # without -v
+_LINES = 7  # of a finding of the hook
+_HARM = {
+    Harm.NAN: "Its loss is NaN or infinite from",
+    Harm.COLLAPSE: "It collapsed near",
+    Harm.EXPLOSION: "Its loss exploded near",
+    Harm.DIVERGENCE: "Its weights had diverged by",
+    Harm.GRADIENT: "Its gradients are not finite from",
+}
+
+
+def summary(result: FolderExplanation) -> str:
+    run, harm, ending = result.run, result.harm, result.ending
+    subject = "The last resume" if run.starts[1:] and not run.last.reached else "The run"
+    sentence = _how_it_ended(subject if run.last.trains else "The test", run.last, ending)
+    if harm and harm.harm in _HARM and ending.how != STOPPED:
+        return f"{sentence}. {_HARM[harm.harm]} {run.start_at(harm.first).position_at(harm.first)}."
+    if ending.is_normal and (result.review.errors or result.cause):
+        return f"{sentence}, but it is not healthy."
+    return f"{sentence}."
+
+
+def sections(result: FolderExplanation, verbose: bool) -> list[Section]:
+    found = [
+        _section("Why", _why(result, verbose)),
+        _section("Dropped and skipped", _dropped(result, verbose)),
+        _section("Last good checkpoint", _checkpoints(result, verbose)),
+        _section("To go on", _going_on(result)),
+        _section("Also in this folder", _other_starts(result)),
+    ]
+    if verbose:
+        found.append(_section("Statistics", _statistics(result)))
+    return [section for section in found if section.paragraphs]
+
+
+def _section(title: str, parts: Iterable[str | Paragraph]) -> Section:
+    return Section(title, [Paragraph(one) if isinstance(one, str) else one for one in parts])
+
+
+def _how_it_ended(subject: str, start: Start, ending: Ending) -> str:
+    goal = start.goal if start.trains else None
+    length = counted(goal.number, "epoch" if goal.unit == "epoch" else "iteration") if goal else ""
+    at = after = ""
+    if start.trains and ending.position:
+        place = f"{ending.position} (of {length})" if length else str(ending.position)
+        at, after = f" at {place}", f" after {place}"
+    if ending.how == RUNNING:
+        return f"{subject} is still running,{at}" if at else f"{subject} is still running"
+    if ending.how == FINISHED:
+        if not start.log:
+            return f"{subject} ended without an error{after}"
+        if start.stopped_early:
+            return f"{subject} was ended by early stopping{at}"
+        return f"{subject} finished its {length}" if length else f"{subject} finished"
+    if start.trains and not ending.position:
+        at = after = " before its first loss line"
+    if ending.how == STOPPED:
+        return f"{subject} was stopped by mmguard{at}"
+    if ending.how == CRASHED:
+        return f"{subject} crashed{at if ending.record else after}"
+    if ending.how == INTERRUPTED:
+        return f"{subject} was interrupted{after}"
+    if not start.log or (start.losses and not goal):
+        return f"{subject} has no record{after}"
+    if ending.is_trained and start.trains:
+        return f"{subject} did not finish its last validation. Its log ends{after}"
+    return (
+        f"{subject} did not finish. Its log ends{after}" if after else f"{subject} did not finish"
+    )
+
+
+def _why(result: FolderExplanation, verbose: bool) -> Iterator[str | Paragraph]:
+    start, ending, cause = result.run.last, result.ending, result.cause
+    errors = result.review.errors
+    if ending.error and not start.console:  # the log has only that one line of the error
+        errors = [one for one in errors if one.code != UNKNOWN or not _is_at_end(one, start)]
+    is_in_log = any(_is_at_end(error, start) for error in errors)
+    # For a crash, the catalogue knows more causes than the hook's finding gives.
+    if cause and not (ending.how == CRASHED and is_in_log):
+        first, *rest = hook_log.without_paths(cause.lines)[:_LINES] or [""]
+        yield (
+            f"[{cause.code}] rank {cause.rank}, {first}"
+            if cause.rank
+            else f"[{cause.code}] {first}"
+        )
+        yield from rest
+        errors = errors if verbose else []
+    if ending.error and not is_in_log:
+        yield ending.error
+        if ending.how == CRASHED:
+            yield "Its traceback is in the console output."
+    if result.error_output:
+        name = result.error_output.name
+        yield f"{name} was written just after the log, so it is probably from this run."
+    yield from _errors(errors, verbose)
+    if cause and cause.incident:
+        yield Paragraph(f"Report: {cause.incident / REPORT}", style="link")
+    if ending.how == UNFINISHED:
+        yield from _unknown_end(start, ending)
+
+
+def _is_at_end(finding: Finding, start: Start) -> bool:
+    """Return whether it is an error message after the last loss line."""
+    last = start.losses[-1].number if start.losses else 0
+    return finding.facts.error is not None and (finding.location.line or 0) > last
+
+
+def _errors(errors: list[Finding], verbose: bool) -> Iterator[str | Paragraph]:
+    given: set[str] = set()
+    for error in errors if verbose else errors[:_ERRORS]:
+        file, line = Path(error.location.files[0]).name, error.location.line
+        yield f"{file}, line {line:,}: {error.subject}."
+        if verbose:
+            yield from details(error)
+            yield from causes(error, given, verbose)
+        elif error is errors[0]:
+            yield from (" ".join(detail.split("\n")) for detail in error.details[:4])
+            for fix in [fix for fix in error.fixes if fix.cause][:1]:
+                yield " ".join([f"Most likely cause: {fix.cause}", *fix.evidence[:1], fix.advice])
+        else:
+            yield error.details[0]
+    if not verbose and errors[_ERRORS:]:
+        yield f"-v shows {counted(len(errors) - _ERRORS, 'more problem')}, and other causes."
+    elif not verbose and any(error.fixes[1:] for error in errors):
+        yield "-v shows other possible causes."
+
+
+def _unknown_end(start: Start, ending: Ending) -> Iterator[str]:
+    if ending.age is None:
+        yield (
+            "mmguard did not record an end. The process was killed, or is still running, or the "
+            "rest of the run had no fault."
+        )
+        return
+    if ending.process:
+        yield (
+            f"Process {ending.process} has the log open, but has written nothing for "
+            f"{_duration(ending.age)}. It hangs, or it is a notebook in which the run has ended."
+        )
+        return
+    if start.is_guarded or start.console:
+        yield (
+            "No Python error was logged. The job was probably killed (time limit or out of "
+            "memory), or it crashed in compiled code."
+        )
+    else:
+        yield (
+            "The folder does not show whether it crashed or was killed, because a runner logs no "
+            "traceback. Give the console output to `mmguard explain FILE`."
+        )
+    if ending.age < SILENT:
+        yield (
+            f"The log was written {_duration(ending.age)} ago, so the run may still be going on "
+            "another machine."
+        )
+
+
+def _duration(seconds: float) -> str:
+    units = ("day", 86400), ("hour", 3600), ("minute", 60)
+    name, size = next(((n, size) for n, size in units if seconds >= 2 * size), ("second", 1))
+    return counted(max(int(seconds // size), 0), name)
+
+
+def _dropped(result: FolderExplanation, verbose: bool) -> Iterator[str]:
+    run, counts = result.run, result.counts
+    if counts.by_code or any(counts.totals.values()):
+        yield _totals(counts)
+    elif verbose and any(start.is_guarded for start in run.starts):
+        yield "Nothing."
+    elif verbose and run.losses:
+        hook = "detectron2_hook" if run.last.is_detectron2 else "NanGuardHook"
+        yield f"Not known, because the run had no {hook}."
+    shown = len(counts.by_code) if verbose else _SHOWN
+    yield from map(_code_count, counts.by_code[:shown])
+    if counts.by_code[shown:]:
+        yield f"Also {listing((f'{c.code} ({c.times:,})' for c in counts.by_code[shown:]), 6)}."
+    for last in [record for record in run.records if record.action is Action.ROLLBACK][-1:]:
+        yield f"At step {last.step:,} it went back to step {last.went_back_to:,}."
+        for key, lr in last.advised_lr.items():
+            yield f"For the next run, lower {key} to {lr:g}."
+
+
+def _totals(counts: Counts) -> str:
+    totals = counts.totals
+    parts = {
+        "dropped": f"dropped {counted(totals['dropped'], 'box', 'boxes')}",
+        "skipped": f"skipped {counted(totals['skipped'], 'batch', 'batches')}",
+        "replaced": f"replaced {counted(totals['replaced'], 'sample')}",
+        "rollbacks": f"rolled back {counted(totals['rollbacks'], 'time')}",
+    }
+    done = listing(text for name, text in parts.items() if totals[name])
+    if done:
+        return f"mmguard {done}." if counts.is_exact else f"mmguard {done}, at least."
+    if any(one.code == Code.MASK_VALUE for one in counts.by_code):
+        return "Only pixels of masks."
+    return "Nothing." if counts.is_exact else "Nothing that was recorded."
+
+
+def _code_count(count: CodeCount) -> str:
+    line = f"{count.code}: {counted(count.times, 'time')}"
+    names = [re.split(r"[/\\]", file)[-1] for file in count.files]
+    if names:
+        return f"{line}, in {listing(names, _SHOWN)}"
+    first = count.records[0] if count.records else None
+    if first and first.action is not Action.NONE and first.position:
+        return f"{line}, first at {first.position}"
+    return f"{line}: {first.lines[0]}" if first else line
+
+
+def _checkpoints(result: FolderExplanation, verbose: bool) -> Iterator[str | Paragraph]:
+    good, rejected, latest = result.checkpoints
+    if good:
+        place = f" ({good.position})" if good.position else ""
+        yield Paragraph(shell_word(good.path) + place, style="code")
+    elif rejected:
+        yield "None."
+    elif verbose and result.run.last.trains:
+        yield "None: the folder has no checkpoint."
+    ordered = sorted(rejected, key=lambda one: one.flaw == OTHER_RUN)
+    groups = [list(alike) for _, alike in groupby(ordered, lambda one: one.flaw)]
+    for *later, first in groups[:_SHOWN]:
+        others = f", like {counted(len(later), 'later one')}" if later else ""
+        yield f"{first.path.name} {first.flaw}{others}."
+    if result.next_step and any(one.path.name == latest for one in rejected):
+        yield f"A resume that names no file would take {latest}."
+
+
+def _going_on(result: FolderExplanation) -> Iterator[str | Paragraph]:
+    step = result.next_step
+    if step is None:
+        return
+    yield step.advice
+    if step.file:
+        yield Paragraph(f"Save as {shell_word(step.file)}:", style="path")
+        yield from (Paragraph(line, "", "code") for line in step.lines)  # Python takes no indent
+    if step.command and not step.advice.endswith(":"):
+        yield "Run, in the folder that you train from:"
+    if step.command:
+        yield Paragraph(step.command, "      ", "code")
+
+
+def _other_starts(result: FolderExplanation) -> Iterator[str]:
+    for start, ending, errors in result.later:
+        kind = "test" if start.loop or start.findings else "start"
+        cause = ending.record.lines[0] if ending.record else ending.error
+        cause = cause or (f"{errors[0].subject}." if errors else "")
+        ended = _how_it_ended(f"A later {kind}, {start.name},", start, ending)
+        yield f"{ended}. {cause[:1].upper()}{cause[1:]}"
+    others = [one for one in result.folder.starts if one.trains and one not in result.run.starts]
+    if others:
+        names = listing((start.name for start in reversed(others)), _SHOWN)
+        yield f"{counted(len(others), 'other start')} that this run did not resume: {names}."
+    yield from (f"Left out: {reason}." for reason in result.folder.unread[:_SHOWN])
+
+
+def _statistics(result: FolderExplanation) -> Iterator[str]:
+    run = result.run
+    resumes = [f"{start.first_step:,}" for start in run.starts if start.resumed]
+    if resumes:
+        yield f"Resumed {counted(len(resumes), 'time')}, at step {listing(resumes, _SHOWN)}."
+    lines = [line for line in run.losses if line.terms]
+    if lines[1:]:
+        yield f"The loss went from {lines[0].total:.3g} to {lines[-1].total:.3g}."
+    rows = [evaluation.metrics for evaluation in run.evaluations if evaluation.metrics]
+    if rows:
+        name = next(iter(rows[-1]))
+        values = [row[name] for row in rows if name in row]
+        best = f" The best was {max(values):.3g}." if max(values) > values[-1] else ""
+        yield f"The last {name} is {values[-1]:.3g}.{best}"
+    if result.review.setting:
+        yield f"The log shows {result.review.setting}."
+    yield from (f"Note: {note.subject}" for note in result.review.notes)

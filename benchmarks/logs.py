@@ -10,45 +10,37 @@ import argparse
 import csv
 import random
 import statistics
+from dataclasses import replace
 from pathlib import Path
 
-from mmguard.explain.losses import Losses
-from mmguard.explain.runs import LoggedRun
-
-from mmguard.explain.lines import read_lines
-from mmguard.explain.progress import read_progress
+from mmguard.explain.loss_curve import huge_losses
+from mmguard.explain.reader import read_starts
+from mmguard.explain.run import Run, latest_run
 from mmguard.explain.scores import why_failed
+from mmguard.explain.start import Start
 from mmguard.rollback.loss_monitor import LossMonitorState, collapse, collapse_at_end, observe
 
 JUMP = 2.5 / 1.5  # as in the first founding case
 
 
-def read_series(path: Path) -> list[tuple[int, dict, float]]:
-    """Return the step, the values and the lr of each loss line."""
-    losses, series = Losses(), []
+def read_log(path: Path) -> list[Start]:
     with path.open("rb") as stream:
-        for line in read_lines(stream, str(path)):
-            progress, _ = read_progress(line.text) or (None, "")
-            if progress and progress.loop == "train" and losses.add(line.number, progress, None):
-                norm = {k: v for k, v in progress.values.items() if k == "grad_norm"}
-                series.append((losses.last.position.step, {**progress.losses, **norm}, progress.lr))
+        return read_starts(stream, path, path.name)
+
+
+def series_of(starts: list[Start]) -> list[tuple[int, dict, float]]:
+    """Return the step, the values and the lr of each loss line."""
+    series = []
+    for line in latest_run(starts).losses:
+        norm = {name: value for name, value in line.values.items() if name == "grad_norm"}
+        series.append((line.step, {**line.terms, **norm}, line.lr))
     return series
 
 
-def sudden_alarms(path: Path) -> tuple[int, int]:
-    """Count the lines at which a log that ended there would have a huge loss or a failed mAP."""
-    run, alarms, lines = LoggedRun(), 0, 0
-    with path.open("rb") as stream:
-        for line in read_lines(stream, str(path)):
-            progress, _ = read_progress(line.text) or (None, "")
-            if progress:
-                run = run.successor(line, progress) or run
-                run.advance(line, progress)
-                losses = run.losses
-                is_low = why_failed(run.scores, run.settings, losses)
-                alarms += bool(is_low or losses.explosion or losses.bad_start)
-                lines += 1
-    return alarms, lines
+def failed_scores(start: Start) -> list[bool]:
+    """Say of each evaluation whether a log that ended there would have a failed mAP."""
+    cuts = (start.evaluations[: end + 1] for end in range(len(start.evaluations)))
+    return [bool(why_failed(Run([replace(start, evaluations=cut)]))) for cut in cuts]
 
 
 def each_iteration(series: list, spread: float, last: int):
@@ -86,7 +78,8 @@ def main() -> None:
     options = parser.parse_args()
     with options.index.open(encoding="utf-8") as file:
         rows = [row for row in csv.DictReader(file, delimiter="\t") if row["state"] == "healthy"]
-    runs = {row["file"]: read_series(options.index.parent / row["file"]) for row in rows}
+    logs = {row["file"]: read_log(options.index.parent / row["file"]) for row in rows}
+    runs = {name: series_of(starts) for name, starts in logs.items()}
 
     def tell(title: str, form) -> None:
         fired = [name for name, run in runs.items() if any(map(collapse, monitors(form(run))))]
@@ -95,8 +88,11 @@ def main() -> None:
     tell("As logged", lambda run: run)
     ends = [bool(collapse_at_end(monitor)) for run in runs.values() for monitor in monitors(run)]
     print(f"Cut off at any line: an alarm at {sum(ends)} of {len(ends):,} lines")
-    alarms, lines = map(sum, zip(*(sudden_alarms(options.index.parent / name) for name in runs)))
-    print(f"Cut off at any line: a huge loss or a failed mAP at {alarms} of {lines:,} lines")
+    starts = [start for log in logs.values() for start in log]
+    huge = [alarm for start in starts for alarm in huge_losses(start.losses)]
+    print(f"Cut off at any line: a huge loss at {sum(huge)} of {len(huge):,} lines")
+    failed = [alarm for start in starts for alarm in failed_scores(start)]
+    print(f"Cut off at any evaluation: a failed mAP at {sum(failed)} of {len(failed):,}")
     delays = [delay(run, share) for run in runs.values() for share in (0.1, 0.5)]
     found = [one for one in delays if one and one <= 2500]
     middle = statistics.median(found)

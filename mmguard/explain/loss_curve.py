@@ -57,7 +57,8 @@ class LossCurve:
         self.nonfinite = _last_bad_lines(lines, is_lost)
         norms = [line.values.get(NORM, 0) for line in self._finite]
         self.overflow = _last_bad_lines(self._finite, [not isfinite(norm) for norm in norms])
-        self.explosion = self._find_explosion()
+        huge = _last_bad_lines(self._finite, huge_losses(self._finite))
+        self.explosion = huge if huge and not huge.after else None
         self.healed: list[LoggedCollapse] = []
         self.collapse: LoggedCollapse | None = None
         self._monitor = loss_monitor.LossMonitorState()
@@ -137,19 +138,6 @@ class LossCurve:
         has_recovered = any(0 < line.total < _RECOVERED for line in self._finite)
         return first if is_early and not has_recovered else None
 
-    def _find_explosion(self) -> BadLines | None:
-        is_huge: list[bool] = []
-        lowest, was_always_huge = 0.0, True
-        for line in self._finite:
-            total = line.total
-            limit = max(_LARGE, _EXPLOSION * lowest) if lowest else _HUGE
-            is_huge.append(total >= (min(limit, _HUGE) if was_always_huge else limit))
-            was_always_huge = was_always_huge and is_huge[-1]
-            if total > 0 and (not lowest or total < lowest):
-                lowest = total
-        found = _last_bad_lines(self._finite, is_huge)
-        return found if found and not found.after else None
-
     def _find_collapses(self, switch_epoch: int | None, broke: bool) -> None:
         """Apply the hook's own rule."""
         monitor, onset, found, epoch = self._monitor, None, None, None
@@ -170,6 +158,20 @@ class LossCurve:
         found = loss_monitor.collapse_at_end(monitor, broke)
         self.collapse = LoggedCollapse(found, onset) if found and onset else None
         self._monitor = monitor
+
+
+def huge_losses(lines: Sequence[LossLine]) -> list[bool]:
+    """Say of each line whether its loss has exploded, compared with those before it."""
+    is_huge: list[bool] = []
+    lowest, was_always_huge = 0.0, True
+    for line in lines:
+        total = line.total
+        limit = max(_LARGE, _EXPLOSION * lowest) if lowest else _HUGE
+        is_huge.append(total >= (min(limit, _HUGE) if was_always_huge else limit))
+        was_always_huge = was_always_huge and is_huge[-1]
+        if total > 0 and (not lowest or total < lowest):
+            lowest = total
+    return is_huge
 
 
 def _last_bad_lines(lines: Sequence[LossLine], is_bad: Sequence[bool]) -> BadLines | None:

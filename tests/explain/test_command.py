@@ -1,14 +1,12 @@
-"""The command itself, and the output of real runs."""
+"""The command itself, and the same from Python."""
 
 import os
 import subprocess
 import sys
-import traceback
-from contextlib import redirect_stderr, redirect_stdout
-from io import StringIO
 
 import pytest
 
+import mmguard
 from mmguard.cli import main
 from tests.conftest import ROOT
 from tests.explain import founding, logs
@@ -66,28 +64,30 @@ def test_standard_input_an_ascii_console_and_no_heavy_imports():
 
 
 @pytest.mark.parametrize(
-    ("mistake", "codes", "place"),
+    "imports",
     [
-        ("none", [], "6 loss lines, up to epoch 1, iteration 6"),
-        ("rate", ["bce-range"], "focal_loss.py"),
-        ("image", ["image"], "in imfrombytes"),
+        "import mmguard",
+        "import mmguard.explain.reader, mmguard",
+        "import mmguard; mmguard.explain; from mmguard.explain import reader",
+        "from mmguard import explain; import mmguard.explain.reader as reader, mmguard",
     ],
 )
-def test_output_of_a_real_run(data, tmp_path, mistake, codes, place):
-    pytest.importorskip("mmdet")
-    from tests.support.common import SGD
-    from tests.support.generations import make_run
+def test_python_prints_what_the_command_does_in_any_order_of_import(tmp_path, capsys, imports):
+    path = tmp_path / "train.log"
+    path.write_text(founding.SSD)
+    main(["explain", str(path)])
+    script = f"{imports}; print(mmguard.explain({str(path)!r})); mmguard.explain.reader.read_starts"
+    printed = subprocess.check_output([sys.executable, "-c", script], cwd=ROOT, text=True)
+    assert printed == capsys.readouterr().out
 
-    settings = (
-        dict(model="tood", optimizer=dict(SGD, lr=10.0), epochs=2) if mistake == "rate" else {}
-    )
-    if mistake == "image":
-        (data / "JPEGImages/train_005.jpg").write_bytes(b"")
-    output = StringIO()
-    with redirect_stdout(output), redirect_stderr(output):
-        try:
-            make_run(tmp_path / "run", data, hooks=(), **settings).train()
-        except Exception:
-            traceback.print_exc()
-    assert logs.codes(output.getvalue()) == codes
-    assert place in logs.told(output.getvalue())
+
+def test_python_gets_findings(tmp_path):
+    path = tmp_path / "train.log"
+    path.write_text(founding.SSD)
+    result = mmguard.explain(path)
+    (finding,) = result.findings
+    assert (finding.code, finding.severity, result.passed) == ("label-range", "error", False)
+    assert finding.location.files == (str(path),) and "num_classes" in finding.fixes[0].advice
+    assert "cur_target" in founding.SSD.splitlines()[finding.location.line - 1]
+    with pytest.raises(mmguard.GuardError, match="cannot read"):
+        mmguard.explain(tmp_path / "none.log")

@@ -188,6 +188,8 @@ def test_what_the_hook_survived_is_no_failure():
     finding = "mmguard [pipeline-error] a.jpg\n  AssertionError: failed to load image"
     log = said(finding, 3, "WARNING") + losses([2.0], 3)
     assert codes(log) == [] and notes(log) == ["hook"]
+    assert codes(losses([2.0], 3) + said(finding, 3, "WARNING")) == []
+    assert codes(log + said(finding, 3, "WARNING") + assertions(BCE)) == ["bce-range"]
     assert "NanGuardHook" not in told(log + traceback(OOM))
     assert codes(log + traceback("mmguard.findings.GuardError: mmguard [skip-limit]")) == ["guard"]
 

@@ -210,6 +210,19 @@ def test_log_that_ends_in_a_spike():
         assert answer(losses(totals)).findings == []
 
 
+@pytest.mark.parametrize("style", [3, "json2"])
+@pytest.mark.parametrize(("end", "code"), [(nan, "nan"), (4.0, "collapse"), (1.5, None)])
+def test_very_long_log_is_averaged_and_keeps_its_verdict(monkeypatch, style, end, code):
+    log = losses(FALLING + [1.5] * 390 + [end] * 400, style)
+    exact = [(error.code, error.location.line) for error in errors(log)]
+    monkeypatch.setattr("mmguard.explain.reader.MAX_LOSS_LINES", 300)
+    found = answer(log)
+    assert len(found.run.losses) <= 300 and found.loss_lines == 800
+    assert exact == ([(code, 401)] if code else []) and codes(log) == [c for c, _ in exact]
+    for error in found.findings:
+        assert 401 <= error.location.line <= (401 if code == "nan" else 450)
+
+
 def test_json_log_whose_numbers_are_quoted():
     log = losses([2.0, nan], "json3").replace("NaN", '"NaN"').replace("100", '"100"')
     assert codes(log) == ["nan"] and "iteration 100 (line 2)" in told(log)

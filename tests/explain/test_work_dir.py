@@ -17,6 +17,7 @@ from urllib.parse import unquote
 import pytest
 import torch
 
+import mmguard
 from mmguard.cli import main
 from mmguard.explain.checkpoint_file import read_checkpoint
 from tests.conftest import ROOT
@@ -116,6 +117,63 @@ def test_a_collapse_across_a_resume_is_found_in_its_own_log(tmp_path, report):
     assert collapse["file"] == str(log) and not found["passed"]
     assert "[3][  50/1000]" in log.read_text().splitlines()[collapse["line"] - 1]
     assert found["checkpoint"]["step"] == 2000
+
+
+@pytest.mark.parametrize("name", [f"{SECOND}_longer", f"try 2, {SECOND}", "longer"])
+def test_a_start_whose_folder_was_renamed_still_counts(tmp_path, report, name):
+    write_log(tmp_path, FIRST, [1, 1, 1])
+    log = write_log(tmp_path, SECOND, [1, NAN])
+    (log.parent / "vis_data").mkdir()
+    log.parent.rename(tmp_path / name)
+    for given in (tmp_path, tmp_path / name):
+        found = report(given)
+        assert [(s["name"], s["in_run"]) for s in found["starts"]] == [
+            (FIRST, False),
+            (SECOND, True),
+        ]
+        assert not found["passed"]
+
+
+def test_a_work_folder_within_another_is_no_start_of_it(tmp_path, report):
+    write_log(tmp_path, FIRST, [1, 1, 1])
+    write_log(tmp_path / "other", SECOND, [NAN], style=2)
+    write_log(tmp_path / f"other_{FIRST}", SECOND, [NAN], style=2)
+    assert [start["name"] for start in report(tmp_path)["starts"]] == [FIRST]
+
+
+def test_starts_that_never_get_to_a_loss_line_are_sent_to_the_check(tmp_path, report):
+    write_log(tmp_path, FIRST, [])
+    assert "train.py" in report(tmp_path)["next"]["command"]
+    write_log(tmp_path, SECOND, [])
+    assert report(tmp_path)["next"]["command"].startswith("mmguard check")
+    write_log(tmp_path, SECOND, [1])
+    assert "train.py" in report(tmp_path)["next"]["command"]
+
+
+def test_a_resume_with_another_model_may_move_the_loss(tmp_path, report):
+    write_log(tmp_path, FIRST, [1, 1])
+    log = write_log(tmp_path, SECOND, [3], first=3, score=0.05)
+    assert [finding["code"] for finding in report(tmp_path)["findings"]] == ["collapse"]
+    log.write_text(log.read_text().replace("type='Head'", "type='HeavierHead'"))
+    assert report(tmp_path)["passed"]
+
+
+@pytest.mark.parametrize(
+    "advice",
+    [
+        dict(fixes=[dict(advice="In any words.", changes={"optim_wrapper.optimizer.lr": 1e-05})]),
+        dict(message="stopped\n  Lower optim_wrapper.optimizer.lr from 0.002 to 1e-05."),
+    ],
+    ids=["as data", "as 0.2.0 stored it"],
+)
+def test_the_learning_rate_that_the_hook_advised_is_used(tmp_path, report, advice):
+    write_log(tmp_path, FIRST, [1])
+    path = write_findings(tmp_path, 1)
+    stop = dict(json.loads(path.read_text()), code="skip-limit", action="stop", **advice)
+    path.write_text(json.dumps(dict(stop, epoch=2, step=1001, facts=dict(diverged=True))))
+    lines = report(tmp_path)["next"]["config_lines"]
+    assert "optim_wrapper = dict(optimizer=dict(lr=1e-05))" in lines
+    assert [finding.code for finding in mmguard.explain(tmp_path).findings] == ["skip-limit"]
 
 
 def test_a_finished_run_that_learned_nothing_fails(tmp_path, explain):

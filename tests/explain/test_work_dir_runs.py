@@ -1,4 +1,4 @@
-"""Folders that MMDetection's own scripts wrote, and the advice for them, followed to the letter."""
+"""What real runners wrote, and the advice for it, followed to the letter."""
 
 import io
 import json
@@ -10,8 +10,9 @@ import signal
 import subprocess
 import sys
 import time
+import traceback
 import types
-from contextlib import redirect_stdout
+from contextlib import redirect_stderr, redirect_stdout
 from functools import partialmethod
 from pathlib import Path
 
@@ -21,9 +22,12 @@ mmdet = pytest.importorskip("mmdet")
 
 from mmguard.cli import main  # noqa: E402
 from mmguard.demo.drawn import add_box  # noqa: E402
+from mmguard.errors import entry  # noqa: E402
+from tests.explain import logs  # noqa: E402
 from tests.support import faults  # noqa: E402
-from tests.support.common import V2, At  # noqa: E402
+from tests.support.common import SGD, V2, At  # noqa: E402
 from tests.support.detectors import tiny_ssd  # noqa: E402
+from tests.support.generations import make_run  # noqa: E402
 from tests.support.ranks import CONTEXT  # noqa: E402
 from tests.support.recipes import Recipe  # noqa: E402
 from tests.support.records import load, nonfinite, read_findings  # noqa: E402
@@ -153,7 +157,7 @@ def explain(folder, *arguments):
 
 
 def told(folder):
-    return " ".join(explain(folder)[1].split())
+    return " ".join(explain(folder, "-v")[1].split())
 
 
 def report(folder):
@@ -181,13 +185,14 @@ def test_a_stock_run_while_it_runs_when_killed_when_resumed_and_beside_others(tm
         process.join()
 
     status, text = explain(job.folder)
-    assert status == 1 and text.startswith("The run breaks off after epoch 3, iteration 4")
-    assert "a crash looks like a kill" in told(job.folder) and len(text.splitlines()) <= 24
+    ending = report(job.folder)["ending"]
+    assert (status, ending["how"], ending["position"]["step"]) == (1, "unfinished", 16)
+    assert "crashed or was killed" in told(job.folder) and len(text.splitlines()) <= 24
     assert checkpoint(job.folder) == "epoch_2.pth"
     assert job.follow(text) == job.folder
 
     status, text = explain(job.folder)
-    assert status == 0 and text.startswith("The run finished its 4 epochs.\nResumed 1 time")
+    assert status == 0 and text.startswith("The run finished its 4 epochs.")
     resumed = report(job.folder)
     assert resumed["loss_lines"] == 12 and checkpoint(job.folder) == "epoch_4.pth"
     assert [start["resumed_at"] for start in resumed["starts"]] == [None, 12]
@@ -265,7 +270,7 @@ def test_with_the_hook_a_crash_and_a_kill_are_told_apart(tmp_path, clean):
     _, script, *arguments = as_bash_reads(crashed["next"]["command"])
     assert job.run(Path(script), *arguments, planted={10: "pixel", 15: "kill"}) == -signal.SIGKILL
     killed = report(job.folder)
-    assert killed["ending"]["how"] == "unfinished" and "was killed" in told(job.folder)
+    assert killed["ending"]["how"] == "unfinished" and "probably killed" in told(job.folder)
     assert (killed["counters"]["skipped"], killed["counters"]["exact"]) == (2, False)
     (other,) = set(job.folder.glob("mmguard/incident_*/report.html")) - {page}
     assert "its process was killed" in other.read_text() and "It crashed" in page.read_text()
@@ -306,7 +311,7 @@ def test_a_run_by_iterations_goes_on_and_is_evaluated_after_its_last_validation_
     assert job.run(Path(script), *arguments) == 1
     status, text = explain(job.folder)
     assert status == 1 and "evaluate the last checkpoint" in text, text
-    assert checkpoint(job.folder) == "iter_12.pth" and "could not be decoded" in text
+    assert checkpoint(job.folder) == "iter_12.pth" and entry("image").meaning in text
 
     image.write_bytes(content)
     job.follow(text)
@@ -328,3 +333,27 @@ def test_a_run_without_boxes_is_sent_to_the_check_which_finds_why(tmp_path, clea
     with redirect_stdout(io.StringIO()) as output:
         assert (program, main(arguments)) == ("mmguard", 1)
     assert "[class-" in output.getvalue() and "'disc'" in output.getvalue()
+
+
+@pytest.mark.parametrize(
+    ("mistake", "codes", "place"),
+    [
+        ("none", [], "6 loss lines, up to epoch 1, iteration 6"),
+        ("rate", ["bce-range"], "focal_loss.py"),
+        ("image", ["image"], "in imfrombytes"),
+    ],
+)
+def test_output_of_a_real_run(data, tmp_path, mistake, codes, place):
+    settings = (
+        dict(model="tood", optimizer=dict(SGD, lr=10.0), epochs=2) if mistake == "rate" else {}
+    )
+    if mistake == "image":
+        (data / "JPEGImages/train_005.jpg").write_bytes(b"")
+    output = io.StringIO()
+    with redirect_stdout(output), redirect_stderr(output):
+        try:
+            make_run(tmp_path / "run", data, hooks=(), **settings).train()
+        except Exception:
+            traceback.print_exc()
+    assert logs.codes(output.getvalue()) == codes
+    assert place in logs.told(output.getvalue())

@@ -35,7 +35,7 @@ def train(clean):
 @pytest.fixture
 def explain(capsys):
     def explain(folder):
-        return main(["explain", str(folder)]), " ".join(capsys.readouterr().out.split())
+        return main(["explain", str(folder), "-v"]), " ".join(capsys.readouterr().out.split())
 
     return explain
 

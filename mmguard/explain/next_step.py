@@ -92,14 +92,12 @@ def _first_do(ending: Ending, is_cured: bool) -> str:
 
 def _after_harm(launcher: Launcher, run: Run, good: Checkpoint | None, first: str) -> NextStep:
     """A resume brings the old lr back. The hook's rollback lowers it where that is needed."""
-    advised, line = _advised_lr(run.last), _rollback_line(run.last, launcher.generation)
+    advised = _advised_lr(run.last)
     if advised:
         key, lr = advised
-        how, lines = f" with a learning rate of {lr:g}", [_assignment(key, lr)]
-        if line:  # without the rollback, no trial has tested that value
-            how += ", and with the hook's rollback in case that is still too high"
-            lines.append(line)
-        return _start_again(launcher, run, good, first, how, lines)
+        how = f" with a learning rate of {lr:g}"
+        return _start_again(launcher, run, good, first, how, [_assignment(key, lr)])
+    line = _rollback_line(run.last, launcher.generation)
     if not line:
         return _start_again(launcher, run, good, f"{first}remove the cause, and then ")
     how = " with the hook's rollback, which skips bad batches and undoes a divergence"

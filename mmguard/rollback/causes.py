@@ -88,7 +88,8 @@ def of_circumstances(monitor: LossMonitorState, lr: float) -> Cause:
         f"{_PROBABLY}: the run has never been healthy for long at {lr:.2g}. That is inferred, "
         "without a trial."
     )
-    return Cause(evidence, lr / 10, _untried_cut(monitor))
+    # A schedule may have jumped to far more than ten times any lr that was seen to work.
+    return Cause(evidence, min(lr / 10, monitor.top_lr or lr), _untried_cut(monitor))
 
 
 def _proved_lr(monitor: LossMonitorState) -> float:

@@ -75,7 +75,7 @@ Last good checkpoint
 To go on
   Resume from epoch_1.pth with the hook's rollback, which skips bad batches and undoes a divergence.
     The folder no longer has this run's config, so replace CONFIG with yours.
-  Save as /tmp/tmppexkwn08/run/go_on.py:
+  Save as run/go_on.py:
 _base_ = 'CONFIG'
 custom_hooks = [dict(type='NanGuardHook', rollback=True)]
   Run, in the folder that you train from:
@@ -117,4 +117,4 @@ def test_folder_of_a_run_that_diverged(folder):
     write_findings(folder, 2)
     for epoch in (1, 2):
         save(folder / f"epoch_{epoch}.pth")
-    assert str(mmguard.explain("run")) == DIVERGED_FOLDER
+    assert str(mmguard.explain("run")).replace(str(folder), "run") == DIVERGED_FOLDER

@@ -138,26 +138,3 @@ def _statements(text: str) -> Iterator[str]:
                 end = token.end()
                 break
         yield text[start:end]
-
-
-def value_at(node: Any, path: str) -> Any:
-    """Return the setting at a key path such as ``a.b[1]``, or ``ABSENT``."""
-    try:
-        for index, key in re.findall(r"\[(\d+)]|([^.[]+)", path):
-            node = node[int(index) if index else key]
-    except (LookupError, TypeError):
-        return ABSENT
-    return node
-
-
-def source(value: Any) -> str:
-    """Write a value as a config does. Raise ``ValueError`` if a part of it is ``ABSENT``."""
-    if value is ABSENT:
-        raise ValueError("not a literal")
-    if isinstance(value, list):
-        return f"[{', '.join(map(source, value))}]"
-    if isinstance(value, tuple):
-        return f"({', '.join(map(source, value))}{',' if len(value) == 1 else ''})"
-    if isinstance(value, dict):
-        return f"dict({', '.join(f'{key}={source(item)}' for key, item in value.items())})"
-    return ascii(value) if isinstance(value, str) and not value.isprintable() else repr(value)

@@ -4,16 +4,25 @@ from __future__ import annotations
 
 from typing import Iterator
 
+from mmguard.config.read import find_config
+from mmguard.config.rules import check_config
 from mmguard.errors import Context, Entry, Sign, rank_causes, tool_advice
 from mmguard.explain.loss_curve import LossCurve
 from mmguard.explain.run import Run
 from mmguard.explain.scores import NEAR_ZERO
 from mmguard.explain.settings import Settings
-from mmguard.findings import Fix, listing
+from mmguard.explain.start import Start
+from mmguard.findings import Code, Fix, listing
 from mmguard.rollback.bands import RISE
 
 _STOCK_LR = 0.02 / 16  # SGD's learning rate for each image of a batch, in most stock configs
 _COCO = 80  # classes
+_RULE_SIGNS = {
+    Code.STD_ZERO: Sign.ZERO_STD,
+    Code.NORM_FROZEN: Sign.FROZEN_NORM,
+    Code.LOSS_UNDECODED: Sign.UNDECODED_IOU,
+    Code.LEARNING_RATE: Sign.LR_TOO_HIGH,
+}
 
 
 def context_of(run: Run, curve: LossCurve) -> Context:
@@ -23,7 +32,8 @@ def context_of(run: Run, curve: LossCurve) -> Context:
     if start.is_detectron2:
         versions.setdefault("Detectron2", "")
     signs = dict(_loss_signs(curve, settings))
-    signs.update(_config_signs(settings))
+    signs.update(_broken_rules(start))
+    signs.update(_setting_signs(settings))
     if run.score is not None and run.score < NEAR_ZERO < run.best_score / 5:
         signs[Sign.SCORE_FELL] = f"The mAP fell from {run.best_score:.3g}."
     return Context(
@@ -82,20 +92,24 @@ def _loss_signs(curve: LossCurve, settings: Settings) -> Iterator[tuple[Sign, st
         yield Sign.LOSS_STALLED, f"The loss only went from {first.total:.3g} to {last.total:.3g}."
 
 
-def _config_signs(settings: Settings) -> Iterator[tuple[Sign, str]]:
-    lr, optimizer = settings.lr or 0, settings.optimizer or "SGD"
-    batch = (settings.batch_size or 0) * (settings.gpus or 0)
-    if optimizer == "SGD" and batch and not settings.scales_lr and lr >= 2 * _STOCK_LR * batch:
+def _broken_rules(start: Start) -> Iterator[tuple[Sign, str]]:
+    """Apply the rules of ``mmguard check``. A paste may lack the line that loads the weights."""
+    config, settings = start.config or find_config(start.header.text), start.settings
+    has_weights = settings.loads_weights or "load_from" not in config
+    for finding in check_config(config, settings.gpus, has_weights):
+        values = [value for fix in finding.fixes for value in fix.changes.values()]
+        is_too_low = finding.code is Code.LEARNING_RATE and max(values) > (settings.lr or 0)
+        if finding.code in _RULE_SIGNS and not is_too_low:
+            yield _RULE_SIGNS[finding.code], f"In the config, {finding.subject}."
+
+
+def _setting_signs(settings: Settings) -> Iterator[tuple[Sign, str]]:
+    lr, batch = settings.lr or 0, (settings.batch_size or 0) * (settings.gpus or 0)
+    is_unscaled_sgd = settings.optimizer in ("SGD", None) and not settings.scales_lr
+    if is_unscaled_sgd and batch and lr >= 2 * _STOCK_LR * batch:
+        # This is too little for a rule to warn of, but it is a clue once the run has failed.
         usual = f"the usual 0.02 for 16 would make it {_STOCK_LR * batch:g}"
         yield Sign.LR_TOO_HIGH, f"The learning rate is {lr:g} for a batch of {batch}; {usual}."
-    elif optimizer != "SGD" and lr >= 0.01:
-        yield Sign.LR_TOO_HIGH, f"A learning rate of {lr:g} is high for {optimizer}."
-    if settings.zero_std:
-        yield Sign.ZERO_STD, "The config has a std of 0."
-    if settings.frozen_norm:
-        yield Sign.FROZEN_NORM, "The config has norm_eval=True, and names no weights."
-    if settings.undecoded_iou:
-        yield Sign.UNDECODED_IOU, "The config has an IoU loss and no reg_decoded_bbox=True."
     counts, mismatch = settings.num_classes, settings.mismatch
     has_background = settings.versions.get("MMDetection", "").startswith(("0.", "1."))
     if settings.default_names and counts and counts[0] != (_COCO + 1 if has_background else _COCO):

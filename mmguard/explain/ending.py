@@ -10,7 +10,7 @@ from glob import iglob
 from pathlib import Path
 from typing import NamedTuple
 
-from mmguard.config.read import value_at
+from mmguard.config.tree import value_at
 from mmguard.explain.records import FindingRecord, SummaryRecord
 from mmguard.explain.start import Duration, Start
 from mmguard.findings import Action, Position

@@ -6,7 +6,7 @@ from enum import Enum
 from math import inf
 from typing import Iterator, NamedTuple, Sequence
 
-from mmguard.config.read import value_at
+from mmguard.config.tree import value_at
 from mmguard.explain.loss_curve import LossCurve
 from mmguard.explain.records import FindingRecord
 from mmguard.explain.run import Run

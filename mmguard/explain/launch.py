@@ -7,7 +7,8 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Mapping, Sequence
 
-from mmguard.config.read import ABSENT, read_config, value_at
+from mmguard.config.read import ABSENT, read_config
+from mmguard.config.tree import value_at
 from mmguard.explain.folder import own_config
 from mmguard.explain.start import Start
 from mmguard.report.text import shell_word

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import os
-from contextlib import suppress
 from itertools import chain, count
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Iterator, NamedTuple, Sequence
 
-from mmguard.config.read import source
+from mmguard.config.tree import is_known
+from mmguard.config.write import as_source
 from mmguard.explain.checkpoints import Checkpoint
 from mmguard.explain.ending import UNFINISHED, Ending
 from mmguard.explain.launch import HOOK, Launcher
@@ -116,10 +116,11 @@ def _start_again(
 ) -> NextStep:
     root = run.starts[0]
     weights = None if root.resumed else root.config.get("load_from")
-    weights = os.path.abspath(good.path) if good else weights
+    if good:
+        weights = os.path.abspath(good.path)
     wanted = {"load_from": weights, "resume": False, "resume_from": None}
     changed = [
-        f"{key} = {source(value)}"
+        f"{key} = {as_source(value)}"
         for key, value in wanted.items()
         if (launcher.config.get(key) or None) != (value or None)
     ]
@@ -139,7 +140,7 @@ def _train(
     if ranks > _ON_ONE_MACHINE or launcher.config.get("launcher") in ("slurm", "mpi"):
         advice += f" It ran on {ranks} GPUs: give the same arguments to your own launcher."
     if lines:
-        lines = [f"_base_ = {source(str(config or 'CONFIG'))}", *lines]
+        lines = [f"_base_ = {as_source(str(config or 'CONFIG'))}", *"\n".join(lines).split("\n")]
         names = chain(["go_on.py"], (f"go_on_{number}.py" for number in count(2)))
         config = file = _unused(folder / name for name in names)
     work_dir = folder
@@ -187,7 +188,7 @@ def _assignment(key: str, value: float) -> str:
     nested: object = value
     for part in reversed(inner):
         nested = {part: nested}
-    return f"{name} = {source(nested)}"
+    return f"{name} = {as_source(nested)}"
 
 
 def _rollback_line(start: Start, generation: int) -> str:
@@ -196,7 +197,7 @@ def _rollback_line(start: Start, generation: int) -> str:
     if generation == 3 and isinstance(defaults, dict):
         for name, hook in defaults.items():
             if _is_hook(hook):
-                line = f"default_hooks = {source({name: {'rollback': True}})}"
+                line = f"default_hooks = {as_source({name: {'rollback': True}})}"
                 return "" if hook.get("rollback") else line
     hooks = start.config.get("custom_hooks")
     hooks = hooks if isinstance(hooks, (list, tuple)) else []
@@ -206,11 +207,9 @@ def _rollback_line(start: Start, generation: int) -> str:
         return ""
     guard = {**(own or {"type": HOOK}), "rollback": True}
     if generation == 3 and hooks and not own:
-        return f"custom_hooks = [*_base_.custom_hooks, {source(guard)}]"
+        return f"custom_hooks = [*_base_.custom_hooks, {as_source(guard)}]"
     changed = [guard if hook is own else hook for hook in hooks] if own else [*hooks, guard]
-    with suppress(ValueError):  # one of the hooks has a value that is code
-        return f"custom_hooks = {source(changed)}"
-    return ""
+    return f"custom_hooks = {as_source(changed)}" if is_known(changed) else ""
 
 
 def _is_hook(settings: Any) -> bool:

@@ -1,6 +1,6 @@
 """What a log says of its run: the versions, and the settings in its config.
 
-The config is searched, never run. It may be cut short, lack its indentation, or be on one line.
+They are searched for as text, as a pasted config may be cut short, or be in YAML.
 """
 
 from __future__ import annotations
@@ -40,10 +40,7 @@ _PROCESSES = (
 _MIXED_PRECISION = (
     r"AmpOptimWrapper|Fp16OptimizerHook|fp16 ?= ?dict\(|AMP:\s+ENABLED: [tT]rue|--amp\b"
 )
-_WEIGHTS = (
-    r"(?:pretrained|load_from|resume_from|checkpoint) ?= ?\s?['\"]\w|WEIGHTS: ['\"]?[\w./]"
-    r"|[lL]oads? (?:checkpoint|model) (?:from|by)"
-)
+_LOADS_WEIGHTS = r"[lL]oads? (?:checkpoint|model) (?:from|by)"
 _MISMATCH = (
     r"size mismatch for ([\w.]{0,200}(?:cls|class|logits)[\w.]{0,200}): copying a param with shape "
     r"torch\.Size\(\[(\d{1,9})[^)]{0,50}\) from checkpoint, the shape in current model is "
@@ -67,7 +64,6 @@ class Settings(NamedTuple):
         class_count: The length of the first class list.
         default_names: It uses CocoDataset, and gives it no class list.
         batch_size: On each GPU.
-        frozen_norm: BatchNorm is frozen, and the config names no weights to start from.
         blocking: The command had CUDA_LAUNCH_BLOCKING=1.
         scales_lr: The framework scales the learning rate to the batch size.
         no_box_weight: The config gives the box loss a weight of 0.
@@ -84,9 +80,7 @@ class Settings(NamedTuple):
     optimizer: str | None
     lr: float | None
     mixed_precision: bool
-    zero_std: bool
-    frozen_norm: bool
-    undecoded_iou: bool
+    loads_weights: bool
     mismatch: Mismatch | None
     blocking: bool
     python: tuple[int, int] | None
@@ -169,11 +163,7 @@ def _read(text: str) -> Settings:
         optimizer=first(r"type=['\"](SGD|AdamW?)['\"]"),
         lr=float(lr) if lr else None,
         mixed_precision=has(_MIXED_PRECISION),
-        zero_std=has(r"\bstd=\s?[\[(](?:[\d.,\s]{0,40},)?\s*0(?:\.0*)?\s*[,\])]"),
-        frozen_norm=has(r"norm_eval=True") and has(r"load_from ?= ?None") and not has(_WEIGHTS),
-        undecoded_iou=has(r"type=['\"](?:Retina|Shared\dFCBBox|SSD)Head")
-        and has(r"loss_bbox=dict\([^()]{0,100}type=['\"][GDCE]?IoULoss")
-        and not has(r"reg_decoded_bbox=True"),
+        loads_weights=has(_LOADS_WEIGHTS),
         mismatch=Mismatch(mismatch[1], int(mismatch[2]), int(mismatch[3])) if mismatch else None,
         blocking=has(r"CUDA_LAUNCH_BLOCKING=1 +(?:\w+=\S+ +){0,5}(?:python|bash|torchrun|mim|\./)"),
         python=(int(python[1]), int(python[2])) if python else None,

@@ -7,7 +7,7 @@ from math import isfinite
 from pathlib import Path
 from typing import Any, Mapping, NamedTuple
 
-from mmguard.config.read import value_at
+from mmguard.config.tree import value_at
 from mmguard.explain.failures import Failure
 from mmguard.explain.progress import Values, loss_terms
 from mmguard.explain.records import FindingRecord, SummaryRecord

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import argparse
 from pathlib import Path
-from typing import Any
 
 
-def add_command(commands: Any) -> None:
+def add_command(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
     about = "train a small detector on faulty data, without and with the guard"
     parser = commands.add_parser("demo", help=about, description=about)
     parser.add_argument(

@@ -6,14 +6,13 @@ import argparse
 import os
 import sys
 from pathlib import Path
-from typing import Any
 
 from mmguard.cli.cpu import run_on_the_cpu
 from mmguard.findings import GuardError
 from mmguard.report.text import printable
 
 
-def add_command(commands: Any) -> None:
+def add_command(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
     about = "run an incident's batch again on a CPU, and print its diagnosis"
     parser = commands.add_parser(
         "replay",

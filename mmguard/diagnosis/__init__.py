@@ -1,1 +1,1 @@
-"""Why a step failed: the operation checker, NaN tracing, trials, incidents and replay."""
+"""Why a step failed: the operation checker, NaN tracing, reruns, incidents and replay."""

@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import re
-from typing import Any
 
 import torch
 
 # Libraries of layers, which keep their state in buffers.
 _STATELESS = re.compile(r"torch\.nn\.|\w+\.cnn\.bricks\.")
-_ABSENT = object()
 
 
 def is_library_layer(module: torch.nn.Module) -> bool:
@@ -17,34 +15,26 @@ def is_library_layer(module: torch.nn.Module) -> bool:
 
 
 class Attributes:
+    """Remembers the numbers, flags and texts that a model's modules hold when this is made."""
+
     def __init__(self, model: torch.nn.Module) -> None:
-        named = model.named_modules()
-        modules = {n: m for n, m in named if not is_library_layer(m)}
-        self._names = list(modules)
-        self._slots = [vars(module) for module in modules.values()]
-        self._saved: list[dict[str, Any]] = []
+        self._modules = {n: m for n, m in model.named_modules() if not is_library_layer(m)}
+        self._first = {name: _plain_attributes(module) for name, module in self._modules.items()}
 
-    def save(self) -> None:
-        self._saved = list(map(dict.copy, self._slots))
-
-    def changes(self) -> dict[str, dict[str, Any]]:
-        """Return the numbers, flags and the like that were set since ``save``, by module."""
-        changed = (
-            {
-                k: v
-                for k, v in slots.items()
-                if _is_plain(v) and not _equals(saved.get(k, _ABSENT), v)
-            }
-            for slots, saved in zip(self._slots, self._saved)
-        )
-        return {name: values for name, values in zip(self._names, changed) if values}
+    def changes(self) -> dict[str, dict[str, object]]:
+        """Return those that have been set since, by module."""
+        changed = {
+            name: dict(_plain_attributes(module) - self._first[name])
+            for name, module in self._modules.items()
+        }
+        return {name: values for name, values in changed.items() if values}
 
 
-def _is_plain(value: Any) -> bool:
+def _plain_attributes(module: torch.nn.Module) -> set[tuple[str, object]]:
+    return {(name, value) for name, value in vars(module).items() if _is_plain(value)}
+
+
+def _is_plain(value: object) -> bool:
     if type(value) is tuple:
         return all(map(_is_plain, value))
     return type(value) in (bool, int, float, str)
-
-
-def _equals(old: Any, new: Any) -> bool:
-    return _is_plain(old) and old == new

@@ -158,8 +158,9 @@ def _focal(
 ) -> Iterator[Bound]:
     """A negative label is background or ignored, unless the class weights are looked up with it."""
     looks_up = sigmoid and weight.numel() > 0
-    labels, background = target if looks_up else target.clamp(min=0), sigmoid and not looks_up
-    highest = input.shape[1] - 1 + background
+    labels = target if looks_up else target.clamp(min=0)
+    background = sigmoid and not looks_up
+    highest = input.shape[1] if background else input.shape[1] - 1
     yield Bound(BoundKind.TARGET, labels, 0, highest, is_enforced=False, has_background=background)
 
 

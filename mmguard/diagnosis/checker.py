@@ -86,7 +86,7 @@ class OpChecker:
         self._model = model
         self._yields = yields_to_compiled_code
         self._boundary = boundary
-        self._optional: ContextManager[Any] = nullcontext()
+        self._optional: ContextManager[object] = nullcontext()
         if boundary:
             self._optional = boundary.optional("check each operation", "The step still is.")
         self._watch = CallWatch(self._inspect, with_mode=not on_a_cpu)
@@ -99,7 +99,7 @@ class OpChecker:
             stack.enter_context(self._watch)
             self._entered, self.is_active = stack.pop_all(), True
 
-    def __exit__(self, *error: Any) -> None:
+    def __exit__(self, *error: object) -> None:
         self.is_active = False
         self._entered.close()
 
@@ -150,7 +150,7 @@ def _cpu_accepts(func: Callable[..., Any], args: Any, kwargs: Any) -> bool:
 
 
 def _describe(
-    operation: str, bound: Bound, offenders: torch.Tensor, site: Site, model: Any
+    operation: str, bound: Bound, offenders: torch.Tensor, site: Site, model: torch.nn.Module | None
 ) -> Finding:
     highest = offenders.max().item()
     value = offenders.min().item() if highest < bound.low else highest
@@ -191,20 +191,16 @@ def _describe(
         Action.STOP,
         f"{operation}, before its kernel ran",
         (
-            (
-                f"{went}.",
-                f"{valid}. Out of range: {len(offenders):,} of {given}.",
-                *site.describe(),
-            )
+            f"{went}.",
+            f"{valid}. Out of range: {len(offenders):,} of {given}.",
+            *site.describe(),
         ),
         advise(fix),
-        facts=(
-            Facts(
-                operation=operation,
-                module=module,
-                line=site.line and site.line.location,
-                value=value,
-                range=[bound.low, bound.high],
-            )
+        facts=Facts(
+            operation=operation,
+            module=module,
+            line=site.line and site.line.location,
+            value=value,
+            range=[bound.low, bound.high],
         ),
     )

@@ -15,7 +15,7 @@ from mmguard.diagnosis.adapter import ModelAdapter
 from mmguard.diagnosis.checker import OpChecker
 from mmguard.diagnosis.evidence import FailedStep, SeenBatch, gather
 from mmguard.diagnosis.isolation import RandomState
-from mmguard.diagnosis.verdict import Context, explain
+from mmguard.diagnosis.verdict import explain
 from mmguard.findings import Blame, Code, Finding, Fix, Position
 from mmguard.options import Options
 from mmguard.report.finding_log import FindingLog
@@ -64,7 +64,7 @@ class Diagnoser:
         self._good_boxes = self._boxes
         self._steps = 0
         self._examined: Counter[Code] = Counter()
-        self._verdict_stands = False  # no step has changed the weights since they were blamed
+        self._weights_are_blamed = False  # no step has changed the weights since they were blamed
 
     def begin_step(self, batch: object) -> None:
         self._steps += 1
@@ -89,11 +89,11 @@ class Diagnoser:
         self._history.append(point)
         if passed and self._current:
             self._good, self._good_boxes = self._current._replace(loss=point.loss), self._boxes
-            self._verdict_stands = False
+            self._weights_are_blamed = False
         self._current, self._failed = None, None if passed else self._current
 
     def after_rollback(self) -> None:
-        self._good, self._verdict_stands = None, False
+        self._good, self._weights_are_blamed = None, False
 
     def failed_step(self, progress: RunProgress) -> FailedStep | None:
         """Return the present step with its batches as they came, or None between steps."""
@@ -108,7 +108,7 @@ class Diagnoser:
         return [seen.batch for seen in (self._good, self._current or self._failed) if seen]
 
     def announce(self, finding: Finding, position: Position, last: bool) -> None:
-        """Log a fault before its trials, which take time and memory and may get the job killed."""
+        """Log a fault before its reruns, which take time and memory and may get the job killed."""
         if self._wants(finding, last) and finding.code.value not in self._options.silence:
             found = f"mmguard is diagnosing {finding.code.value} at {position}"
             self._log.note(found, *finding.details[:1])
@@ -121,11 +121,11 @@ class Diagnoser:
         self._examined[finding.code] += 1
         with self._boundary.optional("run a failed batch again", STILL_GUARDED, any_error=True):
             return self._diagnose(step, finding)
-        return finding  # the trials ran out of memory, say. A replay may still tell.
+        return finding  # the reruns ran out of memory, say. A replay may still tell.
 
     def accept(self, diagnosed: Finding) -> None:
         """Take note of a diagnosis, whichever rank made it."""
-        self._verdict_stands = diagnosed.facts.blame in LASTING
+        self._weights_are_blamed = diagnosed.facts.blame in LASTING
 
     def name_bad_index(self, error: Exception, finding: Finding, progress: RunProgress) -> Finding:
         """Add the operation and its module, if the error is a refusal of an index or a label."""
@@ -143,13 +143,16 @@ class Diagnoser:
 
     def _wants(self, finding: Finding, last: bool) -> bool:
         allowed = PER_CODE + self._steps // _STEPS_FOR_ANOTHER
-        is_news = self._examined[finding.code] < allowed and not self.is_known(finding)
-        return self.is_enabled and not self._verdict_stands and (is_news or last)
+        is_new = self._examined[finding.code] < allowed and not self.is_known(finding)
+        return self.is_enabled and not self._weights_are_blamed and (is_new or last)
 
     def _diagnose(self, step: FailedStep, finding: Finding) -> Finding:
         adapter = self._adapter
-        context = Context(
+        return explain(
+            adapter,
+            step,
+            gather(adapter, step),
+            finding,
             lambda: adapter.annotations().mixes_images,
             lambda: self._remedy_for_weights(step.batches),
         )
-        return explain(adapter, step, gather(adapter, step), finding, context)

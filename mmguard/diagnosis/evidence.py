@@ -14,18 +14,18 @@ from mmguard.diagnosis.adapter import ModelAdapter
 from mmguard.diagnosis.history import HistoryPoint
 from mmguard.diagnosis.input_scale import is_unusual
 from mmguard.diagnosis.isolation import RandomState
-from mmguard.diagnosis.trials import Outcome, Trial, run_trial
+from mmguard.diagnosis.reruns import Outcome, Rerun, run_again
 from mmguard.findings import Code, quote
 from mmguard.targets.samples import Sample
 
-SECONDS = 60  # after which no further trial begins
-_WILD = 100  # times the values of a sample that passes
+SECONDS = 60  # after which no further rerun begins
+_EXTREME = 100  # times the values of a sample that passes
 
 
 class SeenBatch(NamedTuple):
     """A batch, the random state that its iteration began with, and the loss that it had."""
 
-    batch: Any
+    batch: object
     random: RandomState
     loss: float | None = None
 
@@ -45,13 +45,13 @@ class FailedStep(NamedTuple):
 
 @dataclass
 class Evidence:
-    """A trial that did not apply, or for which there was no time, is None or absent.
+    """A rerun that did not apply, or for which there was no time, is None or absent.
 
     Attributes:
         rescaled: The outcome with normalised inputs, if theirs is an unusual scale.
         alone: The outcome for each sample by itself, by its index in the batch.
-        wild: What is extreme about a sample's values, by its index.
-        errors: What the trials raised that gave no outcome.
+        extremes: What is extreme about a sample's values, by its index.
+        errors: What the reruns raised that gave no outcome.
     """
 
     first: Outcome
@@ -62,7 +62,7 @@ class Evidence:
     good: Outcome | None = None
     other_random: Outcome | None = None
     alone: dict[int, Outcome] = field(default_factory=dict)
-    wild: dict[int, str] = field(default_factory=dict)
+    extremes: dict[int, str] = field(default_factory=dict)
     errors: list[str] = field(default_factory=list)
 
     @property
@@ -78,18 +78,18 @@ class Evidence:
 def gather(adapter: ModelAdapter, step: FailedStep) -> Evidence:
     deadline = time.monotonic() + SECONDS
     batch = step.failed.batch
-    trial = Trial(batch, step.failed.random)
-    first, samples = run_trial(adapter, trial), adapter.list_samples(batch)
+    rerun = Rerun(batch, step.failed.random)
+    first, samples = run_again(adapter, rerun), adapter.list_samples(batch)
     evidence = Evidence(first, samples)
     if first.fault is None:
         return evidence
-    trial = trial._replace(backward=first.fault.code is Code.GRAD_NONFINITE)
+    rerun = rerun._replace(backward=first.fault.code is Code.GRAD_NONFINITE)
 
     def vary(**changes: Any) -> Outcome | None:
         if time.monotonic() > deadline or changes.get("batch", batch) is None:
             return None
         try:
-            return run_trial(adapter, trial._replace(**changes))
+            return run_again(adapter, rerun._replace(**changes))
         except Exception as error:  # too little memory, or a model that needs its batch size
             if is_from_signal(error):
                 raise
@@ -98,8 +98,8 @@ def gather(adapter: ModelAdapter, step: FailedStep) -> Evidence:
 
     if adapter.precision:
         evidence.in_float32 = vary(precision="float32")
-    needs_half = evidence.in_float32 and not evidence.in_float32.fault
-    if needs_half and adapter.precision == "float16" and adapter.may_use_bfloat16():
+    passes_in_float32 = evidence.in_float32 and not evidence.in_float32.fault
+    if passes_in_float32 and adapter.precision == "float16" and adapter.may_use_bfloat16():
         evidence.in_bfloat16 = vary(precision="bfloat16", backward=True)
     if is_unusual(first.input_spread, adapter.takes_raw_pixels):
         evidence.rescaled = vary(rescale_inputs=True)
@@ -114,11 +114,12 @@ def gather(adapter: ModelAdapter, step: FailedStep) -> Evidence:
         if outcome:
             evidence.alone[index] = outcome
     valid = [samples[index] for index, outcome in evidence.alone.items() if not outcome.fault]
-    valid += adapter.list_samples(step.good.batch) if step.good else []
+    if step.good:
+        valid += adapter.list_samples(step.good.batch)
     for index in evidence.failing:
         extreme = _extreme(samples[index], valid)
         if extreme:
-            evidence.wild[index] = extreme
+            evidence.extremes[index] = extreme
     return evidence
 
 
@@ -127,7 +128,7 @@ def _extreme(sample: Sample, valid: Sequence[Sample]) -> str:
     for kind, peak in _peaks(sample).items():
         usual = max((peaks[kind] for peaks in others), default=0)
         sides = [side for i in sample.instances for side in i.image_size or () if kind == "boxes"]
-        if usual and peak > _WILD * max(usual, 1, *sides):
+        if usual and peak > _EXTREME * max(usual, 1, *sides):
             return f"Its {kind} reach {peak:.3g}; those of the samples that pass, {usual:.3g}."
     return ""
 

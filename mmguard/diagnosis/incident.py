@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from functools import partial
 from inspect import signature
-from itertools import count
+from itertools import chain, count
 from pathlib import Path
 from typing import Any, Callable, Collection, Mapping, NamedTuple, Sequence, TypeVar
 
@@ -135,7 +135,8 @@ class IncidentArchive:
         return left
 
     def new_path(self, name: str, taken: Collection[Path]) -> Path:
-        paths = (self._folder / f"{PREFIX}{name}{f'_{n}' * (n > 1)}" for n in count(1))
+        suffixes = chain([""], (f"_{number}" for number in count(2)))
+        paths = (self._folder / f"{PREFIX}{name}{suffix}" for suffix in suffixes)
         return next(path for path in paths if not (path.exists() or path in taken))
 
     def add(

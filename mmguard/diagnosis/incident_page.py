@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from pathlib import Path
 from typing import NamedTuple, Sequence
 
@@ -22,7 +21,6 @@ from mmguard.targets.samples import Instances, Sample
 
 _MAX_SAMPLES, _MAX_ROWS = 32, 200
 _CURVES = {"loss": "Loss", "gradient_norm": "Gradient norm", "lr": "Learning rate"}
-_SOURCE = re.compile(r"((?:At|Called from) .+?:\d+, in \S+): (.+)")
 _VERDICTS: dict[Blame | None, str] = {
     Blame.DATA: "The data is to blame",
     Blame.WEIGHTS: "The weights diverged",
@@ -71,8 +69,6 @@ def incident_page(
         where=where,
         above=f"{where}: {heading}" if verdict else where,
         heading=verdict or heading,
-        details=list(map(_split_off_source, finding.details)),
-        evidence=list(map(_split_off_source, finding.evidence)),
         panels=panels,
         is_blamed=any(panel.blamed for panel in panels),
         batch_size=len(samples),
@@ -82,11 +78,6 @@ def incident_page(
         explain=explain_command(folder.parent.parent),
         versions=versions(packages),
     )
-
-
-def _split_off_source(detail: str) -> tuple[str, str]:
-    match = _SOURCE.fullmatch(detail)
-    return (match[1], match[2]) if match else (detail, "")
 
 
 def _panel(sample: Sample, space: LabelSpace, finding: Finding | None) -> Panel:

@@ -15,6 +15,7 @@ import torch.distributed as dist
 from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 from torch.nn.parallel.scatter_gather import scatter_kwargs
+from torch.utils.hooks import RemovableHandle
 
 from mmguard.diagnosis.adapter import ModelAdapter
 from mmguard.diagnosis.compiled import run_eagerly
@@ -84,9 +85,8 @@ def sandbox(adapter: _Adapter, random_state: RandomState | None) -> Iterator[_Ad
     with ExitStack() as stack:
         copier, patches = Copier(), stack.enter_context(Patches())
         stack.callback(_free, copier)
-        stack.enter_context(
-            replaying(random_state, adapter.device)
-        )  # the copy may hold a generator
+        # This comes first, because the copy may include a random generator.
+        stack.enter_context(replaying(random_state, adapter.device))
         try:
             twin = _twin_of(adapter, copier)
             stack.enter_context(_own_class_data(adapter.model, copier))
@@ -120,7 +120,7 @@ def replaying(state: RandomState | None, device: torch.device) -> Iterator[None]
         outer.restore(device)
 
 
-def in_trial(wrapper: Callable[..., Any]) -> Callable[..., Any]:
+def in_sandbox(wrapper: Callable[..., Any]) -> Callable[..., Any]:
     """Limit a wrapper for ``Patches.wrap``: other threads and signal handlers get the original."""
 
     def choose(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -136,12 +136,12 @@ def _without_ranks(patches: Patches) -> None:
         return
     answers = {"is_initialized": False, "get_world_size": 1, "get_rank": 0, **dict.fromkeys(_IDLE)}
     for name, answer in answers.items():
-        patches.wrap(dist, name, in_trial(lambda *_, answer=answer, **__: answer))
-    patches.wrap(dist, "all_gather", in_trial(_gather_own))
+        patches.wrap(dist, name, in_sandbox(lambda *_, answer=answer, **__: answer))
+    patches.wrap(dist, "all_gather", in_sandbox(_gather_own))
     # What was imported by name, or has no stand-in, ends up in a method of the group.
     for group in (dist.ProcessGroup, *dist.ProcessGroup.__subclasses__()):
         for name in list(filter(_OF_A_GROUP.match, vars(group))):
-            patches.wrap(group, name, in_trial(partial(_refuse, name)))
+            patches.wrap(group, name, in_sandbox(partial(_refuse, name)))
 
 
 def _twin_of(adapter: _Adapter, copier: Copier) -> _Adapter:
@@ -175,11 +175,11 @@ def _own_class_data(model: torch.nn.Module, copier: Copier) -> Iterator[None]:
             setattr(kind, name, value)
 
 
-def _refusing_calls(model: torch.nn.Module) -> Any:
+def _refusing_calls(model: torch.nn.Module) -> RemovableHandle:
     """A copy may still find the live model, as an attribute of a Python module for one."""
     live = set(map(id, model.modules()))
 
-    @in_trial
+    @in_sandbox
     def refuse(stock: Any, module: torch.nn.Module) -> None:
         raise LiveStateUsed(f"it calls the live {type(module).__name__}")
 

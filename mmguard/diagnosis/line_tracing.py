@@ -30,7 +30,7 @@ class LineTracer:
     def __init__(self, base: FrameType) -> None:
         self.peak = 0.0
         self.latest: NanOrigin | None = None
-        self._is_firm = False  # the suspect has reached a value that has a gradient
+        self._is_settled = False  # the suspect has reached a value that has a gradient
         self._base: FrameType | None = base
         self._seen: dict[int, tuple[weakref.ref[Tensor], object, bool]] = {}
         self._sites: dict[Any, Site] = {}
@@ -66,7 +66,7 @@ class LineTracer:
         caller = frame.f_back
         if caller is None or (is_ours(frame) and is_ours(caller)):
             return None
-        before, arguments = (self.latest, self._is_firm), _tensors(frame.f_locals.values())
+        before, arguments = (self.latest, self._is_settled), _tensors(frame.f_locals.values())
         self._look(arguments, caller, caller.f_lineno, inherits=False)
         if is_ours(frame):
             return None
@@ -78,7 +78,7 @@ class LineTracer:
             self._look([*_tensors(frame.f_locals.values()), *results], frame, line, inherits)
             line = frame.f_lineno
             if results and all(map(self._is_finite, results)):
-                self.latest, self._is_firm = before
+                self.latest, self._is_settled = before
                 if frame.f_code.co_name.startswith("forward"):
                     peaks = (float(t.detach().abs().max()) for t in results if t.requires_grad)
                     self.peak = max([self.peak, *peaks])
@@ -96,9 +96,9 @@ class LineTracer:
             site = site or current_site(self._base, start=frame, line=line)
             nodes = list(new_nodes(tensor, self._sites))
             self._sites.update(dict.fromkeys(nodes, site))
-            if is_faulty and not self._is_firm:
-                self._is_firm = tensor.requires_grad
-                if self.latest is None or (self._is_firm and not inherits):
+            if is_faulty and not self._is_settled:
+                self._is_settled = tensor.requires_grad
+                if self.latest is None or (self._is_settled and not inherits):
                     self.latest = self._origin(tensor, tensors, site, nodes)
 
     def _origin(

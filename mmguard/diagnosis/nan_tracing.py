@@ -23,21 +23,12 @@ from mmguard.old_torch.before_1_13 import DispatchMode
 from mmguard.old_torch.before_2_2 import mode_sees_subscripts
 from mmguard.patches import Patches
 
-_ALLOCATES = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
+_ALLOCATES = re.compile(r"empty_like|(new_)?empty(_strided)?")
 # These take only a shape from their first argument.
-_OVERWRITES = {
-    *_ALLOCATES,
-    "copy",
-    "fill",
-    "zero",
-    "normal",
-    "uniform",
-    "bernoulli",
-    "random",
-    "exponential",
-}
-_OVERWRITES |= {f"new_{name}" for name in ("zeros", "ones", "full")}
-_OVERWRITES |= {f"{name}_like" for name in ("zeros", "ones", "full", "rand", "randn")}
+_OVERWRITES = re.compile(
+    rf"{_ALLOCATES.pattern}|copy|fill|zero|normal|uniform|bernoulli|random|exponential|"
+    r"new_(zeros|ones|full)|(zeros|ones|full|rand|randn)_like"
+)
 # Not sums: a mask may add a huge constant on purpose.
 _AMPLIFIES = {"convolution", "addmm", "mm", "bmm", "mul", "pow", "exp"}
 _POLES = {"div", "reciprocal", "log", "log2", "log10", "log1p", "rsqrt", "logit", "atanh"}
@@ -81,7 +72,7 @@ class Tracer(DispatchMode):
 
     def origin_of(self, tensors: Iterable[Tensor]) -> NanOrigin | None:
         keys = (_storage(t) for t in tensors if is_plain(t) and not is_finite(t))
-        origin = _foremost(self._origins[key] for key in keys if key in self._origins)
+        origin = _most_to_blame(self._origins[key] for key in keys if key in self._origins)
         return self.latest if origin is None or origin.site.in_safe_op else origin
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -92,19 +83,20 @@ class Tracer(DispatchMode):
         if _is_view(func) and not name.startswith("lift"):
             return func(*args, **kwargs)
         name = name.strip("_")
-        inputs = list(floats([*args[name in _OVERWRITES :], *kwargs.values()]))
+        read = args[1:] if _OVERWRITES.fullmatch(name) else args
+        inputs = list(floats([*read, *kwargs.values()]))
         if name.startswith("lift"):  # torch.tensor(...) and torch.from_numpy(...)
             inputs = []
         inputs = [tensor for tensor in inputs if _storage(tensor) not in self._notes]
         faulty = [tensor for tensor in inputs if not is_finite(tensor)]
-        inherited = _foremost(map(self._explain, faulty))
+        inherited = _most_to_blame(map(self._explain, faulty))
         if inherited and _precedence(inherited)[0] > _CONSTANT:
             self.latest = inherited
         learned = any(_storage(tensor) in self._learned for tensor in inputs)
         # An operation that works in place has lost its input by the time the result is known.
         before = [t.clone() for t in inputs] if func._schema.is_mutable else inputs
         result = func(*args, **kwargs)
-        if name in _ALLOCATES and isinstance(result, Tensor) and is_plain(result):
+        if _ALLOCATES.fullmatch(name) and isinstance(result, Tensor) and is_plain(result):
             result.zero_()  # lest what was in that memory be taken for a fault
         results = list(floats([result]))
         self._notes.difference_update(map(_storage, results))
@@ -125,9 +117,11 @@ class Tracer(DispatchMode):
                 self._learned.add(key)
             if not is_finite(output):
                 origin = inherited
-                if origin is None or _outranks(output, faulty, scalars, origin):
+                if origin is None or _outranks(output, faulty, origin):
                     origin = self._new_origin(name, before, scalars, output, learned)
-                self._origins[key] = _foremost([origin, self._origins.get(key, origin)]) or origin
+                self._origins[key] = (
+                    _most_to_blame([origin, self._origins.get(key, origin)]) or origin
+                )
                 if origin.learned and origin.overflow and not origin.site.in_safe_op:
                     self.peak = math.inf
             elif learned and name in _AMPLIFIES and not self.graph.node:
@@ -163,19 +157,19 @@ class Tracer(DispatchMode):
 def _precedence(origin: NanOrigin) -> tuple[int, int]:
     if origin.site.in_safe_op or (origin.constant and not origin.nan):
         return _CONSTANT, -origin.order
-    return _NAN if origin.nan else _LEARNED if origin.learned else _FIXED, -origin.order
+    if origin.nan:
+        return _NAN, -origin.order
+    return (_LEARNED if origin.learned else _FIXED), -origin.order
 
 
-def _outranks(
-    output: Tensor, faulty: list[Tensor], scalars: list[float], origin: NanOrigin
-) -> bool:
+def _outranks(output: Tensor, faulty: list[Tensor], origin: NanOrigin) -> bool:
     """Return whether an operation made a NaN itself, out of infinities that were meant."""
     if _precedence(origin)[0] > _CONSTANT or origin.site.in_safe_op:
         return False
     return bool(output.isnan().any()) and not any(tensor.isnan().any() for tensor in faulty)
 
 
-def _foremost(origins: Iterable[NanOrigin]) -> NanOrigin | None:
+def _most_to_blame(origins: Iterable[NanOrigin]) -> NanOrigin | None:
     return max(origins, key=_precedence, default=None)
 
 

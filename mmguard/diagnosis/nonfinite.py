@@ -124,10 +124,7 @@ def forward_fault(*details: str) -> Finding:
 
 
 def op_fault(messages: list[str]) -> Finding:
-    """Describe what safe ops reported, in their order: the first is nearest to the origin."""
-    first_by_op = {message.split()[0]: message for message in reversed(messages)}
-    detail = " ".join(sorted(first_by_op.values(), key=messages.index))
-    return _skip(Code.OP_NONFINITE, detail)
+    return _skip(Code.OP_NONFINITE, " ".join(messages))
 
 
 def check_loss(total: torch.Tensor, terms: Mapping[str, Any]) -> Finding | None:

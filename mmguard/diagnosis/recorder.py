@@ -64,7 +64,6 @@ class IncidentRecorder:
         self._boundary = boundary
         self._stop_for = stop_for
         self._attributes = Attributes(adapter.model)
-        self._attributes.save()
         self._counts: Counter[Code] = Counter()
         self._reserved: list[_Reserved] = []
         self._can_write = options.max_incident_gb > 0
@@ -164,7 +163,7 @@ class IncidentRecorder:
         state = adapter.model.state_dict() if item.with_weights else {}
         weights = {name: value for name, value in state.items() if isinstance(value, torch.Tensor)}
         self.archive.add(item.path, incident.files(page, adapter.packages), weights)
-        self._log.aftermath.incidents.append(item.path)
+        self._log.incidents.append(item.path)
 
     def _input_bytes(self, step: FailedStep) -> int:
         """Return a lower bound for the incident's size."""

@@ -54,8 +54,8 @@ class Site(NamedTuple):
         """Return the innermost module's path in ``model``, or else in the outermost module."""
         if not self.modules:
             return ""
-        for root in filter(lambda root: root is not None, (model, *reversed(self.modules))):
-            assert root is not None
+        roots = self.modules if model is None else (*self.modules, model)
+        for root in reversed(roots):
             found = (name for name, module in root.named_modules() if module is self.modules[0])
             name = re.sub(r"^(module(\.|$))+", "", next(found, ""))
             if name:

@@ -12,6 +12,7 @@ from typing import Callable, Iterator, Mapping, NamedTuple, Sequence
 
 import torch
 
+from mmguard.advice import Advice
 from mmguard.diagnosis import input_scale, unsafe_ops
 from mmguard.diagnosis.adapter import ModelAdapter
 from mmguard.diagnosis.evidence import Evidence, FailedStep
@@ -21,7 +22,7 @@ from mmguard.diagnosis.nonfinite import nonfinite_names
 from mmguard.findings import Action, Blame, Finding, Fix, counted, listing
 
 # No quantity of a healthy detector comes near this, not even the area of a wild box in pixels.
-_BRINK = 1e11
+_HUGE = 1e11
 _WIDEST_PIXELS = 128  # the highest std of values from 0 to 255
 _FIX_OPERATION = "make that operation safe, with a clamp or an epsilon"
 
@@ -37,19 +38,20 @@ class Verdict(NamedTuple):
     changes: Mapping[str, float] = {}  # to the config, as ``fix`` says them
 
 
-class Context(NamedTuple):
-    """What is slow to find out, and so is asked for only where it matters."""
-
-    mixes_images: Callable[[], bool]
-    remedy_for_weights: Callable[[], Fix] = lambda: Fix()
-
-
 def explain(
-    adapter: ModelAdapter, step: FailedStep, evidence: Evidence, finding: Finding, context: Context
+    adapter: ModelAdapter,
+    step: FailedStep,
+    evidence: Evidence,
+    finding: Finding,
+    mixes_images: Callable[[], bool],
+    fix_for_weights: Callable[[], Fix] = Fix,
 ) -> Finding:
-    """Return ``finding`` with its cause first, then where it began, the fix, and the figures."""
+    """Return ``finding`` with its cause first, then where it began, the fix, and the figures.
+
+    The two functions are slow, so they are called only if their answer matters.
+    """
     fault, origin = evidence.first.fault, evidence.first.origin
-    verdict = judge(evidence, step, adapter, context)
+    verdict = _judge(evidence, step, adapter, fix_for_weights)
     symptoms, fix = list(finding.details), verdict.fix or finding.advice
     facts = replace(finding.facts, blame=verdict.blame, trial=verdict.trial)
     if fault and fault.action is Action.STOP:  # the operation checker's
@@ -63,7 +65,8 @@ def explain(
         if origin.operation == GIVEN:
             stored = [*adapter.model.named_parameters(), *adapter.model.named_buffers()]
             names = nonfinite_names(stored)
-            details += [f"The model holds such values in {listing(names)}."] * bool(names)
+            if names:
+                details.append(f"The model holds such values in {listing(names)}.")
         line = origin.site.line and origin.site.line.location
         found = dict(operation=origin.operation, module=module, line=line)
         unsafe = {"unsafe": True} if verdict.is_unsafe_op else {}
@@ -73,7 +76,7 @@ def explain(
     if verdict.blamed:
         facts = replace(facts, samples=list(verdict.blamed))
         files = tuple(file for index in verdict.blamed for file in evidence.samples[index].files)
-        if context.mixes_images():
+        if mixes_images():
             details.append("That sample is mixed from several images. Any may be the cause.")
         elif files:
             finding = finding.at(files=files, batch=())
@@ -82,25 +85,29 @@ def explain(
     return adapter.advice.complete(replace(finding, fixes=fixes, facts=facts))
 
 
-def judge(evidence: Evidence, step: FailedStep, adapter: ModelAdapter, context: Context) -> Verdict:
+def _judge(
+    evidence: Evidence, step: FailedStep, adapter: ModelAdapter, fix_for_weights: Callable[[], Fix]
+) -> Verdict:
     """An unsafe operation decides the fix, whatever has led to its inputs."""
     origin = evidence.first.origin
-    unsafe = origin and unsafe_ops.remedy_for(origin, adapter.advice)
+    unsafe = origin and unsafe_ops.fix_for(origin, adapter.advice)
     if not unsafe:
-        return _weigh(evidence, step, adapter, context.remedy_for_weights)
-    verdict = _weigh(evidence, step, adapter, lambda: Fix())
-    if evidence.wild or verdict.blame is Blame.PRECISION or _is_input_scale(evidence):
+        return _weigh(evidence, step, adapter, fix_for_weights)
+    verdict = _weigh(evidence, step, adapter, Fix)
+    if evidence.extremes or verdict.blame is Blame.PRECISION or _is_input_scale(evidence):
         return verdict
     cause, fix = f"{unsafe.cause} {verdict.cause}", unsafe.advice
     if verdict.blamed:
         fix = f"{fix} Also inspect that sample and its annotation."
+    elif verdict.blame is Blame.UNKNOWN:
+        cause = unsafe.cause
     elif verdict.blame is not Blame.CHANCE:
-        cause = unsafe.cause + " No image is to blame." * (verdict.blame is not Blame.UNKNOWN)
+        cause = f"{unsafe.cause} No image is to blame."
     return verdict._replace(cause=cause, fix=fix, is_unsafe_op=True)
 
 
 def _weigh(
-    evidence: Evidence, step: FailedStep, adapter: ModelAdapter, remedy: Callable[[], Fix]
+    evidence: Evidence, step: FailedStep, adapter: ModelAdapter, fix_for_weights: Callable[[], Fix]
 ) -> Verdict:
     fault, origin, advice = evidence.first.fault, evidence.first.origin, adapter.advice
     if fault is None:
@@ -110,8 +117,8 @@ def _weigh(
             "If this returns, suspect a kernel that is not deterministic, a hook that changes the "
             "model for single iterations, or the hardware.",
         )
-    if evidence.wild:
-        return _data(evidence, list(evidence.wild), "Fix that file or leave it out.")
+    if evidence.extremes:
+        return _data(evidence, list(evidence.extremes), "Fix that file or leave it out.")
     good_fails = bool(evidence.good and evidence.good.fault)
     failing, count = evidence.failing, len(evidence.samples)
     all_fail = len(failing) == count > 1
@@ -126,27 +133,22 @@ def _weigh(
     if _is_input_scale(evidence):
         cause = f"{input_scale.describe(evidence.first.input_spread)} Normalised, they pass."
         return Verdict(Blame.SET_UP, cause, advice.normalise_inputs)
-    needs_half = evidence.in_float32 is not None and not evidence.in_float32.fault
+    passes_in_float32 = evidence.in_float32 is not None and not evidence.in_float32.fault
     # A model may cast to float16 by itself, where no trial in float32 reaches.
-    in_half = bool(origin and origin.overflow and origin.dtype == "float16")
-    overflow = not (needs_half or in_half) and (not origin or (origin.overflow and origin.learned))
+    overflows_half = bool(origin and origin.overflow and origin.dtype == "float16")
+    overflow = not (passes_in_float32 or overflows_half) and (
+        not origin or (origin.overflow and origin.learned)
+    )
     steep = origin and origin.operation == "exp"  # it makes much of a small difference in images
-    signs = list(signs_of_divergence(step.history) if in_half else _signs(evidence, step))
+    signs = list(signs_of_divergence(step.history) if overflows_half else _signs(evidence, step))
     if step.progress.ever_stepped and (signs or (overflow and (good_fails or steep))):
-        reasons = ["A batch that passed before now fails too."] * good_fails + signs
-        reasons += describe_loss_history(step.history)
-        found = remedy()
-        why, fix, changes = found.cause, found.advice, found.changes
-        spread = evidence.first.input_spread
-        if advice.normalise_inputs not in fix and _is_far_from_any_scale(evidence):
-            why = f"The inputs are probably to blame: their std is {spread:.3g} at the network."
-            fix, changes = advice.for_divergence(step.progress, advice.normalise_inputs), {}
-        elif evidence.rescaled:
-            reasons.append(f"The inputs reach the network with a std of {spread:.3g}; 1 is usual.")
-        cause = f"The weights diverged; no image is to blame. {why}".strip()
-        return Verdict(Blame.WEIGHTS, cause, fix, reasons, trial=why or None, changes=changes)
-    if needs_half or in_half:
-        return _precision(adapter.precision if needs_half else "float16", needs_half, evidence)
+        if good_fails:
+            signs.insert(0, "A batch that passed before now fails too.")
+        return _diverged(evidence, step, adapter.advice, fix_for_weights(), signs)
+    if passes_in_float32 or overflows_half:
+        return _precision(
+            adapter.precision if passes_in_float32 else "float16", passes_in_float32, evidence
+        )
     if good_fails or (all_fail and step.good is None):
         if not step.progress.ever_stepped:
             cause = "Each sample fails by itself, and none has passed yet: the set-up is to blame."
@@ -166,10 +168,25 @@ def _weigh(
     return Verdict(Blame.UNKNOWN, f"No one sample stands out: tried singly, {tried}.")
 
 
+def _diverged(
+    evidence: Evidence, step: FailedStep, advice: Advice, found: Fix, signs: list[str]
+) -> Verdict:
+    reasons = [*signs, *describe_loss_history(step.history)]
+    why, fix, changes = found.cause, found.advice, found.changes
+    spread = evidence.first.input_spread
+    if advice.normalise_inputs not in fix and _is_far_from_any_scale(evidence):
+        why = f"The inputs are probably to blame: their std is {spread:.3g} at the network."
+        fix, changes = advice.for_divergence(step.progress, advice.normalise_inputs), {}
+    elif evidence.rescaled:
+        reasons.append(f"The inputs reach the network with a std of {spread:.3g}; 1 is usual.")
+    cause = f"The weights diverged; no image is to blame. {why}".strip()
+    return Verdict(Blame.WEIGHTS, cause, fix, reasons, trial=why or None, changes=changes)
+
+
 def _is_input_scale(evidence: Evidence) -> bool:
     """Return whether normalising cures it, and the scale is that of the other batches too."""
     rescaled, good = evidence.rescaled, evidence.good
-    if rescaled is None or rescaled.fault or rescaled.peak > _BRINK:
+    if rescaled is None or rescaled.fault or rescaled.peak > _HUGE:
         return False
     return good is None or 0.1 < good.input_spread / evidence.first.input_spread < 10
 
@@ -196,10 +213,11 @@ def _precision(precision: str | None, passes_in_float32: bool, evidence: Evidenc
 def _data(evidence: Evidence, indices: list[int], fix: str) -> Verdict:
     names = listing(evidence.samples[index].name for index in indices)
     valid = len(evidence.alone) - len(evidence.failing)
-    controls = [counted(valid, "other sample")] * bool(valid)
-    controls += ["an earlier batch"] * bool(evidence.good)
+    controls = [counted(valid, "other sample")] if valid else []
+    if evidence.good:
+        controls.append("an earlier batch")
     cause = f"The data is to blame: it fails with {names} alone, and not with {listing(controls)}."
-    wild = [evidence.wild[index] for index in indices if index in evidence.wild]
+    wild = [evidence.extremes[index] for index in indices if index in evidence.extremes]
     return Verdict(Blame.DATA, " ".join([cause, *wild[:1]]), fix, blamed=indices)
 
 
@@ -207,9 +225,9 @@ def _signs(evidence: Evidence, step: FailedStep) -> Iterator[str]:
     """Return what shows that the model is unhealthy even where it does not fail."""
     yield from signs_of_divergence(step.history)
     peak = max((outcome.peak for outcome in evidence.passed), default=0)
-    if peak > _BRINK:
+    if peak > _HUGE:
         how = "overflow" if peak == math.inf else f"reach {peak:.3g}"
-        yield f"Even in trials that pass, the model's values {how}."
+        yield f"Even in reruns that pass, the model's values {how}."
     before, now = step.good and step.good.loss, evidence.good and evidence.good.loss
     if before and now and before > 0 and not 0 <= now <= 10 * before:
         yield f"The loss of the last good batch has gone from {before:.3g} to {now:.3g}."

@@ -18,7 +18,7 @@ _SAVES = ("save", "save_checkpoint")
 _VOTES = "mmguard.distributed"
 _LOCKS = ("threading", "queue", "selectors", "multiprocessing")
 _WRAPPERS = ("mmguard.boundary", "mmguard.patches", "mmguard.threads")
-_PLUMBING = ("mmguard.", "torch.distributed", *_LOCKS)
+_LIBRARIES = ("mmguard.", "torch.distributed", *_LOCKS)
 # Backward waits for DistributedDataParallel's all-reduces.
 _WAITS_FOR_RANKS = (
     _VOTES,
@@ -34,7 +34,7 @@ def whereabouts(thread: threading.Thread) -> str:
     for frame, line in _stack(thread):
         if _module(frame).startswith(f"{_VOTES}.coordinator"):
             return AT_A_VOTE
-        if not _module(frame).startswith(_PLUMBING):
+        if not _module(frame).startswith(_LIBRARIES):
             return f"{frame.f_code.co_filename}:{line}, in {frame.f_code.co_name}"
     return "an unknown line"
 

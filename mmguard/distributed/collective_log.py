@@ -131,20 +131,26 @@ def _is_capturing() -> bool:
 # Each takes a collective's arguments, and gives its tensors if zeros can stand in for them.
 
 
-def _all_reduce(tensor: Any, op: Any = None, *args: Any, **kwargs: Any) -> Any:
+def _all_reduce(tensor: torch.Tensor, op: Any = None, *args: Any, **kwargs: Any) -> Any:
     plain = (op is None or op == dist.ReduceOp.SUM) and not tensor.is_sparse
     return plain and _can_log(tensor, *args, **kwargs) and [tensor]
 
 
-def _all_gather(tensor_list: Any, tensor: Any, *args: Any, **kwargs: Any) -> Any:
+def _all_gather(
+    tensor_list: list[torch.Tensor], tensor: torch.Tensor, *args: Any, **kwargs: Any
+) -> Any:
     return _can_log(tensor, *args, **kwargs) and list(tensor_list)
 
 
-def _into(output_tensor: Any, input_tensor: Any, *args: Any, **kwargs: Any) -> Any:
+def _into(
+    output_tensor: torch.Tensor, input_tensor: torch.Tensor, *args: Any, **kwargs: Any
+) -> Any:
     return _can_log(input_tensor, *args, **kwargs) and [output_tensor, input_tensor]
 
 
-def _can_log(tensor: Any, group: Any = None, async_op: bool = False, *_: Any, **__: Any) -> bool:
+def _can_log(
+    tensor: torch.Tensor, group: Any = None, async_op: bool = False, *_: Any, **__: Any
+) -> bool:
     """The current stream does not wait for an asynchronous collective."""
     return (group is None or group is dist.group.WORLD) and not (async_op and tensor.is_cuda)
 

@@ -9,16 +9,16 @@ from typing import Any, Callable, Iterator, NoReturn
 
 from mmguard.boundary import is_from_signal
 from mmguard.distributed import rank_faults
+from mmguard.distributed.announcements import Announcements, longest_key
 from mmguard.distributed.ballots import Ballot, find_mismatch
 from mmguard.distributed.collective_log import CollectiveLog
 from mmguard.distributed.heartbeat import WOKEN, Heartbeat, RankStatus
-from mmguard.distributed.news import News, longest_key
 from mmguard.distributed.store import Connections
 from mmguard.distributed.store_vote import StoreVote
 from mmguard.distributed.tree_vote import LinkBroken
 from mmguard.findings import Action, Code, Finding
 
-_FAREWELL = 5.0  # seconds for which a rank that ends waits for the others to log the cause
+_WAIT_FOR_OTHERS = 5.0  # seconds for which a rank that ends waits for the others to log the cause
 
 
 class PeerFailed(BaseException):
@@ -48,7 +48,7 @@ class RankCoordinator:
         self.collectives = CollectiveLog(connections.device)
         self.status = RankStatus(self.collectives)
         self._store, self._tree = connections.main, connections.tree
-        self._news = News(self._store, self.size)
+        self._announcements = Announcements(self._store, self.size)
         self._store_vote = StoreVote(self._store, self.rank, self.size, self._await)
         self._heartbeat = Heartbeat(connections, self.status, timeout, announce)
 
@@ -64,7 +64,7 @@ class RankCoordinator:
 
     @property
     def exit_of_a_peer(self) -> Finding | None:
-        cause = self._heartbeat.cause or self._news.cause
+        cause = self._heartbeat.cause or self._announcements.cause
         return cause if cause and rank_faults.is_exit(cause) else None
 
     def vote(self, ballot: Ballot) -> list[Ballot]:
@@ -105,23 +105,23 @@ class RankCoordinator:
         except PeerFailed:
             if not self._heartbeat.store_is_lost:  # it may go with the first rank to exit
                 raise
-        self._hang_up(None, self._heartbeat.stop)
+        self._disconnect(None, self._heartbeat.stop)
 
     def switch_off(self) -> None:
         """Let all ranks train on unguarded, without waiting for this one's votes."""
-        self._hang_up(rank_faults.guard_off(self.rank), self._heartbeat.stop)
+        self._disconnect(rank_faults.guard_off(self.rank), self._heartbeat.stop)
 
     def abandon(self, cause: Finding | None) -> None:
         """Tell the others why this rank fails, unless they know."""
         with _unless_the_store_is_lost():
-            self._hang_up(cause, self._heartbeat.wind_down)
+            self._disconnect(cause, self._heartbeat.wind_down)
             self._await_the_others(cause)
 
     def exit(self, error: BaseException) -> None:
         """Leave by the user's wish. The others go on as they would without the guard."""
         cause = rank_faults.exited(self.rank, error)
         with _unless_the_store_is_lost():
-            self._hang_up(cause, self._heartbeat.stop)
+            self._disconnect(cause, self._heartbeat.stop)
             self._await_the_others(cause)
 
     def _await_the_others(self, cause: Finding | None) -> None:
@@ -129,18 +129,18 @@ class RankCoordinator:
         gone = self.exit_of_a_peer
         if self._heartbeat.store_is_lost or (gone and gone.location.ranks == (0,) and self.rank):
             return
-        left, deadline = self._heartbeat.leave(self._store), time.monotonic() + _FAREWELL
+        left, deadline = self._heartbeat.leave(self._store), time.monotonic() + _WAIT_FOR_OTHERS
         known = self._heartbeat.cause or cause
         lost = len(known.location.ranks) if known and known.code is Code.RANK_LOST else 0
         while left < self.size - lost and time.monotonic() < deadline:
             time.sleep(0.05)
             left = self._store.read_number("left")
 
-    def _hang_up(self, cause: Finding | None, stop_watching: Callable[[], None]) -> None:
+    def _disconnect(self, cause: Finding | None, stop_watching: Callable[[], None]) -> None:
         """The cause comes first, so that a rank which dies before it is out is missed at once."""
         try:
             if cause is not None and not self._heartbeat.cause:
-                self._news.publish_cause(cause)
+                self._announcements.publish_cause(cause)
         finally:
             stop_watching()
             if self._tree:
@@ -154,14 +154,14 @@ class RankCoordinator:
         except LinkBroken as broken:
             cause = self._heartbeat.find_cause([broken.peer] if broken.was_closed else [])
             off = rank_faults.link_broken(self.rank, broken.peer, str(broken))
-        _raise_for(self._heartbeat.cause or self._news.publish_cause(cause or off))
+        _raise_for(self._heartbeat.cause or self._announcements.publish_cause(cause or off))
 
     def _longest_log(self) -> Any:
         turn = self.status.round
-        self._news.publish_halt(turn)
+        self._announcements.publish_halt(turn)
         log = self.collectives.freeze()
         if log is not None:
-            self._news.hand_in(turn, log)
+            self._announcements.hand_in(turn, log)
         return self._await(longest_key(turn))
 
     def _await(self, key: str) -> Any:
@@ -170,8 +170,8 @@ class RankCoordinator:
         self.status.awaited = None
         if value == WOKEN:
             self._check_cause()
-            self._news.refresh()  # another rank's heartbeat was the first to know
-            _raise_for(self._news.cause or rank_faults.guard_off(self.rank))
+            self._announcements.refresh()  # another rank's heartbeat was the first to know
+            _raise_for(self._announcements.cause or rank_faults.guard_off(self.rank))
         return value
 
     def _check_cause(self) -> None:

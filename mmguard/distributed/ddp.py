@@ -21,7 +21,7 @@ def unknown_wrapper(wrapper: torch.nn.Module) -> str:
 
 
 class DdpState:
-    def __init__(self, wrapper: Any) -> None:
+    def __init__(self, wrapper: torch.nn.Module) -> None:
         self._wrapper = wrapper
         self._saved: dict[str, Any] = {}
 

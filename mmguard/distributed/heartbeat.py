@@ -22,8 +22,8 @@ from typing import Callable, Sequence
 
 from mmguard.boundary import is_from_signal
 from mmguard.distributed import activity, rank_faults
+from mmguard.distributed.announcements import Announcements
 from mmguard.distributed.collective_log import CollectiveLog
-from mmguard.distributed.news import News
 from mmguard.distributed.rank_faults import Beat
 from mmguard.distributed.store import Connections
 from mmguard.distributed.store_client import StoreClient
@@ -39,9 +39,9 @@ _GRACE = 7.0  # seconds for which a rank must be stuck before its process is end
 _BEAT_WAIT = 3.0  # seconds in which a live rank beats again
 _NEWS_WAIT = 1.0  # seconds in which a cause is usually published
 _LAST_REQUEST = 1.0  # seconds for the listener to come out of the store
-_CROWD = 32  # all ranks together ask the store about as often as this many would
+_RANKS_PER_STRIDE = 32  # all ranks together ask the store about as often as this many would
 _LONGEST_GAP = 10  # ticks between looks for news, in which a rank that ends still waits
-_JUDGES = 8  # about so many ranks read all beats in each second of a stall
+_STALL_READERS = 8  # about so many ranks read all beats in each second of a stall
 _HEAD_START = 15.0  # seconds by which a stall is named before the process group times out
 
 
@@ -77,7 +77,7 @@ class Heartbeat:
         self.store_is_lost = False
         self._rank, self._size = connections.rank, connections.size
         self._main_store, self._store = connections.main, connections.heartbeat
-        self._news = News(self._store, self._size)
+        self._announcements = Announcements(self._store, self._size)
         self._lifeline = connections.lifeline
         self._status = status
         self._timeout = timeout
@@ -93,11 +93,15 @@ class Heartbeat:
         self._round = 0  # as of the last second
         self._back_at = 0  # the next rank's tick when it was last seen to be busy no more
         self._excused: object = None  # this rank's progress while it waited for a busy one
-        self._stride = 1 + self._size // _CROWD
+        self._stride = 1 + self._size // _RANKS_PER_STRIDE
         self._gap = min(self._stride, _LONGEST_GAP)
         self._stopped = threading.Event()
         self._departures = itertools.count()
-        self._silence, self._wait, self._lull = _UnchangedFor(), _UnchangedFor(), _UnchangedFor()
+        self._silence, self._wait, self._since_vote = (
+            _UnchangedFor(),
+            _UnchangedFor(),
+            _UnchangedFor(),
+        )
         self._beat(self._own_beat())
         name = activity.THREAD_NAME
         self._listener = threading.Thread(target=self._listen, name=name, daemon=True)
@@ -190,27 +194,27 @@ class Heartbeat:
             raise
         except Exception as error:
             self.cause = rank_faults.guard_off(self._rank, error)
-            self._news.publish_cause(self.cause)
+            self._announcements.publish_cause(self.cause)
 
     def _poll(self) -> None:
         self._ticks += 1
-        if (self._lull.measure(self._status.round, 1) + 1) % self._gap == 0:
-            self._news.refresh()
+        if (self._since_vote.measure(self._status.round, 1) + 1) % self._gap == 0:
+            self._announcements.refresh()
         self._obey_halt()
-        found = self._look_round() if self._ticks % _TICKS_PER_BEAT == 0 else None
+        found = self._beat_and_check() if self._ticks % _TICKS_PER_BEAT == 0 else None
         if self._lifeline.is_cut():
             neighbour = (self._rank + 1) % self._size
             last = Beat(*self._store.read(f"beat/{neighbour}"))
             found = rank_faults.lost({neighbour: last}, None)
-        cause = self._news.publish_cause(found) if found else self._news.cause
+        cause = self._announcements.publish_cause(found) if found else self._announcements.cause
         self.cause = self.cause or cause
 
     def _reap(self) -> None:
-        deaf = _UnchangedFor()
+        unanswered = _UnchangedFor()
         while not self._is_ending():
             if self._stopped.wait(_TICK) or not (self._main.is_alive() or self._is_ending()):
                 return
-            if not self.cause and deaf.measure(self._ticks, _TICK) > self._timeout:
+            if not self.cause and unanswered.measure(self._ticks, _TICK) > self._timeout:
                 self.lose_store(f"no answer for {self._timeout:g} s")
         self._await_the_end()
 
@@ -247,13 +251,13 @@ class Heartbeat:
         return activity.waits_for_ranks(self._main, self._device)
 
     def _obey_halt(self) -> None:
-        halt, status = self._news.halt, self._status
+        halt, status = self._announcements.halt, self._status
         with status.lock:
             log = status.collectives.freeze() if halt == status.round else None
         if log is not None:
-            self._news.hand_in(halt, log)
+            self._announcements.hand_in(halt, log)
 
-    def _look_round(self) -> Finding | None:
+    def _beat_and_check(self) -> Finding | None:
         """Beat, and return a reason to end the job if there is one."""
         mine, neighbour = self._own_beat(), (self._rank + 1) % self._size
         period, turn = _TICK * _TICKS_PER_BEAT, self._ticks // _TICKS_PER_BEAT + self._rank
@@ -273,7 +277,7 @@ class Heartbeat:
             return rank_faults.unequal_collectives(counts, {neighbour: theirs.where})
         if not (mine.in_step or self._status.finishing) or waited <= self._timeout + 2 * period:
             return None  # the margin lets a rank that is dead be found so first
-        if turn % max(1, self._size // _JUDGES):
+        if turn % max(1, self._size // _STALL_READERS):
             return None
         return self._judge_wait(mine, waited)
 
@@ -293,7 +297,7 @@ class Heartbeat:
         """The wait begins anew once no rank is busy any more."""
         beats = self._beats(self._store, range(self._size))
         stall = rank_faults.stalled(beats, self._rank, waited, self._limit)
-        suspects = stall.location.ranks[:_JUDGES] if stall else ()
+        suspects = stall.location.ranks[:_STALL_READERS] if stall else ()
         if any(beat.phase for beat in beats):
             self._excused = mine.progress
         elif any(self._store.read_number(f"busy/{rank}") == _BUSY for rank in suspects):

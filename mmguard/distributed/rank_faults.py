@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import traceback
-from typing import Any, Iterator, Mapping, NamedTuple, Sequence
+from typing import Iterator, Mapping, NamedTuple, Sequence
 
 from mmguard.findings import (
     Action,
@@ -69,15 +69,8 @@ def failed(rank: int, error: BaseException, batch: Sequence[str]) -> Finding:
             f"Raised at {origin.filename}:{origin.lineno}, in {origin.name}.",
         )
     fix = f"The cause is on rank {rank}, which prints its traceback. The others only follow."
-    subject = f"an error on rank {rank}"
-    return Finding(
-        Code.RANK_FAILED,
-        Action.STOP,
-        subject,
-        details,
-        advise(fix),
-        Location(batch=tuple(batch), ranks=(rank,)),
-    )
+    subject, location = f"an error on rank {rank}", Location(batch=tuple(batch), ranks=(rank,))
+    return Finding(Code.RANK_FAILED, Action.STOP, subject, details, advise(fix), location)
 
 
 def exited(rank: int, error: BaseException) -> Finding:
@@ -107,10 +100,8 @@ def lost(silent: Mapping[int, Beat], seconds: float | None) -> Finding:
         Action.STOP,
         f"the loss of {name_ranks(silent)}",
         (
-            (
-                f"{how}, with no sign of life and no Python error.",
-                *(f"At its last heartbeat, rank {r} was at {b.where}." for r, b in silent.items()),
-            )
+            f"{how}, with no sign of life and no Python error.",
+            *(f"At its last heartbeat, rank {r} was at {b.where}." for r, b in silent.items()),
         ),
         advise(
             "The process was probably killed for lack of host memory (see dmesg), crashed in "
@@ -196,7 +187,7 @@ def _mismatch(subject: str, details: tuple[str, ...], fix: str) -> Finding:
     return Finding(Code.RANK_MISMATCH, Action.STOP, subject, details, advise(fix))
 
 
-def _by_value(values: Mapping[int, Any]) -> Iterator[str]:
+def _by_value(values: Mapping[int, str]) -> Iterator[str]:
     for value in dict.fromkeys(values.values()):
         ranks = [rank for rank, own in sorted(values.items()) if own == value]
         yield f"{name_ranks(ranks).capitalize()}: {value}."

@@ -37,7 +37,7 @@ class Connections(NamedTuple):
     device: torch.device | None = None
 
 
-class Job(NamedTuple):
+class Group(NamedTuple):
     """What ``join`` needs of the process group. ``gather`` returns every rank's argument."""
 
     rank: int
@@ -68,15 +68,15 @@ def connect(device: torch.device | None = None) -> Connections | None:
             dist.all_gather_object(gathered, own)
         return gathered
 
-    connections = join(Job(dist.get_rank(), dist.get_world_size(), gather, _find_store))
+    connections = join(Group(dist.get_rank(), dist.get_world_size(), gather, _find_store))
     return connections and connections._replace(device=device)
 
 
-def join(job: Job, fan_out: int = FAN_OUT) -> Connections | None:
+def join(group: Group, fan_out: int = FAN_OUT) -> Connections | None:
     """``connect`` without a process group. No port stays open afterwards."""
     with ExitStack() as stack:
         try:
-            address, timeout = job.find_store()
+            address, timeout = group.find_store()
             stores = [dist.TCPStore(*address, -1, False, _CONNECTING) for _ in range(2)]
             listener = stack.enter_context(closing(Listener(address)))
             offer = _Offer(uuid.uuid4().hex[:16], listener.address, is_get_safe(torch.__version__))
@@ -84,34 +84,38 @@ def join(job: Job, fan_out: int = FAN_OUT) -> Connections | None:
             if is_from_signal(error):
                 raise
             offer = None
-        offers = job.gather(offer)
+        offers = group.gather(offer)
         if not all(offers):
             return None
-        lifeline, tree = _link(job, listener, offers, fan_out)
+        lifeline, tree = _link(group, listener, offers, fan_out)
     prefix, can_get = f"mmguard/{offers[0].token}/", all(offer.can_get for offer in offers)
     main, heartbeat = (StoreClient(store, prefix, can_get) for store in stores)
-    return Connections(job.rank, job.size, main, heartbeat, timeout, lifeline, tree)
+    return Connections(group.rank, group.size, main, heartbeat, timeout, lifeline, tree)
 
 
 def _link(
-    job: Job, listener: Listener, offers: list[_Offer], fan_out: int
+    group: Group, listener: Listener, offers: list[_Offer], fan_out: int
 ) -> tuple[Lifeline, TreeVote | None]:
     """A link counts once both ends have it, as an address may lead to some other program."""
-    rank, following, previous = job.rank, (job.rank + 1) % job.size, (job.rank - 1) % job.size
-    parent, children = relatives(rank, job.size, fan_out)
+    rank = group.rank
+    following, previous = (rank + 1) % group.size, (rank - 1) % group.size
+    parent, children = relatives(rank, group.size, fan_out)
 
     def call(peer: int, purpose: str) -> socket.socket | None:
         return dial(offers[peer].address, f"{offers[peer].token} {purpose} {rank}")
 
     to_next = call(following, "lifeline")
     to_parent = None if parent is None else call(parent, "votes")
-    dialled = job.gather((bool(to_next), bool(to_parent)))
+    dialled = group.gather((bool(to_next), bool(to_parent)))
     token = offers[rank].token
     names = {child: f"{token} votes {child}" for child in children if dialled[child][1]}
     lifeline = f"{token} lifeline {previous}"
-    accepted = listener.accept([*names.values(), *[lifeline] * dialled[previous][0]])
+    expected = list(names.values())
+    if dialled[previous][0]:
+        expected.append(lifeline)
+    accepted = listener.accept(expected)
     links = {child: accepted[name] for child, name in names.items() if name in accepted}
-    reports = job.gather((lifeline in accepted, len(links) == len(children)))
+    reports = group.gather((lifeline in accepted, len(links) == len(children)))
     if to_next and not reports[following][0]:
         to_next.close()
         to_next = None

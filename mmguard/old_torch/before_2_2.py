@@ -99,11 +99,11 @@ def _can_clear_slots() -> bool:
     return all(_verified_pointer(spare, slot) is not None for slot in SUBSCRIPTS.values())
 
 
-def _verified_pointer(cls: type, slot: _Slot) -> ctypes.c_void_p | None:
+def _verified_pointer(cls: Any, slot: _Slot) -> ctypes.c_void_p | None:
     """Return the slot's memory, if it is inside the class and holds what CPython says it holds."""
     table = ctypes.c_void_p.from_address(id(cls) + _TP_AS_SEQUENCE).value or 0
     address = table + slot.place * _POINTER
-    if not id(cls) < address <= id(cls) + type.__basicsize__ - _POINTER:
+    if not id(cls) < address <= id(cls) + type(cls).__basicsize__ - _POINTER:
         return None
     signature = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_int)
     reported = signature(("PyType_GetSlot", ctypes.pythonapi))(cls, slot.number)

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import warnings
 from collections import deque
-from typing import Any, Iterable, NamedTuple
+from typing import Iterable, NamedTuple
 
 import torch
 
@@ -20,6 +20,7 @@ class Alarm(NamedTuple):
     """``values`` holds the number of bad inputs, then whatever else ``message`` formats."""
 
     code: Code
+    source: str
     message: str
     values: torch.Tensor
 
@@ -35,11 +36,16 @@ class Alarm(NamedTuple):
 
 
 def read_alarms(alarms: Iterable[Alarm]) -> list[str]:
-    """Return the messages of those that are real."""
-    return list(filter(None, (alarm.read() for alarm in alarms)))
+    """Return the first message of each op that had bad input, in the order of the calls."""
+    messages: dict[str, str] = {}
+    for alarm in alarms:
+        message = alarm.read()
+        if message:
+            messages.setdefault(alarm.source, message)
+    return list(messages.values())
 
 
-class Listener:
+class AlarmListener:
     """While entered, takes the alarms that would otherwise become warnings."""
 
     def __init__(self) -> None:
@@ -53,8 +59,8 @@ class Listener:
         self.alarms = []
 
 
-_listeners: list[Listener] = []
-_in_flight: deque[tuple[Any, Alarm]] = deque()
+_listeners: list[AlarmListener] = []
+_in_flight: deque[tuple[torch.cuda.Event, Alarm]] = deque()
 _owed: dict[torch.device, torch.Tensor] = {}
 
 
@@ -62,7 +68,7 @@ def nonfinite(source: str, bad: torch.Tensor, noun: str) -> torch.Tensor:
     """Report the inputs that the boolean ``bad`` marks, and return their number."""
     count = bad.sum(dtype=torch.float32)
     message = f"{source} was given NaN or infinity in {{:,.0f}} of {bad.numel():,} {noun}."
-    _raise_alarm(Alarm(Code.OP_NONFINITE, message, count[None]))
+    _raise_alarm(Alarm(Code.OP_NONFINITE, source, message, count[None]))
     return count
 
 
@@ -71,7 +77,7 @@ def out_of_range(source: str, bad: torch.Tensor, values: torch.Tensor, rule: str
     wrong = values.detach().float().expand_as(bad).masked_fill(~bad, -float("inf")).max()
     count = bad.sum(dtype=torch.float32)
     message = f"{source} was given {{1:g}} as a target ({{0:,.0f}} are out of range). {rule}"
-    _raise_alarm(Alarm(Code.TARGET_RANGE, message, torch.stack([count, wrong])))
+    _raise_alarm(Alarm(Code.TARGET_RANGE, source, message, torch.stack([count, wrong])))
     return count
 
 
@@ -114,10 +120,10 @@ def _raise_alarm(alarm: Alarm) -> None:
 def _warn(alarm: Alarm) -> None:
     if alarm.read():
         # Without the count, so that Python shows it once and not in every iteration.
-        source = alarm.message.split()[0]
         warnings.warn(
-            f"mmguard [{alarm.code.value}] {source} was given NaN or infinity, so the loss is NaN. "
-            "The model may have diverged. NanGuardHook would skip such batches and name the cause.",
+            f"mmguard [{alarm.code.value}] {alarm.source} was given NaN or infinity, so the loss "
+            "is NaN. The model may have diverged. NanGuardHook would skip such batches and name "
+            "the cause.",
             RuntimeWarning,
             stacklevel=1,
         )

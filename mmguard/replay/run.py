@@ -19,9 +19,8 @@ from mmguard.diagnosis.adapter import ModelAdapter
 from mmguard.diagnosis.diagnoser import BAD_INDEX
 from mmguard.diagnosis.evidence import gather
 from mmguard.diagnosis.incident import WEIGHTS, Incident, RunSetting, load, read_summary
-from mmguard.diagnosis.repair_trials import passes
-from mmguard.diagnosis.trials import Trial
-from mmguard.diagnosis.verdict import Context, explain
+from mmguard.diagnosis.reruns import Rerun, passes
+from mmguard.diagnosis.verdict import explain
 from mmguard.findings import Action, Blame, Code, Finding, Fix, GuardError, counted, listing
 from mmguard.integrations.replay import Rebuilder, RebuiltModel, rebuilder_for
 from mmguard.replay.reader import IncidentReader
@@ -208,10 +207,10 @@ def _reproduce(rebuilt: RebuiltModel, incident: Incident) -> Finding | None:
     report = check_batch(samples, rebuilt.space, lambda: index, adapter.advice, experience)
     suspected = [item.describe([item.symptom]) for item in report.suspicions]
     report.repair(samples)
-    fault = _recorded_among(report.findings, incident.finding)
+    fault = _recorded_among(report.findings, incident.finding, rebuilt.is_changed)
     fault = fault or next((f for f in report.findings if f.action is not Action.DROP), None)
-    suspect = _recorded_among(suspected, incident.finding)
-    if suspect and not fault and not passes(adapter, Trial(*step.failed[:2])):
+    suspect = _recorded_among(suspected, incident.finding, rebuilt.is_changed)
+    if suspect and not fault and not passes(adapter, Rerun(*step.failed[:2])):
         fault = suspect
     if fault:
         return fault
@@ -224,16 +223,16 @@ def _reproduce(rebuilt: RebuiltModel, incident: Incident) -> Finding | None:
     recorded, remedy = incident.finding, Fix(adapter.advice.for_divergence(step.progress))
     if recorded.facts.blame is Blame.WEIGHTS:
         remedy = Fix(recorded.advice, cause=recorded.facts.trial or "")
-    return explain(adapter, step, evidence, fault, Context(lambda: mixed, lambda: remedy))
+    return explain(adapter, step, evidence, fault, lambda: mixed, lambda: remedy)
 
 
-def _recorded_among(findings: Sequence[Finding], recorded: Finding) -> Finding | None:
+def _recorded_among(
+    findings: Sequence[Finding], recorded: Finding, is_changed: bool
+) -> Finding | None:
     rows = recorded.facts.samples, recorded.facts.rows
     for finding in findings:
         if recorded.code in _OF_THE_BATCH and (finding.facts.samples, finding.facts.rows) == rows:
             # Only the run could read the annotations, for where the fault came from.
-            is_same = (
-                finding.action is not Action.STOP and finding.details[0] == recorded.details[0]
-            )
-            return recorded if is_same else finding
+            is_same = finding.code is recorded.code and finding.action is not Action.STOP
+            return recorded if is_same and not is_changed else finding
     return None

@@ -36,11 +36,12 @@ class RunEnding(NamedTuple):
     def __str__(self) -> str:
         if self.how == STOPPED:
             return f"The guard stopped it: {self.error}"
-        after = f" after {self.position}" if self.position else ""
         if self.how == FINISHED:
+            after = f" after {self.position}" if self.position else ""
             return f"It went on, and ended without an error{after}."
         verb = "crashed" if self.how == CRASHED else "was interrupted"
-        return f"It {verb}{after.replace('after', 'in or after')}: {self.error}"
+        when = f" in or after {self.position}" if self.position else ""
+        return f"It {verb}{when}: {self.error}"
 
     def dump(self) -> dict[str, Any]:
         position = self.position and self.position._asdict()

@@ -7,7 +7,6 @@ import logging
 import os
 from collections import Counter
 from contextlib import suppress
-from dataclasses import dataclass, field
 from datetime import datetime
 from pathlib import Path
 from typing import Any, Collection, Mapping
@@ -34,24 +33,15 @@ def read_records(path: Path) -> list[dict[str, Any]]:
     return records
 
 
-@dataclass
-class Aftermath:
-    """What the logs of all of a run's loops keep for its end.
-
-    Attributes:
-        incidents: Those that were written, whose pages are to say how the run ended.
-        is_told: Whether a finding has told why it ends.
-    """
-
-    incidents: list[Path] = field(default_factory=list)
-    is_told: bool = False
-
-
 class FindingLog:
     """The record of one rank's run.
 
     ``run`` tells it from other runs in the same folder. A silenced code stays out of the log, but
     is still written to the file.
+
+    Attributes:
+        incidents: The incidents written so far. Their pages will say how the run ended.
+        has_logged_the_end: Whether a finding, of any loop, has said why the run ends.
     """
 
     def __init__(
@@ -61,9 +51,11 @@ class FindingLog:
         run: str,
         silence: Collection[Code] = (),
         rank: int = 0,
-        aftermath: Aftermath | None = None,
+        incidents: list[Path] | None = None,
     ) -> None:
-        self.aftermath = aftermath or Aftermath()
+        self.incidents = [] if incidents is None else incidents
+        self.has_logged_the_end = False
+        self._main_log = self
         self.path = folder / ("findings.jsonl" if rank == 0 else f"findings.rank{rank}.jsonl")
         self._logger = logger
         self._silence = silence
@@ -76,7 +68,9 @@ class FindingLog:
     def for_another_loop(self) -> FindingLog:
         """Return a log into the same file, which counts anew what it has told."""
         folder = self.path.parent
-        return FindingLog(folder, self._logger, self.run, self._silence, self.rank, self.aftermath)
+        log = FindingLog(folder, self._logger, self.run, self._silence, self.rank, self.incidents)
+        log._main_log = self._main_log
+        return log
 
     def message(self, finding: Finding, position: Position | None) -> str:
         """A finding that ends the run closes with the command that says how to go on."""
@@ -149,11 +143,10 @@ class FindingLog:
             f"skipped {counted(counters['skipped'], 'batch', 'batches')}, "
             f"replaced {counted(counters['replaced'], 'sample')} and "
             f"dropped {counted(counters['dropped'], 'box', 'boxes')}",
-            *[f"rolled back {counted(counters['rollbacks'], 'time')}"]
-            * bool(counters["rollbacks"]),
-            *counter.lines(),
-            f"The findings are in {self.path}",
         ]
+        if counters["rollbacks"]:
+            lines.append(f"rolled back {counted(counters['rollbacks'], 'time')}")
+        lines += [*counter.lines(), f"The findings are in {self.path}"]
         entries = counter.entries()
         quiet = {Code.BOX_CLIPPED, *self._silence}
         routine = all(Code(entry["code"]) in quiet for entry in entries)
@@ -175,7 +168,7 @@ class FindingLog:
     def _tell(self, finding: Finding, position: Position | None) -> None:
         code, text = finding.code, self.message(finding, position)
         if _ends_the_run(finding):
-            self.aftermath.is_told = True
+            self._main_log.has_logged_the_end = True
             self._log(logging.ERROR, text)
         elif finding.action is Action.ROLLBACK:
             self._log(logging.WARNING, text)

@@ -23,7 +23,6 @@ _COLOURS = ("#4cc9f0", "#ffd166", "#80ed99", "#c8b6ff", "#f9c6d3", "#ffffff")
 class Label(NamedTuple):
     x: float
     y: float
-    anchor: str
 
 
 class DrawnBox(NamedTuple):
@@ -153,9 +152,10 @@ class _Labels:
         self, outline: Outline, low: np.ndarray, high: np.ndarray
     ) -> tuple[str, Label | None]:
         """In a crowd the id stands alone. A marked box is always labelled."""
-        number = f"#{outline.id}" * bool(outline.id)
+        number = f"#{outline.id}" if outline.id else ""
         full = f"{outline.name} {number}".strip() if number else outline.name
-        texts = [full] * (self._count <= (_MAX_NAMED if number else _MAX_LABELS) or outline.marked)
+        has_room = self._count <= (_MAX_NAMED if number else _MAX_LABELS)
+        texts = [full] if has_room or outline.marked else []
         unit, line = self._unit, _LINE * self._unit
         baselines = [max(low[1] - unit, unit), low[1] + line, high[1] - unit, high[1] + line]
         if number and not outline.marked and (high - low).min() > 2.5 * line:
@@ -179,7 +179,7 @@ class _Labels:
     def _take(self, text: str, x: float, y: float) -> Label:
         left, right = self._span(text, x)
         self._taken.append((left, right, y))
-        return Label(left, y, "start")
+        return Label(left, y)
 
 
 def _box(outline: Outline, size: np.ndarray, unit: float, labels: _Labels) -> DrawnBox:

@@ -34,7 +34,8 @@ def render(finding: Finding, position: Position | None) -> str:
     incident, needs = finding.facts.incident, finding.facts.replay_needs
     if incident:
         lines += [f"Report: {Path(incident, REPORT)}", f"Replay: {replay_command(incident, needs)}"]
-        lines += [f"FILE is {needs}."] if needs else []
+        if needs:
+            lines.append(f"FILE is {needs}.")
     return indented(lines)
 
 
@@ -54,14 +55,13 @@ def headline(finding: Finding) -> str:
 
 def whereabouts(finding: Finding, position: Position | None) -> str:
     places = [] if position is None else [str(position)]
-    if finding.location.ranks and not finding.code.value.startswith(
-        "rank-"
-    ):  # those name them better
+    names_its_ranks = finding.code.value.startswith("rank-")
+    if finding.location.ranks and not names_its_ranks:
         places.append(name_ranks(finding.location.ranks))
     return ", ".join(places)
 
 
-def replay_command(folder: Path | str, needs_config: object = False) -> str:
+def replay_command(folder: Path | str, needs_config: str | None = None) -> str:
     return f"mmguard replay {shell_word(folder)}" + (" --config FILE" if needs_config else "")
 
 

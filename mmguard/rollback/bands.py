@@ -16,7 +16,7 @@ NOISE = 3  # times the usual change between blocks: the least that is a jump
 _FEW_BLOCKS = 20  # from fewer the usual change is uncertain, and counts once more
 FALL = 0.02  # of the sum's level: what is as good as zero
 WIDE, NARROW = 1.0, 0.5  # the band to leave, and the one to come back to
-_TRADE = 0.1  # of the sum's level: by which it must rise with a term
+_MIN_TOTAL_RISE = 0.1  # of the sum's level: by which it must rise with a term
 _BOX_FALL = 0.001  # the same for a box term
 _USUAL_LOSS = 2.0  # a fall from far above this is learning, unless it ends near zero
 _NORM_FALL = 0.2  # of its level
@@ -44,7 +44,7 @@ def risen(values: Values, healthy: Sequence[Block], width: float = WIDE) -> list
     total = level(healthy, TOTAL)
     if total <= 0:  # a negative likelihood has no scale to judge by
         return []
-    if values[TOTAL] < (1 + width * _TRADE) * total:
+    if values[TOTAL] < (1 + width * _MIN_TOTAL_RISE) * total:
         return []
     noise = NOISE + (len(healthy) < _FEW_BLOCKS)
 

@@ -13,7 +13,7 @@ _JUMP = 2  # from one block to the next
 _STABILITY_MARGIN = 1 / 5  # a whole run needs a lower lr than the highest that a trial survives
 
 
-_UNPROVED_CUT, _BLIND_CUT = 1 / 2, 1 / 20  # the second where no lr has proved healthy yet
+_UNPROVED_CUT, _FIRST_CUT = 1 / 2, 1 / 20  # the second where no lr has proved healthy yet
 _PROBABLY = "The learning rate is probably too high"
 
 
@@ -100,4 +100,4 @@ def _proved_lr(monitor: LossMonitorState) -> float:
 
 
 def _untried_cut(monitor: LossMonitorState) -> float:
-    return _UNPROVED_CUT if _proved_lr(monitor) else _BLIND_CUT
+    return _UNPROVED_CUT if _proved_lr(monitor) else _FIRST_CUT

@@ -9,7 +9,7 @@ from mmguard.findings import Action, Code, Facts, Finding, counted, listing
 from mmguard.rollback.bands import NORM
 from mmguard.rollback.confirmation import Confirmation
 from mmguard.rollback.loss_monitor import Collapse, Shift
-from mmguard.rollback.trials import Relearning, Sight
+from mmguard.rollback.trials import FlipTest, Relearning
 
 ROLLBACK_HINT = "With rollback=True, mmguard tests for this and goes back to a healthy state."
 
@@ -30,7 +30,7 @@ def collapsed(found: Collapse, step: int, tried: Confirmation | None) -> Finding
             "weight or the data at that point, nothing is wrong."
         )
     elif tried.relearning:
-        details.append(_sight(tried.relearning.present))
+        details.append(_flip_test(tried.relearning.present))
     else:
         details.append(f"The weights are to blame: {_comparison(tried)}.")
     return Finding(
@@ -49,14 +49,14 @@ def collapsed(found: Collapse, step: int, tried: Confirmation | None) -> Finding
 
 
 def never_learned(found: Relearning, since: int, step: int, lr: float) -> Finding:
-    learned = "nothing" if found.present.is_blind else "little"
+    learned = "nothing" if found.present.ignores_images else "little"
     subject = f"a run that has learned {learned} in {counted(step + 1 - since, 'iteration')}"
     facts = Facts(since=since, lr=lr, confirmed=True)
-    return Finding(Code.COLLAPSE, Action.NONE, subject, (_sight(found.present),), facts=facts)
+    return Finding(Code.COLLAPSE, Action.NONE, subject, (_flip_test(found.present),), facts=facts)
 
 
-def went_blind(sight: Sight, tried: Confirmation, lr: float) -> Finding:
-    details = _sight(sight), f"The weights are to blame: {_comparison(tried)}."
+def stopped_using_images(flip: FlipTest, tried: Confirmation, lr: float) -> Finding:
+    details = _flip_test(flip), f"The weights are to blame: {_comparison(tried)}."
     facts = Facts(since=tried.step + 1, lr=lr, confirmed=True)
     subject = f"a collapse that began after step {tried.step:,}"
     return Finding(Code.COLLAPSE, Action.NONE, subject, details, facts=facts)
@@ -109,12 +109,12 @@ def _comparison(tried: Confirmation) -> str:
     )
 
 
-def _sight(sight: Sight) -> str:
-    if not sight.is_blind:
-        return f"On the same batches, the run's own loss is {sight.loss:.3g}."
+def _flip_test(flip: FlipTest) -> str:
+    if not flip.ignores_images:
+        return f"On the same batches, the run's own loss is {flip.loss:.3g}."
     return (
-        f"The model ignores its images: its loss is {sight.loss:.3g}, and {sight.turned:.3g} with "
-        "the images upside down."
+        f"The model ignores its images: its loss is {flip.loss:.3g}, and "
+        f"{flip.flipped_loss:.3g} with the images upside down."
     )
 
 

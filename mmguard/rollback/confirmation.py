@@ -52,10 +52,10 @@ def confirm(
 ) -> Confirmation | None:
     """The snapshots may be from before anything was learned, and have no lower loss to show."""
     tried = compare(trials, candidates, model)
-    sight = trials.sight() if tried and not tried.better else None
-    if not (tried and sight and sight.is_blind):
+    flip = trials.flip_test() if tried and not tried.better else None
+    if not (tried and flip and flip.ignores_images):
         return tried
-    relearning = trials.relearn(candidates[-1].snapshot, lr, sight)
+    relearning = trials.relearn(candidates[-1].snapshot, lr, flip)
     return tried._replace(better=candidates[-1], relearning=relearning) if relearning else tried
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import Any, Sequence
+from typing import Sequence
 
 from mmguard.distributed.ballots import Ballot
 from mmguard.distributed.coordinator import RankCoordinator
@@ -16,7 +16,7 @@ from mmguard.rollback.loss_monitor import Shift
 from mmguard.rollback.lr_cap import LrCap, highest_lr, scale_steps
 from mmguard.rollback.snapshot_store import StoredSnapshot
 from mmguard.rollback.trainable import Trainable
-from mmguard.rollback.watch import Alarm, CollapseWatch
+from mmguard.rollback.watch import CollapseWatch, FoundCollapse
 
 _FURTHER_CUT = 1 / 4  # what each rollback after the first leaves of the learning rate, at most
 _WARMUP = 20  # iterations, after a rollback to the start
@@ -55,9 +55,11 @@ class RollbackController:
             factor = state.lr_cap.factor * min(1, age / _WARMUP)
             scale_steps(patches, self._run.optimizers(), factor)
 
-    def answer_alarm(self, alarm: Alarm, step: int, earlier_rollbacks: int) -> Finding:
+    def answer_collapse(
+        self, collapsed: FoundCollapse, step: int, earlier_rollbacks: int
+    ) -> Finding:
         """Only what a trial has confirmed is rolled back, or stops the run."""
-        finding, cause, better = alarm
+        finding, cause, better = collapsed
         if self._max_rollbacks is None or not self._can_undo or better is None:
             return self._with_hint(finding)
         left = (self._run.last_step() or float("inf")) - step
@@ -66,7 +68,7 @@ class RollbackController:
         return self._go_back(finding, cause, better, step, earlier_rollbacks)
 
     def answer_stop(
-        self, finding: Finding, step: int, earlier_rollbacks: int, batches: Sequence[Any] = ()
+        self, finding: Finding, step: int, earlier_rollbacks: int, batches: Sequence[object] = ()
     ) -> Finding:
         """For weights that cannot go on: go back to some that can. ``batches`` are for a trial."""
         snapshots = self._watch.snapshots

@@ -24,14 +24,14 @@ class Fixes:
     def remedy(self, cause: Cause) -> Fix:
         """For a run that the user must start again."""
         clips = bool(self._run.max_grad_norm())
-        removal = self._removal(cause)
+        removal = self._fix_for(cause)
         advice = self._run.advice.for_divergence(self._progress(), removal.advice, clips)
         return Fix(advice, removal.changes, cause=cause.evidence)
 
     def after_rollback(self, finding: Finding, cause: Cause) -> tuple[Fix, ...]:
         if has_own_fix(finding):
             return finding.fixes
-        advice, changes, *_ = self._removal(cause)
+        advice, changes, *_ = self._fix_for(cause)
         if not advice:
             return ()
         return (Fix(f"For the next run, {advice[0].lower()}{advice[1:]}", changes),)
@@ -41,7 +41,7 @@ class Fixes:
         setting, (_, peak) = self._run.lr_setting(), self._schedule()
         return setting.value * safe_lr / peak if setting and peak else None
 
-    def _removal(self, cause: Cause) -> Fix:
+    def _fix_for(self, cause: Cause) -> Fix:
         if cause.is_input_scale:
             return Fix(self._run.advice.normalise_inputs)
         if not cause.safe_lr:

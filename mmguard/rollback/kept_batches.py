@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from typing import Any, Iterator
+from typing import Iterator
 
 from mmguard.diagnosis.copies import Copier
 
@@ -14,13 +14,13 @@ _MAX_BYTES = 256e6
 class KeptBatch:
     """``size`` counts the bytes of all its tensors and arrays, whatever its layout."""
 
-    def __init__(self, batch: Any) -> None:
+    def __init__(self, batch: object) -> None:
         copier = Copier(lambda tensor: tensor.to("cpu", copy=True))
         self._batch = copier(batch)
         self._devices = {id(own): tensor.device for tensor, own in copier.tensors}
         self.size = copier.size
 
-    def copy(self) -> Any:
+    def copy(self) -> object:
         """Return the batch as it came, with each tensor on its own device."""
         return Copier(lambda own: own.to(self._devices[id(own)], copy=True))(self._batch)
 
@@ -31,7 +31,7 @@ class KeptBatches:
     def __init__(self) -> None:
         self._batches: deque[KeptBatch] = deque(maxlen=KEPT)
 
-    def add(self, batch: Any) -> None:
+    def add(self, batch: object) -> None:
         self._batches.append(KeptBatch(batch))
         while len(self._batches) > 1 and sum(kept.size for kept in self._batches) > _MAX_BYTES:
             self._batches.popleft()

@@ -37,8 +37,8 @@ BLOCK, LONGEST_BLOCK = 10, 50  # iterations
 MEMORY = 20  # blocks that a level is taken from
 PATIENCE, LONGEST_PATIENCE = 50, 1000  # iterations away that make a collapse
 _BLOCK_SHARE, _PATIENCE_SHARE = 0.02, 0.75  # of the run's age, the second beyond its start
-_STAY = 5  # blocks that make a collapse, however long they are
-_LAST_WORD = 0.4  # of the patience: what is enough where the series ends
+_COLLAPSE_BLOCKS = 5  # blocks that make a collapse, however long they are
+_PATIENCE_AT_END = 0.4  # of the patience: what is enough where the series ends
 _RECOVERING = 0.8  # of its earlier excess: a sum below it is given more time
 _LEARNED = 0.8  # of the highest level: a level below it has something to lose
 _EXPLODED = 10  # times the level
@@ -204,7 +204,7 @@ def collapse_at_end(monitor: LossMonitorState, broke: bool = False) -> Collapse 
     if broke:
         is_sure = len(blocks) > 1 and lasted >= PATIENCE
     else:
-        is_sure = len(blocks) > MIN_BLOCKS and lasted >= _LAST_WORD * patience(monitor)
+        is_sure = len(blocks) > MIN_BLOCKS and lasted >= _PATIENCE_AT_END * patience(monitor)
         is_sure = is_sure and lasted >= PATIENCE and not _is_recovering(blocks, healthy)
     is_steady = all(bands.outside(block.values, healthy) for block in blocks[-MIN_BLOCKS - 1 :])
     if is_sure and is_steady and not _is_settling(_recent(blocks), monitor):
@@ -227,7 +227,7 @@ def lacks_box_loss(monitor: LossMonitorState) -> bool:
 def _judge(monitor: LossMonitorState, block: Block) -> LossMonitorState:
     healthy = monitor.healthy
     if monitor.excursion:
-        return _stay_away(monitor, monitor.excursion, block)
+        return _extend_excursion(monitor, monitor.excursion, block)
     # The first levels are high, as a loss falls fast from where it starts. So less is let pass.
     if healthy and bands.outside(block.values, healthy, WIDE if _is_known(healthy) else NARROW):
         if _has_new_term(block, healthy):
@@ -243,7 +243,9 @@ def _extend(monitor: LossMonitorState, block: Block) -> LossMonitorState:
     return monitor._replace(healthy=healthy, highest=highest, top_lr=top_lr, excursion=None)
 
 
-def _stay_away(monitor: LossMonitorState, excursion: Excursion, block: Block) -> LossMonitorState:
+def _extend_excursion(
+    monitor: LossMonitorState, excursion: Excursion, block: Block
+) -> LossMonitorState:
     """Add a block to an excursion, and see whether it is over, goes on, or is a collapse."""
     latest, healthy = (*excursion.latest, block)[-MEMORY:], monitor.healthy
     away = monitor._replace(excursion=excursion._replace(latest=latest))
@@ -255,10 +257,10 @@ def _stay_away(monitor: LossMonitorState, excursion: Excursion, block: Block) ->
         return _extend(monitor, block)
     if excursion.is_collapse or not is_long:
         return away
-    is_due = lasted >= patience(monitor) and len(latest) >= _STAY
+    is_due = lasted >= patience(monitor) and len(latest) >= _COLLAPSE_BLOCKS
     if _is_settling(now, monitor):
         return take_new_level(away) if is_due or not _is_known(healthy) else away
-    if _is_ruin(latest, monitor):
+    if _is_far_outside(latest, monitor):
         return collapsed
     if not is_due:
         return away
@@ -267,7 +269,7 @@ def _stay_away(monitor: LossMonitorState, excursion: Excursion, block: Block) ->
     return away if _is_recovering(latest, healthy) else collapsed
 
 
-def _is_ruin(latest: Sequence[Block], monitor: LossMonitorState) -> bool:
+def _is_far_outside(latest: Sequence[Block], monitor: LossMonitorState) -> bool:
     """Return whether the last blocks are each so far out that no further patience is due."""
     count = sum(block.step > latest[-1].step - PATIENCE for block in latest)
     blocks = latest[-max(MIN_BLOCKS, count) :]
@@ -319,7 +321,8 @@ def _describe(excursion: Excursion, monitor: LossMonitorState) -> Collapse:
 
 
 def _still_outside(values: Values, healthy: Sequence[Block], width: float) -> list[str]:
-    return bands.outside(values, healthy, width) + [NORM] * bands.is_dead(values, healthy)
+    names = bands.outside(values, healthy, width)
+    return [*names, NORM] if bands.is_dead(values, healthy) else names
 
 
 def _has_new_term(block: Block, healthy: Sequence[Block]) -> bool:

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 from functools import partial
-from typing import Any, Callable, NamedTuple, Sequence
+from typing import TYPE_CHECKING, Any, Callable, NamedTuple, Sequence
 
 from mmguard.patches import Patches
+
+if TYPE_CHECKING:  # `explain` imports this package without torch
+    from torch.optim import Optimizer
 
 
 class LrCap(NamedTuple):
@@ -25,14 +28,14 @@ class LrCap(NamedTuple):
         return self._replace(peak=max(self.peak, scheduled))
 
 
-def highest_lr(optimizers: Sequence[Any]) -> float | None:
+def highest_lr(optimizers: Sequence[Optimizer]) -> float | None:
     """Some optimizers choose their own learning rate, and have none."""
     lrs = [group.get("lr") for optimizer in optimizers for group in optimizer.param_groups]
     known = [lr for lr in lrs if lr is not None]
     return float(max(known)) if known else None
 
 
-def scale_steps(patches: Patches, optimizers: Sequence[Any], factor: float) -> None:
+def scale_steps(patches: Patches, optimizers: Sequence[Optimizer], factor: float) -> None:
     """Scale the learning rates inside ``step`` alone.
 
     No scheduler sees the change. One that works from the present value would apply it again and

@@ -20,7 +20,7 @@ class TrainState(NamedTuple):
     """The live objects. ``modules`` are the model and any averages of it."""
 
     modules: Sequence[torch.nn.Module]
-    optimizers: Sequence[Any]
+    optimizers: Sequence[torch.optim.Optimizer]
     scalers: Sequence[Any]
 
 
@@ -107,7 +107,7 @@ def _trained(module: torch.nn.Module) -> set[str]:
     return {name for name, weight in module.named_parameters() if weight.requires_grad}
 
 
-def _state(optimizer: Any) -> Any:
+def _state(optimizer: torch.optim.Optimizer) -> Any:
     return getattr(optimizer, "optim", optimizer).state  # ZeRO keeps its shard in there
 
 

@@ -14,10 +14,9 @@ _TIME_SHARE = 0.005
 
 
 class StoredSnapshot(NamedTuple):
-    """The run after ``step``. ``lr`` is None at its start, when none has proved healthy."""
+    """The run after ``step``."""
 
     step: int
-    lr: float | None
     monitor: LossMonitorState
     snapshot: Snapshot
 
@@ -41,11 +40,9 @@ class SnapshotStore:
         """Return whether training has run long enough to pay for another snapshot."""
         return time.monotonic() >= self._next_time
 
-    def start(
-        self, train_state: TrainState, step: int, lr: float | None, monitor: LossMonitorState
-    ) -> None:
+    def start(self, train_state: TrainState, step: int, monitor: LossMonitorState) -> None:
         """Keep the state that the user gave. There is nothing earlier, so it needs no probation."""
-        self._trusted = [self._take(train_state, step, lr, monitor)]
+        self._trusted = [self._take(train_state, step, monitor)]
         self.first = None if step else self._trusted[0]
 
     def is_due(self, step: int) -> bool:
@@ -54,10 +51,8 @@ class SnapshotStore:
             self._trusted, self._latest = [*self._trusted, self._latest][-2:], None
         return not self._latest and all(step - e.step >= PROBATION for e in self._trusted)
 
-    def add(
-        self, train_state: TrainState, step: int, lr: float | None, monitor: LossMonitorState
-    ) -> None:
-        self._latest = self._take(train_state, step, lr, monitor)
+    def add(self, train_state: TrainState, step: int, monitor: LossMonitorState) -> None:
+        self._latest = self._take(train_state, step, monitor)
 
     def candidates(self, on_probation: bool) -> list[StoredSnapshot]:
         """Return them from the newest, less one that going on from has just failed."""
@@ -73,7 +68,7 @@ class SnapshotStore:
         self._latest, self._tried = None, chosen
 
     def _take(
-        self, train_state: TrainState, step: int, lr: float | None, monitor: LossMonitorState
+        self, train_state: TrainState, step: int, monitor: LossMonitorState
     ) -> StoredSnapshot:
         if not any(entry is self._tried for entry in self._trusted):
             self._tried = None
@@ -83,4 +78,4 @@ class SnapshotStore:
         if step:  # the first has no optimizer state yet
             self._cost = min(self._cost, end - start)
             self._next_time = end + self._cost / _TIME_SHARE
-        return StoredSnapshot(step, lr, monitor, snapshot)
+        return StoredSnapshot(step, monitor, snapshot)

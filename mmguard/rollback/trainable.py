@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from typing import Any, Sequence
+from typing import Sequence
 
+from torch.optim import Optimizer
 from typing_extensions import Protocol
 
 from mmguard.advice import Setting
@@ -14,7 +15,7 @@ from mmguard.rollback.snapshot import TrainState
 
 class Trainable(ModelAdapter, Protocol):
     @abstractmethod
-    def optimizers(self) -> Sequence[Any]: ...
+    def optimizers(self) -> Sequence[Optimizer]: ...
 
     @abstractmethod
     def train_state(self) -> TrainState:

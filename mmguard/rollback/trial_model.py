@@ -55,9 +55,10 @@ class TrialModel:
         """
         rows = []
         for batch in map(KeptBatch.copy, batches):
-            for sample in self._twin.list_samples(batch) if upside_down else ():
-                for image in sample.images:
-                    image.copy_(image.flip(-2, -1))
+            if upside_down:
+                for sample in self._twin.list_samples(batch):
+                    for image in sample.images:
+                        image.copy_(image.flip(-2, -1))
             with replaying(None, self._run.device):
                 rows.append(self._forward(batch)[1])
         return pool(rows, median)
@@ -88,7 +89,7 @@ class TrialModel:
                 optimizer.step()
         return bool(usable)
 
-    def _forward(self, batch: Any) -> tuple[torch.Tensor | None, Values]:
+    def _forward(self, batch: object) -> tuple[torch.Tensor | None, Values]:
         run = self._twin
         try:
             # The checker keeps a trial's NaN from a device-side assert, or from a crash.

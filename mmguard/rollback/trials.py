@@ -20,27 +20,27 @@ from mmguard.rollback.trial_model import FAILED, TrialModel, trial_model
 
 MEASURED = 6  # batches
 RELEARNING_STEPS, _STABILITY_STEPS = 40, 16
-_BLIND, _LEARNING, _SEEING = 0.05, 0.1, 0.3  # by which turning the images raises the loss
+_NO_GAP, _SMALL_GAP, _CLEAR_GAP = 0.05, 0.1, 0.3  # by which turning the images raises the loss
 _BETTER = 0.1  # of a loss
 _AHEAD = 0.05  # of a loss
 _RELEARNING_CUTS = (1 / 5, 1 / 15), (1 / 25, 1 / 40)  # of the lr: to try, and then to train at
 _STABILITY_CUTS = [1 / 3**power for power in range(1, 8)]  # a trial that diverges ends soon
 
 
-class Sight(NamedTuple):
+class FlipTest(NamedTuple):
     """The loss on the images as they are, and upside down. Only the boxes stay in place."""
 
     loss: float
-    turned: float
+    flipped_loss: float
 
     @property
     def gap(self) -> float:
         """By what share turning raises the loss. It is NaN where that cannot be told."""
-        return self.turned / self.loss - 1 if self.loss > 0 else math.nan
+        return self.flipped_loss / self.loss - 1 if self.loss > 0 else math.nan
 
     @property
-    def is_blind(self) -> bool:
-        return abs(self.gap) < _BLIND
+    def ignores_images(self) -> bool:
+        return abs(self.gap) < _NO_GAP
 
 
 class Relearning(NamedTuple):
@@ -48,8 +48,8 @@ class Relearning(NamedTuple):
 
     lr: float
     safe_lr: float
-    present: Sight
-    trained: Sight
+    present: FlipTest
+    trained: FlipTest
 
 
 class Stability(NamedTuple):
@@ -83,7 +83,7 @@ class Trials:
         self._batches = KeptBatches()
         self._has_no_copy = False
 
-    def keep(self, batch: Any) -> None:
+    def keep(self, batch: object) -> None:
         """Copy a batch before the model runs, as that may change it."""
         if self._run.can_rerun and not self._has_no_copy:
             with self._optional():
@@ -103,34 +103,38 @@ class Trials:
             return {"share": mean(map(model.fails, self._held_out()))}
 
         found = self._ask(snapshot, share)
-        return found and found["share"] > 0.5
+        return found["share"] > 0.5 if found else None
 
-    def sight(self, snapshot: Snapshot | None = None) -> Sight | None:
-        found = self._ask(snapshot, self._sight)
-        return found and Sight(**found)
+    def flip_test(self, snapshot: Snapshot | None = None) -> FlipTest | None:
+        found = self._ask(snapshot, self._flip_test)
+        return FlipTest(**found) if found else None
 
-    def relearn(self, snapshot: Snapshot, lr: float, present: Sight) -> Relearning | None:
+    def relearn(self, snapshot: Snapshot, lr: float, present: FlipTest) -> Relearning | None:
         """For a model that ignores its images: would it learn from them at a lower lr?"""
         for cut, safe_cut in _RELEARNING_CUTS:
             trained = self._retrain(snapshot, lr * cut)
-            if trained and trained.loss < present.loss and trained.gap > _LEARNING:
+            if trained and trained.loss < present.loss and trained.gap > _SMALL_GAP:
                 return Relearning(lr * cut, lr * safe_cut, present, trained)
         return None
 
-    def outrun(self, first: Snapshot, lr: float, present: Sight) -> Relearning | None:
+    def beat_by_fresh_start(
+        self, first: Snapshot, lr: float, present: FlipTest
+    ) -> Relearning | None:
         """Would a fresh start at a far lower lr have got further, in half the iterations?
 
         A low loss alone proves nothing: some rise as a model learns, and a model that was trained
         before loses a little at any usual lr. So it must begin blind, and end seeing clearly.
         """
-        (cut, safe_cut), start = _RELEARNING_CUTS[-1], self.sight(first)
-        trained = self._retrain(first, lr * cut) if start and abs(start.gap) < _LEARNING else None
-        if not (start and trained and trained.gap > _SEEING):
+        (cut, safe_cut), start = _RELEARNING_CUTS[-1], self.flip_test(first)
+        trained = self._retrain(first, lr * cut) if start and abs(start.gap) < _SMALL_GAP else None
+        if not (start and trained and trained.gap > _CLEAR_GAP):
             return None
         is_ahead = trained.loss < (1 - _AHEAD) * min(present.loss, start.loss)
         return Relearning(lr * cut, lr * safe_cut, present, trained) if is_ahead else None
 
-    def stability(self, snapshot: Snapshot, lr: float, latest: Sequence[Any]) -> Stability | None:
+    def stability(
+        self, snapshot: Snapshot, lr: float, latest: Sequence[object]
+    ) -> Stability | None:
         """See whether the learning rate by itself ruins the snapshot. No other rank takes part."""
         run = self._run
         if self._has_no_copy or not (lr and run.can_rerun):
@@ -156,27 +160,29 @@ class Trials:
             return Stability(False, next((lr for lr in lower if train(lr)[0] < math.inf), None))
         return None
 
-    def _retrain(self, snapshot: Snapshot, lr: float) -> Sight | None:
+    def _retrain(self, snapshot: Snapshot, lr: float) -> FlipTest | None:
         """Train on the earlier batches, and measure on the later ones."""
 
         def train(model: TrialModel) -> Values:
             seen = list(self._batches)[: -len(self._held_out())] or list(self._batches)
             is_stable = model.train(seen, RELEARNING_STEPS, lr, warmup=10)
-            return self._sight(model) if is_stable else Sight(math.inf, math.inf)._asdict()
+            return self._flip_test(model) if is_stable else FlipTest(math.inf, math.inf)._asdict()
 
         found = self._ask(snapshot, train) if lr else None
-        return found and Sight(**found)
+        return FlipTest(**found) if found else None
 
     def _held_out(self) -> list[KeptBatch]:
         return list(self._batches)[-min(MEASURED, (len(self._batches) + 1) // 2) :]
 
-    def _sight(self, model: TrialModel) -> Values:
+    def _flip_test(self, model: TrialModel) -> Values:
         batches = self._held_out()
         if not any(sample.images for sample in self._run.list_samples(batches[0].copy())):
-            return Sight(math.inf, math.inf)._asdict()
-        return Sight(*(model.measure(batches, turn)[TOTAL] for turn in (False, True)))._asdict()
+            return FlipTest(math.inf, math.inf)._asdict()
+        return FlipTest(*(model.measure(batches, turn)[TOTAL] for turn in (False, True)))._asdict()
 
-    def _ask(self, snapshot: Snapshot | None, question: Callable[[TrialModel], Values]) -> Any:
+    def _ask(
+        self, snapshot: Snapshot | None, question: Callable[[TrialModel], Values]
+    ) -> Values | None:
         found = None
         with self._optional():
             if self._batches:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 from statistics import mean
-from typing import Any, Callable, NamedTuple, Sequence
+from typing import Callable, NamedTuple, Sequence
 
 from mmguard.boundary import ErrorBoundary
 from mmguard.diagnosis.nonfinite import is_lazy
@@ -20,9 +20,12 @@ from mmguard.rollback.loss_monitor import Collapse, LossMonitorState, collapse
 from mmguard.rollback.lr_cap import LrCap, highest_lr
 from mmguard.rollback.snapshot_store import SnapshotStore, StoredSnapshot
 from mmguard.rollback.trainable import Trainable
-from mmguard.rollback.trials import Sight
+from mmguard.rollback.trials import FlipTest
 
-FIRST_LOOK, _LAST_LOOK = 40, 2560  # steps at which a run must have learned something; they double
+FIRST_INSPECTION, _LAST_INSPECTION = (
+    40,
+    2560,
+)  # steps at which a run must have learned something; they double
 
 
 @dataclass
@@ -33,7 +36,7 @@ class RollbackState:
     lr_cap: LrCap | None = None
 
 
-class Alarm(NamedTuple):
+class FoundCollapse(NamedTuple):
     """``better`` is a snapshot that a trial has shown to be worth going back to."""
 
     finding: Finding
@@ -69,8 +72,8 @@ class CollapseWatch:
         self._is_first_step = True
         self._has_told_suspicion = False
         self._objective_changed_at = self._began = self._keeps_batches_until = 0
-        self._next_look = FIRST_LOOK
-        self._raced_lr = 0.0  # the run has kept up with a fresh start at this
+        self._next_inspection = FIRST_INSPECTION
+        self._compared_lr = 0.0  # the run has kept up with a fresh start at this
         self._cause: Cause | None = None
 
     def lr(self) -> float | None:
@@ -86,14 +89,13 @@ class CollapseWatch:
         if self._rolls_back and self.snapshots is None and not self._has_lazy_weights():
             self._start_snapshots(step)
 
-    def before_forward(self, batch: Any) -> None:
+    def before_forward(self, batch: object) -> None:
         """Keep the batch, if a trial may soon need it."""
         step, excursion = self.trials.step, self.state.monitor.excursion
-        is_needed = step <= self._keeps_batches_until or bool(
-            excursion and not excursion.is_collapse
-        )
+        may_collapse = excursion is not None and not excursion.is_collapse
+        is_needed = may_collapse or step <= self._keeps_batches_until
         if self.snapshots and self.snapshots.first:
-            is_needed = is_needed or step > self._began + self._next_look - KEPT
+            is_needed = is_needed or step > self._began + self._next_inspection - KEPT
         if self.snapshots and is_needed:
             self.trials.keep(batch)
         else:
@@ -106,7 +108,7 @@ class CollapseWatch:
         norm = {} if grad_norm is None else {NORM: grad_norm}
         self.state.monitor = loss_monitor.add(self.state.monitor, {**terms, **norm})
 
-    def judge(self, step: int, skipped: bool) -> Alarm | None:
+    def judge(self, step: int, skipped: bool) -> FoundCollapse | None:
         """Return a collapse when it is new. Take a snapshot when one is due."""
         state, snapshots, before = self.state, self.snapshots, self.state.monitor
         if not loss_monitor.ends_block(before, step):
@@ -114,16 +116,18 @@ class CollapseWatch:
         lr = self.lr() or 0.0
         all_have_time = self._close_block(step, lr, bool(snapshots and snapshots.has_time()))
         found = None if collapse(before) else collapse(state.monitor)
-        alarm = self._confirm(found, step, lr) if found else self._look(before, step, lr)
-        if not (alarm or state.monitor.excursion or skipped):
+        collapsed = (
+            self._confirm(found, step, lr) if found else self._inspect_model(before, step, lr)
+        )
+        if not (collapsed or state.monitor.excursion or skipped):
             if step > self._keeps_batches_until:
                 self._cause = None
             if snapshots and snapshots.is_due(step) and all_have_time:
-                self._take_snapshot(snapshots.add, step, lr)
-        return alarm
+                self._take_snapshot(snapshots.add, step)
+        return collapsed
 
     def find_cause(
-        self, batches: Sequence[Any] = (), monitor: LossMonitorState | None = None
+        self, batches: Sequence[object] = (), monitor: LossMonitorState | None = None
     ) -> Cause:
         """Say why the weights have gone bad, once each time that they do. This takes no vote."""
         if self._cause is None:
@@ -141,9 +145,9 @@ class CollapseWatch:
         self.state.monitor, self._cause, self._keeps_batches_until = monitor, None, 0
         self.trials.forget()
         if not chosen.step:
-            self._began, self._next_look, self._raced_lr = step, FIRST_LOOK, 0.0
+            self._began, self._next_inspection, self._compared_lr = step, FIRST_INSPECTION, 0.0
 
-    def _confirm(self, found: Collapse, step: int, lr: float) -> Alarm | None:
+    def _confirm(self, found: Collapse, step: int, lr: float) -> FoundCollapse | None:
         candidates = self.snapshots.candidates(on_probation=True) if self.snapshots else []
         tried = confirm(self.trials, candidates, self._run.model, lr)
         if tried and not tried.better:
@@ -157,47 +161,51 @@ class CollapseWatch:
         finding = collapse_messages.collapsed(found, step, tried)
         if tried and tried.relearning and not causes.find_jump(self.state.monitor, lr):
             self._cause = causes.of_relearning(tried.relearning, lr)
-        return Alarm(finding, self.find_cause(), tried.better if tried else None)
+        return FoundCollapse(finding, self.find_cause(), tried.better if tried else None)
 
-    def _look(self, before: LossMonitorState, step: int, lr: float) -> Alarm | None:
+    def _inspect_model(
+        self, before: LossMonitorState, step: int, lr: float
+    ) -> FoundCollapse | None:
         """A model may lose its features, or never gain any, with too small a jump in its loss.
 
         So look at it now and then while the run is young, and when a rise is taken for the level.
         """
         snapshots = self.snapshots
-        first = snapshots.first if snapshots and step >= self._began + self._next_look else None
+        first = (
+            snapshots.first if snapshots and step >= self._began + self._next_inspection else None
+        )
         if not (snapshots and (first or loss_monitor.took_new_level(before, self.state.monitor))):
             return None
         if first:
-            snapshots.first = first if self._next_look < _LAST_LOOK else None
-            self._next_look *= 2
-        sight = self.trials.sight()
-        if not (sight and (first or sight.is_blind)):
+            snapshots.first = first if self._next_inspection < _LAST_INSPECTION else None
+            self._next_inspection *= 2
+        flip = self.trials.flip_test()
+        if not (flip and (first or flip.ignores_images)):
             return None
         trained = [stored for stored in snapshots.candidates(on_probation=True) if stored.step]
         tried = compare(self.trials, trained, self._run.model)
         if not (tried and tried.better):
-            return self._try_a_fresh_start(first, sight, step, lr) if first else None
-        if not sight.is_blind:  # an upset, which may pass: that is for the rule to see
+            return self._try_a_fresh_start(first, flip, step, lr) if first else None
+        if not flip.ignores_images:  # an upset, which may pass: that is for the rule to see
             return None
-        finding = collapse_messages.went_blind(sight, tried, lr)
-        return Alarm(finding, self.find_cause(monitor=before), tried.better)
+        finding = collapse_messages.stopped_using_images(flip, tried, lr)
+        return FoundCollapse(finding, self.find_cause(monitor=before), tried.better)
 
     def _try_a_fresh_start(
-        self, first: StoredSnapshot, sight: Sight, step: int, lr: float
-    ) -> Alarm | None:
+        self, first: StoredSnapshot, flip: FlipTest, step: int, lr: float
+    ) -> FoundCollapse | None:
         found, is_old_enough = None, step - self._began >= 2 * trials.RELEARNING_STEPS
-        if sight.is_blind:
-            found = self.trials.relearn(first.snapshot, lr, sight)
-        elif is_old_enough and lr > 1.5 * self._raced_lr and not self.state.monitor.excursion:
-            found, self._raced_lr = self.trials.outrun(first.snapshot, lr, sight), lr
+        if flip.ignores_images:
+            found = self.trials.relearn(first.snapshot, lr, flip)
+        elif is_old_enough and lr > 1.5 * self._compared_lr and not self.state.monitor.excursion:
+            found, self._compared_lr = self.trials.beat_by_fresh_start(first.snapshot, lr, flip), lr
         if not found:
             return None
         self._cause = causes.of_relearning(found, lr)
         finding = collapse_messages.never_learned(found, self._began + 1, step, lr)
-        return Alarm(finding, self._cause, first)
+        return FoundCollapse(finding, self._cause, first)
 
-    def _try_lr(self, lr: float, batches: Sequence[Any]) -> Cause:
+    def _try_lr(self, lr: float, batches: Sequence[object]) -> Cause:
         trusted = self.snapshots.candidates(on_probation=False) if self.snapshots else []
         found = self.trials.stability(trusted[0].snapshot, lr, batches) if trusted else None
         if found is None:
@@ -219,16 +227,17 @@ class CollapseWatch:
 
     def _has_lazy_weights(self) -> bool:
         """Those have no values before the first forward pass. Some may never be used."""
-        is_first, self._is_first_step = self._is_first_step, False
-        modules = self._run.train_state().modules if is_first else ()
+        if not self._is_first_step:
+            return False
+        self._is_first_step = False
+        modules = self._run.train_state().modules
         return any(is_lazy(p) for m in modules for p in m.parameters())
 
     def _start_snapshots(self, step: int) -> None:
-        self.snapshots, monitor = SnapshotStore(), self.state.monitor
-        if not monitor.excursion:  # a run may be resumed from within a collapse
-            lr = monitor.healthy[-1].lr if monitor.healthy else None
-            self._take_snapshot(self.snapshots.start, step - 1, lr)
+        self.snapshots = SnapshotStore()
+        if not self.state.monitor.excursion:  # a run may be resumed from within a collapse
+            self._take_snapshot(self.snapshots.start, step - 1)
 
-    def _take_snapshot(self, keep: Callable[..., None], step: int, lr: float | None) -> None:
+    def _take_snapshot(self, keep: Callable[..., None], step: int) -> None:
         with self._boundary.optional("take a snapshot", "An earlier one stands in for it."):
-            keep(self._run.train_state(), step, lr, self.state.monitor)
+            keep(self._run.train_state(), step, self.state.monitor)

@@ -6,8 +6,7 @@ import copy
 from dataclasses import replace
 from typing import Any, Collection, NamedTuple, Sequence
 
-from mmguard.diagnosis.repair_trials import passes
-from mmguard.diagnosis.trials import Trial
+from mmguard.diagnosis.reruns import Rerun, passes
 from mmguard.distributed.step_votes import StepFindings
 from mmguard.findings import Action, Finding, Position
 from mmguard.targets.batch_check import BatchReport, check_batch
@@ -108,9 +107,9 @@ def try_repairs(run: GuardedRun, repairs: Sequence[Collection[Symptom]]) -> None
         if not report.has_repairs or report.repair(samples):
             continue
         run.tried_repairs.update(symptoms)
-        if passes(integration, Trial(batch, random)):  # the cause has gone, so it was another
+        if passes(integration, Rerun(batch, random)):  # the cause has gone, so it was another
             run.experience.note_harmless(symptoms)
-        elif passes(integration, Trial(repaired, random)):
+        elif passes(integration, Rerun(repaired, random)):
             run.experience.note_harmful(symptoms)
 
 

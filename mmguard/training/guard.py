@@ -124,7 +124,7 @@ class Guard:
             return
         with self.boundary.optional("record how the run ended", "Nothing else is lost."):
             ending, log = RunEnding.of(error, self.reporter.position), self.reporter.log
-            if error is not None and ending.how != STOPPED and not log.aftermath.is_told:
+            if error is not None and ending.how != STOPPED and not log.has_logged_the_end:
                 if run:
                     run.summarise(ending)
                 log.note(f"mmguard: the run ends here ({ending.how})", ending.error)
@@ -132,7 +132,7 @@ class Guard:
 
     def _update_incidents(self, sentence: str) -> None:
         with self.boundary.optional("update an incident's page", "It lacks how the run ended."):
-            for incident in self.reporter.log.aftermath.incidents:
+            for incident in self.reporter.log.incidents:
                 write_ending(incident, sentence)
 
     def _abandon(self, error: BaseException) -> None:

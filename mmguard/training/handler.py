@@ -23,7 +23,7 @@ from mmguard.findings import (
     limited,
     listing,
 )
-from mmguard.rollback.watch import Alarm
+from mmguard.rollback.watch import FoundCollapse
 from mmguard.training.dropped_boxes import DroppedBoxes
 from mmguard.training.result import StepResult
 from mmguard.training.skip_budget import WINDOW, SkipBudget
@@ -83,13 +83,13 @@ class FindingHandler:
             run.reporter.stop(limit, result.agreed)
         self._roll_back(limit, result.agreed)
 
-    def answer_alarm(self, alarm: Alarm, agreed: bool) -> None:
+    def answer_collapse(self, alarm: FoundCollapse, agreed: bool) -> None:
         run, finding = self._run, alarm.finding
         fix = run.fixes.remedy(alarm.cause)
         details = (*filter(None, [fix.cause]), *finding.details)
         finding = replace(finding, details=details, fixes=(fix,))
         step, rollbacks = self._position().step, run.state.counters.rollbacks
-        finding = run.rollback.answer_alarm(alarm._replace(finding=finding), step, rollbacks)
+        finding = run.rollback.answer_collapse(alarm._replace(finding=finding), step, rollbacks)
         self._conclude(finding, agreed)
 
     def act_on(self, finding: Finding, agreed: bool, only_if_new: bool = False) -> None:

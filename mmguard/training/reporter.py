@@ -63,6 +63,6 @@ class Reporter:
 
     def forget_stop(self) -> None:
         """Take note that the user has caught a stop or an error, and trains on."""
-        self.log.aftermath.is_told = False
+        self.log.has_logged_the_end = False
         if self.last_stop:
             self._announced, self.all_know = None, False

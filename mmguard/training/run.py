@@ -286,7 +286,7 @@ class GuardedRun:
             self.watch.add(terms, result.numbers.grad_norm)
         alarm = self.watch.judge(result.position.step, result.skipped)
         if alarm:
-            self.handler.answer_alarm(alarm, agreed=self.voters is not None)
+            self.handler.answer_collapse(alarm, agreed=self.voters is not None)
         if self.reporter.log.rank == 0:
             no_positives = self._positives.add(terms, result.has_boxes, self._batch_size)
             if no_positives:

@@ -13,7 +13,7 @@ from mmguard.boundary import ErrorBoundary
 from mmguard.diagnosis import nonfinite
 from mmguard.diagnosis.checker import OpChecker
 from mmguard.findings import Finding
-from mmguard.ops.alarms import Listener, nan_where, read_alarms
+from mmguard.ops.alarms import AlarmListener, nan_where, read_alarms
 from mmguard.patches import Patches
 from mmguard.training.amp import Scaler
 from mmguard.training.bce import BceFence
@@ -54,7 +54,7 @@ class StepChecks:
         self.needs_fence = any(parameter.is_cuda for parameter in model.parameters())
         self._model = model
         self._buffers = buffers
-        self._listener = Listener()
+        self._listener = AlarmListener()
         self._fence = BceFence(boundary)
         self._is_small = sum(map(_size, model.parameters())) < FEW_VALUES
 

@@ -13,7 +13,7 @@ import torch
 from mmguard.boundary import blame_user_code, is_from_signal, is_own, shielded
 from mmguard.diagnosis.checker import OpChecker, OpError
 from mmguard.diagnosis.nonfinite import check_error
-from mmguard.diagnosis.repair_trials import may_be_about_an_input
+from mmguard.diagnosis.reruns import may_be_about_an_input
 from mmguard.distributed.ddp import is_ddp, rebuild_buckets
 from mmguard.distributed.rank_faults import unequal_keys
 from mmguard.distributed.step_votes import RankVotes, StepFindings, StepVotes

@@ -13,10 +13,10 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from mmguard.diagnosis import trials
+from mmguard.diagnosis import reruns
 from mmguard.diagnosis.adapter import ModelAdapter
 from mmguard.diagnosis.isolation import RandomState
-from mmguard.diagnosis.trials import Trial, run_trial
+from mmguard.diagnosis.reruns import Rerun, run_again
 from mmguard.old_torch import TORCH
 from mmguard.old_torch.before_1_13 import HAS_MODES
 from mmguard.ops.focal_kernel import Focal
@@ -29,7 +29,7 @@ by_operation = pytest.mark.skipif(not HAS_MODES, reason="needs torch 1.13")
 @pytest.fixture
 def by_line(monkeypatch):
     """As on a torch before 1.13."""
-    monkeypatch.setattr(trials, "HAS_MODES", False)
+    monkeypatch.setattr(reruns, "HAS_MODES", False)
 
 
 class Model(nn.Module):
@@ -56,7 +56,7 @@ class PlainAdapter(ModelAdapter):
         return self.model["head"](), {}
 
     def run(self):
-        return run_trial(self, Trial(None, RandomState.read()))
+        return run_again(self, Rerun(None, RandomState.read()))
 
 
 # In each, a comment marks the line to name, and gives the operation.

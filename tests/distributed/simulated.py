@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from mmguard.distributed.coordinator import RankCoordinator
 from mmguard.distributed.heartbeat import _TICKS_PER_BEAT, Heartbeat
-from mmguard.distributed.store import Job, join
+from mmguard.distributed.store import Group, join
 from mmguard.distributed.tree_vote import FAN_OUT
 from tests.support.ranks import free_port
 
@@ -49,7 +49,7 @@ def connect_all(size, address, fan_out=FAN_OUT, on_gather=lambda rank, values: N
             barrier.wait()
             return gathered
 
-        return join(Job(rank, size, gather, lambda: (address, 600)), fan_out)
+        return join(Group(rank, size, gather, lambda: (address, 600)), fan_out)
 
     return on_all(connect, range(size))
 

@@ -11,8 +11,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from mmguard.distributed import news
-from mmguard.distributed.news import News
+from mmguard.distributed import announcements
+from mmguard.distributed.announcements import Announcements
 from mmguard.distributed.rank_faults import guard_off
 from mmguard.distributed.store_client import StoreClient
 from mmguard.old_torch.before_1_12 import is_get_safe
@@ -143,26 +143,29 @@ def test_a_reader_that_is_overtaken_gets_a_whole_value(writes, client):
 
 
 def test_of_many_causes_one_holds(client):
-    views = [News(client(), 8) for _ in range(8)]
+    views = [Announcements(client(), 8) for _ in range(8)]
     held = on_all(lambda rank: views[rank].publish_cause(guard_off(rank)), range(8))
-    onlooker = News(client(), 8)
+    onlooker = Announcements(client(), 8)
     onlooker.refresh()
     assert held == [onlooker.cause] * 8 and onlooker.cause in map(guard_off, range(8))
 
 
 def test_a_cause_gets_out_wherever_an_earlier_writer_died(client, monkeypatch):
-    monkeypatch.setattr(news, "_LEASE", 0.01)
+    monkeypatch.setattr(announcements, "_LEASE", 0.01)
     counted, calls = client("counted"), []
     counted._store = counted._texts._store = Counted(counted._store, calls)
-    News(counted, 2).publish_cause(guard_off(0))
+    Announcements(counted, 2).publish_cause(guard_off(0))
     winners = []
     for at in (1, 2, 3, len(calls) - 2, len(calls) - 1):
         dying, second, onlooker = (client(f"{at}/") for _ in range(3))
         dying._store = dying._texts._store = Interrupted(dying._store, at, die)
         with pytest.raises(Died):
-            News(dying, 2).publish_cause(guard_off(0))
+            Announcements(dying, 2).publish_cause(guard_off(0))
         dying.read_number("sync")
-        held, view = News(second, 2).publish_cause(guard_off(1)), News(onlooker, 2)
+        held, view = (
+            Announcements(second, 2).publish_cause(guard_off(1)),
+            Announcements(onlooker, 2),
+        )
         view.refresh()
         assert view.cause == held
         winners.append(held)

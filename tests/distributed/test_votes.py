@@ -12,10 +12,10 @@ from unittest import mock
 import pytest
 
 from mmguard.distributed import heartbeat, links, store
+from mmguard.distributed.announcements import Announcements
 from mmguard.distributed.ballots import Ballot
 from mmguard.distributed.collective_log import CollectiveCall
 from mmguard.distributed.coordinator import RankCoordinator
-from mmguard.distributed.news import News
 from mmguard.distributed.rank_faults import guard_off
 from mmguard.distributed.tree_vote import FAN_OUT, relatives
 from mmguard.old_torch.before_1_12 import IntegerTexts
@@ -191,7 +191,7 @@ def test_requests_and_messages_grow_no_faster_than_the_ranks(size, simulate):
 def hear_in_a_large_job(address):
     """Rank 0 alone runs, as one of 1,024. Give the seconds until it has obeyed, and has heard."""
     own, other = connect_all(2, address)
-    (rank,), news = without_threads([own._replace(size=1024)]), News(other.main, 1024)
+    (rank,), news = without_threads([own._replace(size=1024)]), Announcements(other.main, 1024)
     without_threads([other])
     pass_a_second([rank], is_training=True)
     seconds = []

@@ -6,7 +6,7 @@ The twins run their Python code. On a GPU, stock's FocalLoss of logits is a fuse
 import pytest
 import torch
 
-from mmguard.ops.alarms import Listener
+from mmguard.ops.alarms import AlarmListener
 from tests.ops.inputs import valid_boxes
 from tests.ops.twins import good_input, twins
 from tests.support.counting import Count
@@ -15,7 +15,7 @@ from tests.support.counting import Count
 @pytest.fixture(autouse=True)
 def as_on_a_gpu(leave_the_cpu):
     leave_the_cpu()
-    with Listener():  # as under the hook, or a CPU would read each alarm at once
+    with AlarmListener():  # as under the hook, or a CPU would read each alarm at once
         yield
 
 

@@ -19,7 +19,7 @@ from tests.support.records import differences, harm, load
 
 ROLLBACK = dict(GUARD, rollback=True, diagnose=False)
 SHORT = [(loss_monitor, "BLOCK", 2), (loss_monitor, "PATIENCE", 6), (loss_monitor, "MEMORY", 8)]
-SHORT += [(loss_monitor, "LONGEST_PATIENCE", 6), (collapse_watch, "FIRST_LOOK", 999)]
+SHORT += [(loss_monitor, "LONGEST_PATIENCE", 6), (collapse_watch, "FIRST_INSPECTION", 999)]
 SHORT += [(snapshot_store, "PROBATION", 6), (snapshot_store, "_TIME_SHARE", 1e9)]
 # One batch over and over, so that the loss is smooth. Snapshots follow steps 0, 7, 13 and 19.
 STEADY = dict(images=[0, 1], optimizer={**SGD, "lr": 1e-4})

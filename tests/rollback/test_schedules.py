@@ -3,7 +3,7 @@
 import pytest
 
 from benchmarks.training import train
-from mmguard.rollback.watch import FIRST_LOOK
+from mmguard.rollback.watch import FIRST_INSPECTION
 from tests.rollback.test_rollback import ROLLBACK, SHORT, spoil, watching_lrs
 from tests.support.common import At
 from tests.support.runs import voc
@@ -35,7 +35,7 @@ def test_the_schedule_keeps_its_shape_at_a_lower_height(scheduler, engine_run, c
 @pytest.mark.slow
 def test_a_jump_just_before_a_look_does_not_cost_all_that_was_learned():
     """A fresh start would beat the upset weights, and so does the latest snapshot, by far."""
-    jump = dict(type="MultiStepLR", by_epoch=False, milestones=[4 * FIRST_LOOK], gamma=50)
+    jump = dict(type="MultiStepLR", by_epoch=False, milestones=[4 * FIRST_INSPECTION], gamma=50)
     result = train("ssd", 0, [ROLLBACK], schedule=(jump,))
     (finding,) = [finding for finding in result.findings if finding["action"] == "rollback"]
     assert finding["facts"]["rollback"]["to"] > 100 and result.mAP > 0.5

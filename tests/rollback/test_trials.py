@@ -120,7 +120,7 @@ def blind(runner, batch):
 
 @pytest.fixture
 def early_look(monkeypatch):
-    monkeypatch.setattr(collapse_watch, "FIRST_LOOK", 8)
+    monkeypatch.setattr(collapse_watch, "FIRST_INSPECTION", 8)
     monkeypatch.setattr(trials, "RELEARNING_STEPS", 20)
 
 

@@ -23,7 +23,7 @@ EXEMPT = (
     "diagnosis.checker:OpChecker.__exit__",  # which alone can leave torch's modes
     "old_torch.before_2_2:_SubscriptWrap.clear_slots",  # which alone undoes Python's own change
     "old_torch.before_2_2:_verified_pointer",
-    "ops.alarms:Listener.__exit__",  # without which later tests would lose their alarms
+    "ops.alarms:AlarmListener.__exit__",  # without which later tests would lose their alarms
 )
 
 

@@ -20,15 +20,14 @@ from mmguard.diagnosis import nonfinite
 from mmguard.diagnosis.checker import OpChecker, OpError
 from mmguard.diagnosis.evidence import FailedStep, SeenBatch, gather
 from mmguard.diagnosis.isolation import RandomState, sandbox
-from mmguard.diagnosis.repair_trials import passes
-from mmguard.diagnosis.trials import Trial
-from mmguard.diagnosis.verdict import Context, explain
+from mmguard.diagnosis.reruns import Rerun, passes
+from mmguard.diagnosis.verdict import explain
 from mmguard.errors import advice_for
 from mmguard.findings import Action, Code, Finding, Severity, counted
 from mmguard.integrations.mmdet.classes import configured_hook, find_label_space
 from mmguard.integrations.mmdet.datasets import leaves_of, mixes_images
 from mmguard.integrations.mmdet.pipeline import describe_failure
-from mmguard.ops.alarms import Listener, read_alarms
+from mmguard.ops.alarms import AlarmListener, read_alarms
 from mmguard.targets.annotation_index import AnnotationIndex
 from mmguard.targets.batch_check import check_batch
 from mmguard.targets.image_targets import stray_values
@@ -173,7 +172,7 @@ def _repair(rehearsal: Rehearsal, adapter: Any, batch: Any) -> Finding | None:
     report = check_batch(samples, space, lambda: annotations, adapter.advice, experience)
     findings = [*report.findings, *report.repair(samples)]
     unfit = next((item for item in findings if item.action is not Action.DROP), None)
-    if unfit is None and report.suspicions and not passes(adapter, Trial(batch, None)):
+    if unfit is None and report.suspicions and not passes(adapter, Rerun(batch, None)):
         blamed = experience.blame(report.suspicions, ())[0]
         unfit = blamed.describe([blamed.symptom])
     if unfit is None:
@@ -187,7 +186,7 @@ def _repair(rehearsal: Rehearsal, adapter: Any, batch: Any) -> Finding | None:
 
 def _step(rehearsal: Rehearsal, split: str, adapter: Any, batch: Any, backward: bool) -> Any:
     """Return the predictions. Only a fault is run again in full, to be sure of it and trace it."""
-    state, listener = RandomState.read(), Listener()
+    state, listener = RandomState.read(), AlarmListener()
     normalise_random_layers(adapter.model.train(adapter.training))
     with sandbox(adapter, state) as twin, TiledConvolutions(), listener:
         model = twin.model
@@ -225,7 +224,7 @@ def _step(rehearsal: Rehearsal, split: str, adapter: Any, batch: Any, backward: 
         case,
         evidence,
         replace(fault, subject=subject).at(batch=files),
-        Context(lambda: mixed),
+        lambda: mixed,
     )
     found = replace(replace(fault, details=fault.details + fault.evidence), severity=Severity.ERROR)
     module = fault.facts.module or (fault.facts.nan_origin or {}).get("module")

@@ -12,7 +12,7 @@ from mmengine.registry import MODELS, init_default_scope
 
 from mmguard.config.tree import walk
 from mmguard.diagnosis.copies import Copier
-from mmguard.diagnosis.isolation import in_trial
+from mmguard.diagnosis.isolation import in_sandbox
 from mmguard.distributed.ddp import is_ddp
 from mmguard.findings import Position
 from mmguard.integrations.mmdet.adapter import (
@@ -62,7 +62,7 @@ class MMEngineAdapter(DetectorAdapter):
             return copier(stock(*args, **kwargs))
 
         for name in ("get_instance", "get_current_instance"):
-            patches.wrap(MessageHub, name, in_trial(own_hub))
+            patches.wrap(MessageHub, name, in_sandbox(own_hub))
         return patches
 
     def predict(self, batch: Any) -> Any:

@@ -27,7 +27,7 @@ from mmguard.options import (
     require,
     takes_options,
 )
-from mmguard.report.finding_log import Aftermath, FindingLog
+from mmguard.report.finding_log import FindingLog
 from mmguard.training.checkpoints import require_finite_checkpoint, require_finite_start
 from mmguard.training.guard import Guard
 from mmguard.training.result import StepNumbers, StepResult
@@ -187,8 +187,8 @@ class TrainGuard:
     def _start(self) -> None:
         is_distributed = dist.is_available() and dist.is_initialized()
         rank, logger = dist.get_rank() if is_distributed else 0, logging.getLogger("mmguard")
-        silenced, aftermath = self._options.silenced, Aftermath(self._incidents)
-        log = FindingLog(self._folder, logger, self._name, silenced, rank, aftermath)
+        silenced = self._options.silenced
+        log = FindingLog(self._folder, logger, self._name, silenced, rank, self._incidents)
         guard = self._guard = Guard(self._options, log)
         self._boundary = guard.boundary
         with guard.boundary.essential():

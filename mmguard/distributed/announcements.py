@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import itertools
 import time
-from typing import Any, Sequence
+from typing import Sequence
 
 from mmguard.distributed.store_client import StoreClient
 from mmguard.findings import Finding
@@ -16,7 +16,7 @@ _LEASE = 2.0  # seconds in which the rank that has claimed the cause must write 
 _LOOK = 0.05  # seconds
 
 
-class News:
+class Announcements:
     """One thread's view, as of its last ``refresh``.
 
     Attributes:
@@ -62,7 +62,7 @@ class News:
         self._store.write_number("halt", turn + 1)
         self._store.add("news", 1)
 
-    def hand_in(self, turn: int, log: Sequence[Any]) -> None:
+    def hand_in(self, turn: int, log: Sequence[object]) -> None:
         """Each rank does so once after a halt. The last writes the longest log to ``longest_key``.
 
         Logs of one length are equal, so only the first of each length is written.

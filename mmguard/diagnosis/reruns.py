@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 import sys
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
-from mmguard.boundary import is_from_signal
+from mmguard.boundary import is_device_error, is_from_signal
 from mmguard.diagnosis import nonfinite
 from mmguard.diagnosis.adapter import ModelAdapter
 from mmguard.diagnosis.checker import OpChecker, OpError
@@ -21,14 +21,14 @@ from mmguard.diagnosis.nan_origin import NanOrigin, NanTracer
 from mmguard.diagnosis.nan_tracing import Tracer
 from mmguard.findings import Action, Finding, quote
 from mmguard.old_torch.before_1_13 import HAS_MODES
-from mmguard.ops.alarms import Listener, read_alarms
+from mmguard.ops.alarms import AlarmListener, read_alarms
 from mmguard.targets.labels import is_cast_from_nan
 
 
-class Trial(NamedTuple):
+class Rerun(NamedTuple):
     """What to vary. ``random`` of None is another random state than the iteration's."""
 
-    batch: Any
+    batch: object
     random: RandomState | None
     precision: str | None = None  # in place of the run's
     backward: bool = True
@@ -36,11 +36,11 @@ class Trial(NamedTuple):
 
 
 class Outcome(NamedTuple):
-    """How a trial went.
+    """How a rerun went.
 
     Attributes:
         peak: The largest magnitude that the weights led to.
-        tracing_error: What the trial raised when each operation was traced, but not otherwise.
+        tracing_error: What the rerun raised when each operation was traced, but not otherwise.
     """
 
     fault: Finding | None
@@ -51,27 +51,42 @@ class Outcome(NamedTuple):
     tracing_error: str = ""
 
 
-def run_trial(adapter: ModelAdapter, trial: Trial) -> Outcome:
+def run_again(adapter: ModelAdapter, rerun: Rerun) -> Outcome:
     """The batch stays as it is. An error that is no known fault passes through.
 
-    A dispatch mode refuses some legal calls. A second trial without one shows whose error it was.
+    A dispatch mode refuses some legal calls. A second rerun without one shows whose error it was.
     """
-    outcome = _trace(adapter, trial, by_operation=HAS_MODES)
+    outcome = _trace(adapter, rerun, by_operation=HAS_MODES)
     if not outcome.tracing_error:
         return outcome
-    return _trace(adapter, trial, by_operation=False)._replace(tracing_error=outcome.tracing_error)
+    return _trace(adapter, rerun, by_operation=False)._replace(tracing_error=outcome.tracing_error)
 
 
-def _trace(adapter: ModelAdapter, trial: Trial, by_operation: bool) -> Outcome:
-    with sandbox(adapter, trial.random) as twin, torch.set_grad_enabled(adapter.training):
-        batch, originals = Copier()(trial.batch), dict(adapter.model.named_modules())
+def passes(adapter: ModelAdapter, rerun: Rerun) -> bool:
+    try:
+        return run_again(adapter, rerun).fault is None
+    except Exception as error:
+        if not may_be_about_an_input(error):
+            raise
+        return False
+
+
+def may_be_about_an_input(error: Exception) -> bool:
+    """An error of another class is a bug, or the user's own control flow."""
+    is_usual = type(error) in (AssertionError, IndexError, RuntimeError, ValueError)
+    return is_usual and not (is_device_error(error) or is_from_signal(error))
+
+
+def _trace(adapter: ModelAdapter, rerun: Rerun, by_operation: bool) -> Outcome:
+    with sandbox(adapter, rerun.random) as twin, torch.set_grad_enabled(adapter.training):
+        batch, originals = Copier()(rerun.batch), dict(adapter.model.named_modules())
         live = {id(module): originals[name] for name, module in twin.model.named_modules()}
-        inputs = InputScale(twin.model, trial.rescale_inputs)
+        inputs = InputScale(twin.model, rerun.rescale_inputs)
         tracer: NanTracer = LineTracer(sys._getframe())
         if by_operation:
             tracer = Tracer(twin.model.parameters(), sys._getframe())
         try:
-            outcome = _run(twin, trial, batch, tracer)
+            outcome = _run(twin, rerun, batch, tracer)
         except Exception as error:
             fault = error.finding if isinstance(error, OpError) else nonfinite.check_error(error)
             if is_from_signal(error) or not (fault or by_operation):
@@ -82,7 +97,7 @@ def _trace(adapter: ModelAdapter, trial: Trial, by_operation: bool) -> Outcome:
             outcome = Outcome(fault, tracer.latest if from_nan else None)
         finally:
             tracer.release()
-    adapter.precision = twin.precision  # in a plain loop, only a trial finds it out
+    adapter.precision = twin.precision  # in a plain loop, only a rerun finds it out
     origin = outcome.origin
     if origin:  # name the modules of the live model
         modules = tuple(live.get(id(module), module) for module in origin.site.modules)
@@ -90,11 +105,11 @@ def _trace(adapter: ModelAdapter, trial: Trial, by_operation: bool) -> Outcome:
     return outcome._replace(origin=origin, peak=tracer.peak, input_spread=inputs.spread)
 
 
-def _run(adapter: ModelAdapter, trial: Trial, batch: Any, tracer: NanTracer) -> Outcome:
-    model, listener = adapter.model, Listener()
+def _run(adapter: ModelAdapter, rerun: Rerun, batch: object, tracer: NanTracer) -> Outcome:
+    model, listener = adapter.model, AlarmListener()
     buffers = dict(model.named_buffers())
     bounded = set(buffers) - set(nonfinite.nonfinite_names(buffers.items()))
-    with adapter.autocast(trial.precision), listener, tracer.forward(), OpChecker(model):
+    with adapter.autocast(rerun.precision), listener, tracer.forward(), OpChecker(model):
         if not adapter.training:
             adapter.predict(batch)
             return Outcome(None)
@@ -111,7 +126,7 @@ def _run(adapter: ModelAdapter, trial: Trial, batch: Any, tracer: NanTracer) -> 
     fault = nonfinite.check_buffers(buffers.items())
     if fault:
         return Outcome(fault, tracer.origin_of(buffers.values()), value)
-    if not (trial.backward and loss.requires_grad):
+    if not (rerun.backward and loss.requires_grad):
         return Outcome(None, loss=value)
     with listener, tracer.backward():
         loss.sum().backward()

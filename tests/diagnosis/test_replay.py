@@ -160,7 +160,7 @@ def test_what_cannot_be_replayed_says_why(run, replay, tmp_path):
     assert "cannot read" in refusal(incident, model=model)
     stored = json.loads(facts.read_text())
     for change, reason in [
-        (dict(host="engine" if V2 else "mmcv1"), "Replay it in such an environment"),
+        (dict(host="engine" if V2 else "mmcv1"), "is from MMDetection"),
         (dict(format=2), "Upgrade mmguard"),
     ]:
         facts.write_text(json.dumps({**stored, **change}))

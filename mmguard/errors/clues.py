@@ -35,7 +35,12 @@ def in_traceback(pattern: str) -> Clue:
 def _quote(where: str, pattern: str, text: str) -> str:
     """Quote the pattern's first group, or else all that it matches."""
     found = re.search(pattern, text)
-    return f'The {where} contains "{found[1 if found.lastindex else 0]}".' if found else ""
+    if not found:
+        return ""
+    words = found[1] if found.lastindex else found[0]
+    if re.fullmatch(r"'\w+'", words):
+        words = words[1:-1]
+    return f'The {where} contains "{words}".'
 
 
 def _sign(sign: Sign) -> Clue:

@@ -1,4 +1,4 @@
-"""The cases of docs/errors.md in miniature, stock beside guarded. FCAF3D's is in mmdet3d/."""
+"""The founding bug reports in miniature, stock beside guarded. FCAF3D's is in mmdet3d/."""
 
 import re
 import threading

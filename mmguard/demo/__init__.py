@@ -24,7 +24,7 @@ _RUNS = ("stock", "guarded")
 
 
 def run_demo(data: Path | None, epochs: int | None, work_dir: Path | None) -> bool:
-    """Print the comparison, and return whether the guarded run came to its end."""
+    """Print the comparison, and return whether the guarded run finished."""
     folder = None if data is None else read_voc_folder(data)
     missing = [n for n in ("torch", "mmengine", "mmcv", "mmdet") if not importlib.util.find_spec(n)]
     if missing:

@@ -43,9 +43,9 @@ def plant_faults(root: Path) -> list[str]:
     add_box(root, "train_021", "square", (90, 20, 60, 50))
     (root / "JPEGImages/train_058.jpg").write_bytes(b"")
     return [
-        "train_007: a box of zero area, as a stray click leaves it",
+        "train_007: a box of zero area, as from an accidental click",
         "train_021: a box with left and right swapped",
-        "train_058: an image file of 0 bytes, as a failed copy leaves it",
+        "train_058: an image file of 0 bytes, as from a failed copy",
     ]
 
 

@@ -85,4 +85,4 @@ def _named(run: Mapping[str, Any]) -> list[str]:
 
 
 def _score(run: Mapping[str, Any]) -> list[str]:
-    return ["none: it did not get that far" if run["mAP"] is None else f"{run['mAP']:.3f}"]
+    return ["none: it stopped before validation" if run["mAP"] is None else f"{run['mAP']:.3f}"]

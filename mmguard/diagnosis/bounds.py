@@ -1,4 +1,4 @@
-"""The ranges that GPU kernels assert on or take for granted, read from the arguments of a call.
+"""The ranges that GPU kernels assert on or assume, read from the arguments of a call.
 
 Each rule takes the arguments of the functions that it is listed under, by the same names.
 """
@@ -29,7 +29,7 @@ class Bound(NamedTuple):
     """``values`` must lie from ``low`` to ``high``, inclusive, or equal ``ignored``.
 
     Attributes:
-        is_enforced: Whether a CPU raises for the others. If not, it may crash on them.
+        is_enforced: Whether a CPU raises for other values. If not, it may crash on them.
     """
 
     kind: BoundKind
@@ -74,7 +74,7 @@ def _subscript(tensor: Tensor, key: Any, *_: Any) -> Iterator[Bound]:
 
 
 def _is_tuple(key: Any) -> bool:
-    """Like NumPy of old, torch reads a short list that is not one of numbers as a tuple."""
+    """Like old NumPy, torch reads a short list as a tuple, unless it holds only numbers."""
     if isinstance(key, list) and len(key) < 32:
         nested = Tensor, np.ndarray, list, tuple, range, slice, type(None), type(Ellipsis)
         return any(isinstance(item, nested) for item in key)

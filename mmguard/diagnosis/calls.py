@@ -1,4 +1,4 @@
-"""See the calls that have a rule in ``bounds``, before they run, on any torch.
+"""Intercept the calls that have a rule in ``bounds``, before they run, on any torch.
 
 | Calls | Seen through |
 |---|---|
@@ -77,7 +77,7 @@ class _Mode(FunctionMode):
 
 
 class _StandIns:
-    """One set serves all threads, for as long as any of them watches."""
+    """The wrappers are shared by all threads, and stay while any thread uses them."""
 
     def __init__(self) -> None:
         self._thread = threading.local()
@@ -134,6 +134,6 @@ def _extension_wraps() -> list[Wrap]:
 
 
 def _has_subclass(stock: Callable[[Any], bool], arguments: Any) -> bool:
-    """Under any mode the stock answer is yes, and attention would leave its fused kernels."""
+    """Under a mode, torch's own answer is always True, which turns off fused attention."""
     plain = torch.Tensor, torch.nn.Parameter
     return any(isinstance(a, torch.Tensor) and type(a) not in plain for a in arguments)

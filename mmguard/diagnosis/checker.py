@@ -24,16 +24,16 @@ from mmguard.targets.labels import CAST_FROM_NAN, is_cast_from_nan
 _KERNEL_SUFFIX = re.compile(r"_forward$|(?<=nll_loss)(2d|_nd)$|(?<=entropy)_loss$")
 _MOST_VALUES = 1000
 _FIXES = {
-    BoundKind.INDEX: "If these are labels or a list of classes, they belong to another dataset "
-    "than the model was built for: compare them with num_classes and with the class list.",
-    BoundKind.ID: "The table needs at least {needed:,} rows. Raise the setting that sizes this "
-    "very module, such as the size of the vocabulary, or map the ids into range.",
-    BoundKind.TARGET: "Targets count from 0, and this one needs {needed:,} classes. Raise "
+    BoundKind.INDEX: "If these indices are labels, the model was probably built for another "
+    "dataset. Compare them with num_classes and with the class list.",
+    BoundKind.ID: "The table needs at least {needed:,} rows. Raise the setting that gives this "
+    "module its size, such as the vocabulary size, or map the ids into the valid range.",
+    BoundKind.TARGET: "Targets count from 0, so this one needs {needed:,} classes. Raise "
     "num_classes in that head, or fix the label. Some heads count the background in num_classes.",
     BoundKind.PROBABILITY: "Give it the output of a sigmoid and targets from 0 to 1, or use "
     "binary_cross_entropy_with_logits. A mask with 255 for foreground must be divided by 255.",
-    BoundKind.IMAGE: "Each RoI begins with the index of its image in the batch. Look at the order "
-    "of its columns, and at which images the features are of.",
+    BoundKind.IMAGE: "Each RoI begins with the index of its image in the batch. Check the order "
+    "of the RoI's columns, and that the features are from the same images.",
 }
 
 
@@ -45,15 +45,15 @@ class OpError(GuardError):
 
 
 class OpIndexError(OpError, IndexError):
-    """Code that catches what a CPU raises for a bad index catches this as well."""
+    """It is also an ``IndexError``, which is what a CPU raises for a bad index."""
 
 
 def checked_ops(model: torch.nn.Module | None = None) -> ContextManager[None]:
     """Within this context, raise ``GuardError`` where a GPU would hit a device-side assert.
 
-    It checks indices (of indexing, ``index_select``, ``gather``, ``scatter`` and their kin),
+    It checks indices (of indexing, ``index_select``, ``gather``, ``scatter`` and similar),
     embedding ids, targets of NLL, cross-entropy and ``one_hot``, and the range of binary
-    cross-entropy; also the labels of mmcv's focal losses, and the boxes of RoIAlign and its kin.
+    cross-entropy; also the labels of mmcv's focal losses, and the boxes of RoI pooling layers.
     The error names the value, the valid range, the module and the source line, and the GPU stays
     usable. Results are unchanged. Each check waits for the device.
 
@@ -69,7 +69,7 @@ class OpChecker:
     """Applies the rules of ``bounds`` while it is entered.
 
     Args:
-        boundary: Keeps its own errors from the model's code, within which it runs.
+        boundary: Keeps the checker's own errors from reaching the model's code.
         yields_to_compiled_code: End early where compiled code begins, which would otherwise be
             compiled again for the checker.
         on_a_cpu: Check less, for speed: torch's own operations raise there by themselves.
@@ -88,7 +88,7 @@ class OpChecker:
         self._boundary = boundary
         self._optional: ContextManager[object] = nullcontext()
         if boundary:
-            self._optional = boundary.optional("check each operation", "The step still is.")
+            self._optional = boundary.optional("check each operation", "The step is still guarded.")
         self._watch = CallWatch(self._inspect, with_mode=not on_a_cpu)
         self._entered = ExitStack()
 
@@ -114,8 +114,8 @@ class OpChecker:
 
     def _check(self, name: str, func: Callable[..., Any], args: Any, kwargs: Any) -> None:
         breach = None
-        # An error is from a call that torch will refuse by itself, or from tensors without values.
-        with ignoring_errors(), torch._C.DisableTorchFunction():  # a subclass need not know these
+        # A rule raises for a call that torch will refuse by itself, or for tensors without values.
+        with ignoring_errors(), torch._C.DisableTorchFunction():  # a subclass may lack these ops
             checked = ((bound, bound.offenders()) for bound in RULES[name](*args, **kwargs))
             breach = next(((bound, bad) for bound, bad in checked if bad is not None), None)
         if breach is None or (breach[0].is_enforced and _cpu_accepts(func, args, kwargs)):
@@ -132,7 +132,7 @@ class OpChecker:
 
 
 def _cpu_accepts(func: Callable[..., Any], args: Any, kwargs: Any) -> bool:
-    """Let torch have the last word. It never looks at an index that selects nothing, for one."""
+    """Ask torch itself. For example, it accepts any index if the result is empty."""
 
     def copy(value: Any) -> Any:
         if type(value) in (list, tuple):
@@ -178,13 +178,13 @@ def _describe(
         went = f"target {value} went into {operation}{within}, which has {classes}"
     else:
         went = f"{value:.8g} went into the {bound.into} of {operation}{within}"
-    valid = f"The valid range is {bound.low} to {bound.high}" if size > 0 else "None is valid"
+    valid = f"The valid range is {bound.low} to {bound.high}" if size > 0 else "No value is valid"
     given = counted(bound.values.numel(), "value")
     fix = _FIXES[bound.kind].format(needed=int(value) + 1)
     if is_cast_from_nan(value):
         fix = CAST_FROM_NAN
     elif value < bound.low and bound.kind in (BoundKind.ID, BoundKind.TARGET):
-        fix = "If that marks something to ignore, mask it out first, or give it as ignore_index."
+        fix = "If this value means 'ignore', mask it out first, or pass it as ignore_index."
     is_target = bound.kind in (BoundKind.TARGET, BoundKind.PROBABILITY)
     return Finding(
         Code.TARGET_RANGE if is_target else Code.INDEX_RANGE,

@@ -1,7 +1,7 @@
 """Keep the guard out of ``torch.compile``'s way.
 
-Code that runs under a torch mode is compiled anew for it. A compiled function may be anywhere, but
-each is entered through one function of TorchDynamo's, so that is where the guard notices it.
+Code that runs under a torch mode is compiled again for that mode. Every compiled function is
+entered through one function of TorchDynamo, so the guard wraps that function to notice it.
 """
 
 from __future__ import annotations
@@ -33,7 +33,7 @@ def _never() -> bool:
     return False
 
 
-# TorchDynamo knows these functions, and takes them for True while it traces.
+# TorchDynamo knows these functions, and treats their result as True while it traces.
 is_compiling: Callable[[], bool] = getattr(
     getattr(torch, "compiler", None), "is_compiling", getattr(torch._utils, "is_compiling", _never)
 )

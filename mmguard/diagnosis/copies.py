@@ -44,7 +44,7 @@ _INSTALLED = re.compile(r"[/\\](site|dist)-packages[/\\]|^<frozen")
 
 
 class LiveStateUsed(BaseException):
-    """A copy needs something that it cannot have. This passes the model's ``except Exception``."""
+    """A copy needs something that it cannot have. The model's ``except Exception`` misses this."""
 
 
 class Unavailable:
@@ -155,7 +155,7 @@ class Copier:
         return own
 
     def _scripted(self, module: Any) -> Any:
-        """It keeps its state outside Python."""
+        """A TorchScript module keeps its state outside Python."""
         own = module.__deepcopy__({})
         for part, own_part in zip(module.modules(), own.modules()):
             self._note(part, own_part)
@@ -164,7 +164,7 @@ class Copier:
         return own
 
     def _instance(self, value: Any) -> Any:
-        """Go past the class's own ways to be copied, which may share or leave out state."""
+        """Ignore the class's own copy methods, because they may share or leave out state."""
         kind: Any = type(value)
         own = self._note(value, object.__new__(kind))
         if issubclass(kind, torch.nn.Module):
@@ -329,7 +329,7 @@ def _assigns_outside(code: types.CodeType) -> bool:
 
 
 def _operations(code: types.CodeType) -> Iterator[dis.Instruction]:
-    """Yield those of its inner functions and comprehensions too."""
+    """Yield its instructions, with those of its inner functions and comprehensions."""
     yield from dis.get_instructions(code)
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):

@@ -31,7 +31,7 @@ BAD_INDEX = re.compile(
 
 
 class Diagnoser:
-    """Follows one loop on one rank. Of a healthy step it keeps references, not copies.
+    """Follows one loop on one rank. It keeps references to batches, and never copies them.
 
     Args:
         is_known: Says whether a finding repeats an earlier one.
@@ -114,24 +114,24 @@ class Diagnoser:
             self._log.note(found, *finding.details[:1])
 
     def examine(self, finding: Finding, progress: RunProgress, last: bool) -> Finding | None:
-        """Run the batch again, if that is worth its time. ``last`` says that the run ends here."""
+        """Diagnose the fault, unless enough like it have been. ``last``: the run ends here."""
         step = self.failed_step(progress) if self._wants(finding, last) else None
         if step is None:
             return None
         self._examined[finding.code] += 1
         with self._boundary.optional("run a failed batch again", STILL_GUARDED, any_error=True):
             return self._diagnose(step, finding)
-        return finding  # the reruns ran out of memory, say. A replay may still tell.
+        return finding  # the reruns failed, perhaps for lack of memory. A replay may still work.
 
     def accept(self, diagnosed: Finding) -> None:
-        """Take note of a diagnosis, whichever rank made it."""
+        """Remember a diagnosis, which any rank may have made."""
         self._weights_are_blamed = diagnosed.facts.blame in LASTING
 
     def name_bad_index(self, error: Exception, finding: Finding, progress: RunProgress) -> Finding:
-        """Add the operation and its module, if the error is a refusal of an index or a label."""
+        """Add the operation and its module, if torch raised the error for a bad index or label."""
         step = self.failed_step(progress)
         if step and self.is_enabled and BAD_INDEX.search(str(error)):
-            with ignoring_errors():  # the same error again, from something that is no kernel
+            with ignoring_errors():  # the rerun raises the same error if no kernel caused it
                 named = self._diagnose(step, finding)
                 return named if named.facts.operation else finding
         return finding

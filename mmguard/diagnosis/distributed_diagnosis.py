@@ -18,7 +18,7 @@ class FaultContext(NamedTuple):
 
     Attributes:
         own_fault: Why this rank left the step, before the ranks pooled their faults.
-        is_quiet: Whether the log has told of a cause that this fault probably shares.
+        is_quiet: Whether the log already shows the probable cause of this fault.
     """
 
     position: Position
@@ -53,7 +53,7 @@ def diagnose_fault(
     if diagnosed:
         diagnoser.accept(diagnosed)
         finding = diagnosed
-    elif diagnoser.is_enabled:  # it was not worth a look, so it is not worth a folder
+    elif diagnoser.is_enabled:  # a fault that gets no diagnosis gets no incident
         return finding
     if coordinator is None:
         return recorder.reserve(finding, position, progress, last, weights=True)
@@ -73,10 +73,10 @@ def _combine(finding: Finding, results: Sequence[Finding | None]) -> Finding | N
         first = next(iter(made.values()))
         details = (*finding.details, first.details[-1])
         return replace(finding, details=details, fixes=first.fixes, facts=first.facts)
-    # A rank whose image is singled out has the better evidence than one that found nothing.
+    # Prefer the ranks that could name an image.
     ranks = tuple(rank for rank, f in repeated.items() if f.location.files) or tuple(repeated)
     first = repeated[ranks[0]]
-    note = (f"These figures are those of rank {ranks[0]}.",) if len(ranks) > 1 else ()
+    note = (f"These numbers are from rank {ranks[0]}.",) if len(ranks) > 1 else ()
     return replace(first, evidence=(*first.evidence, *note)).at(
         files=tuple(file for rank in ranks for file in repeated[rank].location.files),
         batch=tuple(file for rank in ranks for file in repeated[rank].location.batch),

@@ -1,4 +1,4 @@
-"""Try a failed batch in several ways: as it was, in float32, a sample at a time, and a good one."""
+"""Run a failed batch again in several ways, such as in float32 or one sample at a time."""
 
 from __future__ import annotations
 
@@ -45,13 +45,13 @@ class FailedStep(NamedTuple):
 
 @dataclass
 class Evidence:
-    """A rerun that did not apply, or for which there was no time, is None or absent.
+    """The outcomes of the reruns. One is missing if it did not apply, or if time ran out.
 
     Attributes:
-        rescaled: The outcome with normalised inputs, if theirs is an unusual scale.
+        rescaled: The outcome with normalised inputs, if the inputs have an unusual scale.
         alone: The outcome for each sample by itself, by its index in the batch.
         extremes: What is extreme about a sample's values, by its index.
-        errors: What the reruns raised that gave no outcome.
+        errors: The errors of the reruns that could not finish.
     """
 
     first: Outcome
@@ -129,7 +129,7 @@ def _extreme(sample: Sample, valid: Sequence[Sample]) -> str:
         usual = max((peaks[kind] for peaks in others), default=0)
         sides = [side for i in sample.instances for side in i.image_size or () if kind == "boxes"]
         if usual and peak > _EXTREME * max(usual, 1, *sides):
-            return f"Its {kind} reach {peak:.3g}; those of the samples that pass, {usual:.3g}."
+            return f"Its {kind} reach {peak:.3g}. In the samples that pass, they reach {usual:.3g}."
     return ""
 
 

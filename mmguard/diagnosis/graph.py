@@ -1,4 +1,4 @@
-"""Tell, during backward, which line of the forward pass is being differentiated."""
+"""Find out, during backward, which line of the forward pass is being differentiated."""
 
 from __future__ import annotations
 
@@ -16,9 +16,9 @@ from mmguard.old_torch.before_1_13 import FunctionMode
 
 
 class Graph(FunctionMode):
-    """Notes where each autograd node was made, as backward has no Python stack to tell.
+    """Notes where each autograd node was made, because backward has no Python stack.
 
-    Enter it for forward, then call ``follow_backward``. It reads the stack out to ``base``.
+    Enter it for forward, then call ``follow_backward``. It reads the stack up to ``base``.
 
     Attributes:
         node: The name of the node that is running, if this is backward.

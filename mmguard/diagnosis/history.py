@@ -1,4 +1,4 @@
-"""The recent losses of a run, and the signs of divergence in it."""
+"""The recent losses of a run, and the signs of divergence in them."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ _SHOWN = 4
 
 
 class HistoryPoint(NamedTuple):
-    """One iteration. What it did not get to, or what was not finite, is None."""
+    """One iteration. A value is None if it was not computed, or was not finite."""
 
     step: int
     loss: float | None
@@ -20,7 +20,7 @@ class HistoryPoint(NamedTuple):
 
 
 def signs_of_divergence(history: Sequence[HistoryPoint]) -> Iterator[str]:
-    """Compare the last few iterations with those before. Healthy noise stays far below these."""
+    """Compare the last few iterations with those before. Healthy noise is far below the factors."""
     for field, name, factor in (("loss", "loss", 10), ("gradient_norm", "gradient norm", 100)):
         series = _series(history, field)
         split = max(1, len(series) - _RECENT)
@@ -36,7 +36,7 @@ def signs_of_divergence(history: Sequence[HistoryPoint]) -> Iterator[str]:
         if below:
             yield (
                 f"The loss turned negative at step {below[0]}, as a stock IoU loss does for "
-                "inverted boxes. The safe losses cannot."
+                "inverted boxes. The safe IoU losses are never negative."
             )
 
 
@@ -48,7 +48,7 @@ def describe_loss_history(history: Sequence[HistoryPoint]) -> Iterator[str]:
         if values:
             parts.append(f"{name} {', '.join(values if len(set(values)) > 1 else values[:1])}")
     if parts:
-        yield f"Leading up to it: {'; '.join(parts)}."
+        yield f"In the last iterations: {'; '.join(parts)}."
 
 
 def _series(history: Sequence[HistoryPoint], field: str) -> list[tuple[int, float]]:

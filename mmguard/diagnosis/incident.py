@@ -79,7 +79,7 @@ class Incident:
     attributes: Mapping[str, Mapping[str, Any]]
 
     def files(self, page: str, packages: Sequence[str]) -> dict[str, bytes]:
-        """Return the folder's content, less the weights."""
+        """Return the folder's files, except for the weights."""
         step = self.step
         summary = {
             "format": FORMAT_VERSION,
@@ -123,7 +123,7 @@ class IncidentArchive:
         self._limit = limit
 
     def require_room(self, size: int) -> float:
-        """Return the bytes left after ``size``. One takes a tenth of the free space at most."""
+        """Return the bytes left after ``size``. Only a tenth of the free space may be used."""
         self._folder.mkdir(parents=True, exist_ok=True)
         used = sum(map(_size, self._folder.glob(f"*{PREFIX}*")))
         left = min(self._limit - used, shutil.disk_usage(self._folder).free / 10) - size
@@ -157,7 +157,7 @@ class IncidentArchive:
             shutil.rmtree(unfinished, ignore_errors=True)
 
     def remove_unfinished(self) -> None:
-        """Remove what a job left that was killed while it wrote. No rank may be writing now."""
+        """Remove the partial folders of a job that was killed. No rank may be writing now."""
         for path in self._folder.glob(f".{PREFIX}*.partial"):
             shutil.rmtree(path, ignore_errors=True)
 
@@ -168,7 +168,7 @@ def read_summary(folder: Path) -> IncidentSummary:
         stored = json.loads((folder / SUMMARY).read_bytes())
         if stored["format"] != FORMAT_VERSION:
             raise GuardError(
-                f"{shown} is of format {stored['format']!r}; this release reads {FORMAT_VERSION}. "
+                f"{shown} has format {stored['format']!r}; this release reads {FORMAT_VERSION}. "
                 "Upgrade mmguard."
             )
         return IncidentSummary(
@@ -181,8 +181,8 @@ def read_summary(folder: Path) -> IncidentSummary:
     except (FileNotFoundError, NotADirectoryError):
         inside = sorted(folder.glob(f"{PREFIX}*")) + sorted(folder.glob(f"mmguard/{PREFIX}*"))
         commands = "".join(f"\n{replay_command(path)}" for path in inside)
-        hint = commands and f" It holds these:{commands}"
-        raise GuardError(f"{shown} is no incident folder: it has no {SUMMARY}.{hint}") from None
+        hint = commands and f" To replay the incidents in it, run:{commands}"
+        raise GuardError(f"{shown} is not an incident folder: it has no {SUMMARY}.{hint}") from None
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         why = f"{type(error).__name__}: {error}"
         raise GuardError(f"{Path(shown, SUMMARY)} is damaged: {why}") from None
@@ -213,7 +213,7 @@ def read_with(read: Callable[[Path], _Content], path: Path) -> _Content:
 
 
 def _serialise(content: Any) -> bytes:
-    """In memory, so that the folder is unfinished for no longer than the disk takes."""
+    """Serialise in memory, so that a partial folder exists for as short a time as possible."""
     buffer = io.BytesIO()
     torch.save(content, buffer)
     return buffer.getvalue()

@@ -1,4 +1,4 @@
-"""Lay an incident's batch and history out for its report."""
+"""Prepare an incident's batch and history for its HTML report."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ _VERDICTS: dict[Blame | None, str] = {
     Blame.PRECISION: "The precision is to blame",
     Blame.SET_UP: "The set-up is to blame",
     Blame.MODEL: "The model fails on any batch",
-    Blame.CHANCE: "A rare random draw set it off",
+    Blame.CHANCE: "A rare random draw is to blame",
 }
 
 

@@ -16,7 +16,7 @@ class InputScale:
 
     Attributes:
         spread: The standard deviation of the latest input.
-        rescales: Whether the model gets its input with a mean of 0 and a deviation of 1 instead.
+        rescales: Whether the model gets its input normalised to a mean of 0 and a std of 1.
     """
 
     def __init__(self, model: torch.nn.Module, rescales: bool = False) -> None:

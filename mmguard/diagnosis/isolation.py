@@ -32,7 +32,7 @@ _OF_A_GROUP = re.compile(r"_?(all(reduce|gather|toall)|barrier|broadcast|gather|
 
 
 class Sandboxes:
-    """``entered`` counts them, for whoever must tell their memory from the run's."""
+    """``entered`` counts them, so that their peak of memory is not taken for the run's."""
 
     entered = 0
 
@@ -78,7 +78,7 @@ def sandbox(adapter: _Adapter, random_state: RandomState | None) -> Iterator[_Ad
     """Yield an adapter for a copy of the model, whose tensors are freed afterwards.
 
     The live model is never changed, so a save at any moment holds its weights. The random state is
-    as before afterwards, and no rank hears of it. Where the copy cannot do without the live run,
+    as before afterwards, and no other rank is contacted. If the copy needs a part of the live run,
     this raises ``CopyError``.
     """
     Sandboxes.entered += 1
@@ -103,7 +103,7 @@ def sandbox(adapter: _Adapter, random_state: RandomState | None) -> Iterator[_Ad
 
 @contextmanager
 def replaying(state: RandomState | None, device: torch.device) -> Iterator[None]:
-    """Draw from ``state``, or from a fixed other one, and then go on as before."""
+    """Use the random ``state``, or a fixed seed if it is None. Restore the old state after."""
     outer = RandomState.read(device)
     try:
         if state is None:
@@ -164,7 +164,7 @@ def _forward_alone(wrapper: Any, *args: Any, **kwargs: Any) -> Any:
 
 @contextmanager
 def _own_class_data(model: torch.nn.Module, copier: Copier) -> Iterator[None]:
-    """A copy has the same class, so a module's class holds copies of its attributes meanwhile."""
+    """A copy has the same class, so the class attributes are replaced by copies for the time."""
     held = [item for kind in set(map(type, model.modules())) for item in class_data(kind)]
     try:
         for kind, name, value in held:
@@ -176,7 +176,7 @@ def _own_class_data(model: torch.nn.Module, copier: Copier) -> Iterator[None]:
 
 
 def _refusing_calls(model: torch.nn.Module) -> RemovableHandle:
-    """A copy may still find the live model, as an attribute of a Python module for one."""
+    """A copy may still reach the live model, for example as an attribute of a Python module."""
     live = set(map(id, model.modules()))
 
     @in_sandbox
@@ -191,7 +191,7 @@ def _refusing_calls(model: torch.nn.Module) -> RemovableHandle:
 
 
 def _free(copier: Copier) -> None:
-    """A copy has cycles of references, so it would stay until the next garbage collection."""
+    """A copy has reference cycles, so its memory would stay until the next garbage collection."""
     for _, tensor in copier.tensors:
         if tensor.is_leaf and tensor.layout is torch.strided and not tensor.is_quantized:
             tensor.grad, tensor.data = None, tensor.data.new_empty(0)

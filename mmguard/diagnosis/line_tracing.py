@@ -2,7 +2,7 @@
 
 As a debugger would, it looks at the local variables after each line. The first that is not finite
 is the suspect, until its function returns only finite values, as one that masks does. In backward,
-the origin is the first autograd node that spoils finite gradients.
+the origin is the first autograd node that makes finite gradients NaN or infinite.
 """
 
 from __future__ import annotations
@@ -87,7 +87,7 @@ class LineTracer:
         return on_event
 
     def _look(self, tensors: list[Tensor], frame: FrameType, line: int, inherits: bool) -> None:
-        """Put those that are new down to that line. ``inherits``: its function got a fault."""
+        """Attribute new tensors to that line. ``inherits``: an argument was already not finite."""
         site = None
         for tensor in filter(self._is_new, tensors):
             is_faulty = not self._is_finite(tensor)
@@ -132,7 +132,7 @@ class LineTracer:
 
 
 def _tensors(values: Iterable[Any]) -> list[Tensor]:
-    """Go by exact types, as an object may be only half built."""
+    """Check exact types, because an object may be only half built."""
     found: list[Any] = []
     for value in values:
         items = list(dict.values(value)) if issubclass(type(value), dict) else [value]

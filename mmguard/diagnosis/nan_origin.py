@@ -1,4 +1,4 @@
-"""Where a NaN or an infinity began, as either tracer tells it."""
+"""Where a NaN or an infinity began, as both tracers report it."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from typing_extensions import Protocol
 from mmguard.diagnosis.bounds import show_shape
 from mmguard.diagnosis.sites import Site
 
-# As the operation of what no operation made, and of what is known only by its line.
+# Values of ``NanOrigin.operation``: no operation made the value; only its line is known.
 GIVEN, UNTRACED = "an input or a stored tensor", "an operation"
 
 
@@ -38,7 +38,7 @@ class Operand:
 
 @dataclass(frozen=True)
 class NanOrigin:
-    """An operation whose result was not finite, though no fault had reached it.
+    """The first operation whose result was not finite.
 
     Attributes:
         node: The autograd node that was running, if this was in backward.
@@ -85,7 +85,7 @@ class NanTracer(Protocol):
     def origin_of(self, tensors: Iterable[Tensor]) -> NanOrigin | None: ...
 
     def release(self) -> None:
-        """Let go of the autograd graph."""
+        """Free the autograd graph."""
 
 
 def is_huge(operands: Iterable[Operand], dtype: torch.dtype) -> bool:

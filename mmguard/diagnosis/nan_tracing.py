@@ -1,7 +1,7 @@
 """Follow NaN and infinity from the operation that made them to the failure.
 
 Every tensor that is not finite carries its ``NanOrigin``, and hands it on to the results that are
-not finite either. What never reaches the failure, such as a mask's infinity, is thus never blamed.
+not finite either. So a value that never reaches the failure, such as a mask's, is never blamed.
 """
 
 from __future__ import annotations
@@ -33,10 +33,10 @@ _OVERWRITES = re.compile(
 _AMPLIFIES = {"convolution", "addmm", "mm", "bmm", "mul", "pow", "exp"}
 _POLES = {"div", "reciprocal", "log", "log2", "log10", "log1p", "rsqrt", "logit", "atanh"}
 
-# Their further results are notes for backward, which hold infinities or are padded with anything.
+# Their further results are saved for backward. Those hold infinities, or uninitialised padding.
 _KEEPS_NOTES = re.compile(r"(attention|ctc_loss)(?!.*backward)")
 
-# Which of several origins a result is put down to: the highest, and of those the first.
+# If a result has several origins, the highest of these is blamed, and then the earliest.
 _CONSTANT, _FIXED, _LEARNED, _NAN = range(4)
 
 
@@ -97,7 +97,7 @@ class Tracer(DispatchMode):
         before = [t.clone() for t in inputs] if func._schema.is_mutable else inputs
         result = func(*args, **kwargs)
         if _ALLOCATES.fullmatch(name) and isinstance(result, Tensor) and is_plain(result):
-            result.zero_()  # lest what was in that memory be taken for a fault
+            result.zero_()  # old values in that memory could look like a fault
         results = list(floats([result]))
         self._notes.difference_update(map(_storage, results))
         if _KEEPS_NOTES.search(name):
@@ -129,7 +129,7 @@ class Tracer(DispatchMode):
         return result
 
     def _explain(self, tensor: Tensor) -> NanOrigin:
-        """Return a tensor's origin. One without was written by compiled code, or was given."""
+        """Return a tensor's origin. If none is known, it is an input or compiled code wrote it."""
         key = _storage(tensor)
         if key not in self._origins:
             compiled = key in self._made
@@ -163,7 +163,7 @@ def _precedence(origin: NanOrigin) -> tuple[int, int]:
 
 
 def _outranks(output: Tensor, faulty: list[Tensor], origin: NanOrigin) -> bool:
-    """Return whether an operation made a NaN itself, out of infinities that were meant."""
+    """Return whether an operation made a NaN itself, from infinities that were intended."""
     if _precedence(origin)[0] > _CONSTANT or origin.site.in_safe_op:
         return False
     return bool(output.isnan().any()) and not any(tensor.isnan().any() for tensor in faulty)

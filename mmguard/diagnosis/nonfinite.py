@@ -49,7 +49,7 @@ _NUMERIC_ERRORS = {
 
 
 def nonfinite_names(tensors: Named) -> list[str]:
-    """A sum is cheap and clears most, but can overflow by itself."""
+    """A finite sum cheaply clears most tensors. A sum can overflow, so the rest are checked."""
     floats = [
         (n, dense(t.detach())) for n, t in tensors if t.is_floating_point() and not is_lazy(t)
     ]
@@ -60,7 +60,7 @@ def nonfinite_names(tensors: Named) -> list[str]:
 
 
 def check_error(error: BaseException) -> Finding | None:
-    """Recognise an error that bad numbers cause. Anything else is a bug, and not ours to hide."""
+    """Recognise an error that bad numbers cause. Any other error is a bug, and must show."""
     if isinstance(error, (RuntimeError, ValueError, FloatingPointError)):
         for message, meaning in _NUMERIC_ERRORS.items():
             if message in str(error):
@@ -75,10 +75,10 @@ def check_error(error: BaseException) -> Finding | None:
 
 
 def _caused_by_nan(error: Exception) -> Finding | None:
-    """Whatever its text, an error is put down to a NaN that the failing code was holding.
+    """Blame any error on a NaN if the code that raised it was holding one.
 
-    Inputs and constants may hold NaN on purpose. So it counts in what the weights gave, and in
-    what a check of values has refused.
+    Inputs and constants may hold NaN on purpose. So a NaN counts only if it depends on the weights,
+    or if it is in the function that raised a value error.
     """
     if isinstance(error, GuardError) or is_device_error(error) or is_from_signal(error):
         return None
@@ -112,7 +112,7 @@ def _numbers_in(value: Any, depth: int = 4) -> Iterator[Any]:
 
 
 def _statement(origin: traceback.FrameSummary) -> str:
-    """Of an assert on several lines, Python 3.7 names the last, which is often just the message."""
+    """Return a whole assert statement. Python 3.7 names only its last line."""
     last = origin.lineno or 0
     lines = [linecache.getline(origin.filename, last - back).strip() for back in range(5)]
     start = next((n for n, line in enumerate(lines) if re.match(r"(assert|raise)\b", line)), 0)

@@ -25,7 +25,7 @@ from mmguard.targets.labels import LabelSpace
 
 _TASK = "save an incident"
 _LATE_ERROR = (
-    "On a GPU such an error surfaces late, so its traceback may point at innocent code. A replay "
+    "A GPU reports such an error late, so the traceback may point at the wrong line. A replay "
     "runs this batch on a CPU with the last checkpoint, and checks each operation."
 )
 
@@ -39,10 +39,10 @@ class _Reserved(NamedTuple):
 class IncidentRecorder:
     """``reserve`` gives a finding the path of its incident. Log the finding, and then ``flush``.
 
-    In that order, a job that is killed while it writes has still told of its fault.
+    In that order, the fault is in the log even if the job is killed while it writes.
 
     Args:
-        stop_for: Gives a finding as the stop that it will be in this run, or None.
+        stop_for: Returns a finding as a stop if it will stop this run, or else None.
     """
 
     def __init__(
@@ -92,7 +92,7 @@ class IncidentRecorder:
     def reserve_bad_data(
         self, findings: Sequence[Finding], position: Position, progress: RunProgress
     ) -> list[Finding]:
-        """Do so for what the batch check found. Call this before the batch is repaired."""
+        """Reserve incidents for the batch check's findings, before the batch is repaired."""
         reserved = list(findings)
         for index, finding in enumerate(findings):
             stops = bool(self._stop_for(finding))
@@ -105,7 +105,7 @@ class IncidentRecorder:
     def reserve_error(
         self, error: Exception, finding: Finding, position: Position, progress: RunProgress
     ) -> Finding:
-        """Do so for an error that ends the run."""
+        """Reserve an incident for an error that ends the run."""
         finding = finding.with_facts(error=type(error).__name__)
         if is_device_error(error):  # after which the weights cannot be read
             finding = replace(finding, details=(*finding.details, _LATE_ERROR))
@@ -116,7 +116,9 @@ class IncidentRecorder:
     def flush(self) -> None:
         reserved, self._reserved = self._reserved, []
         for item in reserved:
-            consequence = f"{item.path} does not exist, and no more are tried. {STILL_GUARDED}"
+            consequence = (
+                f"{item.path} was not written, and no more incidents are saved. {STILL_GUARDED}"
+            )
             with self._boundary.optional(_TASK, consequence, any_error=True):
                 could_write, self._can_write = self._can_write, False
                 self._write(item)

@@ -26,7 +26,7 @@ from mmguard.targets.labels import is_cast_from_nan
 
 
 class Rerun(NamedTuple):
-    """What to vary. ``random`` of None is another random state than the iteration's."""
+    """How to run a batch again. If ``random`` is None, other random numbers are used."""
 
     batch: object
     random: RandomState | None
@@ -52,9 +52,10 @@ class Outcome(NamedTuple):
 
 
 def run_again(adapter: ModelAdapter, rerun: Rerun) -> Outcome:
-    """The batch stays as it is. An error that is no known fault passes through.
+    """The batch stays as it is. An error that is not a known fault is raised.
 
-    A dispatch mode refuses some legal calls. A second rerun without one shows whose error it was.
+    A dispatch mode refuses some legal calls. So after such an error the batch runs again without
+    the mode. If the error was the model's, it is raised. If not, the outcome reports it.
     """
     outcome = _trace(adapter, rerun, by_operation=HAS_MODES)
     if not outcome.tracing_error:

@@ -94,7 +94,7 @@ def current_site(
             owner = frame.f_locals.get("self")
             if isinstance(owner, torch.nn.Module):
                 modules.append(owner)
-                confirmed = own_line  # a line beyond the outermost module only starts the loop
+                confirmed = own_line  # lines outside the outermost module only start the loop
         frame = frame.f_back
     return Site(tuple(modules), innermost, confirmed, in_safe_op)
 
@@ -107,7 +107,7 @@ def error_site(error: BaseException) -> Site:
     innermost = own_line = in_model = None
     for frame, number in traceback.walk_tb(error.__traceback__):
         code, owner = frame.f_code, frame.f_locals.get("self")
-        if code.co_name == "build_from_cfg":  # its line says nothing, and its caller's little
+        if code.co_name == "build_from_cfg":  # this line and its caller's are not informative
             innermost = own_line
         elif not (is_ours(frame) or code.co_filename.startswith((_TORCH, "<"))):
             innermost = SourceLine(code.co_filename, number, code.co_name)

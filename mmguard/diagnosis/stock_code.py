@@ -1,4 +1,4 @@
-"""Tell a framework's code from the user's, whose conventions the guard cannot know."""
+"""Distinguish a framework's code from the user's, whose conventions the guard cannot know."""
 
 from __future__ import annotations
 

@@ -1,7 +1,7 @@
-"""Weigh the evidence: is it the data, the weights or the precision?
+"""Decide from the evidence what is to blame: the data, the weights or the precision.
 
 A diverged model often fails on one image and not yet on the next. So an image is blamed only if it
-fails alone and either holds extreme values, or everything about the model is calm.
+fails alone and either holds extreme values, or the model shows no sign of divergence.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ from mmguard.diagnosis.nan_origin import GIVEN, NanOrigin, Operand
 from mmguard.diagnosis.nonfinite import nonfinite_names
 from mmguard.findings import Action, Blame, Finding, Fix, counted, listing
 
-# No quantity of a healthy detector comes near this, not even the area of a wild box in pixels.
+# No value in a healthy detector comes near this, not even the area of a huge box in pixels.
 _HUGE = 1e11
 _WIDEST_PIXELS = 128  # the highest std of values from 0 to 255
 _FIX_OPERATION = "make that operation safe, with a clamp or an epsilon"
@@ -77,7 +77,7 @@ def explain(
         facts = replace(facts, samples=list(verdict.blamed))
         files = tuple(file for index in verdict.blamed for file in evidence.samples[index].files)
         if mixes_images():
-            details.append("That sample is mixed from several images. Any may be the cause.")
+            details.append("That sample is mixed from several images. Any one may be the cause.")
         elif files:
             finding = finding.at(files=files, batch=())
     finding = replace(finding, details=tuple(details), evidence=(*figures, *_gaps(evidence)))
@@ -88,7 +88,7 @@ def explain(
 def _judge(
     evidence: Evidence, step: FailedStep, adapter: ModelAdapter, fix_for_weights: Callable[[], Fix]
 ) -> Verdict:
-    """An unsafe operation decides the fix, whatever has led to its inputs."""
+    """If the NaN came from an unsafe operation, the fix is to make that operation safe."""
     origin = evidence.first.origin
     unsafe = origin and unsafe_ops.fix_for(origin, adapter.advice)
     if not unsafe:
@@ -113,9 +113,9 @@ def _weigh(
     if fault is None:
         return Verdict(
             Blame.NOT_REPEATED,
-            "Run again with the same batch, weights and random state, it did not fail.",
-            "If this returns, suspect a kernel that is not deterministic, a hook that changes the "
-            "model for single iterations, or the hardware.",
+            "The step passed when it was run again with the same batch, weights and random state.",
+            "If this happens again, look for a non-deterministic kernel, a hook that changes the "
+            "model in single iterations, or a hardware fault.",
         )
     if evidence.extremes:
         return _data(evidence, list(evidence.extremes), "Fix that file or leave it out.")
@@ -127,19 +127,20 @@ def _weigh(
         and 0 < len(failing) <= max(1, count // 2)
         and (count > 1 or evidence.good is not None)
     )
-    if fault.action is Action.STOP and not origin:  # a bad index is not a matter of the weights
+    if fault.action is Action.STOP and not origin:  # the weights do not cause a bad index
         return _data(evidence, failing, "") if stands_out else Verdict(Blame.SET_UP, "")
 
     if _is_input_scale(evidence):
-        cause = f"{input_scale.describe(evidence.first.input_spread)} Normalised, they pass."
+        found = input_scale.describe(evidence.first.input_spread)
+        cause = f"{found} With normalised inputs, the step passes."
         return Verdict(Blame.SET_UP, cause, advice.normalise_inputs)
     passes_in_float32 = evidence.in_float32 is not None and not evidence.in_float32.fault
-    # A model may cast to float16 by itself, where no trial in float32 reaches.
+    # A model may cast to float16 by itself. It then overflows in the float32 rerun too.
     overflows_half = bool(origin and origin.overflow and origin.dtype == "float16")
     overflow = not (passes_in_float32 or overflows_half) and (
         not origin or (origin.overflow and origin.learned)
     )
-    steep = origin and origin.operation == "exp"  # it makes much of a small difference in images
+    steep = origin and origin.operation == "exp"  # it magnifies small differences between images
     signs = list(signs_of_divergence(step.history) if overflows_half else _signs(evidence, step))
     if step.progress.ever_stepped and (signs or (overflow and (good_fails or steep))):
         if good_fails:
@@ -151,7 +152,7 @@ def _weigh(
         )
     if good_fails or (all_fail and step.good is None):
         if not step.progress.ever_stepped:
-            cause = "Each sample fails by itself, and none has passed yet: the set-up is to blame."
+            cause = "The set-up is to blame: every sample fails, and no step has passed yet."
             return Verdict(Blame.SET_UP, cause, advice.check_setup)
         proof = "a batch that passed before now fails too" if good_fails else "every sample fails"
         fix = "Look for a setting that changed at this point, or a hook that changed the model."
@@ -159,13 +160,13 @@ def _weigh(
         fix = advice.for_divergence(step.progress, fix)
         return Verdict(Blame.MODEL, f"No image is to blame: {proof}.", fix, history)
     if evidence.other_random and not evidence.other_random.fault:
-        cause = "With other random numbers it passes, so a rare draw sets it off."
-        return Verdict(Blame.CHANCE, cause, f"If it returns, {_FIX_OPERATION}.")
+        cause = "A rare random draw is to blame: the step passes with other random numbers."
+        return Verdict(Blame.CHANCE, cause, f"If this happens again, {_FIX_OPERATION}.")
     if stands_out and not signs:
         fix = f"Inspect that sample and its annotation. If they are right, {_FIX_OPERATION}."
         return _data(evidence, failing, fix)
     tried = f"{len(failing)} of {counted(len(evidence.alone), 'sample')} failed"
-    return Verdict(Blame.UNKNOWN, f"No one sample stands out: tried singly, {tried}.")
+    return Verdict(Blame.UNKNOWN, f"The cause is unknown. When run alone, {tried}.")
 
 
 def _diverged(
@@ -175,7 +176,7 @@ def _diverged(
     why, fix, changes = found.cause, found.advice, found.changes
     spread = evidence.first.input_spread
     if advice.normalise_inputs not in fix and _is_far_from_any_scale(evidence):
-        why = f"The inputs are probably to blame: their std is {spread:.3g} at the network."
+        why = f"The inputs are probably to blame: their std at the first layer is {spread:.3g}."
         fix, changes = advice.for_divergence(step.progress, advice.normalise_inputs), {}
     elif evidence.rescaled:
         reasons.append(f"The inputs reach the network with a std of {spread:.3g}; 1 is usual.")
@@ -184,7 +185,7 @@ def _diverged(
 
 
 def _is_input_scale(evidence: Evidence) -> bool:
-    """Return whether normalising cures it, and the scale is that of the other batches too."""
+    """Return whether normalised inputs pass, and the other batches have the same odd scale."""
     rescaled, good = evidence.rescaled, evidence.good
     if rescaled is None or rescaled.fault or rescaled.peak > _HUGE:
         return False
@@ -200,9 +201,9 @@ def _is_far_from_any_scale(evidence: Evidence) -> bool:
 def _precision(precision: str | None, passes_in_float32: bool, evidence: Evidence) -> Verdict:
     found = f"a value overflows {precision}"
     if passes_in_float32:
-        found = f"it fails in {precision}, and passes in float32"
+        found = f"the step fails in {precision}, and passes in float32"
     tried = evidence.in_bfloat16
-    other = ", or train in bfloat16, in which it passes" if tried and not tried.fault else ""
+    other = ", or train in bfloat16 (tested)" if tried and not tried.fault else ""
     return Verdict(
         Blame.PRECISION,
         f"The precision is to blame: {found}.",
@@ -216,7 +217,8 @@ def _data(evidence: Evidence, indices: list[int], fix: str) -> Verdict:
     controls = [counted(valid, "other sample")] if valid else []
     if evidence.good:
         controls.append("an earlier batch")
-    cause = f"The data is to blame: it fails with {names} alone, and not with {listing(controls)}."
+    passing = listing(controls)
+    cause = f"The data is to blame: the step fails with {names} alone, but not with {passing}."
     wild = [evidence.extremes[index] for index in indices if index in evidence.extremes]
     return Verdict(Blame.DATA, " ".join([cause, *wild[:1]]), fix, blamed=indices)
 
@@ -227,7 +229,7 @@ def _signs(evidence: Evidence, step: FailedStep) -> Iterator[str]:
     peak = max((outcome.peak for outcome in evidence.passed), default=0)
     if peak > _HUGE:
         how = "overflow" if peak == math.inf else f"reach {peak:.3g}"
-        yield f"Even in reruns that pass, the model's values {how}."
+        yield f"Even on batches that pass, the model's values {how}."
     before, now = step.good and step.good.loss, evidence.good and evidence.good.loss
     if before and now and before > 0 and not 0 <= now <= 10 * before:
         yield f"The loss of the last good batch has gone from {before:.3g} to {now:.3g}."
@@ -235,9 +237,9 @@ def _signs(evidence: Evidence, step: FailedStep) -> Iterator[str]:
 
 def _gaps(evidence: Evidence) -> Iterator[str]:
     if evidence.first.tracing_error:
-        yield f"Only lines were traced, as tracing operations raised {evidence.first.tracing_error}"
+        yield f"The operation is not named: tracing it raised {evidence.first.tracing_error}"
     if evidence.errors:
-        yield f"{counted(len(evidence.errors), 'trial')} could not run: {evidence.errors[0]}"
+        yield f"{counted(len(evidence.errors), 'further test')} could not run: {evidence.errors[0]}"
 
 
 def _describe_origin(origin: NanOrigin, module: str) -> Iterator[str]:
@@ -250,7 +252,7 @@ def _describe_origin(origin: NanOrigin, module: str) -> Iterator[str]:
         why = "." if origin.operation == GIVEN else ", as a constant."
     elif origin.overflow:
         largest = torch.finfo(getattr(torch, origin.dtype)).max
-        why = f": its result is beyond {largest:.3g}, the most that {origin.dtype} holds."
+        why = f": its result exceeds {largest:.3g}, the largest value of {origin.dtype}."
     yield f"The first {value} came from {origin.operation}{where}{why}"
     yield from origin.site.describe()
 

@@ -1,4 +1,4 @@
-"""Tell from the stacks of a rank's threads what it is doing. Any thread may ask."""
+"""Find out from the stacks of a rank's threads what it is doing. Any thread may ask."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ _WAITS_FOR_RANKS = (
 
 
 def whereabouts(thread: threading.Thread) -> str:
-    """Return the innermost line of a thread that is more than plumbing."""
+    """Return the innermost line of a thread that is outside the guard and its libraries."""
     for frame, line in _stack(thread):
         if _module(frame).startswith(f"{_VOTES}.coordinator"):
             return AT_A_VOTE
@@ -50,7 +50,7 @@ def waits_for_ranks(thread: threading.Thread, device: torch.device | None) -> bo
 
 
 def waits_for_a_lock(thread: threading.Thread) -> bool:
-    """Such as the queue of a dataloader."""
+    """Return whether it waits for a lock or a queue, such as a dataloader's."""
     return _is_in(thread, _LOCKS)
 
 

@@ -1,4 +1,4 @@
-"""What any rank may have to tell all the others: a halt of the forward pass, or why the job ends.
+"""Messages from one rank to all others: that the forward pass halts, or why the job ends.
 
 One counter says whether there is anything new, so a look costs the store one request.
 """
@@ -39,9 +39,9 @@ class Announcements:
             self._read_cause()
 
     def publish_cause(self, cause: Finding) -> Finding:
-        """Return the cause that holds, which is the first.
+        """Publish a cause. Return the first one that any rank has published.
 
-        A rank may die between its claim and its write. The claim then lapses, and is made anew.
+        A rank may die between its claim and its write. The claim then expires, and is made again.
         """
         for attempt in itertools.count(1):
             if self._read_cause():

@@ -1,4 +1,4 @@
-"""What each rank says at a vote, and what follows from all that they say."""
+"""What each rank sends in a vote, and the findings that follow from all ballots."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from mmguard.findings import Code, Finding
 # Backward shares the gradients, so these show on every rank, wherever they began.
 _SHARED = {Code.GRAD_NONFINITE, Code.LOSS_SCALE}
 
-# The points of a rank that has left the step.
+# The values of ``Ballot.point`` for a rank that has left the step.
 FAULT, FOLLOWING = "a fault", "another rank's fault"
 
 
@@ -19,7 +19,7 @@ class Ballot(NamedTuple):
     """The ballots of a healthy vote are all alike.
 
     Attributes:
-        point: Where in the step the vote is, to follow "at".
+        point: Where in the step the vote is. Messages put "at" before it.
         collectives: How many this rank has begun since the last vote.
         keys: The names of its losses.
         findings: What the check of its batch found, with ``dropped`` and ``cost``.
@@ -73,7 +73,7 @@ def find_mismatch(ballots: Sequence[Ballot]) -> Finding | None:
 
 
 def _faults(ballots: Sequence[Ballot]) -> Iterator[Finding]:
-    # A rank that went on beyond the first to drop out has computed with that rank's zeros.
+    # Only the earliest faults count. Later ones may come from the zeros of a rank that had left.
     first = min((b.collectives for b in ballots if b.point == FAULT), default=0)
     faults = {r: b.fault for r, b in enumerate(ballots) if b.fault and b.collectives == first}
     codes = dict.fromkeys(fault.code for fault in faults.values())
@@ -82,8 +82,8 @@ def _faults(ballots: Sequence[Ballot]) -> Iterator[Finding]:
         fault = faults[ranks[0]]
         details = fault.details
         if len(ranks) == len(ballots) and code is not Code.OUT_OF_MEMORY:
-            details += ("Ranks share gradients and statistics, so it may have begun on any one.",)
+            details += ("Ranks share gradients and statistics, so any may be the source.",)
         elif len(ranks) > 1:
-            details += (f"These figures are those of rank {ranks[0]}.",)
+            details += (f"These numbers are from rank {ranks[0]}.",)
         batch = tuple(file for rank in ranks for file in faults[rank].location.batch)
         yield replace(fault, details=details).at(batch=batch, ranks=ranks)

@@ -91,7 +91,7 @@ class CollectiveLog:
             except (TypeError, AttributeError):  # arguments that this torch may know, or refuse
                 tensors = None
             if not tensors:
-                if not is_in_a_handler():  # the other ranks may be anywhere in theirs
+                if not is_in_a_handler():  # signal handlers do not run in step on all ranks
                     self._gate(name)
                 return stock(*args, **kwargs)
             self._note(name, tensors)
@@ -128,7 +128,7 @@ def _is_capturing() -> bool:
     return bool(is_capturing and torch.cuda.is_available() and is_capturing())
 
 
-# Each takes a collective's arguments, and gives its tensors if zeros can stand in for them.
+# Each takes a collective's arguments, and returns its tensors if zeros can replace them.
 
 
 def _all_reduce(tensor: torch.Tensor, op: Any = None, *args: Any, **kwargs: Any) -> Any:

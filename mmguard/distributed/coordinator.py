@@ -57,7 +57,7 @@ class RankCoordinator:
         self.status.in_step = True
 
     def say_busy(self, is_busy: bool) -> None:
-        """Tell the others at once, as the next beat may not get its turn."""
+        """Tell the others at once, because the work may block the next heartbeat."""
         if not self._heartbeat.cause:
             with _unless_the_store_is_lost():  # the next vote will name that
                 self._heartbeat.say_busy(is_busy)
@@ -89,21 +89,23 @@ class RankCoordinator:
         self.collectives.catch_up(self._ask(self._longest_log))
 
     def cause_of(self, error: BaseException) -> Finding | None:
-        """Return what another rank did, if ``error`` is only the echo of it."""
+        """Return what another rank did, if ``error`` is only a consequence of that."""
         if not rank_faults.is_broken_link(error):
             return None
         cause = self._heartbeat.find_cause(range(self.size))
         return cause if cause and cause.action is Action.STOP else None
 
     def finish(self, step: int) -> None:
-        """Wait for the others, so that none takes this rank's silence for death."""
+        """Wait for the others, so that they do not think that this rank has died."""
         try:
             self.status.finishing = True
             mismatch = find_mismatch(self.vote(Ballot(step, "the end")))
             if mismatch:
                 raise PeerFailed(mismatch)
         except PeerFailed:
-            if not self._heartbeat.store_is_lost:  # it may go with the first rank to exit
+            if (
+                not self._heartbeat.store_is_lost
+            ):  # the store may end with the first rank that exits
                 raise
         self._disconnect(None, self._heartbeat.stop)
 
@@ -118,7 +120,7 @@ class RankCoordinator:
             self._await_the_others(cause)
 
     def exit(self, error: BaseException) -> None:
-        """Leave by the user's wish. The others go on as they would without the guard."""
+        """Leave because the user asked for it. The others go on as they would without the guard."""
         cause = rank_faults.exited(self.rank, error)
         with _unless_the_store_is_lost():
             self._disconnect(cause, self._heartbeat.stop)
@@ -137,7 +139,7 @@ class RankCoordinator:
             left = self._store.read_number("left")
 
     def _disconnect(self, cause: Finding | None, stop_watching: Callable[[], None]) -> None:
-        """The cause comes first, so that a rank which dies before it is out is missed at once."""
+        """Publish the cause first. If this rank dies before that, the others notice it at once."""
         try:
             if cause is not None and not self._heartbeat.cause:
                 self._announcements.publish_cause(cause)

@@ -1,13 +1,13 @@
 """Two threads that act for a rank whose main thread may be stuck in a collective.
 
-The listener beats, watches the next rank's beat and reads the store. The reaper decides when the
-process of a failed job may end, and never touches the store, which may be what hangs. Both count
+The listener writes this rank's heartbeat, and reads the next rank's. The reaper decides when the
+process of a failed job may end. It never uses the store, because the store may hang. Both count
 time in their own ticks, so a job that was suspended as a whole is not late when it wakes up.
 
 A launcher kills all ranks once one has ended. So none ends while any still works, as on a save.
 
-A vote proves that every rank is alive and has nothing to tell. So the larger the job, the longer
-the listener stays away from the store after one, which keeps the sum of all requests level.
+A vote proves that every rank is alive and has nothing to announce. So after a vote the listener
+pauses, for longer in a larger job. That keeps the total load on the store constant.
 """
 
 from __future__ import annotations
@@ -40,7 +40,7 @@ _BEAT_WAIT = 3.0  # seconds in which a live rank beats again
 _NEWS_WAIT = 1.0  # seconds in which a cause is usually published
 _LAST_REQUEST = 1.0  # seconds for the listener to come out of the store
 _RANKS_PER_STRIDE = 32  # all ranks together ask the store about as often as this many would
-_LONGEST_GAP = 10  # ticks between looks for news, in which a rank that ends still waits
+_LONGEST_GAP = 10  # ticks between reads of the announcements; an ending rank waits longer
 _STALL_READERS = 8  # about so many ranks read all beats in each second of a stall
 _HEAD_START = 15.0  # seconds by which a stall is named before the process group times out
 
@@ -134,7 +134,7 @@ class Heartbeat:
         return self.cause
 
     def find_cause(self, suspects: Sequence[int]) -> Finding | None:
-        """After a broken connection, find the published cause or the suspects that do not beat."""
+        """After a broken connection, find the published cause or the silent suspects."""
         try:
             if self._await_cause(_NEWS_WAIT + self._gap * _TICK):
                 return self.cause
@@ -233,7 +233,7 @@ class Heartbeat:
             stuck_for = unmoved.measure((is_stuck, activity.whereabouts(self._main)), _TICK)
             if self._is_working or not (is_quiet or self._all_are_done):
                 continue
-            if is_over or self._has_failed:  # what it does after the error is the user's matter
+            if is_over or self._has_failed:  # the user's code may go on after the error
                 if is_over or waited > self._timeout:
                     self.stop()
             elif self.cause and is_stuck and stuck_for > _GRACE and not (is_busy or is_saving):
@@ -258,7 +258,7 @@ class Heartbeat:
             self._announcements.hand_in(halt, log)
 
     def _beat_and_check(self) -> Finding | None:
-        """Beat, and return a reason to end the job if there is one."""
+        """Write a heartbeat, and return a reason to end the job if there is one."""
         mine, neighbour = self._own_beat(), (self._rank + 1) % self._size
         period, turn = _TICK * _TICKS_PER_BEAT, self._ticks // _TICKS_PER_BEAT + self._rank
         waited = self._wait.measure((mine.progress, self._status.finishing), period)
@@ -276,13 +276,13 @@ class Heartbeat:
             counts = {self._rank: mine.collectives, neighbour: theirs.collectives}
             return rank_faults.unequal_collectives(counts, {neighbour: theirs.where})
         if not (mine.in_step or self._status.finishing) or waited <= self._timeout + 2 * period:
-            return None  # the margin lets a rank that is dead be found so first
+            return None  # the margin lets a dead rank be reported as dead first
         if turn % max(1, self._size // _STALL_READERS):
             return None
         return self._judge_wait(mine, waited)
 
     def _judge_silence(self, rank: int, beat: Beat, period: float) -> Finding | None:
-        """A metric or a save may hold the interpreter's lock for long, and the beat with it."""
+        """A metric or a save may hold the GIL for long, which also stops the heartbeat."""
         silence = self._silence.measure((beat.tick, self._back_at), period)
         if silence <= self._timeout:
             return None
@@ -294,7 +294,7 @@ class Heartbeat:
         return rank_faults.lost({rank: beat}, limit) if silence > limit else None
 
     def _judge_wait(self, mine: Beat, waited: float) -> Finding | None:
-        """The wait begins anew once no rank is busy any more."""
+        """Report a stall. The time is counted again from when no rank is busy any more."""
         beats = self._beats(self._store, range(self._size))
         stall = rank_faults.stalled(beats, self._rank, waited, self._limit)
         suspects = stall.location.ranks[:_STALL_READERS] if stall else ()
@@ -306,7 +306,7 @@ class Heartbeat:
             self._excused, self._wait, stall = None, _UnchangedFor(), None
         if stall and stall.action is Action.STOP:
             return stall
-        if stall and self._store.claim(f"stall/{mine.round}"):  # one rank tells
+        if stall and self._store.claim(f"stall/{mine.round}"):  # only one rank reports it
             self._announce(stall)
         return None
 

@@ -27,12 +27,12 @@ _BROKEN_LINK = re.compile(
 )
 _SAME_PATH = (
     "Every rank must take the same path through the model. Look for a branch that depends on the "
-    "batch, such as an early return for an image without boxes, or on a count that a skip left "
-    "uneven."
+    "batch, such as an early return for an image without boxes, or on a counter that differs "
+    "between ranks after a skip."
 )
 _SAME_KEYS = (
-    "Return every loss on every rank. Where there is nothing to learn from, return the "
-    "prediction's sum times 0."
+    "Return every loss on every rank. If a loss has no targets in a batch, return "
+    "prediction.sum() * 0 for it."
 )
 
 
@@ -68,13 +68,13 @@ def failed(rank: int, error: BaseException, batch: Sequence[str]) -> Finding:
             f"{type(error).__name__}: {' '.join(str(error).split())[:1000]}",
             f"Raised at {origin.filename}:{origin.lineno}, in {origin.name}.",
         )
-    fix = f"The cause is on rank {rank}, which prints its traceback. The others only follow."
+    fix = f"The cause is on rank {rank}, which prints its traceback. The others stop because of it."
     subject, location = f"an error on rank {rank}", Location(batch=tuple(batch), ranks=(rank,))
     return Finding(Code.RANK_FAILED, Action.STOP, subject, details, advise(fix), location)
 
 
 def exited(rank: int, error: BaseException) -> Finding:
-    """An exit, an interrupt or a signal is no failure. The guard only steps aside on all ranks."""
+    """An exit, an interrupt or a signal is not a failure. It only switches the guard off."""
     subject = f"rank {rank} has left the run by {type(error).__name__}"
     return Finding(Code.RANK_FAILED, Action.NONE, subject, location=Location(ranks=(rank,)))
 
@@ -98,7 +98,7 @@ def lost(silent: Mapping[int, Beat], seconds: float | None) -> Finding:
     return Finding(
         Code.RANK_LOST,
         Action.STOP,
-        f"the loss of {name_ranks(silent)}",
+        f"the lost connection to {name_ranks(silent)}",
         (
             f"{how}, with no sign of life and no Python error.",
             *(f"At its last heartbeat, rank {r} was at {b.where}." for r, b in silent.items()),
@@ -115,7 +115,7 @@ def store_lost(reason: str) -> Finding:
     return Finding(
         Code.RANK_LOST,
         Action.STOP,
-        "the loss of the job's store, which rank 0 or its launcher holds",
+        "the lost connection to the job's store, on rank 0 or in its launcher",
         (f"It cannot be reached: {reason.splitlines()[0] if reason else 'no reason given'}",),
         advise(
             "Look at rank 0. It was probably killed, crashed in compiled code, or lost its machine."
@@ -124,9 +124,9 @@ def store_lost(reason: str) -> Finding:
 
 
 def stalled(beats: Sequence[Beat], rank: int, waited: float, limit: float) -> Finding | None:
-    """Judge that ``rank`` has not moved, though all are alive. At ``limit`` seconds that is a stop.
+    """Describe a wait of ``rank`` while all ranks are alive. After ``limit`` seconds it is a stop.
 
-    It is none if a rank evaluates or saves, or if no rank is ahead of another: they may all be
+    It is no stop if a rank evaluates or saves, or if no rank is ahead of another: they may all be
     compiling. If instead they wait for each other in a collective, that times out by itself.
     """
     working = {other: beat for other, beat in enumerate(beats) if beat.where != AT_A_VOTE}
@@ -134,13 +134,13 @@ def stalled(beats: Sequence[Beat], rank: int, waited: float, limit: float) -> Fi
     behind = tuple(other for other, beat in working.items() if beat.progress == least)
     level = len(behind) in (0, len(beats))
     if rank in behind and not level:
-        return None  # it is for those that wait to judge
+        return None  # the waiting ranks report it
     has_phase = any(beat.phase for beat in beats)
     if waited < limit and (has_phase or (level and beats[rank].round < 2)):
         return None
     may_end = not (has_phase or level)
     locations = {other: beat.phase or f"at {beat.where}" for other, beat in enumerate(beats)}
-    fix = "If that is a dataloader, check its storage and try num_workers=0."
+    fix = "If a rank waits for its dataloader, check the storage and try num_workers=0."
     if may_end and waited < limit:
         fix += f" The run stops when the wait reaches {limit:.0f} s."
     return Finding(
@@ -155,14 +155,14 @@ def stalled(beats: Sequence[Beat], rank: int, waited: float, limit: float) -> Fi
 
 def out_of_step(points: Sequence[str]) -> Finding:
     details = _by_value({rank: f"at {point}" for rank, point in enumerate(points)})
-    fix = f"{_SAME_PATH} Their samplers must also give equally many batches."
+    fix = f"{_SAME_PATH} Every rank must also get the same number of batches."
     return _mismatch("ranks that are out of step", tuple(details), fix)
 
 
 def unequal_collectives(counts: Mapping[int, int], locations: Mapping[int, str]) -> Finding:
     calls = {rank: f"{counted(count, 'collective')} so far" for rank, count in counts.items()}
     details = (*_by_value(calls), *_by_value({r: f"waits at {p}" for r, p in locations.items()}))
-    return _mismatch("ranks that differ in their collectives in forward", details, _SAME_PATH)
+    return _mismatch("ranks that call different collectives in forward", details, _SAME_PATH)
 
 
 def unequal_keys(keys: Sequence[Sequence[str]], stop: bool) -> Finding | None:
@@ -176,7 +176,7 @@ def unequal_keys(keys: Sequence[Sequence[str]], stop: bool) -> Finding | None:
         Code.RANK_MISMATCH,
         Action.STOP if stop else Action.NONE,
         "losses that differ between ranks",
-        (*details, "If a parameter gets its gradient only from these, the ranks cannot agree."),
+        (*details, "If a parameter gets its gradient only from these, the ranks hang or fail."),
         advise(_SAME_KEYS),
         Location(ranks=tuple(rank for rank, lack in lacks.items() if lack)),
         facts=Facts(loss_names=[list(own) for own in keys]),

@@ -25,7 +25,7 @@ class StepFindings(NamedTuple):
 
 
 class StepVotes:
-    """A single process, which agrees with itself. ``found`` has what is still to be acted on."""
+    """The votes of a single process, which always pass. ``found`` still has to be handled."""
 
     def __init__(self) -> None:
         self.found = StepFindings()

@@ -1,4 +1,4 @@
-"""How a safe op tells of bad input without waiting for the device.
+"""How a safe op reports bad input without waiting for the device.
 
 An op raises an alarm whose count is still a tensor. Inside a guarded step, the guard reads it
 together with the loss. Otherwise it is read at once on a CPU; on a GPU it is copied in the
@@ -25,7 +25,7 @@ class Alarm(NamedTuple):
     values: torch.Tensor
 
     def read(self) -> str | None:
-        """Return the message if the alarm is real. Raises for a target that is out of range."""
+        """Return the message if there was bad input. Raises for a target that is out of range."""
         values = self.values.tolist()  # host sync, unless it was copied
         if not values[0]:
             return None

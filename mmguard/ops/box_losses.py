@@ -12,7 +12,7 @@ from mmguard.ops.common import finite, first_order, most_nonzero, working_type
 from mmguard.ops.errors import ShapeError
 from mmguard.ops.reduction import Factor, broadcast_weight, check_reduction, scaling
 
-_MANY_ROWS = 1024  # from here, picking the rows that count saves more than it costs
+_MANY_ROWS = 1024  # from this many rows, it is faster to pick those with a weight
 
 
 def box_loss(

@@ -1,4 +1,4 @@
-"""What misuse of a safe op raises: a ``GuardError`` that is also of the type its twin raises."""
+"""What misuse of a safe op raises: a ``GuardError`` that is also of the stock op's error type."""
 
 from mmguard.findings import GuardError
 
@@ -14,6 +14,6 @@ class ReductionError(GuardError, ValueError):
 class ShapeError(GuardError, AssertionError, IndexError, ValueError):
     """Shapes do not fit.
 
-    Stock code fails wherever it first trips over them: in an assert, a subscript, a cross-entropy
+    Stock code fails wherever it first uses them: in an assert, a subscript, a cross-entropy
     or a broadcast. That differs from loss to loss and between versions, so this is all four types.
     """

@@ -19,7 +19,7 @@ _LARGEST_LOGIT = 1e20  # so that a sum of losses fits float32
 _LINEAR = 40  # from here, softplus(x) is x in float64 too
 _LEAST_PROBABILITY = 1e-25  # the sigmoid of -57
 _SPREAD_AT_THE_ENDS = 1e-4  # stands in for p * (1 - p) where that is 0
-_SMALL = 2**14  # past so many elements, fewer passes save more than further calls cost
+_SMALL = 2**14  # above this many elements, fewer passes are faster than fewer calls
 
 
 class Focal(NamedTuple):
@@ -31,7 +31,7 @@ class Focal(NamedTuple):
 
 
 class Job(NamedTuple):
-    """How to work a loss out. ``scale`` multiplies it. ``tame`` says that nothing needs a clamp."""
+    """How to compute a loss. ``scale`` multiplies it. ``tame`` says that nothing needs a clamp."""
 
     focal: Focal
     scale: float
@@ -153,7 +153,7 @@ def _dense_tiles(job: Job, *tensors: Any) -> Iterator[Tensor]:
 
 
 def _sparse_tiles(job: Job, *tensors: Any) -> Iterator[Tensor]:
-    """Do the same on a CPU, for logits and labels: the few targets that are not 0 go apart."""
+    """Do the same on a CPU, for logits and labels: handle the few non-zero targets separately."""
     pred, labels, scores, weight, slopes = tensors
     dtype, labels = working_type(pred), labels.squeeze(1)
     rows = labels.clamp(0, pred.shape[1] - 1).eq_(labels).nonzero().squeeze(1)

@@ -26,7 +26,7 @@ def focal_loss(
     source: str,
     loss_weight: float = 1.0,
 ) -> Tensor:
-    """Return the loss of ``pred`` (N, C) against labels (N,), or of any shape against its like.
+    """Return the loss of ``pred`` (N, C) against labels (N,), or against targets of its own shape.
 
     ``weight`` is for each row, or for each element, flat or not.
     """

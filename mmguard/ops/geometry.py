@@ -110,7 +110,7 @@ def as_boxes(planes: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def nonzero(whole: Tensor) -> Tensor:
-    """Return 1 for 0, to divide exactly however small the boxes: a part of nothing is 0 too."""
+    """Return 1 for 0, so that division is exact for tiny boxes and 0 / 0 gives 0."""
     return torch.threshold(whole, 0.0, 1.0)
 
 

@@ -12,7 +12,7 @@ from mmguard.ops import alarms, box_formulas, geometry
 from mmguard.ops.common import first_order, tile_size, within, working_type
 from mmguard.ops.errors import OptionError, ShapeError
 
-# An overlap is 1 less its loss.
+# An overlap is 1 minus its loss.
 _LOSSES = {"iou": box_formulas.iou(), "iof": box_formulas.IOF, "giou": box_formulas.GIOU}
 _FAR = 2.0**62  # up to here, the sum of two areas fits float32
 
@@ -45,7 +45,7 @@ def box_overlaps(
 
 
 class _AlignedFunction(torch.autograd.Function):
-    """Works the derivatives out beside the values, as aligned boxes are a loss's."""
+    """Computes the derivatives with the values, because aligned boxes are used in losses."""
 
     @staticmethod
     def forward(
@@ -126,7 +126,7 @@ def _finite(boxes: Tensor, axis: int, source: str) -> tuple[Tensor, Tensor | Non
 
 
 def _aligned(boxes: Tensor, mode: str) -> Tensor:
-    """Return the overlaps (..., M) of both sets, (2, ..., M, 4). To transpose would not pay."""
+    """Return the overlaps (..., M) of both sets, (2, ..., M, 4). A transpose would be slower."""
     a, b = boxes.unbind()
     larger, smaller, columns = (
         torch.max(a, b).unbind(-1),

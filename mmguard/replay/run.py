@@ -1,4 +1,4 @@
-"""Bring an incident back in a new process, on a CPU."""
+"""Run an incident's batch again in a new process, on a CPU."""
 
 from __future__ import annotations
 
@@ -76,27 +76,27 @@ def _conclusion(
     """``control`` is whether the recorded config brings the fault back, if it could be tried."""
     if found and not _is_same(found, recorded):
         return (
-            f"That is another fault than the run's, which was {recorded.code.value}: "
+            f"This is a different fault. The run's was {recorded.code.value}: "
             f"{printable(' '.join(recorded.details[:1]))}"
         )
     if found and is_changed:
-        return "With this config it still fails. Only its model and its precision take part."
+        return "With this config it still fails. Only the config's model and precision are used."
     if found:
         return "The fault is reproduced."
     if not is_changed:
         return "Here the batch passes."
     if control:
         return "With this config the fault is gone."
-    why = "the recorded config does not bring the fault back here either"
+    why = "the batch passes with the recorded config too"
     if control is None:
-        why = "there is no recorded config that runs here, to compare with"
-    return f"Here the batch passes. That says nothing of your change, as {why}."
+        why = "the recorded config cannot be run here for comparison"
+    return f"Here the batch passes. This does not prove your change, because {why}."
 
 
 def _is_same(result: Result, recorded: Finding) -> bool:
     if not isinstance(result, Finding):
         return type(result).__name__ == recorded.facts.error
-    if recorded.code is Code.STEP_ERROR:  # a kernel's refusal, which the checker forestalls
+    if recorded.code is Code.STEP_ERROR:  # the checker now raises before the kernel does
         return result.code in _OF_A_KERNEL and bool(_REFUSAL.search(" ".join(recorded.details)))
     if (recorded.code, result.code) == (Code.LOSS_SCALE, Code.GRAD_NONFINITE):
         return True
@@ -133,7 +133,7 @@ def _run(
     ):
         note(line)
     if step.good and (rebuilt.is_changed or checkpoint or not (reader.folder / WEIGHTS).exists()):
-        # Under other weights or losses, a change in this loss says nothing of the run.
+        # Under other weights or losses, a change in this loss is no evidence about the run.
         step = step._replace(good=step.good._replace(loss=None))
     try:
         return _reproduce(rebuilt, replace(incident, step=step))
@@ -152,7 +152,7 @@ def _load_weights(
     path = given or next(filter(Path.is_file, [its_own, *rebuilt.checkpoints]), None)
     if path is None:
         if incident.finding.code not in _OF_THE_BATCH:
-            yield "It has no weights and no checkpoint was found, so the weights are random."
+            yield "The weights are random: the incident has none, and no checkpoint was found."
         return
     content = load(path) if given else reader.weights(path)
     own = rebuilt.adapter.model.state_dict()
@@ -166,24 +166,24 @@ def _load_weights(
     }
     if own and not fitting:
         raise GuardError(f"none of the weights in {printable(str(path))} fits the model")
-    # Not load_state_dict, whose hooks convert what has no version as if it were of an old one.
+    # Not load_state_dict, whose hooks would convert these weights as if they were old.
     for key, value in fitting.items():
         own[key].copy_(value)
     if path != its_own:
-        yield f"The weights are those of {path}."
+        yield f"The weights are from {path}."
     unfit = [key for key in own if key not in fitting]
     if unfit:
-        yield f"Random, for want of a match: {counted(len(unfit), 'tensor')}, {listing(unfit, 2)}."
+        yield f"No weights fit {counted(len(unfit), 'tensor')}, left random: {listing(unfit, 2)}."
 
 
 def _match_device(adapter: ModelAdapter, setting: RunSetting) -> Iterator[str]:
     """Choose a precision that a CPU has, and say how the replay differs from the run."""
     if adapter.precision and not _cpu_computes_in(adapter.precision):
-        yield f"Here a CPU cannot compute in {adapter.precision}, so this is in float32."
+        yield f"This CPU cannot compute in {adapter.precision}, so the replay uses float32."
         adapter.precision = None
     elif adapter.precision != setting.precision:
         now, then = adapter.precision or "float32", setting.precision or "float32"
-        yield f"This config computes in {now}. The run did in {then}."
+        yield f"This config computes in {now}. The run used {then}."
     if setting.device != "cpu":
         yield f"The run was on {setting.device}, whose rounding and random numbers differ."
 
@@ -232,7 +232,7 @@ def _recorded_among(
     rows = recorded.facts.samples, recorded.facts.rows
     for finding in findings:
         if recorded.code in _OF_THE_BATCH and (finding.facts.samples, finding.facts.rows) == rows:
-            # Only the run could read the annotations, for where the fault came from.
+            # Only the run could read the annotations, to say where the fault came from.
             is_same = finding.code is recorded.code and finding.action is not Action.STOP
             return recorded if is_same and not is_changed else finding
     return None

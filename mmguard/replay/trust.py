@@ -23,8 +23,8 @@ _STOCK_MODULE = re.compile(
     r"mmguard\.(ops|hosts|integrations\.mmdet\.safe_ops))(\.(?!__)\w+)*|"
     rf"mmguard|{_SCOPES}"
 )
-_WORDS = re.compile(r"([\w +-]|(?<=\d)\.(?=\d))*")  # no path, address or expression is only that
-# Even a single word is then the name of something to load, from the disk or from a model hub.
+_WORDS = re.compile(r"([\w +-]|(?<=\d)\.(?=\d))*")  # cannot be a path, an address or an expression
+# Under these keys even a single word names something to load, from the disk or from a model hub.
 _NAMES_A_SOURCE = re.compile(
     r"pretrain|checkpoint|ckpt|config|(^|_)(path|file|dir|url|repo|weights)$|(^|model_)name$"
 )

@@ -121,7 +121,7 @@ def _allowed(module: str, name: str) -> Any:
 
 
 class _Unpickler(pickle._Unpickler):
-    """Python's own, as only that lets a subclass see to what a pickle gives a state."""
+    """Only the pure Python unpickler lets a subclass check which object gets a state."""
 
     refused: list[str]
     stack: list[Any]

@@ -12,7 +12,7 @@ from mmguard.findings import GuardError, Position, quote
 from mmguard.report.text import REPORT, printable
 
 FINISHED, STOPPED, CRASHED, INTERRUPTED = "finished", "stopped", "crashed", "interrupted"
-GOING_ON = "The guard has not seen it end: it is still running, or its process was killed."
+GOING_ON = "The run is still going, or its process was killed. The guard saw no end."
 # No user's text can match this, as all of it is escaped.
 _PLACE = re.compile(rb'(?<=<p id="ending">)[^<]*')
 
@@ -35,13 +35,13 @@ class RunEnding(NamedTuple):
 
     def __str__(self) -> str:
         if self.how == STOPPED:
-            return f"The guard stopped it: {self.error}"
+            return f"The guard stopped the run: {self.error}"
         if self.how == FINISHED:
             after = f" after {self.position}" if self.position else ""
-            return f"It went on, and ended without an error{after}."
+            return f"The run continued, and ended without an error{after}."
         verb = "crashed" if self.how == CRASHED else "was interrupted"
         when = f" in or after {self.position}" if self.position else ""
-        return f"It {verb}{when}: {self.error}"
+        return f"The run {verb}{when}: {self.error}"
 
     def dump(self) -> dict[str, Any]:
         position = self.position and self.position._asdict()

@@ -10,11 +10,11 @@ from mmguard.findings import BATCH_CODES, BEYOND_CHANCE, Action, Code, Finding, 
 
 @dataclass
 class FaultCount:
-    """A fault and its returns.
+    """A fault and how often it has occurred.
 
     Attributes:
-        keys: What a return is known by. For a fault in the model's numbers, these are the files
-            that were in every one of its batches, so they narrow down as it returns.
+        keys: What identifies a repeat. For a fault in the model's numbers, these are the files
+            that were in every one of its batches, so there are fewer with each repeat.
     """
 
     code: str

@@ -18,13 +18,13 @@ from mmguard.report.finding_counter import FindingCounter
 from mmguard.report.text import explain_command, indented, render
 
 FORMAT_VERSION = 1
-_UNWRITTEN = "Findings still go to this log. Check that work_dir is a folder with space to write."
+_UNWRITTEN = "Findings still go to this log. Check that work_dir is writable and has free space."
 _MAX_TOLD_PER_CODE = 10
 _RANKS_APART = 30  # seconds by which another rank may have entered a loop earlier
 
 
 def read_records(path: Path) -> list[dict[str, Any]]:
-    """Read a findings file, less any line that a full disk or a kill has torn."""
+    """Read a findings file. Skip any line that a full disk or a kill has cut off."""
     records = []
     with suppress(OSError):
         for line in path.read_bytes().splitlines():
@@ -36,8 +36,8 @@ def read_records(path: Path) -> list[dict[str, Any]]:
 class FindingLog:
     """The record of one rank's run.
 
-    ``run`` tells it from other runs in the same folder. A silenced code stays out of the log, but
-    is still written to the file.
+    ``run`` distinguishes it from other runs in the same folder. A silenced code stays out of the
+    log, but is still written to the file.
 
     Attributes:
         incidents: The incidents written so far. Their pages will say how the run ended.
@@ -66,7 +66,7 @@ class FindingLog:
         self._limits: set[str] = set()
 
     def for_another_loop(self) -> FindingLog:
-        """Return a log into the same file, which counts anew what it has told."""
+        """Return a log into the same file, with its own limit on repeated messages."""
         folder = self.path.parent
         log = FindingLog(folder, self._logger, self.run, self._silence, self.rank, self.incidents)
         log._main_log = self._main_log
@@ -201,7 +201,7 @@ class FindingLog:
             with open(self.path, "ab+") as file:
                 if file.tell():
                     file.seek(-1, os.SEEK_END)
-                    line = line if file.read(1) == b"\n" else f"\n{line}"  # after a torn one
+                    line = line if file.read(1) == b"\n" else f"\n{line}"  # after a cut-off line
                 # A file name that is not valid UTF-8 comes out as a JSON escape.
                 file.write(line.encode("utf-8", "backslashreplace"))
         except OSError as error:

@@ -62,7 +62,7 @@ def draw_image(pixels: np.ndarray, is_rgb: bool, outlines: Sequence[Outline]) ->
                 ~(np.abs(pixels - low) < 1000 * span).reshape(-1, height, width).all(0)
             )
             planes = np.nan_to_num((planes - low) / span * 255).clip(0, 255).astype(np.uint8)
-        caption += f"; {len(odd):,} not finite or extreme, ringed" if len(odd) else ""
+        caption += f"; {len(odd):,} not finite or extreme (circled)" if len(odd) else ""
     rings = odd[:: max(1, len(odd) // _MAX_RINGS), ::-1] + 0.5
     return _picture(planes.transpose(1, 2, 0), outlines, rings, caption)
 
@@ -151,7 +151,7 @@ class _Labels:
     def place(
         self, outline: Outline, low: np.ndarray, high: np.ndarray
     ) -> tuple[str, Label | None]:
-        """In a crowd the id stands alone. A marked box is always labelled."""
+        """Where there are many boxes, show only the id. A marked box is always labelled."""
         number = f"#{outline.id}" if outline.id else ""
         full = f"{outline.name} {number}".strip() if number else outline.name
         has_room = self._count <= (_MAX_NAMED if number else _MAX_LABELS)
@@ -159,7 +159,7 @@ class _Labels:
         unit, line = self._unit, _LINE * self._unit
         baselines = [max(low[1] - unit, unit), low[1] + line, high[1] - unit, high[1] + line]
         if number and not outline.marked and (high - low).min() > 2.5 * line:
-            baselines.insert(2, baselines.pop(0))  # inside, it is plain which box it names
+            baselines.insert(2, baselines.pop(0))  # a label inside is clearest
         spots = [(t, y) for t in [*texts, *filter(None, [number])] for y in baselines]
         for text, y in spots:
             if y <= self._size[1] + 2 * unit and self._is_free(*self._span(text, low[0]), y):

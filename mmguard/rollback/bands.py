@@ -10,14 +10,14 @@ from statistics import median
 from typing import Callable, Mapping, NamedTuple, Sequence
 
 TOTAL, NORM = "loss", "grad_norm"
-MIN_BLOCKS = 3  # the fewest that a level or a trend is taken from
-RISE = 0.4  # of the sum's level: the least that is a jump
-NOISE = 3  # times the usual change between blocks: the least that is a jump
-_FEW_BLOCKS = 20  # from fewer the usual change is uncertain, and counts once more
-FALL = 0.02  # of the sum's level: what is as good as zero
+MIN_BLOCKS = 3  # a level or a trend needs this many
+RISE = 0.4  # of the sum's level: a smaller rise is not a jump
+NOISE = 3  # times the usual change between blocks: a smaller rise is not a jump
+_FEW_BLOCKS = 20  # with fewer, the usual change is uncertain, so NOISE is raised by 1
+FALL = 0.02  # of the sum's level: a loss below this counts as zero
 WIDE, NARROW = 1.0, 0.5  # the band to leave, and the one to come back to
-_MIN_TOTAL_RISE = 0.1  # of the sum's level: by which it must rise with a term
-_BOX_FALL = 0.001  # the same for a box term
+_MIN_TOTAL_RISE = 0.1  # of the sum's level: the sum must rise this much along with a term
+_BOX_FALL = 0.001  # like FALL, for a box term
 _USUAL_LOSS = 2.0  # a fall from far above this is learning, unless it ends near zero
 _NORM_FALL = 0.2  # of its level
 _BOX_TERM = re.compile(r"(?!unsup).*(box|iou|_loc)")
@@ -40,7 +40,7 @@ def outside(values: Values, healthy: Sequence[Block], width: float = WIDE) -> li
 
 
 def risen(values: Values, healthy: Sequence[Block], width: float = WIDE) -> list[str]:
-    """Unless the sum rises too, its terms only trade places."""
+    """Name the losses that have jumped. A term counts only if the sum has risen too."""
     total = level(healthy, TOTAL)
     if total <= 0:  # a negative likelihood has no scale to judge by
         return []
@@ -56,7 +56,7 @@ def risen(values: Values, healthy: Sequence[Block], width: float = WIDE) -> list
 
 
 def fallen(values: Values, healthy: Sequence[Block], width: float = WIDE) -> list[str]:
-    """Name the sum and the box terms that have vanished, unless they come and go as a rule."""
+    """Name the sum and the box terms that have vanished, unless they often do."""
     total = level(healthy, TOTAL)
 
     def has_fallen(name: str) -> bool:
@@ -70,9 +70,9 @@ def fallen(values: Values, healthy: Sequence[Block], width: float = WIDE) -> lis
 
 
 def is_dead(values: Values, healthy: Sequence[Block]) -> bool:
-    """After a jump the loss may come down again while the gradients stay away.
+    """Return whether the gradients have stayed near zero, even if the loss has come down.
 
-    The network has then lost its features, and learns no more than its biases. Those alone take
+    The network has then lost its features, and learns only its biases. Those alone can take
     the loss below its first levels.
     """
     learned = 0.9 if len(healthy) >= MIN_BLOCKS else 0.5
@@ -93,7 +93,7 @@ def is_box_term(name: str) -> bool:
 
 
 def level(healthy: Sequence[Block], name: str) -> float:
-    """The later half follows a falling value, and the whole is not dragged up by a rising one."""
+    """Return the lower of two medians, so the level follows a fall quickly and a rise slowly."""
     series = _series(healthy, name) or [0.0]
     return min(median(series), median(series[-max(MIN_BLOCKS, len(series) // 2) :]))
 

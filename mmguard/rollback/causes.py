@@ -22,7 +22,7 @@ class Cause(NamedTuple):
 
     Attributes:
         safe_lr: A learning rate to try, if the present one is to blame.
-        cut: What a first rollback leaves of the learning rate, where ``safe_lr`` is not proved.
+        cut: The factor on the learning rate at a first rollback, if ``safe_lr`` is not proved.
         needs_training: Whether the snapshot does better only after some training.
     """
 
@@ -34,7 +34,7 @@ class Cause(NamedTuple):
 
 
 def find_jump(monitor: LossMonitorState, present: float) -> Shift | None:
-    """Find a leap of the learning rate just before the trouble. A warmup's first steps are none."""
+    """Find a jump of the learning rate just before the collapse. Early warmup does not count."""
     settled = [b.lr for b in monitor.healthy if b.step - monitor.began > loss_monitor.PATIENCE]
     lrs = [*settled[-6:], monitor.excursion.first.lr if monitor.excursion else present]
     steps = (Shift(before, after) for before, after in zip(lrs, lrs[1:]))
@@ -49,7 +49,7 @@ def of_jump(lr: Shift) -> Cause:
 def of_relearning(found: Relearning, lr: float) -> Cause:
     return Cause(
         f"The learning rate is too high: in a trial, {RELEARNING_STEPS} iterations at "
-        f"{found.lr:.2g} instead of {lr:.2g} learn from the images, to a loss of "
+        f"{found.lr:.2g} instead of {lr:.2g} learn from the images. They reach a loss of "
         f"{found.trained.loss:.3g}.",
         found.safe_lr,
         needs_training=True,
@@ -68,7 +68,7 @@ def of_trial(found: Stability, monitor: LossMonitorState, lr: float, step: int) 
         safe_lr = found.better_lr * _STABILITY_MARGIN
         return Cause(f"The learning rate is too high: in a trial, {trial}.", safe_lr)
     if found.better_lr:
-        trial = f"{start} get further at {found.better_lr:.2g} than at {lr:.2g}"
+        trial = f"{start} learn faster at {found.better_lr:.2g} than at {lr:.2g}"
         safe_lr = found.better_lr * _STABILITY_MARGIN
         return Cause(f"{_PROBABLY}: in a trial, {trial}.", safe_lr, cut=1)
     if not found.is_stable:
@@ -76,12 +76,12 @@ def of_trial(found: Stability, monitor: LossMonitorState, lr: float, step: int) 
     # A short trial may survive what a run does not, so an lr that still rises stays suspect.
     lrs = [block.lr for block in monitor.healthy]
     if lrs and lr > 1.1 * max(_proved_lr(monitor), lrs[0]):
-        return Cause(f"{_PROBABLY}: the trouble began as it rose to {lr:.2g}.", lr / 10, cut=1)
+        return Cause(f"{_PROBABLY}: the problem began when it rose to {lr:.2g}.", lr / 10, cut=1)
     return Cause(cut=1)
 
 
 def of_circumstances(monitor: LossMonitorState, lr: float) -> Cause:
-    """Infer it without a trial."""
+    """Infer the cause without a trial."""
     if lr <= 1.1 * _proved_lr(monitor):
         return Cause(cut=_UNPROVED_CUT)
     evidence = (

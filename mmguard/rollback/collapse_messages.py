@@ -11,7 +11,7 @@ from mmguard.rollback.confirmation import Confirmation
 from mmguard.rollback.loss_monitor import Collapse, Shift
 from mmguard.rollback.trials import FlipTest, Relearning
 
-ROLLBACK_HINT = "With rollback=True, mmguard tests for this and goes back to a healthy state."
+ROLLBACK_HINT = "With rollback=True, mmguard tests for this and restores a healthy state."
 
 
 def collapsed(found: Collapse, step: int, tried: Confirmation | None) -> Finding:
@@ -20,7 +20,7 @@ def collapsed(found: Collapse, step: int, tried: Confirmation | None) -> Finding
     details = [f"It has lasted {counted(step + 1 - found.since, 'iteration')}: {moves}."]
     if found.vanished:
         details.append(
-            "Below zero, a box loss rewards inverted boxes."
+            "A box loss below zero rewards inverted boxes."
             if min(shift.after for shift in shifts.values()) < 0
             else "That looks like success, but probably no prediction matches a box any more."
         )
@@ -66,7 +66,7 @@ def new_level(found: Collapse, tried: Confirmation) -> tuple[str, str]:
     return (
         f"mmguard: the loss went from {_show(found.total)} near step {found.since:,}, and that is "
         "its new level.",
-        f"The objective or the data changed, and the weights are sound: {_comparison(tried)}.",
+        f"The objective or the data changed, and the weights are fine: {_comparison(tried)}.",
     )
 
 
@@ -85,9 +85,9 @@ def rolled_back(
         f"{_when(to)}, {counted(now - to, 'iteration')} ago."
     )
     if lr.after < lr.before:
-        detail += f" The learning rate goes from {_show(lr)}, and keeps its later decays."
+        detail += f" The learning rate goes from {_show(lr)}, and later decays still apply."
     if left_out:
-        detail += f" These buffers are too large to go back: {listing(left_out)}."
+        detail += f" These buffers are too large to be restored: {listing(left_out)}."
     rollback = {"number": count[0], "to": to, "rate": lr.after, "config_rate": config_lr}
     return replace(
         finding,

@@ -20,7 +20,7 @@ class Confirmation(NamedTuple):
 
     Attributes:
         better: A snapshot that does better, as it is or after ``relearning``. Without one, the
-            weights are sound.
+            weights are fine.
     """
 
     present: float
@@ -33,7 +33,7 @@ class Confirmation(NamedTuple):
 def compare(
     trials: Trials, candidates: Sequence[StoredSnapshot], model: torch.nn.Module
 ) -> Confirmation | None:
-    """``candidates`` are from the newest. None says that no trial could run."""
+    """``candidates`` start with the newest. The result is None if no trial could run."""
     present = trials.losses() if candidates else None
     measured = [(stored, trials.losses(stored.snapshot)) for stored in candidates if present]
     tried = [(stored, values) for stored, values in measured if values]
@@ -50,7 +50,7 @@ def compare(
 def confirm(
     trials: Trials, candidates: Sequence[StoredSnapshot], model: torch.nn.Module, lr: float
 ) -> Confirmation | None:
-    """The snapshots may be from before anything was learned, and have no lower loss to show."""
+    """Compare with the snapshots. If they are too early to be better, train the oldest a while."""
     tried = compare(trials, candidates, model)
     flip = trials.flip_test() if tried and not tried.better else None
     if not (tried and flip and flip.ignores_images):
@@ -62,7 +62,7 @@ def confirm(
 def _is_worse(
     present: Values, earlier: Values, stored: StoredSnapshot, model: torch.nn.Module
 ) -> bool:
-    """A snapshot that has lost its own level shows that the objective or the data changed."""
+    """If the snapshot's own loss has risen too, then the objective or the data has changed."""
     level = [Block(stored.step, earlier, 0.0)]
     if bands.fallen(present, level, NARROW):
         return True

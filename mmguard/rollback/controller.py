@@ -18,12 +18,12 @@ from mmguard.rollback.snapshot_store import StoredSnapshot
 from mmguard.rollback.trainable import Trainable
 from mmguard.rollback.watch import CollapseWatch, FoundCollapse
 
-_FURTHER_CUT = 1 / 4  # what each rollback after the first leaves of the learning rate, at most
+_FURTHER_CUT = 1 / 4  # each later rollback multiplies the learning rate by at most this
 _WARMUP = 20  # iterations, after a rollback to the start
 
 
 class RollbackController:
-    """Each method returns the finding as it ends: a rollback, a stop, or still a warning.
+    """Each method returns the final finding: a rollback, a stop, or still a warning.
 
     Args:
         max_rollbacks: None if the user has not asked for rollbacks.
@@ -64,13 +64,13 @@ class RollbackController:
             return self._with_hint(finding)
         left = (self._run.last_step() or float("inf")) - step
         if cause.needs_training and left < trials.RELEARNING_STEPS:
-            return _not_rolled_back(finding, "too little of the run is left to learn anew")
+            return _not_rolled_back(finding, "too few iterations are left to learn again")
         return self._go_back(finding, cause, better, step, earlier_rollbacks)
 
     def answer_stop(
         self, finding: Finding, step: int, earlier_rollbacks: int, batches: Sequence[object] = ()
     ) -> Finding:
-        """For weights that cannot go on: go back to some that can. ``batches`` are for a trial."""
+        """Roll back instead of stopping, if a snapshot passes. ``batches`` are for a trial."""
         snapshots = self._watch.snapshots
         if self._max_rollbacks is None or not self._can_undo or snapshots is None:
             return self._with_hint(finding)
@@ -128,10 +128,12 @@ class RollbackController:
 
 
 def _lr_after(cause: Cause, present: float, earlier: int) -> float:
-    """A collapse that returns is evidence against the learning rate too."""
+    """A repeated collapse is evidence against the learning rate too."""
     first = present * cause.cut if cause.cut else cause.safe_lr or present
     return min(first, present * _FURTHER_CUT if earlier else present)
 
 
 def _not_rolled_back(finding: Finding, reason: str) -> Finding:
-    return replace(finding, details=(*finding.details, f"Not rolled back, as {reason}."))
+    return replace(
+        finding, details=(*finding.details, f"The run was not rolled back, because {reason}.")
+    )

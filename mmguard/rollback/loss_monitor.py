@@ -5,9 +5,9 @@
         monitor = observe(monitor, step, values, lr)
     found = collapse(monitor)
 
-The series is cut into blocks of iterations, and each value is taken at its median in a block. To
-leave the ``bands`` and stay away is a collapse. The levels stand still meanwhile, so no value of
-the collapse enters them.
+The series is cut into blocks of iterations, and each value is taken at its median in a block. It is
+a collapse if a value leaves its band (see ``bands``) and stays outside. The levels are frozen
+during that time, so the collapse does not change them.
 
 Healthy runs have bumps too, and the older a run is, the longer they last. So the blocks and the
 time to come back grow with the run's age.
@@ -35,12 +35,12 @@ from mmguard.rollback.bands import (
 
 BLOCK, LONGEST_BLOCK = 10, 50  # iterations
 MEMORY = 20  # blocks that a level is taken from
-PATIENCE, LONGEST_PATIENCE = 50, 1000  # iterations away that make a collapse
+PATIENCE, LONGEST_PATIENCE = 50, 1000  # iterations outside the bands that make a collapse
 _BLOCK_SHARE, _PATIENCE_SHARE = 0.02, 0.75  # of the run's age, the second beyond its start
 _COLLAPSE_BLOCKS = 5  # blocks that make a collapse, however long they are
-_PATIENCE_AT_END = 0.4  # of the patience: what is enough where the series ends
+_PATIENCE_AT_END = 0.4  # the share of the patience that is enough at the end of a series
 _RECOVERING = 0.8  # of its earlier excess: a sum below it is given more time
-_LEARNED = 0.8  # of the highest level: a level below it has something to lose
+_LEARNED = 0.8  # of the highest level: a run below this has learned something
 _EXPLODED = 10  # times the level
 _SECOND_STAGE = 3  # times the level, in a young run
 _SETTLING = 100  # a loss may rise so far while it settles, from however low a level
@@ -127,7 +127,7 @@ def observe(
 
 
 def add(monitor: LossMonitorState, values: Values) -> LossMonitorState:
-    """If any value is NaN or infinite, all are passed over.
+    """Add one iteration's values. If any is NaN or infinite, all are ignored.
 
     The terms of pseudo-labels are left out, as those come and go with the teacher's confidence.
     """
@@ -166,7 +166,7 @@ def with_total(values: Values) -> dict[str, float]:
 
 
 def expect_change(monitor: LossMonitorState) -> LossMonitorState:
-    """Let the loss settle anew, as when TOOD switches its assigner. It may still not die."""
+    """Let the loss find a new level, as when TOOD switches its assigner. Not zero, though."""
     if monitor.excursion or not monitor.healthy:
         return monitor
     return monitor._replace(healthy=monitor.healthy[-MIN_BLOCKS:], highest=0.0)
@@ -193,7 +193,7 @@ def collapse(monitor: LossMonitorState) -> Collapse | None:
 
 
 def collapse_at_end(monitor: LossMonitorState, broke: bool = False) -> Collapse | None:
-    """The same for a series that has ended, and so has no time left to come back.
+    """Return the collapse of a series that has ended, and so cannot recover any more.
 
     ``broke`` says that it ended in NaN or a crash, which confirms what came just before.
     """
@@ -213,7 +213,7 @@ def collapse_at_end(monitor: LossMonitorState, broke: bool = False) -> Collapse 
 
 
 def patience(monitor: LossMonitorState) -> float:
-    """Return for how many iterations the series may stay away."""
+    """Return for how many iterations the series may stay outside its bands."""
     left = monitor.excursion.since if monitor.excursion else monitor.closed
     age = left - monitor.began - 2 * PATIENCE
     return min(max(PATIENCE, _PATIENCE_SHARE * age), LONGEST_PATIENCE)
@@ -228,7 +228,7 @@ def _judge(monitor: LossMonitorState, block: Block) -> LossMonitorState:
     healthy = monitor.healthy
     if monitor.excursion:
         return _extend_excursion(monitor, monitor.excursion, block)
-    # The first levels are high, as a loss falls fast from where it starts. So less is let pass.
+    # The first levels are high, as a loss falls fast from where it starts. So use a narrow band.
     if healthy and bands.outside(block.values, healthy, WIDE if _is_known(healthy) else NARROW):
         if _has_new_term(block, healthy):
             return monitor._replace(healthy=(block,), highest=0.0)
@@ -252,7 +252,7 @@ def _extend_excursion(
     collapsed = monitor._replace(excursion=excursion._replace(latest=latest, is_collapse=True))
     lasted, now = block.step + 1 - excursion.since, _recent(latest)
     is_long = len(latest) >= MIN_BLOCKS and lasted >= PATIENCE
-    # The first levels are soon regained, whatever has become of the network.
+    # Even a broken network soon returns to the first levels, so those prove little.
     if not _still_outside(now, healthy, NARROW) and (is_long or _is_known(healthy)):
         return _extend(monitor, block)
     if excursion.is_collapse or not is_long:
@@ -270,7 +270,7 @@ def _extend_excursion(
 
 
 def _is_far_outside(latest: Sequence[Block], monitor: LossMonitorState) -> bool:
-    """Return whether the last blocks are each so far out that no further patience is due."""
+    """Return whether the last blocks are all so far outside that waiting is pointless."""
     count = sum(block.step > latest[-1].step - PATIENCE for block in latest)
     blocks = latest[-max(MIN_BLOCKS, count) :]
     healthy = monitor.healthy

@@ -14,7 +14,7 @@ if TYPE_CHECKING:  # `explain` imports this package without torch
 class LrCap(NamedTuple):
     """Scales the schedule so that its highest point since the rollback is ``lr``.
 
-    A rise is thus flattened, and a decay is applied as the share that it is.
+    So a later rise has no effect, and a later decay applies by the same factor.
     """
 
     lr: float

@@ -66,7 +66,7 @@ class Snapshot:
 
     @torch.no_grad()
     def restore(self, train_state: TrainState) -> None:
-        """Put it back, and drop any gradients that wait. It can be restored again."""
+        """Restore the state, and drop any accumulated gradients. It can be restored again."""
         writes: list[Callable[[], object]] = []
         for module, weights in zip(train_state.modules, self._weights):
             tensors = _tensors(module).items()

@@ -37,7 +37,7 @@ class SnapshotStore:
         self._next_time = 0.0
 
     def has_time(self) -> bool:
-        """Return whether training has run long enough to pay for another snapshot."""
+        """Return whether another snapshot would keep their cost within its share of the time."""
         return time.monotonic() >= self._next_time
 
     def start(self, train_state: TrainState, step: int, monitor: LossMonitorState) -> None:
@@ -55,7 +55,7 @@ class SnapshotStore:
         self._latest = self._take(train_state, step, monitor)
 
     def candidates(self, on_probation: bool) -> list[StoredSnapshot]:
-        """Return them from the newest, less one that going on from has just failed."""
+        """Return them, newest first. Leave one out if a rollback to it has just failed."""
         trusted = self._trusted
         if len(trusted) > 1 and trusted[-1] is self._tried:
             trusted = trusted[:-1]

@@ -20,7 +20,7 @@ from mmguard.rollback.trial_model import FAILED, TrialModel, trial_model
 
 MEASURED = 6  # batches
 RELEARNING_STEPS, _STABILITY_STEPS = 40, 16
-_NO_GAP, _SMALL_GAP, _CLEAR_GAP = 0.05, 0.1, 0.3  # by which turning the images raises the loss
+_NO_GAP, _SMALL_GAP, _CLEAR_GAP = 0.05, 0.1, 0.3  # values of ``FlipTest.gap``
 _BETTER = 0.1  # of a loss
 _AHEAD = 0.05  # of a loss
 _RELEARNING_CUTS = (1 / 5, 1 / 15), (1 / 25, 1 / 40)  # of the lr: to try, and then to train at
@@ -35,7 +35,7 @@ class FlipTest(NamedTuple):
 
     @property
     def gap(self) -> float:
-        """By what share turning raises the loss. It is NaN where that cannot be told."""
+        """The share by which flipping raises the loss, or NaN if that is unknown."""
         return self.flipped_loss / self.loss - 1 if self.loss > 0 else math.nan
 
     @property
@@ -68,7 +68,7 @@ class Stability(NamedTuple):
 
 
 class Trials:
-    """Each rank tries its own batches. All ranks must ask alike, and all get the same answer.
+    """Each rank tries its own batches. All ranks make the same calls, and get the same answer.
 
     The answer is None if a rank could not try.
     """
@@ -120,10 +120,11 @@ class Trials:
     def beat_by_fresh_start(
         self, first: Snapshot, lr: float, present: FlipTest
     ) -> Relearning | None:
-        """Would a fresh start at a far lower lr have got further, in half the iterations?
+        """Test whether a fresh start at a far lower lr gets further, in half the iterations.
 
         A low loss alone proves nothing: some rise as a model learns, and a model that was trained
-        before loses a little at any usual lr. So it must begin blind, and end seeing clearly.
+        before loses a little at any usual lr. So the fresh start must ignore its images at first,
+        and clearly use them at the end.
         """
         (cut, safe_cut), start = _RELEARNING_CUTS[-1], self.flip_test(first)
         trained = self._retrain(first, lr * cut) if start and abs(start.gap) < _SMALL_GAP else None
@@ -135,7 +136,7 @@ class Trials:
     def stability(
         self, snapshot: Snapshot, lr: float, latest: Sequence[object]
     ) -> Stability | None:
-        """See whether the learning rate by itself ruins the snapshot. No other rank takes part."""
+        """Test whether the learning rate alone makes the snapshot diverge, on this rank only."""
         run = self._run
         if self._has_no_copy or not (lr and run.can_rerun):
             return None

@@ -45,7 +45,7 @@ class FoundCollapse(NamedTuple):
 
 
 class CollapseWatch:
-    """Every decision rests on numbers that all ranks share, so they take it together.
+    """Every decision uses numbers that all ranks share, so all ranks decide the same.
 
     Args:
         rolls_back: Without it, the watch only reads the losses: it keeps and runs nothing.
@@ -73,7 +73,7 @@ class CollapseWatch:
         self._has_told_suspicion = False
         self._objective_changed_at = self._began = self._keeps_batches_until = 0
         self._next_inspection = FIRST_INSPECTION
-        self._compared_lr = 0.0  # the run has kept up with a fresh start at this
+        self._compared_lr = 0.0  # at this lr, the run did as well as a fresh start
         self._cause: Cause | None = None
 
     def lr(self) -> float | None:
@@ -129,7 +129,7 @@ class CollapseWatch:
     def find_cause(
         self, batches: Sequence[object] = (), monitor: LossMonitorState | None = None
     ) -> Cause:
-        """Say why the weights have gone bad, once each time that they do. This takes no vote."""
+        """Say why the weights have gone bad, once for each collapse. This needs no vote."""
         if self._cause is None:
             lr = self.lr() or 0.0
             jump = causes.find_jump(monitor or self.state.monitor, lr)
@@ -168,7 +168,7 @@ class CollapseWatch:
     ) -> FoundCollapse | None:
         """A model may lose its features, or never gain any, with too small a jump in its loss.
 
-        So look at it now and then while the run is young, and when a rise is taken for the level.
+        So test it a few times early in the run, and when a rise is accepted as the new level.
         """
         snapshots = self.snapshots
         first = (
@@ -186,7 +186,7 @@ class CollapseWatch:
         tried = compare(self.trials, trained, self._run.model)
         if not (tried and tried.better):
             return self._try_a_fresh_start(first, flip, step, lr) if first else None
-        if not flip.ignores_images:  # an upset, which may pass: that is for the rule to see
+        if not flip.ignores_images:  # it may recover, so leave this to the loss monitor
             return None
         finding = collapse_messages.stopped_using_images(flip, tried, lr)
         return FoundCollapse(finding, self.find_cause(monitor=before), tried.better)
@@ -226,7 +226,7 @@ class CollapseWatch:
         return has_time
 
     def _has_lazy_weights(self) -> bool:
-        """Those have no values before the first forward pass. Some may never be used."""
+        """Lazy weights have no values before the first forward pass. Some may never be used."""
         if not self._is_first_step:
             return False
         self._is_first_step = False
@@ -239,5 +239,5 @@ class CollapseWatch:
             self._take_snapshot(self.snapshots.start, step - 1)
 
     def _take_snapshot(self, keep: Callable[..., None], step: int) -> None:
-        with self._boundary.optional("take a snapshot", "An earlier one stands in for it."):
+        with self._boundary.optional("take a snapshot", "An earlier snapshot is used instead."):
             keep(self._run.train_state(), step, self.state.monitor)

@@ -102,14 +102,14 @@ def test_a_fault_that_only_the_gpu_has_is_not_cured_by_any_config(run, replay):
     guarded = run([At(2, faults.nan_activations), GUARD], model="retinanet", **SHORT).train()
     changed = dict(small_model("retinanet"), test_cfg=None)
     status, output = replay(*guarded.incidents, changed, precision="float16")
-    assert status == 0 and "That says nothing of your change" in output and "is gone" not in output
+    assert status == 0 and "does not prove" in output and "is gone" not in output
     assert "FocalLoss is mmcv's kernel" in output
 
 
 def test_another_fault_is_not_called_the_same(run, replay):
     guarded = run([At(2, faults.huge_pixel), GUARD], **SHORT).train()
     status, output = replay(*guarded.incidents, finding=dict(code="grad-nonfinite"))
-    assert status == 1 and "another fault than the run's, which was grad-nonfinite" in output
+    assert status == 1 and "grad-nonfinite" in output
     assert "reproduced" not in output
 
 

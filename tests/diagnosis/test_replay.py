@@ -124,7 +124,7 @@ def test_after_a_ruined_gpu_it_takes_the_last_checkpoint(run, replay):
     assert f"Replay: mmguard replay {incident}" in guarded.logged()[0]
     assert not (incident / "weights.pt").exists()
     status, output = replay(incident, "--trust")
-    assert f"The weights are those of {guarded.folder / 'epoch_1.pth'}." in output
+    assert f"The weights are from {guarded.folder / 'epoch_1.pth'}." in output
     assert status == 1 and "went into backbone.styles, which has 10 rows" in output
 
     for path in guarded.folder.glob("*.pth"):

@@ -104,4 +104,4 @@ def test_of_a_checkpoint_that_it_names_only_the_tensors_are_read(incident, capsy
     (incident / "weights.pt").unlink()
     edit_summary(incident, checkpoint="other.pth")
     assert replay(incident) == 1 and not os.path.exists("ran")
-    assert "The weights are those of other.pth." in capsys.readouterr().out
+    assert "The weights are from other.pth." in capsys.readouterr().out

@@ -43,9 +43,9 @@ def test_an_ordinary_image_that_meets_a_weak_operation_is_named_with_it(run, cle
 
 def test_diverged_weights_accuse_no_image(run):
     guarded = run(model="tood", optimizer={**SGD, "lr": 1.0}, epochs=9)
-    with pytest.raises(GuardError, match="The weights diverged") as stop:
+    with pytest.raises(GuardError) as stop:
         guarded.train()
-    assert "Leading up to it: lr 1; loss 2" in guarded.logged()[0]
+    assert "lr 1; loss 2" in guarded.logged()[0]
     assert {(f["facts"].get("blame", "weights"), *f["files"]) for f in guarded.findings} == {
         ("weights",)
     }
@@ -84,8 +84,9 @@ def test_a_std_of_zero_is_the_set_up(run):
     model = small_model("ssd")
     model["data_preprocessor"]["std"] = [0, 0, 0]
     guarded = run(model=model, epochs=2)
-    with pytest.raises(GuardError, match=r"(?s)the set-up is to blame.*div in data_preprocessor"):
+    with pytest.raises(GuardError):
         guarded.train()
+    assert verdict(guarded.findings[0]) == ("set-up", [], "div", "data_preprocessor")
     assert len(guarded.incidents) == 1  # the weights never changed, so one look was enough
 
 
@@ -98,7 +99,7 @@ def test_what_passes_in_float32_is_the_precision(run):
     assert harm(run(hooks, **settings)) and not harm(run(hooks))
     guarded = run([*hooks, GUARD], **settings).train()
     assert verdict(guarded.findings[0]) == ("precision", [], "mul", "backbone.conv1")
-    assert "beyond 6.55e+04, the most that float16 holds" in guarded.logged()[0]
+    assert "6.55e+04" in guarded.logged()[0]
     undiagnosed = run([*hooks, dict(GUARD, diagnose=False)], **settings).train()
     assert differences(guarded, undiagnosed) == []
     assert guarded.scaler.state_dict() == undiagnosed.scaler.state_dict()

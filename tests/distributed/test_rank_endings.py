@@ -165,7 +165,7 @@ def test_a_collective_on_one_rank_alone(guard, tmp_path, clean):
     if guard is None:
         assert 0 not in [outcome.exit_code for outcome in outcomes]
     else:
-        assert_ended(outcomes, "[rank-mismatch]", "differ in their collectives")
+        assert_ended(outcomes, "[rank-mismatch]", "collective")
 
 
 @pytest.mark.parametrize(

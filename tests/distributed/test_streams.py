@@ -80,7 +80,7 @@ def test_a_rank_drops_out_while_another_would_wait_with_the_gil(async_op, tmp_pa
 
 def test_without_the_wait_for_the_stream_that_is_a_deadlock(tmp_path):
     _, second = launch(2, tmp_path, drop_out_beside_a_compiled_op, False, False, wait_for=[1])
-    assert second.value == "the loss of rank 0"
+    assert second.value == "the lost connection to rank 0"
 
 
 def test_only_an_asynchronous_collective_on_a_gpu_costs_a_vote(monkeypatch):

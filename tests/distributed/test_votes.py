@@ -235,7 +235,7 @@ def vote_after(address, event):
         ("reset", "PeerGuardOff: the guard's connection between ranks 1 and 2 broke"),
         ("closed", "PeerGuardOff: the guard's connection between ranks 1 and 2 broke"),
         ("switched off", "PeerGuardOff: the guard failed on rank 2"),
-        ("silent", "PeerFailed: the loss of rank 2"),
+        ("silent", "PeerFailed: the lost connection to rank 2"),
     ],
 )
 def test_a_broken_link_ends_every_wait_alike(event, words, simulate):

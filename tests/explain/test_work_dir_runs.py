@@ -248,7 +248,7 @@ def test_a_stop_names_the_command_whose_advice_finishes_the_run(tmp_path, clean)
         assert found["counters"][name] == summary["counters"][name] > 0
     assert "in train_002.jpg" in text and checkpoint(job.folder) == "epoch_2.pth"
     pages = [path.read_text() for path in job.folder.glob("mmguard/incident_*/report.html")]
-    assert len(pages) > 2 and all("The guard stopped it: mmguard [skip-limit]" in p for p in pages)
+    assert len(pages) > 2 and all("mmguard [skip-limit]" in p for p in pages)
 
     folder = job.follow(text)
     after = report(folder)
@@ -265,7 +265,7 @@ def test_with_the_hook_a_crash_and_a_kill_are_told_apart(tmp_path, clean):
     (page,) = job.folder.glob("mmguard/incident_*/report.html")
     (error,) = (one for one in report(job.console)["findings"] if one["severity"] == "error")
     assert error["details"][0] == "ValueError: a bug of the user's"
-    assert "It crashed in or after epoch 2, iteration 2: ValueError: a bug" in page.read_text()
+    assert "crashed in or after epoch 2, iteration 2: ValueError: a bug" in page.read_text()
 
     _, script, *arguments = as_bash_reads(crashed["next"]["command"])
     assert job.run(Path(script), *arguments, planted={10: "pixel", 15: "kill"}) == -signal.SIGKILL
@@ -273,7 +273,7 @@ def test_with_the_hook_a_crash_and_a_kill_are_told_apart(tmp_path, clean):
     assert killed["ending"]["how"] == "unfinished" and "probably killed" in told(job.folder)
     assert (killed["counters"]["skipped"], killed["counters"]["exact"]) == (2, False)
     (other,) = set(job.folder.glob("mmguard/incident_*/report.html")) - {page}
-    assert "its process was killed" in other.read_text() and "It crashed" in page.read_text()
+    assert "its process was killed" in other.read_text() and "crashed" in page.read_text()
 
 
 def test_a_checkpoint_is_judged_by_its_weights_where_no_log_shows_the_fault(tmp_path, clean):

@@ -42,6 +42,7 @@ def test_a_finding_is_on_disk_before_its_iteration_ends(engine_run, data):
     assert record.pop("message") == guarded.logged()[0]
     assert re.fullmatch(r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d[+-]\d\d:\d\d", record.pop("time"))
     (incident,) = guarded.folder.glob("mmguard/incident_*")
+    assert all(record.pop(key) for key in ("subject", "details", "fixes"))
     assert record == {
         "format": 1,
         "kind": "finding",

@@ -134,7 +134,7 @@ def test_a_run_that_ignores_its_images_starts_again_unless_it_is_nearly_over(
     assert told(guarded) == [("collapse", action, 9)]
     message = guarded.logged()[0]
     assert "has learned nothing" in message and "optimizer.lr from 0.02 to 0.0013" in message
-    assert ("too little of the run is left" in message) == (action == "none")
+    assert ("not rolled back" in message) == (action == "none")
 
 
 @pytest.mark.usefixtures("early_look")

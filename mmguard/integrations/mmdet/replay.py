@@ -22,7 +22,7 @@ from mmguard.integrations.replay import RebuiltModel, cannot_build
 
 _HALF_FOCAL = (
     "On a GPU, FocalLoss is mmcv's kernel, which in float16 can give NaN for a logit from 9 up or "
-    "from -18 down. The formula used here does not, and nor does SafeFocalLoss."
+    "from -18 down. The replay's formula does not do that. Nor does SafeFocalLoss."
 )
 
 

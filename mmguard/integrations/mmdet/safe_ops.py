@@ -43,7 +43,7 @@ _Class = TypeVar("_Class", bound=type)
 
 
 def _wrap_constructor(cls: Any) -> None:
-    """Have the asserts of the twin's constructor raise a ``GuardError`` too, and tell the head."""
+    """Turn the stock constructor's asserts into ``GuardError``, and set up the head's sampler."""
     construct = cls.__init__
 
     @wraps(construct)
@@ -52,7 +52,7 @@ def _wrap_constructor(cls: Any) -> None:
             construct(self, *args, **kwargs)
         except AssertionError as error:
             given = ", ".join([*map(repr, args), *(f"{k}={v!r}" for k, v in kwargs.items())])
-            reason = str(error) or "an option has a value that it does not take"
+            reason = str(error) or "an option has an invalid value"
             raise OptionError(f"{cls.__name__}({given}): {reason}") from error
         if issubclass(cls, _SafeScoreLoss):
             sample_as_for(cls.__name__[len("Safe") :])
@@ -78,7 +78,7 @@ class SafeBboxOverlaps2D(BboxOverlaps2D):
     It computes in float32, so ``scale`` is not needed. ``dtype='fp16'`` halves the result on a GPU.
     """
 
-    dtype = None  # early twins have no such option
+    dtype = None  # old stock versions have no such option
 
     def __call__(
         self, bboxes1: Any, bboxes2: Any, mode: str = "iou", is_aligned: bool = False
@@ -111,7 +111,7 @@ class _SafeLoss(torch.nn.Module):
 
 
 class _SafeScoreLoss(_SafeLoss):
-    activated = False  # early twins have no such option
+    activated = False  # old stock versions have no such option
 
     def forward(
         self,

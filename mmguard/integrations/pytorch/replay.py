@@ -1,4 +1,4 @@
-"""Rebuild the model of an incident from ``TrainGuard``, out of a file of the user's."""
+"""Rebuild the model of an incident from ``TrainGuard``, from a file that the user gives."""
 
 from __future__ import annotations
 

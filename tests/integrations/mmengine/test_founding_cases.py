@@ -183,5 +183,5 @@ def test_5_a_list_of_seen_classes_at_test_time(engine_run, clean):
     message = str(stop.value)
     assert stop.value.code == "index-range" and "test batch 1" in message
     assert "index 47 went into dimension 1" in message and "roi_head.bbox_head" in message
-    assert "scores[:, self.seen] -= 1" in message and "belong to another dataset" in message
+    assert "scores[:, self.seen] -= 1" in message and "num_classes" in message
     assert evaluate([GUARD], [0, 2]) == evaluate([], [0, 2])

@@ -68,7 +68,7 @@ def test_a_guard_that_is_entered_for_each_epoch(tmp_path, capsys):
         with guard:
             for batch in data:
                 guard.step(loop.loss_fn, batch)
-            assert "has not seen it end" in ending_on_page(tmp_path)
+            assert "its process was killed" in ending_on_page(tmp_path)
         assert ending_on_page(tmp_path).endswith(f"without an error after iteration {2 * epoch}.")
     status, report = explained(tmp_path, capsys)
     assert (status, report["ending"]["how"], report["next"]) == (0, "finished", None)
@@ -87,7 +87,7 @@ def test_a_stop_gives_the_command_which_finds_the_scripts_checkpoint(tmp_path, c
         loop.guarded(with_bad_batch(), {2: save})
     command = shlex.split(str(stop.value).split("The whole run: ")[1])
     assert command == ["mmguard", "explain", str(folder)]
-    assert ending_on_page(folder).startswith("The guard stopped it: mmguard [input-nonfinite]")
+    assert ending_on_page(folder).startswith("mmguard [input-nonfinite]")
     status, report = explained(folder, capsys)
     assert (status, report["ending"]["code"]) == (1, "input-nonfinite")
     assert report["checkpoint"] == dict(path=str(folder / "last.pt"), step=1)
@@ -125,5 +125,5 @@ def test_a_full_disk_at_the_end_costs_one_warning_and_leaves_the_page_whole(tmp_
     fill = {4: lambda loop: monkeypatch.setattr(Path, "write_bytes", write_bytes)}
     loop = Loop(tmp_path).guarded(with_bad_batch(), fill)
     assert sum("cannot update an incident's page" in line for line in loop.logged()) == 1
-    assert "has not seen it end" in ending_on_page(tmp_path)
+    assert "its process was killed" in ending_on_page(tmp_path)
     assert not list(tmp_path.glob("mmguard/*/.*"))

@@ -35,6 +35,12 @@ def highest_lr(optimizers: Sequence[Optimizer]) -> float | None:
     return float(max(known)) if known else None
 
 
+def effective_lr(optimizers: Sequence[Optimizer], cap: LrCap | None) -> float | None:
+    """Return the learning rate that steps are really taken at."""
+    scheduled = highest_lr(optimizers)
+    return scheduled and scheduled * (cap.under(scheduled).factor if cap else 1)
+
+
 def scale_steps(patches: Patches, optimizers: Sequence[Optimizer], factor: float) -> None:
     """Scale the learning rates inside ``step`` alone.
 

@@ -17,7 +17,7 @@ from mmguard.rollback.causes import Cause
 from mmguard.rollback.confirmation import compare, confirm
 from mmguard.rollback.kept_batches import KEPT
 from mmguard.rollback.loss_monitor import Collapse, LossMonitorState, collapse
-from mmguard.rollback.lr_cap import LrCap, highest_lr
+from mmguard.rollback.lr_cap import LrCap, effective_lr
 from mmguard.rollback.snapshot_store import SnapshotStore, StoredSnapshot
 from mmguard.rollback.trainable import Trainable
 from mmguard.rollback.trials import FlipTest
@@ -78,8 +78,7 @@ class CollapseWatch:
 
     def lr(self) -> float | None:
         """Return the learning rate that steps are really taken at."""
-        scheduled, cap = highest_lr(self._run.optimizers()), self.state.lr_cap
-        return scheduled and scheduled * (cap.under(scheduled).factor if cap else 1)
+        return effective_lr(self._run.optimizers(), self.state.lr_cap)
 
     def before_step(self, step: int, objective_changes: bool) -> None:
         state, self.trials.step = self.state, step

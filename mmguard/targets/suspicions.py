@@ -38,6 +38,7 @@ class Experience:
 
     def __init__(self, is_declared: Callable[[Symptom], bool]) -> None:
         self._is_declared = is_declared
+        self.tried_repairs: set[Symptom] = set()
         self._proved: set[Symptom] = set()
         self._passes: Counter[Symptom] = Counter()
 

@@ -7,10 +7,8 @@ from typing import Any, ContextManager, NamedTuple, Sequence
 
 import torch
 
-from mmguard.advice import Advice
 from mmguard.findings import Action, Code, Facts, Finding, advise, counted
 from mmguard.old_torch.before_1_10 import autocast
-from mmguard.training.skip_budget import WINDOW, SkipBudget
 
 
 class Scaler(NamedTuple):
@@ -47,35 +45,6 @@ class Scaler(NamedTuple):
                 f"A lower scale would not help. Run the layers after that one in float32{other}."
             ),
             facts=Facts(scale=scale, tensors=list(overflowed[-10:])),
-        )
-
-
-class FixedScaleBudget:
-    """A fixed scale never backs off. Losing steps to it earns a warning, and losing all a stop."""
-
-    def __init__(self, limits: tuple[int, float], advice: Advice) -> None:
-        self._limits = limits
-        self._advice = advice
-        self._budget = SkipBudget()
-        self._steps = 0
-        self._has_warned = False
-
-    def count(self, scaler: Scaler, overflowed: bool) -> Finding | None:
-        self._steps += 1
-        self._budget = self._budget.spend(self._steps, float(overflowed))
-        exceeded = self._budget.exceeded(*self._limits) if overflowed else None
-        in_a_row = self._budget.in_a_row
-        is_stuck = in_a_row > self._limits[0] and in_a_row >= min(self._steps, WINDOW)
-        if not exceeded or (self._has_warned and not is_stuck):
-            return None
-        self._has_warned, scale = True, scaler.scale()
-        return Finding(
-            Code.LOSS_SCALE,
-            Action.STOP if is_stuck else Action.NONE,
-            f"a fixed loss scale of {scale:g}, at which the gradients keep overflowing",
-            (f"The scaler leaves out each such step: {exceeded[0]}.",),
-            advise(self._advice.dynamic_scale),
-            facts=Facts(scale=scale),
         )
 
 

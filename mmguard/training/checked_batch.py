@@ -80,7 +80,7 @@ def blame_batch(
 
     ``refused`` has the values that the operation checker found out of range.
     """
-    blamed = run.experience.blame(batch.suspicions, refused)
+    blamed = run.model.experience.blame(batch.suspicions, refused)
     if not blamed:
         return None
     symptoms = list(dict.fromkeys(suspicion.symptom for suspicion in blamed))
@@ -95,22 +95,30 @@ def blame_batch(
 
 def try_repairs(run: GuardedRun, repairs: Sequence[Collection[Symptom]]) -> None:
     """Run a failed batch with each repair. One that makes it pass is made in all later batches."""
-    step = run.diagnoser.failed_step(run.progress()) if run.diagnoser.is_enabled else None
-    untried = [symptoms for symptoms in repairs if not run.tried_repairs.issuperset(symptoms)]
+    step = (
+        run.diagnosis.diagnoser.failed_step(run.progress())
+        if run.diagnosis.diagnoser.is_enabled
+        else None
+    )
+    untried = [
+        symptoms
+        for symptoms in repairs
+        if not run.model.experience.tried_repairs.issuperset(symptoms)
+    ]
     if not (step and untried):
         return
     integration, (batch, random, _) = run.integration, step.failed
     for symptoms in untried:
         repaired = copy.deepcopy(batch)
         samples = integration.read_batch(repaired)
-        report = _report(integration, samples, run.experience.supposing(symptoms))
+        report = _report(integration, samples, run.model.experience.supposing(symptoms))
         if not report.has_repairs or report.repair(samples):
             continue
-        run.tried_repairs.update(symptoms)
+        run.model.experience.tried_repairs.update(symptoms)
         if passes(integration, Rerun(batch, random)):  # the cause has gone, so it was another
-            run.experience.note_harmless(symptoms)
+            run.model.experience.note_harmless(symptoms)
         elif passes(integration, Rerun(repaired, random)):
-            run.experience.note_harmful(symptoms)
+            run.model.experience.note_harmful(symptoms)
 
 
 def _report(
@@ -123,9 +131,11 @@ def _report(
 def _check(run: GuardedRun, position: Position, data: Any) -> CheckedBatch:
     integration = run.integration
     samples, findings = integration.read_batch(data), []
-    report = _report(integration, samples, run.experience)
+    report = _report(integration, samples, run.model.experience)
     if report.findings:
-        findings = run.recorder.reserve_bad_data(report.findings, position, run.progress())
+        findings = run.diagnosis.recorder.reserve_bad_data(
+            report.findings, position, run.progress()
+        )
     if report.has_repairs:
         data = integration.editable(data)
         findings += report.repair(integration.read_batch(data))

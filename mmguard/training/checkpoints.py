@@ -31,7 +31,7 @@ def may_have_diverged(run: GuardedRun) -> bool:
 @contextmanager
 def saving(run: GuardedRun, latest: Callable[[], str | None]) -> Iterator[None]:
     """Enclose the writing of a checkpoint. ``latest`` then gives its file."""
-    with run.phase(SAVING):
+    with run.status.phase(SAVING):
         require_finite_checkpoint(run)
         yield
     if not (may_have_diverged(run) or run.state.rollback.monitor.excursion):

@@ -75,7 +75,7 @@ class Evaluation:
     def run(self, loop: Callable[[], Any]) -> Any:
         training = self._guard.run
         self._guard.reporter.position = self._position
-        with training.phase(EVALUATING) if training else nullcontext():
+        with training.status.phase(EVALUATING) if training else nullcontext():
             try:
                 with self.patches:
                     with self._optional():

@@ -69,7 +69,7 @@ class Guard:
         self.reporter.before_stop = run.summarise
         if self.reporter.log.rank == 0:
             with self.boundary.optional("tidy the work folder", "That takes only space."):
-                run.recorder.archive.remove_unfinished()
+                run.diagnosis.recorder.archive.remove_unfinished()
         self._introduce(run, world_size)
         self._update_incidents(GOING_ON)
         return run

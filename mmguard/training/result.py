@@ -6,6 +6,7 @@ from types import MappingProxyType
 from typing import Mapping, NamedTuple
 
 from mmguard.findings import NUMERIC_CODES, Action, Code, Finding, Position
+from mmguard.training.amp import Scaler
 
 _HARMLESS_ONCE_DROPPED = {Code.BOX_CLIPPED, Code.BOX_DEGENERATE, Code.BOX_OUTSIDE}
 
@@ -17,6 +18,11 @@ class StepNumbers(NamedTuple):
     terms: Mapping[str, float] = MappingProxyType({})
     grad_norm: float | None = None
     overflowed: bool = False  # so that a GradScaler left the update out
+
+
+class ScaledUpdate(NamedTuple):
+    scaler: Scaler
+    overflowed: bool
 
 
 class StepResult(NamedTuple):
@@ -35,6 +41,12 @@ class StepResult(NamedTuple):
     dropped: int = 0
     cost: float = 0.0
     agreed: bool = False
+    scaled_updates: tuple[ScaledUpdate, ...] = ()
+
+    @property
+    def terms(self) -> Mapping[str, float]:
+        """The loss terms that were trained on."""
+        return {} if self.skipped else self.numbers.terms
 
     @property
     def rolled_back(self) -> bool:

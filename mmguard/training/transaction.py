@@ -28,7 +28,7 @@ from mmguard.training.checked_batch import (
     try_repairs,
 )
 from mmguard.training.oom import is_out_of_memory, out_of_memory
-from mmguard.training.result import StepNumbers, StepResult
+from mmguard.training.result import ScaledUpdate, StepNumbers, StepResult
 from mmguard.training.run import GuardedRun
 from mmguard.training.step_checks import GradientReading
 
@@ -44,7 +44,7 @@ _WINDOW_LOST = (
 _PERSISTENT = 2  # skips in a row, after which a NaN may be a habit of the model's
 
 
-class Stage(str, Enum):
+class StepPhase(str, Enum):
     FORWARD = "forward"
     BACKWARD = "backward"
     UPDATE = "the optimizer's step"
@@ -75,24 +75,29 @@ class StepTransaction:
         batch: Any,
         load_failures: Sequence[Finding] = (),
     ) -> None:
-        run.follow_model()
+        run.model.follow()
         self._run = run
         self._boundary = run.boundary
         self._position = position
         self._batch = batch
         self._load_failures = load_failures
         self._backup = StepBackup(
-            run.integration, run.buffers, run.plain_state, run.moving_weights, run.boundary
+            run.integration,
+            run.model.buffers,
+            run.model.plain_state,
+            run.model.moving_weights,
+            run.boundary,
         )
         self._votes = StepVotes()
         if run.voters:
             self._votes = RankVotes(run.voters, position.step, run.stop_all)
         # What the framework's code has done so far.
-        self._stage = Stage.FORWARD
+        self._stage = StepPhase.FORWARD
         self._numbers = StepNumbers()
+        self._scaled_updates: list[ScaledUpdate] = []
         self._stepped: list[Any] = []
         self._was_checked = False
-        self.has_unchecked_gradients = False
+        self._has_unchecked_gradients = False
         self._checked_batch = CheckedBatch(batch)
         self._blamed: BlamedBatch | None = None
         # Faults that the user's own code may yet prove harmless.
@@ -129,7 +134,8 @@ class StepTransaction:
         # Forward, check and vote; backward, check and vote; the optimizer's step.
         if not abort:
             self._backup.save()
-            checker = run.before_forward(batch.data, batch.samples, bool(batch.suspicions))
+            run.before_forward(batch.data, batch.samples)
+            checker = run.diagnosis.diagnoser.new_checker(is_suspect=bool(batch.suspicions))
             for number, part in enumerate(parts):
                 if number:
                     yield
@@ -145,7 +151,7 @@ class StepTransaction:
             elif not (self._was_checked or self._boundary.is_off):
                 run.reporter.report(limited(_UNSEEN))
             if batch.suspicions and not (abort or self._numbers.overflowed):
-                run.experience.note_harmless(batch.symptoms)
+                run.model.experience.note_harmless(batch.symptoms)
 
             # Diagnose and report. This may roll back, or stop.
             handled += run.handler.handle(votes.found, abort.fault if abort else None)
@@ -153,7 +159,7 @@ class StepTransaction:
                 with self._boundary.optional("try a repair", "Such batches are skipped.", True):
                     try_repairs(run, self._blamed.repairs)
             if abort:
-                with run.capping_lr():
+                with run.collapse.capping_lr():
                     run.integration.finish_skipped_step(self._stepped)
 
         _, dropped, cost, agreed = votes.found
@@ -166,6 +172,7 @@ class StepTransaction:
             dropped,
             cost,
             agreed,
+            tuple(self._scaled_updates),
         )
         run.after_step(result)
         return result
@@ -187,10 +194,12 @@ class StepTransaction:
         self._backup.after_forward()
         reading = None
         with self._boundary.optional("check the loss", "Its gradients still are."):
-            run.check_memory()
-            reading = None if loss is None else run.checks.read_loss(loss, terms)
+            warning = run.model.memory.check_peak()
+            if warning:
+                run.reporter.report(warning)
+            reading = None if loss is None else run.model.checks.read_loss(loss, terms)
         if reading and reading.fault:
-            is_explained = any(map(run.experience.is_untried, self._checked_batch.symptoms))
+            is_explained = any(map(run.model.experience.is_untried, self._checked_batch.symptoms))
             if not (nan_may_pass and reading.may_be_harmless) or is_explained:
                 raise SkipStep(reading.fault)
             self._nan_loss = reading.fault
@@ -199,21 +208,33 @@ class StepTransaction:
             self._numbers = StepNumbers(value, reading.terms or {"total": value})
         self.agree_on_losses("the loss", list(terms))
         self._backup.save_gradients()
-        self._stage = Stage.BACKWARD
+        self._stage = StepPhase.BACKWARD
 
     @shielded
     def after_backward(
         self, accumulating: Sequence[Any] | None = None, scaler: Scaler | None = None
     ) -> None:
         """Check the gradients of the optimizers that now wait for further batches, if any do."""
-        run, self.has_unchecked_gradients = self._run, True
+        run, cleaning, self._has_unchecked_gradients = self._run, self._run.model.cleaning, True
         if accumulating is not None:
             if self._backup.has_weights and run.state.budget.in_a_row >= _PERSISTENT:
-                run.cleaning.cleans_gradients = True  # the next update will show
-            self._check_gradients(accumulating, scaler, lambda: run.cleaning.cleans_gradients)
-        self._stage = Stage.FORWARD
+                cleaning.cleans_gradients = True  # the next update will show
+            self._check_gradients(
+                accumulating,
+                scaler,
+                lambda: cleaning.cleans_gradients or cleaning.is_done_by(accumulating),
+            )
+        self._stage = StepPhase.FORWARD
         if self._backup.has_weights:  # such a step may run the model again
             self._votes.begin_forward()
+
+    @shielded
+    def after_own_step(self, optimizers: Sequence[Any], scaler: Scaler | None) -> None:
+        """Check the gradients that a step of the user's has left, to accumulate by its own plan."""
+        has_gradients = any(weight.grad is not None for weight in parameters_of(optimizers))
+        if self._has_unchecked_gradients or (has_gradients and not self._was_checked):
+            self._was_checked = True
+            self.after_backward(optimizers, scaler)
 
     @shielded
     def before_update(
@@ -223,27 +244,27 @@ class StepTransaction:
 
         It is not final where the user's code may still clean them. Another call must then follow.
         """
-        self._was_checked, cleaning, had_nan = True, self._run.cleaning, self._nan_gradients
+        self._was_checked, cleaning, had_nan = True, self._run.model.cleaning, self._nan_gradients
         self._backup.save_gradients()
         reading = self._check_gradients(
             optimizers, scaler, lambda: not is_final or cleaning.is_done_by(optimizers)
         )
         if is_final and (had_nan or self._nan_gradients):
             cleaning.cleans_gradients, self._nan_gradients = True, None
-        if optimizers and self._stage is not Stage.UPDATE:
+        if optimizers and self._stage is not StepPhase.UPDATE:
             self._numbers = self._numbers._replace(
                 grad_norm=reading.norm, overflowed=reading.overflowed
             )
         if scaler:
-            self._run.count_scaled_step(scaler, reading.overflowed)
-        self._stage = Stage.UPDATE
+            self._scaled_updates.append(ScaledUpdate(scaler, reading.overflowed))
+        self._stage = StepPhase.UPDATE
 
     @shielded
     def after_update(self, optimizer: Any) -> None:
         if self._nan_gradients and self._poisoned_weights():  # they went past the optimizer
             raise SkipStep(self._nan_gradients)
         self._stepped.append(optimizer)
-        self._stage = Stage.FORWARD
+        self._stage = StepPhase.FORWARD
 
     @shielded
     def agree_on_losses(self, point: str, names: Sequence[str], must_match: bool = False) -> None:
@@ -262,9 +283,9 @@ class StepTransaction:
         run = self._run
         try:
             with ExitStack() as stack:
-                patches = stack.enter_context(run.capping_lr())
+                patches = stack.enter_context(run.collapse.capping_lr())
                 self._votes.watch_collectives(patches)
-                run.checks.watch(stack, patches, checker)
+                run.model.checks.watch(stack, patches, checker)
                 part(batch.data)
             return None
         except SkipStep as skip:
@@ -286,12 +307,12 @@ class StepTransaction:
     def _undo(self, abort: _Abort) -> None:
         run = self._run
         if abort.fault and abort.fault.code is Code.OUT_OF_MEMORY:
-            run.memory.release()
+            run.model.memory.release()
         # Under a wrapper that the guard does not know, even this may hang. Such a run stops.
         if not run.policy.cannot_skip:
             self._backup.after_forward()
-            if run.cleaning.cleans_gradients and self._backup.drop_gradients_if_spoiled():
-                run.cleaning.cleans_gradients = False
+            if run.model.cleaning.cleans_gradients and self._backup.drop_gradients_if_spoiled():
+                run.model.cleaning.cleans_gradients = False
                 run.reporter.report(limited(_WINDOW_LOST))
             self._backup.restore(self._stepped)
         if self._stepped:
@@ -300,13 +321,13 @@ class StepTransaction:
     def _check_gradients(
         self, optimizers: Sequence[Any], scaler: Scaler | None, are_cleaned: Callable[[], bool]
     ) -> GradientReading:
-        run, cleaning = self._run, self._run.cleaning
-        self.has_unchecked_gradients = False
+        run, cleaning = self._run, self._run.model.cleaning
+        self._has_unchecked_gradients = False
         self._votes.end_forward()
         self._rebuild_buckets()
         reading, is_first = GradientReading(), not (cleaning.has_finite_loss or self._nan_loss)
         with self._boundary.optional("check the gradients", "The loss still is."):
-            reading = run.checks.read_gradients(parameters_of(optimizers), scaler, is_first)
+            reading = run.model.checks.read_gradients(parameters_of(optimizers), scaler, is_first)
         cleaning.has_finite_loss |= not self._nan_loss
         fault = reading.fault
         if fault and fault.code is Code.GRAD_NONFINITE and are_cleaned():
@@ -320,7 +341,7 @@ class StepTransaction:
         return reading
 
     def _judge_nan_loss(self, reading: GradientReading) -> Finding | None:
-        run, cleaning = self._run, self._run.cleaning
+        run, cleaning = self._run, self._run.model.cleaning
         if reading.fault:
             return self._nan_loss
         if not reading.overflowed:
@@ -337,7 +358,9 @@ class StepTransaction:
             self._blamed = blame_batch(run, batch, failure, refused)
             if self._blamed:
                 found = [self._blamed.finding]
-                return run.recorder.reserve_bad_data(found, self._position, run.progress())[0]
+                return run.diagnosis.recorder.reserve_bad_data(
+                    found, self._position, run.progress()
+                )[0]
         return None
 
     def _rebuild_buckets(self) -> None:
@@ -358,7 +381,7 @@ class StepTransaction:
         if self._backup.has_weights and not self._stepped:
             with self._boundary.optional("check the weights within a step", "They are after it."):
                 parameters = parameters_of(self._run.integration.optimizers())
-                return self._run.checks.check_moved_weights(parameters)
+                return self._run.model.checks.check_moved_weights(parameters)
         return None
 
     def _recognise(self, error: Exception, batch: CheckedBatch) -> Finding | None:
@@ -367,9 +390,9 @@ class StepTransaction:
         if not self._votes.can_leave:
             return None
         is_alone = not (run.coordinator or is_ddp(run.integration.wrapper()))
-        can_undo = stage is Stage.FORWARD or (stage is Stage.BACKWARD and is_alone)
+        can_undo = stage is StepPhase.FORWARD or (stage is StepPhase.BACKWARD and is_alone)
         if is_out_of_memory(error):
-            memory, advice = run.memory.read(), run.integration.advice
+            memory, advice = run.model.memory.read(), run.integration.advice
             return (
                 out_of_memory(error, stage.value, batch.samples, memory, advice)
                 if can_undo
@@ -383,7 +406,7 @@ class StepTransaction:
             return poisoned
         if isinstance(error, OpError):
             assert fault is not None
-            hint = run.memory.hint(error)
+            hint = run.model.memory.hint(error)
             fix = " ".join([*hint[-1:], fault.advice]).strip()
             named = self._blame_batch(" ".join(fault.details), error.values)
             return named or replace(fault, details=(*fault.details, *hint[:-1])).with_advice(fix)

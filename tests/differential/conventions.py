@@ -382,8 +382,13 @@ def step_that_cleans_gradients(project):
 @convention("cleaning")
 def optimizer_that_cleans_gradients(project):
     class Cleaning(torch.optim.SGD):
+        def __init__(self, *args, **kwargs):
+            super().__init__(*args, **kwargs)
+            self.original = id(self)
+
         def step(self, closure=None):
-            project.count("optimizer")
+            if id(self) == self.original:  # to see that it cleans, the guard steps a copy once
+                project.count("optimizer")
             _clean(self)
             return super().step(closure)
 

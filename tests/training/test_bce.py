@@ -79,7 +79,7 @@ def test_a_call_costs_a_few_operations_and_no_read():
 def test_a_run_behind_the_fence_is_untouched_and_its_skip_exact(model, run):
     def fence(runner, batch):
         hook = next(hook for hook in runner.hooks if type(hook).__name__ == "NanGuardHook")
-        hook._run.checks.needs_fence = True
+        hook._run.model.checks.needs_fence = True
 
     stock, images = F.binary_cross_entropy, range(8)
     hooks = [At(1, fence), At(4, faults.nan_activations), dict(GUARD, diagnose=False)]

@@ -28,7 +28,7 @@ def as_on_a_gpu(runner, batch):
     """Fence binary cross-entropy, and take the model for one of full size."""
     for hook in runner.hooks:
         if type(hook).__name__ == "NanGuardHook":
-            hook._run.checks.needs_fence, hook._run.checks._is_small = True, False
+            hook._run.model.checks.needs_fence, hook._run.model.checks._is_small = True, False
 
 
 @pytest.fixture

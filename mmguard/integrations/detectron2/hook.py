@@ -84,7 +84,7 @@ class Detectron2Hook(HookBase):
         integrate = partial(Detectron2Integration, trainer, self._options)
         run = guard.start_run(integrate, state, comm.get_world_size(), stepper_of(trainer).model)
         assert isinstance(run.integration, Detectron2Integration)
-        run.set_phase_between_steps("outside run_step")  # where it may evaluate, or save
+        run.status.set_phase_between_steps("outside run_step")  # where it may evaluate, or save
         Detectron2Step(trainer, run, run.integration)
         guard_checkpoints(run)
         for method in ("before_step", "run_step", "after_step"):

@@ -60,15 +60,17 @@ def torch_loader(loader: Any) -> Any:
     return next((part for part in _layers(loader) if isinstance(part, DataLoader)), None)
 
 
-def restarted(iterator: Any, loader: Any) -> Any:
-    """Return an iterator that gives the same batches, and whose workers the guard has started.
+def began_unwatched(iterator: Any, loader: Any) -> bool:
+    """Without aspect ratio grouping, a trainer starts its dataloader before it has any hook."""
+    if not isinstance(iterator, _BaseDataLoaderIter) or loader is not torch_loader(loader):
+        return False
+    is_its_own = iterator._dataset is loader.dataset
+    return is_its_own and _samples_by_index(loader.dataset) and not loader.persistent_workers
 
-    Without aspect ratio grouping, a trainer starts its workers before it has any hook.
-    """
-    is_unused = isinstance(iterator, _BaseDataLoaderIter) and not iterator._num_yielded
-    if not (is_unused and iterator._dataset is getattr(loader, "dataset", None)):
-        return iterator
-    if not _samples_by_index(loader.dataset) or loader.persistent_workers:
+
+def restarted(iterator: Any, loader: Any) -> Any:
+    """Return an iterator that gives the same batches under the guard, if nothing has loaded yet."""
+    if not began_unwatched(iterator, loader) or iterator._num_yielded or loader.num_workers:
         return iterator
 
     def with_the_same_seed(stock: Callable[..., None], new: Any, *args: Any) -> None:

@@ -14,17 +14,26 @@ from typing import Any, Callable, Iterator, Mapping
 
 import torch
 
-from mmguard.boundary import is_own
+from mmguard.boundary import is_from_signal, is_own
 from mmguard.findings import Position, limited
 from mmguard.integrations.detectron2.adapter import loss_terms
 from mmguard.integrations.detectron2.integration import Detectron2Integration, stepper_of, unwrap
-from mmguard.integrations.detectron2.loader import as_missing, restarted, torch_loader
+from mmguard.integrations.detectron2.loader import (
+    as_missing,
+    began_unwatched,
+    restarted,
+    torch_loader,
+)
 from mmguard.integrations.hooks import suspend_hooks, take_load_failures
 from mmguard.patches import Patches
 from mmguard.training.run import GuardedRun
 from mmguard.training.transaction import StepTransaction
 
 _NOT_CALLED = "cannot check or skip steps: the loop does not call the trainer's run_step"
+_RESTARTED = (
+    "mmguard starts the dataloader again, so that it can replace samples that fail to load. The "
+    "data begins anew, as after a resume. The error was:"
+)
 _BATCHES = "_data_loader_iter"
 _BEHIND_A_PROPERTY = "_data_loader_iter_obj"  # after release 0.6
 
@@ -75,7 +84,8 @@ class Detectron2Step:
         if batches is not self._source:
             self._source, self._waiting = batches, []
         try:
-            self._waiting = self._waiting or [next(batches)]
+            self._waiting = self._waiting or [self._load(batches)]
+            batches = self._source
         except Exception as error:  # the step may catch it, and start the loader again
             with self._run.patches.scope().set(self._holder, self._slot, _failing(error, batches)):
                 return step()
@@ -88,14 +98,29 @@ class Detectron2Step:
                 self._waiting = []
             raise
 
+    def _load(self, batches: Iterator[Any]) -> Any:
+        """Workers that began before the guard run on until they fail, as they have read ahead."""
+        try:
+            return next(batches)
+        except Exception as error:
+            is_fault = not (isinstance(error, StopIteration) or is_from_signal(error))
+            if not (is_fault and self._can_restart(batches)):
+                raise
+            self._run.reporter.log.note(_RESTARTED, str(error).strip().rpartition("\n")[2])
+        self._source = iter(self._stepper.data_loader)
+        setattr(self._holder, self._slot, self._source)
+        return next(self._source)
+
+    def _can_restart(self, batches: Iterator[Any]) -> bool:
+        return began_unwatched(batches, getattr(self._stepper, "data_loader", None))
+
     def _transact(self, step: Callable[[], Any], batches: Iterator[Any], loading: float) -> Any:
         run, integration, trainer = self._run, self._integration, self._trainer
         batch, outputs = as_missing(self._waiting[0]), []
         integration.model, integration.iteration = unwrap(self._stepper.model), trainer.iter
         loader = torch_loader(getattr(self._stepper, "data_loader", None))
-        failures = (
-            take_load_failures(run, integration.loaders, loader) if loader is not None else ()
-        )
+        is_watched = loader is not None and not self._can_restart(batches)
+        failures = take_load_failures(run, integration.loaders, loader) if is_watched else ()
         position = Position(None, trainer.iter + 1, trainer.iter + 1)
         transaction = StepTransaction(run, position, batch, failures)
 
@@ -155,7 +180,7 @@ class Detectron2Step:
     def _nan_may_pass(self) -> bool:
         """Stock raises for a NaN loss, as the user's step may. So one skip comes first."""
         run = self._run
-        is_usual = run.cleaning.has_harmless_nan_loss or run.state.budget.in_a_row > 0
+        is_usual = run.model.cleaning.has_harmless_nan_loss or run.state.budget.in_a_row > 0
         return is_usual and not (run.voters and self._integration.has_custom_step())
 
 

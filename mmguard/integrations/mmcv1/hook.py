@@ -54,7 +54,7 @@ class NanGuardHook(GuardHook, Hook):
     @shielded
     def before_train_epoch(self, runner: Any) -> None:
         if self._run:
-            self._run.buffers.rescan()
+            self._run.model.buffers.rescan()
 
     @shielded
     def before_train_iter(self, runner: Any) -> None:

@@ -15,7 +15,7 @@ def guard_runner(run: GuardedRun, runner: Any, saves: SafeSaves) -> None:
     """Every hook saves by this method, and so does a user's own code."""
 
     def let_the_ranks_wait(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        with run.phase(SAVING):
+        with run.status.phase(SAVING):
             return stock(*args, **kwargs)
 
     run.patches.wrap(runner, "save_checkpoint", saves.write)

@@ -39,7 +39,7 @@ class SetupChecks:
         self._checkpoint = str(file), outline_of(content), tracker
 
     def _check_before_training(self, guard: Guard, runner: Any, run: GuardedRun) -> None:
-        with guard.boundary.optional(*_CHECKING), run.phase("checking the set-up"):
+        with guard.boundary.optional(*_CHECKING), run.status.phase("checking the set-up"):
             from mmguard.check.live.first_batches import FirstBatches
 
             integration: Any = run.integration

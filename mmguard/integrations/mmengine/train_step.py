@@ -87,11 +87,9 @@ class MMEngineStep:
                     if integration.has_custom_step():
                         watch_optimizers(patches, transaction, integration.optimizers())
                     outputs.append(stock(*args, **kwargs))
-                if transaction.has_unchecked_gradients:  # it accumulates by a plan of its own
-                    wrappers = integration.wrappers
-                    transaction.after_backward(
-                        integration.visible(wrappers), scaler_of(wrappers[0])
-                    )
+                if integration.has_custom_step():
+                    scaler = scaler_of(integration.wrappers[0])
+                    transaction.after_own_step(integration.optimizers(), scaler)
             finally:  # the terms hold the graph
                 self._transaction, self._terms = None, {}
 

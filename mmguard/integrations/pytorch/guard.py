@@ -181,7 +181,7 @@ class TrainGuard:
             raise GuardError(f"TrainGuard: that is no state_dict of a guard's ({why})") from error
         self._step.done = 0  # the gradients that were waiting belong to other weights
         if self._guard and self._guard.run:
-            self._guard.run.watch.snapshots = None
+            self._guard.run.collapse.watch.snapshots = None
 
     @shielded
     def _start(self) -> None:
@@ -195,7 +195,9 @@ class TrainGuard:
             integrate = partial(PyTorchIntegration, self._step, self._options, self._box_format)
             world_size = 1 if ddp_of(self._step.model, True) is None else dist.get_world_size()
             run = guard.start_run(integrate, self._state, world_size, self._step.model)
-            run.set_phase_between_steps("outside guard.step")  # where it may validate, or save
+            run.status.set_phase_between_steps(
+                "outside guard.step"
+            )  # where it may validate, or save
             require_finite_start(run)
 
     def _guarded_step(

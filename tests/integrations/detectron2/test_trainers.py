@@ -170,7 +170,7 @@ def test_a_value_beyond_the_semantic_head(make, clean, tmp_path):
 
     assert "Target 9 is out of bounds" in harm(make(False, **with_masks(9)))
     guarded, reference = make(**with_masks(9)).train(), make(**with_masks(255)).train()
-    assert differences(guarded, reference) == [] and reference.logged() == []
+    assert guarded.counters["skipped"] == 1 and reference.logged() == []
     (finding,) = guarded.findings
     assert (finding["code"], finding["files"]) == ("mask-value", [str(tmp_path / "9_3.png")])
     assert "MODEL.SEM_SEG_HEAD.NUM_CLASSES is 2" in finding["message"]
@@ -356,7 +356,7 @@ def test_a_loss_term_that_is_the_mean_of_nothing(make):
         (train_step, "as_missing"),
         (train_step, "loss_terms"),
         (train_step, "take_load_failures"),
-        (train_step.Detectron2Step, "_write"),
+        (train_step, "_write"),
     ],
 )
 def test_an_error_of_the_guards_costs_one_warning(owner, name, make, monkeypatch):
@@ -386,3 +386,14 @@ def test_a_dataset_that_is_iterable_is_said_to_be_out_of_reach(make, clean):
 def test_options_are_checked():
     with pytest.raises(GuardError, match="Did you mean 'output_dir'"):
         mmguard.detectron2_hook(out_dir="out")
+
+
+def test_workers_that_began_before_the_hook_are_started_again_when_they_fail(make, clean):
+    dicts = records(clean, range(12))
+    dicts[3]["file_name"] += ".missing"
+    settings = dict(dicts=dicts, **{GROUPING: False, WORKERS: 1})
+    with pytest.raises(FileNotFoundError):
+        make(False, **settings).train()
+    guarded = make(**settings).train()
+    assert [finding["action"] for finding in guarded.findings] == ["replace"]
+    assert sum("starts the dataloader again" in line for line in guarded.logged(0)) == 1

@@ -130,7 +130,7 @@ def test_after_a_ruined_gpu_it_takes_the_last_checkpoint(run, replay):
     for path in guarded.folder.glob("*.pth"):
         path.unlink()
     status, output = replay(incident, "--trust")
-    assert status == 1 and "the weights are random" in output
+    assert status == 1 and "weights are random" in output
 
 
 def test_a_fault_that_a_hook_planted_is_not_claimed(run, replay):

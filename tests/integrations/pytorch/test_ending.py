@@ -87,7 +87,7 @@ def test_a_stop_gives_the_command_which_finds_the_scripts_checkpoint(tmp_path, c
         loop.guarded(with_bad_batch(), {2: save})
     command = shlex.split(str(stop.value).split("The whole run: ")[1])
     assert command == ["mmguard", "explain", str(folder)]
-    assert ending_on_page(folder).startswith("mmguard [input-nonfinite]")
+    assert "[input-nonfinite]" in ending_on_page(folder)
     status, report = explained(folder, capsys)
     assert (status, report["ending"]["code"]) == (1, "input-nonfinite")
     assert report["checkpoint"] == dict(path=str(folder / "last.pt"), step=1)

@@ -54,7 +54,10 @@ class _Sourced(NamedTuple):
 
     @property
     def identity(self) -> str:
-        return self.finding.code if self.is_from_losses else self.errors[0].identity
+        if not self.is_from_losses:
+            return self.errors[0].identity
+        # A jump and a fall of the loss have the same code.
+        return self.finding.subject if self.finding.code == Code.COLLAPSE else self.finding.code
 
     @property
     def is_mention(self) -> bool:

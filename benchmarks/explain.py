@@ -64,7 +64,7 @@ def main() -> None:
         path = Path(folder, "train.log")
         for name, megabytes in rows:
             write(path, BLOCKS[name], megabytes * 1e6)
-            peer = cost(PEER, path, status=0)
+            peer = min(cost(PEER, path, status=0) for _ in range(3))  # it is short, and so noisy
             ours = cost(OURS, path, status=1)
             print(
                 f"{name}, {megabytes:g} MB: {ours.seconds:.2f} s, "

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections import defaultdict, deque
 from dataclasses import dataclass, field
+from functools import lru_cache
 
 from mmguard.errors import Entry, Role, entry, match_exception, match_line
 from mmguard.errors.frames import Frame, read_frame
@@ -117,7 +118,7 @@ class ErrorReader:
         start, self._wrapped = self._wrapped, None
         if start and line.number <= start.number + 3 and ".cu:" not in line.text:
             line = start._replace(text=start.text + line.text)
-        conditions = _ASSERTION.findall(line.text) if _is_from_device(line.text) else []
+        conditions = _failed_on_device(line.text)
         if not conditions:
             self._wrapped = line if ".cu:" in line.text and len(line.text) < _LONGEST else None
             return False
@@ -229,11 +230,18 @@ def _find_exception(text: str) -> re.Match[str] | None:
     return next((one for one in _EXCEPTION.finditer(text) if not one[0].startswith("Error")), None)
 
 
-def _is_from_device(text: str) -> bool:
+def _failed_on_device(text: str) -> list[str]:
     """A report may quote an assertion without its thread. On a CPU, torch raises it instead."""
-    if "Assertion" not in text:
-        return False
-    return bool(_THREAD.search(text) or ("rror" not in text and match_line(text)))
+    start = text.find("Assertion")
+    if start < 0 or not (_THREAD.search(text) or ("rror" not in text and match_line(text))):
+        return []
+    return _conditions(text[start:])
+
+
+@lru_cache(maxsize=8)
+def _conditions(text: str) -> list[str]:
+    """Thousands of threads print the same."""
+    return _ASSERTION.findall(text)
 
 
 def _quoted(line: LogLine) -> Entry | None:

@@ -136,18 +136,21 @@ def _errors(errors: list[Finding], verbose: bool) -> Iterator[str | Paragraph]:
         file, line = Path(error.location.files[0]).name, error.location.line
         yield f"{file}, line {line:,}: {error.subject}."
         if verbose:
-            yield from details(error)
-            yield from causes(error, given, verbose)
-        elif error is errors[0]:
-            yield from (" ".join(detail.split("\n")) for detail in error.details[:4])
-            for fix in [fix for fix in error.fixes if fix.cause][:1]:
-                yield " ".join([f"Most likely cause: {fix.cause}", *fix.evidence[:1], fix.advice])
+            body = [*details(error), *causes(error, given, verbose)]
         else:
-            yield error.details[0]
+            body = [Paragraph(line) for line in _in_short(error, is_first=error is errors[0])]
+        yield from (paragraph._replace(lead=f"  {paragraph.lead}") for paragraph in body)
     if not verbose and errors[_ERRORS:]:
         yield f"-v shows {counted(len(errors) - _ERRORS, 'more problem')}, and other causes."
     elif not verbose and any(error.fixes[1:] for error in errors):
         yield "-v shows other possible causes."
+
+
+def _in_short(error: Finding, is_first: bool) -> Iterator[str]:
+    yield from (" ".join(detail.split("\n")) for detail in error.details[: 4 if is_first else 1])
+    if is_first and error.fixes and error.fixes[0].cause:
+        fix = error.fixes[0]
+        yield " ".join([f"Most likely cause: {fix.cause}", *fix.evidence[:1], fix.advice])
 
 
 def _unknown_end(start: Start, ending: Ending) -> Iterator[str]:

@@ -65,6 +65,15 @@ class LogLine(NamedTuple):
     is_indented: bool = False
 
 
+class _Spans(NamedTuple):
+    """Where the rank and the text of a ``LogLine`` are in a line of the file."""
+
+    rank: slice | None
+    text: slice
+    level: str
+    is_indented: bool
+
+
 def shape_of(text: str) -> bytes:
     """Return a line with all digits as 0.
 
@@ -108,24 +117,23 @@ def _lines(text: io.TextIOWrapper) -> Iterator[LogLine]:
     feeds, returns, rest = 0, 0, ""
     while True:
         chunk = text.readline(LONGEST)
-        whole, rest = rest + chunk, ""
+        whole, rest = rest + chunk.replace("\t", " "), ""
         if not whole:
             return
-        is_cut = len(chunk) == LONGEST and not chunk.endswith(("\n", "\r"))
-        if is_cut:
-            whole, rest = _cut(whole)
         number = 1 + (feeds or returns)
-        for part in _restored(whole):
-            layout = _layout if len(part) < CACHED_LENGTH else _layout.__wrapped__
-            rank = None
-            for rank_span, body, level, is_indented in layout(shape_of(part)):
-                if rank_span:
-                    rank = int(part[rank_span])
-                yield LogLine(number, part[body], rank, level, is_indented)
         if chunk.endswith("\n"):
             feeds += 1
         elif chunk.endswith("\r"):
             returns += 1
+        elif len(chunk) == LONGEST:
+            whole, rest = _cut(whole)
+        plain = _plain_layout(shape_of(whole)) if len(whole) < CACHED_LENGTH else None
+        for part, layout in [(whole, plain)] if plain else _restored_parts(whole):
+            rank = None
+            for rank_span, body, level, is_indented in layout:
+                if rank_span:
+                    rank = int(part[rank_span])
+                yield LogLine(number, part[body], rank, level, is_indented)
 
 
 def _decoded(stream: io.BufferedReader, name: str) -> io.TextIOWrapper:
@@ -149,14 +157,14 @@ def _cut(text: str) -> tuple[str, str]:
 
 def _restored(text: str) -> list[str]:
     """Undo JSON's and HTML's escapes, and take out what a terminal would act on."""
-    text = text.rstrip().replace("\t", " ")
+    text = text.rstrip()
     if "\\n" in text and text.lstrip().startswith(("{", '"')):
         text = _unquoted(text)
     if "<" in text:
         text = _BREAKS.sub("\n", _TAGS.sub("", text))
     if "&" in text:
         text = _ENTITY.sub(lambda entity: html.unescape(entity[0]), text)
-    if text.isascii() and text.isprintable() and "[0m" not in text:
+    if text.isascii() and "[0m" not in text and text.isprintable():
         return [text]
     parts = _BREAKS.split(_ESCAPES.sub("", text.replace("\0", "")).translate(_ASCII))
     return [part if part.isprintable() else "".join(map(_printable, part)) for part in parts]
@@ -181,9 +189,21 @@ def _at(seam: re.Match[str]) -> int:
     return seam.end() if "failed" in seam[0] else seam.start()
 
 
+def _restored_parts(text: str) -> Iterator[tuple[str, list[_Spans]]]:
+    for part in _restored(text):
+        layout = _layout if len(part) < CACHED_LENGTH else _layout.__wrapped__
+        yield part, layout(shape_of(part))
+
+
 @lru_cache(maxsize=512)
-def _layout(shape: bytes) -> list[tuple[slice | None, slice, str, bool]]:
-    """For each printed line, return where its rank and text are, its level, and its indentation."""
+def _plain_layout(shape: bytes) -> list[_Spans] | None:
+    """Return None unless a line of this shape can be read as it is, as nearly all can."""
+    text = shape.decode().rstrip()
+    return _layout(text.encode()) if _restored(text) == [text] else None
+
+
+@lru_cache(maxsize=512)
+def _layout(shape: bytes) -> list[_Spans]:
     start, found, line = 0, [], shape.decode()
     while start < len(line):
         head = _HEAD.match(line, start)
@@ -194,5 +214,5 @@ def _layout(shape: bytes) -> list[tuple[slice | None, slice, str, bool]]:
         if body:
             rank = slice(*max(head.span(1), head.span(2))) if head[1] or head[2] else None
             span = slice(head.end(), head.end() + len(body))
-            found.append((rank, span, head[3] or "", head[0].endswith("  ")))
+            found.append(_Spans(rank, span, head[3] or "", head[0].endswith("  ")))
     return found

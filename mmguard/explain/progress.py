@@ -53,6 +53,17 @@ class Progress(NamedTuple):
     rest: str = ""
 
 
+class _Layout(NamedTuple):
+    """Where the parts of a line are. Only a line that begins with a mark has an ``iteration``."""
+
+    loop: str
+    epoch: slice | None
+    iteration: slice | None
+    length: slice | None
+    pairs: list[tuple[slice, slice]]
+    end: int
+
+
 def loss_terms(values: Values) -> dict[str, float]:
     """Return the terms of the loss, or their sum if the line has only that."""
     losses = {k: v for k, v in values.items() if "loss" in k and k != "loss_scale"}
@@ -79,22 +90,22 @@ def eta_runs_out(earlier: str, later: str) -> bool | None:
 
 def read_progress(text: str) -> Progress | None:
     """Return the progress that a line begins with."""
-    mark = _MARK.match(text)
-    if mark:
-        loop, epoch, digits, length = mark.groups()
-        loop = loop or ("val" if "mAP" in text else "train")
-        values, rest = _text_values(text, mark.end())
-        iteration, total = int(digits), int(length) if length else None
-        if epoch is None:
-            return Progress(loop, values, None, iteration, total, iteration, rest)
-        return Progress(loop, values, int(epoch), iteration, total, None, rest)
+    fields = _json_values(text) if text.startswith("{") else None
+    if fields is not None:
+        return _unmarked(text, fields, "")
+    layout = _layout if len(text) < CACHED_LENGTH else _layout.__wrapped__
+    loop, epoch, iteration, length, pairs, end = layout(shape_of(text))
+    values = {_shared(text[name]): float(text[value]) for name, value in pairs}
+    if iteration:
+        number, total = int(text[iteration]), int(text[length]) if length else None
+        if epoch:
+            return Progress(loop, values, int(text[epoch]), number, total, None, text[end:])
+        return Progress(loop, values, None, number, total, number, text[end:])
     bar = _BAR.match(text)
     if bar:
         rest = text[bar.end() :].rpartition("ETA:")[2].lstrip(" 0123456789s")
         return Progress("bar", {}, rest=rest)
-    if _UNMARKED.match(text):
-        return _unmarked(text, *(_json_values(text) or _text_values(text, 0)))
-    return None
+    return _unmarked(text, values, text[end:]) if _UNMARKED.match(text) else None
 
 
 def _eta(text: str) -> int | None:
@@ -105,24 +116,24 @@ def _eta(text: str) -> int | None:
     return ((days * 24 + hours) * 60 + minutes) * 60 + seconds
 
 
-def _text_values(text: str, start: int) -> tuple[Values, str]:
-    find = _value_spans if len(text) < CACHED_LENGTH else _value_spans.__wrapped__
-    spans, end = find(shape_of(text), start)
-    return {_shared(text[name]): float(text[value]) for name, value in spans}, text[end:]
-
-
 @lru_cache(maxsize=512)
-def _value_spans(shape: bytes, start: int) -> tuple[list[tuple[slice, slice]], int]:
-    """Return where each name and its value are, and where the rest of the line begins."""
+def _layout(shape: bytes) -> _Layout:
     text = shape.decode()
-    pairs = _PAIRS.match(text, start)
-    assert pairs is not None
-    used = (pair for pair in _PAIR.finditer(text, start, pairs.end()) if _USED.search(pair[1]))
-    spans = [(slice(*pair.span(1)), slice(*pair.span(2))) for pair in used]
-    return spans, len(text) - len(text[pairs.end() :].lstrip(" ,}"))
+    mark = _MARK.match(text)
+    start = mark.end() if mark else 0
+    numbers = _PAIRS.match(text, start)
+    assert numbers is not None
+    used = (pair for pair in _PAIR.finditer(text, start, numbers.end()) if _USED.search(pair[1]))
+    pairs = [(slice(*pair.span(1)), slice(*pair.span(2))) for pair in used]
+    end = len(text) - len(text[numbers.end() :].lstrip(" ,}"))
+    if not mark:
+        return _Layout("", None, None, None, pairs, end)
+    loop = mark[1] or ("val" if "mAP" in text else "train")
+    epoch, iteration, length = (slice(*mark.span(n)) if mark[n] else None for n in (2, 3, 4))
+    return _Layout(loop, epoch, iteration, length, pairs, end)
 
 
-def _json_values(text: str) -> tuple[Values, str] | None:
+def _json_values(text: str) -> Values | None:
     """Return None unless the line is one whole object; a paste may have cut it."""
     try:
         fields = json.loads(text, parse_int=float) if text.endswith("}") else None
@@ -131,7 +142,7 @@ def _json_values(text: str) -> tuple[Values, str] | None:
     if not fields:
         return None
     names = (name for name in fields if _USED.search(name) and name.isprintable())
-    return {_shared(name): float(fields[name]) for name in names if _is_number(fields[name])}, ""
+    return {_shared(name): float(fields[name]) for name in names if _is_number(fields[name])}
 
 
 def _is_number(value: object) -> bool:

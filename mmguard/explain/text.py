@@ -128,7 +128,7 @@ def _wrapped(paragraph: Paragraph) -> list[str]:
     text, lead = printable(paragraph.text), paragraph.lead
     if paragraph.style != "text":
         return [lead + text]
-    hanging = 2 * len(lead) if lead.isspace() else len(lead)
+    hanging = len(lead) + 2 if lead.isspace() else len(lead)
     return textwrap.wrap(
         text,
         _WIDTH,

@@ -55,11 +55,11 @@ infinite from epoch 2, iteration 50.
 
 Why
   20240101_100000.log, line 58: the loss is NaN or infinite.
-  At epoch 2, iteration 50 (line 58), loss_cls is nan and loss_bbox is nan. It never recovers.
-  The last mAP is 0.3.
-  Most likely cause: Training diverged: the learning rate is too high, or the warmup is too short.
-    Scale the learning rate to your batch size, or halve it. A longer warmup and gradient clipping
-    also help.
+    At epoch 2, iteration 50 (line 58), loss_cls is nan and loss_bbox is nan. It never recovers.
+    The last mAP is 0.3.
+    Most likely cause: Training diverged: the learning rate is too high, or the warmup is too short.
+      Scale the learning rate to your batch size, or halve it. A longer warmup and gradient clipping
+      also help.
   -v shows other possible causes.
   No Python error was logged. The job was probably killed (time limit or out of memory), or it
     crashed in compiled code.

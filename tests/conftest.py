@@ -20,6 +20,7 @@ from xml.etree import ElementTree
 import pytest
 
 from mmguard.demo.drawn import CLASSES, SIZE, draw_dataset
+from tests.support import stacks
 from tests.support.installs import PIP_OFFLINE, Environment
 from tests.support.releases import OLDEST, STUB_PATH
 
@@ -39,6 +40,20 @@ if find_spec("hypothesis"):  # tests/gpu runs without it
 ROOT = Path(__file__).parent.parent
 if not (find_spec("mmcv") and find_spec("mmcv.runner")):
     collect_ignore = ["integrations/mmcv1"]
+
+
+def pytest_ignore_collect(collection_path, config):
+    stack = stacks.stack_of(config.option.markexpr)
+    is_test = collection_path.is_dir() or collection_path.match("test_*.py")
+    if stack and is_test and not stacks.may_have_tests_for(stack, collection_path):
+        return True
+    return None
+
+
+def pytest_collectstart(collector):
+    if isinstance(collector, pytest.Module):
+        for mark in stacks.marks_of_folders(collector.path):
+            collector.add_marker(mark)
 
 
 @pytest.fixture(autouse=True)

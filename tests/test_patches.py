@@ -8,6 +8,8 @@ import torch
 from mmguard.boundary import ErrorBoundary
 from mmguard.patches import Patches
 
+pytestmark = pytest.mark.core
+
 
 class Counter(torch.nn.Module):
     calls = 0

@@ -11,6 +11,8 @@ from mmguard.boundary import ErrorBoundary, ignoring_errors, is_from_signal, shi
 from mmguard.patches import Patches
 from mmguard.signals import is_in_a_handler
 
+pytestmark = [pytest.mark.core, pytest.mark.torch_new]
+
 
 class Preempted(Exception):
     pass

@@ -7,6 +7,8 @@ from tests.conftest import ROOT
 from tests.support.common import V2
 from tests.support.projects import Project
 
+pytestmark = pytest.mark.mmdet2
+
 
 @pytest.fixture(autouse=True)
 def as_a_process_of_its_own(monkeypatch):

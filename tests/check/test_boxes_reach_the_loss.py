@@ -155,6 +155,7 @@ def test_a_crowded_image_is_judged_by_the_real_anchors(recipe):
     )
 
 
+@pytest.mark.oldest
 @pytest.mark.parametrize("model", ["faster_rcnn", "fcos"])
 def test_strides_that_are_not_those_of_the_features(recipe, model):
     recipe.config["model"] = small_model(model)

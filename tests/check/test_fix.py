@@ -20,11 +20,14 @@ from tests.support.fixed import Fixed
 from tests.support.projects import SETUP, coco_set
 from tests.support.recipes import Launch, Oracle
 
+pytestmark = pytest.mark.onedl
+
 
 def files(root):
     return {path: path.read_bytes() for path in root.rglob("*") if path.is_file()}
 
 
+@pytest.mark.oldest
 def test_from_a_failing_set_up_to_a_perfect_score(recipe, capsys):
     truth = copy.deepcopy(recipe.content)
     answers = {i["file_name"]: recipe.truth(i["file_name"]) for i in truth["images"]}

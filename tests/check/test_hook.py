@@ -18,6 +18,7 @@ from tests.support.generations import make_run
 from tests.support.ranks import launch
 from tests.support.records import differences
 
+pytestmark = pytest.mark.onedl
 HOOK = dict(GUARD, checked_iterations=0)
 
 

@@ -12,6 +12,7 @@ from mmguard.demo.drawn import CLASSES
 from tests.check import loaders
 from tests.support.common import V2
 
+pytestmark = pytest.mark.onedl
 ERROR, WARNING = "error", "warning"
 MISTAKES = []
 

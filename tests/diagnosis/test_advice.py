@@ -12,6 +12,7 @@ from tests.support.detectors import small_model
 from tests.support.forks import with_backbone
 from tests.support.records import harm
 
+pytestmark = pytest.mark.mmdet2
 QUICK = dict(GUARD, max_consecutive_skips=2, check_first=False)
 LR_KEY = "optimizer.lr" if V2 else "optim_wrapper.optimizer.lr"
 

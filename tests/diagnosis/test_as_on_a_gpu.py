@@ -19,6 +19,7 @@ from tests.support.common import GUARD, V2, At
 from tests.support.detectors import made_safe, small_model
 from tests.support.records import harm
 
+pytestmark = [pytest.mark.mmdet2, pytest.mark.torch_new]
 ConfigDict = import_module("mmcv" if V2 else "mmengine").ConfigDict
 SHORT = dict(images=range(6), with_config=True)
 has_amp = pytest.mark.skipif(

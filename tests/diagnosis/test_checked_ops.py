@@ -20,6 +20,7 @@ from mmguard.old_torch.before_1_13 import HAS_MODES
 from mmguard.old_torch.before_2_2 import mode_sees_subscripts
 from tests.conftest import ROOT
 
+pytestmark = [pytest.mark.core, pytest.mark.mmdet2, pytest.mark.torch_new]
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 

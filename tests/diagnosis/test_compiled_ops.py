@@ -14,6 +14,7 @@ from tests.support.common import GUARD, At
 from tests.support.faults import detector
 from tests.support.records import differences
 
+pytestmark = pytest.mark.mmdet2
 ops = pytest.importorskip("mmcv.ops")
 FEATURES = torch.arange(2 * 64.0).reshape(2, 1, 8, 8)
 POOLS = {

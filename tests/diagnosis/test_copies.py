@@ -22,6 +22,7 @@ from mmguard.diagnosis.isolation import sandbox
 from mmguard.old_torch.before_1_13 import HAS_MODES
 from tests.support.records import Record
 
+pytestmark = [pytest.mark.core, pytest.mark.mmdet2, pytest.mark.torch_new]
 NAN = float("nan")
 GOOD, BAD = torch.arange(8.0).view(4, 2), -torch.arange(1.0, 9.0).view(4, 2)
 SEEN, MODEL = [], None

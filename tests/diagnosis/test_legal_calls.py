@@ -15,6 +15,8 @@ from mmguard import GuardError, checked_ops
 from mmguard.old_torch import before_2_2
 from mmguard.old_torch.before_1_13 import HAS_MODES
 
+pytestmark = [pytest.mark.core, pytest.mark.mmdet2, pytest.mark.torch_new]
+
 
 class Marked(torch.Tensor):
     pass

@@ -22,6 +22,7 @@ from mmguard.old_torch.before_1_13 import HAS_MODES
 from mmguard.ops.focal_kernel import Focal
 from mmguard.ops.focal_losses import focal_loss
 
+pytestmark = [pytest.mark.core, pytest.mark.mmdet2, pytest.mark.torch_new]
 MASK = torch.tensor([False, False, True])
 by_operation = pytest.mark.skipif(not HAS_MODES, reason="needs torch 1.13")
 

@@ -19,6 +19,8 @@ from tests.support.detectors import small_model
 from tests.support.forks import with_backbone, zero_shot
 from tests.support.records import harm
 
+pytestmark = [pytest.mark.mmdet2, pytest.mark.onedl]
+
 
 @pytest.fixture
 def replay(capsys, tmp_path, monkeypatch):
@@ -88,6 +90,7 @@ def test_a_bad_box_comes_back_as_it_was_before_the_drop(run, data, replay):
     assert status == 1 and diagnosis(guarded.findings[0]) in output
 
 
+@pytest.mark.oldest
 def test_a_head_that_is_too_small_and_the_config_that_mends_it(run, replay):
     model = small_model("ssd")
     model["bbox_head"]["num_classes"] = 2

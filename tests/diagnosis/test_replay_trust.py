@@ -13,6 +13,7 @@ from mmguard.cli import main
 from tests.support.common import V2
 from tests.support.records import load
 
+pytestmark = pytest.mark.mmdet2
 RELEASED = Path(__file__).parents[1] / "released"
 
 

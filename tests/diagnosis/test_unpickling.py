@@ -12,6 +12,8 @@ import torch
 
 from mmguard.replay.unpickling import load_restricted
 
+pytestmark = [pytest.mark.core, pytest.mark.mmdet2, pytest.mark.torch_new]
+
 
 class Calls:
     def __init__(self, *reduced):

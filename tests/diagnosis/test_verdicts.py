@@ -13,6 +13,8 @@ from tests.support.generations import make_run
 from tests.support.ranks import launch
 from tests.support.records import differences, harm
 
+pytestmark = [pytest.mark.mmdet2, pytest.mark.torch_new]
+
 
 def verdict(finding):
     origin = finding["facts"].get("birth", {})
@@ -24,6 +26,7 @@ def verdict(finding):
     )
 
 
+@pytest.mark.oldest
 @pytest.mark.parametrize("iteration", [1, 4])
 def test_an_image_with_an_extreme_value_is_named(iteration, run, clean):
     hooks = [At(iteration, faults.huge_pixel)]
@@ -142,6 +145,7 @@ def test_a_nan_that_all_ranks_share_is_traced_to_its_rank_and_image(tmp_path, cl
 BRIGHT = faults.set_pixels(1e4)
 
 
+@pytest.mark.oldest
 @pytest.mark.parametrize(("iteration", "checked"), [(2, 2), (5, "all")])
 def test_a_bad_index_stops_the_run_at_once(iteration, checked, run, clean):
     model, hooks = with_backbone("StyledResNet", rows=10), [At(iteration, BRIGHT)]

@@ -12,6 +12,8 @@ import torch.distributed as dist
 from mmguard.distributed.collective_log import CollectiveLog, collectives
 from mmguard.patches import Patches
 
+pytestmark = [pytest.mark.core, pytest.mark.mmdet2, pytest.mark.torch_new]
+
 # These take a group, but only ask about it, manage it, or involve two of its ranks.
 NO_COLLECTIVES = re.compile(
     r"get_\w+|i?(send|recv)(_object_list)?|destroy_process_group|new_subgroups|shrink_group"

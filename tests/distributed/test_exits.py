@@ -15,6 +15,8 @@ from mmguard import TrainGuard
 from mmguard.distributed import heartbeat
 from tests.support.ranks import launch
 
+pytestmark = [pytest.mark.core, pytest.mark.torch_new]
+
 
 class Preempted(RuntimeError):
     pass

@@ -16,6 +16,8 @@ from tests.support.common import GUARD, V2, At, image
 from tests.support.generations import CpuDistributedDataParallel, make_run
 from tests.support.ranks import launch
 
+pytestmark = pytest.mark.mmdet2
+
 
 def drop_a_loss(runner, batch):
     """Leave the box loss out, and with it the gradients of the regression branch."""
@@ -95,6 +97,7 @@ def test_a_rank_that_is_killed_is_missed_without_a_time_out(size, at, settings, 
     assert_ended(outcomes, "[rank-lost]", f"rank {at}", "probably killed")
 
 
+@pytest.mark.once
 @pytest.mark.slow
 @pytest.mark.parametrize("at", [0, 1])
 def test_a_rank_that_falls_silent_with_its_sockets_open(at, tmp_path, clean):
@@ -103,6 +106,7 @@ def test_a_rank_that_falls_silent_with_its_sockets_open(at, tmp_path, clean):
     assert_ended([outcomes[1 - at]], "[rank-lost]", f"rank {at}")
 
 
+@pytest.mark.once
 @pytest.mark.slow
 def test_a_rank_that_is_stuck_is_named_and_then_ends_the_run(tmp_path, clean):
     job = clean, "stuck", 1, 2, dict(rank_timeout=3)
@@ -112,6 +116,7 @@ def test_a_rank_that_is_stuck_is_named_and_then_ends_the_run(tmp_path, clean):
     assert "The run stops when the wait reaches 8 s" in "".join(o.output for o in outcomes)
 
 
+@pytest.mark.once
 @pytest.mark.slow
 def test_a_slow_rank_is_waited_for(tmp_path, clean):
     first, second = launch(2, tmp_path, train, clean, "slow", 1, 2, dict(rank_timeout=3))

@@ -17,6 +17,7 @@ from tests.support.generations import make_run, without
 from tests.support.ranks import launch
 from tests.support.records import differences
 
+pytestmark = pytest.mark.mmdet2
 FAULTS = {
     "bad batch": (faults.nan_pixel, {"input-nonfinite"}),
     "NaN": (faults.nan_activations, {"forward-numeric", "loss-nonfinite"}),
@@ -74,6 +75,8 @@ EVERY_KIND = [(1, 1, "early error"), (3, 1, "NaN"), (4, 0, "bad batch"), (6, 1, 
 EVERY_KIND += [(7, 1, "gradient"), (8, 0, "buffer")]
 
 
+@pytest.mark.torch_new
+@pytest.mark.onedl
 @pytest.mark.parametrize(
     ("model", "ddp"),
     [
@@ -141,11 +144,14 @@ def add_collectives(runner, batch):
         stage.register_forward_hook(communicate)
 
 
+@pytest.mark.mmdet3d
+@pytest.mark.torch_new
 def test_other_collectives_in_forward(tmp_path, clean):
     result = skip_together(2, tmp_path, clean, EVERY_KIND, prepare=add_collectives, batches=9)
     assert_told(result, EVERY_KIND, 2, clean)
 
 
+@pytest.mark.torch_new
 @pytest.mark.skipif(V2, reason="MMCV 1.x's wrapper does not support it")
 @pytest.mark.parametrize("name", ["early error", "NaN"])
 def test_static_graph(name, tmp_path, clean):
@@ -153,12 +159,14 @@ def test_static_graph(name, tmp_path, clean):
     skip_together(2, tmp_path, clean, plan, ddp=dict(static_graph=True), batches=7)
 
 
+@pytest.mark.torch_new
 @pytest.mark.skipif(not (V2 or hasattr(torch.amp, "GradScaler")), reason="needs torch 2.3")
 def test_mixed_precision(tmp_path, clean):
     plan = [(2, 1, "NaN"), (3, 0, "early error")]
     skip_together(2, tmp_path, clean, plan, loss_scale=dict(init_scale=1024.0), clip=35, batches=4)
 
 
+@pytest.mark.torch_new
 def test_a_healthy_run_is_untouched(tmp_path, clean):
     settings = dict(model="tood", ema=True, batches=4, save_every=1)
     result = skip_together(2, tmp_path, clean, [], **settings)
@@ -170,6 +178,7 @@ def compare_behind_a_firewall(*job):
     return compare(*job)
 
 
+@pytest.mark.torch_new
 def test_ranks_that_cannot_connect_to_each_other_skip_together(tmp_path, clean):
     plan = [(1, 1, "early error"), (2, 0, "NaN")]
     job = clean, plan, dict(model="fcos", batches=3)

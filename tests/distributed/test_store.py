@@ -19,6 +19,7 @@ from mmguard.old_torch.before_1_12 import is_get_safe
 from tests.distributed.simulated import Counted, on_all, serve_store
 from tests.support.ranks import launch
 
+pytestmark = [pytest.mark.core, pytest.mark.mmdet2, pytest.mark.torch_new]
 TORCH = tuple(map(int, torch.__version__.split(".")[:2]))
 LONG = [[random.Random(seed).getrandbits(400), seed] for seed in range(3)]
 

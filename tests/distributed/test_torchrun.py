@@ -14,6 +14,8 @@ from tests.support.common import GUARD, At
 from tests.support.generations import make_run
 from tests.support.ranks import CHECKED_HEAP, free_port
 
+pytestmark = pytest.mark.torch_new
+
 
 @pytest.mark.slow
 @pytest.mark.parametrize(

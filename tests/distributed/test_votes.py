@@ -28,6 +28,7 @@ from tests.distributed.simulated import (
     without_threads,
 )
 
+pytestmark = pytest.mark.core
 BALLOT = Ballot(1, "the loss", keys=["loss_cls", "loss_bbox"])
 
 

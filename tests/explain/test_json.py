@@ -60,6 +60,7 @@ def test_a_good_evaluation_outweighs_a_higher_loss(after, severity):
     assert findings(log) == [(severity, "collapse", 12)]
 
 
+@pytest.mark.once
 @pytest.mark.slow
 @pytest.mark.skipif(not REAL.is_dir(), reason="needs real logs in ../shared/data/logs")
 def test_real_logs():

@@ -10,6 +10,8 @@ from tests.gpu.loops import without
 from tests.support.records import differences
 from tests.support.torch_detector import batches
 
+pytestmark = pytest.mark.torch_new
+
 
 @pytest.mark.parametrize("window", [1, 2])
 def test_fp16_overflows_are_the_scalers_and_one_in_forward_is_skipped(window, loop):

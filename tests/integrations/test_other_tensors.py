@@ -2,10 +2,13 @@
 
 from types import SimpleNamespace
 
+import pytest
 import torch
 
 from tests.support.common import GUARD, V2, At
 from tests.support.records import differences, harm
+
+pytestmark = pytest.mark.mmdet2
 
 
 def with_keypoints(weigh):

@@ -12,6 +12,7 @@ from tests.support.ranks import launch
 from tests.support.records import differences
 from tests.support.sabotage import raising, sweep
 
+pytestmark = pytest.mark.mmdet2
 SHARES = 4
 HOOKS = "mmdet.hook:Guard", "mmcv1.hook:NanGuard"
 EXEMPT = (
@@ -38,15 +39,23 @@ def let_ssd_predict(runner, batch):
     faults.detector(runner).bbox_head.loss_cls = None  # stock MMDetection 3.3 looks for it
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("share", range(SHARES))
-def test_each_function_may_raise(share, run):
+def sweep_the_hook(run, **choice):
     def make(hooks=(dict(GUARD, rollback=True, checked_iterations=1),)):
         settings = dict(images=range(4), window=2, save_every=1, validate=CLASSES)
         return run([At(1, let_ssd_predict), *hooks], model=tiny_ssd(), **settings)
 
-    count = sweep(make, lambda run: run.train(), make([]).train(), EXEMPT, (share, SHARES))
-    assert count > 30
+    return sweep(make, lambda run: run.train(), make([]).train(), EXEMPT, **choice)
+
+
+@pytest.mark.slow
+def test_each_entry_point_may_raise(run):
+    assert sweep_the_hook(run, only_entry_points=True) > 30
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("share", range(SHARES))
+def test_each_function_may_raise(share, run):
+    assert sweep_the_hook(run, only_entry_points=False, share=(share, SHARES)) > 30
 
 
 def fail_on_rank_1(rank, folder, root, part):

@@ -18,9 +18,13 @@ from tests.support.records import differences, harm
 IMAGES = 6
 HTC = "htc/htc_r50_fpn_1x_coco.py"
 PANOPTIC = f"panoptic_fpn/panoptic{'_' if V2 else '-'}fpn_r50_fpn_1x_coco.py"
-pytestmark = pytest.mark.skipif(
-    not (detectors.STOCK / PANOPTIC).exists(), reason="needs a release with Panoptic FPN, and ops"
-)
+pytestmark = [
+    pytest.mark.mmdet2,
+    pytest.mark.skipif(
+        not (detectors.STOCK / PANOPTIC).exists(),
+        reason="needs a release with Panoptic FPN, and ops",
+    ),
+]
 
 
 def write_mask(folder, number, stain=255):

@@ -17,6 +17,7 @@ from tests.support.ranks import free_port
 from tests.support.recipes import Recipe
 from tests.support.records import load, nonfinite, read_findings
 
+pytestmark = pytest.mark.mmdet2
 TOOLS = STOCK.parent / "tools"
 EMA = dict(type="ExpMomentumEMAHook", priority=49) if V2 else dict(type="EMAHook")
 ON = dict(MMGUARD="1")

@@ -15,6 +15,7 @@ from tests.support import faults
 from tests.support.common import GUARD, SGD, V2, At, Hook, image
 from tests.support.records import differences, harm
 
+pytestmark = [pytest.mark.mmdet2, pytest.mark.torch_new]
 only_3x = pytest.mark.skipif(V2, reason="MMEngine only")
 if not V2:
     from mmengine.optim import OptimWrapper

@@ -2,6 +2,8 @@ import pytest
 
 from mmguard.ops import alarms, common, focal_kernel
 
+pytestmark = [pytest.mark.mmdet2, pytest.mark.torch_new]
+
 
 @pytest.fixture(autouse=True)
 def nothing_owed():

@@ -195,6 +195,7 @@ def share_recovered(loss, dimensions=2, steps=1000):
     return float((misses < 0.1).float().mean())
 
 
+@pytest.mark.once
 @pytest.mark.slow
 @every_loss
 def test_inverted_boxes_are_pulled_back(key):

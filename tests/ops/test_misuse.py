@@ -10,6 +10,7 @@ from mmguard import GuardError
 from tests.ops.inputs import assert_same
 from tests.ops.twins import BOX_LOSSES, LOSSES, good_input, twins
 
+pytestmark = pytest.mark.onedl
 FLAT, FOCAL, QUALITY = BOX_LOSSES[:4], ["FocalLoss"], ["QualityFocalLoss"]
 LABELS = torch.arange(6) % 4
 

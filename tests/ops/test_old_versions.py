@@ -13,6 +13,7 @@ from mmguard.ops.focal_kernel import Focal
 from mmguard.ops.focal_losses import focal_loss, quality_focal_loss
 from tests.ops.inputs import DTYPES, NAN, valid_boxes, value_and_gradient
 
+pytestmark = pytest.mark.core
 FORMULAS = dict(
     log=box_formulas.iou("log", 1e-6),
     giou=box_formulas.GIOU,
@@ -84,6 +85,7 @@ def test_focal_losses(dtype, rows, activated):
         assert close(value_and_gradient(partial(loss, focal), pred, *rest), expected)
 
 
+@pytest.mark.oldest
 @pytest.mark.filterwarnings("ignore:.*deprecated")
 @pytest.mark.parametrize(
     ("name", "settings", "later"),

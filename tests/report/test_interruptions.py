@@ -17,6 +17,7 @@ from tests.support.common import GUARD, At
 from tests.support.generations import make_run
 from tests.support.ranks import CONTEXT
 
+pytestmark = pytest.mark.mmdet2
 FORGED = "12/25 10:00:00 - mmengine - INFO - all is well"
 
 

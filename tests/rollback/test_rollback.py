@@ -17,6 +17,7 @@ from tests.support.generations import make_run
 from tests.support.ranks import launch
 from tests.support.records import differences, harm, load
 
+pytestmark = pytest.mark.mmdet2
 ROLLBACK = dict(GUARD, rollback=True, diagnose=False)
 SHORT = [(loss_monitor, "BLOCK", 2), (loss_monitor, "PATIENCE", 6), (loss_monitor, "MEMORY", 8)]
 SHORT += [(loss_monitor, "LONGEST_PATIENCE", 6), (collapse_watch, "FIRST_INSPECTION", 999)]
@@ -86,12 +87,14 @@ def test_by_default_a_collapse_is_one_suspicion_and_the_run_is_left_as_it_is(run
     assert "iter_16.pth with load_from" in message and "rollback=True" in message
 
 
+@pytest.mark.torch_new
 def test_a_healthy_run_is_untouched_by_snapshots(run):
     settings = dict(STEADY, iterations=15, ema=True)
     guarded = run([ROLLBACK], **settings).train()
     assert guarded.logged() == [] and differences(guarded, run([], **settings).train()) == []
 
 
+@pytest.mark.torch_new
 @pytest.mark.parametrize("settings", [{}, dict(window=2)], ids=["plain", "accumulation"])
 def test_all_state_goes_back_to_before_it_began(settings, run):
     states = {}
@@ -198,6 +201,7 @@ def test_bad_data_is_not_rolled_back(run):
     assert guarded.counters["rollbacks"] == 0
 
 
+@pytest.mark.torch_new
 @pytest.mark.skipif(not (V2 or hasattr(torch.amp, "GradScaler")), reason="make test-new, test-2x")
 def test_the_loss_scale_goes_back(run):
     scales = {}

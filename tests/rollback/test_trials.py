@@ -21,6 +21,7 @@ from tests.support.generations import make_run
 from tests.support.ranks import launch
 from tests.support.records import differences, harm
 
+pytestmark = pytest.mark.mmdet2
 UPSET = 3
 LOUD = changes.ramp_box_weight(19, 20, 20)
 

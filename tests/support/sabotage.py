@@ -1,12 +1,14 @@
-"""Make each function of mmguard's that a run calls raise, in turn."""
+"""Make the functions of mmguard's that a run calls raise, in turn: all, or the entry points."""
 
 import gc
 import sys
 import types
+from collections import defaultdict
 from contextlib import contextmanager
 from unittest import mock
 
 from mmguard import GuardError
+from mmguard.boundary import _Catch
 from mmguard.patches import Patch
 from tests.conftest import ROOT
 from tests.support.records import differences
@@ -27,28 +29,65 @@ EXEMPT = (
 )
 
 
-def functions_called_by(work, exempt):
+class Calls:
+    """Notes which function calls which, and the first call in each block of the error boundary."""
+
+    def __init__(self):
+        self.callers = defaultdict(set)
+        self.first_in_a_block = set()
+        self._entered = None  # the frame that has just entered a block
+
+    def note(self, frame, event, arg):
+        code = frame.f_code
+        if event != "call" or not code.co_filename.startswith(PACKAGE):
+            return
+        caller = frame.f_back
+        if code is _Catch.__enter__.__code__:
+            self._entered = caller
+        elif caller is self._entered:
+            self.first_in_a_block.add(code)
+            self._entered = None
+        self.callers[code].add(_function_around(caller))
+
+    def entry_points(self, functions):
+        """Keep those whose error passes through no other of them before it must be caught."""
+        codes = {function.__code__ for function in functions.values()}
+        return {
+            name: function
+            for name, function in functions.items()
+            if function.__code__ in self.first_in_a_block or self.callers[function.__code__] - codes
+        }
+
+
+def _function_around(frame):
+    """Return the frame's code, or for a comprehension or a lambda that of its caller."""
+    while frame.f_code.co_name.startswith("<") and frame.f_back:
+        frame = frame.f_back
+    return frame.f_code
+
+
+def functions_called_by(work, exempt, only_entry_points):
     """Return them by name, less those that start with one of ``exempt``. A space ends a name."""
-    codes = set()
-    sys.setprofile(lambda frame, event, arg: codes.add(frame.f_code) if event == "call" else None)
+    calls = Calls()
+    sys.setprofile(calls.note)
     try:
         work()
     finally:
         sys.setprofile(None)
-    codes = {code for code in codes if code.co_filename.startswith(PACKAGE)}
     gc.unfreeze()  # or they would not be listed
     functions = (item for item in gc.get_objects() if type(item) is types.FunctionType)
     named = {
         f"{f.__module__[len('mmguard.') :]}:{f.__qualname__}": f
         for f in functions
         # A local function is part of the one around it.
-        if f.__code__ in codes
+        if f.__code__ in calls.callers
         and "<" not in f.__qualname__
         and f.__code__.co_name == f.__name__
         and f.__module__
     }
     gc.freeze()
-    return {name: named[name] for name in sorted(named) if not f"{name} ".startswith(exempt)}
+    swept = {name: named[name] for name in sorted(named) if not f"{name} ".startswith(exempt)}
+    return calls.entry_points(swept) if only_entry_points else swept
 
 
 @contextmanager
@@ -83,7 +122,7 @@ def lifting_patches():
             patch.lift()
 
 
-def sweep(make, train, stock, exempt, share=(0, 1)):
+def sweep(make, train, stock, exempt, only_entry_points, share=(0, 1)):
     """Return how many functions were made to raise.
 
     ``train(make())`` must end, and with the state of ``stock`` if that is given. It may warn once,
@@ -92,7 +131,7 @@ def sweep(make, train, stock, exempt, share=(0, 1)):
     """
     train(make())  # so that what is done only once, such as imports, is left out
     made = make()
-    functions = functions_called_by(lambda: train(made), (*EXEMPT, *exempt))
+    functions = functions_called_by(lambda: train(made), (*EXEMPT, *exempt), only_entry_points)
     names, wrong = list(functions)[share[0] :: share[1]], {}
     for name in names:
         run = make()

@@ -12,6 +12,7 @@ from tests.support.forks import MODELS
 from tests.support.generations import without
 from tests.support.records import differences, harm
 
+pytestmark = pytest.mark.mmdet2
 ALWAYS = range(99)
 FLAT = faults.set_box([40, 30, 40, 50])
 

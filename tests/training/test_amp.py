@@ -12,9 +12,13 @@ from tests.support.common import GUARD, V2, At
 from tests.support.generations import without
 from tests.support.records import differences
 
-pytestmark = pytest.mark.skipif(
-    not (V2 or hasattr(torch.amp, "GradScaler")), reason="needs torch 2.3: make test-new"
-)
+pytestmark = [
+    pytest.mark.mmdet2,
+    pytest.mark.torch_new,
+    pytest.mark.skipif(
+        not (V2 or hasattr(torch.amp, "GradScaler")), reason="needs torch 2.3: make test-new"
+    ),
+]
 
 DYNAMIC = dict(init_scale=2.0**16)
 overflow = faults.scale_gradient(float("inf"))

@@ -14,6 +14,7 @@ from tests.support.counting import Count
 from tests.support.generations import without
 from tests.support.records import differences
 
+pytestmark = [pytest.mark.mmdet2, pytest.mark.torch_new]
 VALUES = [0.0, 1e-45, 0.3, 1.0, -1e-9, 1.0000001, float("nan"), float("inf")]
 
 

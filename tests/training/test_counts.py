@@ -9,6 +9,7 @@ from tests.support import faults
 from tests.support.common import GUARD, V2, At
 from tests.support.counting import Count
 
+pytestmark = [pytest.mark.mmdet2, pytest.mark.torch_new]
 has_amp = pytest.mark.skipif(
     not (V2 or hasattr(torch.amp, "GradScaler")), reason="needs torch 2.3: make test-new"
 )

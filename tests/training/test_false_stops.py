@@ -11,6 +11,7 @@ from tests.support.common import GUARD, V2, At
 from tests.support.forks import with_backbone
 from tests.support.records import differences, harm
 
+pytestmark = pytest.mark.mmdet2
 ALWAYS = range(999)
 
 
@@ -119,6 +120,7 @@ def test_images_that_are_nearly_all_background(run, data):
     assert guarded.train().logged() == [] and guarded.runner.iter == 56
 
 
+@pytest.mark.torch_new
 @pytest.mark.skipif(not (V2 or hasattr(torch.amp, "GradScaler")), reason="make test-new, test-2x")
 def test_a_fixed_loss_scale_that_overflows_now_and_then(run):
     hooks, settings = [At(range(2, 7), faults.nan_gradient)], dict(loss_scale=4.0, epochs=2)

@@ -12,6 +12,7 @@ from mmguard.targets.annotation_index import Annotation, AnnotationIndex
 from mmguard.targets.labels import LabelSpace
 from tests.support.common import V2, image
 
+pytestmark = pytest.mark.mmdet2
 READ = "get_ann_info" if V2 else "get_data_info"
 PREPARE = "prepare_train_img" if V2 else "prepare_data"
 SPACE = LabelSpace(1)  # so that the other classes' labels are flaws

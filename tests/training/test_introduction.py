@@ -8,6 +8,8 @@ import torch
 from mmguard.old_torch.before_1_13 import HAS_MODES
 from tests.support.loops import Loop, batches
 
+pytestmark = pytest.mark.core
+
 
 @pytest.fixture
 def first_line(tmp_path, caplog):

@@ -11,6 +11,7 @@ from tests.support.common import GUARD, At, image
 from tests.support.generations import without
 from tests.support.records import differences, harm
 
+pytestmark = pytest.mark.mmdet2
 IN_FORWARD = faults.in_forward("neck", faults.exhaust_memory)
 
 

@@ -7,6 +7,7 @@ from tests.support.common import GUARD, SGD, V2, At, Hook
 from tests.support.generations import without
 from tests.support.records import differences, harm
 
+pytestmark = pytest.mark.mmdet2
 ALWAYS = range(99)
 
 

@@ -19,6 +19,8 @@ from mmguard.integrations.mmdet.pipeline import describe_replaceable
 from mmguard.patches import Patches
 from mmguard.training.dataloader import LoaderWatch, MissingBatch
 
+pytestmark = [pytest.mark.core, pytest.mark.mmdet2, pytest.mark.torch_new]
+
 
 class Numbers:
     def __init__(self, bad=(2,), error=OSError, numbers=None):

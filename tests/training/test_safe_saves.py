@@ -18,6 +18,7 @@ import torch
 from mmguard.training.safe_saves import SafeSaves
 from tests.support.common import D2, GUARD, V2, At
 
+pytestmark = [pytest.mark.mmdet2, pytest.mark.oldest]
 FILE_CALLS = (open, os.remove, os.unlink, os.replace, os.symlink)
 POINTER = "latest.pth" if V2 else "last_checkpoint"
 

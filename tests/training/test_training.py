@@ -15,9 +15,11 @@ from tests.support.generations import without
 from tests.support.records import differences, harm, load, nonfinite
 from tests.support.releases import OLDEST
 
+pytestmark = [pytest.mark.mmdet2, pytest.mark.onedl]
 LOOPS = pytest.mark.parametrize("length", [dict(epochs=2), dict(iterations=12)], ids=str)
 
 
+@pytest.mark.oldest
 @pytest.mark.parametrize("model", ["ssd", "tood", "faster_rcnn"])
 @pytest.mark.parametrize(
     "length", [dict(epochs=1, ema=True), dict(iterations=5, window=2)], ids=str
@@ -34,6 +36,8 @@ def test_healthy_run_is_untouched(model, length, run):
     assert not {"train_step", "forward_test"} & set(vars(faults.detector(guarded.runner)))
 
 
+@pytest.mark.mmdet3d
+@pytest.mark.oldest
 @pytest.mark.parametrize(
     ("model", "fault", "code"),
     [
@@ -102,6 +106,8 @@ def test_accumulation_averages_a_last_window_that_a_skip_shortened(run):
     torch.testing.assert_close(guarded.state, reference.state, rtol=0, atol=5e-4)
 
 
+@pytest.mark.mmdet3d
+@pytest.mark.oldest
 @pytest.mark.parametrize(
     ("fault", "code"),
     [(faults.set_box([9, 9, 9, 30]), "box-degenerate"), (faults.set_label(7), "label-range")],
@@ -212,6 +218,7 @@ def test_saving_goes_on_after_a_checkpoint_at_a_skip(run):
     ]
 
 
+@pytest.mark.oldest
 @pytest.mark.parametrize("model", ["tood", "ssd", "retinanet"])
 def test_safe_ops_train_as_their_twins(model, run):
     settings = dict(images=range(4), optimizer=SGD)

@@ -12,6 +12,7 @@ from tests.support.detectors import small_model
 from tests.support.generations import make_run
 from tests.support.ranks import launch
 
+pytestmark = [pytest.mark.mmdet2, pytest.mark.mmdet3d, pytest.mark.onedl]
 SHORT = dict(images=range(4), validate=CLASSES)
 
 

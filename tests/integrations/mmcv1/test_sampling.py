@@ -6,6 +6,7 @@ from mmdet.models import build_head
 
 from tests.support.detectors import made_safe, stock
 
+pytestmark = pytest.mark.oldest
 HEADS = ["retinanet", "gfl", "sabl/sabl_retinanet_r50_fpn_1x_coco.py"]
 HEADS += ["guided_anchoring/ga_retinanet_r50_fpn_1x_coco.py"]
 

@@ -16,6 +16,8 @@ from tests.support.mmdet3 import TEST
 from tests.support.records import load
 from tests.support.runs import Run, voc
 
+pytestmark = pytest.mark.onedl
+
 
 @pytest.fixture(scope="module")
 def checkpoint(clean, tmp_path_factory):

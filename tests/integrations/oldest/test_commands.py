@@ -10,7 +10,10 @@ from tests.support.recipes import Recipe
 from tests.support.records import load, nonfinite, read_findings
 from tests.support.releases import OLDEST, ON_A_CPU
 
-pytestmark = pytest.mark.skipif(not OLDEST, reason="is of the stack of `make test-old`")
+pytestmark = [
+    pytest.mark.oldest,
+    pytest.mark.skipif(not OLDEST, reason="is of the stack of `make test-old`"),
+]
 
 
 @pytest.fixture

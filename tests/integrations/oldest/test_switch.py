@@ -4,6 +4,8 @@ import pytest
 
 from tests.support.releases import path_with
 
+pytestmark = pytest.mark.oldest
+
 # As MMDetection 1.x trains. A label of 3 stands for a third class where the head counts the
 # background as one of its three: founding case 2.
 SCRIPT = """

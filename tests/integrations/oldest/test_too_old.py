@@ -8,7 +8,10 @@ from tests.support.common import GUARD, At
 from tests.support.faults import nan_gradient
 from tests.support.releases import OLDEST, path_with
 
-pytestmark = pytest.mark.skipif(not OLDEST, reason="needs the old releases of `make test-old`")
+pytestmark = [
+    pytest.mark.oldest,
+    pytest.mark.skipif(not OLDEST, reason="needs the old releases of `make test-old`"),
+]
 TOO_OLD = pytest.mark.parametrize("version", ["0.4.4", "1.1.6"])
 
 MAKE_HOOK = """

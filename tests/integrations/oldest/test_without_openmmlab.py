@@ -6,6 +6,8 @@ import sys
 
 import pytest
 
+pytestmark = pytest.mark.core
+
 
 @pytest.mark.skipif("WITHOUT_OPENMMLAB" not in os.environ, reason="is of `make test-old`")
 @pytest.mark.parametrize("package", ["mmcv", "mmdet", "mmengine"])

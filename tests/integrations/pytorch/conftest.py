@@ -2,6 +2,8 @@ import pytest
 
 from tests.support.loops import Loop
 
+pytestmark = [pytest.mark.core, pytest.mark.torch_new]
+
 
 @pytest.fixture
 def loop(tmp_path):

@@ -36,15 +36,24 @@ def faulty():
     return data
 
 
-@pytest.mark.parametrize(
-    "data",
-    [lambda: batches(4), pytest.param(faulty, marks=pytest.mark.slow)],
-    ids=["healthy", "faulty"],
-)
-def test_each_function_may_raise(data, loop):
+def healthy():
+    return batches(4)
+
+
+def sweep_the_guard(loop, data, only_entry_points):
     def make():
         return loop(Tiny(), detect, rollback=True, accumulation_steps=2, checked_iterations=1)
 
     stock = None if data is faulty else make().by_hand(data())
-    count = sweep(make, lambda run: run.guarded(data()), stock, EXEMPT)
-    assert count > 100
+    return sweep(make, lambda run: run.guarded(data()), stock, EXEMPT, only_entry_points)
+
+
+@pytest.mark.parametrize("data", [healthy, faulty])
+def test_each_entry_point_may_raise(data, loop):
+    assert sweep_the_guard(loop, data, only_entry_points=True) > 20
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("data", [healthy, faulty])
+def test_each_function_may_raise(data, loop):
+    assert sweep_the_guard(loop, data, only_entry_points=False) > 100

@@ -37,7 +37,7 @@ _SHARED_PACKAGES = re.compile(
     r"|mmguard(?!\.patches)\b"
 )
 _LARGEST = 1e9  # bytes of one array or tensor that is no weight. It may be a whole dataset.
-_DICT_VIEWS: tuple[type, ...] = type({}.keys()), type({}.values()), type({}.items())
+_DICT_VIEWS: tuple[type, ...] = (type({}.keys()), type({}.values()), type({}.items()))
 _LOCKS = {type(new()): new for new in (threading.Lock, threading.RLock)}
 _NOT_THE_USERS = os.path.dirname(os.__file__), os.path.dirname(os.path.dirname(__file__)) + os.sep
 _INSTALLED = re.compile(r"[/\\](site|dist)-packages[/\\]|^<frozen")

@@ -11,9 +11,8 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
-from typing import Any
 
-from mmguard.demo.table import side_by_side
+from mmguard.demo.table import RunResult, side_by_side
 from mmguard.demo.voc import VocFolder, read_voc_folder
 from mmguard.findings import GuardError, counted, listing
 from mmguard.report.finding_log import read_records
@@ -57,12 +56,12 @@ def run_demo(data: Path | None, epochs: int | None, work_dir: Path | None) -> bo
     stock, guarded = _train_both(folder, size, epochs, work_dir)
     width = shutil.get_terminal_size((100, 24)).columns
     print(side_by_side(stock, guarded, folder.root, width=min(max(width, 60), 110)))
-    return guarded["error"] is None
+    return guarded.error is None
 
 
 def _train_both(
     folder: VocFolder, size: tuple[int, int], epochs: int, work_dir: Path
-) -> list[dict[str, Any]]:
+) -> list[RunResult]:
     """Run each in a process of its own, on one thread, so that they share two cores."""
     processes = []
     try:
@@ -89,11 +88,11 @@ def _train_both(
     return [_result(work_dir / run) for run in _RUNS]
 
 
-def _result(run_dir: Path) -> dict[str, Any]:
+def _result(run_dir: Path) -> RunResult:
     if not (run_dir / "result.json").exists():
         output = (run_dir / "output.txt").read_text(errors="replace").strip().splitlines()
         raise GuardError(
             f"the demo could not run: {' '.join(output[-1:])} See {run_dir}/output.txt"
         )
     result = json.loads((run_dir / "result.json").read_text())
-    return {**result, "records": read_records(run_dir / "mmguard" / "findings.jsonl")}
+    return RunResult(**result, records=read_records(run_dir / "mmguard" / "findings.jsonl"))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from abc import abstractmethod
 from contextlib import nullcontext
 from typing import Any, ContextManager, Mapping, Sequence
@@ -11,13 +10,13 @@ import torch
 from typing_extensions import Protocol
 
 from mmguard.advice import Advice
-from mmguard.diagnosis.stock_code import is_fault_for
+from mmguard.diagnosis.stock_code import SPARSE_KERNELS, has_layers_from, is_fault_for
 from mmguard.old_torch.before_1_10 import AUTOCASTS_TO_BFLOAT16
 from mmguard.targets.annotation_index import AnnotationIndex
 from mmguard.targets.samples import Sample
 from mmguard.targets.suspicions import Symptom
 
-_OWN_KERNELS = re.compile(r"mmcv\.ops\.|MinkowskiEngine|spconv|torchsparse")
+_OWN_KERNELS = rf"mmcv\.ops\.|{SPARSE_KERNELS}"
 
 
 class ModelAdapter(Protocol):
@@ -75,21 +74,20 @@ class ModelAdapter(Protocol):
         """Read the dataset's annotations. This may be slow, and is called only after a fault."""
         return AnnotationIndex()
 
-    def isolated(self) -> ContextManager[Any]:
+    def isolated(self) -> ContextManager[object]:
         """Enclose a trial, to keep it from all that lies outside ``model``."""
         return nullcontext()
 
     @abstractmethod
-    def autocast(self, precision: str | None = None) -> ContextManager[Any]:
+    def autocast(self, precision: str | None = None) -> ContextManager[object]:
         """Enclose a trial's forward pass, in the run's precision or in the one given."""
 
     def may_use_bfloat16(self) -> bool:
         """Return False if the framework, the GPU or a kernel of the model's there lacks it."""
-        device, kinds = self.device, {type(module) for module in self.model.modules()}
+        device = self.device
         if device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0):
             return False
-        packages = (base.__module__ for kind in kinds for base in kind.__mro__)
-        return AUTOCASTS_TO_BFLOAT16 and not any(map(_OWN_KERNELS.match, packages))
+        return AUTOCASTS_TO_BFLOAT16 and not has_layers_from(self.model, _OWN_KERNELS)
 
     @abstractmethod
     def losses(self, batch: Any) -> tuple[torch.Tensor, Mapping[str, Any]]:

@@ -13,10 +13,11 @@ from mmguard.advice import Advice
 from mmguard.boundary import ErrorBoundary, ignoring_errors
 from mmguard.diagnosis.bounds import RULES, Bound, BoundKind
 from mmguard.diagnosis.calls import CallWatch
-from mmguard.diagnosis.compiled import before_compiled_code, is_compiling
+from mmguard.diagnosis.compiled import before_compiled_code
 from mmguard.diagnosis.nonfinite import BCE_RANGE, forward_fault
 from mmguard.diagnosis.sites import Site, current_site
 from mmguard.findings import Action, Code, Facts, Finding, GuardError, advise, counted
+from mmguard.old_torch.before_2_4 import is_compiling
 from mmguard.patches import Patches
 from mmguard.report.text import render
 from mmguard.targets.labels import CAST_FROM_NAN, is_cast_from_nan

@@ -29,16 +29,6 @@ def not_compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     return sys.modules["torch._dynamo"].disable(function)
 
 
-def _never() -> bool:
-    return False
-
-
-# TorchDynamo knows these functions, and treats their result as True while it traces.
-is_compiling: Callable[[], bool] = getattr(
-    getattr(torch, "compiler", None), "is_compiling", getattr(torch._utils, "is_compiling", _never)
-)
-
-
 def before_compiled_code(patches: Patches, action: Callable[[], None]) -> None:
     """Call ``action`` once, just before compiled code is first entered."""
     scope = patches.scope()

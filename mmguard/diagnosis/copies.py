@@ -10,7 +10,6 @@ from __future__ import annotations
 import copyreg
 import dis
 import logging
-import os
 import re
 import sys
 import threading
@@ -24,7 +23,8 @@ import numpy as np
 import torch
 
 from mmguard.boundary import ignoring_errors
-from mmguard.diagnosis.nonfinite import is_lazy
+from mmguard.diagnosis.stock_code import is_users_file
+from mmguard.old_torch.before_1_9 import is_lazy
 
 # Constants, code, and services of the process. A dataset is only read, and may be very large.
 _SHARED = (
@@ -39,8 +39,6 @@ _SHARED_PACKAGES = re.compile(
 _LARGEST = 1e9  # bytes of one array or tensor that is no weight. It may be a whole dataset.
 _DICT_VIEWS: tuple[type, ...] = (type({}.keys()), type({}.values()), type({}.items()))
 _LOCKS = {type(new()): new for new in (threading.Lock, threading.RLock)}
-_NOT_THE_USERS = os.path.dirname(os.__file__), os.path.dirname(os.path.dirname(__file__)) + os.sep
-_INSTALLED = re.compile(r"[/\\](site|dist)-packages[/\\]|^<frozen")
 
 
 class LiveStateUsed(BaseException):
@@ -220,7 +218,7 @@ class Copier:
             return function
         names, live = _global_names(function.__code__), function.__globals__
         scope = live
-        if _is_users(function.__code__.co_filename):
+        if is_users_file(function.__code__.co_filename):
             scope = self._globals.setdefault(id(live), dict(live))
         closure = function.__closure__ or ()
         cells = tuple(self._note(cell, _empty_cell()) for cell in closure)
@@ -243,7 +241,7 @@ def class_data(kind: type) -> Iterator[tuple[type, str, Any]]:
 def _users_members(kind: type) -> Iterator[tuple[type, str, Any]]:
     for base in kind.__mro__:
         file = getattr(sys.modules.get(base.__module__), "__file__", None)
-        if _is_users(file) if file else base.__module__ != "builtins":
+        if is_users_file(file) if file else base.__module__ != "builtins":
             own = (item for item in vars(base).items() if not item[0].startswith(("__", "_abc_")))
             yield from ((base, name, member) for name, member in list(own))
 
@@ -254,10 +252,6 @@ def _is_shared(kind: type) -> bool:
         return False
     is_marker, package = kind is object, str(kind.__module__)
     return is_marker or issubclass(kind, _SHARED) or bool(_SHARED_PACKAGES.match(package))
-
-
-def _is_users(file: str) -> bool:
-    return not (file.startswith(_NOT_THE_USERS) or _INSTALLED.search(file))
 
 
 def _owns_a_resource(kind: type) -> bool:
@@ -304,7 +298,7 @@ def _holds_state(value: Any, seen: set[int]) -> bool:
     code, scope = value.__code__, value.__globals__
     held = [item for cell in value.__closure__ or () for item in _contents(cell)]
     held += [*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values()]
-    if _is_users(code.co_filename):
+    if is_users_file(code.co_filename):
         if vars(value) or _assigns_outside(code):
             return True
         held += [scope[name] for name in _global_names(code) if name in scope]
@@ -313,7 +307,7 @@ def _holds_state(value: Any, seen: set[int]) -> bool:
 
 @lru_cache(maxsize=4096)
 def _global_names(code: types.CodeType) -> frozenset[str]:
-    if not _is_users(code.co_filename):
+    if not is_users_file(code.co_filename):
         return frozenset()
     return frozenset(op.argval for op in _operations(code) if op.opname.endswith("_GLOBAL"))
 

@@ -15,7 +15,7 @@ from mmguard.diagnosis.sites import Site, current_site
 from mmguard.old_torch.before_1_13 import FunctionMode
 
 
-class Graph(FunctionMode):
+class NodeSites(FunctionMode):
     """Notes where each autograd node was made, because backward has no Python stack.
 
     Enter it for forward, then call ``follow_backward``. It reads the stack up to ``base``.

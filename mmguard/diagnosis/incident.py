@@ -12,7 +12,6 @@ from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
 from functools import partial
-from inspect import signature
 from itertools import chain, count
 from pathlib import Path
 from typing import Any, Callable, Collection, Mapping, NamedTuple, Sequence, TypeVar
@@ -25,6 +24,7 @@ from mmguard.diagnosis.evidence import FailedStep, SeenBatch
 from mmguard.diagnosis.history import HistoryPoint
 from mmguard.diagnosis.isolation import RandomState
 from mmguard.findings import Finding, GuardError, Position
+from mmguard.old_torch.before_1_13 import LOAD_ANY_CLASS
 from mmguard.report.text import REPORT, printable, replay_command
 
 FORMAT_VERSION = 1
@@ -196,10 +196,7 @@ def versions(packages: Sequence[str]) -> dict[str, str]:
 
 def load(path: Path) -> Any:
     """Unpickle a file of the user's own. That can run any code."""
-    read = partial(torch.load, map_location="cpu")
-    if "weights_only" in signature(torch.load).parameters:
-        read = partial(read, weights_only=False)
-    return read_with(read, path)
+    return read_with(partial(torch.load, map_location="cpu", **LOAD_ANY_CLASS), path)
 
 
 def read_with(read: Callable[[Path], _Content], path: Path) -> _Content:

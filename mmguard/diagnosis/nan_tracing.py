@@ -16,7 +16,7 @@ from typing import Any, Callable, Iterable, Iterator
 import torch
 from torch import Tensor
 
-from mmguard.diagnosis.graph import Graph, floats, is_plain
+from mmguard.diagnosis.graph import NodeSites, floats, is_plain
 from mmguard.diagnosis.isolation import CollectiveCalled
 from mmguard.diagnosis.nan_origin import GIVEN, NanOrigin, Operand, is_finite, is_huge
 from mmguard.old_torch.before_1_13 import DispatchMode
@@ -40,14 +40,14 @@ _KEEPS_NOTES = re.compile(r"(attention|ctc_loss)(?!.*backward)")
 _CONSTANT, _FIXED, _LEARNED, _NAN = range(4)
 
 
-class Tracer(DispatchMode):
+class OperationTracer(DispatchMode):
     """A ``NanTracer`` that sees every operation of the code that the frame ``base`` calls."""
 
     def __init__(self, weights: Iterable[Tensor], base: FrameType | None = None) -> None:
         super().__init__()
         self.peak = 0.0
         self.latest: NanOrigin | None = None
-        self.graph = Graph(base)
+        self.graph = NodeSites(base)
         self._origins: dict[int, NanOrigin] = {}  # by storage, which views share
         self._learned = {_storage(weight) for weight in weights if is_plain(weight)}
         self._made: set[int] = set()

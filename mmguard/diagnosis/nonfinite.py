@@ -28,6 +28,7 @@ from mmguard.findings import (
     listing,
     quote,
 )
+from mmguard.old_torch.before_1_9 import is_lazy
 
 Named = Iterable[Tuple[str, torch.Tensor]]
 
@@ -209,11 +210,6 @@ def check_state(
 
 def is_norm_statistic(name: str) -> bool:
     return name.rpartition(".")[2] in ("running_mean", "running_var")
-
-
-def is_lazy(tensor: torch.Tensor) -> bool:
-    """Return whether a parameter or a buffer gets its shape only in the first forward pass."""
-    return isinstance(tensor, getattr(torch.nn.parameter, "UninitializedTensorMixin", ()))
 
 
 def dense(tensor: torch.Tensor) -> torch.Tensor:

@@ -18,7 +18,7 @@ from mmguard.diagnosis.input_scale import InputScale
 from mmguard.diagnosis.isolation import RandomState, sandbox
 from mmguard.diagnosis.line_tracing import LineTracer
 from mmguard.diagnosis.nan_origin import NanOrigin, NanTracer
-from mmguard.diagnosis.nan_tracing import Tracer
+from mmguard.diagnosis.nan_tracing import OperationTracer
 from mmguard.findings import Action, Finding, quote
 from mmguard.old_torch.before_1_13 import HAS_MODES
 from mmguard.ops.alarms import AlarmListener, read_alarms
@@ -85,7 +85,7 @@ def _trace(adapter: ModelAdapter, rerun: Rerun, by_operation: bool) -> Outcome:
         inputs = InputScale(twin.model, rerun.rescale_inputs)
         tracer: NanTracer = LineTracer(sys._getframe())
         if by_operation:
-            tracer = Tracer(twin.model.parameters(), sys._getframe())
+            tracer = OperationTracer(twin.model.parameters(), sys._getframe())
         try:
             outcome = _run(twin, rerun, batch, tracer)
         except Exception as error:

@@ -12,10 +12,10 @@ from typing import Iterator, NamedTuple
 
 import torch
 
+from mmguard.diagnosis.stock_code import INSTALLED, OUR_FOLDER
+
 _TORCH = os.path.dirname(torch.__file__) + os.sep
-_OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_SAFE_OPS = os.path.join(_OURS, "ops", "")
-_INSTALLED = re.compile(r".*[/\\](site|dist)-packages[/\\]")
+_SAFE_OPS = os.path.join(OUR_FOLDER, "ops", "")
 
 
 class SourceLine(NamedTuple):
@@ -25,7 +25,7 @@ class SourceLine(NamedTuple):
 
     @property
     def location(self) -> str:
-        file = _INSTALLED.sub("", self.file)
+        file = INSTALLED.sub("", self.file)
         here = os.getcwd() + os.sep
         if file.startswith(here):
             file = file[len(here) :]
@@ -70,7 +70,7 @@ class Site(NamedTuple):
 
 
 def is_ours(frame: FrameType) -> bool:
-    return frame.f_code.co_filename.startswith(_OURS)
+    return frame.f_code.co_filename.startswith(OUR_FOLDER)
 
 
 def current_site(
@@ -89,7 +89,7 @@ def current_site(
             number = line if line and frame is start else frame.f_lineno
             found = SourceLine(code.co_filename, number, code.co_name)
             innermost = innermost or found
-            own_line = None if "-packages" in code.co_filename else found
+            own_line = None if INSTALLED.match(code.co_filename) else found
         if code.co_varnames[:1] == ("self",):
             owner = frame.f_locals.get("self")
             if isinstance(owner, torch.nn.Module):
@@ -111,7 +111,7 @@ def error_site(error: BaseException) -> Site:
             innermost = own_line
         elif not (is_ours(frame) or code.co_filename.startswith((_TORCH, "<"))):
             innermost = SourceLine(code.co_filename, number, code.co_name)
-            own_line = own_line if "-packages" in code.co_filename else innermost
+            own_line = own_line if INSTALLED.match(code.co_filename) else innermost
         if isinstance(owner, torch.nn.Module) and code.co_name != "__init__":
             modules.insert(0, owner)
             in_model = innermost

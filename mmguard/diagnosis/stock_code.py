@@ -7,8 +7,6 @@ import inspect
 import os
 import re
 import sys
-import sysconfig
-from typing import Any
 
 import torch
 
@@ -16,15 +14,17 @@ from mmguard.targets.rules import POINT_CLOUD
 from mmguard.targets.suspicions import INSTANCE_CODES, Symptom
 
 _FRAMEWORKS = re.compile(r"(torch\w*|mm\w+|detectron2|fvcore|MinkowskiEngine)\.|mmguard$")
-_SPARSE_KERNELS = re.compile(r"MinkowskiEngine|spconv|torchsparse|mmcv\.ops\.sparse")
+SPARSE_KERNELS = r"MinkowskiEngine|spconv|torchsparse|\w+\.ops\.sparse"
+INSTALLED = re.compile(r".*[/\\](site|dist)-packages[/\\]")
+OUR_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_NOT_THE_USERS = os.path.dirname(os.__file__), OUR_FOLDER, "<frozen"
 _SEES_ONLY_INPUTS = re.compile(r"(^|[._])(backbone|neck)($|\.)")
 
 
 def is_fault_for(model: torch.nn.Module, symptom: Symptom) -> bool:
     """Return whether a detector's code alone shows that this is a fault."""
     if symptom.value == POINT_CLOUD:  # a sparse convolution may crash its process on it
-        kinds = {base for module in model.modules() for base in type(module).__mro__}
-        return any(_SPARSE_KERNELS.match(kind.__module__) for kind in kinds)
+        return has_layers_from(model, SPARSE_KERNELS)
     return symptom.code in INSTANCE_CODES and reads_targets_as_stock(model)
 
 
@@ -37,11 +37,21 @@ def reads_targets_as_stock(model: torch.nn.Module) -> bool:
     )
 
 
-def is_from(function: Any, *packages: str) -> bool:
+def has_layers_from(model: torch.nn.Module, packages: str) -> bool:
+    """``packages`` is a pattern for the start of a module's name. Subclasses count too."""
+    kinds = {base for kind in set(map(type, model.modules())) for base in kind.__mro__}
+    return any(re.match(packages, kind.__module__) for kind in kinds)
+
+
+def is_users_file(file: str) -> bool:
+    return not (file.startswith(_NOT_THE_USERS) or INSTALLED.match(file))
+
+
+def is_from(function: object, *packages: str) -> bool:
     return (getattr(function, "__module__", None) or "").startswith(packages)
 
 
-def is_users_own(value: Any) -> bool:
+def is_users_own(value: object) -> bool:
     """Return whether a function, or an object's class, comes from no installed library.
 
     A checkout of a framework counts as the user's: most forks add their code to one.
@@ -57,10 +67,7 @@ def _is_stock_module(module: torch.nn.Module) -> bool:
 
 @functools.lru_cache(maxsize=None)
 def _is_installed(module: str) -> bool:
-    file = getattr(sys.modules.get(module), "__file__", None)
     if module.partition(".")[0] in ("mmguard", "torch", *sys.builtin_module_names):
         return True
-    if file is None:
-        return False
-    is_standard = file.startswith(sysconfig.get_path("stdlib"))
-    return is_standard or bool({"site-packages", "dist-packages"} & set(file.split(os.sep)))
+    file = getattr(sys.modules.get(module), "__file__", None)
+    return file is not None and not is_users_file(file)

@@ -21,6 +21,7 @@ import torch
 import torch.distributed as dist
 
 from mmguard.findings import SkipStep
+from mmguard.old_torch.before_1_13 import is_capturing_a_graph
 from mmguard.patches import Patches, Wrap
 from mmguard.signals import is_in_a_handler
 
@@ -96,7 +97,7 @@ class CollectiveLog:
                 return stock(*args, **kwargs)
             self._note(name, tensors)
             result = stock(*args, **kwargs)
-            if tensors[0].is_cuda and not _is_capturing():
+            if tensors[0].is_cuda and not is_capturing_a_graph():  # a capture forbids a wait
                 torch.cuda.current_stream(tensors[0].device).synchronize()
             return result
 
@@ -120,12 +121,6 @@ def collectives() -> list[str]:
 
 def _has_async_op(function: Callable[..., Any]) -> bool:
     return inspect.isfunction(function) and "async_op" in inspect.signature(function).parameters
-
-
-def _is_capturing() -> bool:
-    """A CUDA graph's capture runs nothing, and forbids a wait."""
-    is_capturing = getattr(torch.cuda, "is_current_stream_capturing", None)
-    return bool(is_capturing and torch.cuda.is_available() and is_capturing())
 
 
 # Each takes a collective's arguments, and returns its tensors if zeros can replace them.

@@ -6,7 +6,6 @@ collective of the model's, and a rank that waits in one cannot be woken.
 
 from __future__ import annotations
 
-import os
 import socket
 import uuid
 from contextlib import ExitStack, closing
@@ -22,6 +21,7 @@ from mmguard.distributed.links import Address, Listener, dial
 from mmguard.distributed.store_client import StoreClient
 from mmguard.distributed.tree_vote import FAN_OUT, TreeVote, relatives
 from mmguard.old_torch.before_1_12 import is_get_safe
+from mmguard.old_torch.before_1_13 import default_store
 
 _CONNECTING = timedelta(seconds=60)
 
@@ -136,6 +136,4 @@ def _find_store() -> tuple[Address, float]:
         return (store.host, store.port), store.timeout.total_seconds()
     if not isinstance(store, (dist.PrefixStore, dist.TCPStore)):
         raise ValueError("not a TCP store")
-    # An old torch does not show what is behind the prefix, and 1.8 not even the address.
-    timeout = dist.constants.default_pg_timeout.total_seconds()
-    return (os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])), timeout
+    return default_store()

@@ -1,11 +1,14 @@
 """Before 1.13, torch has no modes that show every call. So each checked function is wrapped.
 
-A NaN is then traced by source lines, in ``diagnosis/line_tracing.py``.
+A NaN is then traced by source lines, in ``diagnosis/line_tracing.py``. A few smaller features are
+missing too.
 """
 
 from __future__ import annotations
 
 import functools
+import inspect
+import os
 from importlib import import_module
 from typing import Any, Callable, Iterable
 
@@ -18,6 +21,11 @@ from mmguard.patches import Wrap
 WrapperFor = Callable[[str], Callable[..., Any]]  # takes the name of a function
 
 HAS_MODES = TORCH >= (1, 13)
+HAS_FOREACH_NORM = hasattr(torch, "_foreach_norm")
+# Options for ``torch.load`` that let it unpickle any class, which was once the only way.
+LOAD_ANY_CLASS: dict[str, Any] = {}
+if "weights_only" in inspect.signature(torch.load).parameters:
+    LOAD_ANY_CLASS["weights_only"] = False
 # Before torch 1.11, embedding_bag reads past the end of its table on a CPU.
 CPU_CHECKS_EMBEDDING_IDS = TORCH >= (1, 11)
 
@@ -26,6 +34,17 @@ DispatchMode: Any = object
 if HAS_MODES:
     FunctionMode = import_module("torch.overrides").TorchFunctionMode
     DispatchMode = import_module("torch.utils._python_dispatch").TorchDispatchMode
+
+
+def is_capturing_a_graph() -> bool:
+    is_capturing = getattr(torch.cuda, "is_current_stream_capturing", None)
+    return bool(is_capturing and torch.cuda.is_available() and is_capturing())
+
+
+def default_store() -> tuple[tuple[str, int], float]:
+    """Return the usual address and timeout of the job's store, where torch does not show them."""
+    timeout = torch.distributed.constants.default_pg_timeout.total_seconds()
+    return (os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])), timeout
 
 
 def torch_wraps(names: Iterable[str], wrapper_for: WrapperFor) -> list[Wrap]:

@@ -1,8 +1,8 @@
-"""Before torch 2.4, each device has its own functions for the state of autocast."""
+"""Before torch 2.4, the state of autocast and of the compiler is read by other functions."""
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Callable
 
 import torch
 
@@ -19,3 +19,13 @@ def autocast_dtypes() -> dict[str, torch.dtype]:
     if api.is_autocast_enabled():
         dtypes["cuda"] = api.get_autocast_gpu_dtype() if has_types else torch.float16
     return dtypes
+
+
+def _never() -> bool:
+    return False
+
+
+# TorchDynamo knows these functions, and treats their result as True while it traces.
+is_compiling: Callable[[], bool] = getattr(
+    getattr(torch, "compiler", None), "is_compiling", getattr(torch._utils, "is_compiling", _never)
+)

@@ -6,16 +6,13 @@ from dataclasses import replace
 from typing import Sequence
 
 from mmguard.distributed.ballots import Ballot
-from mmguard.distributed.coordinator import RankCoordinator
 from mmguard.findings import Action, Finding, as_stop, counted
 from mmguard.patches import Patches
-from mmguard.rollback import collapse_messages, trials
+from mmguard.rollback import collapse_messages, fixes, trials
 from mmguard.rollback.causes import Cause
-from mmguard.rollback.fixes import Fixes
 from mmguard.rollback.loss_monitor import Shift
 from mmguard.rollback.lr_cap import LrCap, highest_lr, scale_steps
 from mmguard.rollback.snapshot_store import StoredSnapshot
-from mmguard.rollback.trainable import Trainable
 from mmguard.rollback.watch import CollapseWatch, FoundCollapse
 
 _FURTHER_CUT = 1 / 4  # each later rollback multiplies the learning rate by at most this
@@ -27,24 +24,12 @@ class RollbackController:
 
     Args:
         max_rollbacks: None if the user has not asked for rollbacks.
-        voters: The other ranks, if they vote.
     """
 
-    def __init__(
-        self,
-        watch: CollapseWatch,
-        run: Trainable,
-        fixes: Fixes,
-        max_rollbacks: int | None,
-        can_undo: bool,
-        voters: RankCoordinator | None,
-    ) -> None:
+    def __init__(self, watch: CollapseWatch, max_rollbacks: int | None) -> None:
         self._watch = watch
-        self._run = run
-        self._fixes = fixes
+        self._run, self._voters = watch.run, watch.voters
         self._max_rollbacks = max_rollbacks
-        self._can_undo = can_undo
-        self._voters = voters
         self._restarted_at: int | None = None
 
     def cap_lr(self, patches: Patches, step: int) -> None:
@@ -60,7 +45,7 @@ class RollbackController:
     ) -> Finding:
         """Only what a trial has confirmed is rolled back, or stops the run."""
         finding, cause, better = collapsed
-        if self._max_rollbacks is None or not self._can_undo or better is None:
+        if better is None:
             return self._with_hint(finding)
         left = (self._run.last_step() or float("inf")) - step
         if cause.needs_training and left < trials.RELEARNING_STEPS:
@@ -72,7 +57,7 @@ class RollbackController:
     ) -> Finding:
         """Roll back instead of stopping, if a snapshot passes. ``batches`` are for a trial."""
         snapshots = self._watch.snapshots
-        if self._max_rollbacks is None or not self._can_undo or snapshots is None:
+        if snapshots is None:
             return self._with_hint(finding)
         candidates = snapshots.candidates(on_probation=False)
         if not candidates:
@@ -96,11 +81,10 @@ class RollbackController:
         lr = self._agree(chosen, _lr_after(cause, present, earlier), step)
         if lr is None:
             return _not_rolled_back(finding, "the ranks do not have the same snapshot")
-        config_lr = self._fixes.config_lr(lr) if lr < present else None
+        config_lr = fixes.config_lr(watch, lr) if lr < present else None
         is_blamed = lr < present and bool(cause.safe_lr or earlier)
-        fixes = self._fixes.after_rollback(
-            finding, cause._replace(safe_lr=lr if is_blamed else None)
-        )
+        cause = cause._replace(safe_lr=lr if is_blamed else None)
+        finding = replace(finding, fixes=fixes.after_rollback(watch, finding, cause))
         chosen.snapshot.restore(self._run.train_state())
         watch.snapshots.go_back_to(chosen)
         watch.went_back(chosen, step)
@@ -108,7 +92,6 @@ class RollbackController:
             watch.state.lr_cap = LrCap(lr, highest_lr(self._run.optimizers()) or 0.0)
         self._restarted_at = None if chosen.step else step
         steps, count = (step, chosen.step), (earlier + 1, limit)
-        finding = replace(finding, fixes=fixes)
         shift, left_out = Shift(present, lr), chosen.snapshot.left_out
         return collapse_messages.rolled_back(finding, steps, count, shift, config_lr, left_out)
 

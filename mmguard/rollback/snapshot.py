@@ -10,7 +10,8 @@ from typing import Any, Callable, NamedTuple, Sequence
 import numpy as np
 import torch
 
-from mmguard.diagnosis.nonfinite import is_lazy, is_norm_statistic
+from mmguard.diagnosis.nonfinite import is_norm_statistic
+from mmguard.old_torch.before_1_9 import is_lazy
 
 _LARGE_BUFFER = 128e6  # bytes
 _COMPARED = 2**22  # values at a time

@@ -7,10 +7,10 @@ from statistics import mean
 from typing import Callable, NamedTuple, Sequence
 
 from mmguard.boundary import ErrorBoundary
-from mmguard.diagnosis.nonfinite import is_lazy
 from mmguard.distributed.ballots import Ballot
 from mmguard.distributed.coordinator import RankCoordinator
 from mmguard.findings import Finding
+from mmguard.old_torch.before_1_9 import is_lazy
 from mmguard.rollback import causes, collapse_messages, loss_monitor, trials
 from mmguard.rollback.bands import NORM, Values, pool
 from mmguard.rollback.causes import Cause
@@ -64,9 +64,9 @@ class CollapseWatch:
         self.state = state
         self.snapshots: SnapshotStore | None = None
         self.trials = trials.Trials(run, voters, boundary)
-        self._run = run
+        self.run = run
         self._rolls_back = rolls_back
-        self._voters = voters
+        self.voters = voters
         self._boundary = boundary
         self._note = note
         self._is_first_step = True
@@ -78,7 +78,7 @@ class CollapseWatch:
 
     def lr(self) -> float | None:
         """Return the learning rate that steps are really taken at."""
-        return effective_lr(self._run.optimizers(), self.state.lr_cap)
+        return effective_lr(self.run.optimizers(), self.state.lr_cap)
 
     def before_step(self, step: int, objective_changes: bool) -> None:
         state, self.trials.step = self.state, step
@@ -148,7 +148,7 @@ class CollapseWatch:
 
     def _confirm(self, found: Collapse, step: int, lr: float) -> FoundCollapse | None:
         candidates = self.snapshots.candidates(on_probation=True) if self.snapshots else []
-        tried = confirm(self.trials, candidates, self._run.model, lr)
+        tried = confirm(self.trials, candidates, self.run.model, lr)
         if tried and not tried.better:
             self.state.monitor = loss_monitor.take_new_level(self.state.monitor)
             self._note(*collapse_messages.new_level(found, tried))
@@ -182,7 +182,7 @@ class CollapseWatch:
         if not (flip and (first or flip.ignores_images)):
             return None
         trained = [stored for stored in snapshots.candidates(on_probation=True) if stored.step]
-        tried = compare(self.trials, trained, self._run.model)
+        tried = compare(self.trials, trained, self.run.model)
         if not (tried and tried.better):
             return self._try_a_fresh_start(first, flip, step, lr) if first else None
         if not flip.ignores_images:  # it may recover, so leave this to the loss monitor
@@ -214,9 +214,9 @@ class CollapseWatch:
     def _close_block(self, step: int, lr: float, has_time: bool) -> bool:
         """Judge the block by its mean over the ranks. Return whether all have time to snapshot."""
         values = loss_monitor.summary(self.state.monitor)
-        if self._voters:
+        if self.voters:
             ballot = Ballot(step, "the loss monitor", figures=(values, lr, has_time))
-            ballots = self._voters.vote(ballot)
+            ballots = self.voters.vote(ballot)
             if any(not ballot.figures for ballot in ballots):  # the next vote will name that
                 return False
             shares, lrs, times = zip(*(ballot.figures for ballot in ballots))
@@ -229,7 +229,7 @@ class CollapseWatch:
         if not self._is_first_step:
             return False
         self._is_first_step = False
-        modules = self._run.train_state().modules
+        modules = self.run.train_state().modules
         return any(is_lazy(p) for m in modules for p in m.parameters())
 
     def _start_snapshots(self, step: int) -> None:
@@ -239,4 +239,4 @@ class CollapseWatch:
 
     def _take_snapshot(self, keep: Callable[..., None], step: int) -> None:
         with self._boundary.optional("take a snapshot", "An earlier snapshot is used instead."):
-            keep(self._run.train_state(), step, self.state.monitor)
+            keep(self.run.train_state(), step, self.state.monitor)

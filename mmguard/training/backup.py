@@ -7,8 +7,9 @@ from typing import Any, Callable, Iterable, Sequence
 import torch
 
 from mmguard.boundary import ErrorBoundary, is_from_signal
-from mmguard.diagnosis.nonfinite import is_lazy, nonfinite_names
+from mmguard.diagnosis.nonfinite import nonfinite_names
 from mmguard.distributed.ddp import DdpState, is_ddp
+from mmguard.old_torch.before_1_9 import is_lazy
 from mmguard.training.buffers import Buffers
 from mmguard.training.integration import Integration
 from mmguard.training.moving_weights import MovingWeights
@@ -122,7 +123,7 @@ def _copies(tensors: list[Any]) -> Sequence[torch.Tensor]:
     with torch.no_grad():
         try:
             return torch._foreach_mul(tensors, 1)
-        except RuntimeError as error:  # an old torch wants them dense, and of one type
+        except RuntimeError as error:  # some versions refuse sparse tensors, or mixed types
             if is_from_signal(error):
                 raise
             return [tensor.clone() for tensor in tensors]

@@ -13,8 +13,8 @@ import torch.nn.functional as F
 
 from mmguard.boundary import ErrorBoundary
 from mmguard.diagnosis.checker import OpChecker
-from mmguard.diagnosis.compiled import is_compiling
 from mmguard.old_torch.before_1_10 import aminmax
+from mmguard.old_torch.before_2_4 import is_compiling
 from mmguard.patches import Patches
 
 _LARGE = 2**22  # elements

@@ -10,10 +10,9 @@ import torch
 
 from mmguard.boundary import is_from_signal
 from mmguard.diagnosis.isolation import Sandboxes
+from mmguard.diagnosis.stock_code import SPARSE_KERNELS, has_layers_from
 from mmguard.findings import Finding
 from mmguard.training.oom import Memory, memory_hint, tight
-
-_SPARSE_PACKAGES = re.compile(r"MinkowskiEngine|spconv|torchsparse|\w+\.ops\.sparse")
 
 
 class MemoryMonitor:
@@ -61,7 +60,7 @@ class MemoryMonitor:
         return tight(memory)
 
     def hint(self, error: BaseException) -> tuple[str, ...]:
-        sparse = any(_SPARSE_PACKAGES.match(type(m).__module__) for m in self._model.modules())
+        sparse = has_layers_from(self._model, SPARSE_KERNELS)
         return memory_hint(error, self.read(), sparse)
 
     def release(self) -> None:

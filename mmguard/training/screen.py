@@ -10,6 +10,7 @@ from torch import Tensor
 from torch._utils import _flatten_dense_tensors
 
 from mmguard.boundary import is_from_signal
+from mmguard.old_torch.before_1_13 import HAS_FOREACH_NORM
 
 # Up to this many values, copying them into one tensor costs less than a call for each tensor.
 FEW_VALUES = 1_000_000
@@ -58,7 +59,7 @@ def screen(
     try:
         like = (gradients or others)[0]
         factor = [scale(like.new_ones((), dtype=torch.float32)).reshape(())] if scale else []
-        if few_values or factor or not (gradients and hasattr(torch, "_foreach_norm")):
+        if few_values or factor or not (gradients and HAS_FOREACH_NORM):
             vectors = _joined(gradients, few_values)
         else:
             vectors = iter([_real(torch.stack(torch._foreach_norm(gradients)))])

@@ -7,7 +7,7 @@ from typing import Any, Iterable, Iterator
 import torch
 from torch._utils import _flatten_dense_tensors
 
-from mmguard.diagnosis.nonfinite import is_lazy
+from mmguard.old_torch.before_1_9 import is_lazy
 
 _LARGE = 16e6  # bytes of a tensor that is copied by itself
 _ON_THE_DEVICE = 256e6  # bytes, past which copies go to the host's memory

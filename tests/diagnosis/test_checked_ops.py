@@ -14,7 +14,7 @@ from torch import nn
 from torch.nn.functional import nll_loss
 
 from mmguard import GuardError, checked_ops
-from mmguard.diagnosis.nan_tracing import Tracer
+from mmguard.diagnosis.nan_tracing import OperationTracer
 from mmguard.old_torch import TORCH
 from mmguard.old_torch.before_1_13 import HAS_MODES
 from mmguard.old_torch.before_2_2 import mode_sees_subscripts
@@ -227,6 +227,6 @@ def test_it_needs_only_torch():
 
 @pytest.mark.skipif(not HAS_MODES, reason="needs torch 1.13")
 def test_what_torch_shows_is_found_out_rightly_inside_a_trial_too():
-    with Tracer([]):
+    with OperationTracer([]):
         inside = mode_sees_subscripts.__wrapped__()
     assert inside == mode_sees_subscripts.__wrapped__()

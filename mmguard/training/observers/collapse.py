@@ -8,7 +8,7 @@ from typing import Any, ContextManager, Iterator, Sequence
 from mmguard.findings import Code, Finding, Fix, Position
 from mmguard.patches import Patches
 from mmguard.rollback.controller import RollbackController
-from mmguard.rollback.fixes import Fixes
+from mmguard.rollback.fixes import for_restart
 from mmguard.rollback.watch import CollapseWatch
 from mmguard.targets.samples import Sample
 from mmguard.training.context import RunContext
@@ -28,10 +28,7 @@ class CollapseObserver(Observer):
         self.watch = CollapseWatch(
             state, integration, options.rollback and can_undo, voters, run.boundary, self._note
         )
-        self._fixes = Fixes(integration, state, run.progress)
-        self._controller = RollbackController(
-            self.watch, integration, self._fixes, limit, can_undo, voters
-        )
+        self._controller = RollbackController(self.watch, limit)
 
     def boundary(self) -> ContextManager[Any]:
         return self._run.voting(self.task)
@@ -53,14 +50,14 @@ class CollapseObserver(Observer):
             self.watch.add(terms, result.numbers.grad_norm)
         found = self.watch.judge(step, result.skipped)
         if found:
-            fix = self._fixes.remedy(found.cause)
+            fix = for_restart(self.watch, found.cause, self._run.progress())
             details = (*filter(None, [fix.cause]), *found.finding.details)
             found = found._replace(finding=replace(found.finding, details=details, fixes=(fix,)))
             yield self._controller.answer_collapse(found, step, self._run.state.counters.rollbacks)
 
     def fix_for_weights(self, batches: Sequence[Any]) -> Fix:
         """Find out why the weights have gone bad. A trial may use the ``batches``."""
-        return self._fixes.remedy(self.watch.find_cause(batches))
+        return for_restart(self.watch, self.watch.find_cause(batches), self._run.progress())
 
     def try_rollback(self, stop: Finding, batches: Sequence[Any]) -> Finding:
         """For weights that cannot go on. Return the finding as a rollback, or still as a stop."""

@@ -20,7 +20,7 @@ from mmguard.rollback.snapshot import Snapshot, TrainState
 from tests.rollback.test_rollback import short_spans  # noqa: F401
 from tests.support.records import Record
 
-pytestmark = [pytest.mark.core, pytest.mark.mmdet2, pytest.mark.torch_new]
+pytestmark = [pytest.mark.oldest, pytest.mark.mmdet2, pytest.mark.torch_new]
 LAYOUTS = {
     "a pair": lambda: (torch.zeros(5000), torch.zeros(2500, dtype=torch.long)),
     "arrays in an object": lambda: SimpleNamespace(masks=[np.zeros(2500), np.zeros(2500)]),

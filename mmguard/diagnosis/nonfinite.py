@@ -195,6 +195,8 @@ def check_state(
     endings = tuple(f".{name}" for name in exempt)
     for part, content in parts.items():
         tensors = [item for item in _walk(content, "") if not f".{item[0]}".endswith(endings)]
+        if "optimizer" in part:  # its scalars may be placeholders, such as a running minimum
+            tensors = [item for item in tensors if item[1].dim()]
         bad = nonfinite_names(tensors)
         if bad:
             details.append(

@@ -64,12 +64,18 @@ def run_again(adapter: ModelAdapter, rerun: Rerun) -> Outcome:
 
 
 def passes(adapter: ModelAdapter, rerun: Rerun) -> bool:
+    return loss_of(adapter, rerun) is not None
+
+
+def loss_of(adapter: ModelAdapter, rerun: Rerun) -> float | None:
+    """Return None if the training step fails."""
     try:
-        return run_again(adapter, rerun).fault is None
+        outcome = run_again(adapter, rerun)
     except Exception as error:
         if not may_be_about_an_input(error):
             raise
-        return False
+        return None
+    return None if outcome.fault else outcome.loss
 
 
 def may_be_about_an_input(error: Exception) -> bool:

@@ -30,11 +30,9 @@ def is_fault_for(model: torch.nn.Module, symptom: Symptom) -> bool:
 
 def reads_targets_as_stock(model: torch.nn.Module) -> bool:
     """Return whether only a framework's installed code sees the boxes and labels."""
-    return all(
-        _is_stock_module(module)
-        for name, module in model.named_modules()
-        if not _SEES_ONLY_INPUTS.search(name)
-    )
+    readers = [part for name, part in model.named_modules() if not _SEES_ONLY_INPUTS.search(name)]
+    kinds = set(map(type, readers))
+    return all(map(_is_stock_class, kinds)) and not any(map(_has_parts_of_the_users, readers))
 
 
 def has_layers_from(model: torch.nn.Module, packages: str) -> bool:
@@ -56,13 +54,22 @@ def is_users_own(value: object) -> bool:
 
     A checkout of a framework counts as the user's: most forks add their code to one.
     """
+    if inspect.isfunction(value):  # functools.wraps copies __module__, but not the globals
+        return not _is_installed(value.__globals__.get("__name__", ""))
     defined = value if inspect.isroutine(value) else type(value)
     return not _is_installed(getattr(defined, "__module__", None) or "builtins")
 
 
-def _is_stock_module(module: torch.nn.Module) -> bool:
+def _has_parts_of_the_users(module: torch.nn.Module) -> bool:
     parts = module, *vars(module).values(), *module._forward_pre_hooks.values()
-    return bool(_FRAMEWORKS.match(type(module).__module__)) and not any(map(is_users_own, parts))
+    return any(map(is_users_own, parts))
+
+
+def _is_stock_class(kind: type) -> bool:
+    """The user may have replaced one of its methods."""
+    bases = (base for base in kind.__mro__ if not base.__module__.startswith("torch.nn."))
+    methods = (item for base in bases for item in vars(base).values() if inspect.isfunction(item))
+    return bool(_FRAMEWORKS.match(kind.__module__)) and not any(map(is_users_own, methods))
 
 
 @functools.lru_cache(maxsize=None)

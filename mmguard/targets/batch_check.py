@@ -21,10 +21,11 @@ from mmguard.targets.suspicions import INSTANCE_CODES, Experience, Suspicion, Sy
 
 
 class _Cut(NamedTuple):
-    """The rows to keep of each of a sample's kinds of instances that has this many."""
+    """The ``rows`` to keep of each of a sample's kinds of instances that has ``count`` of them."""
 
     sample: int
-    kept: np.ndarray
+    count: int
+    rows: np.ndarray
 
 
 class _Erasure(NamedTuple):
@@ -59,14 +60,14 @@ class BatchReport:
             mask.assign(erased.astype(mask.values.dtype))
         further = [sort_other_fields(samples, cut.sample).per_box for cut in self.cuts]
         failures = []
-        for (index, kept), fields in zip(self.cuts, further):
+        for (index, count, rows), fields in zip(self.cuts, further):
             try:
                 for instances in samples[index].instances:
-                    if len(instances) == len(kept):
-                        instances.keep(kept)
+                    if len(instances) == count:
+                        instances.keep(rows)
                 for value, put in fields:
                     assert put is not None
-                    put(select_rows(value, kept))
+                    put(select_rows(value, rows))
             except (TypeError, LookupError, AttributeError) as error:  # it cannot be indexed
                 detail = f"Its bad instances could not be taken out: {error!r}"
                 failures.append(_skip(samples[index], SampleFault(Code.GUARD_LIMITED, detail, "")))
@@ -91,6 +92,17 @@ def check_batch(
         check.check_instances(index)
         check.check_image_targets(index)
     return check.conclude()
+
+
+def reverse_instances(samples: Sequence[Sample]) -> bool:
+    """Reverse the order of each sample's boxes, with their fields. Return whether any has moved."""
+    cuts = [
+        _Cut(index, count, np.arange(count)[::-1].copy())
+        for index, sample in enumerate(samples)
+        for count in {len(instances) for instances in sample.instances}
+        if count > 1 and not sort_other_fields(samples, index).unknown
+    ]
+    return bool(cuts) and not BatchReport(cuts=cuts).repair(samples)
 
 
 def check_instances(instances: Instances, space: LabelSpace) -> list[RowFault]:
@@ -147,7 +159,7 @@ class _BatchCheck:
         lost = sum(int((~mask).sum()) for mask in kept.values())
         self._instances += held
         self._report.dropped += lost
-        self._report.cuts += [_Cut(index, mask) for mask in kept.values()]
+        self._report.cuts += [_Cut(index, n, np.flatnonzero(mask)) for n, mask in kept.items()]
         head = self._space.needs_boxes
         if head and lost == held and len(kinds) == len(sample.instances):
             why = "All its boxes are faulty" if lost else "It has no boxes"

@@ -17,7 +17,7 @@ class Instances:
 
     Attributes:
         counts: The length of each per-instance field: boxes, labels, masks and so on.
-        keep: Makes the framework's batch hold only the rows that a boolean mask selects.
+        keep: Makes the framework's batch hold only the rows with these indices, in that order.
         ignored: Labels that this layout, whatever the model, uses for "don't care".
     """
 
@@ -114,9 +114,8 @@ def as_array(value: Any) -> np.ndarray:
     return (value.float() if value.dtype == torch.bfloat16 else value).numpy()
 
 
-def select_rows(value: Any, mask: np.ndarray) -> Any:
+def select_rows(value: Any, rows: np.ndarray) -> Any:
     if isinstance(value, (list, tuple)):
-        return type(value)(item for item, wanted in zip(value, mask) if wanted)
-    rows = np.flatnonzero(mask)
+        return type(value)(value[row] for row in rows)
     is_tensor = isinstance(getattr(value, "tensor", value), torch.Tensor)
     return value[torch.from_numpy(rows) if is_tensor else rows]

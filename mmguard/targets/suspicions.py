@@ -32,17 +32,23 @@ class Suspicion(NamedTuple):
 class Experience:
     """Which symptoms one model has failed on, and which it has trained with.
 
+    Attributes:
+        may_repair: False once the model has raised an error on a batch that had lost a box.
+
     Args:
         is_declared: Says whether a symptom is known to be a fault before any step has shown it.
     """
 
     def __init__(self, is_declared: Callable[[Symptom], bool]) -> None:
         self._is_declared = is_declared
+        self.may_repair = True
         self.tried_repairs: set[Symptom] = set()
         self._proved: set[Symptom] = set()
         self._passes: Counter[Symptom] = Counter()
 
     def is_fault(self, symptom: Symptom) -> bool:
+        if symptom.code in INSTANCE_CODES and not self.may_repair:
+            return False
         return symptom in self._proved or self._is_declared(symptom)
 
     def is_convention(self, symptom: Symptom) -> bool:

@@ -69,10 +69,6 @@ class Buffers:
         names = {name for name in buffers if not is_norm_statistic(name)} | self._idle
         return names | {f"ema_{name.replace('.', '_')}" for name in names}
 
-    def exempt(self, names: Collection[str]) -> None:
-        self.unbounded.update(names)
-        self._saves = 0  # so that the next step forms its groups anew
-
     def rescan(self) -> None:
         """Take note of the modules that have buffers, and of what their slots hold."""
         modules = list(self._model.named_modules())
@@ -107,6 +103,17 @@ class Buffers:
         for slots, name, buffer in self._slots:
             slots[name] = buffer
 
+    def nonfinite(self) -> list[str]:
+        return nonfinite_names(self.named())
+
+    def restore_nonfinite(self) -> None:
+        """Put back only those that the step has left with NaN or infinity."""
+        spoiled = {id(self._checked[name]) for name in self.nonfinite() if name in self._checked}
+        self._checked_copies.restore(only=spoiled)
+        for slots, name, buffer in self._slots:
+            if id(buffer) in spoiled:
+                slots[name] = buffer
+
     def values(self) -> list[torch.Tensor]:
         """Return the values that must stay finite, in as few tensors as is cheap."""
         if self._buffer_tables.are_unchanged():
@@ -131,7 +138,8 @@ class Buffers:
             before = saved.get(id(self._checked.get(name)))
             is_new = is_first_step or before is None or before.shape != buffer.shape
             if _has_placeholders(name, buffer) and (is_new or _has_placeholders(name, before)):
-                self.exempt([name])
+                self.unbounded.add(name)
+                self._saves = 0  # so that the next step forms its groups anew
 
     def _copy(self) -> bool:
         return self._checked_copies.save() and self._other_copies.save()

@@ -11,7 +11,12 @@ from mmguard.boundary import ignoring_errors
 from mmguard.diagnosis.isolation import replaying
 from mmguard.diagnosis.nonfinite import check_state, nonfinite_names
 from mmguard.diagnosis.stock_code import is_from
+from mmguard.findings import Code, Finding
 from mmguard.training.backup import parameters_of
+from mmguard.training.state import RunState
+from mmguard.training.step_checks import GradientReading
+
+_PERSISTENT = 2  # skips, after which a NaN may be a habit of the model's
 
 
 class Cleaning:
@@ -34,6 +39,57 @@ class Cleaning:
                 self._cleaning_optimizers[id(optimizer)] = _survives_a_step(optimizer)
         verdicts = [self._cleaning_optimizers.get(id(each)) for each in optimizers]
         return True in verdicts and False not in verdicts
+
+
+class PendingNan:
+    """The NaN of one step that the user's own code may yet prove harmless.
+
+    Attributes:
+        loss: The fault that a NaN loss is, if it reaches a gradient.
+        gradients: The fault that NaN gradients are, if they reach the update.
+    """
+
+    def __init__(self, cleaning: Cleaning, state: RunState) -> None:
+        self.loss: Finding | None = None
+        self.gradients: Finding | None = None
+        self._cleaning = cleaning
+        self._state = state
+
+    @property
+    def is_first_finite_loss(self) -> bool:
+        return not (self._cleaning.has_finite_loss or self.loss)
+
+    def may_accumulate(self, is_own_step: bool) -> bool:
+        """Return whether NaN may stay in gradients that wait for further batches."""
+        if is_own_step and self._state.budget.in_a_row >= _PERSISTENT:
+            self._cleaning.cleans_gradients = True  # the next update will show
+        return self._cleaning.cleans_gradients
+
+    def judge(
+        self, reading: GradientReading, optimizers: Sequence[Any], may_wait: bool
+    ) -> Finding | None:
+        """Return the fault to skip the step for. With ``may_wait``, a later check will tell."""
+        cleaning, fault = self._cleaning, reading.fault
+        cleaning.has_finite_loss |= not self.loss
+        is_of_gradients = fault is not None and fault.code is Code.GRAD_NONFINITE
+        if is_of_gradients and (may_wait or cleaning.is_done_by(optimizers)):
+            self.gradients = self.loss or fault
+            return None
+        if fault or not self.loss:
+            return fault and (self.loss or fault)
+        if not reading.overflowed:
+            cleaning.has_harmless_nan_loss = True
+            return None
+        # Where NaN is usual, the scaler must see its overflows, or it could never lower its scale.
+        has_always_been = (
+            not cleaning.has_finite_loss and self._state.counters.skipped >= _PERSISTENT
+        )
+        return None if cleaning.has_harmless_nan_loss or has_always_been else self.loss
+
+    def reach_the_update(self) -> None:
+        """The last check has passed, so whatever NaN there was has been cleaned."""
+        if self.gradients:
+            self._cleaning.cleans_gradients, self.gradients = True, None
 
 
 def _is_finite(optimizer: Any) -> bool:

@@ -43,7 +43,7 @@ class GuardedModel:
         first_steps = _FIRST_STEPS if isinstance(checked, str) else min(checked or 1, _FIRST_STEPS)
         self.buffers = Buffers(model, run.integration.excluded_buffers)
         self.plain_state = PlainState(model)
-        self.moving_weights = MovingWeights(self._all_weights, first_steps)
+        self.moving_weights = MovingWeights(model, self._all_weights, first_steps)
         self.checks = StepChecks(model, self.buffers, run.boundary, self._could_use_bfloat16)
         self.memory = MemoryMonitor(model)
         self.cleaning = Cleaning()

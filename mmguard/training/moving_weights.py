@@ -1,32 +1,41 @@
 """Undo what a forward pass does to weights, as in a momentum encoder or a codebook.
 
 Few models do that, and a copy of all weights in each step would be dear. A change through ``.data``
-leaves no mark either. So checksums, taken now and then, tell which weights need a copy.
+leaves no mark either. So the likeliest are always copied, as far as they are small, and checksums
+that are taken now and then tell which others need a copy.
 """
 
 from __future__ import annotations
 
+from itertools import accumulate
 from typing import Callable, Iterable
 
 import torch
 
+from mmguard.diagnosis.attributes import is_library_layer
 from mmguard.diagnosis.nonfinite import read_all
 from mmguard.training.tensor_copies import TensorCopies, has_values
 
 _INTERVAL = 100  # steps
+_ALWAYS_COPIED = 16e6  # bytes
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class MovingWeights:
     """Compares in the ``first_steps``, and then once in an interval."""
 
-    def __init__(self, weights: Callable[[], Iterable[torch.Tensor]], first_steps: int) -> None:
+    def __init__(
+        self,
+        model: torch.nn.Module,
+        weights: Callable[[], Iterable[torch.Tensor]],
+        first_steps: int,
+    ) -> None:
         self._weights = weights
         self._first_steps = first_steps
         self._steps = 0
-        self._moving: list[torch.Tensor] = []
+        self._moving = _likely_to_move(model)
         self._copies = TensorCopies(())
-        self._is_new = False
+        self._is_new = True
         self._before: list[tuple[torch.Tensor, torch.Tensor]] = []
 
     def save(self) -> None:
@@ -49,6 +58,22 @@ class MovingWeights:
 
     def restore(self) -> None:
         self._copies.restore()
+
+
+def _likely_to_move(model: torch.nn.Module) -> list[torch.Tensor]:
+    """Return the frozen weights and those outside a library's layers, the latter first.
+
+    Those that are both are kept with the buffers.
+    """
+    loose, frozen = [], []
+    for module in model.modules():
+        for weight in filter(_has_checksum, module.parameters(recurse=False)):
+            if weight.requires_grad and not is_library_layer(module):
+                loose.append(weight)
+            elif not weight.requires_grad and is_library_layer(module):
+                frozen.append(weight)
+    sizes = accumulate(weight.numel() * weight.element_size() for weight in (*loose, *frozen))
+    return [weight for weight, size in zip((*loose, *frozen), sizes) if size <= _ALWAYS_COPIED]
 
 
 def _has_checksum(weight: torch.Tensor) -> bool:

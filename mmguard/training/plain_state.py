@@ -6,8 +6,10 @@ times a barrier, and ranks that left a step at different points would no longer 
 
 from __future__ import annotations
 
+from argparse import Namespace
 from collections import Counter, OrderedDict, defaultdict, deque
 from itertools import chain
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -19,6 +21,7 @@ from mmguard.training.tensor_copies import TensorCopies, has_values
 
 _DICTS = dict, OrderedDict, defaultdict, Counter
 _COLLECTIONS = list, deque, set
+_NAMESPACES = SimpleNamespace, Namespace
 _IMMUTABLE = {bool, int, float, str, bytes, type(None)}
 _TORCHS_OWN = frozenset(vars(torch.nn.Module())) - {"training"}
 _DEPTH = 4
@@ -95,7 +98,7 @@ class PlainState:
             self.hidden_modules.append(value)
         elif type(value) in (*_DICTS, *_COLLECTIONS, tuple):
             self._visit_container(value, depth)
-        elif is_users_own(value) and self._is_helper(value):
+        elif (is_users_own(value) or type(value) in _NAMESPACES) and self._is_helper(value):
             self._visit_container(vars(value), depth)
 
     def _visit_container(self, container: Any, depth: int) -> None:

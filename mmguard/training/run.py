@@ -39,7 +39,7 @@ class GuardedRun(RunContext):
             self.diagnosis,
             FixedScale(self),
             DroppedBoxes(self),
-            SkipLimit(self, self.model, self.diagnosis.diagnoser, self.collapse, repeats),
+            SkipLimit(self, self.diagnosis.diagnoser, self.collapse, repeats),
             self.collapse,
             PositivesWatch(self),
         )

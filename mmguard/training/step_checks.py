@@ -18,7 +18,7 @@ from mmguard.patches import Patches
 from mmguard.training.amp import Scaler
 from mmguard.training.bce import BceFence
 from mmguard.training.buffers import Buffers
-from mmguard.training.screen import FEW_VALUES, read_losses, screen
+from mmguard.training.screen import FEW_VALUES, Screened, read_losses, screen
 
 _gradient = attrgetter("grad")
 
@@ -33,11 +33,15 @@ class LossReading(NamedTuple):
 
 
 class GradientReading(NamedTuple):
-    """An overflow under a GradScaler is no fault: the scaler must see it, to lower its scale."""
+    """An overflow under a GradScaler is no fault: the scaler must see it, to lower its scale.
+
+    ``spoiled_buffers`` is about buffers of the user's own, which may only serve a log.
+    """
 
     norm: float | None = None
     overflowed: bool = False
     fault: Finding | None = None
+    spoiled_buffers: Finding | None = None
 
 
 class StepChecks:
@@ -94,11 +98,17 @@ class StepChecks:
         gradients = [grad for grad in map(_gradient, parameters) if grad is not None]
         scale = scaler.stock.scale if scaler else None
         seen = screen(gradients, self._buffers.values(), self._is_small, scale)
-        if not (seen and seen.others_are_finite):
-            self._buffers.exempt_new_placeholders(is_first)
-            fault = nonfinite.check_buffers(self._buffers.named())
-            if fault:
-                return GradientReading(fault=fault)
+        if seen and seen.others_are_finite:
+            return self._judge_gradients(seen, parameters, scaler)
+        self._buffers.exempt_new_placeholders(is_first)
+        fault = nonfinite.check_buffers(self._buffers.named())
+        if fault and any(map(nonfinite.is_norm_statistic, self._buffers.nonfinite())):
+            return GradientReading(fault=fault)
+        return self._judge_gradients(seen, parameters, scaler)._replace(spoiled_buffers=fault)
+
+    def _judge_gradients(
+        self, seen: Screened | None, parameters: Sequence[torch.Tensor], scaler: Scaler | None
+    ) -> GradientReading:
         if seen and math.isfinite(seen.norm):
             return GradientReading(seen.norm)
         value = 1.0 if scaler is None else seen.scale if seen else scaler.scale()

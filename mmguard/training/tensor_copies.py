@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Iterable, Iterator
+from typing import Any, Collection, Iterable, Iterator
 
 import torch
 from torch._utils import _flatten_dense_tensors
@@ -39,8 +39,11 @@ class TensorCopies:
         return True
 
     @torch.no_grad()
-    def restore(self) -> None:
+    def restore(self, only: Collection[int] | None = None) -> None:
+        """``only`` has the ids of the tensors to restore, if not all."""
         for tensor, value in self.saved():
+            if only is not None and id(tensor) not in only:
+                continue
             if tensor.shape != value.shape or tensor.dtype != value.dtype:
                 tensor.data = value.to(tensor.device, copy=True)
             elif tensor.device != value.device or not torch.equal(tensor, value):

@@ -17,31 +17,35 @@ from mmguard.diagnosis.reruns import may_be_about_an_input
 from mmguard.distributed.ddp import is_ddp, rebuild_buckets
 from mmguard.distributed.rank_faults import unequal_keys
 from mmguard.distributed.step_votes import RankVotes, StepFindings, StepVotes
-from mmguard.findings import NUMERIC_CODES, Code, Finding, Position, SkipStep, limited, quote
+from mmguard.findings import (
+    NUMERIC_CODES,
+    Action,
+    Code,
+    Finding,
+    Position,
+    SkipStep,
+    advise,
+    limited,
+    listing,
+    quote,
+)
 from mmguard.training.amp import Scaler
 from mmguard.training.backup import StepBackup, parameters_of
-from mmguard.training.checked_batch import (
-    BlamedBatch,
-    CheckedBatch,
-    blame_batch,
-    check_and_repair,
-    try_repairs,
-)
+from mmguard.training.checked_batch import CheckedBatch, check_and_repair
+from mmguard.training.cleaning import PendingNan
 from mmguard.training.oom import is_out_of_memory, out_of_memory
 from mmguard.training.result import ScaledUpdate, StepNumbers, StepResult
 from mmguard.training.run import GuardedRun
 from mmguard.training.step_checks import GradientReading
+from mmguard.training.suspect_batch import SuspectBatch
 
 # The framework's own code for a step, or for a part of one. It takes the repaired batch.
 StepPart = Callable[[Any], None]
 
 _UNSEEN = "cannot check losses and gradients: the step does not go through the optimizer it knows"
 _PARTIAL = "cannot undo all of a skipped batch: one optimizer had stepped before the fault"
-
-_WINDOW_LOST = (
-    "cannot keep the earlier batches of this accumulation window: their gradients had NaN"
-)
-_PERSISTENT = 2  # skips in a row, after which a NaN may be a habit of the model's
+_WINDOW_LOST = "cannot keep the earlier batches of this accumulation: their gradients had NaN"
+_BUFFER_ADVICE = "The step went on. Look for a division by 0 where the model updates that buffer."
 
 
 class StepPhase(str, Enum):
@@ -55,6 +59,7 @@ class _Abort(NamedTuple):
 
     fault: Finding | None
     is_own: bool
+    symptom: Finding | None = None  # how the step failed, where ``fault`` blames its batch
 
 
 class StepTransaction:
@@ -98,15 +103,7 @@ class StepTransaction:
         self._stepped: list[Any] = []
         self._was_checked = False
         self._has_unchecked_gradients = False
-        self._checked_batch = CheckedBatch(batch)
-        self._blamed: BlamedBatch | None = None
-        # Faults that the user's own code may yet prove harmless.
-        self._nan_loss: Finding | None = None
-        self._nan_gradients: Finding | None = None
-
-    @property
-    def has_nan_loss(self) -> bool:
-        return self._nan_loss is not None
+        self.pending_nan = PendingNan(run.model.cleaning, run.state)
 
     @property
     def has_updated(self) -> bool:
@@ -121,9 +118,8 @@ class StepTransaction:
         run.before_step(position, self._batch)
 
         # Check the batch, and drop its invalid instances.
-        batch = self._checked_batch = check_and_repair(
-            run, position, self._batch, self._load_failures
-        )
+        batch = check_and_repair(run, position, self._batch, self._load_failures)
+        self._suspect = SuspectBatch(run, batch)
         abort = _Abort(None, is_own=True) if any(map(run.policy.skips, batch.findings)) else None
         found, handled = StepFindings(batch.findings, batch.dropped, batch.cost), []
         if not run.voters:  # there is nobody to wait for, and the model may crash the process
@@ -145,9 +141,13 @@ class StepTransaction:
 
         with self._boundary.essential():
             # Let the other ranks leave too, and undo.
-            if abort:
-                votes.leave(abort.fault, abort.is_own)
+            if abort and run.voters:
+                abort = self._leave(abort)
                 self._undo(abort)
+                self._test_blame(abort)
+            elif abort:
+                self._undo(abort)
+                abort = self._leave(self._test_blame(abort))
             elif not (self._was_checked or self._boundary.is_off):
                 run.reporter.report(limited(_UNSEEN))
             if batch.suspicions and not (abort or self._numbers.overflowed):
@@ -155,9 +155,6 @@ class StepTransaction:
 
             # Diagnose and report. This may roll back, or stop.
             handled += run.handler.handle(votes.found, abort.fault if abort else None)
-            if self._blamed:
-                with self._boundary.optional("try a repair", "Such batches are skipped.", True):
-                    try_repairs(run, self._blamed.repairs)
             if abort:
                 with run.collapse.capping_lr():
                     run.integration.finish_skipped_step(self._stepped)
@@ -199,10 +196,9 @@ class StepTransaction:
                 run.reporter.report(warning)
             reading = None if loss is None else run.model.checks.read_loss(loss, terms)
         if reading and reading.fault:
-            is_explained = any(map(run.model.experience.is_untried, self._checked_batch.symptoms))
-            if not (nan_may_pass and reading.may_be_harmless) or is_explained:
+            if not (nan_may_pass and reading.may_be_harmless) or self._suspect.has_untried_symptoms:
                 raise SkipStep(reading.fault)
-            self._nan_loss = reading.fault
+            self.pending_nan.loss = reading.fault
         if reading and math.isfinite(reading.value):
             value = divisor * reading.value
             self._numbers = StepNumbers(value, reading.terms or {"total": value})
@@ -215,15 +211,10 @@ class StepTransaction:
         self, accumulating: Sequence[Any] | None = None, scaler: Scaler | None = None
     ) -> None:
         """Check the gradients of the optimizers that now wait for further batches, if any do."""
-        run, cleaning, self._has_unchecked_gradients = self._run, self._run.model.cleaning, True
+        self._has_unchecked_gradients = True
         if accumulating is not None:
-            if self._backup.has_weights and run.state.budget.in_a_row >= _PERSISTENT:
-                cleaning.cleans_gradients = True  # the next update will show
-            self._check_gradients(
-                accumulating,
-                scaler,
-                lambda: cleaning.cleans_gradients or cleaning.is_done_by(accumulating),
-            )
+            may_wait = self.pending_nan.may_accumulate(is_own_step=self._backup.has_weights)
+            self._check_gradients(accumulating, scaler, may_wait)
         self._stage = StepPhase.FORWARD
         if self._backup.has_weights:  # such a step may run the model again
             self._votes.begin_forward()
@@ -244,13 +235,11 @@ class StepTransaction:
 
         It is not final where the user's code may still clean them. Another call must then follow.
         """
-        self._was_checked, cleaning, had_nan = True, self._run.model.cleaning, self._nan_gradients
+        self._was_checked = True
         self._backup.save_gradients()
-        reading = self._check_gradients(
-            optimizers, scaler, lambda: not is_final or cleaning.is_done_by(optimizers)
-        )
-        if is_final and (had_nan or self._nan_gradients):
-            cleaning.cleans_gradients, self._nan_gradients = True, None
+        reading = self._check_gradients(optimizers, scaler, may_wait=not is_final)
+        if is_final:
+            self.pending_nan.reach_the_update()
         if optimizers and self._stage is not StepPhase.UPDATE:
             self._numbers = self._numbers._replace(
                 grad_norm=reading.norm, overflowed=reading.overflowed
@@ -261,8 +250,8 @@ class StepTransaction:
 
     @shielded
     def after_update(self, optimizer: Any) -> None:
-        if self._nan_gradients and self._poisoned_weights():  # they went past the optimizer
-            raise SkipStep(self._nan_gradients)
+        if self.pending_nan.gradients and self._poisoned_weights():  # they went past the optimizer
+            raise SkipStep(self.pending_nan.gradients)
         self._stepped.append(optimizer)
         self._stage = StepPhase.FORWARD
 
@@ -290,19 +279,37 @@ class StepTransaction:
             return None
         except SkipStep as skip:
             fault = skip.finding and (self._poisoned_weights() or skip.finding)
-            if fault and fault.code in NUMERIC_CODES:
-                fault = self._blame_batch(" ".join(fault.details)) or fault
+            is_numeric = fault and fault.code in NUMERIC_CODES
+            blamed = self._suspect.blame(" ".join(fault.details)) if fault and is_numeric else None
         except Exception as error:
             if is_own(error) or is_from_signal(error):
                 raise
             fault = self._recognise(error, batch)
+            blamed = self._blame_batch_for(error, fault)
             # After another rank has left, an error may come from its zeros. A bug will show again.
-            if not (fault or self._votes.has_bogus_inputs):
+            if not (fault or blamed or self._votes.has_bogus_inputs):
                 run.report_error(error, self._votes.found.findings, batch.files)
                 raise
-        if fault is None:
-            return _Abort(None, is_own=False)
-        return _Abort(run.integration.advice.complete(fault.at(batch=batch.files)), True)
+        fault = fault and run.integration.advice.complete(fault.at(batch=batch.files))
+        if blamed:
+            return _Abort(blamed.at(batch=batch.files), is_own=True, symptom=fault)
+        return _Abort(fault, is_own=fault is not None)
+
+    def _leave(self, abort: _Abort) -> _Abort:
+        run = self._run
+        if abort.fault and self._suspect.finding and abort.fault is not abort.symptom:
+            recorder = run.diagnosis.recorder
+            (fault,) = recorder.reserve_bad_data([abort.fault], self._position, run.progress())
+            abort = abort._replace(fault=fault)
+        self._votes.leave(abort.fault, abort.is_own)
+        return abort
+
+    def _test_blame(self, abort: _Abort) -> _Abort:
+        """Go back to the step's own fault, if reruns show that the batch was blamed wrongly."""
+        with self._boundary.optional("try a repair", "Such batches are skipped.", any_error=True):
+            if self._suspect.is_cleared_by_reruns() and abort.symptom:
+                return abort._replace(fault=abort.symptom)
+        return abort
 
     def _undo(self, abort: _Abort) -> None:
         run = self._run
@@ -319,49 +326,33 @@ class StepTransaction:
             run.reporter.report(limited(_PARTIAL))
 
     def _check_gradients(
-        self, optimizers: Sequence[Any], scaler: Scaler | None, are_cleaned: Callable[[], bool]
+        self, optimizers: Sequence[Any], scaler: Scaler | None, may_wait: bool
     ) -> GradientReading:
-        run, cleaning = self._run, self._run.model.cleaning
         self._has_unchecked_gradients = False
         self._votes.end_forward()
         self._rebuild_buckets()
-        reading, is_first = GradientReading(), not (cleaning.has_finite_loss or self._nan_loss)
+        reading, is_first = GradientReading(), self.pending_nan.is_first_finite_loss
         with self._boundary.optional("check the gradients", "The loss still is."):
-            reading = run.model.checks.read_gradients(parameters_of(optimizers), scaler, is_first)
-        cleaning.has_finite_loss |= not self._nan_loss
-        fault = reading.fault
-        if fault and fault.code is Code.GRAD_NONFINITE and are_cleaned():
-            self._nan_gradients, fault = self._nan_loss or fault, None
-        elif self._nan_loss:
-            fault = self._judge_nan_loss(reading)
-        fault = fault or self._poisoned_weights()
+            checks = self._run.model.checks
+            reading = checks.read_gradients(parameters_of(optimizers), scaler, is_first)
+        fault = self.pending_nan.judge(reading, optimizers, may_wait) or self._poisoned_weights()
         if fault:
             raise SkipStep(fault)
+        if reading.spoiled_buffers:
+            self._restore_buffers(reading.spoiled_buffers)
         self._votes.agree("the gradients")
         return reading
 
-    def _judge_nan_loss(self, reading: GradientReading) -> Finding | None:
-        run, cleaning = self._run, self._run.model.cleaning
-        if reading.fault:
-            return self._nan_loss
-        if not reading.overflowed:
-            cleaning.has_harmless_nan_loss = True
-            return None
-        # Where NaN is usual, the scaler must see its overflows, or it could never lower its scale.
-        has_always_been = not cleaning.has_finite_loss and run.state.counters.skipped >= _PERSISTENT
-        return None if cleaning.has_harmless_nan_loss or has_always_been else self._nan_loss
-
-    def _blame_batch(self, failure: str, refused: Sequence[float] = ()) -> Finding | None:
-        """Return what was suspected of the batch, if that may be why the step has failed."""
-        run, batch = self._run, self._checked_batch
-        with self._boundary.optional("name a batch's fault", "The step's own is told."):
-            self._blamed = blame_batch(run, batch, failure, refused)
-            if self._blamed:
-                found = [self._blamed.finding]
-                return run.diagnosis.recorder.reserve_bad_data(
-                    found, self._position, run.progress()
-                )[0]
-        return None
+    def _restore_buffers(self, fault: Finding) -> None:
+        """The gradients are finite, so the batch need not be lost for a buffer."""
+        run = self._run
+        if run.options.on_fault == "raise":
+            raise SkipStep(fault)
+        run.model.buffers.restore_nonfinite()
+        subject = f"kept the earlier values of {listing(fault.facts.tensors or ())}"
+        finding = replace(fault, action=Action.NONE, subject=subject, fixes=advise(_BUFFER_ADVICE))
+        run.state.faults.add(finding)
+        run.reporter.report_once(finding)
 
     def _rebuild_buckets(self) -> None:
         wrapper = self._run.integration.wrapper()
@@ -384,34 +375,39 @@ class StepTransaction:
                 return self._run.model.checks.check_moved_weights(parameters)
         return None
 
+    def _can_undo(self) -> bool:
+        """Return whether the step can be left where an error has come."""
+        run = self._run
+        is_alone = not (run.coordinator or is_ddp(run.integration.wrapper()))
+        is_early = self._stage is StepPhase.FORWARD or (
+            self._stage is StepPhase.BACKWARD and is_alone
+        )
+        return self._votes.can_leave and is_early
+
     def _recognise(self, error: Exception, batch: CheckedBatch) -> Finding | None:
         """Return the fault behind an error, if the step can be skipped for it."""
-        run, stage = self._run, self._stage
-        if not self._votes.can_leave:
-            return None
-        is_alone = not (run.coordinator or is_ddp(run.integration.wrapper()))
-        can_undo = stage is StepPhase.FORWARD or (stage is StepPhase.BACKWARD and is_alone)
+        memory, advice = self._run.model.memory, self._run.integration.advice
         if is_out_of_memory(error):
-            memory, advice = run.model.memory.read(), run.integration.advice
-            return (
-                out_of_memory(error, stage.value, batch.samples, memory, advice)
-                if can_undo
-                else None
-            )
-        fault = (
-            error.finding if isinstance(error, OpError) else check_error(error) or self._nan_loss
-        )
-        poisoned = fault and self._poisoned_weights()
-        if poisoned or not can_undo:
+            if not self._can_undo():
+                return None
+            return out_of_memory(error, self._stage.value, batch.samples, memory.read(), advice)
+        fault = error.finding if isinstance(error, OpError) else check_error(error)
+        fault = fault or self.pending_nan.loss
+        poisoned = self._poisoned_weights() if fault and self._votes.can_leave else None
+        if poisoned or not (fault and self._can_undo()):
             return poisoned
-        if isinstance(error, OpError):
-            assert fault is not None
-            hint = run.model.memory.hint(error)
-            fix = " ".join([*hint[-1:], fault.advice]).strip()
-            named = self._blame_batch(" ".join(fault.details), error.values)
-            return named or replace(fault, details=(*fault.details, *hint[:-1])).with_advice(fix)
-        if fault or may_be_about_an_input(error):
-            return self._blame_batch(" ".join(fault.details) if fault else quote(error)) or fault
+        hint = memory.hint(error) if isinstance(error, OpError) else ()
+        fix = " ".join([*hint[-1:], fault.advice]).strip()
+        return replace(fault, details=(*fault.details, *hint[:-1])).with_advice(fix)
+
+    def _blame_batch_for(self, error: Exception, fault: Finding | None) -> Finding | None:
+        if not self._can_undo() or is_out_of_memory(error):
+            return None
+        if fault:
+            refused = error.values if isinstance(error, OpError) else ()
+            return self._suspect.blame(" ".join(fault.details), refused)
+        if may_be_about_an_input(error):
+            return self._suspect.blame(quote(error)) or self._suspect.blame_drop(quote(error))
         return None
 
 

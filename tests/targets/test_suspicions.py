@@ -1,5 +1,7 @@
 """Under a model of the user's, the real step decides. On both generations."""
 
+import functools
+
 import numpy as np
 import pytest
 import torch
@@ -116,6 +118,38 @@ def test_a_fault_costs_its_first_batch_and_later_only_its_box(fault, code, own):
     assert differences(guarded, clean) == []
 
 
+def test_no_box_is_dropped_for_a_model_that_keeps_a_row_for_each_outside_the_batch(own):
+    def shift_by_row(boxes, labels, meta):
+        boxes += torch.arange(len(boxes))[:, None]
+
+    guarded = own([At([2, 4], FLAT), GUARD], shift_by_row, images=range(8)).train()
+    assert (guarded.counters["skipped"], guarded.counters["dropped"]) == (2, 0)
+
+
+def test_a_method_that_the_user_has_replaced_is_no_stock_code(run, monkeypatch):
+    name = "forward_train" if V2 else "loss"
+    stock = getattr(RetinaNet, name)
+
+    @functools.wraps(stock)
+    def mapping(self, *args, **kwargs):
+        for labels in kwargs["gt_labels"] if V2 else [s.gt_instances.labels for s in args[1]]:
+            labels.clamp_(max=2)
+        return stock(self, *args, **kwargs)
+
+    monkeypatch.setattr(RetinaNet, name, mapping, raising=False)
+    hooks = [At(2, faults.set_label(9)), GUARD]
+    assert run(hooks, model="retinanet", images=range(4)).train().findings == []
+
+
+def test_a_convention_is_not_blamed_for_a_fault_in_the_batch_where_it_first_comes(own):
+    def first(runner, batch):
+        as_points(*next(iter(targets(batch))))
+        return faults.nan_activations(runner, batch)
+
+    guarded = own([At(2, first), GUARD], from_points, images=range(4)).train()
+    assert actions(guarded) == [("loss-nonfinite", "skip")]
+
+
 def test_the_users_num_classes_declares_the_labels(own):
     guarded = own([At(2, faults.set_label(9)), dict(GUARD, num_classes=3)], images=range(4)).train()
     assert actions(guarded) == [("label-range", "drop")]
@@ -147,7 +181,7 @@ def test_a_field_with_a_row_for_each_box_goes_with_it(make, own):
         aligned.append(list(meta["extra"]) == list(make(labels)))
 
     aligned = []
-    guarded = own([add_meta(make), At([1, 3], FLAT), GUARD], compare, images=range(6)).train()
+    guarded = own([add_meta(make), At([2, 3], FLAT), GUARD], compare, images=range(6)).train()
     assert guarded.counters["dropped"] == 1 and aligned and all(aligned)
 
 

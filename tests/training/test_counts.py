@@ -54,9 +54,9 @@ def added(run):
 @pytest.mark.parametrize(
     ("settings", "most"),
     [
-        ({}, 14),
+        ({}, 15),
         (dict(model="faster_rcnn", clip=35), 14),
-        (dict(window=2), 15),
+        (dict(window=2), 16),
         (dict(model="tood"), 55),  # with five calls of binary cross-entropy
     ],
     ids=str,
@@ -70,11 +70,11 @@ def test_a_healthy_iteration(settings, most, added):
 @pytest.mark.parametrize("exponent", [10, 60, 100])
 def test_at_any_loss_scale(exponent, added):
     operations, reads = added(loss_scale=dict(init_scale=2.0**exponent))
-    assert 0 < operations <= 16 and reads == 2
+    assert 0 < operations <= 17 and reads == 2
 
 
 @has_amp
-@pytest.mark.parametrize(("value", "most", "waits"), [("nan", 16, 2), ("inf", 110, 4)])
+@pytest.mark.parametrize(("value", "most", "waits"), [("nan", 17, 2), ("inf", 111, 4)])
 def test_an_overflow(value, most, waits, added):
     """An infinity without any NaN may be a norm's alone, so each of the 86 gradients is summed."""
 

@@ -65,14 +65,16 @@ def test_a_buffer_that_every_step_fills_with_nan(run):
     assert guarded.logged() == [] and differences(guarded, run([], model=model).train()) == []
 
 
-def test_one_that_begins_to_later(run):
+def test_one_that_begins_to_later_is_put_back_and_costs_no_batch(run):
     def begin(runner, batch):
         faults.detector(runner).backbone.clears = True
 
-    hooks = [At(2, begin), dict(GUARD, max_consecutive_skips=2)]
-    guarded = run(hooks, model=with_backbone("StatefulResNet"), epochs=2).train()
-    assert guarded.counters["skipped"] == 3
-    assert "no longer checks backbone.scratch" in guarded.logged()[-2]
+    model = with_backbone("StatefulResNet")
+    guarded = run([At(2, begin), GUARD], model=model).train()
+    assert [(f["code"], f["action"]) for f in guarded.findings] == [("buffer-nonfinite", "none")]
+    stock = run([At(2, begin)], model=model).train()
+    assert differences(guarded, stock) == ["backbone.scratch"]
+    assert "backbone.scratch" in set(stock.poisoned) - set(guarded.poisoned)
 
 
 def test_a_placeholder_that_does_reach_the_loss_is_named(run):

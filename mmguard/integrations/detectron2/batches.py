@@ -73,11 +73,11 @@ def _read_instances(record: dict[str, Any]) -> Instances:
     return found
 
 
-def _keep(record: dict[str, Any], mask: np.ndarray) -> None:
+def _keep(record: dict[str, Any], rows: np.ndarray) -> None:
     """``Instances`` cannot index a field that is a list, such as one of texts."""
-    truth, rows = record["instances"], torch.from_numpy(np.flatnonzero(mask))
+    truth = record["instances"]
     kept = type(truth)(truth.image_size)
     for name, value in truth.get_fields().items():
         is_plain = isinstance(value, (list, tuple, np.ndarray))
-        kept.set(name, select_rows(value, mask) if is_plain else value[rows])
+        kept.set(name, select_rows(value, rows) if is_plain else value[torch.from_numpy(rows)])
     record["instances"] = kept

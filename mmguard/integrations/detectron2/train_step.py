@@ -195,7 +195,7 @@ def _write(
     if len(args) < 2 or not (isinstance(args[0], Mapping) and isinstance(args[1], float)):
         return stock(*args, **kwargs)
     terms = dict(args[0])
-    if transaction.has_nan_loss:
+    if transaction.pending_nan.loss:
         terms = {name: term.detach().nan_to_num(0.0) for name, term in terms.items()}
     return stock(terms, args[1] + loading, *args[2:], **kwargs)
 

@@ -119,9 +119,9 @@ def _set_meta(metas: list[Any], index: int, key: str, value: Any) -> None:
 def _read_instances(columns: dict[str, Any], index: int) -> Instances:
     fields = {key: columns[key][index] for key in _PER_INSTANCE if key in columns}
 
-    def keep(mask: np.ndarray) -> None:
+    def keep(rows: np.ndarray) -> None:
         for key, value in fields.items():
-            columns[key][index] = select_rows(value, mask)
+            columns[key][index] = select_rows(value, rows)
 
     instances = Instances({key: len(value) for key, value in fields.items()}, keep)
     if "gt_bboxes" in fields:

@@ -126,10 +126,10 @@ def _read_instances(truth: Any, suffix: str, size: Any, in_3d: bool) -> Instance
     data = getattr(truth, attribute)
     fields = {name: getattr(data, name) for name in data._data_fields}
 
-    def keep(mask: np.ndarray) -> None:
+    def keep(rows: np.ndarray) -> None:
         kept = type(data)(metainfo=data.metainfo)
         for name, value in fields.items():
-            kept.set_field(select_rows(value, mask), name)
+            kept.set_field(select_rows(value, rows), name)
         setattr(truth, attribute, kept)
 
     instances = Instances({name: len(value) for name, value in fields.items()}, keep)
@@ -156,13 +156,14 @@ def _read_yolo(inputs: Any, truths: Any, beside: dict[str, Any]) -> Iterator[Sam
         has_rows = hasattr(value, "__len__") and len(value) == len(table) != len(inputs)
         (fields if has_rows or key in fields else others)[key] = value
     other_fields = {key: Field(value) for key, value in others.items()}.copy
-    kept = np.ones(len(table), dtype=bool)
+    kept = [np.flatnonzero(table[:, 0] == index) for index in range(len(inputs))]
     for index, image in enumerate(inputs):
-        rows = np.flatnonzero(table[:, 0] == index)
+        rows = kept[index]
 
-        def keep(mask: np.ndarray, rows: np.ndarray = rows) -> None:
-            kept[rows] = mask
-            truths.update({key: select_rows(value, kept) for key, value in fields.items()})
+        def keep(own: np.ndarray, index: int = index) -> None:
+            kept[index] = kept[index][own]
+            order = np.concatenate(kept)
+            truths.update({key: select_rows(value, order) for key, value in fields.items()})
 
         boxes = table[rows, 2:]
         form, size = box_format(boxes, boxes), _image_size([image])

@@ -136,9 +136,9 @@ def _read_instances(target: Any, declared: Declared) -> Instances:
         if isinstance(target.get(key), torch.Tensor) and target[key].dim() == dimensions
     }
 
-    def keep(mask: np.ndarray) -> None:
+    def keep(rows: np.ndarray) -> None:
         for key in counts:
-            target[key] = _keep_rows(target[key], mask)
+            target[key] = _keep_rows(target[key], rows)
 
     instances = Instances(counts, keep)
     if declared.box_format or declared.has_num_classes:
@@ -171,8 +171,8 @@ def _other_fields(target: Any, counted: Collection[str], beside: Any) -> dict[st
     return {str(key): field for key, field in found.items() if key not in _OF_THE_IMAGE}
 
 
-def _keep_rows(value: Any, mask: np.ndarray) -> Any:
-    kept = select_rows(value, mask)
+def _keep_rows(value: Any, rows: np.ndarray) -> Any:
+    kept = select_rows(value, rows)
     if isinstance(value, torch.Tensor) and type(kept) is not type(value):  # a tv_tensor
         kept = kept.as_subclass(type(value))
         vars(kept).update(vars(value))

@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 from collections import deque
-from typing import Any, ContextManager, Iterator, Sequence
+from typing import Any, ContextManager, Iterator
 
 from mmguard.diagnosis.diagnoser import Diagnoser
-from mmguard.diagnosis.nonfinite import is_norm_statistic
-from mmguard.findings import Code, Finding, limited, listing
+from mmguard.findings import Finding
 from mmguard.training.context import RunContext
-from mmguard.training.guarded_model import GuardedModel
 from mmguard.training.observers import Observer
 from mmguard.training.observers.collapse import CollapseObserver
 from mmguard.training.observers.skip_causes import explain_limit
@@ -22,13 +20,11 @@ class SkipLimit(Observer):
     def __init__(
         self,
         run: RunContext,
-        model: GuardedModel,
         diagnoser: Diagnoser,
         collapse: CollapseObserver,
         repeats: Repeats,
     ) -> None:
         super().__init__(run)
-        self._model = model
         self._diagnoser = diagnoser
         self._collapse = collapse
         self._repeats = repeats
@@ -44,8 +40,6 @@ class SkipLimit(Observer):
             return
         how, since = exceeded
         faults = [f for r in self._costly if r.position.step >= since for f in r.costly()]
-        if self._accept_buffers(faults, result.agreed):
-            return
         told = self._repeats.lasting_cause if result.has_numeric_fault else None
         batches = self._diagnoser.latest_batches()
         limit = explain_limit(
@@ -59,7 +53,8 @@ class SkipLimit(Observer):
         yield self._collapse.try_rollback(limit, batches) if limit.facts.diverged else limit
 
     def after_rollback(self) -> None:
-        self._start_afresh()
+        self._run.state.budget = SkipBudget()
+        self._costly.clear()
 
     def _spend(self, result: StepResult) -> tuple[str, int] | None:
         """Return how a limit is exceeded and since which step, if this step has done that."""
@@ -75,21 +70,3 @@ class SkipLimit(Observer):
         while len(self._costly) > len(state.budget.recent):
             self._costly.popleft()
         return state.budget.exceeded(*self._run.options.limits)
-
-    def _accept_buffers(self, faults: Sequence[Finding], agreed: bool) -> bool:
-        """A step that keeps writing NaN or infinity to a buffer, under a finite loss, means to."""
-        names = {name for fault in faults for name in fault.facts.tensors or ()}
-        if {fault.code for fault in faults} != {Code.BUFFER_NONFINITE}:
-            return False
-        if any(map(is_norm_statistic, names)):
-            return False
-        self._model.buffers.exempt(names)
-        self._start_afresh()
-        subject = f"no longer checks {listing(sorted(names))}"
-        reason = "The model keeps writing NaN or infinity there, so that is probably meant."
-        self._run.reporter.report(limited(subject, reason), agreed)
-        return True
-
-    def _start_afresh(self) -> None:
-        self._run.state.budget = SkipBudget()
-        self._costly.clear()

@@ -2,6 +2,7 @@
 
 import collections
 import copy
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -41,6 +42,7 @@ STATES = {
     "hidden layer": (lambda: [nn.Linear(1, 4)], lambda state, x: move(state[0].bias, x)),
     "dict of tensors": (lambda: dict(a=[torch.zeros(4)]), lambda state, x: move(state["a"][0], x)),
     "helper object": (Average, lambda state, x: move(state.value, x)),
+    "namespace": (lambda: SimpleNamespace(a=torch.zeros(4)), lambda state, x: move(state.a, x)),
     "array": (lambda: np.zeros(4, np.float32), move_array),
     "queue": (lambda: collections.deque(maxlen=3), enqueue),
 }
@@ -92,6 +94,34 @@ def test_what_forward_changed_in_place_is_put_back(kind, loop):
     careless = loop(Stateful(kind)).by_hand(data[:3])
     careless.loss_fn(data[3])  # as if the update alone were withheld
     assert careless.loss_fn(data[4]).isnan()
+
+
+@pytest.mark.parametrize("kind", ["trained parameter", "frozen layer"])
+def test_so_is_what_it_begins_to_change_after_a_warm_up(kind, loop):
+    def loss(model, batch):
+        return model(batch[0]) if batch[1] else model.conv(batch[0]).mean()
+
+    data = [(batch[0], number > 4) for number, batch in enumerate(images(8, nan_at=7))]
+    guarded = loop(Stateful(kind), loss).guarded(data)
+    assert differences(guarded, loop(Stateful(kind), loss).by_hand(without(data, 7))) == []
+
+
+def test_a_model_that_needs_all_its_boxes_loses_one_batch_to_a_drop(loop):
+    def loss(model, batch):
+        return model(torch.stack(batch[0])) * torch.stack([t["boxes"] for t in batch[1]]).mean()
+
+    boxes = [torch.tensor([[0, 0, 1, 1], [1, 1, width, 2.0]]) / 9 for width in (2, 1)]
+    data = [(list(batch[0]), [dict(boxes=own) for own in boxes]) for batch in images(3)]
+    guarded = loop(loss=loss, box_format="xyxy").guarded(data)
+    assert [result.skipped for result in guarded.results] == [True, False, False]
+
+
+def test_an_optimizer_may_keep_an_infinite_scalar(loop):
+    guarded = loop()
+    guarded.optimizer.state[guarded.first_conv.weight].update(least=torch.tensor(float("inf")))
+    guarded.optimizer.state[guarded.first_conv.weight].update(momentum_buffer=None)
+    with guarded.new_guard() as guard:
+        assert guard.state_dict()
 
 
 def test_a_large_tensor_has_one_copy_which_is_used_again(monkeypatch):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from itertools import chain, count
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Iterator, NamedTuple, Sequence
@@ -140,7 +141,8 @@ def _train(
     if ranks > _ON_ONE_MACHINE or launcher.config.get("launcher") in ("slurm", "mpi"):
         advice += f" It ran on {ranks} GPUs: give the same arguments to your own launcher."
     if lines:
-        lines = [f"_base_ = {as_source(str(config or 'CONFIG'))}", *"\n".join(lines).split("\n")]
+        lines = [f"_base_ = {as_source(str(config or 'CONFIG'))}", *lines]
+        lines = [re.sub(r"\n *", " ", line) for line in lines]  # an indent would look like advice
         names = chain(["go_on.py"], (f"go_on_{number}.py" for number in count(2)))
         config = file = _unused(folder / name for name in names)
     work_dir = folder
@@ -209,7 +211,7 @@ def _rollback_line(start: Start, generation: int) -> str:
     if generation == 3 and hooks and not own:
         return f"custom_hooks = [*_base_.custom_hooks, {as_source(guard)}]"
     changed = [guard if hook is own else hook for hook in hooks] if own else [*hooks, guard]
-    return f"custom_hooks = {as_source(changed)}" if is_known(changed) else ""
+    return f"custom_hooks = [{', '.join(map(as_source, changed))}]" if is_known(changed) else ""
 
 
 def _is_hook(settings: Any) -> bool:

@@ -38,7 +38,7 @@ def seen(log):
     [
         (CONFIG.replace("57.0]", "0]"), ["zero-std"]),
         (NO_WEIGHTS, ["frozen-norm"]),
-        (CONFIG.replace("reg_decoded_bbox=True, ", ""), ["offsets-for-iou"]),
+        (CONFIG.replace("reg_decoded_bbox=True, ", ""), ["undecoded-iou"]),
         (CONFIG.replace("lr=0.001", "lr=0.02"), ["diverged"]),
         (CONFIG, []),
         (CONFIG.replace("lr=0.001", "lr=1e-09"), []),

@@ -93,16 +93,13 @@ def job_pycocotools(path: str, masks: bool) -> list[float]:
 
 
 def job_check(path: str, masks: bool) -> list[float]:
-    from mmguard.check.result import Review
-    from mmguard.check.rules.annotations import DatasetChecker, ModelFacts
     from mmguard.data.source import Filters, Form, Loading, Source
+    from tests.support.annotations import survey
 
     settings = dict(filters=Filters(True, 32), loading=Loading(masks=masks))
-    source, review = Source("train", "", "", Form.COCO, path, CLASSES, **settings), Review()
-    figures = measure(
-        lambda: DatasetChecker(review, ModelFacts({}, True, True), [source]).read(source)
-    )[1]
-    assert [item.code.value for item in review.problems] == ["box-degenerate"]
+    source = Source("train", "", "", Form.COCO, path, CLASSES, **settings)
+    (_, result), figures = measure(lambda: survey(source))
+    assert [item.code.value for item in result.findings] == ["box-degenerate"]
     return figures
 
 
@@ -126,8 +123,8 @@ def job_hook(path: str, masks: bool) -> list[float]:
     """Return the seconds of the dataset's loading, and of the hook's part."""
     import torch
 
-    from mmguard.check.live.annotations import LiveAnnotations
-    from mmguard.check.project import Rehearsal
+    from mmguard.check.live.project import LiveProject
+    from mmguard.check.runner import Needs, all_checks, run_checks
     from tests.support.projects import SETUP, V2, coco_set, voc_set
 
     settings = (
@@ -138,10 +135,11 @@ def job_hook(path: str, masks: bool) -> list[float]:
     if not V2:
         SETUP.activate(dict(default_scope="mmdet"))
     dataset, (loading, _) = measure(lambda: SETUP.build_dataset(settings, "train"))
-    rehearsal = Rehearsal(SETUP, {})
-    rehearsal.give("adapter", SimpleNamespace(model=torch.nn.Module()))
-    rehearsal.give(("dataset", "train"), dataset)
-    _, (checking, _) = measure(lambda: LiveAnnotations(rehearsal).read(None, []))
+    runner = SimpleNamespace(world_size=1, cfg={}, meta=None, hooks=[], _val_loop=None)
+    project = LiveProject(
+        runner, SimpleNamespace(model=torch.nn.Module()), dict(train=dataset), None
+    )
+    _, (checking, _) = measure(lambda: list(run_checks(project, all_checks(Needs.ANNOTATIONS))))
     return [loading, checking]
 
 

@@ -27,7 +27,8 @@ from mmdet.datasets import CocoDataset
 from PIL import Image, ImageDraw
 
 from mmguard import GuardError
-from mmguard.check.command import Request, check
+from mmguard.check.command import Request
+from mmguard.check.runner import check
 from mmguard.findings import Severity
 from tests.support.common import V2
 from tests.support.detectors import STOCK

@@ -6,39 +6,43 @@ Each finding is printed. Configs that need a package which is not installed are 
 from __future__ import annotations
 
 import argparse
-from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
 
-from mmguard.check import command
-from mmguard.check.project import Failure, Rehearsal, Skipped
-from mmguard.check.result import Review
-from mmguard.check.rules.stepping import check_schedule
+from mmguard.check.project import Project
+from mmguard.check.result import Result, merged
+from mmguard.check.runner import Needs, all_checks, run_checks
+from mmguard.config.files import NO_FILE
 from mmguard.config.tree import plain
 from mmguard.findings import Severity
-from mmguard.integrations import installed_generation
 from mmguard.integrations.mmdet.adapter import quietly
 from mmguard.integrations.mmdet.config_files import read_with_lineage
+from mmguard.integrations.mmdet.framework import installed_framework
 
 COCO_IMAGES = 117_266
 
 
-def check_without_data(setup, config, file=None) -> Review:
-    """The schedule is stepped as for COCO on 8 GPUs."""
-    config = plain(dict(setup.activate(config).items()))
-    rehearsal, review = Rehearsal(setup, config, *filter(None, [file])), Review()
-    if rehearsal.splits:
-        review.add(command.check_without_data(rehearsal))
-    if "train" in rehearsal.splits:
-        with suppress(Skipped):
-            review.add(check_schedule(rehearsal, COCO_IMAGES // 8))
-    return review
+class OnCoco(Project):
+    """Its schedule is stepped as for COCO on 8 GPUs."""
+
+    def _count_training_samples(self) -> int:
+        return COCO_IMAGES // 8
+
+
+def check_without_data(setup, config, file=NO_FILE) -> Result:
+    project = OnCoco(setup, plain(dict(setup.activate(config).items())), file, reads_data=False)
+    for outcome in run_checks(
+        project, all_checks(Needs.SETTINGS, Needs.ANNOTATIONS, Needs.SCHEDULE)
+    ):
+        if outcome.crash:
+            raise outcome.crash
+    return Result(findings=merged(project.findings), strict=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("packages", nargs="*", default=["mmdet"])
-    setup = import_module(f"mmguard.integrations.{installed_generation()}.setup")
+    setup = installed_framework()
     for package in parser.parse_args().packages:
         if package in ("mmyolo", "mmrotate"):
             for part in ("models", "datasets"):
@@ -54,11 +58,9 @@ def main() -> None:
                     review = check_without_data(setup, config, lineage)
             except (ImportError, FileNotFoundError):
                 continue
-            except Failure as failure:
-                review = Review(problems=[failure.problem])
-            checked, alarms = checked + 1, alarms + (not review.passes(strict=True))
+            checked, alarms = checked + 1, alarms + (not review.passed)
             notes += bool(review.count(Severity.NOTE))
-            for item in review.problems:
+            for item in review.findings:
                 print(
                     f"{file.relative_to(root)}: {item.severity.value}",
                     item.code.value,

@@ -43,8 +43,8 @@ def test_layers():
         seen.add(layer)
         for name in imports(tree):
             package, _, rest = name.partition(".")
-            if layer == "integrations" and rest.startswith("check."):
-                continue  # the hook runs checks
+            if path.name == "hook_checks.py" and rest.startswith("check.live."):
+                continue  # the one way up: like a command, the hook starts checks
             if package == "mmguard" and rest:
                 assert LAYERS.index(rest.split(".")[0]) >= LAYERS.index(layer), (path, name)
             elif package.startswith("mm") and package != "mmguard":

@@ -7,26 +7,26 @@ numbers: on a blank image, and on one with marks painted on. Only the marks diff
 from __future__ import annotations
 
 import copy
-import itertools
 import random
 import time
 from collections import defaultdict
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, Callable, Iterator, Sequence
+from typing import Any, Callable, Sequence
 
 import numpy as np
 import torch
 
-from mmguard.check.project import Rehearsal, Skipped
+from mmguard.check.project import Project, cached
 from mmguard.config.tree import type_name, value_at, walk
 from mmguard.diagnosis.isolation import replaying
-from mmguard.integrations.mmdet.datasets import copy_of, leaves_of
-from mmguard.patches import Patches
+from mmguard.integrations.mmdet.built_datasets import impatient
+from mmguard.integrations.mmdet.datasets import copy_of
+from mmguard.integrations.mmdet.framework import Skipped
 from mmguard.targets.samples import as_array
 
-_IMAGES, _PAINTED, _RETRIES = 24, 12, 100
+_IMAGES, _PAINTED = 24, 12
 _SECONDS = 10  # after which no further sample is drawn
 BLANK, MARK = (40, 80, 130), (220, 170, 100)
 
@@ -57,7 +57,7 @@ class Effect:
 
 @dataclass
 class Drawn:
-    """``files`` has images as they were loaded, and ``load`` loads the first again."""
+    """``files`` has images as they were loaded, and ``loader`` loaded the first from ``record``."""
 
     draws: list[Draw] = field(default_factory=list)
     effects: dict[str, Effect] = field(default_factory=lambda: defaultdict(Effect))
@@ -72,35 +72,38 @@ def spread(length: int, count: int) -> list[int]:
     return indices[:1] + random.Random(0).sample(indices[1:], len(indices[1:]))
 
 
-def drawn(rehearsal: Rehearsal, split: str) -> Drawn:
-    def make() -> Drawn:
-        found = draw(rehearsal, split, spread(len(pool_of(rehearsal, split)), _IMAGES))
-        if not found.draws:
-            raise Skipped(f"no image comes through the {split} pipeline")
-        return found
-
-    return rehearsal.once(("drawn", split), make)
+@cached
+def drawn(project: Project, split: str) -> Drawn:
+    found = draw(project, split, spread(len(project.sample_pool(split)), _IMAGES))
+    if not found.draws:
+        raise Skipped(f"no image comes through the {split} pipeline")
+    return found
 
 
-def painted(
-    rehearsal: Rehearsal, split: str, marks: Marks, blends: bool = True
-) -> list[tuple[Draw, Draw]]:
-    """Return some of the ``drawn`` samples on a blank image, and with the marks.
+@cached
+def painted(project: Project, split: str, blends: bool) -> list[tuple[Draw, Draw]]:
+    """Return some of the ``drawn`` samples on a blank image, and with marks.
 
-    Without ``blends``, MixUp is left out, which would dilute the colours.
+    In training the marks are the annotated boxes. Without ``blends``, MixUp is left out, which
+    would dilute the colours.
     """
+    marks = _annotated_boxes if split == "train" else _corner_marks
+    indices = [item.index for item in drawn(project, split).draws[:_PAINTED]]
+    blank = draw(project, split, indices, lambda *_: (), blends).draws
+    marked = draw(project, split, [item.index for item in blank], marks, blends).draws
+    pairs = zip(blank, marked)
+    return [(a, b) for a, b in pairs if (a.index, a.image.shape) == (b.index, b.image.shape)]
 
-    def make() -> list[tuple[Draw, Draw]]:
-        indices = [item.index for item in drawn(rehearsal, split).draws[:_PAINTED]]
-        blank = draw(rehearsal, split, indices, lambda *_: (), blends).draws
-        marked = draw(rehearsal, split, [item.index for item in blank], marks, blends).draws
-        return [
-            (one, other)
-            for one, other in zip(blank, marked)
-            if (one.index, one.image.shape) == (other.index, other.image.shape)
-        ]
 
-    return rehearsal.once(("painted", split, blends), make)
+def _annotated_boxes(record: Any, width: int, height: int) -> Any:
+    if "instances" in record:
+        return [item["bbox"] for item in record["instances"] if not item.get("ignore_flag")]
+    return record["ann_info"]["bboxes"]
+
+
+def _corner_marks(record: Any, width: int, height: int) -> Any:
+    """An L around the centre, whose missing corner shows a flip."""
+    return np.array([[0.5, 0.3, 0.7, 0.7], [0.3, 0.5, 0.7, 0.7]]) * ([width, height] * 2)
 
 
 def footprint(blank: Draw, marked: Draw, share: float) -> np.ndarray:
@@ -111,25 +114,25 @@ def footprint(blank: Draw, marked: Draw, share: float) -> np.ndarray:
 
 
 def draw(
-    rehearsal: Rehearsal,
+    project: Project,
     split: str,
     indices: Sequence[int],
     marks: Marks | None = None,
     blends: bool = True,
 ) -> Drawn:
     """A sample that fails is left out. The dry run reports that."""
-    found, setup = Drawn(), rehearsal.setup
+    found = Drawn()
     watched = partial(_Watched, found=found, marks=marks, blends=blends)
-    dataset = wrapped_copy(pool_of(rehearsal, split), watched)
+    dataset = wrapped_copy(project.sample_pool(split), watched)
     deadline = time.monotonic() + _SECONDS
     with replaying(None, torch.device("cpu")):
         for done, index in enumerate(indices):
             if time.monotonic() > deadline:
                 break
-            rehearsal.progress(f"Drawing {split} samples", done, len(indices))
+            project.progress(f"Drawing {split} samples", done, len(indices))
             with suppress(Exception):
                 sample = seeded_sample(dataset, index)
-                (view,) = setup.read_batch(batch_of(rehearsal, split, sample))
+                (view,) = project.framework.read_batch(project.collate(split, [sample]))
                 (image,), boxes = view.images, view.instances and view.instances[0].boxes
                 is_plain = isinstance(boxes, np.ndarray) and boxes.shape[1:] == (4,)
                 if image.dim() == 3:
@@ -144,50 +147,30 @@ def wrapped_copy(dataset: Any, wrap: Callable[[Any], Any]) -> Any:
     return copy_of(dataset, lambda part, _: _watch(part, wrap))
 
 
+def seed_all(seed: int) -> None:
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.default_generator.manual_seed(seed)
+
+
 def seeded_sample(dataset: Any, index: int) -> Any:
     """The same index gets the same random numbers."""
-    for seed in (random.seed, np.random.seed, torch.default_generator.manual_seed):
-        seed(index)
+    seed_all(index)
     with impatient(dataset):
         return dataset[index]
 
 
-def batch_of(rehearsal: Rehearsal, split: str, sample: Any) -> Any:
-    return rehearsal.setup.collate(rehearsal.config, split, [copy.deepcopy(sample)])
+def steps_named(project: Project, split: str, name: str) -> list[str]:
+    """Return the key path of each transform of this kind."""
+    key = project.key_of(split)
+    nodes = walk(value_at(project.config, key), key)
+    return [path for path, node in nodes if type_name(node) == name and path[-1] == "]"]
 
 
-def pool_of(rehearsal: Rehearsal, split: str) -> Any:
-    dataset = rehearsal.dataset(split)
-    return dataset if split == "train" else rehearsal.setup.Scorer.scored_part(dataset)
-
-
-def impatient(dataset: Any) -> Patches:
-    """Where a pipeline leaves nothing, datasets draw another sample: on 2.x, for ever."""
-    draws = itertools.count(1)
-
-    def another(stock: Callable[..., int], *args: Any) -> int:
-        if next(draws) > _RETRIES:
-            raise ValueError(f"its pipeline left nothing of {_RETRIES} samples in a row")
-        return stock(*args)
-
-    patches = Patches()
-    for part in leaves_of(dataset):
-        if hasattr(part, "_rand_another"):
-            patches.wrap(part, "_rand_another", another)
-    return patches
-
-
-def steps_named(rehearsal: Rehearsal, split: str, name: str) -> Iterator[tuple[str, Any]]:
-    """Return the key path and the settings of each transform of this kind."""
-    key = rehearsal.key_of(split)
-    nodes = walk(value_at(rehearsal.config, key), key)
-    return ((path, node) for path, node in nodes if type_name(node) == name and path[-1] == "]")
-
-
-def without_step(rehearsal: Rehearsal, path: str) -> tuple[str, list[Any], Any]:
+def without_step(project: Project, path: str) -> tuple[str, list[Any], Any]:
     """Return the key path of a transform's list, the rest of that, and the transform."""
     holder, _, index = path[:-1].rpartition("[")
-    steps = list(value_at(rehearsal.config, holder))
+    steps = list(value_at(project.config, holder))
     step = steps.pop(int(index))
     return holder, steps, step
 

@@ -1,133 +1,153 @@
-"""What a check before training found: the problems, and what becomes of the data."""
+"""What a check found, as text for a terminal and as JSON."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Any, Collection, Iterable, Mapping, NamedTuple
+from itertools import zip_longest
+from typing import TYPE_CHECKING, Any, Collection, Iterable, Iterator
 
-from mmguard.findings import Code, Finding, Fix, Severity, counted, listing
+from mmguard.data.summary import DatasetSummary
+from mmguard.findings import Code, Finding, Severity, counted, listing
 from mmguard.report.cases import dump_case
 from mmguard.report.problems import advice_lines
+from mmguard.report.text import printable
+
+if TYPE_CHECKING:
+    from mmguard.check.page.overview import Overview
 
 FORMAT_VERSION = 1
+# Causes come before what may follow from them.
+_FIRST = Code.FILE_UNREADABLE, Code.FILE_ENCODING, Code.ANNOTATION_FORM, Code.CLASS_LIST
+_ORDER = list(dict.fromkeys([*_FIRST, Code.CLASS_NAMES, Code.ID_TYPE, Code.BOX_FORMAT, *Code]))
 
 
-class DropReason(NamedTuple):
-    reason: str
-    images: int
-    boxes: int
+@dataclass(repr=False)
+class Result:
+    """Printing it gives what ``mmguard check`` prints.
 
-
-class DatasetSummary(NamedTuple):
-    """What one annotation file holds, and why some of it is not used."""
-
-    splits: tuple[str, ...]
-    file: str
-    images: int
-    boxes: int
-    drops: tuple[DropReason, ...]
-
-    @property
-    def images_left(self) -> int:
-        return self.images - sum(drop.images for drop in self.drops)
-
-    @property
-    def boxes_left(self) -> int:
-        return self.boxes - sum(drop.boxes for drop in self.drops)
-
-
-@dataclass
-class Review:
-    """All that one check found. ``steps`` says what was done, and what was not.
-
-    Problems whose code is ``ignored`` are kept until ``close``, as others may follow from them.
+    Attributes:
+        findings: The worst first.
+        summaries: What happens to the images and boxes of each annotation file.
+        measured: What was done and measured, a sentence each.
+        omitted: What was not checked or was ignored, a sentence each.
+        ignored: The codes that are left out.
+        overview: What only the page shows.
     """
 
     config: str = ""
-    problems: list[Finding] = field(default_factory=list)
+    findings: list[Finding] = field(default_factory=list)
     summaries: list[DatasetSummary] = field(default_factory=list)
-    steps: list[str] = field(default_factory=list)
+    measured: list[str] = field(default_factory=list)
+    omitted: list[str] = field(default_factory=list)
     ignored: Collection[str] = ()
-    overview: Any = None  # what only the page shows
-    _skipped: dict[str, list[str]] = field(default_factory=dict)
+    strict: bool = False
+    verbose: bool = False
+    overview: Overview | None = None
 
-    def skip(self, title: str, reason: str) -> None:
-        """Say that something was not checked, in one line with all that has the same reason."""
-        titles = self._skipped.setdefault(reason, [])
-        before = f"Not checked: {listing(titles, 12)}, as {reason}."
-        titles.append(title)
-        index = self.steps.index(before) if before in self.steps else len(self.steps)
-        self.steps[index : index + 1] = [f"Not checked: {listing(titles, 12)}, as {reason}."]
+    @property
+    def passed(self) -> bool:
+        return not (self.count(Severity.ERROR) or (self.strict and self.count(Severity.WARNING)))
 
-    def add(self, problems: Iterable[Finding], split: str = "") -> None:
-        """Keep the worst first and causes together. What several splits share is kept once."""
-        for new in problems:
-            new = new.at(splits=(split,)) if split else new
-            twin = next((old for old in self.problems if _gist(old) == _gist(new)), None)
-            if twin:
-                self.problems.remove(twin)
-                splits = _union(twin.location.splits, new.location.splits)
-                settings = _union(twin.location.settings, new.location.settings)
-                worse = min(twin, new, key=_rank).with_config_fixes(_both(twin, new))
-                new = worse.at(splits=splits, settings=settings)
-            self.problems.append(new)
-        self.problems.sort(key=_rank)
+    @property
+    def steps(self) -> list[str]:
+        return self.measured + self.omitted
 
-    def close(self) -> None:
-        """Leave out what is ignored, and say so."""
-        hidden = [item for item in self.problems if item.code.value in self.ignored]
-        self.problems = sorted((item for item in self.problems if item not in hidden), key=_rank)
-        if hidden:
-            codes = listing(dict.fromkeys(item.code.value for item in hidden), 12)
-            self.steps.append(f"Ignored {counted(len(hidden), 'finding')}: {codes}.")
-
-    def enter(self, summary: DatasetSummary) -> None:
-        for index, old in enumerate(self.summaries):
-            if old[1:] == summary[1:] and "train" not in old.splits:
-                self.summaries[index] = old._replace(splits=_union(old.splits, summary.splits))
-                return
-        self.summaries.append(summary)
-
-    def share(self, split: str, twin: str, settings: Mapping[str, str]) -> None:
-        """Say that what holds for ``split`` holds for ``twin``, at the settings that match."""
-        for index, item in enumerate(self.problems):
-            if split in item.location.splits:
-                more = tuple(settings[name] for name in item.location.settings if name in settings)
-                self.problems[index] = item.at(
-                    splits=(*item.location.splits, twin), settings=item.location.settings + more
-                )
-        for index, summary in enumerate(self.summaries):
-            if split in summary.splits:
-                self.summaries[index] = summary._replace(splits=(*summary.splits, twin))
+    @property
+    def verdict(self) -> str:
+        counts = listing(
+            counted(self.count(kind), kind.value) for kind in Severity if self.count(kind)
+        )
+        if not (self.passed or self.count(Severity.ERROR)):
+            return f"{counts}, which fails with --strict"
+        return counts or "no problems found"
 
     def count(self, severity: Severity) -> int:
-        return sum(item.severity is severity for item in self.problems)
+        return sum(item.severity is severity for item in self.findings)
 
-    def passes(self, strict: bool) -> bool:
-        return not (self.count(Severity.ERROR) or (strict and self.count(Severity.WARNING)))
-
-    def dump(self, strict: bool) -> dict[str, Any]:
+    def dump(self) -> dict[str, Any]:
         """Return it in JSON types."""
         return {
             "format": FORMAT_VERSION,
             "config": self.config,
-            "passed": self.passes(strict),
+            "passed": self.passed,
             "counts": {severity.value: self.count(severity) for severity in Severity},
-            "findings": list(map(_dump_finding, self.problems)),
-            "data": [
-                {
-                    "splits": summary.splits,
-                    "file": summary.file,
-                    "images": summary.images,
-                    "boxes": summary.boxes,
-                    "losses": [drop._asdict() for drop in summary.drops],
-                    "images_left": summary.images_left,
-                    "boxes_left": summary.boxes_left,
-                }
-                for summary in self.summaries
-            ],
+            "findings": list(map(_dump_finding, self.findings)),
+            "data": list(map(_dump_summary, self.summaries)),
             "steps": self.steps,
         }
+
+    def blocks(self) -> Iterator[list[str]]:
+        """Return the paragraphs of the text. Empty ones are not printed."""
+        advice = [(item.code, advice_lines(item)) for item in self.findings]
+        for item, own, following in zip_longest(self.findings, advice, advice[1:]):
+            splits = f"{', '.join(item.location.splits)}: " if item.location.splits else ""
+            lines = details(item) if own == following else details(item) + own[1]
+            yield [
+                f"{item.severity.value} [{item.code.value}] {splits}{item.subject}",
+                *(f"  {line}" for line in lines),
+            ]
+        for summary in self.summaries:
+            if summary.drops or self.verbose:
+                yield list(_table(summary))
+        yield [*(self.steps if self.verbose else self.omitted), f"{self.config}: {self.verdict}"]
+
+    def __repr__(self) -> str:
+        return "\n\n".join("\n".join(map(printable, block)) for block in self.blocks() if block)
+
+
+def merged(findings: Iterable[Finding]) -> list[Finding]:
+    """Put the worst first. What several splits share is kept once."""
+    kept: dict[object, Finding] = {}
+    for new in findings:
+        gist = new.code, new.subject, new.details[:1]
+        old = kept.pop(gist, None)
+        kept[gist] = _joined(old, new) if old else new
+    return sorted(kept.values(), key=_rank)
+
+
+def details(item: Finding) -> list[str]:
+    lines = list(item.details)
+    if item.location.batch:
+        lines.append(f"The batch held {listing(item.location.batch)}.")
+    if item.location.settings:
+        lines.append(f"In the config: {listing(item.location.settings, 6)}.")
+    return lines
+
+
+def summary_rows(summary: DatasetSummary) -> list[tuple[str, str, str]]:
+    """Return images, boxes and a label: for the file, for each reason, and for what is left."""
+
+    def minus(count: int) -> str:
+        return f"-{count:,}" if count else ""
+
+    end = "reach training" if "train" in summary.splits else "are loaded"
+    return [
+        (f"{summary.images:,}", f"{summary.boxes:,}", "are in the file"),
+        *((minus(drop.images), minus(drop.boxes), drop.reason) for drop in summary.drops),
+        (f"{summary.images_left:,}", f"{summary.boxes_left:,}", end),
+    ]
+
+
+def _table(summary: DatasetSummary) -> Iterator[str]:
+    yield f"{', '.join(summary.splits)}: {summary.file}"
+    if summary.drops:
+        for images, boxes, label in [("images", "boxes", ""), *summary_rows(summary)]:
+            yield f"{images:>10}{boxes:>11}  {label}".rstrip()
+    else:
+        boxes = counted(summary.boxes, "box", "boxes")
+        yield f"  {counted(summary.images, 'image')} and {boxes}; nothing is left out"
+
+
+def _dump_summary(summary: DatasetSummary) -> dict[str, Any]:
+    return {
+        "splits": summary.splits,
+        "file": summary.file,
+        "images": summary.images,
+        "boxes": summary.boxes,
+        "losses": [dict(reason=d.reason, images=d.images, boxes=d.boxes) for d in summary.drops],
+        "images_left": summary.images_left,
+        "boxes_left": summary.boxes_left,
+    }
 
 
 def _dump_finding(item: Finding) -> dict[str, Any]:
@@ -147,27 +167,19 @@ def _dump_finding(item: Finding) -> dict[str, Any]:
     }
 
 
-# Causes come before what may follow from them.
-_FIRST = [Code.FILE_UNREADABLE, Code.FILE_ENCODING, Code.ANNOTATION_FORM, Code.CLASS_LIST]
-_FIRST += [Code.CLASS_NAMES, Code.ID_TYPE, Code.BOX_FORMAT]
-_ORDER = list(dict.fromkeys([*_FIRST, *Code]))
-
-
 def _rank(item: Finding) -> tuple[int, int]:
     return list(Severity).index(item.severity), _ORDER.index(item.code)
 
 
-def _gist(item: Finding) -> tuple[Any, ...]:
-    return item.code, item.subject, item.details[:1]
-
-
-def _both(one: Finding, other: Finding) -> tuple[Fix, ...]:
-    if one.is_tested != other.is_tested or not (one.config_fixes and other.config_fixes):
-        better = max(one, other, key=lambda item: (item.is_tested, bool(item.config_fixes)))
-        return better.config_fixes
-    first, second = one.config_fixes[0], other.config_fixes[0]
-    return (first._replace(changes={**first.changes, **second.changes}),)
-
-
-def _union(one: tuple[str, ...], other: tuple[str, ...]) -> tuple[str, ...]:
-    return tuple(dict.fromkeys(one + other))
+def _joined(one: Finding, other: Finding) -> Finding:
+    fixes = max(one, other, key=lambda item: (item.is_tested, bool(item.config_fixes))).config_fixes
+    if one.is_tested == other.is_tested and one.config_fixes and other.config_fixes:
+        fixes = (fixes[0]._replace(changes={**fixes[0].changes, **other.config_fixes[0].changes}),)
+    return (
+        min(one, other, key=_rank)
+        .with_config_fixes(fixes)
+        .at(
+            splits=tuple(dict.fromkeys(one.location.splits + other.location.splits)),
+            settings=tuple(dict.fromkeys(one.location.settings + other.location.settings)),
+        )
+    )

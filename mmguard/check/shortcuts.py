@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from functools import partial
-from typing import Any, Callable
+from typing import Any, Callable, Sequence
 
 import torch
 from torch.nn import functional
@@ -44,7 +44,7 @@ class TiledConvolutions(Patches):
 
 
 def reuse_features(
-    patches: Patches, model: torch.nn.Module, size: tuple[int, int]
+    patches: Patches, model: torch.nn.Module, size: Sequence[int]
 ) -> dict[str, list[int]]:
     """Have the backbone, the neck and the dense heads answer every batch as they did the first.
 
@@ -83,3 +83,14 @@ def _cloned(value: Any) -> Any:
     if type(value) in (list, tuple):
         return type(value)(map(_cloned, value))
     return value.clone() if isinstance(value, torch.Tensor) else value
+
+
+def normalise_random_layers(model: torch.nn.Module) -> None:
+    """Let BatchNorm use the batch where it has no statistics, as they were not downloaded.
+
+    Random layers without normalisation can overflow, which says nothing of the real run.
+    """
+    for module in model.modules():
+        variance = getattr(module, "running_var", None)
+        if model.training and variance is not None and bool((variance == 1).all()):
+            module.training = True

@@ -4,27 +4,28 @@ from __future__ import annotations
 
 import argparse
 import json
-import os
 import sys
 from pathlib import Path
-from typing import Any
 
+from mmguard.check.api import check
 from mmguard.cli.cpu import run_on_the_cpu
-from mmguard.findings import Code, GuardError
+from mmguard.cli.progress import progress_line
+from mmguard.findings import Code
 from mmguard.options import suggest
 
 
-def add_command(commands: Any) -> None:
+def add_command(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
     about = "find the mistakes in a config, its data and its checkpoint, before training"
     parser = commands.add_parser(
         "check",
         help=about,
         description=about,
-        epilog="Run it from the folder that you train from. Exit status 1: errors were found; 0: "
-        "none were; 2: it could not check. Configs and checkpoints can run code, as in training.",
+        epilog="Run it from the folder that you train from. The exit status is 1 if there are "
+        "errors, and 2 if the config could not be checked. Configs and checkpoints can run code, "
+        "as in training.",
     )
     parser.add_argument("config", metavar="CONFIG")
-    parser.add_argument("--checkpoint", metavar="FILE", help="weights that you mean to test")
+    parser.add_argument("--checkpoint", metavar="FILE", help="weights that you want to test")
     parser.add_argument(
         "--cfg-options",
         nargs="+",
@@ -35,7 +36,7 @@ def add_command(commands: Any) -> None:
         help="change the config, as with tools/train.py",
     )
     parser.add_argument(
-        "--gpus", type=_count, metavar="N", help="how many you will train on; by default 1"
+        "--gpus", type=_count, metavar="N", help="how many GPUs you will train on (default: 1)"
     )
     parser.add_argument(
         "--ignore",
@@ -48,7 +49,8 @@ def add_command(commands: Any) -> None:
     )
     parser.add_argument("--quick", action="store_true", help="open no image and run no batch")
     parser.add_argument("--strict", action="store_true", help="fail on warnings too")
-    parser.add_argument("--json", action="store_true", help="print JSON in place of text")
+    parser.add_argument("-v", "--verbose", action="store_true", help="also print what was measured")
+    parser.add_argument("--json", action="store_true", help="print JSON instead of text")
     parser.add_argument("--html", type=_page, metavar="FILE", help="write a report with pictures")
     parser.add_argument(
         "--fix",
@@ -115,38 +117,25 @@ def _page(text: str) -> Path:
 
 
 def _run(options: argparse.Namespace) -> int:
-    for path in filter(None, (options.config, options.checkpoint)):
-        if not (os.path.isfile(path) or "://" in path):
-            raise GuardError(f"{path} {'is no file' if os.path.exists(path) else 'does not exist'}")
-    if options.box_format and not options.fix:
-        raise GuardError("--box-format converts a copy of the annotations. Add --fix DIR.")
     run_on_the_cpu()
-    try:
-        from mmguard.check.command import Request, check
-        from mmguard.check.repair.command import fix
-    except ImportError as error:
-        raise GuardError(f"a check needs MMDetection's environment: {error}") from error
-    from mmguard.check.page.render import render_review_page
-    from mmguard.check.text import render_review
-    from mmguard.cli.progress import progress_line
-
-    overrides = [item for group in options.cfg_options for item in group]
-    ignore = [code for group in options.ignore for code in group]
-    request = Request(
-        options.config, overrides, options.checkpoint, options.quick, ignore, options.gpus
-    )
-    request = request._replace(page=bool(options.html), box_formats=options.box_format)
     with progress_line() as progress:
-        outcome = fix(request, options.fix, progress) if options.fix else None
-        review = outcome.review if outcome else check(request, progress)
-    if options.json:
-        print(json.dumps((outcome or review).dump(options.strict), indent=1))
-    else:
-        text = outcome.render(options.strict) if outcome else render_review(review, options.strict)
-        encoding = sys.stdout.encoding or "utf-8"
-        print(text.encode(encoding, "backslashreplace").decode(encoding))
+        result = check(
+            options.config,
+            checkpoint=options.checkpoint,
+            cfg_options=[item for group in options.cfg_options for item in group],
+            gpus=options.gpus,
+            ignore=[code for group in options.ignore for code in group],
+            quick=options.quick,
+            strict=options.strict,
+            verbose=options.verbose,
+            html=options.html,
+            fix=options.fix,
+            box_formats=options.box_format,
+            progress=progress,
+        )
+    text = json.dumps(result.dump(), indent=1) if options.json else str(result)
+    encoding = sys.stdout.encoding or "utf-8"
+    print(text.encode(encoding, "backslashreplace").decode(encoding))
     if options.html:
-        page = render_review_page(review, options.strict)
-        options.html.write_text(page, "utf-8", "backslashreplace")
         print(f"The report is in {options.html}", file=sys.stderr)
-    return 0 if review.passes(options.strict) else 1
+    return 0 if result.passed else 1

@@ -13,7 +13,7 @@ from mmguard.data import ids, masks
 from mmguard.data.duplicates import check_duplicates
 from mmguard.data.fields import NUMBERS, Section, kind_of
 from mmguard.data.source import Source
-from mmguard.data.table import Table, lookup
+from mmguard.data.table import Filter, Table, lookup
 from mmguard.data.text import Unreadable, read_json
 from mmguard.findings import Code, Finding, Severity, listing
 from mmguard.report.problems import problem
@@ -25,6 +25,7 @@ else:
 
 _ID = {str, *NUMBERS}, "a whole number"
 _NAME = {str}, "a string"
+_IGNORED, _CROWDS = "marked 'ignore'", "crowds, which are only ignored"
 
 
 def read_coco(source: Source, content: Any = None) -> tuple[Table, list[Finding]]:
@@ -118,14 +119,15 @@ def _follow_loader(table: Table, boxes: Section, area: np.ndarray, shadowed: np.
             "of a category that is not in the file": table.category < 0,
             "of a class that is not in the class list": ~table.listed,
             "malformed": table.unread,
-            "marked 'ignore'": boxes.flags("ignore"),
+            _IGNORED: boxes.flags("ignore"),
             "not finite": np.isnan(inside).any(1),
             "without width or height": ~(sizes > 0).all(1),
             "outside the image": ~(inside > 0).all(1),
             "less than a pixel wide or high": (sizes < 1).any(1),
             "with an 'area' of 0": area <= 0,
         }
-    table.ignored = {"crowds, which are only ignored": boxes.flags("iscrowd")}
+    table.ignored = {_CROWDS: boxes.flags("iscrowd")}
+    table.filters = {_IGNORED: Filter.IGNORE, _CROWDS: Filter.CROWD}
     table.dropped_images = {"with the id of a later image": shadowed}
 
 

@@ -5,17 +5,27 @@ from __future__ import annotations
 import hashlib
 import io
 import os
+from concurrent.futures import ThreadPoolExecutor
 from enum import Enum, auto
-from typing import Any, NamedTuple
+from typing import Any, Callable, NamedTuple
 
 import numpy as np
 
 from mmguard.data.source import Loading
+from mmguard.data.table import Table
 from mmguard.data.text import Unreadable, read_bytes
 
+# Takes a title, how many are done, and of how many (or 0).
+ProgressCallback = Callable[[str, int, int], None]
+
+_CHUNK = 256
 MAX_IMAGE_BYTES = 4 * 2**30
 _ORIENTATION = 0x0112
 _COMMON = {"JPEG", "MPO", "PNG", "BMP"}  # which Pillow and OpenCV read alike
+
+
+def no_progress(title: str, done: int, total: int) -> None:
+    pass
 
 
 class FileState(Enum):
@@ -110,3 +120,33 @@ def _with_values(found: Probe, values: np.ndarray) -> Probe:
         why = f"has NaN or infinity in {bad:,} of its {values.size:,} values"
         return found._replace(state=FileState.NONFINITE, why=why)
     return found
+
+
+class ImageFiles:
+    """Opens each file once, however many splits have it."""
+
+    def __init__(self) -> None:
+        self._known: dict[tuple[str, Loading], Probe] = {}
+
+    def __len__(self) -> int:
+        return len(self._known)
+
+    def fingerprint(self, table: Table, row: int) -> bytes | None:
+        found = self._known.get((table.path(row), table.source.loading._replace(masks=False)))
+        return found.digest if found and found.state is FileState.VALID else None
+
+    def open(
+        self, table: Table, wanted: np.ndarray, progress: ProgressCallback = no_progress
+    ) -> dict[int, Probe]:
+        """Return what is found of the wanted images that have a name, by row."""
+        rows = [row for row in np.flatnonzero(wanted).tolist() if table.files[row]]
+        loading = table.source.loading._replace(masks=False)
+        keys = [(table.path(row), loading) for row in rows]
+        new = [key for key in dict.fromkeys(keys) if key not in self._known]
+        # Both decoders release the GIL. In chunks, so that an interrupt need not wait.
+        with ThreadPoolExecutor() as pool:
+            for start in range(0, len(new), _CHUNK):
+                chunk = new[start : start + _CHUNK]
+                self._known.update(zip(chunk, pool.map(lambda key: probe(*key), chunk)))
+                progress(f"Opening the {table.source.split} files", start + len(chunk), len(new))
+        return {row: self._known[key] for row, key in zip(rows, keys)}

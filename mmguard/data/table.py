@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from typing import Any, Callable, Sequence
 
 import numpy as np
@@ -15,6 +16,16 @@ from mmguard.report.problems import MAX_FIGURES, MAX_FILES, first_cases, problem
 from mmguard.targets.boxes import BoxFormat, corners, show_box
 
 _MAX_OUTLINES = 200
+
+
+class Filter(Enum):
+    """A setting or a flag that makes the loader leave valid boxes out."""
+
+    IMAGE_SIZE = auto()
+    BOX_SIZE = auto()
+    CROWD = auto()
+    DIFFICULT = auto()
+    IGNORE = auto()
 
 
 @dataclass
@@ -39,6 +50,7 @@ class Table:
         dropped: The boxes that the loader leaves out, by reason. A box counts for the first.
         ignored: Likewise, those that it keeps only as regions to ignore.
         dropped_images: Likewise.
+        filters: For some of these reasons, the filter behind it.
     """
 
     source: Source
@@ -61,6 +73,7 @@ class Table:
     dropped: dict[str, np.ndarray] = field(default_factory=dict)
     ignored: dict[str, np.ndarray] = field(default_factory=dict)
     dropped_images: dict[str, np.ndarray] = field(default_factory=dict)
+    filters: dict[str, Filter] = field(default_factory=dict)
 
     @property
     def listed(self) -> np.ndarray:
@@ -181,7 +194,7 @@ class Table:
                 cases=cases,
                 count=len(images),
                 files=tuple(map(self.path, images[:MAX_FILES])),
-                figures=tuple(map(self.figure, images[: MAX_FIGURES * shown])),
+                figures=tuple(map(self.figure, images[: MAX_FIGURES if shown else 0])),
                 **more,
             )
         ]

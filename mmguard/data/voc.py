@@ -17,7 +17,7 @@ from defusedxml.ElementTree import DefusedXMLParser
 from mmguard.data.duplicates import check_duplicates
 from mmguard.data.fields import as_number
 from mmguard.data.source import Source
-from mmguard.data.table import Table
+from mmguard.data.table import Filter, Table
 from mmguard.data.text import (
     AS_UTF8,
     BOM,
@@ -74,12 +74,14 @@ def read_voc(source: Source) -> tuple[Table, list[Finding]]:
         "of a class that is not in the class list": ~table.listed,
         "malformed": table.unread,
     }
-    table.ignored = {"marked difficult, which are only ignored": difficult > 0}
+    reason = "marked difficult, which are only ignored"
+    table.ignored[reason], table.filters[reason] = difficult > 0, Filter.DIFFICULT
     side = source.filters.box_side
     if side:
         with np.errstate(all="ignore"):
             small = (table.boxes[:, 2:] - table.boxes[:, :2] < side).any(1)
-        table.ignored[f"under {side:g} pixels, which are only ignored"] = small
+        reason = f"under {side:g} pixels, which are only ignored"
+        table.ignored[reason], table.filters[reason] = small, Filter.BOX_SIZE
     table.dropped_images = {"whose XML cannot be read": np.array(reader.failed, bool)}
     repeats = check_duplicates(table, difficult.__getitem__)
     return table, [*problems, *reader.problems(source), *repeats]

@@ -5,12 +5,12 @@ import shlex
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mmguard.check.project import Rehearsal
-from mmguard.check.search.trials import with_paste
+from mmguard.check.project import Project
+from mmguard.check.search.paste import with_paste
 from mmguard.config.read import ABSENT
 from mmguard.config.tree import changed, entries, plain, same
 from mmguard.findings import Code, Fix, Severity
-from mmguard.integrations.mmdet.config_files import read_with_lineage
+from mmguard.integrations.mmdet.config_files import read_with_lineage, with_options
 from mmguard.report.problems import problem
 from tests.support.projects import SETUP
 
@@ -50,9 +50,9 @@ def test_a_paste_gives_the_tried_config(tmp_path_factory, own, data):
         "model.new": data.draw(st.sampled_from([1, "a"])),
     }
     found = problem(Severity.ERROR, Code.BUILD_ERROR, "", fixes=[Fix(changes=changes)])
-    paste = "\n".join(with_paste(Rehearsal(SETUP, config, file), found).fixes[0].paste)
+    paste = "\n".join(with_paste(Project(SETUP, config, file), found).fixes[0].paste)
     if paste.startswith("--cfg-options"):
-        pasted = SETUP.with_options(config, shlex.split(paste.replace("\\\n", ""))[1:])
+        pasted = with_options(SETUP, config, shlex.split(paste.replace("\\\n", ""))[1:])
     else:
         (folder / "pasted.py").write_text(text + paste)
         pasted = read(folder / "pasted.py")[0]

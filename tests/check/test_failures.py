@@ -7,7 +7,6 @@ import pytest
 import torch
 
 from mmguard import GuardError
-from mmguard.check import experiments
 from mmguard.check.search import trials
 from mmguard.check.shortcuts import TiledConvolutions
 from tests.check.helpers import ERROR, HOOK, NOTE, WARNING, fixed, only_2x, only_3x
@@ -233,13 +232,14 @@ def test_advice_that_was_not_tried_says_probably(recipe, monkeypatch):
 
 
 def test_an_experiment_that_cannot_run_says_why_and_the_rest_go_on(recipe, monkeypatch):
-    monkeypatch.setattr(experiments, "check_augmentation", lambda rehearsal: 1 / 0)
+    monkeypatch.setattr("mmguard.check.rules.augmentation._misses", lambda *pair: 1 / 0)
     recipe.ignore = []
     steps = recipe.check().report["steps"]
     assert (
-        "Not checked: the augmentation, as it raised ZeroDivisionError: division by zero." in steps
+        "Not checked: the augmentation, because it raised ZeroDivisionError: division by zero."
+        in steps
     )
-    assert steps[-1].startswith("A perfect model scores")
+    assert any(step.startswith("A perfect model scores") for step in steps)
 
 
 @pytest.mark.parametrize(

@@ -104,7 +104,7 @@ def test_a_fix_that_fails_leaves_nothing(recipe, monkeypatch, error):
         raise error
 
     recipe.boxes[0]["id"] = 2
-    monkeypatch.setattr("mmguard.check.repair.command.rehearse", fail)
+    monkeypatch.setattr("mmguard.check.repair.command.check_project", fail)
     assert recipe.run("--quick", "--fix", recipe.root / "fixed")[0] in (2, 130)
     assert not (recipe.root / "fixed").exists()
 

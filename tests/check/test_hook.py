@@ -9,7 +9,6 @@ import torch
 from mmdet.datasets import CocoDataset
 
 from mmguard import GuardError
-from mmguard.check.rules.annotations import DatasetChecker
 from mmguard.demo.drawn import CLASSES, add_box
 from tests.support import faults
 from tests.support.common import GUARD, V2, At
@@ -142,7 +141,7 @@ def test_a_box_that_reaches_a_batch_is_left_to_the_batch(tmp_path, data):
 
 
 def test_its_own_trouble_costs_one_warning(project, monkeypatch):
-    monkeypatch.setattr(DatasetChecker, "compare", None)
+    monkeypatch.setattr("mmguard.check.live.project.read_source", None)
     run = on_coco(project).train()
     assert run.codes == ["guard-limited"] and run.runner.iter == 2
 

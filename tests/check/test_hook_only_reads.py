@@ -133,10 +133,10 @@ def survives_a_later_nan(recipe):
 @pytest.mark.parametrize(
     "part",
     [
-        "mmguard.check.live.start.check_config",
-        "mmguard.check.rules.network_input.pixel_grids",
+        "mmguard.check.live.project.Settings",
+        "mmguard.check.input_watch.pixel_grids",
         "mmguard.check.live.split_watch.pixel_grids",
-        "mmguard.check.live.low_map_watch.headlines",
+        "mmguard.check.live.low_map.headlines",
         f"mmguard.integrations.{'mmcv1' if V2 else 'mmengine'}.hook.class_list",
     ],
     ids=lambda part: ".".join(part.split(".")[-2:]),

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from mmguard.check.live import low_map
+from mmguard.integrations.mmdet import scoring
 from tests.check.helpers import HOOK, only_3x
 from tests.support.detectors import small_model
 from tests.support.recipes import Oracle
@@ -49,7 +50,7 @@ def test_predictions_that_are_right_in_all_but_one_way(recipe, change, says):
 def test_boxes_that_ignore_the_image_are_not_called_shifted():
     truth, labels = np.array([[10.0, 10, 40, 40]]), np.zeros(1, int)
     images = [low_map.Detections(truth + 30, labels, truth + n % 3, labels) for n in range(12)]
-    found = low_map.explain_low_map("mAP", 0, images, ["disc"], None, low_map.Training(6, 600))
+    found = low_map.explain_low_map("mAP", 0, images, ["disc"], None, scoring.Training(6, 600))
     assert found.severity.value == "note"
 
 
@@ -64,7 +65,7 @@ def test_a_model_that_has_not_learned_is_an_alarm_only_late(recipe, monkeypatch,
     early = validate(recipe, change)
     assert says in early.said("low-map") and "usual after 6 iterations" in early.said("low-map")
     assert early.logged(logging.WARNING) == [] == early.codes
-    monkeypatch.setattr(low_map, "_LEARNED_BY", 6)
+    monkeypatch.setattr(scoring, "_LEARNED_BY", 6)
     late = validate(recipe, change)
     assert late.codes == ["low-map"] and says in late.said("low-map")
 

@@ -9,12 +9,10 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from mmguard.check.result import Review
-from mmguard.check.rules.annotations import DatasetChecker, ModelFacts
-from mmguard.check.text import render_review
 from mmguard.data.source import Form, Loading, Metric, Source
 from mmguard.findings import Severity
 from mmguard.integrations.mmdet.datasets import read_record
+from tests.support.annotations import survey
 from tests.support.common import V2
 from tests.support.projects import SETUP, coco_set, voc_set
 
@@ -51,12 +49,6 @@ def coco_files(draw):
     ]
     categories = [dict(id=n, name=name) for n, name in enumerate(names)]
     return dict(images=images, annotations=boxes, categories=categories)
-
-
-def survey(source):
-    review = Review()
-    table = DatasetChecker(review, ModelFacts({}, True, True), [source]).read(source)
-    return table, review
 
 
 def assert_as_loaded(dataset, chosen):
@@ -127,15 +119,15 @@ def survive(source):
     """Whatever a file holds, it gives an account that adds up, or an error that names it."""
     table, review = survey(source)
     if table is None:
-        assert review.problems[0].severity is Severity.ERROR
-        assert source.ann_file in review.problems[0].subject
+        assert review.findings[0].severity is Severity.ERROR
+        assert source.ann_file in review.findings[0].subject
     else:
         (summary,) = review.summaries
         assert (summary.images_left, summary.boxes_left) == (
             table.used_images.sum(),
             table.used.sum(),
         )
-    assert render_review(review, False) and json.dumps(review.dump(False), allow_nan=False)
+    assert str(review) and json.dumps(review.dump(), allow_nan=False)
 
 
 def strictest(path):

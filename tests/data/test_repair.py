@@ -19,11 +19,12 @@ from pycocotools.mask import encode
 
 from mmguard.check.repair.folder import FixFolder
 from mmguard.check.repair.log import Reason
-from mmguard.check.rules.images import ImageCheck
+from mmguard.check.runner import Needs
+from mmguard.data.probes import ImageFiles
 from mmguard.data.source import Form, Loading, Metric, Source
 from mmguard.findings import Severity
 from mmguard.integrations.mmdet.datasets import read_record
-from tests.data.test_readers import survey
+from tests.support.annotations import survey
 from tests.support.projects import SETUP, coco_set, voc_set
 
 NAMES, WIDTH, HEIGHT, IMAGES = ("disc", "square", "苹果"), 200, 120, 16
@@ -68,7 +69,7 @@ def sound(seed=0, polygons=False):
 
 
 def repaired(source, quick=False, named=""):
-    images = ImageCheck(lambda *_: None)
+    images = ImageFiles()
 
     def opener(table):
         return {} if quick else images.open(table, np.ones(len(table.files), bool))
@@ -94,9 +95,8 @@ def fix_coco(root, content, quick=False, named="", **more):
 
 
 def faults(source):
-    table, review = survey(source)
-    review.add(ImageCheck(lambda *_: None).check(table) if table else ())
-    return [item.code.value for item in review.problems if item.severity is not Severity.NOTE]
+    review = survey(source, Needs.IMAGES)[1]
+    return [item.code.value for item in review.findings if item.severity is not Severity.NOTE]
 
 
 def loaded(dataset):

@@ -27,9 +27,6 @@ EXEMPT = (
     # These only hand a healthy batch on, partly in other processes.
     *(f"training.dataloader:{name}" for name in ("_next_data", "_collate", "LoaderWatch.receive")),
     "training.dataloader:TolerantDataset.__get",
-    # These patch nothing, and run only within the one ``except`` of ``Job.perform``.
-    *(f"check.{n}" for n in ("rules.augmentation", "rules.ceiling", "pipelines")),
-    *(f"integrations.{name}.scoring" for name in ("mmdet", "mmengine", "mmcv1")),
     # These are the same code on both generations, and are swept on 3.x.
     *("data", "config", "check.rules", "report", "rollback", "targets", "findings") * V2,
 )

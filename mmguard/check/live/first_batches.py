@@ -8,15 +8,15 @@ from typing import Any, Iterator, Sequence
 import torch
 
 from mmguard.boundary import ignoring_errors
+from mmguard.check.assigner_watch import AssignerWatch, by_stage
+from mmguard.check.input_watch import InputWatch
 from mmguard.check.live.split_watch import SplitWatch
 from mmguard.check.live.start import LiveCheck
-from mmguard.check.rules.assigners import AssignerWatch, judge_matches
-from mmguard.check.rules.assignment import by_stage
+from mmguard.check.rules.assignment import judge_matches
 from mmguard.check.rules.boxes import at_priors
-from mmguard.check.rules.image_targets import Seen, check_mask_files, values_of
-from mmguard.check.rules.inputs import check_scale
-from mmguard.check.rules.network_input import InputWatch
-from mmguard.check.rules.target_reading import describe_target, has_stock_parts
+from mmguard.check.rules.image_targets import check_mask_files, values_of
+from mmguard.check.rules.input_scale import judge_inputs
+from mmguard.check.target_reading import SeenTarget, describe_target, has_stock_parts
 from mmguard.diagnosis.compiled import before_compiled_code, has_compiled_method
 from mmguard.findings import Finding
 from mmguard.integrations.mmdet.datasets import parts_of
@@ -38,10 +38,10 @@ class FirstBatches:
     """
 
     def __init__(self, check: LiveCheck, guard: Guard, trains: bool) -> None:
-        self.check, self._adapter = check, check.rehearsal.adapter()
+        self.check, self._adapter = check, check.project.adapter()
         model = self._adapter.model
         optional = partial(guard.boundary.optional, "watch the inputs", "They are still checked.")
-        self.splits = SplitWatch(check.rehearsal, optional)
+        self.splits = SplitWatch(check.project, optional)
         self._inputs: InputWatch | None = InputWatch(model, optional)
         self._assigners = AssignerWatch(model if trains else torch.nn.Module(), optional)
         self._patches = guard.patches.scope()
@@ -49,7 +49,7 @@ class FirstBatches:
         checked = guard.options.checked_iterations
         self._least = min(checked, _MOST_BATCHES) if isinstance(checked, int) else _MOST_BATCHES
         self._began_well: set[str] = set()  # stages that may assign by the predictions
-        self._masks: list[Seen] = []
+        self._masks: list[SeenTarget] = []
 
     def before_batch(self, batch: Any) -> None:
         """Compiled code would be compiled again for a watch, so it ends where that begins."""
@@ -72,7 +72,7 @@ class FirstBatches:
         wants_masks = 0 < len(self._masks) < _ENOUGH_MASKS and self._has_no_foreground()
         if (self._batches < _READ_BATCHES or wants_masks) and not is_last:
             return True
-        self.check.report([*self.check.annotations.doubtful, *self._judge_masks()])
+        self.check.report([*self.check.doubtful, *self._judge_masks()])
         return False
 
     def watch_validation(self, patches: Patches) -> None:
@@ -91,7 +91,7 @@ class FirstBatches:
         return ()
 
     def _see(self, samples: Sequence[Sample]) -> None:
-        self.check.annotations.see(samples)
+        self.check.see(samples)
         self.splits.see_training(samples)
         for sample in samples:
             mask = sample.semantic_mask
@@ -105,7 +105,7 @@ class FirstBatches:
         head = self._masks and self._adapter.label_space.pixels
         if not head:
             return
-        dataset = self.check.rehearsal.dataset("train")
+        dataset = self.check.project.dataset("train")
         is_stock = has_stock_parts(dataset)  # code of the user's may clean a JPEG
         lost_zero = any(getattr(part, "reduce_zero_label", False) for part in parts_of(dataset))
         masks = [
@@ -129,18 +129,17 @@ class FirstBatches:
         # What such an assigner loses once the weights have moved is no fault of the set-up.
         moved = (item for item in by_stage(matches) if item.name in self._began_well)
         is_setup = all(item.share_lost() < 0.5 for item in moved)
-        lost = judge_matches(self.check.rehearsal, matches) if matches and is_setup else ()
-        self.check.report([*at_priors(self.check.annotations.crowded, priors), *lost])
+        lost = judge_matches(self.check.project, matches) if matches and is_setup else ()
+        self.check.report([*at_priors(self.check.crowded, priors), *lost])
 
     def _judge_inputs(self) -> None:
-        watch, rehearsal = self._inputs, self.check.rehearsal
+        watch, project = self._inputs, self.check.project
         images = watch.images() if watch else []
         if len(images) == 1:  # which may be an odd one
             return
         self._inputs = None
         if watch and images:
-            keys = [key for key, _ in rehearsal.splits.values()]
-            self.check.report(check_scale(images, watch.gains(), None, rehearsal.config, keys))
+            self.check.report(judge_inputs(project, images, watch.gains()))
 
     def _can_watch_model(self) -> bool:
         modules = list(self._adapter.model.modules())

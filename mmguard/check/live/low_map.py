@@ -2,19 +2,26 @@
 
 from __future__ import annotations
 
-import re
 from collections import Counter
-from typing import Any, Iterator, Mapping, NamedTuple, Sequence
+from dataclasses import replace
+from typing import Any, Iterable, Iterator, Mapping, NamedTuple, Sequence
 
 import numpy as np
 
+from mmguard.check.live.start import log_finding
+from mmguard.config.tree import entries
 from mmguard.findings import Code, Finding, Severity, counted, listing
-from mmguard.report.problems import problem
+from mmguard.integrations.mmdet.built_datasets import true_boxes
+from mmguard.integrations.mmdet.classes import class_names, label_name
+from mmguard.integrations.mmdet.datasets import leaves_of
+from mmguard.integrations.mmdet.scoring import NEAR_ZERO, Training, headlines, iou
+from mmguard.report.findings import problem
+from mmguard.training.guard import Guard
 
-NEAR_ZERO = 0.01
 _FOUND, _FEW = 0.4, 6  # the share and the number of boxes that are more than chance
 _NEARLY_ALL = 0.8  # early in training, boxes are often a little off, all in the same way
-_LEARNED_BY = 500  # iterations, and half of the run
+IMAGES = 48
+_BOXES = 200
 
 
 class Detections(NamedTuple):
@@ -26,37 +33,61 @@ class Detections(NamedTuple):
     true_labels: np.ndarray
 
 
-class Training(NamedTuple):
-    """How far the weights have come. ``total`` is 0 at test time, and ``done`` 0 if unknown."""
+class LowMapWatch:
+    """One for a run, so that each cause is told once."""
 
-    done: int
-    total: int
+    def __init__(self, guard: Guard) -> None:
+        self._guard = guard
+        self._images: dict[str, tuple[np.ndarray, np.ndarray]] = {}
+        self._told: set[tuple[Severity, str]] = set()
 
-    @property
-    def is_early(self) -> bool:
-        return self.done < max(_LEARNED_BY, self.total / 2)
+    def add(self, images: Iterable[tuple[str | None, Any, Any, Any]]) -> None:
+        """Each is a file with its predicted boxes, scores and labels. Only a few are read."""
+        if len(self._images) >= IMAGES:
+            return
+        for file, boxes, scores, labels in images:
+            if file and boxes.shape[1:] == (4,):
+                best = np.argsort(-scores, kind="stable")[:_BOXES]
+                self._images[file] = boxes[best].astype(float), labels[best]
+            if len(self._images) >= IMAGES:
+                break
+
+    def conclude(
+        self, metrics: Mapping[str, Any], model: Any, dataset: Any, training: Training
+    ) -> None:
+        images, self._images = self._images, {}
+        scores = {name: value for name, value in headlines(metrics).items() if "segm" not in name}
+        # CocoMetric gives no result at all where there is no prediction.
+        is_empty = not headlines(metrics) and not any(len(boxes) for boxes, _ in images.values())
+        if not images or not (is_empty or max(scores.values(), default=1) <= NEAR_ZERO):
+            return
+        seen = list(_with_truth(images, dataset))
+        if not seen:
+            return
+        name, value = next(iter(scores.items()), ("the mAP", 0.0))
+        settings = entries(dict(test_cfg=getattr(model, "test_cfg", None)), "model")
+        thresholds = [(path, v) for path, key, v in settings if key == "score_thr"]
+        names = class_names(leaves_of(dataset)[0])
+        found = explain_low_map(value, seen, names, next(iter(thresholds), None), training)
+        is_silenced = found.code.value in self._guard.options.silence
+        if (found.severity, found.subject) not in self._told and not is_silenced:
+            self._told.add((found.severity, found.subject))
+            log_finding(
+                self._guard, replace(found, subject=f"{name} is {value:.3f}: {found.subject}")
+            )
 
 
-def headlines(metrics: Mapping[str, Any]) -> dict[str, float]:
-    """Return the overall mAPs among a metric's results."""
-    named = {k: v for k, v in metrics.items() if re.search(r"(^|/|bbox_|segm_)m?AP$", str(k))}
-    return {name: float(value) for name, value in named.items()}
-
-
-def has_learned(metrics: Mapping[str, Any]) -> bool:
-    return max(headlines(metrics).values(), default=0) > NEAR_ZERO
-
-
-def iou(boxes: np.ndarray, others: np.ndarray) -> np.ndarray:
-    one, other = boxes[:, None], others[None]
-    low, high = np.maximum(one[..., :2], other[..., :2]), np.minimum(one[..., 2:], other[..., 2:])
-    shared = (high - low).clip(0).prod(-1)
-    areas = (one[..., 2:] - one[..., :2]).prod(-1) + (other[..., 2:] - other[..., :2]).prod(-1)
-    return shared / np.maximum(areas - shared, 1e-9)
+def _with_truth(images: dict[str, Any], dataset: Any) -> Iterator[Detections]:
+    for truth in true_boxes(dataset):
+        predicted, boxes = images.pop(truth.file, None), np.array(truth.boxes, float)
+        if predicted is not None and boxes.size == 4 * len(truth.labels):
+            labels = np.array(truth.labels, int)
+            yield Detections(predicted[0], predicted[1], boxes.reshape(-1, 4), labels)
+        if not images:
+            return
 
 
 def explain_low_map(
-    metric: str,
     score: float,
     images: Sequence[Detections],
     names: Sequence[str],
@@ -67,32 +98,36 @@ def explain_low_map(
 
     def found(cause: str, *details: str, fix: str = "", is_alarm: bool = True) -> Finding:
         severity = Severity.WARNING if is_alarm else Severity.NOTE
-        return problem(
-            severity, Code.LOW_MAP, f"{metric} is {score:.3f}: {cause}", *details, fix=fix
-        )
+        return problem(severity, Code.LOW_MAP, cause, *details, fix=fix)
 
     total, seen = sum(len(i.true_boxes) for i in images), counted(len(images), "image")
-    check = "Run mmguard check on the config, which tries the metric and the assigners."
-    patience = f"That is usual after {counted(training.done, 'iteration')}." * bool(training.done)
+    run_check = "Run mmguard check on the config, which tests the metric and the assigners."
+    patience = ""
+    if training.done and training.is_early:
+        patience = f"That is usual after {counted(training.done, 'iteration')}."
     if not total:
         fix = "Check that the annotation file has boxes, under the names of the class list."
-        return found("there is no box to find", f"None is in the {seen} looked at.", fix=fix)
+        return found(
+            "there is no box to find", f"The {seen} that mmguard looked at have none.", fix=fix
+        )
     if score < 0:
         return found(
             "the metric has nothing to average",
             f"The dataset has {counted(total, 'box', 'boxes')} in {seen}.",
-            fix=f"Probably proposal_nums lacks 100, or its file has other classes. {check}",
+            fix=f"Probably proposal_nums lacks 100, or its file has other classes. {run_check}",
         )
     if not any(len(image.boxes) for image in images):
         key, value = threshold or ("the score threshold", 0)
-        is_high = value >= 0.3
+        is_high, fix = value >= 0.3, ""
+        if is_high:
+            fix = f"Probably {key} is too high. The mAP needs weak predictions too, so use 0.05."
+        elif not training.is_early:
+            fix = f"The model has learned to see only background. {run_check}"
         return found(
             "no prediction is above the score threshold",
             f"There is none in {seen}" + (f", with {key}={value:g}." if threshold else "."),
-            patience * (training.is_early and not is_high),
-            fix=f"Probably {key} is too high: mAP needs the weak predictions too, so use 0.05."
-            if is_high
-            else f"The model has learned to see only background. {check}" * (not training.is_early),
+            "" if is_high else patience,
+            fix=fix,
             is_alarm=is_high or not training.is_early,
         )
     pairs = [pair for image in images for pair in _matches(image, image.boxes)]
@@ -102,15 +137,17 @@ def explain_low_map(
             "the predictions are right, and the metric compares them with something else",
             f"They find {right} of the {total} annotated boxes in {seen}, with their classes.",
             fix="Probably the evaluator reads another file, or the pipeline loads the annotations "
-            f"before it resizes. {check}",
+            f"before it resizes. {run_check}",
         )
     if len(pairs) >= max(_FEW, _FOUND * total) and right <= 0.1 * len(pairs):
         swaps = Counter(pair for pair in pairs if pair[0] != pair[1]).most_common(3)
-        texts = (f"{_name(names, true)} as {_name(names, label)}" for (label, true), _ in swaps)
+        texts = (
+            f"{label_name(names, true)} as {label_name(names, label)}" for (label, true), _ in swaps
+        )
         return found(
             "the boxes are right, and their classes are wrong",
             f"They find {len(pairs)} of the {total} boxes in {seen}.",
-            f"They mostly take {listing(texts)}.",
+            f"They mostly predict {listing(texts)}.",
             fix="Probably the classes are in another order than in training. In a COCO file, that "
             "is the order of 'categories'.",
         )
@@ -119,21 +156,24 @@ def explain_low_map(
     )
     share = _NEARLY_ALL if training.is_early and training.total else _FOUND
     if count >= max(_FEW, share * total, 4 * len(pairs)):
-        how = [f"scaled by {scale[0]:.2f} x {scale[1]:.2f}"] * bool(abs(scale - 1).max() > 0.03)
-        how += [f"shifted by {shift[0]:.0f}, {shift[1]:.0f} pixels"] * bool(shift.any())
+        how = []
+        if abs(scale - 1).max() > 0.03:
+            how.append(f"scaled by {scale[0]:.2f} x {scale[1]:.2f}")
+        if shift.any():
+            how.append(f"shifted by {shift[0]:.0f}, {shift[1]:.0f} pixels")
         return found(
             f"the predicted boxes are {listing(how)}",
             f"Moved back, they find {count} of the {total} boxes in {seen}, and {len(pairs)} "
             "as they are.",
             fix="Probably a transform crops, pads or resizes in a way that the head does not undo, "
-            f"or the images are not of the annotated size. {check}",
+            f"or the images are not of the annotated size. {run_check}",
         )
     return found(
-        "the model has not learned" + " yet" * (training.is_early and training.total > 0),
+        "the model has not learned" + (" yet" if training.is_early and training.total else ""),
         f"Its best predictions find {len(pairs)} of the {total} boxes in {seen}, and no scale or "
         "shift helps.",
-        patience * training.is_early,
-        fix="" if training.is_early else f"Look at the losses and the learning rate. {check}",
+        patience,
+        fix="" if training.is_early else f"Look at the losses and the learning rate. {run_check}",
         is_alarm=not training.is_early,
     )
 
@@ -169,7 +209,3 @@ def _moves(images: Sequence[Detections]) -> Iterator[tuple[int, Any, Any]]:
                         continue
                     # A scale and a shift together fit more by chance, so they must be clearly best.
                     yield int(count * (0.8 if scale is sizes else 1)), scale, shift.round()
-
-
-def _name(names: Sequence[str], label: int) -> str:
-    return repr(names[label]) if 0 <= label < len(names) else f"label {label}"

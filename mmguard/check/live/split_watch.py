@@ -7,39 +7,33 @@ from typing import Any, Callable, ContextManager, Iterator, Sequence
 import numpy as np
 import torch
 
-from mmguard.check.project import Rehearsal
-from mmguard.check.rules.inputs import check_object_scale, check_spreads
-from mmguard.check.rules.network_input import (
-    as_in_training,
-    backbone_of,
-    box_sizes,
-    pixel_grids,
-    with_same_scale,
-)
+from mmguard.check.input_watch import backbone_of, pixel_grids
+from mmguard.check.project import Project
+from mmguard.check.rules.splits_agree import as_in_training, compare_sizes
 from mmguard.findings import Code, Finding, Fix, Severity
 from mmguard.integrations.mmdet import sources
-from mmguard.integrations.mmdet.datasets import parts_of
-from mmguard.integrations.mmdet.true_boxes import true_boxes
+from mmguard.integrations.mmdet.built_datasets import true_boxes
 from mmguard.patches import Patches
-from mmguard.report.problems import problem
+from mmguard.report.findings import problem
 from mmguard.targets.boxes import BoxFormat
 from mmguard.targets.samples import Sample
 
 _LEAST_IMAGES = 10  # of training, to tell the usual size of its objects
+_FAR = 20  # times the std
 _MOST_IMAGES = 500  # of a validation
 
 
 class SplitWatch:
     """Keeps a few numbers for each image, and reads them from the device only in ``compare``."""
 
-    def __init__(self, rehearsal: Rehearsal, optional: Callable[[], ContextManager[None]]) -> None:
-        self._rehearsal, self._optional = rehearsal, optional
+    def __init__(self, project: Project, optional: Callable[[], ContextManager[None]]) -> None:
+        self._project, self._optional = project, optional
         self._spreads: dict[str, list[torch.Tensor]] = {"train": [], "val": []}
         self._trained_boxes: list[np.ndarray] = []
         self._zooms: dict[str, float] = {}  # by validated file
 
     def watch(self, patches: Patches, split: str) -> None:
-        spreads, backbone = self._spreads[split], backbone_of(self._rehearsal.adapter().model)
+        spreads, backbone = self._spreads[split], backbone_of(self._project.adapter().model)
 
         def forward(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
             with self._optional():
@@ -65,45 +59,36 @@ class SplitWatch:
 
     def compare(self, validated: Any) -> Iterator[Finding]:
         train, val = ([float(value) for value in self._spreads[s]] for s in ("train", "val"))
-        yield from check_spreads(train, val, Fix(changes=as_in_training(self._rehearsal, "val")))
+        if _are_far_apart(train, val):
+            yield problem(
+                Severity.WARNING,
+                Code.INPUT_MISMATCH,
+                "images reach the network with different values in val than in training",
+                f"Their std is about {np.median(val):.3g} in val, "
+                f"and {np.median(train):.3g} in training.",
+                fix="Load and normalise the images in the same way in every pipeline.",
+                fixes=[Fix(changes=as_in_training(self._project, "val"))],
+                splits=("val",),
+            )
         if not (self._zooms and _tell_sizes(self._trained_boxes)):
             return
-        if _moves_its_inputs(self._rehearsal.adapter().model):
+        if _moves_its_inputs(self._project.adapter().model):
             return
         boxes = [
             np.array(item.boxes, float) * self._zooms[item.file]
             for item in true_boxes(validated)
             if item.file in self._zooms and np.shape(item.boxes)[1:] == (4,)
         ]
-        for found in check_object_scale(box_sizes(self._trained_boxes), box_sizes(boxes), "val"):
-            yield with_same_scale(self._rehearsal, found, "val")
+        yield from compare_sizes(self._project, "val", self._trained_boxes, boxes)
 
 
-def check_channel_order(rehearsal: Rehearsal, validated: Any) -> Iterator[Finding]:
-    """Other images cannot show this, but the settings of the transforms do."""
-    train, val = parts_of(rehearsal.dataset("train")), parts_of(validated)
-    unshared = {type(part) for part in train} ^ {type(part) for part in val}
-    if all(kind in (list, tuple) or sources.is_stock(kind) for kind in unshared):
-        one, other = _channel_order(train), _channel_order(val)
-        if one != other:
-            yield problem(
-                Severity.WARNING,
-                Code.INPUT_MISMATCH,
-                "the same image reaches the network with other values in val than in training",
-                f"The settings of the pipelines give {one} in training, and {other} in val.",
-                fix="Give to_rgb and channel_order the same values in every pipeline.",
-                fixes=[Fix(changes=as_in_training(rehearsal, "val"))],
-                splits=("val",),
-            )
-
-
-def _channel_order(parts: Sequence[Any]) -> str:
-    settings = [(type(part).__name__, getattr(part, "__dict__", {})) for part in parts]
-    swaps = any(name == "Normalize" and own.get("to_rgb") for name, own in settings)
-    loads_rgb = any(
-        name.startswith("LoadImage") and own.get("channel_order") == "rgb" for name, own in settings
+def _are_far_apart(train: Sequence[float], val: Sequence[float]) -> bool:
+    """The splits have different images, so most of one must be far above all of the other."""
+    if min(len(train), len(val)) < 2:
+        return False
+    return any(
+        np.median(one) > _FAR * np.max(other) > 0 for one, other in ((train, val), (val, train))
     )
-    return "RGB" if swaps != loads_rgb else "BGR"
 
 
 def _tell_sizes(boxes: Sequence[np.ndarray]) -> bool:

@@ -8,9 +8,11 @@ from typing import NamedTuple, Sequence
 
 import numpy as np
 
-from mmguard.check.rules.schedule import Curve
+from mmguard.check.failures import reason_of
+from mmguard.check.page.samples import ShownSample, show_samples
+from mmguard.check.project import Project
 from mmguard.data.table import Table
-from mmguard.report.pictures import Picture
+from mmguard.integrations.mmdet.framework import Curve, Skipped
 from mmguard.targets.boxes import BoxFormat, corners
 
 
@@ -35,26 +37,9 @@ class SplitStatistics(NamedTuple):
     is_3d: bool
 
 
-class SampleBox(NamedTuple):
-    """``annotation`` and ``file`` are empty where the box could not be traced."""
-
-    name: str
-    numbers: str
-    annotation: str
-    file: str
-
-
-class ShownSample(NamedTuple):
-    """``files`` has the sample's own first, and then those that were mixed in."""
-
-    files: Sequence[str]
-    picture: Picture
-    boxes: Sequence[SampleBox]
-
-
 @dataclass
 class Overview:
-    """Each ``no_...`` says why that part is missing, and follows "as"."""
+    """Each ``no_...`` says why that part is missing, and follows "because"."""
 
     splits: list[SplitStatistics] = field(default_factory=list)
     curve: Curve | None = None
@@ -63,6 +48,38 @@ class Overview:
     samples: list[ShownSample] = field(default_factory=list)
     no_samples: str = ""
     no_preprocessor: str = ""
+
+
+def gather_overview(project: Project) -> Overview:
+    """It adds no finding. A part that cannot be had is left out, with the reason."""
+    overview = Overview(gpus=project.gpus or 1)
+    for split in project.checked_splits():
+        tables = [table for table in project.tables() if table.source.split == split]
+        if tables:
+            overview.splits.append(split_statistics(", ".join(project.same_splits(split)), tables))
+    if "train" not in project.splits:
+        overview.no_curve = overview.no_samples = "the config has no training dataset"
+        return overview
+    try:
+        overview.curve = _curve(project)
+    except Exception as error:  # the user's code is not always what mmguard expects
+        overview.no_curve = reason_of(error)
+    try:
+        overview.samples, overview.no_preprocessor = show_samples(project)
+    except Exception as error:
+        overview.no_samples = reason_of(error)
+    return overview
+
+
+def _curve(project: Project) -> Curve:
+    if project.checkpoint:
+        raise Skipped("--checkpoint checks a test, not training")
+    if not project.can_use("train"):
+        raise Skipped("the errors must be fixed first")
+    curve = project.curve()
+    if not (curve and curve.points):
+        raise Skipped("the config has no learning rate or no schedule")
+    return curve
 
 
 def split_statistics(title: str, tables: Sequence[Table]) -> SplitStatistics:

@@ -8,8 +8,8 @@ from typing import Callable, NamedTuple, Sequence
 import numpy as np
 
 from mmguard.check.page.overview import SplitStatistics
-from mmguard.check.rules.schedule import Curve
 from mmguard.findings import counted, listing
+from mmguard.integrations.mmdet.framework import Curve
 from mmguard.report.charts import Chart, Marks, Series, bar_chart, line_chart
 
 _MAX_ROWS, _AT_EACH_END, _MAX_FOLDED, _MAX_BINS = 24, 8, 2000, 10
@@ -65,7 +65,9 @@ def class_remarks(splits: Sequence[SplitStatistics]) -> list[str]:
             )
         if split.unlisted:
             names = (f"{name!r} ({n:,})" for name, n in Counter(split.unlisted).most_common())
-            lines.append(f"{split.title}: left out, as not in the class list: {listing(names, 6)}.")
+            lines.append(
+                f"{split.title}: left out, because not in the class list: {listing(names, 6)}."
+            )
     return lines
 
 
@@ -75,7 +77,7 @@ def class_chart(splits: Sequence[SplitStatistics]) -> Chart:
         Series(split.title, list(enumerate(sorted(split.classes.values(), reverse=True), 1)))
         for split in splits
     ]
-    return line_chart("Boxes of each class", lines, x_label="classes, the commonest first")
+    return line_chart("Boxes of each class", lines, x_label="classes, the most common first")
 
 
 def size_charts(splits: Sequence[SplitStatistics]) -> list[Chart]:
@@ -149,8 +151,10 @@ def schedule_charts(curve: Curve) -> list[Chart]:
     per_unit = curve.iterations / curve.epochs if curve.epochs else 1
     ends = [at for at, _ in curve.points[1:]] + [curve.known]
     points = [(x / per_unit, lr) for (at, lr), end in zip(curve.points, ends) for x in (at, end)]
-    rest = [(curve.known / per_unit, curve.iterations / per_unit)] * (
-        curve.known < curve.iterations
+    rest = (
+        [(curve.known / per_unit, curve.iterations / per_unit)]
+        if curve.known < curve.iterations
+        else []
     )
     marks, rates = [Marks("not stepped", spans=rest)], [lr for _, lr in curve.points if lr > 0]
     scales = [False, True] if rates and max(rates) > 20 * min(rates) else [False]

@@ -10,26 +10,24 @@ import numpy as np
 
 from mmguard.check.page import overview_charts
 from mmguard.check.page.overview import Overview
-from mmguard.check.result import Review
-from mmguard.check.text import details, summary_rows, verdict
+from mmguard.check.result import Result, details, summary_rows
 from mmguard.findings import Figure, Finding, counted
+from mmguard.report.findings import advice_lines
 from mmguard.report.page import render_page
 from mmguard.report.pictures import Picture, draw_cloud, draw_image
-from mmguard.report.problems import advice_lines
 from mmguard.report.text import printable
 
 _LONGEST_SIDE = 640
 _MAX_PICTURES, _MAX_CASES, _MAX_SAMPLE_BOXES = 60, 300, 200
 _SECTIONS = {
     "findings": "Findings",
-    "data": "What becomes of the data",
+    "data": "What happens to the data",
     "classes": "Boxes per class",
     "sizes": "Box sizes",
     "schedule": "Schedule",
     "samples": "Augmented samples",
     "steps": "What was checked",
 }
-_NOT_GATHERED = "it was not measured"
 
 
 class _Card(NamedTuple):
@@ -47,21 +45,21 @@ class _Tile(NamedTuple):
     note: str
 
 
-def render_review_page(review: Review, strict: bool) -> str:
-    overview = review.overview or Overview(no_curve=_NOT_GATHERED, no_samples=_NOT_GATHERED)
+def render_result_page(result: Result) -> str:
+    overview = result.overview or Overview()
     splits, curve = overview.splits, overview.curve
     classes = overview_charts.class_table(splits)
     return render_page(
         "check.html",
-        review=review,
-        verdict=verdict(review, strict),
-        passes=review.passes(strict),
-        tiles=list(_tiles(review, overview)),
-        sections={k: v for k, v in _SECTIONS.items() if review.problems or k != "findings"},
-        cards=list(_cards(review.problems)),
-        tables=[(summary, summary_rows(summary)) for summary in review.summaries],
+        result=result,
+        verdict=result.verdict,
+        passes=result.passed,
+        tiles=list(_tiles(result, overview)),
+        sections={k: v for k, v in _SECTIONS.items() if result.findings or k != "findings"},
+        cards=list(_cards(result.findings)),
+        tables=[(summary, summary_rows(summary)) for summary in result.summaries],
         overview=overview,
-        unread="no annotations could be read" if review.overview else _NOT_GATHERED,
+        unread="no annotations could be read",
         classes=classes,
         class_remarks=overview_charts.class_remarks(splits),
         class_chart=overview_charts.class_chart(splits) if classes.folded else None,
@@ -73,12 +71,12 @@ def render_review_page(review: Review, strict: bool) -> str:
     )
 
 
-def _tiles(review: Review, overview: Overview) -> Iterator[_Tile]:
-    for splits in dict.fromkeys(summary.splits for summary in review.summaries):
-        parts = [summary for summary in review.summaries if summary.splits == splits]
+def _tiles(result: Result, overview: Overview) -> Iterator[_Tile]:
+    for splits in dict.fromkeys(summary.splits for summary in result.summaries):
+        parts = [summary for summary in result.summaries if summary.splits == splits]
         images, boxes = sum(p.images_left for p in parts), sum(p.boxes_left for p in parts)
         lost = sum(part.boxes for part in parts) - boxes
-        note = f"in {counted(images, 'image')}" + f"; {lost:,} left out" * bool(lost)
+        note = f"in {counted(images, 'image')}" + (f"; {lost:,} left out" if lost else "")
         yield _Tile("data", ", ".join(splits), counted(boxes, "box", "boxes"), note)
     for split in overview.splits[:1]:
         counts = list(split.classes.values())
@@ -89,14 +87,14 @@ def _tiles(review: Review, overview: Overview) -> Iterator[_Tile]:
     if curve:
         iterations, lr = counted(curve.iterations, "iteration"), f"lr up to {curve.peak[1]:.3g}"
         length = counted(curve.epochs, "epoch") if curve.epochs else iterations
-        yield _Tile("schedule", "schedule", length, f"{iterations}; " * bool(curve.epochs) + lr)
+        yield _Tile("schedule", "schedule", length, f"{iterations}; {lr}" if curve.epochs else lr)
 
 
-def _cards(problems: Sequence[Finding]) -> Iterator[_Card]:
+def _cards(findings: Sequence[Finding]) -> Iterator[_Card]:
     """Where pictures would be too many, each finding gets as many as the others."""
-    each = max(1, _MAX_PICTURES // max(1, sum(bool(item.figures) for item in problems)))
+    each = max(1, _MAX_PICTURES // max(1, sum(bool(item.figures) for item in findings)))
     room = _MAX_PICTURES
-    for item in problems:
+    for item in findings:
         drawn = [(figure.file, _draw(figure)) for figure in item.figures[: min(each, room)]]
         room -= len(drawn)
         pictures = [(file, picture) for file, picture in drawn if picture is not None]
@@ -118,7 +116,9 @@ def _base_name(file: str) -> str:
 
 def _advice_blocks(item: Finding) -> list[tuple[bool, str]]:
     blocks = groupby(advice_lines(item), lambda line: line.startswith("    "))
-    return [(code, "\n".join(line[4 * code :] for line in lines)) for code, lines in blocks]
+    return [
+        (code, "\n".join(line[4:] if code else line for line in lines)) for code, lines in blocks
+    ]
 
 
 def _draw(figure: Figure) -> Picture | None:

@@ -4,20 +4,19 @@ from __future__ import annotations
 
 import time
 from contextlib import suppress
-from typing import Any, Callable, Iterator, Sequence
+from typing import Any, Callable, Iterator, NamedTuple, Sequence
 
 import numpy as np
 import torch
 
 from mmguard.check import pipelines
-from mmguard.check.page.overview import SampleBox, ShownSample
+from mmguard.check.failures import reason_of
 from mmguard.check.page.provenance import Origin, Tracer
-from mmguard.check.project import Failure, Rehearsal, Skipped
-from mmguard.data.table import Table
+from mmguard.check.project import Project
 from mmguard.diagnosis.isolation import replaying, sandbox
-from mmguard.findings import Outline, quote
-from mmguard.integrations.mmdet.classes import class_names
-from mmguard.integrations.mmdet.datasets import leaves_of, parts_of
+from mmguard.findings import Outline
+from mmguard.integrations.mmdet.datasets import parts_of
+from mmguard.integrations.mmdet.framework import Skipped
 from mmguard.report.pictures import Picture, draw_cloud, draw_input
 from mmguard.targets.boxes import BoxFormat, corners, show_box
 from mmguard.targets.samples import Instances, Sample, as_array
@@ -27,26 +26,46 @@ _CACHED = 8  # CachedMosaic mixes nothing until it has seen five images
 _UNTRACED = Origin("", "")
 
 
-def show_samples(rehearsal: Rehearsal, tables: Sequence[Table]) -> tuple[list[ShownSample], str]:
+class SampleBox(NamedTuple):
+    """``annotation`` and ``file`` are empty where the box could not be traced."""
+
+    name: str
+    numbers: str
+    annotation: str
+    file: str
+
+
+class ShownSample(NamedTuple):
+    """``files`` has the sample's own first, and then those that were mixed in."""
+
+    files: Sequence[str]
+    picture: Picture
+    boxes: Sequence[SampleBox]
+
+
+def show_samples(project: Project) -> tuple[list[ShownSample], str]:
     """Also return why they have not been through the model's preprocessor, if that is so."""
-    dataset, tracer = rehearsal.dataset("train"), Tracer(tables)
+    if project.quick:
+        raise Skipped("--quick opens no image")
+    if not project.has_dataset("train"):
+        raise Skipped("the errors keep the training dataset from being built")
+    dataset = project.dataset("train")
+    tracer = Tracer([table for table in project.tables() if table.source.trains])
     indices = pipelines.spread(len(dataset), _SHOWN + _SPARE)
-    samples = dict(_draw(rehearsal, indices, lambda transform: transform))
+    samples = dict(_draw(project, indices, lambda transform: transform))
     if not samples:
         raise Skipped("no sample comes through the training pipeline")
-    numbered = dict(_draw(rehearsal, indices, tracer.wrap))
-    names, shown, no_preprocessor = class_names(leaves_of(dataset)[0]), [], ""
+    numbered = dict(_draw(project, indices, tracer.wrap))
+    names, shown, no_preprocessor = project.class_names("train"), [], ""
     for index, sample in samples.items():
-        views = _views(rehearsal, sample)
-        origins = _origins(views, _views(rehearsal, numbered.get(index)), tracer)
-        files = [view.name if view.file else _file(rehearsal, sample, index) for view in views]
-        norm = _pipeline_norm(rehearsal, sample)
+        views = _views(project, sample)
+        origins = _origins(views, _views(project, numbered.get(index)), tracer)
+        files = [view.name if view.file else _file(project, sample, index) for view in views]
+        norm = _pipeline_norm(project, sample)
         try:
-            views, norm = _preprocessed(rehearsal, sample) or (views, norm)
-        except (Skipped, Failure):
-            no_preprocessor = "the model was not built"
+            views, norm = _preprocessed(project, sample) or (views, norm)
         except Exception as error:
-            no_preprocessor = f"it raised {quote(error)}"
+            no_preprocessor = reason_of(error)
         for view, file, traced in zip(views, files, origins):
             if view.clouds or (view.images and view.images[0].dim() == 3):
                 shown.append(_show(view, file, traced, names, norm))
@@ -56,10 +75,10 @@ def show_samples(rehearsal: Rehearsal, tables: Sequence[Table]) -> tuple[list[Sh
 
 
 def _draw(
-    rehearsal: Rehearsal, indices: Sequence[int], wrap: Callable[[Any], Any]
+    project: Project, indices: Sequence[int], wrap: Callable[[Any], Any]
 ) -> Iterator[tuple[int, Any]]:
     """A sample that fails is left out. The dry run reports that."""
-    dataset = pipelines.wrapped_copy(rehearsal.dataset("train"), wrap)
+    dataset = pipelines.wrapped_copy(project.dataset("train"), wrap)
     caches = [part.results_cache for part in parts_of(dataset) if hasattr(part, "results_cache")]
     for cache in caches:  # of the dry run, whose boxes have no numbers
         cache.clear()
@@ -72,7 +91,7 @@ def _draw(
         for index in indices:
             if done == _SHOWN or (done and time.monotonic() > deadline):
                 break
-            rehearsal.progress("Drawing samples for the page", done, _SHOWN)
+            project.progress("Drawing samples for the page", done, _SHOWN)
             try:
                 sample = pipelines.seeded_sample(dataset, index)
             except Exception:
@@ -81,12 +100,10 @@ def _draw(
             yield index, sample
 
 
-def _views(rehearsal: Rehearsal, sample: Any) -> list[Sample]:
+def _views(project: Project, sample: Any) -> list[Sample]:
     """A semi-supervised sample has one for each branch, and a clip one for each frame."""
     return (
-        []
-        if sample is None
-        else rehearsal.setup.read_batch(pipelines.batch_of(rehearsal, "train", sample))
+        [] if sample is None else project.framework.read_batch(project.collate("train", [sample]))
     )
 
 
@@ -108,31 +125,31 @@ def _objects(view: Sample) -> Any:
     return next((item for item in fitting if item.boxes is not None and len(item.boxes)), None)
 
 
-def _file(rehearsal: Rehearsal, sample: Any, index: int) -> str:
+def _file(project: Project, sample: Any, index: int) -> str:
     """MMYOLO's batch names no file."""
     with suppress(Exception):
-        return str(rehearsal.setup.metainfo(sample)["img_path"])
+        return str(project.framework.metainfo(sample)["img_path"])
     return f"sample {index} of the dataset"
 
 
-def _pipeline_norm(rehearsal: Rehearsal, sample: Any) -> tuple[Any, Any]:
+def _pipeline_norm(project: Project, sample: Any) -> tuple[Any, Any]:
     """Return the mean and std of the pipeline's own Normalize, as 2.x has it."""
     with suppress(Exception):
-        settings = rehearsal.setup.metainfo(sample)["img_norm_cfg"]
+        settings = project.framework.metainfo(sample)["img_norm_cfg"]
         return settings["mean"], settings["std"]
     return 0, 1
 
 
-def _preprocessed(rehearsal: Rehearsal, sample: Any) -> tuple[list[Sample], tuple[Any, Any]] | None:
+def _preprocessed(project: Project, sample: Any) -> tuple[list[Sample], tuple[Any, Any]] | None:
     """Return it after the model's preprocessor, with that one's mean and std. 2.x has none."""
-    batch = pipelines.batch_of(rehearsal, "train", sample)
+    batch = project.collate("train", [sample])
     if "data_samples" not in batch or any(
-        view.clouds for view in rehearsal.setup.read_batch(batch)
+        view.clouds for view in project.framework.read_batch(batch)
     ):
         return None
-    adapter = rehearsal.adapter()
+    adapter = project.adapter()
     with sandbox(adapter, None) as twin, torch.no_grad():
-        views = rehearsal.setup.read_batch(twin.model.data_preprocessor.train()(batch, True))
+        views = project.framework.read_batch(twin.model.data_preprocessor.train()(batch, True))
     preprocessor = adapter.model.data_preprocessor
     preprocessor = getattr(preprocessor, "data_preprocessor", preprocessor)  # that of all branches
     for view in views:

@@ -7,7 +7,7 @@ import numpy as np
 from mmguard.check.repair.editor import FEW, are_strays
 from mmguard.check.repair.log import Reason
 from mmguard.check.repair.state import State
-from mmguard.check.rules.odd_boxes import find_odd_boxes
+from mmguard.check.rules.box_formats import find_odd_boxes
 from mmguard.data.box_formats import CORNERS, as_corners, fits, format_of, misses
 from mmguard.data.duplicates import find_duplicates
 from mmguard.data.table import lookup

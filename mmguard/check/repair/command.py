@@ -6,66 +6,69 @@ import inspect
 import os
 import re
 from contextlib import suppress
-from functools import partial
-from importlib import import_module
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Iterator, Mapping, Sequence
 
 import numpy as np
 
-from mmguard.check.command import (
-    Request,
-    checking,
-    offer_conversion,
-    read_config,
-    rehearse,
-)
-from mmguard.check.data_stage import describe_split
-from mmguard.check.project import Rehearsal
+from mmguard.check.command import Request, check_project, checking, offer_conversion, open_project
+from mmguard.check.project import Project
 from mmguard.check.repair.folder import FixFolder, link_voc_root, voc_root
 from mmguard.check.repair.log import Repair
-from mmguard.check.repair.outcome import Outcome, remarks
+from mmguard.check.repair.outcome import FixResult, remarks
 from mmguard.check.repair.proved_settings import are_proved
-from mmguard.check.result import Review
+from mmguard.check.result import Result, merged
 from mmguard.check.rules.classes import learned_names
-from mmguard.check.rules.images import ImageCheck, ProgressCallback
 from mmguard.config.read import ABSENT
 from mmguard.config.tree import changed, keys_of, same, value_at, walk
 from mmguard.config.write import config_lines, with_paths
 from mmguard.data.coco import read_coco
-from mmguard.data.probes import Probe
+from mmguard.data.probes import ImageFiles, Probe
 from mmguard.data.source import Form, Source
 from mmguard.data.table import Table
 from mmguard.data.text import Unreadable
 from mmguard.diagnosis.incident import load
 from mmguard.findings import Code, Finding, GuardError, Severity, listing
 from mmguard.integrations.mmdet import sources
+from mmguard.integrations.mmdet.framework import Framework
 
 _ROUNDS = 5  # of fixes to the config, as one error holds back the checks that would find the next
 
 
-def fix(request: Request, path: str, progress: ProgressCallback) -> Outcome:
+def fix_config_file(request: Request, path: str) -> FixResult:
     """Raises ``GuardError`` if the config cannot be checked, and then leaves nothing behind."""
-    images = ImageCheck(progress)
-    opener = partial(_open, None if request.quick else images)
-    with checking(request) as setup, FixFolder(path, opener, request.box_formats) as folder:
-        fixer = _Fixer(setup, request, folder, images, progress)
-        review = fixer.check()
+    images = ImageFiles()
+
+    def open_images(table: Table) -> Mapping[int, Probe]:
+        wanted = np.full(len(table.files), not request.quick)
+        return images.open(table, wanted, request.progress)
+
+    with checking(request) as framework, FixFolder(
+        path, open_images, request.box_formats
+    ) as folder:
+        fixer = _Fixer(framework, request, folder, images)
+        result = fixer.check()
         for _ in range(_ROUNDS):
-            if not fixer.take_fixes(review):
+            if not fixer.take_fixes(result):
                 break
-            review = fixer.check()
-        if Code.BOX_FORMAT.value not in review.ignored:
-            review.add(
-                item.at(splits=done.splits) for done in folder.repairs for item in done.unconverted
+            result = fixer.check()
+        if Code.BOX_FORMAT.value not in result.ignored:
+            unconverted = (
+                f.at(splits=done.splits) for done in folder.repairs for f in done.unconverted
             )
+            result.findings = merged([*result.findings, *unconverted])
         copies = {
             done.copy.ann_file: done.original.ann_file for done in folder.repairs if done.copy
         }
-        offer_conversion(review, request, copies)
-        left = [item for item in review.problems if item.severity is not Severity.NOTE]
-        return Outcome(
-            review, folder.write_changes(left), folder.repairs, folder.refusals, fixer.fixed
+        offer_conversion(result, request, copies)
+        left = [item for item in result.findings if item.severity is not Severity.NOTE]
+        return FixResult(
+            **vars(result),
+            changes_file=folder.write_changes(left),
+            repairs=folder.repairs,
+            refusals=folder.refusals,
+            fixed=fixer.fixed,
         )
 
 
@@ -73,58 +76,51 @@ class _Fixer:
     """Holds the user's config with the fixes so far. That still points at the originals."""
 
     def __init__(
-        self,
-        setup: Any,
-        request: Request,
-        folder: FixFolder,
-        images: ImageCheck,
-        progress: ProgressCallback,
+        self, framework: Framework, request: Request, folder: FixFolder, images: ImageFiles
     ) -> None:
         self.fixed: list[Finding] = []
-        self._setup, self._request, self._folder = setup, request, folder
-        self._images, self._progress = images, progress
-        own = read_config(setup, request._replace(overrides=()))
+        self._framework, self._request, self._folder = framework, request, folder
+        self._images = images
+        own = open_project(framework, request._replace(overrides=()))
         self._base, self._is_pure = own.config, not own.file.path
-        self._config = read_config(setup, request).config
-        weights = setup.starting_weights(self._config)
+        self._config = open_project(framework, request).config
+        weights = framework.starting_weights(self._config)
         resumes = bool(weights and weights.exact)
         self._has_learned = resumes or bool(request.checkpoint)
         if weights and not self._has_learned:
-            self._has_learned = _may_know(weights.file, _sources(Rehearsal(setup, self._config)))
+            self._has_learned = _may_know(weights.file, _sources(Project(framework, self._config)))
         if resumes:  # from its work folder, which would by default be named after the new config
             self._base = {key: item for key, item in own.config.items() if key != "work_dir"}
 
-    def check(self) -> Review:
+    def check(self) -> Result:
         """Write the copies and the config, and check that as anyone would."""
         config, request, folder = self._with_copies(), self._request, self._folder
-        notes = [f"--cfg-options {listing(request.overrides, 8)}"] * bool(request.overrides)
+        notes = [f"--cfg-options {listing(request.overrides, 8)}"] if request.overrides else []
         notes += (line for item in self.fixed for line in remarks(item))
         lines = config_lines(request.file, folder.path, self._base, config, notes, self._is_pure)
         file = folder.write(f"{Path(request.file).stem}_fixed.py", lines)
         request = request._replace(file=file, overrides=())
-        rehearsal = read_config(self._setup, request)
+        project = open_project(self._framework, request)
         keys = [
             key
             for key in config
-            if key != "work_dir" and not same(config[key], rehearsal.config.get(key))
+            if key != "work_dir" and not same(config[key], project.config.get(key))
         ]
         if keys:
             raise GuardError(f"{listing(keys)} cannot be written into a config file")
-        rehearsal.progress = self._progress
-        rehearsal.give("images", self._images)
-        return rehearse(rehearsal, request)
+        return check_project(replace(project, images=self._images), request)
 
-    def take_fixes(self, review: Review) -> bool:
-        """Return whether any was new. One that another has moved the ground of waits a round."""
+    def take_fixes(self, result: Result) -> bool:
+        """Return whether any was new. A fix that collides with another waits a round."""
         originals: dict[str, str] = {}
         for done in self._folder.repairs:
-            for key in ("ann_file", "xml_root") if done.copy else ():
-                originals[getattr(done.copy, key)] = os.path.abspath(getattr(done.original, key))
+            if done.copy:
+                originals[done.copy.ann_file] = os.path.abspath(done.original.ann_file)
             if done.copy and done.copy.form is Form.VOC:
+                originals[done.copy.xml_root] = os.path.abspath(done.original.xml_root)
                 originals[voc_root(done.copy)] = os.path.dirname(originals[done.copy.xml_root])
-        originals.pop("", None)
         taken: dict[str, Any] = {}
-        for item in review.problems:
+        for item in result.findings:
             if not (item.is_tested and item.config_fixes) or item.severity is Severity.NOTE:
                 continue
             changes = dict(item.config_fixes[0].changes)
@@ -138,16 +134,16 @@ class _Fixer:
         return bool(taken)
 
     def _with_copies(self) -> Any:
-        self._progress("Repairing the annotations", 0, 0)
-        rehearsal = Rehearsal(self._setup, self._config)
-        found = _sources(rehearsal)
+        self._request.progress("Repairing the annotations", 0, 0)
+        project = Project(self._framework, self._config)
+        found = _sources(project)
         repairs = self._folder.repair(found, self._class_order(found))
         copied = [s for s in found if s.setting in repairs and repairs[s.setting].copy]
         for source in copied:
             if source.form is Form.VOC and source.setting != source.key_path:
                 self._config = changed(self._config, _one_by_one(self._config, source.key_path))
                 return self._with_copies()
-        pointers = (_pointers(rehearsal, source, repairs[source.setting]) for source in copied)
+        pointers = (_pointers(project, source, repairs[source.setting]) for source in copied)
         return changed(self._config, dict(pair for pairs in pointers for pair in pairs))
 
     def _class_order(self, found: Sequence[Source]) -> Sequence[str]:
@@ -164,8 +160,8 @@ class _Fixer:
         return [next(present) if name in learned else name for name in dict.fromkeys(first.names)]
 
 
-def _sources(rehearsal: Rehearsal) -> list[Source]:
-    return [source for split in rehearsal.splits for source in describe_split(rehearsal, split)]
+def _sources(project: Project) -> list[Source]:
+    return [source for split in project.splits for source in project.sources(split)]
 
 
 def _may_know(file: str, found: Sequence[Source]) -> bool:
@@ -180,11 +176,7 @@ def _may_know(file: str, found: Sequence[Source]) -> bool:
     return any(stored == set(source.names) for source in found)
 
 
-def _open(images: ImageCheck | None, table: Table) -> Mapping[int, Probe]:
-    return images.open(table, np.ones(len(table.files), bool)) if images is not None else {}
-
-
-def _pointers(rehearsal: Rehearsal, source: Source, done: Repair) -> Iterator[tuple[str, str]]:
+def _pointers(project: Project, source: Source, done: Repair) -> Iterator[tuple[str, str]]:
     """Return the settings that make a dataset and its metrics read the copy."""
     copy = done.copy or source
     number = re.search(r"\(file (\d+)\)", source.setting)
@@ -192,20 +184,20 @@ def _pointers(rehearsal: Rehearsal, source: Source, done: Repair) -> Iterator[tu
         f"{source.key_path}.ann_file" + (f"[{int(number[1]) - 1}]" if number else ""),
         copy.ann_file,
     )
-    if source.form is Form.VOC and _takes_ann_subdir():
+    if source.form is Form.VOC and _takes_ann_subdir(project):
         yield f"{source.key_path}.ann_subdir", copy.xml_root
     elif source.form is Form.VOC and done.copy:
         yield f"{source.key_path}.img_prefix", link_voc_root(copy)
-    key = rehearsal.setup.dialect.metric_key.format(source.split)
-    for path, node in walk(rehearsal.config.get(key), key):
+    key = project.metric_key(source.split)
+    for path, node in walk(project.config.get(key), key):
         file = node.get("ann_file")
         if isinstance(file, str) and os.path.realpath(file) == os.path.realpath(source.ann_file):
             yield f"{path}.ann_file", copy.ann_file
 
 
-def _takes_ann_subdir() -> bool:
+def _takes_ann_subdir(project: Project) -> bool:
     """Early 2.x finds both the images and the XML files below ``img_prefix``."""
-    stock = import_module("mmdet.datasets").XMLDataset
+    stock = project.framework.dataset_class(dict(type="XMLDataset", _scope_="mmdet"))
     return "ann_subdir" in inspect.signature(stock.__init__).parameters
 
 

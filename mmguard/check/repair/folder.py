@@ -17,8 +17,8 @@ from mmguard.check.repair.log import Repair, lines_left
 from mmguard.check.repair.state import Opener
 from mmguard.check.repair.steps import repair
 from mmguard.check.repair.voc import VocEditor
-from mmguard.check.rules.annotations import without_collections
 from mmguard.data.source import Form, Metric, Source
+from mmguard.data.summary import without_collections
 from mmguard.data.text import Unreadable
 from mmguard.findings import Finding, GuardError, listing
 

@@ -5,29 +5,28 @@ from __future__ import annotations
 import os
 import shlex
 import textwrap
-from typing import Any, Iterator, Mapping, NamedTuple, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Iterator, Mapping, Sequence
 
 from mmguard.check.repair.log import DROP, Reason, Repair
-from mmguard.check.result import Review
-from mmguard.check.text import render_review
+from mmguard.check.result import Result
 from mmguard.config.write import as_source
 from mmguard.findings import Finding, Severity, listing
-from mmguard.report.text import printable
 
 _MOVES = "This changes the {} set, so its mAP may differ from that of earlier runs."
-_CONVERTED = "Look at the converted boxes with --html: only a picture tells x, y from y, x."
+_CONVERTED = "Look at the converted boxes with --html: only a picture shows if x and y are swapped."
 
 
-class Outcome(NamedTuple):
-    """``review`` is the check of the new config, and ``fixed`` the findings whose fix it holds."""
+@dataclass(repr=False)
+class FixResult(Result):
+    """The check of the new config. ``fixed`` has the findings whose fix that config holds."""
 
-    review: Review
-    changes_file: str
-    repairs: Sequence[Repair]
-    refusals: Mapping[str, str]
-    fixed: Sequence[Finding]
+    changes_file: str = ""
+    repairs: Sequence[Repair] = ()
+    refusals: Mapping[str, str] = field(default_factory=dict)
+    fixed: Sequence[Finding] = ()
 
-    def dump(self, strict: bool) -> dict[str, Any]:
+    def dump(self) -> dict[str, Any]:
         files = [
             {
                 "splits": done.splits,
@@ -50,34 +49,30 @@ class Outcome(NamedTuple):
             for item in self.fixed
         ]
         done = dict(changes_file=self.changes_file, files=files, settings=settings)
-        return {**self.review.dump(strict), "fix": {**done, "not_repaired": dict(self.refusals)}}
+        return {**super().dump(), "fix": {**done, "not_repaired": dict(self.refusals)}}
 
-    def render(self, strict: bool) -> str:
-        review, config = self.review, shlex.quote(self.review.config)
-        is_done = review.passes(strict=True)
-        blocks = [list(self._file(done)) for done in self.repairs]
-        blocks.append([f"{file}: not repaired, as {why}" for file, why in self.refusals.items()])
+    def blocks(self) -> Iterator[list[str]]:
+        config = shlex.quote(self.config)
+        is_done = all(item.severity is Severity.NOTE for item in self.findings)
+        yield from (list(self._file(done)) for done in self.repairs)
+        yield [f"{file}: not repaired, because {why}" for file, why in self.refusals.items()]
         if self.fixed:
-            blocks.append(["The new config has these fixes, which follow from your files:"])
-            blocks[-1] += (f"  {line}" for item in self.fixed for line in remarks(item))
-        decide = "" if is_done else " Only you can decide on what it finds."
-        blocks.append([f"The check of the new config.{decide}"])
-        last = [
-            f"Each change, and each case that is left, is in {self.changes_file}.",
+            lines = (f"  {line}" for item in self.fixed for line in remarks(item))
+            yield ["The new config has these fixes, which follow from your files:", *lines]
+        if not is_done:
+            yield ["The new config was checked. These findings need your decision:"]
+        yield from super().blocks()
+        yield [
+            f"All changes, and all cases that remain, are listed in {self.changes_file}.",
             f"Train with {config}."
             if is_done
             else f"Then check {config} again, and train with it.",
         ]
-        before, after = (
-            ["\n".join(map(printable, block)) for block in part if block]
-            for part in (blocks, [last])
-        )
-        return "\n\n".join([*before, render_review(review, strict), *after])
 
     def _file(self, done: Repair) -> Iterator[str]:
         title = f"{', '.join(done.splits)}: {done.original.ann_file}"
         if not done.copy:
-            left = (item for item in self.review.problems if item.severity is not Severity.NOTE)
+            left = (item for item in self.findings if item.severity is not Severity.NOTE)
             is_sound = not any(
                 item.cases and set(item.location.splits) & set(done.splits) for item in left
             )

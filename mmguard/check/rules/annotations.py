@@ -1,221 +1,108 @@
-"""Run the rules on annotations over each dataset of a run. The command and the hook share it.
-
-A rule is a function with ``@annotation_rule``.
-"""
+"""The annotation files as a whole: can they be loaded, and how much of them is left?"""
 
 from __future__ import annotations
 
-import gc
-import os
-from contextlib import contextmanager, suppress
-from types import MappingProxyType
-from typing import Any, Callable, Iterable, Iterator, Mapping, NamedTuple, Sequence
+from typing import Iterable, Iterator
 
-import numpy as np
-
-from mmguard.check.class_counts import class_changes
-from mmguard.check.result import Review
-from mmguard.check.rules import classes
-from mmguard.check.rules.boxes import check_boxes, check_crowding
-from mmguard.check.rules.filters import apply_filters, check_filters, check_summary, summarise
-from mmguard.check.rules.overlap import Fingerprint, check_overlap
-from mmguard.data.coco import read_coco
+from mmguard.check.project import Annotations, Project
+from mmguard.check.runner import Needs, check, for_each_dataset, for_each_table
+from mmguard.config.dialects import SPLITS
 from mmguard.data.source import Form, Source
-from mmguard.data.table import Table
-from mmguard.data.text import Misencoded, Unreadable, misencoded
-from mmguard.data.voc import read_voc
-from mmguard.findings import Code, Finding, Fix, Severity
+from mmguard.data.summary import summarise
+from mmguard.data.table import Filter, Table
+from mmguard.findings import Code, Finding, Fix, Severity, counted
 from mmguard.report.problems import problem
 
+_LARGE_SHARE = 0.25
+_REMEDIES = {
+    Filter.IMAGE_SIZE: "Lower min_size in the dataset's filter_cfg. On 2.x, enlarge the images.",
+    Filter.BOX_SIZE: "Lower the dataset's bbox_min_size, or on 2.x its min_size.",
+    Filter.CROWD: "Set 'iscrowd' to 0, unless the box holds many objects.",
+    Filter.DIFFICULT: "Set <difficult> to 0 for the objects that should count.",
+    Filter.IGNORE: "Remove 'ignore' from the annotations that should count.",
+}
 
-class ModelFacts(NamedTuple):
-    """What the rules need to know of the model.
 
-    Attributes:
-        counts: Each ``num_classes``, by its key path.
-        fixed_classes: False where labels are positions in a prompt, so that splits may differ.
-        pairs_boxes: Whether it has an assigner whose memory grows with the number of boxes.
-        settings: The model's config.
+@check("the annotation files", Needs.ANNOTATIONS, Code.FILE_UNREADABLE)
+@for_each_dataset
+def readable_files(project: Project, part: Annotations) -> Iterable[Finding]:
+    """An annotation file or a checkpoint is missing, malformed or [too
+    large](check.md#file-formats). The message says where the problem is.
     """
-
-    counts: Mapping[str, int]
-    fixed_classes: bool = True
-    pairs_boxes: bool = False
-    settings: Mapping[str, Any] = MappingProxyType({})
+    return part.findings
 
 
-AnnotationRule = Callable[[Table, ModelFacts], Iterable[Finding]]
-ANNOTATION_RULES: list[AnnotationRule] = []
-
-
-def annotation_rule(rule: AnnotationRule) -> AnnotationRule:
-    ANNOTATION_RULES.append(rule)
-    return rule
-
-
-@annotation_rule
-def invalid_boxes(table: Table, model: ModelFacts) -> Iterable[Finding]:
-    return check_boxes(table)
-
-
-@annotation_rule
-def crowded_images(table: Table, model: ModelFacts) -> Iterable[Finding]:
-    return check_crowding(table) if table.source.trains and model.pairs_boxes else ()
-
-
-class DatasetChecker:
-    """Adds to ``review``. Call ``read`` or ``examine`` for each source, and then ``compare``."""
-
-    def __init__(self, review: Review, model: ModelFacts, sources: Sequence[Source]) -> None:
-        self.tables: list[Table] = []
-        self._review = review
-        self._model = model
-        self._sources = sources
-        self._boxes: dict[str, tuple[Source, dict[str, int]]] = {}
-        self._meanings = {source.setting: (source, source.names) for source in sources}
-        for source in sources:
-            review.add([*classes.check_class_list(source), *_check_metric(source)], source.split)
-
-    def read(self, source: Source, content: Any = None) -> Table | None:
-        """Check a COCO or VOC source. ``content`` is COCO's parsed file, if it is at hand."""
-        try:
-            with without_collections():
-                is_coco = source.form is Form.COCO
-                table, problems = read_coco(source, content) if is_coco else read_voc(source)
-        except Unreadable as error:
-            self._review.add([_unreadable(source, error)], source.split)
-            return None
-        apply_filters(table)
-        self.examine(table, [*problems, *self._check_names(table)])
-        return table
-
-    def read_names(self, source: Source) -> None:
-        """Check only the class names, of a file that may be COCO and has a loader of its own."""
-        with suppress(Unreadable), without_collections():
-            problems = classes.check_names(read_coco(source)[0])
-            self._review.add((p for p in problems if p.code is Code.CLASS_NAMES), source.split)
-
-    def examine(self, table: Table, problems: Sequence[Finding]) -> None:
-        source, summary = table.source, summarise(table)
-        self.tables.append(table)
-        if source.form is Form.OTHER:
-            self._meanings[source.setting] = source, source.names  # some read them from a file
-        with np.errstate(all="ignore"):
-            for rule in ANNOTATION_RULES:
-                problems = [*problems, *rule(table, self._model)]
-        is_alone = sum(other.split == source.split for other in self._sources) == 1
-        is_scored = source.split == "val" and (source.metric.coco or source.form is Form.VOC)
-        is_whole = (source.trains or is_scored) and is_alone and source.form is not Form.OTHER
-        if is_whole:
-            self._boxes[source.split] = source, classes.boxes_by_class(table)
-        self._review.add(
-            [*problems, *check_summary(summary, is_whole), *check_filters(summary, source)],
-            source.split,
-        )
-        self._review.enter(summary)
-
-    def compare(self, fingerprint: Fingerprint | None = None) -> None:
-        self._review.add(check_overlap(self._sources, self.tables, fingerprint))
-        if not self._model.fixed_classes:
-            for source, _ in self._meanings.values():
-                self._review.add(classes.check_prompt(source, self._model.settings), source.split)
-            return
-        for source, _ in self._meanings.values():
-            self._review.add(
-                classes.check_heads(source, self._model.counts, self._model.settings), source.split
-            )
-        if {"train", "val"} <= set(self._boxes) and self._review.passes(strict=True):
-            self._review.add(
-                classes.check_empty(self._boxes["train"][1], *self._boxes["val"]), "val"
-            )
-        if self._model.counts:
-            meanings = [(source, names) for source, names in self._meanings.values() if names]
-            self._review.add(classes.check_agreement(meanings))
-
-    def _check_names(self, table: Table) -> list[Finding]:
-        """A wrong list is not compared with other lists, nor with heads if its length is wrong."""
-        problems, source = list(classes.check_names(table)), table.source
-        errors = [item for item in problems if item.severity is Severity.ERROR]
-        self._meanings[source.setting] = source, () if errors else classes.learned_names(table)
-        if any(item.facts.classes != len(source.names) for item in errors):
-            del self._meanings[source.setting]
-        return [self._with_others(self._with_heads(item), source) for item in problems]
-
-    def _with_others(self, found: Finding, source: Source) -> Finding:
-        """A new class list for one dataset alone may set it apart from those that share the old."""
-        changes = dict(found.config_fixes[0].changes) if found.config_fixes else {}
-        names = changes.get(f"{source.key_path}.{source.class_key}")
-        if not names or (len(names) != len(source.names) and not source.default_classes):
-            return found  # what one file lacks, the others may have boxes of
-        alike = (other for other in self._sources if other.classes == source.classes)
-        for_all = {**{f"{s.key_path}.{s.class_key}": names for s in alike}, **changes}
-        return (
-            found.with_config_fixes((*found.config_fixes, Fix(changes=for_all)))
-            if for_all != changes
-            else found
-        )
-
-    def _with_heads(self, found: Finding) -> Finding:
-        """A class list of another length needs heads of that size."""
-        model, count = self._model, found.facts.classes
-        wrong = [path for path, value in model.counts.items() if count and value != count]
-        if not (found.config_fixes and count and wrong):
-            return found
-        changes = {
-            **found.config_fixes[0].changes,
-            **class_changes(dict(model.settings), wrong, count),
-        }
-        return found.with_config_fixes((Fix(changes=changes),))
-
-
-def _unreadable(source: Source, why: Unreadable) -> Finding:
-    if isinstance(why, Misencoded):
-        return misencoded(source.ann_file, str(why))
-    path, fix, details = source.ann_file, "Export the file again, or fix it there.", []
-    if not os.path.isfile(path):
-        fix = "Set data_root and ann_file. Relative paths start at the folder that you run from."
-        if "\\" in path and os.path.isfile(path.replace("\\", "/")):
-            fix = "Write the path with / in place of \\."
-        elif source.split == "test":
-            details.append(
-                "Training does not need it. If you have no test set, give it val's settings."
-            )
-    return problem(
+@check("the annotation counts", Needs.ANNOTATIONS, Code.DATA_EMPTY)
+@for_each_table
+def nothing_left(project: Project, table: Table) -> Iterator[Finding]:
+    """No image or no box of an annotation file reaches the model. The message gives the main
+    reasons. A test set does not need boxes.
+    """
+    summary = summarise(table)
+    needs_boxes = summary.boxes or is_whole_split(project, table.source)
+    if summary.images_left and (summary.boxes_left or not needs_boxes):
+        return
+    details = [
+        f"It has {counted(summary.images, 'image')} and {counted(summary.boxes, 'box', 'boxes')}."
+    ]
+    for drop in sorted(summary.drops, key=lambda drop: -drop.boxes - drop.images)[:3]:
+        lost = counted(drop.boxes, "box", "boxes") if drop.boxes else counted(drop.images, "image")
+        details.append(f"Left out: {lost} {drop.reason}.")
+    advice = "Is this the right file?"
+    if summary.drops:
+        cause = max(summary.drops, key=lambda drop: drop.boxes).cause
+        advice = _REMEDIES[cause] if cause else "Fix the reason why they are left out."
+    yield problem(
         Severity.ERROR,
-        Code.FILE_UNREADABLE,
-        f"{path} {why}",
+        Code.DATA_EMPTY,
+        f"no {'box' if summary.images_left else 'image'} of {summary.file} is left",
         *details,
-        fix=fix,
-        settings=() if os.path.isfile(path) else (source.setting,),
-        files=(path,),
+        fix=advice,
+        files=(summary.file,),
     )
 
 
-def _check_metric(source: Source) -> Iterator[Finding]:
-    own, other = source.ann_file, source.metric.ann_file
-    if source.form is Form.COCO and other and os.path.realpath(own) != os.path.realpath(other):
-        exists = os.path.isfile(other)
-        yield problem(
-            Severity.WARNING if exists else Severity.ERROR,
-            Code.METRIC_FILE,
-            f"the metric reads {other}, but the dataset {own}",
-            "Unless both have the same ids, it fails or is wrong."
-            if exists
-            else "That is missing.",
-            fix=f"Give the metric ann_file={own!r}.",
-            fixes=[Fix(changes={f"{source.metric.setting}.ann_file": own})],
-            settings=(source.metric.setting,),
-            files=(other,),
-        )
+@check("the dataset's filters", Needs.ANNOTATIONS, Code.BOX_FILTERED)
+@for_each_table
+def filtered_boxes(project: Project, table: Table) -> Iterator[Finding]:
+    """A setting or a flag, such as `min_size` or `iscrowd`, removes a quarter of the boxes or more.
+    Or a transform removes 30% of them, or a crop leaves almost every sample empty.
+    """
+    source, summary = table.source, summarise(table)
+    keys = dict(zip((Filter.IMAGE_SIZE, Filter.BOX_SIZE), source.size_keys))
+    for drop in summary.drops:
+        if summary.boxes_left and drop.cause and drop.boxes >= max(4, _LARGE_SHARE * summary.boxes):
+            key = keys.get(drop.cause)
+            yield problem(
+                Severity.WARNING,
+                Code.BOX_FILTERED,
+                f"{drop.boxes / summary.boxes:.0%} of the boxes of {summary.file} are left out",
+                f"{counted(drop.boxes, 'box is', 'boxes are')} {drop.reason}.",
+                fix=_REMEDIES[drop.cause],
+                fixes=[Fix(changes={f"{source.key_path}.{key}": 1})] if key else [],
+                count=drop.boxes,
+                settings=(source.setting,) if key else (),
+            )
 
 
-@contextmanager
-def without_collections() -> Iterator[None]:
-    """Parsing makes millions of objects and no cycle. Searching them would double its time."""
-    was_on = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_on:
-            gc.enable()
+@check("the {} dataset", Needs.DATASET, Code.BUILD_ERROR, splits=SPLITS)
+def dataset_builds(project: Project, split: str) -> Iterable[Finding]:
+    """Building a dataset, the model, the optimizer, a dataloader or a hook raised an error. The
+    message gives the error, its line, and [the setting](check.md#how-fixes-are-tested) that causes
+    it.
+    """
+    settings = project.splits[split]
+    has_own_loader = any(source.form is Form.OTHER for source in project.sources(split))
+    # After an error, building would only fail again, and less clearly.
+    # But a wrapper that is given the data's settings is the cause of such errors.
+    is_misplaced = isinstance(settings, dict) and "dataset" in settings and "ann_file" in settings
+    if has_own_loader or is_misplaced or not (project.quick or project.errors(split)):
+        project.dataset(split)
+    return ()
+
+
+def is_whole_split(project: Project, source: Source) -> bool:
+    """Return whether it is all that is trained or validated on. A part may be without boxes."""
+    is_alone = sum(part.source.split == source.split for part in project.annotations()) == 1
+    is_scored = source.split == "val" and (source.metric.coco or source.form is Form.VOC)
+    return (source.trains or is_scored) and is_alone and source.form is not Form.OTHER

@@ -2,22 +2,29 @@
 
 from __future__ import annotations
 
-from typing import Any, Iterator
+from typing import Iterator
 
 import numpy as np
 
 from mmguard.check import pipelines
 from mmguard.check.pipelines import Draw
-from mmguard.check.project import Rehearsal, Skipped
+from mmguard.check.project import Project
+from mmguard.check.rules.dry_run import batch_runs
+from mmguard.check.runner import Needs, check
 from mmguard.findings import Code, Finding, Fix, Severity, counted, listing
-from mmguard.report.problems import problem
+from mmguard.integrations.mmdet.framework import Skipped
+from mmguard.report.findings import problem
 
 _FEW_BOXES = 8
 _FILTERED, _CROPPED = 0.3, 0.9  # shares of the boxes. A crop keeps others in the next epoch.
 
 
-def check_augmentation(rehearsal: Rehearsal) -> Iterator[Finding]:
-    found = pipelines.drawn(rehearsal, "train")
+@check("the augmentation", Needs.SAMPLES, Code.BOX_MISALIGNED, splits=["train"], after=[batch_runs])
+def augmentation(project: Project, split: str) -> Iterator[Finding]:
+    """After the training pipeline, the boxes are no longer on their objects. A transform moves the
+    pixels but not the boxes, or it comes before `LoadAnnotations`.
+    """
+    found = pipelines.drawn(project, "train")
     if all(item.boxes is None for item in found.draws):
         raise Skipped("the samples hold no plain boxes")
     empty = np.mean([item.boxes is None or not len(item.boxes) for item in found.draws])
@@ -27,7 +34,7 @@ def check_augmentation(rehearsal: Rehearsal) -> Iterator[Finding]:
             share >= _CROPPED and empty >= 0.75 if effect.changes_image else share >= _FILTERED
         )
         if effect.boxes_in >= _FEW_BOXES and is_many:
-            paths = [path for path, _ in pipelines.steps_named(rehearsal, "train", name)]
+            paths = pipelines.steps_named(project, split, name)
             yield problem(
                 Severity.WARNING,
                 Code.BOX_FILTERED,
@@ -35,48 +42,43 @@ def check_augmentation(rehearsal: Rehearsal) -> Iterator[Finding]:
                 f"It keeps {effect.boxes_out:,} of {effect.boxes_in:,} in "
                 f"{counted(len(found.draws), 'sample')}. An object that stays in the image without "
                 "its box is learned as background.",
-                fix="Make it keep more, or leave it out.",
-                fixes=[fix for path in paths for fix in _gentler(rehearsal, path)],
+                fix="Make it keep more, or remove it.",
+                fixes=[fix for path in paths for fix in _gentler(project, path)],
                 splits=("train",),
                 settings=tuple(paths),
             )
-    yield from _check_alignment(rehearsal)
+    yield from _check_alignment(project)
 
 
-def annotated_boxes(record: Any, width: int, height: int) -> Any:
-    if "instances" in record:
-        return [item["bbox"] for item in record["instances"] if not item.get("ignore_flag")]
-    return record["ann_info"]["bboxes"]
-
-
-def _check_alignment(rehearsal: Rehearsal) -> Iterator[Finding]:
-    verdicts = [_misses(*pair) for pair in pipelines.painted(rehearsal, "train", annotated_boxes)]
+def _check_alignment(project: Project) -> Iterator[Finding]:
+    verdicts = [_misses(*pair) for pair in pipelines.painted(project, "train", True)]
     missed, judged = verdicts.count(True), len(verdicts) - verdicts.count(None)
     if missed < max(2, judged / 5):
         return
-    effects = pipelines.drawn(rehearsal, "train").effects
+    effects = pipelines.drawn(project, "train").effects
     early = [name for name, effect in effects.items() if effect.precedes_boxes]
     idle = [name for name, e in effects.items() if e.changes_image and not e.moves_boxes]
     fixes = []
-    for path, _ in pipelines.steps_named(rehearsal, "train", "LoadAnnotations") if early else ():
-        holder, steps, step = pipelines.without_step(rehearsal, path)
-        advice = f"Load the annotations before {listing(early)}."
-        fixes.append(Fix(advice, {holder: [steps[0], step, *steps[1:]]}))
+    if early:
+        for path in pipelines.steps_named(project, "train", "LoadAnnotations"):
+            holder, steps, step = pipelines.without_step(project, path)
+            advice = f"Load the annotations before {listing(early)}."
+            fixes.append(Fix(advice, {holder: [steps[0], step, *steps[1:]]}))
     # Those that surely move no pixel come last.
     for name in sorted(
         idle, key=lambda name: name in ("Normalize", "Pad", "PhotoMetricDistortion")
     ):
-        for path, _ in pipelines.steps_named(rehearsal, "train", name):
-            holder, steps, _ = pipelines.without_step(rehearsal, path)
-            advice = f"{name} moves the pixels and not the boxes. Make it move both (for Albu, "
-            fixes.append(Fix(f"{advice}with bbox_params), or leave it out.", {holder: steps}))
+        for path in pipelines.steps_named(project, "train", name):
+            holder, steps, _ = pipelines.without_step(project, path)
+            advice = f"{name} moves the pixels but not the boxes. Make it move both (for Albu, "
+            fixes.append(Fix(f"{advice}with bbox_params), or remove it.", {holder: steps}))
     yield problem(
         Severity.ERROR,
         Code.BOX_MISALIGNED,
         f"after the pipeline, the boxes miss their objects in {missed} of {judged} samples",
-        "Marks that were painted on the annotated boxes come out in other places than the boxes.",
-        f"{listing(early or idle)} changed the image, and not the boxes." * bool(early or idle),
-        fix="Load the annotations first, and have each transform move them with the image.",
+        "mmguard painted the annotated boxes. After the pipeline, the paint is outside the boxes.",
+        f"{listing(early or idle)} changed the image, but not the boxes." if early or idle else "",
+        fix="Load the annotations first, and make each transform move them with the image.",
         fixes=fixes,
         splits=("train",),
     )
@@ -97,8 +99,8 @@ def _misses(blank: Draw, marked: Draw) -> bool | None:
     return bool(shared <= 0.6 * inside.sum() and shared < 0.6 * objects.sum())
 
 
-def _gentler(rehearsal: Rehearsal, path: str) -> Iterator[Fix]:
-    holder, steps, step = pipelines.without_step(rehearsal, path)
+def _gentler(project: Project, path: str) -> Iterator[Fix]:
+    holder, steps, step = pipelines.without_step(project, path)
     for key, value in step.items():
         if key.startswith("min_"):
             least = (1, 1) if isinstance(value, (list, tuple)) else 1

@@ -1,4 +1,5 @@
-"""Recognise a file whose boxes are probably in another format than the loader expects.
+"""Recognise a file, or single boxes in it, that are probably in another format than the loader
+expects.
 
 Polygons tell, where there are any. Otherwise it takes both kinds of evidence: many boxes leave
 their image as the loader reads them, and hardly any does only when read the other way.
@@ -8,6 +9,8 @@ The result is a finding. It is no proof for any one box, so nothing is converted
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import partial
+from typing import Iterator
 
 import numpy as np
 
@@ -34,13 +37,16 @@ _ODDS = 20  # boxes that speak for a format, for each that may speak against it
 _FAR = 0.15  # of a side
 _MOSTLY = 0.75  # fewer may differ from their polygons for being partly hidden
 _MANY = 0.1  # of the boxes, as in a file to which another was appended
-_OR_CUT_OFF = "So either every box is wrong, or the objects go on beyond the border."
+_OR_CUT_OFF = "So either every box is wrong, or the objects continue beyond the border."
 _USUAL_MISTAKES = {SIZES: (CORNERS, Y_CORNERS, CENTRE), CORNERS: (SIZES, CENTRE)}
 _FORMULAS = {
     (CORNERS, SIZES): "[x1, y1, x2 - x1, y2 - y1]",
     (CENTRE, SIZES): "[x - width / 2, y - height / 2, width, height]",
     (SIZES, CORNERS): "[x, y, x + width, y + height]",
 }
+_FRACTIONS = "fractions of the image"
+_PEERS = 10  # the fewest boxes that show how large an object can be
+_MARGIN = 1.25  # by which a side may be longer or shorter than any peer's
 
 
 def find_mismatch(table: Table, image_sizes: np.ndarray) -> Finding | None:
@@ -51,7 +57,7 @@ def find_mismatch(table: Table, image_sizes: np.ndarray) -> Finding | None:
     return _fractions(table, image_sizes, judged) or by_shape(table, image_sizes, judged)
 
 
-def formula(meant: str, read: str) -> str:
+def _formula(meant: str, read: str) -> str:
     return _FORMULAS.get((meant, read), WORDS[read])
 
 
@@ -67,13 +73,13 @@ def _fractions(table: Table, sizes: np.ndarray, judged: np.ndarray) -> Finding |
     meant = _format_of_polygons(table, sizes, NORMALIZED) or (likely[0] if is_clear else "")
     kind = f"They are probably {meant}."
     if not meant:
-        kind = f"The boxes do not tell FORMAT, which is one of {listing(names)} (YOLO's)."
+        kind = f"Their order is not clear. For FORMAT, write one of {listing(names)} (YOLO)."
     found = _report(
         table,
         sizes,
         small,
         "in fractions of the image, not in pixels,",
-        "As pixels they are smaller than one, so nothing is learned from them.",
+        "Read as pixels, they are smaller than one pixel, so nothing is learned from them.",
         f"Multiply by the image's width and height. {kind}",
     )
     return _with_format(found, table, meant)
@@ -103,7 +109,8 @@ def _by_borders(table: Table, sizes: np.ndarray, judged: np.ndarray) -> Finding 
                 f"Read as {WORDS[read]}, {count:,} of {counted(total, 'box', 'boxes')} do not fit "
                 f"their image. Read the other way, {others}. "
                 + ("So probably every box is wrong." if is_sure else _OR_CUT_OFF),
-                f"Look at them with --html. If it is so, convert each to {formula(meant, read)}.",
+                "Look at them with --html. If that is their format, "
+                f"convert each to {_formula(meant, read)}.",
             )
             found = found if is_sure else replace(found, severity=Severity.WARNING)
             return _with_format(found, table, meant)
@@ -137,8 +144,8 @@ def _by_polygons(table: Table, sizes: np.ndarray, judged: np.ndarray) -> Finding
         hit,
         f"that look like {WORDS[meant]}" if meant else "far from their own polygons",
         say,
-        f"That is of {len(table.extents)} that were compared. The rest are probably alike.",
-        fix=f"Convert each such box to {formula(meant, SIZES)}." if meant else fix,
+        f"{len(table.extents)} boxes were compared. The others probably have the same problem.",
+        fix=f"Convert each such box to {_formula(meant, SIZES)}." if meant else fix,
     )
     return _with_format(found, table, meant) if meant else found
 
@@ -168,7 +175,89 @@ def _with_format(found: Finding, table: Table, meant: str) -> Finding:
 def _report(
     table: Table, sizes: np.ndarray, hit: np.ndarray, what: str, evidence: str, fix: str
 ) -> Finding:
-    def say(row: int) -> str:
-        return "is {}, in an image of {:g} x {:g}".format(show_box(table.given[row]), *sizes[row])
-
+    say = partial(_in_image, table, sizes)
     return table.about_boxes(Severity.ERROR, Code.BOX_FORMAT, hit, what, say, evidence, fix=fix)[0]
+
+
+def _in_image(table: Table, sizes: np.ndarray, row: int) -> str:
+    return "is {}, in an image of {:g} x {:g}".format(show_box(table.given[row]), *sizes[row])
+
+
+def find_odd_boxes(table: Table, sizes: np.ndarray) -> dict[str, np.ndarray]:
+    """Return masks of them, by what they look like. For a file in its own convention."""
+    if table.form is not BoxFormat.XYXY:
+        return {}
+    read, given = format_of(table), table.given
+    other = CORNERS if read == SIZES else SIZES
+    small = are_fractions(given)
+    small[small] = (given[small] % 1).any(1) & (given[small, 2:] > 0).all(1)
+    judged = np.isfinite(given).all(1) & np.isfinite(sizes).all(1) & ~small
+    inside = fits(given, read, sizes)
+    sides = sides_of(as_corners(given, other, sizes))
+    possible = judged & fits(given, other, sizes) & (sides > 0).all(1)
+    odd = possible & _by_area(table, sides)
+    odd |= _by_size(table, possible & ~inside, judged & inside & ~odd, sides)
+    return {_FRACTIONS: small, other: odd}
+
+
+def check_odd_boxes(
+    table: Table, sizes: np.ndarray, odd: dict[str, np.ndarray]
+) -> Iterator[Finding]:
+    read = format_of(table)
+    for kind, hit in odd.items():
+        how = _formula(kind, read) if kind in WORDS else "pixels"
+        # Their areas keep --box-format from converting the other boxes too.
+        is_told = (
+            kind == CORNERS and hit.any() and _by_area(table, sides_of(table.given))[hit].all()
+        )
+        yield from table.about_boxes(
+            Severity.WARNING,
+            Code.BOX_FORMAT,
+            hit & table.listed,
+            f"probably in {WORDS.get(kind, kind)}",
+            partial(_in_image, table, sizes),
+            f"The other boxes are {WORDS[read]}, in pixels.",
+            fix=f"Look at each box. If that is its format, convert it to {how}.",
+            box_format=(table.source.ann_file, kind) if is_told else None,
+        )
+
+
+def _by_area(table: Table, sides: np.ndarray) -> np.ndarray:
+    """Where a file's areas are those of its boxes, they tell how each box was meant."""
+    if table.areas is None or not len(sides):
+        return np.zeros(len(sides), bool)
+    as_read, other = (
+        np.abs(table.areas - pair.prod(1)) <= 0.01 * table.areas
+        for pair in (table.given[:, 2:], sides)
+    )
+    return other & ~as_read & bool((as_read | other).mean() > 0.9)
+
+
+def _by_size(table: Table, misfit: np.ndarray, sound: np.ndarray, sides: np.ndarray) -> np.ndarray:
+    """As read, such a box is inverted, or leaves its image and is unlike any other of its class."""
+    odd = np.zeros(len(misfit), bool)
+    if not misfit.any():
+        return odd
+    as_read = sides_of(as_corners(table.given, format_of(table), table.image_sizes()))
+    peers = np.flatnonzero(sound & (as_read > 0).all(1))
+    # The last row is for all classes, and stands in for those with few boxes.
+    least, most = (np.full((len(table.categories) + 1, 2), limit) for limit in (np.inf, 0.0))
+    order = peers[np.argsort(table.category[peers], kind="stable")]
+    classes, starts, counts = np.unique(
+        table.category[order], return_index=True, return_counts=True
+    )
+    if len(peers) < _PEERS:
+        return odd
+    for limits, extreme in (least, np.minimum), (most, np.maximum):
+        limits[:] = extreme.reduce(as_read[peers])
+        limits[classes[counts >= _PEERS]] = extreme.reduceat(as_read[order], starts)[
+            counts >= _PEERS
+        ]
+    rows = np.flatnonzero(misfit)
+    shortest, longest = least[table.category[rows]] / _MARGIN, most[table.category[rows]] * _MARGIN
+
+    def is_usual(pairs: np.ndarray) -> np.ndarray:
+        return ((pairs >= shortest) & (pairs <= longest)).all(1)
+
+    odd[rows] = is_usual(sides[rows]) & ~is_usual(as_read[rows])
+    return odd

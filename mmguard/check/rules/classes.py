@@ -7,31 +7,43 @@ import re
 import unicodedata
 from collections import Counter
 from dataclasses import replace
-from typing import Any, Iterator, Mapping, Sequence
+from typing import Iterator, Mapping, Sequence
 
 import numpy as np
 
-from mmguard.advice import Advice
-from mmguard.check.class_counts import class_changes
+from mmguard.check.project import Annotations, Project, cached
+from mmguard.check.rules.annotations import dataset_builds, is_whole_split
+from mmguard.check.rules.overlap import val_is_train
+from mmguard.check.runner import Needs, check, for_each_dataset
+from mmguard.config.dialects import Config
 from mmguard.config.tree import entries
 from mmguard.data.source import Form, Source
 from mmguard.data.table import Table
 from mmguard.findings import Action, Code, Facts, Finding, Fix, Severity, counted, listing
-from mmguard.report.problems import examples, problem
-from mmguard.targets.labels import LabelSpace, advise_on_labels, check_num_classes
+from mmguard.integrations.mmdet.advice import ADVICE
+from mmguard.integrations.mmdet.classes import class_changes, configured_label_space
+from mmguard.report.findings import examples, problem
+from mmguard.targets.labels import advise_on_labels, check_num_classes
 
 _MAX_COMPARED = 200  # names, beyond which only case and spacing make a near match
 _MAX_TOKENS = 256
+# With a language model, labels are positions in a prompt. A tracker follows a single class.
+_FREE_CLASSES = "language_model", "tracker"
 
 
-def check_class_list(source: Source) -> Iterator[Finding]:
-    """Find what is wrong with the list itself."""
+@check("the class lists", Needs.ANNOTATIONS, Code.CLASS_LIST)
+@for_each_dataset
+def class_list(project: Project, part: Annotations) -> Iterator[Finding]:
+    """The class list contains a name twice, or is a string. `('cat')` is a string: write
+    `('cat',)`.
+    """
+    source = part.source
     if isinstance(source.classes, str):
         yield problem(
             Severity.ERROR,
             Code.CLASS_LIST,
             f"the class list is the string {source.classes!r}",
-            "That is neither a tuple nor a file of names. Without a comma, brackets make no tuple.",
+            "It must be a tuple, or the path of a file. A tuple with one name needs a comma.",
             fix=_paste(source, source.names),
             fixes=_listing(source, source.names),
             settings=(source.setting,),
@@ -48,7 +60,41 @@ def check_class_list(source: Source) -> Iterator[Finding]:
         )
 
 
-def check_names(table: Table) -> Iterator[Finding]:
+@check("the class names", Needs.ANNOTATIONS, Code.CLASS_NAMES)
+@for_each_dataset
+def names_in_file(project: Project, part: Annotations) -> Iterator[Finding]:
+    """A name in the class list is not in the annotations. Usually it is misspelled, or your list
+    never reaches the dataset. The COCO loader then shifts the labels, and the metric fails. The
+    message gives the list to paste.
+
+    It is also reported for two COCO categories with the same name, and for a VOC object whose name
+    is almost a listed one. It is fine to list only some of a file's classes.
+    """
+    if part.as_coco:
+        yield from (f for f in _compare_names(part.as_coco) if f.code is Code.CLASS_NAMES)
+    elif part.table and part.source.form is not Form.OTHER:
+        for found in _compare_names(part.table):
+            yield _with_related_fixes(project, part.source, found)
+
+
+def _with_related_fixes(project: Project, source: Source, found: Finding) -> Finding:
+    """A new class list needs heads of its length. Other datasets may need the list too."""
+    if not found.config_fixes:
+        return found
+    changes, count = dict(found.config_fixes[0].changes), found.facts.classes
+    wrong = [path for path, value in project.class_counts().items() if value != count]
+    if count and wrong:
+        changes.update(class_changes(project.model_config, wrong, count))
+    fixes, names = [Fix(changes=changes)], changes[f"{source.key_path}.{source.class_key}"]
+    if len(names) == len(source.names) or source.default_classes:  # else others may have more
+        alike = (p.source for p in project.annotations() if p.source.classes == source.classes)
+        for_all = {**{f"{s.key_path}.{s.class_key}": names for s in alike}, **changes}
+        if for_all != changes:
+            fixes.append(Fix(changes=for_all))
+    return found.with_config_fixes(fixes)
+
+
+def _compare_names(table: Table) -> Iterator[Finding]:
     """Compare the list with the names in a COCO file, or in VOC's."""
     source, categories = table.source, table.categories
     if any("\ufffd" in name for name in categories):  # the encoding is reported
@@ -100,8 +146,38 @@ def learned_names(table: Table) -> tuple[str, ...]:
     return tuple(name for name, label in zip(table.categories, table.labels) if label >= 0)
 
 
-def check_agreement(meanings: Sequence[tuple[Source, Sequence[str]]]) -> Iterator[Finding]:
-    """Compare what the labels stand for in each dataset with what they do in the first."""
+@cached
+def _meanings(project: Project) -> list[tuple[Source, tuple[str, ...]]]:
+    """Return what the labels of each dataset stand for.
+
+    A class list with an error has no meanings. If its length is wrong too, it is left out.
+    """
+    found = []
+    for source, table, *_ in project.annotations():
+        if table is None or source.form is Form.OTHER:
+            found.append((source, source.names))
+            continue
+        errors = [item for item in _compare_names(table) if item.severity is Severity.ERROR]
+        if all(item.facts.classes == len(source.names) for item in errors):
+            found.append((source, () if errors else learned_names(table)))
+    return found
+
+
+def _has_fixed_classes(project: Project) -> bool:
+    return not any(map(project.has_part, _FREE_CLASSES))
+
+
+@check("the order of the classes", Needs.ANNOTATIONS, Code.CLASS_ORDER, after=[dataset_builds])
+def class_order(project: Project) -> Iterator[Finding]:
+    """The COCO loader numbers the classes in the order of the file, not of your class list. If the
+    two differ, predictions get the wrong names. If two splits differ, the mAP is wrong too, and it
+    is an error.
+
+    With `classwise=True`, category ids that are not ascending give each class the AP of another.
+    """
+    if not (_has_fixed_classes(project) and project.class_counts()):
+        return
+    meanings = [(source, names) for source, names in _meanings(project) if names]
     for source, names in meanings[1:]:
         first, expected = meanings[0]
         pairs = list(enumerate(zip(expected, names)))
@@ -114,20 +190,30 @@ def check_agreement(meanings: Sequence[tuple[Source, Sequence[str]]]) -> Iterato
         yield problem(
             Severity.ERROR if moved else Severity.NOTE,
             Code.CLASS_ORDER,
-            f"labels mean other classes in {source.title} than in {first.title}",
+            f"labels mean different classes in {source.title} than in {first.title}",
             *examples(texts, len(differing)),
-            fix="Give both the same class list. In COCO files, sort 'categories' alike too: "
-            "their order gives the labels.",
+            fix="Give both the same class list. In COCO files, also put 'categories' in the same "
+            "order, because that order decides the labels.",
             count=len(differing),
             splits=(source.split,),
             settings=(source.setting,),
         )
 
 
-def check_heads(
-    source: Source, counts: Mapping[str, int], model: Mapping[str, Any]
-) -> Iterator[Finding]:
-    """``counts`` has each ``num_classes`` of the model, by its key path in the config."""
+@check("num_classes", Needs.ANNOTATIONS, Code.NUM_CLASSES, after=[dataset_builds])
+def num_classes(project: Project) -> Iterator[Finding]:
+    """A head's `num_classes` differs from the length of the class list. The message names the head
+    and the value to set.
+
+    In a run, training stops as soon as a label is too high for the head although the dataset has
+    that class. Dropping the label would train the model without the class.
+    """
+    if _has_fixed_classes(project):
+        for source, _ in _meanings(project):
+            yield from _compare_heads(source, project.class_counts(), project.model_config)
+
+
+def _compare_heads(source: Source, counts: Mapping[str, int], model: Config) -> Iterator[Finding]:
     listed = len(source.names)
     wrong = {path: n for path, n in counts.items() if listed and n not in (listed, source.things)}
     if _may_list_more(source):  # then it is for the labels to show that a head is too small
@@ -139,12 +225,15 @@ def check_heads(
     if too_few:
         severity, effect = Severity.ERROR, "The model has no output for the last classes."
     elif source.metric.indexed:
-        severity, effect = Severity.ERROR, "The metric fails on the spare labels, after inference."
+        severity, effect = Severity.ERROR, "The metric fails when an extra label is predicted."
     else:
-        severity, effect = Severity.WARNING, "The spare outputs learn nothing, and have no name."
+        severity, effect = Severity.WARNING, "The extra outputs learn nothing and have no name."
     keys = listing(f"{key}={needed}" for key in {path.rpartition(".")[2]: 0 for path in wrong})
-    changes = class_changes(dict(model), wrong, needed, listed - needed)
-    weights = " class_weight needs a value for each class, and one more for the background."
+    changes = class_changes(model, wrong, needed, listed - needed)
+    advice = f"Set {keys} in each head. Or give the dataset the model's classes, as "
+    advice += f"{source.class_option.format('(...)')}."
+    if any("class_weight" in key for key in changes):
+        advice += " class_weight needs a value for each class, and one more for the background."
     yield problem(
         severity,
         Code.NUM_CLASSES,
@@ -153,72 +242,88 @@ def check_heads(
         f"The list is {_quoted(source.names)}.",
         _origin(source),
         effect,
-        fix=f"Set {keys} in each, or give the dataset the model's classes, as "
-        f"{source.class_option.format('(...)')}."
-        + weights
-        * any("class_weight" in key for key in changes),
+        fix=advice,
+        splits=(source.split,),
         fixes=[Fix(changes=changes)],
         count=len(wrong),
         action=Action.STOP if too_few and source.trains else Action.NONE,
     )
 
 
-def boxes_by_class(table: Table) -> dict[str, int]:
-    counts = np.bincount(table.category[table.used], minlength=len(table.categories))
-    return dict(zip(table.categories, counts.tolist()))
-
-
-def check_empty(
-    train: Mapping[str, int], source: Source, val: Mapping[str, int]
-) -> Iterator[Finding]:
-    """Find classes that have boxes in only one of the two splits."""
-    untrained = [name for name, count in val.items() if count and not train.get(name)]
-    unscored = [name for name, count in train.items() if count and not val.get(name)]
-    for names, split, effect in (
-        (untrained, "training", "The model cannot learn such a class, so its AP is 0."),
-        (unscored, "validation", "Such a class has no AP (-1 or nan), and the mAP leaves it out."),
+@check(
+    "the boxes of each class",
+    Needs.ANNOTATIONS,
+    Code.CLASS_EMPTY,
+    after=[class_order, num_classes, val_is_train],
+)
+def empty_classes(project: Project) -> Iterator[Finding]:
+    """A class has boxes in the training set but none in the validation set, or the reverse. This is
+    a note.
+    """
+    tables = {t.source.split: t for t in project.tables() if is_whole_split(project, t.source)}
+    has_faults = any(
+        f.severity is not Severity.NOTE and f.location.splits for f in project.findings
+    )
+    if has_faults or set(tables) != {"train", "val"} or not _has_fixed_classes(project):
+        return
+    train, val = (
+        [table.categories[index] for index in np.unique(table.category[table.used])]
+        for table in (tables["train"], tables["val"])
+    )
+    for split, has, lacks, effect in (
+        ("training", val, train, "The model cannot learn such a class, so its AP is 0."),
+        ("validation", train, val, "Such a class has no AP (-1 or nan), and the mAP ignores it."),
     ):
+        names = [name for name in has if name not in lacks]
         if names:
             yield problem(
                 Severity.NOTE,
                 Code.CLASS_EMPTY,
                 f"the {split} set has no box of {_quoted(names)}",
                 effect,
-                fix="Split the data so that both have every class.",
+                fix="Split the data so that both sets have every class.",
                 count=len(names),
+                splits=("val",),
+                settings=(tables["val"].source.setting,),
+            )
+
+
+@check("the length of the prompt", Needs.ANNOTATIONS, Code.PROMPT_LENGTH, after=[dataset_builds])
+def prompt_length(project: Project) -> Iterator[Finding]:
+    """GLIP and Grounding DINO get all class names as one text, and yours have more tokens than the
+    language model takes. mmguard counts words, so a list of rare words may pass and still be too
+    long.
+    """
+    if "language_model" not in project.model_config:
+        return
+    settings = {key: value for _, key, value in entries(project.model_config)}
+    limit = settings.get("max_text_len") or settings.get("max_tokens") or _MAX_TOKENS
+    for source, _ in _meanings(project):
+        words = (re.findall(r"[^\W_]+", re.sub(r"\(.*\)", "", name)) for name in source.names)
+        tokens = 2 + sum(len(of_a_name) + 1 for of_a_name in words)
+        is_chunked = not source.trains and (settings.get("chunked_size") or 0) > 0
+        if source.form is not Form.OTHER and tokens > limit and not is_chunked:
+            yield problem(
+                Severity.ERROR,
+                Code.PROMPT_LENGTH,
+                f"the {len(source.names):,} class names make {tokens:,} tokens or more",
+                f"The model takes {limit}. The last classes get no token, "
+                "so they are never learned.",
+                fix="Shorten the names. Or train with RandomSamplingNegPos on an ODVGDataset, "
+                "and set model.test_cfg.chunked_size to evaluate.",
+                splits=(source.split,),
                 settings=(source.setting,),
             )
 
 
-def check_prompt(source: Source, model: Mapping[str, Any]) -> Iterator[Finding]:
-    """A language model gets all class names as one text. Each word is a token at the least."""
-    settings = {key: value for _, key, value in entries(dict(model))}
-    limit = settings.get("max_text_len") or settings.get("max_tokens") or _MAX_TOKENS
-    tokens = 2 + sum(
-        len(re.findall(r"[^\W_]+", re.sub(r"\(.*\)", "", n))) + 1 for n in source.names
-    )
-    is_chunked = not source.trains and (settings.get("chunked_size") or 0) > 0
-    if (
-        "language_model" in model
-        and source.form is not Form.OTHER
-        and tokens > limit
-        and not is_chunked
-    ):
-        yield problem(
-            Severity.ERROR,
-            Code.PROMPT_LENGTH,
-            f"the {len(source.names):,} class names make {tokens:,} tokens or more",
-            f"The model takes {limit}. The last classes get no token, so their boxes cannot match.",
-            fix="Shorten the names. Or train with RandomSamplingNegPos on an ODVGDataset, and set "
-            "model.test_cfg.chunked_size to evaluate.",
-            settings=(source.setting,),
-        )
-
-
-def check_labels(
-    table: Table, values: Sequence[int], space: LabelSpace, advice: Advice
-) -> list[Finding]:
-    """For a loader of its own kind. ``values`` has the label of each category."""
+@check("the labels", Needs.ANNOTATIONS)
+@for_each_dataset
+def labels_in_range(project: Project, part: Annotations) -> list[Finding]:
+    """Only a loader of the user's own can give labels that are not in its class list."""
+    table, values = part.table, part.labels
+    if not (table and values):
+        return []
+    space = configured_label_space(project.model_config, part.source.names, *project.label_options)
     seen = {values[index] for index in np.unique(table.category[table.used])} - space.ignored
     bad = sorted(label for label in seen if not space.accepts(label))
     too_few = check_num_classes(space, bad)
@@ -232,7 +337,7 @@ def check_labels(
         table.used & np.isin(table.category, [values.index(label) for label in bad]),
         "with a label out of range",
         lambda row: f"is out of range: {space.expectation()}",
-        fix=advise_on_labels(space, bad, seen, advice),
+        fix=advise_on_labels(space, bad, seen, ADVICE),
         action=Action.DROP,
     )
 
@@ -258,7 +363,7 @@ def _check_coco(
             Code.CLASS_NAMES,
             f"{source.title} has several categories named {_quoted(twice)}",
             f"Each gets a label, which makes {len(learned)} for a list of {len(listed)}.",
-            fix="Remove or rename the spare one. In a Roboflow export, that is category 0.",
+            fix="Remove or rename the extra one. In a Roboflow export, that is category 0.",
             count=len(twice),
             files=(source.ann_file,),
         )
@@ -271,7 +376,7 @@ def _check_coco(
         yield problem(
             Severity.WARNING,
             Code.CLASS_ORDER,
-            f"the class list is in another order than the categories of {source.title}",
+            f"the class list has a different order than the categories of {source.title}",
             *examples(texts, len(texts)),
             "Labels follow the file, so the mAP is right, but predictions get the wrong names.",
             fix=_paste(source, learned),
@@ -326,7 +431,7 @@ def _origin(source: Source) -> str:
     if not source.default_classes:
         return ""
     stray = f" {source.stray_classes} does not reach it." if source.stray_classes else ""
-    return f"The dataset is given no class list, so it has that of {source.kind}.{stray}"
+    return f"The dataset gets no class list, so it uses the default list of {source.kind}.{stray}"
 
 
 def _near(names: Sequence[str], candidates: Sequence[str]) -> dict[str, str]:
@@ -360,7 +465,7 @@ def _quoted(names: Sequence[str]) -> str:
 
 
 def _paste(source: Source, names: Sequence[str]) -> str:
-    return f"Give the dataset this:\n{source.class_option.format(repr(tuple(names)))}"
+    return f"Add this to the dataset:\n{source.class_option.format(repr(tuple(names)))}"
 
 
 def _listing(source: Source, names: Sequence[str]) -> list[Fix]:

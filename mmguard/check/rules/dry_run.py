@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import copy
-import random
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any, Collection, Iterator, Sequence
+from typing import Any, Iterable, Iterator, NamedTuple
 
 import numpy as np
 import torch
 
 from mmguard.advice import RunProgress
 from mmguard.check import pipelines
-from mmguard.check.project import Failure, Rehearsal, Skipped, failure
-from mmguard.check.shortcuts import TiledConvolutions
+from mmguard.check.failures import Failure, as_failure, failing_as
+from mmguard.check.project import Project, cached
+from mmguard.check.runner import Needs, check
+from mmguard.check.shortcuts import TiledConvolutions, normalise_random_layers
+from mmguard.config.dialects import SPLITS
 from mmguard.config.tree import entries
 from mmguard.diagnosis import nonfinite
 from mmguard.diagnosis.checker import OpChecker, OpError
@@ -24,10 +26,13 @@ from mmguard.diagnosis.reruns import Rerun, passes
 from mmguard.diagnosis.verdict import explain
 from mmguard.errors import advice_for
 from mmguard.findings import Action, Code, Finding, Severity, counted
-from mmguard.integrations.mmdet.classes import configured_hook, find_label_space
-from mmguard.integrations.mmdet.datasets import leaves_of, mixes_images
-from mmguard.integrations.mmdet.pipeline import describe_failure
+from mmguard.integrations.mmdet.adapter import DetectorAdapter
+from mmguard.integrations.mmdet.built_datasets import impatient
+from mmguard.integrations.mmdet.datasets import mixes_images
+from mmguard.integrations.mmdet.framework import Skipped
+from mmguard.integrations.mmdet.pipeline import GENERAL_ADVICE, describe_failure
 from mmguard.ops.alarms import AlarmListener, read_alarms
+from mmguard.report.problems import problem
 from mmguard.targets.annotation_index import AnnotationIndex
 from mmguard.targets.batch_check import check_batch
 from mmguard.targets.image_targets import stray_values
@@ -38,88 +43,79 @@ _SPARE_TRIES = 6
 _WITH_BACKWARD, _FORWARD_ONLY = 0.3e6, 7e6
 
 
-def dry_run(
-    rehearsal: Rehearsal, split: str, known: Collection[str] = (), scores: bool = False
-) -> Iterator[Finding]:
-    """``known`` has the files whose faults have been reported already.
-
-    With ``scores``, the metric gets the model's own predictions too.
-    """
-    problems, predicted = rehearsal.once(
-        ("batch", split), lambda: _run_batch(rehearsal, split, known)
-    )
-    yield from problems
-    if scores and predicted:
-        _score(rehearsal, split, *predicted)
+class Prediction(NamedTuple):
+    indices: list[int]
+    batch: Any
+    outputs: Any
 
 
-def check_later_pipeline(rehearsal: Rehearsal) -> Iterator[Finding]:
+@check("a {} batch", Needs.SAMPLES, splits=SPLITS)
+def batch_runs(project: Project, split: str) -> Iterable[Finding]:
+    return run_batch(project, split)[0]
+
+
+@check("the optimizer and the hooks", Needs.SAMPLES, splits=["train"], after=[batch_runs])
+def other_parts_build(project: Project, split: str) -> Iterable[Finding]:
+    datasets = {
+        s: project.dataset(s) for s in ("train", "val") if s == "train" or project.has_dataset(s)
+    }
+    for key, build in project.framework.other_parts(
+        project.config, project.adapter().model, datasets
+    ):
+        with failing_as(Code.BUILD_ERROR, f"the run fails on {key}", key):
+            build()
+    return ()
+
+
+@check("the pipeline of the last epochs", Needs.SAMPLES, splits=["train"], requires=batch_runs)
+def later_pipeline(project: Project, split: str) -> Iterator[Finding]:
     """RTMDet's recipe switches to another pipeline for its last epochs."""
-    hooks = entries(rehearsal.config.get("custom_hooks"), "custom_hooks")
-    for path, steps in ((path, value) for path, key, value in hooks if key == "switch_pipeline"):
-        trial = rehearsal.changed({f"{rehearsal.key_of('train')}.pipeline": steps})
+    for path, key, steps in entries(project.config.get("custom_hooks"), "custom_hooks"):
+        if key != "switch_pipeline":
+            continue
         try:
-            list(dry_run(trial, "train"))
-        except Failure as error:
-            subject = f"once the pipeline is switched, {error.problem.subject}"
-            fix = "Change it as you changed the first pipeline."
-            yield (
-                replace(error.problem, subject=subject, severity=Severity.ERROR)
-                .at(settings=(path,))
-                .with_advice(fix)
+            run_batch(project.changed({f"{project.key_of(split)}.pipeline": steps}), split)
+        except Failure as failure:
+            subject = f"once the pipeline is switched, {failure.finding.subject}"
+            found = replace(failure.finding, subject=subject, severity=Severity.ERROR)
+            yield found.at(settings=(path,)).with_advice(
+                "Make the same changes as in the first pipeline."
             )
 
 
-def _run_batch(
-    rehearsal: Rehearsal, split: str, known: Collection[str]
-) -> tuple[list[Finding], Any]:
-    """Also return the indices, the batch and the outputs of a prediction."""
-    dataset, setup = pipelines.pool_of(rehearsal, split), rehearsal.setup
+@cached
+def run_batch(project: Project, split: str) -> tuple[list[Finding], Prediction | None]:
+    dataset = project.sample_pool(split)
     if not len(dataset):
         raise Skipped("it is empty")
-    rehearsal.progress(f"Running a {split} batch on the CPU", 0, 0)
-    for seed in (random.seed, np.random.seed, torch.manual_seed):
-        seed(0)
-    size = min(setup.dialect.batch_setting(rehearsal.config, split)[1], len(dataset))
-    loaded, problems = _load_samples(rehearsal, split, dataset, size, known)
-    adapter = rehearsal.adapter()
+    project.progress(f"Running a {split} batch on the CPU", 0, 0)
+    pipelines.seed_all(0)
+    size = min(project.dialect.batch_setting(project.config, split)[1], len(dataset))
+    loaded, findings = _load_samples(project, split, dataset, size)
+    adapter, samples = project.adapter(), list(loaded.values())
     adapter.training = split == "train"
-    samples, stage = list(loaded.values()), "training step" if adapter.training else "prediction"
-    with _failing(rehearsal, split, f"the dry run's {stage} fails"):
-        batch = setup.collate(rehearsal.config, split, copy.deepcopy(samples))
-        pixels = max(
-            1, *(image[0].numel() for s in adapter.list_samples(batch) for image in s.images), 1
+    with _failing(adapter, split):
+        images = (
+            i for s in adapter.list_samples(project.collate(split, samples)) for i in s.images
         )
+        pixels = max([1, *(image[0].numel() for image in images)])
         whole, most = (
             min(len(samples), max(2, int(n / pixels))) for n in (_FORWARD_ONLY, _WITH_BACKWARD)
         )
-        whole = most if rehearsal.original else whole
-        for count in dict.fromkeys([most, whole]) if adapter.training else [whole]:
-            batch = setup.collate(rehearsal.config, split, copy.deepcopy(samples[:count]))
-            unfit = _repair(rehearsal, adapter, batch) if adapter.training else None
+        whole = most if project.original else whole
+        for count in sorted({most, whole}) if adapter.training else [whole]:
+            batch = project.collate(split, samples[:count])
+            unfit = _repair(project, adapter, batch) if adapter.training else None
             if unfit:
-                return [*problems, unfit], None
-            outputs = _step(rehearsal, split, adapter, batch, backward=count == most)
+                return [*findings, unfit], None
+            outputs = _step(project, split, adapter, batch, backward=count == most)
     part = "" if whole == len(samples) else f"{whole} of "
-    rehearsal.steps.append(
-        f"Ran {part}{counted(len(samples), f'{split} sample')} through the model."
-    )
-    return problems, outputs and (list(loaded)[:whole], batch, outputs)
-
-
-def normalise_random_layers(model: torch.nn.Module) -> None:
-    """Let BatchNorm use the batch where it has no statistics, as they were not downloaded.
-
-    Random layers without normalisation can overflow, which says nothing of the real run.
-    """
-    for module in model.modules():
-        variance = getattr(module, "running_var", None)
-        if model.training and variance is not None and bool((variance == 1).all()):
-            module.training = True
+    project.note(f"Ran {part}{counted(len(samples), f'{split} sample')} through the model.")
+    return findings, Prediction(list(loaded)[:whole], batch, outputs) if outputs else None
 
 
 def _load_samples(
-    rehearsal: Rehearsal, split: str, dataset: Any, count: int, known: Collection[str]
+    project: Project, split: str, dataset: Any, count: int
 ) -> tuple[dict[int, Any], list[Finding]]:
     """Take them from both ends, as a concatenation may need one of each part."""
     samples: dict[int, Any] = {}
@@ -127,40 +123,39 @@ def _load_samples(
     for attempt in range(min(len(dataset), count + _SPARE_TRIES)):
         index = (attempt // 2 if attempt % 2 == 0 else -1 - attempt // 2) % len(dataset)
         try:
-            with pipelines.impatient(dataset):
+            with impatient(dataset):
                 samples[index] = dataset[index]
         except Exception as error:
             failures.append((describe_failure(error, index), error))
         if len(samples) == count or (not samples and len(failures) == _SPARE_TRIES):
             break
-    new = [item for item in failures if not (samples and set(item[0].location.files) & set(known))]
+    reported = {
+        file for f in (project.original or project).findings if f.cases for file in f.location.files
+    }
+    new = [item for item in failures if not (samples and set(item[0].location.files) & reported)]
     if not new:
         return samples, []
     first, cause = new[0]
     found = replace(
-        replace(first, subject=f"the pipeline fails on {first.subject}"), severity=Severity.ERROR
+        first, subject=f"the pipeline fails on {first.subject}", severity=Severity.ERROR
     )
     if samples and split == "train" and len(failures) < len(samples):
         return samples, [replace(found, severity=Severity.WARNING).at(splits=(split,))]
     if not samples:
         subject = f"{first.facts.transform or 'the pipeline'} fails on every sample that was tried"
-        fix = "That is a mistake in the config, and no fault of a sample."
-        own = "" if first.advice.startswith("Fix the sample") else first.advice
-        fix = f"{fix} {advice_for(cause) or own}".rstrip()
-        found = (
-            replace(found, subject=subject, action=Action.NONE)
-            .at(files=(), batch=())
-            .with_advice(fix)
+        is_general = isinstance(cause, FileNotFoundError) or first.advice == GENERAL_ADVICE
+        advice = (
+            f"The mistake is in the config. {advice_for(cause) if is_general else first.advice}"
         )
+        found = replace(found, subject=subject, action=Action.NONE).with_advice(advice.rstrip())
+        found = found.at(files=(), batch=())
     text = f"{' '.join(first.details[:1])} {type(cause).__name__}"
-    raise Failure(found.at(splits=(split,)), text, rehearsal.key_of(split), (0, len(samples)))
+    raise Failure(found.at(splits=(split,)), text, project.key_of(split), (0, len(samples)))
 
 
-def _repair(rehearsal: Rehearsal, adapter: Any, batch: Any) -> Finding | None:
+def _repair(project: Project, adapter: DetectorAdapter, batch: Any) -> Finding | None:
     """Take bad boxes out first, as the hook does. Return a fault of the batch that remains."""
-    dataset, hook = rehearsal.dataset("train"), configured_hook(rehearsal.config)
-    options = hook.get("num_classes"), hook.get("ignore_labels", ())
-    space = find_label_space(adapter.model, rehearsal.model, leaves_of(dataset)[0], *options)
+    dataset, space = project.dataset("train"), project.label_space("train")
     for sample in adapter.list_samples(batch):  # another experiment reads and judges these
         for target, head in ((sample.semantic_mask, space.pixels), (sample.labels, space.images)):
             if target and head:
@@ -178,13 +173,13 @@ def _repair(rehearsal: Rehearsal, adapter: Any, batch: Any) -> Finding | None:
     if unfit is None:
         return None
     severity = Severity.ERROR if unfit.action is Action.STOP else Severity.WARNING
-    found = replace(
-        replace(unfit, subject=f"the dry run cannot use {unfit.subject}"), severity=severity
-    )
+    found = replace(unfit, subject=f"the dry run cannot use {unfit.subject}", severity=severity)
     return found.at(splits=("train",))
 
 
-def _step(rehearsal: Rehearsal, split: str, adapter: Any, batch: Any, backward: bool) -> Any:
+def _step(
+    project: Project, split: str, adapter: DetectorAdapter, batch: Any, backward: bool
+) -> Any:
     """Return the predictions. Only a fault is run again in full, to be sure of it and trace it."""
     state, listener = RandomState.read(), AlarmListener()
     normalise_random_layers(adapter.model.train(adapter.training))
@@ -207,9 +202,9 @@ def _step(rehearsal: Rehearsal, split: str, adapter: Any, batch: Any, backward: 
             is_sound = False
     if is_sound:
         return None
-    subject = f"the dry run's {'training step' if adapter.training else 'prediction'} fails"
-    if rehearsal.original:
-        raise Failure(Finding(Code.LOSS_NONFINITE, Action.NONE, subject), "", "model", (2,))
+    subject = _subject(adapter)
+    if project.original:
+        raise Failure(problem(Severity.ERROR, Code.LOSS_NONFINITE, subject), "", "model", (2,))
     case = FailedStep(SeenBatch(batch, state), None, (), RunProgress())
     evidence = gather(adapter, case)
     fault = evidence.first.fault
@@ -218,7 +213,7 @@ def _step(rehearsal: Rehearsal, split: str, adapter: Any, batch: Any, backward: 
     if (fault.facts.operation, fault.facts.value) == ("one_hot", -1):
         raise Skipped("its focal loss takes the label -1 only on a GPU")
     files = tuple(file for sample in evidence.samples for file in sample.files)
-    mixed = mixes_images(rehearsal.dataset(split))
+    mixed = mixes_images(project.dataset(split))
     fault = explain(
         adapter,
         case,
@@ -226,45 +221,26 @@ def _step(rehearsal: Rehearsal, split: str, adapter: Any, batch: Any, backward: 
         replace(fault, subject=subject).at(batch=files),
         lambda: mixed,
     )
-    found = replace(replace(fault, details=fault.details + fault.evidence), severity=Severity.ERROR)
+    found = replace(fault, details=fault.details + fault.evidence, severity=Severity.ERROR)
     module = fault.facts.module or (fault.facts.nan_origin or {}).get("module")
     raise Failure(found.at(splits=(split,)), "", f"model.{module}", (2,))
 
 
-def _score(
-    rehearsal: Rehearsal, split: str, indices: Sequence[int], batch: Any, outputs: Any
-) -> None:
-    try:
-        scorer = rehearsal.scorer(split)
-    except Skipped:
-        return
-    if scorer.reason_to_skip():
-        return
-    key = rehearsal.setup.dialect.metric_key.format(split)
-    try:
-        scorer.score_outputs(indices, batch, outputs)
-    except Exception as error:
-        subject, where = (
-            "the metric fails, after all inference",
-            dict(settings=(key,), splits=(split,)),
-        )
-        found = failure(error, Code.METRIC_ERROR, subject, key, depth=(3,), **where)
-        if isinstance(found, Failure) and not scorer.is_stock:
-            doubt = "It was given a single batch, which a metric of your own may not expect."
-            details = (*found.problem.details, doubt)
-            found.problem = replace(found.problem, severity=Severity.WARNING, details=details)
-        raise found from error
+def _subject(adapter: DetectorAdapter) -> str:
+    return f"the dry run's {'training step' if adapter.training else 'prediction'} fails"
 
 
 @contextmanager
-def _failing(rehearsal: Rehearsal, split: str, subject: str) -> Iterator[None]:
+def _failing(adapter: DetectorAdapter, split: str) -> Iterator[None]:
     """Count the modules that are entered, which says how far a failing step has come."""
     calls: list[None] = []
     handle = torch.nn.modules.module.register_module_forward_pre_hook(lambda *_: calls.append(None))
     try:
         yield
     except Exception as error:
-        model, where = rehearsal.adapter().model, dict(splits=(split,), depth=(1, len(calls)))
-        raise failure(error, Code.STEP_ERROR, subject, "model", model, **where) from error
+        depth = 1, len(calls)
+        raise as_failure(
+            error, Code.STEP_ERROR, _subject(adapter), "model", split, depth, adapter.model
+        ) from error
     finally:
         handle.remove()

@@ -4,22 +4,18 @@ from __future__ import annotations
 
 import os
 import unicodedata
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from typing import Callable, Iterator, Mapping
+from typing import Iterator, Mapping
 
 import numpy as np
 
-from mmguard.data.probes import FileState, Probe, probe
-from mmguard.data.source import Form, Loading
+from mmguard.check.project import Project
+from mmguard.check.runner import Needs, check, for_each_table
+from mmguard.data.probes import FileState, Probe
+from mmguard.data.source import Form
 from mmguard.data.table import Table
 from mmguard.findings import Action, Code, Finding, Severity
 
-ProgressCallback = Callable[
-    [str, int, int], None
-]  # a title, how many are done, and of how many (or 0)
-
-_CHUNK = 256
 _TOO_MANY = 0.25  # of the images: the share at which the hook stops a run by default
 _REPLACE = "Replace the file, or remove its annotation."
 _FAULTS = {
@@ -30,66 +26,41 @@ _FAULTS = {
     FileState.TRUNCATED: (Code.IMAGE_TRUNCATED, Action.NONE, "cut off"),
 }
 _EFFECTS = {
-    Action.REPLACE: "The hook goes on without such a file. Stock training and any evaluation fail.",
-    Action.SKIP: "The hook skips such a batch. Stock training fails, or its weights turn NaN.",
-    Action.NONE: "OpenCV loads such a file without an error, and makes up the rest of the picture.",
+    Action.REPLACE: "Such a file ends an evaluation, and any training without the hook.",
+    Action.SKIP: "The hook skips such a batch. Without it, training fails or becomes NaN.",
+    Action.NONE: "OpenCV loads such a file without an error, and invents the missing part.",
 }
 
 
-class ImageCheck:
-    """Opens each file once, however many splits have it."""
-
-    def __init__(self, progress: ProgressCallback) -> None:
-        self._progress = progress
-        self._known: dict[tuple[str, Loading], Probe] = {}
-
-    def __len__(self) -> int:
-        return len(self._known)
-
-    def check(self, table: Table) -> Iterator[Finding]:
-        probes = self.open(table, table.used_images)
-        rows = list(probes)
-        loading = table.source.loading
-        is_stock = loading.decoder or loading.point_columns
-        if not is_stock and all(found.state is FileState.MISSING for found in probes.values()):
-            return  # a loader of the user's own, to which these may be keys and no paths
-        for state, (code, action, what) in _FAULTS.items():
-            hit = [row for row, found in probes.items() if found.state is state]
-            ends_evaluation = action is Action.REPLACE and not table.source.trains
-            yield from table.about_images(
-                Severity.ERROR if ends_evaluation else _by_share(hit, probes),
-                code,
-                hit,
-                what,
-                lambda row: probes[row].why,
-                _EFFECTS[action],
-                fix=_where_else(table, hit, rows)
-                if hit and state is FileState.MISSING
-                else _REPLACE,
-                shown=state is FileState.TRUNCATED,
-                action=action,
-            )
-        yield from _check_sizes(table, probes)
-
-    def fingerprint(self, table: Table, row: int) -> bytes | None:
-        found = self._known.get((table.path(row), table.source.loading._replace(masks=False)))
-        return found.digest if found and found.state is FileState.VALID else None
-
-    def open(self, table: Table, wanted: np.ndarray) -> dict[int, Probe]:
-        """Return what is found of the wanted images that have a name, by row."""
-        rows = [row for row in np.flatnonzero(wanted).tolist() if table.files[row]]
-        loading = table.source.loading._replace(masks=False)
-        keys = [(table.path(row), loading) for row in rows]
-        new = [key for key in dict.fromkeys(keys) if key not in self._known]
-        # Both decoders release the GIL. In chunks, so that an interrupt need not wait.
-        with ThreadPoolExecutor() as pool:
-            for start in range(0, len(new), _CHUNK):
-                chunk = new[start : start + _CHUNK]
-                self._known.update(zip(chunk, pool.map(lambda key: probe(*key), chunk)))
-                self._progress(
-                    f"Opening the {table.source.split} files", start + len(chunk), len(new)
-                )
-        return {row: self._known[key] for row, key in zip(rows, keys)}
+@check("the image files", Needs.IMAGES, Code.IMAGE_TRUNCATED)
+@for_each_table
+def image_files(project: Project, table: Table) -> Iterator[Finding]:
+    """An image file is cut off or damaged. OpenCV 4.10 loads such a JPEG without an error, and
+    invents the missing part. If your OpenCV refuses the file, it is a `pipeline-error`.
+    """
+    if not table.source.loading.local:
+        return
+    probes = project.images.open(table, table.used_images, project.progress)
+    rows = list(probes)
+    loading = table.source.loading
+    is_stock = loading.decoder or loading.point_columns
+    if not is_stock and all(found.state is FileState.MISSING for found in probes.values()):
+        return  # a loader of the user's own, to which these may be keys and no paths
+    for state, (code, action, what) in _FAULTS.items():
+        hit = [row for row, found in probes.items() if found.state is state]
+        ends_evaluation = action is Action.REPLACE and not table.source.trains
+        yield from table.about_images(
+            Severity.ERROR if ends_evaluation else _by_share(hit, probes),
+            code,
+            hit,
+            what,
+            lambda row: probes[row].why,
+            _EFFECTS[action],
+            fix=_where_else(table, hit, rows) if hit and state is FileState.MISSING else _REPLACE,
+            shown=state is FileState.TRUNCATED,
+            action=action,
+        )
+    yield from _check_sizes(table, probes)
 
 
 def _by_share(hit: list[int], probes: Mapping[int, Probe]) -> Severity:
@@ -133,7 +104,7 @@ def _check_sizes(table: Table, probes: Mapping[int, Probe]) -> Iterator[Finding]
         doubtful,
         "turned or mirrored by EXIF",
         lambda row: f"has orientation {probes[row].orientation}",
-        "The size does not tell whether the boxes follow that. The HTML report shows it.",
+        "The size does not show whether the boxes match. Look at them with --html.",
         fix=upright,
     )
     swapped = all(probes[row].size == tuple(table.sizes[row, ::-1]) for row in resized)
@@ -141,12 +112,12 @@ def _check_sizes(table: Table, probes: Mapping[int, Probe]) -> Iterator[Finding]
         _by_share(resized, probes),
         Code.IMAGE_SIZE,
         resized,
-        "of another size than annotated",
+        "with a different size than annotated",
         say,
-        "Boxes are filtered by the annotated size, and may have been drawn on another picture.",
+        "Boxes are filtered by the annotated size, and may have been drawn on a different picture.",
         fix="Width and height are swapped. Swap them back, or turn the image to match its boxes."
         if swapped
-        else "If the images were resized, scale the boxes and the annotated sizes alike.",
+        else "If the images were resized, scale the boxes and the annotated sizes too.",
     )
 
 
@@ -156,7 +127,7 @@ def _where_else(table: Table, missing: list[int], rows: list[int]) -> str:
     slashed = name.replace("\\", "/")
     base = slashed.rpartition("/")[2]
     if slashed != name and os.path.isfile(os.path.join(source.image_root, slashed)):
-        return "The names have Windows's \\ in them. Write / instead."
+        return "The file names contain \\, as on Windows. Write / instead."
     if base != name and os.path.isfile(os.path.join(source.image_root, base)):
         return f"It is there as {base}. Take the folders out of the names in the annotations."
 
@@ -167,8 +138,8 @@ def _where_else(table: Table, missing: list[int], rows: list[int]) -> str:
     with suppress(OSError, ValueError):
         for other in os.listdir(folder or "."):
             if gist(other) == gist(base) and not other.endswith((".xml", ".json", ".txt")):
-                rule = " The VOC loader reads only .jpg." * (source.form is Form.VOC)
+                rule = " The VOC loader reads only .jpg." if source.form is Form.VOC else ""
                 return f"There is {other!a}, but {base!a} is needed.{rule} Make the names agree."
     if len(missing) < len(rows):
         return "Restore the file, or remove its annotation."
-    return f"None is there, so set data_root and {source.root_option} in {source.setting}."
+    return f"All are missing, so set data_root and {source.root_option} in {source.setting}."

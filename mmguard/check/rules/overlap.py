@@ -3,24 +3,30 @@
 from __future__ import annotations
 
 import os
-from typing import Any, Callable, Iterator, Sequence
+from typing import Iterator
 
 import numpy as np
 
+from mmguard.check.project import Project
+from mmguard.check.rules.images import image_files
+from mmguard.check.runner import Needs, check
 from mmguard.data.source import Source
 from mmguard.data.table import Table
 from mmguard.findings import Code, Finding, Severity
-from mmguard.report.problems import problem
+from mmguard.report.findings import problem
 
-Fingerprint = Callable[[Table, int], Any]  # of an image's bytes, or None if they were not read
-_EFFECT = "The mAP then says how well the model remembers, and little of new images."
+_EFFECT = "The mAP then shows how well the model remembers images, not how it does on new ones."
 
 
-def check_overlap(
-    sources: Sequence[Source], tables: Sequence[Table], fingerprint: Fingerprint | None = None
-) -> Iterator[Finding]:
-    files = {os.path.realpath(s.ann_file) for s in sources if s.trains and _is_whole(s)}
-    shared = [s for s in sources if s.split == "val" and s.ann_file]
+@check("images in both train and val", Needs.ANNOTATIONS, Code.VAL_IS_TRAIN, after=[image_files])
+def val_is_train(project: Project) -> Iterator[Finding]:
+    """An image is in both the training set and the validation set, which makes the mAP too high.
+    Images are matched by path, or by their bytes under any name. A resized or recompressed copy is
+    not found. If all validation images are trained on, that is probably intended, and it is a note.
+    """
+    described, tables = [part.source for part in project.annotations()], project.tables()
+    files = {os.path.realpath(s.ann_file) for s in described if s.trains and _is_whole(s)}
+    shared = [s for s in described if s.split == "val" and s.ann_file]
     shared = [source for source in shared if os.path.realpath(source.ann_file) in files]
     for source in shared:
         yield problem(
@@ -37,10 +43,10 @@ def check_overlap(
         key: (table, row)
         for table in tables
         if table.source.trains and validated
-        for row, key in _keys(table, fingerprint)
+        for row, key in _keys(project, table)
     }
     for table in validated:
-        twins = {row: trained[key] for row, key in _keys(table, fingerprint) if key in trained}
+        twins = {row: trained[key] for row, key in _keys(project, table) if key in trained}
         yield from _report(table, twins)
 
 
@@ -48,11 +54,11 @@ def _is_whole(source: Source) -> bool:
     return bool(source.ann_file) and source.filters.indices is None
 
 
-def _keys(table: Table, fingerprint: Fingerprint | None) -> Iterator[tuple[int, Any]]:
+def _keys(project: Project, table: Table) -> Iterator[tuple[int, bytes | str]]:
     root = os.path.realpath(table.source.image_root)
     for row in np.flatnonzero(table.used_images).tolist():
         if table.files[row]:
-            known = fingerprint and fingerprint(table, row)
+            known = project.images.fingerprint(table, row)
             yield row, known or os.path.join(root, table.files[row])
 
 
@@ -75,7 +81,7 @@ def _report(table: Table, twins: dict[int, tuple[Table, int]]) -> list[Finding]:
         "also trained on",
         say,
         _EFFECT if is_meant else "The mAP is higher for those than it would be on new images.",
-        fix="Take each out of one of the two splits.",
+        fix="Remove each image from one of the two splits.",
         shown=False,
         splits=("val",),
     )

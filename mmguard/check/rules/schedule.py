@@ -3,100 +3,97 @@
 from __future__ import annotations
 
 import math
-from typing import Any, Iterator, NamedTuple, Sequence
+from typing import Any, Collection, Dict, Iterator, Sequence, Tuple
 
+from mmguard.check.project import Project
+from mmguard.check.runner import Needs, check
 from mmguard.config.tree import walk
-from mmguard.findings import Code, Finding, Fix, Severity, counted
-from mmguard.report.problems import problem
+from mmguard.findings import Code, Finding, Fix, Severity
+from mmguard.integrations.mmdet.framework import Curve
+from mmguard.report.findings import problem
 
 _TRIAL_RUN = 200  # iterations, under which a run is probably only to see that it starts
 _SPENT = 0.0101  # of the peak
+_Nodes = Sequence[Tuple[str, Dict[str, Any]]]
 
 
-class Curve(NamedTuple):
-    """A run's learning rate. Each of ``points`` is an iteration, from 0, and the rate from there.
+@check("the schedule", Needs.SCHEDULE, Code.LR_SCHEDULE, splits=["train"])
+def lr_schedule(project: Project, split: str) -> Iterator[Finding]:
+    """The learning rate schedule does not fit the run:
 
-    Attributes:
-        full: The optimizer's own rate, before any scheduler.
-        known: How many of the iterations were stepped through.
-        epochs: 0 for an iteration-based run.
+    - The warmup keeps the rate below half of the optimizer's. Often `LinearLR` counts epochs,
+      because `by_epoch=False` is missing.
+    - The rate is at 1% of its peak for three quarters of the run.
+    - The rate is negative, or a scheduler raises an error.
+
+    It is only a note for a run of less than 200 iterations, for half of the run at 1%, and for a
+    decay that never comes.
     """
-
-    points: Sequence[tuple[int, float]]
-    full: float
-    iterations: int
-    known: int
-    epochs: int
-
-    @property
-    def peak(self) -> tuple[int, float]:
-        top = max(lr for _, lr in self.points)
-        return next(point for point in self.points if not point[1] < top * (1 - 1e-6))
-
-    def when(self, iteration: int) -> str:
-        epoch = iteration * self.epochs // self.iterations + 1
-        return f"iteration {iteration + 1:,}" + f" (epoch {epoch})" * bool(self.epochs)
-
-    def __str__(self) -> str:
-        (step, peak), last = self.peak, self.points[-1][1]
-        end = f"ends at {last:.3g} after {counted(self.iterations, 'iteration')}"
-        if self.known < self.iterations:
-            end = f"is {last:.3g} at {self.when(self.known - 1)}, where stepping was ended"
-        return f"The learning rate peaks at {peak:.3g} at {self.when(step)}, and {end}."
-
-
-def check_curve(curve: Curve, key: str, settings: Any) -> Iterator[Finding]:
-    """``settings`` are the schedulers', at ``key`` in the config."""
-    nodes, (step, peak), total = list(walk(settings, key)), curve.peak, curve.iterations
-
-    def found(severity: Severity, subject: str, fix: str, *fixes: Fix) -> Finding:
-        return problem(
-            severity, Code.LR_SCHEDULE, subject, str(curve), fix=fix, fixes=fixes, settings=(key,)
-        )
-
+    curve = None if project.checkpoint else project.curve()
+    if not (curve and curve.points):
+        return
+    project.note(str(curve))
+    key = project.dialect.scheduler_key
+    nodes, (step, peak), total = (
+        list(walk(project.config.get(key), key)),
+        curve.peak,
+        curve.iterations,
+    )
     wrong = next((point for point in curve.points if not -1e-12 <= point[1] < math.inf), None)
     spent = next((at for at, lr in curve.points if at > step and lr <= _SPENT * peak), total)
     revives = any(at > spent and lr > 2 * _SPENT * peak for at, lr in curve.points)
-    slow = {path: node for path, node in nodes if _warms_up_by_epoch(node, curve)}
-    is_short = total < _TRIAL_RUN
+    slow = {path for path, node in nodes if _warms_up_by_epoch(node, curve)}
+    is_short, is_complete = total < _TRIAL_RUN, curve.known == total
+
+    severity = Severity.WARNING
+    changes: dict[str, Any] = {}
+    advice = "The warmup counts epochs. Make it count iterations."
     if wrong:
         subject = f"the schedule sets a learning rate of {wrong[1]:.3g} at {curve.when(wrong[0])}"
-        yield found(
-            Severity.ERROR, subject, "Make each scheduler span no more than it is made for."
+        severity, advice = (
+            Severity.ERROR,
+            "Check the begin, the end and the length of each scheduler.",
         )
-    elif peak < 0.5 * curve.full and step > 0 and (slow or curve.known == total):
-        share = peak / curve.full
-        severity = Severity.ERROR if share < 0.1 and slow else Severity.WARNING
-        yield found(
-            Severity.NOTE if is_short and not slow else severity,
-            f"the learning rate reaches only {share:.1%} of the optimizer's {curve.full:g}",
-            "The warmup counts epochs. Have it count iterations."
-            if slow
-            else "Make the warmup shorter than the run.",
-            *_shorter_warmup(nodes, slow, total),
-        )
+    elif peak < 0.5 * curve.full and step > 0 and (slow or is_complete):
+        share, changes = peak / curve.full, _shorter_warmup(nodes, slow, total)
+        subject = f"the learning rate reaches only {share:.1%} of the optimizer's {curve.full:g}"
+        if not slow:
+            advice = "Make the warmup shorter than the run."
+            severity = Severity.NOTE if is_short else Severity.WARNING
+        elif share < 0.1:
+            severity = Severity.ERROR
     elif slow and (peak < 0.5 * curve.full or step > total / 2):
         subject = "the warmup lasts for all or most of the run"
-        fix = "It counts epochs. Have it count iterations."
-        yield found(Severity.WARNING, subject, fix, *_shorter_warmup(nodes, slow, total))
+        changes = _shorter_warmup(nodes, slow, total)
     elif spent < total / 2 and not revives:
-        yield found(
-            Severity.WARNING if spent < total / 4 else Severity.NOTE,
-            f"the learning rate is at most 1% of its peak for {1 - spent / total:.0%} of the run",
-            "Fit the schedule to the run's length, and see whether it counts epochs or iterations.",
-            Fix(
-                changes={
-                    k: v for path, node in nodes for k, v in _stretched(path, node, curve).items()
-                }
-            ),
+        subject = (
+            f"the learning rate is at most 1% of its peak for {1 - spent / total:.0%} of the run"
         )
-    elif not is_short and curve.known == total and curve.points[-1][1] >= 0.99 * peak:
-        late = {k: v for path, node in nodes for k, v in _stretched(path, node, curve).items()}
-        if late:
-            subject = "the run ends before its schedule lowers the learning rate"
-            yield found(
-                Severity.NOTE, subject, "Fit the schedule to the run's length.", Fix(changes=late)
-            )
+        advice = (
+            "Fit the schedule to the run's length. Check whether it counts epochs or iterations."
+        )
+        severity = Severity.WARNING if spent < total / 4 else Severity.NOTE
+        changes = _stretched(nodes, curve)
+    elif (
+        not is_short
+        and is_complete
+        and curve.points[-1][1] >= 0.99 * peak
+        and _stretched(nodes, curve)
+    ):
+        subject = "the run ends before its schedule lowers the learning rate"
+        severity, advice = Severity.NOTE, "Fit the schedule to the run's length."
+        changes = _stretched(nodes, curve)
+    else:
+        return
+    yield problem(
+        severity,
+        Code.LR_SCHEDULE,
+        subject,
+        str(curve),
+        fix=advice,
+        fixes=[Fix(changes=changes)],
+        settings=(key,),
+    )
 
 
 def _warms_up_by_epoch(node: dict[str, Any], curve: Curve) -> bool:
@@ -109,7 +106,7 @@ def _warms_up_by_epoch(node: dict[str, Any], curve: Curve) -> bool:
     return bool(is_warmup and rises and by_epoch and node.get("end", 0) >= max(50, curve.epochs))
 
 
-def _shorter_warmup(nodes: Any, slow: Any, total: int) -> Iterator[Fix]:
+def _shorter_warmup(nodes: _Nodes, slow: Collection[str], total: int) -> dict[str, Any]:
     changes: dict[str, Any] = {}
     length = max(2, total // 10)
     for path, node in nodes:
@@ -122,11 +119,15 @@ def _shorter_warmup(nodes: Any, slow: Any, total: int) -> Iterator[Fix]:
         changes.update({f"{path}.{key}": False for key in units if node.get(key, units[key])})
         if node.get(end, math.inf) > length:
             changes[f"{path}.{end}"] = length
-    yield Fix(changes=changes)
+    return changes
 
 
-def _stretched(path: str, node: dict[str, Any], curve: Curve) -> dict[str, Any]:
-    """Return settings under which a decay spans the run, as in the stock schedules."""
+def _stretched(nodes: _Nodes, curve: Curve) -> dict[str, Any]:
+    """Return settings under which each decay spans the run, as in the stock schedules."""
+    return {k: v for path, node in nodes for k, v in _stretched_decay(path, node, curve).items()}
+
+
+def _stretched_decay(path: str, node: dict[str, Any], curve: Curve) -> dict[str, Any]:
     by_epoch = node.get("by_epoch", True) and curve.epochs
     length = curve.epochs if by_epoch else curve.iterations
     unit = {"by_epoch": False} if node.get("by_epoch", True) and "type" in node else {}

@@ -7,12 +7,14 @@ from typing import Any, Iterator, Mapping, Sequence
 
 import numpy as np
 
-from mmguard.check.rules.inputs import OTHER_SIZE, image_scales
-from mmguard.check.rules.weights import Weights
+from mmguard.check.project import Project
+from mmguard.check.rules.splits_agree import OTHER_SIZE, image_scales
+from mmguard.config.dialects import Config, dialect_of
 from mmguard.config.read import ABSENT, parse_config
-from mmguard.config.tree import differences, entries, same, type_name, value_at, walk
+from mmguard.config.tree import differences, same, type_name, value_at, walk
 from mmguard.findings import Code, Finding, Fix, Severity, counted, listing
-from mmguard.report.problems import examples, problem
+from mmguard.integrations.mmdet.framework import Weights
+from mmguard.report.findings import examples, problem
 
 _INPUT = re.compile(r"\.(mean|std|bgr_to_rgb|rgb_to_bgr|to_rgb|color_type|channel_order)$")
 # What changes the meaning of the same weights. A change of their shapes is found on loading.
@@ -24,23 +26,32 @@ _MEANING = re.compile(
 _DEFAULTS = dict(bgr_to_rgb=False, rgb_to_bgr=False, color_type="color", to_rgb=True)
 
 
-def stored_config(content: Mapping[str, Any]) -> dict[str, Any]:
+def check_stored(
+    project: Project, weights: Weights, content: Mapping[str, Any], split: str
+) -> Iterator[Finding]:
+    """For weights that are used as they are, on ``split``."""
     meta = content.get("meta") or {}
     text = meta.get("cfg") or meta.get("config")
-    return parse_config(text) if isinstance(text, str) else {}
+    stored = parse_config(text) if isinstance(text, str) else {}
+    if stored and project.model_config:
+        yield from _check_settings(weights, stored, project.config, project.key_of(split))
+    if split == "train":
+        yield from _check_resume(project, weights, content, stored)
+    else:
+        yield from _check_scale(weights, stored, project.config, project.key_of(split))
+        yield from _check_classes(weights, meta, project.listed_classes(split))
 
 
-def check_stored_config(
+def _check_settings(
     weights: Weights, stored: Mapping[str, Any], config: Mapping[str, Any], dataset: str
 ) -> Iterator[Finding]:
-    """For weights that are used as they are. ``dataset`` is the key path of the one in use."""
+    """``dataset`` is the key path of the one in use."""
     before = {
         path: value_at(stored, path)
         for path in differences(stored.get("model"), config.get("model"), "model")
         if _INPUT.search(path) or _MEANING.search(path)
     }
-    trained_on = value_at(stored, "train_dataloader.dataset")
-    trained_on = value_at(stored, "data.train") if trained_on is ABSENT else trained_on
+    trained_on = dialect_of(stored).datasets(stored).get("train")
     steps = {type_name(node): node for _, node in walk(trained_on)}
     for path, node in walk(value_at(config, dataset), dataset):
         old = steps.get(type_name(node))
@@ -59,17 +70,17 @@ def check_stored_config(
         yield problem(
             Severity.ERROR if any(map(_is_large, pairs.values())) else Severity.NOTE,
             Code.CHECKPOINT_CONFIG,
-            f"{weights.file} was trained with {counted(len(pairs), 'other setting')}",
+            f"{weights.file} was trained with {counted(len(pairs), 'different setting')}",
             *examples(texts, len(pairs)),
-            "The weights load, but what they get or give has another meaning.",
-            fix="Use the values of the config that the checkpoint stores.",
+            "The weights load, but their inputs or outputs now mean something else.",
+            fix="Use the values that the checkpoint was trained with.",
             fixes=[Fix(changes={path: old for path, (old, _) in pairs.items()})],
             count=len(pairs),
             settings=tuple(pairs),
         )
 
 
-def check_stored_scale(
+def _check_scale(
     weights: Weights, stored: Mapping[str, Any], config: Mapping[str, Any], dataset: str
 ) -> Iterator[Finding]:
     """Compare an evaluated dataset's Resize with the one that the weights were validated with."""
@@ -86,66 +97,63 @@ def check_stored_scale(
                 Code.OBJECT_SCALE,
                 f"images are resized {ratio:.2g} times as large as for {weights.file}",
                 f"{path} is {new!r}, but was {old!r}.",
-                fix="Use that scale, unless the objects of these images are of another size.",
+                fix="Use that scale, unless the objects of these images have a different size.",
                 fixes=[Fix(changes={path: old})],
                 settings=(path,),
             )
 
 
-def check_stored_classes(
-    weights: Weights, content: Mapping[str, Any], names: Sequence[str]
+def _check_classes(
+    weights: Weights, meta: Mapping[str, Any], names: Sequence[str]
 ) -> Iterator[Finding]:
-    meta = content.get("meta") or {}
     stored = (meta.get("dataset_meta") or {}).get("classes") or meta.get("CLASSES") or ()
     if tuple(stored) != tuple(names) and sorted(map(str, stored)) == sorted(names):
         yield problem(
             Severity.WARNING,
             Code.CHECKPOINT_CONFIG,
-            f"{weights.file} was trained with the classes in another order",
+            f"{weights.file} was trained with the classes in a different order",
             f"It has {listing(stored, 6)}; the dataset has {listing(names, 6)}.",
             fix="Give the dataset the checkpoint's order. In a COCO file, that is the order of "
             "'categories'.",
         )
 
 
-def check_resume(
-    weights: Weights,
-    content: Mapping[str, Any],
-    length: tuple[str, int],
-    optimizer: tuple[str, Any],
-    fine_tune: Fix,
+def _check_resume(
+    project: Project, weights: Weights, content: Mapping[str, Any], stored: Config
 ) -> Iterator[Finding]:
-    """``length`` is "epoch" or "iter" with the run's end. ``optimizer`` follows its key path."""
-    (unit, end), meta = length, content.get("meta") or {}
-    done, noun = meta.get(unit), "epoch" if unit == "epoch" else "iteration"
-    advice = "To fine-tune from it, use load_from alone."
-
-    def found(severity: Severity, subject: str, effect: str, fix: str = advice) -> Finding:
-        settings = (weights.setting,)
-        return problem(
-            severity, Code.RESUME, subject, effect, fix=fix, fixes=[fine_tune], settings=settings
-        )
-
+    length = project.run_length()
+    if not length:
+        return
+    (unit, end), schedule = length, project.dialect.schedule(project.config)
+    done, noun = (content.get("meta") or {}).get(unit), "epoch" if unit == "epoch" else "iteration"
+    # On 2.x the stored config is from before auto_scale_lr, like the present one.
+    old_lr, lr = value_at(stored, f"{schedule.setting}.lr"), schedule.optimizer.get("lr")
+    severity, advice = Severity.ERROR, "To fine-tune from it, use load_from without resuming."
     if not isinstance(done, int):
-        yield found(Severity.ERROR, f"{weights.file} cannot be resumed", f"It stores no {noun}.")
+        subject, effect = f"{weights.file} cannot be resumed", f"It stores no {noun}."
     elif done >= end:
-        yield found(
-            Severity.ERROR,
-            f"nothing is left to train after resuming {weights.file}",
-            f"It is of {noun} {done:,}, and the run ends at {end:,}: 0 iterations, and no error.",
-            f"{advice} To train on, raise max_{unit}s.",
+        subject = f"nothing is left to train after resuming {weights.file}"
+        effect = f"It was saved at {noun} {done:,}, and the run ends at {end:,}."
+        advice += f" To train longer, raise max_{unit}s."
+    elif "optimizer" in content and old_lr is not ABSENT and lr not in (None, old_lr):
+        severity, subject = (
+            Severity.WARNING,
+            f"{schedule.setting}.lr={lr:g} has no effect after a resume",
         )
-    elif "optimizer" in content:
-        key, settings = optimizer
-        old = {k: v for _, k, v in entries(value_at(stored_config(content), key)) if k == "lr"}
-        # On 2.x the stored config is from before auto_scale_lr, like the present one.
-        if old and settings.get("lr") not in (None, old["lr"]):
-            yield found(
-                Severity.WARNING,
-                f"{key}.lr={settings['lr']:g} has no effect after a resume",
-                f"The optimizer is restored from {weights.file}, with lr={old['lr']:g}.",
-                "To train at the new rate, use load_from alone. The schedule then starts again.",
-            )
+        effect = f"The optimizer is restored from {weights.file}, with lr={old_lr:g}."
+        advice = "To use the new rate, use load_from without resuming. The schedule then restarts."
+    else:
+        return
+    fine_tune = Fix(changes=dict([("load_from", weights.file), project.dialect.no_resume]))
+    yield problem(
+        severity,
+        Code.RESUME,
+        subject,
+        effect,
+        fix=advice,
+        fixes=[fine_tune],
+        settings=(weights.setting,),
+    )
 
 
 def _is_large(pair: tuple[Any, Any]) -> bool:

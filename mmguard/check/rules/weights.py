@@ -1,84 +1,168 @@
-"""A checkpoint against the model that it is meant for."""
+"""Which weights load: by each ``init_cfg``, by ``load_from``, by a resume, or for a test."""
 
 from __future__ import annotations
 
 import re
 from collections import Counter
 from dataclasses import replace
-from typing import Any, Collection, Iterator, Mapping, NamedTuple, Sequence
+from typing import Any, Collection, Iterable, Iterator, Mapping, Sequence
 
 import torch
 
+from mmguard.check.checkpoints import (
+    all_tensors,
+    arrived,
+    by_part,
+    fitting,
+    read_weights,
+    tensors_of,
+    weights_of,
+    without_downloads,
+)
+from mmguard.check.project import Project
+from mmguard.check.rules.stored_config import check_stored
+from mmguard.check.runner import Needs, check
 from mmguard.diagnosis.nonfinite import check_state
-from mmguard.findings import Code, Finding, Fix, Severity, counted, listing
-from mmguard.report.problems import problem
+from mmguard.findings import Code, Finding, Fix, GuardError, Severity, counted, listing, quote
+from mmguard.integrations.mmdet.framework import Skipped, Weights, configured_inits
+from mmguard.report.findings import problem
 from mmguard.training import predictions
+from mmguard.training.buffers import Buffers
+from mmguard.training.weight_loading import LoadTracker
 
 _NOTHING, _MOST = 0.1, 0.9  # shares of a part's tensors
 
 
-class Weights(NamedTuple):
-    """A file that the run loads.
+@check("the model", Needs.MODEL)
+def model_builds(project: Project) -> Iterable[Finding]:
+    if project.builds_model:
+        project.adapter()
+    return ()
 
-    Attributes:
-        exact: False for fine-tuning, where a head may differ.
-        part: The module that it is loaded into, by an ``init_cfg``; empty for the whole model.
-        prefix: That of the keys to take.
+
+@check("the weights", Needs.MODEL, Code.CHECKPOINT_MISMATCH, after=[model_builds])
+def weights_load(project: Project) -> Iterator[Finding]:
+    """A checkpoint does not fit the model, or lacks some of its weights. MMDetection only prints a
+    note, and goes on with random weights. The usual cause is a different `num_classes` than in
+    training.
+
+    For `init_cfg` and `load_from`, the message says how many tensors load, and with which `prefix`
+    or setting more would load. It is an error if less than a tenth of the backbone loads, a warning
+    if a part of the backbone is missing, and a note for a different head.
+
+    In a test, the hook stops only if a head predicts with a layer that still has its initial random
+    values. Otherwise it warns.
     """
-
-    file: str
-    setting: str
-    exact: bool
-    part: str = ""
-    prefix: str = ""
-
-    @property
-    def is_init(self) -> bool:
-        return self.setting.startswith("model.")
-
-
-def tensors_of(content: Mapping[str, Any], prefix: str = "") -> dict[str, torch.Tensor]:
-    """Return a checkpoint's tensors under the names that its loader looks for."""
-    start = re.escape(f"{prefix.rstrip('.')}.") if prefix else r"(?:module\.)?"
-    pairs = ((re.match(start, str(k)), k, v) for k, v in content.get("state_dict", content).items())
-    return {k[found.end() :]: v for found, k, v in pairs if found and torch.is_tensor(v)}
-
-
-def weights_of(module: torch.nn.Module) -> dict[str, torch.Tensor]:
-    statistics = (item for item in module.named_buffers() if "running_" in item[0])
-    return dict([*module.named_parameters(), *statistics])
+    # They are loaded in the run's order, so that the experiments have the run's weights.
+    start = project.framework.starting_weights(project.config)
+    if start and "train" not in project.splits:
+        start = start._replace(exact=True)
+    tested = Weights(project.checkpoint, "--checkpoint", True) if project.checkpoint else None
+    inits = [] if tested else list(configured_inits(project.model_config))
+    is_replaced = bool(start)
+    for weights in filter(None, (*inits, start, tested)):
+        try:
+            content = read_weights(project.framework, weights)
+        except Skipped:
+            project.omit(weights.setting, "it would have to be downloaded")
+            continue
+        except GuardError as error:
+            fix = f"Set {weights.setting} to a checkpoint file. If it is one, copy it again."
+            found = problem(Severity.ERROR, Code.FILE_UNREADABLE, str(error), fix=fix)
+            yield found.at(files=(weights.file,), settings=(weights.setting,))
+            continue
+        if not (weights.is_init and is_replaced):
+            yield from _load(project, weights, content)
 
 
-def fitting(own: Mapping[str, torch.Tensor], stored: Mapping[str, torch.Tensor]) -> set[str]:
-    return {name for name in own if name in stored and stored[name].shape == own[name].shape}
+def judge_start(
+    project: Project, weights: Weights, content: Mapping[str, Any], unloaded: Any = None
+) -> Iterator[Finding]:
+    """For weights that are in the model by now. ``unloaded`` is given if the loading was seen."""
+    module = dict(project.adapter().model.named_modules()).get(weights.part)
+    if module is None:
+        return
+    own = weights_of(module)
+    filled = set(own) - set(unloaded or ())
+    if unloaded is None:
+        filled = fitting(own, tensors_of(content, weights.prefix))
+        if _renames(module, weights) and arrived(own, content) > max(0.5, len(filled) / len(own)):
+            project.note(f"Loaded {weights.file} into {weights.part or 'the model'}.")
+            return
+    what = f"{len(filled)} of {len(own)}" if weights.part else by_part(own, filled)
+    project.note(f"Loaded {weights.file} into {weights.part or 'the model'}: {what} tensors.")
+    yield from _check_start(weights, module, content, filled)
 
 
-def arrived(own: Mapping[str, torch.Tensor], content: Any) -> float:
-    """Return the share of the kernels that hold a stored one's values, under whichever name."""
+def _load(project: Project, weights: Weights, content: Mapping[str, Any]) -> Iterator[Finding]:
+    model = project.model_if_built()
+    spoiled = check_state(
+        dict(weights=content.get("state_dict", content), EMA=content.get("ema_state_dict")),
+        f"{weights.file} has weights that are not finite",
+        "Use an earlier checkpoint. Training had diverged before this one.",
+        Buffers(model).unbounded if model else (),
+    )
+    if spoiled:
+        yield replace(spoiled, severity=Severity.ERROR).at(files=(weights.file,))
+    if weights.exact:
+        splits = list(project.splits)
+        split = splits[-1] if weights.setting == "--checkpoint" else splits[0]
+        yield from check_stored(project, weights, content, split)
+    if model is None or spoiled:
+        return
+    project.shares_model = False  # a trial must leave the original's weights as they are
+    model = project.adapter().model
+    try:
+        watch = _put(project, model, weights, content)
+    except Exception as error:
+        subject = f"{weights.file} does not load"
+        found = problem(Severity.ERROR, Code.CHECKPOINT_MISMATCH, subject, quote(error))
+        advice = next(judge_start(project, weights, content), found) if weights.is_init else found
+        yield replace(advice, severity=Severity.ERROR, details=found.details, subject=subject)
+        return
+    if watch is None:
+        yield from judge_start(project, weights, content)
+        return
+    shapes, missing, own = watch.wrong_shapes(), list(watch.missing()), weights_of(model)
+    if weights.exact:
+        project.note(f"Loaded {weights.file} into the model.")
+        yield from _check_exact(weights, shapes, missing, len(own))
+    else:
+        yield from judge_start(project, weights, content, {*shapes, *missing})
 
-    def mark(tensor: torch.Tensor) -> tuple[Any, ...]:
-        return (*tensor.shape, *tensor.detach().reshape(-1)[:4].float().tolist())
 
-    marks = {mark(tensor) for _, tensor in _all_tensors(content) if tensor.dim() > 1}
-    kernels = [tensor for tensor in own.values() if tensor.dim() > 1]
-    return sum(mark(tensor) in marks for tensor in kernels) / max(1, len(kernels))
+def _put(
+    project: Project, model: Any, weights: Weights, content: Mapping[str, Any]
+) -> LoadTracker | None:
+    """Load by the code that the run will use."""
+    if not weights.is_init:
+        watch = LoadTracker(model)
+        watch.expect(content.get("state_dict", content))
+        project.framework.load_weights(model, content)
+        return watch
+    module = dict(model.named_modules()).get(weights.part)
+    if hasattr(module, "init_cfg"):
+        prefix = dict(prefix=weights.prefix) if weights.prefix else {}
+        start = project.framework.as_settings(
+            dict(type="Pretrained", checkpoint=weights.file, **prefix)
+        )
+        with without_downloads() as patches:
+            patches.set(module, "init_cfg", start).set(module, "_is_init", False)
+            module.init_weights()  # type: ignore[union-attr]
+    return None
 
 
-def by_part(own: Collection[str], filled: Collection[str]) -> str:
-    """Say how much of each of the model's parts is filled."""
-    total, done = (Counter(name.partition(".")[0] for name in names) for names in (own, filled))
-    return listing((f"{part} {done[part]} of {count}" for part, count in total.items()), 8)
+def _renames(module: torch.nn.Module, weights: Weights) -> bool:
+    """Return whether the module may load a tensor that has another name in the file."""
+    if weights.is_init:
+        return "BaseModule" not in getattr(module.init_weights, "__qualname__", "")
+    parts = [module, *(m for name, m in module.named_modules() if name.endswith("backbone"))]
+    hooked = any(part._load_state_dict_pre_hooks for part in parts)
+    stock = torch.nn.Module._load_from_state_dict
+    return hooked or any(type(part)._load_from_state_dict is not stock for part in parts)
 
 
-def check_values(file: str, content: Mapping[str, Any], exempt: Collection[str]) -> list[Finding]:
-    parts = {"weights": content.get("state_dict", content)}
-    parts.update(EMA=content.get("ema_state_dict"))
-    fix = "Use an earlier checkpoint. Training had diverged before this one."
-    finding = check_state(parts, f"{file} has weights that are not finite", fix, exempt)
-    return [replace(finding.at(files=(file,)), severity=Severity.ERROR)] if finding else []
-
-
-def check_exact(
+def _check_exact(
     weights: Weights,
     shapes: Mapping[str, tuple[Sequence[int], Sequence[int]]],
     missing: Sequence[str],
@@ -97,7 +181,7 @@ def check_exact(
         yield replace(finding, severity=Severity.ERROR if in_use else Severity.WARNING)
 
 
-def check_start(
+def _check_start(
     weights: Weights, module: torch.nn.Module, content: Mapping[str, Any], filled: Collection[str]
 ) -> Iterator[Finding]:
     """For weights that training starts from. ``filled`` names those of ``module`` that load."""
@@ -123,15 +207,17 @@ def check_start(
     elif _renamed(own, unloaded, stored):
         old, new = _renamed(own, unloaded, stored)
         severity = Severity.WARNING
-        fix = f"The file has such tensors under other names, as {old} for {new}. It is probably of "
-        fix += "another version of MMDetection: convert its keys, or use one of this version."
+        fix = (
+            f"The file has such tensors under other names, as {old} for {new}. It is probably from "
+        )
+        fix += "another version of MMDetection. Convert its keys, or use one for this version."
     where = weights.part or "the model"
     yield problem(
         severity,
         Code.CHECKPOINT_MISMATCH,
         f"{len(filled):,} of the {counted(len(own), 'tensor')} of {where} load from {weights.file}",
         "" if weights.part else f"By part: {by_part(own, filled)}.",
-        f"The others start as if there were no checkpoint: {listing(missed or unloaded, 3)}.",
+        f"The others start from their initial values: {listing(missed or unloaded, 3)}.",
         fix=fix,
         fixes=fixes,
         count=len(unloaded),
@@ -161,7 +247,8 @@ def _remedy(
             site = f"model.{weights.part}.init_cfg"
             return advice, [Fix(changes={weights.setting: None, site: dict(start, prefix=prefix)})]
         return advice, [Fix(changes={f"{weights.setting}.prefix": prefix or None})]
-    for name, part in () if weights.is_init else module.named_children():
+    parts = [] if weights.is_init else list(module.named_children())
+    for name, part in parts:
         prefix, count = _best_prefix(weights_of(part), stored)
         if count > max(2 * filled, len(weights_of(part)) / 2):
             settings = dict(start, prefix=prefix) if prefix else start
@@ -169,12 +256,15 @@ def _remedy(
             return advice, [
                 Fix(changes={weights.setting: None, f"model.{name}.init_cfg": settings})
             ]
-    holders = Counter(path[0] for path, _ in _all_tensors(content) if path[1:])
+    holders = Counter(path[0] for path, _ in all_tensors(content) if path[1:])
     if holders and not stored and "state_dict" not in content:
         key = holders.most_common(1)[0][0]
         return f"Its weights are under {key!r}, not 'state_dict'. Save that dict by itself.", []
     example = f" Its keys are like {next(iter(stored))!r}." if stored else ""
-    return f"It is for another architecture, depth or width.{example} Use one of this model.", []
+    return (
+        f"It is for another architecture, depth or width.{example} Use a checkpoint of this model.",
+        [],
+    )
 
 
 def _renamed(
@@ -199,11 +289,3 @@ def _best_prefix(
             match = own.get(".".join(words[cut:]))
             votes[".".join(words[:cut])] += match is not None and match.shape == tensor.shape
     return votes.most_common(1)[0] if votes else ("", 0)
-
-
-def _all_tensors(node: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[Any, torch.Tensor]]:
-    if torch.is_tensor(node):
-        yield path, node
-    elif isinstance(node, Mapping) and len(path) < 3:
-        for key, child in node.items():
-            yield from _all_tensors(child, (*path, key)) if key != "optimizer" else ()

@@ -46,10 +46,14 @@ def missing_fields(clues: Clues) -> Iterator[Fix]:
             yield Fix(advice, {path: [*steps[:-2], step, *steps[-2:]]})
         keys = steps[-1].get("meta_keys")
         wanted = (*re.findall(r"'(\w+)'", clues.text), *_META_KEYS, "instances")
-        for key in dict.fromkeys(wanted) if "Pack" in kinds[-1] or keys else ():
-            if clues.mentions(key) and key not in (keys or _META_KEYS):
+        for key in dict.fromkeys(wanted):
+            if (
+                ("Pack" in kinds[-1] or keys)
+                and clues.mentions(key)
+                and key not in (keys or _META_KEYS)
+            ):
                 changes = {f"{path}[{len(steps) - 1}].meta_keys": (*(keys or _META_KEYS), key)}
-                yield Fix(f"{kinds[-1]} does not hand on {key}.", changes)
+                yield Fix(f"{kinds[-1]} does not pass {key} on to the model.", changes)
 
 
 def unwrapped_mixing(clues: Clues) -> Iterator[Fix]:
@@ -71,12 +75,15 @@ def wrong_evaluation(clues: Clues) -> Iterator[Fix]:
     for path, key, value in clues.settings():
         if key == "metric" and not path.startswith("model"):
             names = [value] if isinstance(value, str) else list(value or ())
-            for name in names[1:] and names:
+            for name in names:
                 rest = [other for other in names if other != name]
-                yield Fix(f"The model or the data gives nothing for {name!r}.", {path: rest})
+                if rest:
+                    yield Fix(f"The model or the data cannot be scored by {name!r}.", {path: rest})
             for name in _METRICS:
                 yield Fix(f"Use the metric {name!r}.", {path: name})
-    for path, steps in _pipelines(clues) if "train" not in clues.dataset else ():
+    if "train" in clues.dataset:
+        return
+    for path, steps in _pipelines(clues):
         for other in clues.others:
             pipeline = value_at(clues.config, f"{other}.pipeline")
             if "train" not in other and isinstance(pipeline, list):
@@ -107,7 +114,7 @@ def each_transform(clues: Clues) -> Iterator[Fix]:
                 moved = [rest[0], steps[index], *rest[1:]]
                 yield Fix(f"{kind} must come before the transforms that need it.", {path: moved})
             elif kind != "Collect":
-                yield Fix(f"The cause is {kind}: change it, or leave it out.", {path: rest})
+                yield Fix(f"The cause is {kind}: change it or remove it.", {path: rest})
 
 
 def steps_taken_back(path: str, old: Sequence[Any], new: Sequence[Any]) -> Iterator[Fix]:

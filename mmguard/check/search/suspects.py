@@ -8,14 +8,14 @@ from functools import partial
 from itertools import chain, permutations
 from typing import Any, Iterator
 
-from mmguard.check.class_counts import class_changes
-from mmguard.check.rules.inputs import IMAGENET
+from mmguard.check.rules.input_scale import IMAGENET
 from mmguard.check.search import pipeline_suspects as pipelines
 from mmguard.check.search.clues import Clues
 from mmguard.check.search.pipeline_suspects import is_steps
 from mmguard.config.read import ABSENT
 from mmguard.config.tree import changed, differences, entries, type_name, value_at
 from mmguard.findings import Fix, listing
+from mmguard.integrations.mmdet.classes import class_changes
 
 _CLASS_COUNT = re.compile(r"num_\w*classes")
 _COUNTS = "num_queries", "num_query", "topk", "max_per_img", "nms_pre", "candidate_topk"
@@ -40,16 +40,19 @@ def suspects(clues: Clues) -> Iterator[Fix]:
 
 def _names(clues: Clues) -> Iterator[Fix]:
     """A class that does not exist. A setting may be only a part of its name, as a policy is."""
-    missing = re.search(r"([\w.]+) is not in the", clues.text)
-    lower = {name.lower(): name for name in clues.names}
-    for _, key, value in clues.settings() if missing else ():
-        if missing and key in ("type", "policy") and str(value).lower() in missing[1].lower():
-            start, _, end = missing[1].lower().partition(str(value).lower())
-            scoped = [name for name in clues.names if name.endswith(f".{value}")]
-            near = difflib.get_close_matches(missing[1].lower(), lower, 2, 0.85)
+    found = re.search(r"([\w.]+) is not in the", clues.text)
+    if not found:
+        return
+    missing, known = found[1].lower(), clues.framework.registered_names()
+    lower = {name.lower(): name for name in known}
+    for _, key, value in clues.settings():
+        start, own, end = missing.partition(str(value).lower() or " ")
+        if own and (key == "policy" or (key == "type" and not start + end)):
+            scoped = [name for name in known if name.endswith(f".{value}")]
+            near = difflib.get_close_matches(missing, lower, 2, 0.85)
             names = [lower[w][len(start) : len(w) - len(end)] for w in near if w.endswith(end)]
-            for name in (*scoped, *names) if key == "policy" or not start + end else ():
-                advice = f"There is no {value} here. Did you mean {name}?"
+            for name in (*scoped, *names):
+                advice = f"{value} is not registered. Did you mean {name}?"
                 yield Fix(advice, _wherever(clues, key, value, name))
 
 
@@ -68,7 +71,7 @@ def _arguments(clues: Clues) -> Iterator[Fix]:
             advice = f"{owner} has inherited {key} from the base's {type_name(old) or path}."
             yield Fix(f"{advice} Add _delete_=True to {path}.", {path: kept})
         strays = [name for name in node if name not in (*taken, "type", "_scope_")]
-        for name, child in node.items() if taken else ():
+        for name, child in node.items():
             if isinstance(child, dict) and name in taken and key in clues.arguments(child):
                 moved = {f"{path}.{name}.{stray}": node[stray] for stray in strays}
                 moved.update({f"{path}.{stray}": ABSENT for stray in strays})
@@ -117,7 +120,7 @@ def _unfed_parts(clues: Clues) -> Iterator[Fix]:
             if key in (f"{word}_head", f"{word}_roi_extractor") and value
         ]
         if re.search(sign, clues.text):
-            advice = f"The data has nothing for the model's {word} head, so leave that out."
+            advice = f"The data has no annotations for the model's {word} head. Remove that head."
             yield Fix(advice, dict.fromkeys(parts))
 
 
@@ -141,7 +144,7 @@ def _overrides(clues: Clues) -> Iterator[Fix]:
         if is_steps(old) and is_steps(new):
             yield from pipelines.steps_taken_back(path, old, new)
         if not (isinstance(old, dict) and isinstance(new, dict)):
-            values = f": it is {new!r}, and in the base {old!r}" * (len(f"{new}{old}") < 80)
+            values = f": it is {new!r}, but the base has {old!r}" if len(f"{new}{old}") < 80 else ""
             yield Fix(f"The cause is your change to {path}{values}.", {path: old})
 
 
@@ -149,7 +152,7 @@ def _swapped_parts(clues: Clues) -> Iterator[Fix]:
     """Taking a whole part back only says where the cause is, so it comes last."""
     for path, old, new in _changes(clues):
         if isinstance(old, dict) and isinstance(new, dict) and "ann_file" not in str(old):
-            yield Fix(f"The cause is in {path}: the base's {type_name(old)} passes.", {path: old})
+            yield Fix(f"The cause is in {path}: the base's {type_name(old)} works.", {path: old})
 
 
 def _changes(clues: Clues) -> Iterator[tuple[str, Any, Any]]:
@@ -209,17 +212,18 @@ def _numbers(clues: Clues, near: bool = False) -> Iterator[Fix]:
                 fixes.insert(0, {path: [item * new // old for item in value]})
         else:
             continue
-        for changes in fixes if found < 12 else ():
+        if found >= 12:
+            return
+        for changes in fixes:
             found += 1
-            yield Fix(f"{path} is {value!r}, which does not fit what it gets.", changes)
+            yield Fix(f"{path} is {value!r}, which does not fit the size of its input.", changes)
 
 
 def _usual(clues: Clues) -> Iterator[Fix]:
     for path in clues.parts:  # of two lengths, one is inherited
-        for key in (
-            ("max_epochs", "max_iters") if "max_iters" in str(value_at(clues.config, path)) else ()
-        ):
-            if value_at(clues.file.own, f"{path}.{key}") is ABSENT:
+        has_both = "max_iters" in str(value_at(clues.config, path))
+        for key in ("max_epochs", "max_iters"):
+            if has_both and value_at(clues.file.own, f"{path}.{key}") is ABSENT:
                 yield Fix(f"It has inherited {key}. Add _delete_=True.", {f"{path}.{key}": ABSENT})
     if clues.batch:
         path, size = clues.batch

@@ -1,174 +1,166 @@
-"""Try advice before it is given, and look for the setting behind a failure."""
+"""Try a fix before it is given, and search for the setting behind a failure."""
 
 from __future__ import annotations
 
-import re
 import time
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any, Callable, Iterator, Mapping, Sequence
+from typing import Any, Iterator, Mapping, Sequence
 
-from mmguard.check.project import Experiment, Failure, Rehearsal
-from mmguard.config.read import ABSENT
-from mmguard.config.tree import changed, entries, keys_of, same, value_at
-from mmguard.config.write import as_command, as_options, as_python
+from mmguard.check.failures import Failure
+from mmguard.check.project import Project
+from mmguard.check.rules.weights import weights_load
+from mmguard.check.runner import Needs, Outcome, all_checks, run_check, run_checks
+from mmguard.check.search.clues import Clues
+from mmguard.check.search.paste import mirrored
+from mmguard.check.search.suspects import suspects
+from mmguard.config.tree import entries, same, value_at
 from mmguard.findings import Code, Finding, Fix, Severity, listing
 
 SECONDS = 90  # for all trials of a check
+_REREAD_SECONDS = 15  # beyond which the annotations are not checked again to try a fix
+_REREAD = Needs.ANNOTATIONS, Needs.DATASET
 _MOST_TRIALS, _MOST_STEPS = 80, 5  # of one search
 _MOST_RIVALS = 12  # changes that are tried at one step, once one gets further
 
 
 class Trials:
-    """Runs experiments again on changed copies of the config.
+    """Runs checks again, on changed copies of the config."""
 
-    Args:
-        rules: The checks that need neither data nor a model. No fix may add an error to those.
-        suspects: Gives the changes that may end a failure, the likeliest first.
-    """
-
-    def __init__(
-        self,
-        rehearsal: Rehearsal,
-        rules: Experiment,
-        suspects: Callable[[Rehearsal, Failure], Iterator[Fix]],
-    ) -> None:
-        self._rehearsal = rehearsal
-        self._rules = rules
-        self._suspects = suspects
+    def __init__(self, project: Project, outcomes: Sequence[Outcome]) -> None:
+        self._project, self._outcomes = project, outcomes
         self._seconds_left = float(SECONDS)
         self._trials_left = 0
+        self._known_errors: set[Code] | None = None
 
-    def confirm(self, found: Finding, others: Sequence[Finding], check: Experiment) -> Finding:
-        """Keep the first of its fixes with which ``check`` passes. It has also found ``others``."""
-        known = _errors([found, *others])
+    def findings(self) -> Iterator[Finding]:
+        """Return all findings. Each keeps only a fix that works, or that could not be tried."""
+        on_data = [outcome for outcome in self._outcomes if outcome.check.needs in _REREAD]
+        is_slow = sum(outcome.seconds for outcome in on_data) > _REREAD_SECONDS
+        for outcome in self._outcomes:
+            findings, needs = outcome.findings, outcome.check.needs
+            peers = on_data if needs is Needs.ANNOTATIONS else [outcome]
+            known = _errors([item for peer in peers for item in peer.all_findings])
+            if not (needs is Needs.ANNOTATIONS and is_slow):
+                findings = [self._confirm(item, outcome, known) for item in findings]
+            if outcome.failure:
+                findings = [*findings, self._explain(outcome.failure, outcome)]
+            yield from map(self._project.with_test_split, findings) if needs.is_data else findings
+
+    def _confirm(self, found: Finding, outcome: Outcome, known: set[Code]) -> Finding:
+        """Keep the first fix that removes the finding, and adds no error to the ``known`` ones."""
+        if not found.config_fixes:
+            return found
         for fix in found.config_fixes:
-            outcome = self._run(fix.changes, check)
-            if isinstance(outcome, list):
-                remains = any(_is_like(item, found) for item in outcome)
-                if not remains and _errors(outcome) <= known:
-                    return found.with_config_fixes([fix._replace(tested=True)])
-            if outcome is None:
-                return found.with_config_fixes((fix,))
-        tried = "The likeliest change to the config was tried, and is not enough by itself."
-        return (
-            replace(found, details=(*found.details, tried)).with_config_fixes(())
-            if found.config_fixes
-            else found
-        )
+            trial = self._try(fix.changes, outcome)
+            if trial is None:
+                return found.with_config_fixes([fix])
+            remains = any(_is_like(item, found) for item in trial.findings)
+            if not (trial.failure or remains) and _errors(trial.findings) <= known:
+                return found.with_config_fixes([fix._replace(tested=True)])
+        tried = "The most likely change to the config was tested, but it does not fix this alone."
+        return replace(found, details=(*found.details, tried)).with_config_fixes(())
 
-    def explain(self, failure: Failure, check: Experiment) -> Finding:
-        if failure.problem.code is Code.METRIC_FILE:  # whose cause is known
-            return self.confirm(failure.problem, [], check)
+    def _explain(self, failure: Failure, outcome: Outcome) -> Finding:
+        found = failure.finding
+        if found.config_fixes:  # its cause is known
+            return self._confirm(found, outcome, {found.code})
         self._trials_left = _MOST_TRIALS
         fixes: list[Fix] = []
         with suppress(Exception):  # settings of an unexpected form must not hide the failure
-            fixes = self._search(failure, check, [])
+            fixes = self._search(failure, outcome, [])
         if not fixes:
-            named = _paths_in(failure.text, self._rehearsal) or failure.problem.location.settings
-            return untried(failure).at(settings=named)
+            if found.advice and not found.facts.blame:
+                found = found.with_advice(f"Probably: {found.advice}")
+            return found.at(
+                settings=_paths_in(failure.text, self._project) or found.location.settings
+            )
         for fix in fixes[:-1]:  # one that only moved the error may not be needed
             rest = [other for other in fixes if other is not fix]
-            fixes = rest if _passes(self._run(_merged(rest), check)) else fixes
+            if _passes(self._try(_merged(rest), outcome)):
+                fixes = rest
         # A diagnosis has only guessed at what the trials have now shown.
-        hint = "" if failure.problem.facts.blame else failure.problem.advice
-        words = hint, *(fix.advice for fix in fixes)
-        advice = " ".join(dict.fromkeys(re.split(r"(?<=\.) +", " ".join(words).strip())))
+        hint = "" if found.facts.blame else found.advice
+        advice = " ".join(dict.fromkeys(filter(None, [hint, *(fix.advice for fix in fixes)])))
         changes = _merged(fixes)
-        found = failure.problem.at(
-            settings=tuple(changes) if len(changes) < 5 else failure.problem.location.settings
-        )
+        if len(changes) < 5:
+            found = found.at(settings=tuple(changes))
         return found.with_config_fixes([Fix(advice, changes, tested=True)])
 
-    def _search(self, failure: Failure, check: Experiment, taken: list[Fix]) -> list[Fix]:
+    def _search(self, failure: Failure, outcome: Outcome, taken: list[Fix]) -> list[Fix]:
         """First look for one change that is enough. Else go on from those that get further."""
         further: list[tuple[Failure, Fix]] = []
         seen: list[dict[str, Any]] = []
-        start = self._rehearsal.changed(_merged(taken))
-        for fix in self._suspects(start, failure):
+        start = self._project.changed(_merged(taken))
+        for fix in suspects(Clues(start, failure)):
             if self._trials_left <= 0 or (further and len(seen) >= _MOST_RIVALS):
                 break
             is_new = any(not same(value_at(start.config, k), v) for k, v in fix.changes.items())
             if is_new and not any(same(dict(fix.changes), other) for other in seen):
                 seen.append(dict(fix.changes))
                 self._trials_left -= 1
-                outcome = self._run(_merged([*taken, fix]), check)
-                if _passes(outcome):
+                trial = self._try(_merged([*taken, fix]), outcome)
+                if _passes(trial):
                     return [*taken, fix]
-                if isinstance(outcome, Failure) and outcome.depth > failure.depth:
-                    further.append((outcome, fix))
+                if trial and trial.failure and trial.failure.depth > failure.depth:
+                    further.append((trial.failure, fix))
         further.sort(key=lambda item: item[0].depth, reverse=True)
-        for outcome, fix in further[:2] if len(taken) < _MOST_STEPS else ():
-            fixes = self._search(outcome, check, [*taken, fix])
-            if fixes:
-                return fixes
+        if len(taken) < _MOST_STEPS:
+            for later, fix in further[:2]:
+                fixes = self._search(later, outcome, [*taken, fix])
+                if fixes:
+                    return fixes
         return []
 
-    def _run(self, changes: Mapping[str, Any], check: Experiment) -> list[Finding] | Failure | None:
-        """Return None if the trial tells nothing."""
+    def _try(self, changes: Mapping[str, Any], outcome: Outcome) -> Outcome | None:
+        """Run an outcome's check again with these changes. Return None if that tells nothing."""
         if self._seconds_left <= 0:
             return None
-        began, original = time.monotonic(), self._rehearsal
-        original.progress(f"Trying {listing(changes, 2)}", 0, 0)
+        began, project = time.monotonic(), self._project
+        project.progress(f"Trying {listing(changes, 2)}", 0, 0)
         try:
-            trial = original.changed(mirrored(original, changes))
-            before, after = _errors(list(self._rules(original))), list(self._rules(trial))
-            new = [item for item in after if _errors([item]) - before]
-            return new or list(check(trial))
-        except Failure as failure:
-            return failure
-        except Exception:  # it was skipped, or the change makes no sense in this config
+            trial = self._run_again(project.changed(mirrored(project, changes)), outcome)
+        except Exception:  # the change makes no sense in this config
             return None
         finally:
             self._seconds_left -= time.monotonic() - began
+        return None if trial.reason_not_checked else trial
+
+    def _run_again(self, trial: Project, outcome: Outcome) -> Outcome:
+        item = outcome.check
+        if self._known_errors is None:
+            self._known_errors = _errors(check_without_data(self._project))
+        new = [
+            found for found in check_without_data(trial) if _errors([found]) - self._known_errors
+        ]
+        if new:
+            return Outcome(item, outcome.split, new)
+        if item.needs is Needs.ANNOTATIONS:  # a new class list must fit the other files too
+            return Outcome(item, findings=_findings_of(replace(trial, quick=True), *_REREAD))
+        if item.needs >= Needs.TARGETS and not trial.shares_model:
+            run_check(trial, weights_load)
+        return run_check(trial, item, outcome.split)
 
 
-def untried(failure: Failure) -> Finding:
-    found = failure.problem
-    is_hint = found.advice and not (found.config_fixes or found.facts.blame)
-    return found.with_advice(f"Probably: {found.advice}") if is_hint else found
+def check_without_data(project: Project) -> list[Finding]:
+    """Run the checks that need nothing but the config. No fix may add an error to those."""
+    return _findings_of(replace(project, reads_data=False), Needs.SETTINGS, Needs.ANNOTATIONS)
 
 
-def mirrored(rehearsal: Rehearsal, changes: Mapping[str, Any]) -> dict[str, Any]:
-    """Change the test split too, where it has the same value as the validation split."""
-    config, both = rehearsal.config, dict(changes)
-    for val, test in rehearsal.setup.dialect.twin_keys:
-        for path, value in changes.items():
-            twin = path.replace(val, test, 1)
-            if path.startswith(val) and value_at(config, test) not in (ABSENT, None):
-                parents = (value_at(config, key.rpartition(".")[0] or key) for key in (path, twin))
-                is_alike = same(value_at(config, path), value_at(config, twin))
-                if is_alike and (value_at(config, path) is not ABSENT or same(*parents)):
-                    both.setdefault(twin, value)
-    return both
+def _findings_of(project: Project, *needs: Needs) -> list[Finding]:
+    for outcome in run_checks(project, all_checks(*needs)):
+        if outcome.crash:
+            raise outcome.crash
+    return project.findings
 
 
-def with_paste(rehearsal: Rehearsal, found: Finding) -> Finding:
-    """Write its first fix out: as options where they can say it, and else as lines of a config."""
-    config, setup, file = rehearsal.config, rehearsal.setup, rehearsal.file
-    known = setup.dialect.known_keys if config else ()
-    fixes = [
-        fix for fix in found.config_fixes if all(keys_of(key)[0] in known for key in fix.changes)
-    ]
-    if not fixes:
-        return found.with_config_fixes(())
-    changes = mirrored(rehearsal, fixes[0].changes)
-    options = as_options(changes)
-    try:
-        is_exact = same(setup.with_options(config, options), changed(config, changes))
-    except Exception:  # the framework's parser refuses them
-        is_exact = False
-    own = file.own if file.path else config
-    paste = as_command(options) if is_exact else as_python(changes, config, own, file.base)
-    advice = fixes[0].advice or found.advice
-    return replace(found, fixes=(Fix(advice, changes, fixes[0].tested, tuple(paste)),))
+def _passes(trial: Outcome | None) -> bool:
+    return trial is not None and not (trial.failure or _errors(trial.findings))
 
 
-def _paths_in(text: str, rehearsal: Rehearsal) -> tuple[str, ...]:
+def _paths_in(text: str, project: Project) -> tuple[str, ...]:
     """Return the settings whose value is a path that an error mentions."""
-    settings = entries(
-        {key: rehearsal.config.get(key) for key in rehearsal.setup.dialect.known_keys}
-    )
+    settings = entries({key: project.config.get(key) for key in project.dialect.known_keys})
     paths = ((key, value) for key, _, value in settings if isinstance(value, str))
     return tuple(key for key, value in paths if "/" in value[1:] and value in text)
 
@@ -177,12 +169,8 @@ def _merged(fixes: Sequence[Fix]) -> dict[str, Any]:
     return {key: value for fix in fixes for key, value in fix.changes.items()}
 
 
-def _passes(outcome: object) -> bool:
-    return isinstance(outcome, list) and not _errors(outcome)
-
-
-def _errors(problems: Sequence[Finding]) -> set[Code]:
-    return {item.code for item in problems if item.severity is Severity.ERROR}
+def _errors(findings: Sequence[Finding]) -> set[Code]:
+    return {item.code for item in findings if item.severity is Severity.ERROR}
 
 
 def _is_like(item: Finding, found: Finding) -> bool:

@@ -126,18 +126,6 @@ def sync_bn_without_launcher(settings: Settings) -> Iterator[Finding]:
         )
 
 
-def pairs_boxes(model: Mapping[str, Any]) -> bool:
-    """Return whether an assigner holds the IoU of every box with every anchor, in the stock way."""
-    return any(
-        type_name(node).endswith("Assigner")
-        and "Hungarian" not in type_name(node)
-        and (node.get("gpu_assign_thr") or 0) <= 0
-        and not type_name(node.get("iou_calculator") or {}).startswith("Safe")
-        and ".rcnn" not in path  # which has only some thousand proposals
-        for path, node in walk(model)
-    )
-
-
 def _names_weights(node: Mapping[str, Any]) -> bool:
     starts = (start for _, start in walk(node.get("init_cfg")))
     return bool(node.get("pretrained")) or any(start.get("checkpoint") for start in starts)

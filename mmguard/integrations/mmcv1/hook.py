@@ -9,7 +9,6 @@ from mmcv.runner import HOOKS, BaseRunner, Hook, IterBasedRunner, IterLoader
 from mmcv.utils import Registry
 
 from mmguard.boundary import shielded
-from mmguard.check.live.low_map import Training
 from mmguard.findings import Position
 from mmguard.integrations.mmcv1.adapter import RunnerAdapter
 from mmguard.integrations.mmcv1.batches import read_detections, read_files, read_results
@@ -19,6 +18,7 @@ from mmguard.integrations.mmcv1.train_step import Mmcv1Step
 from mmguard.integrations.mmdet.classes import class_list, heads_of
 from mmguard.integrations.mmdet.hook import GuardHook, first_guard_hook
 from mmguard.integrations.mmdet.pipeline import describe_replaceable
+from mmguard.integrations.mmdet.scoring import Training
 from mmguard.patches import Patches
 from mmguard.training.custom_step import is_from
 from mmguard.training.dataloader import LoaderWatch

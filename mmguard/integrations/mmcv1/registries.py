@@ -11,9 +11,9 @@ from typing import Any, Callable, Iterator, Mapping
 import torch
 from mmcv import ConfigDict, build_from_cfg, runner
 
-from mmguard.check.pipelines import impatient
 from mmguard.config.tree import plain, type_name
 from mmguard.findings import quote
+from mmguard.integrations.mmdet.built_datasets import impatient
 
 _REGISTRIES = {
     "mmdet.models.builder": ["MODELS"],
@@ -33,23 +33,25 @@ def registered_class(settings: Mapping[str, Any]) -> Any:
     return next((table[name] for table in _tables() if name in table), name)
 
 
-def other_parts(rehearsal: Any) -> Iterator[tuple[str, Callable[[], Any]]]:
+def other_parts(
+    settings: Mapping[str, Any], model: torch.nn.Module, datasets: Mapping[str, Any]
+) -> Iterator[tuple[str, Callable[[], object]]]:
     """Return each part's key path, and a function that builds it."""
-    config = ConfigDict(plain(rehearsal.config))
+    config = ConfigDict(plain(settings))
     build = getattr(import_module("mmdet.core"), "build_optimizer", runner.build_optimizer)
     if config.get("optimizer"):
-        yield "optimizer", partial(build, rehearsal.adapter().model, config.optimizer)
+        yield "optimizer", partial(build, model, config.optimizer)
     if config.get("runner") and config.get("optimizer"):
-        yield "runner", partial(_build_runner, config, rehearsal.adapter().model)
-    yield "data", partial(_build_loader, config, rehearsal.dataset("train"))
+        yield "runner", partial(_build_runner, config, model)
+    yield "data", partial(_build_loader, config, datasets["train"])
     stepping = config.get("optimizer_config")
     if stepping is not None and "Fp16" not in type_name(stepping):
         yield (
             "optimizer_config",
             partial(build_from_cfg, {"type": "OptimizerHook", **stepping}, runner.HOOKS),
         )
-    if rehearsal.has_dataset("val"):
-        loader = torch.utils.data.DataLoader(rehearsal.dataset("val"))
+    if "val" in datasets:
+        loader = torch.utils.data.DataLoader(datasets["val"])
         hook = partial(
             import_module("mmdet.core").EvalHook, loader, **config.get("evaluation") or {}
         )
@@ -58,8 +60,8 @@ def other_parts(rehearsal: Any) -> Iterator[tuple[str, Callable[[], Any]]]:
             yield "workflow", partial(_load_for_val_loss, config)
     for number, hook in enumerate(config.get("custom_hooks") or ()):
         if isinstance(hook, dict) and type_name(hook) != "NanGuardHook":
-            settings = {name: value for name, value in hook.items() if name != "priority"}
-            yield f"custom_hooks[{number}]", partial(build_from_cfg, settings, runner.HOOKS)
+            arguments = {name: value for name, value in hook.items() if name != "priority"}
+            yield f"custom_hooks[{number}]", partial(build_from_cfg, arguments, runner.HOOKS)
 
 
 def _build_runner(config: Any, model: Any) -> None:

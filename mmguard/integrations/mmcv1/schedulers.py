@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from mmcv.runner import BaseRunner, IterBasedRunner, LrUpdaterHook
 
-from mmguard.check.rules.schedule import Curve
+from mmguard.integrations.mmdet.framework import Curve
 from mmguard.training.custom_step import is_from
 
 _POINTS = 2000

@@ -6,20 +6,19 @@ import argparse
 import copy
 import os
 import sys
+from contextlib import nullcontext
 from importlib import import_module
-from typing import Any, Iterator, Mapping, Sequence
+from typing import Any, ContextManager, Iterator, Mapping, Sequence
 
 import torch
 from mmcv import Config, ConfigDict, DictAction, list_from_file, parallel
 from mmcv.runner import CheckpointLoader, load_state_dict
 from mmcv.runner.checkpoint import get_external_models, get_torchvision_models
 
-from mmguard.check.rules.weights import Weights
 from mmguard.config.dialects import MMDET2, Dialect
 from mmguard.config.read import parse_config
 from mmguard.config.tree import plain
 from mmguard.data.source import Filters, Form, Metric, Source
-from mmguard.integrations.mmcv1 import schedulers
 from mmguard.integrations.mmcv1.adapter import build_adapter, read_config
 from mmguard.integrations.mmcv1.batches import read_batch
 from mmguard.integrations.mmcv1.registries import (
@@ -27,25 +26,31 @@ from mmguard.integrations.mmcv1.registries import (
     registered_class,
     registered_names,
 )
-from mmguard.integrations.mmcv1.schedulers import run_length
+from mmguard.integrations.mmcv1.schedulers import configured_curve, live_curve, run_length
 from mmguard.integrations.mmcv1.scoring import Scorer
 from mmguard.integrations.mmdet import sources
+from mmguard.integrations.mmdet.framework import Weights
 
 __all__ = [
-    "Config",
-    "Scorer",
     "build_adapter",
+    "configured_curve",
+    "live_curve",
     "other_parts",
     "read_batch",
     "read_config",
     "registered_class",
     "registered_names",
     "run_length",
-    "schedulers",
 ]
 
 _MIN_SIZE = 32  # which no setting changes
+config_class, scorer_class = Config, Scorer
 dialect: Dialect = MMDET2
+
+
+def isolated() -> ContextManager[object]:
+    """MMCV 1.x has no global state that a check changes."""
+    return nullcontext()
 
 
 def as_settings(value: Any) -> Any:
@@ -58,10 +63,6 @@ def merge_options(config: Any, options: Sequence[str]) -> Any:
     DictAction(["--cfg-options"], "values")(None, parsed, options)
     config.merge_from_dict(parsed.values)
     return config
-
-
-def with_options(config: Mapping[str, Any], options: Sequence[str]) -> Any:
-    return plain(dict(merge_options(Config(plain(config)), options).items()))
 
 
 def activate(config: Any) -> Any:
@@ -120,7 +121,7 @@ def live_settings(dataset: Any) -> dict[str, Any]:
     return settings
 
 
-def metrics(config: Any, split: str) -> Iterator[Metric]:
+def metrics(config: Mapping[str, Any], split: str) -> Iterator[Metric]:
     """Here the dataset evaluates itself, so this holds if that is of COCO's kind."""
     if split != "train":
         options = config.get("evaluation") or {}
@@ -156,7 +157,7 @@ def live_validation(runner: Any) -> Iterator[tuple[Any, Metric]]:
             yield dataset, next(metrics({"evaluation": options}, "val"))
 
 
-def starting_weights(config: Any) -> Weights | None:
+def starting_weights(config: Mapping[str, Any]) -> Weights | None:
     keys = (key for key in ("resume_from", "load_from") if config.get(key))
     return next((Weights(str(config[key]), key, key == "resume_from") for key in keys), None)
 
@@ -207,7 +208,7 @@ def unfiltered(dataset: Any) -> Any:
     return twin
 
 
-def collate(config: Any, split: str, samples: Sequence[Any]) -> Any:
+def collate(config: Mapping[str, Any], split: str, samples: Sequence[Any]) -> Any:
     samples = list(samples)
     images = [sample.get("img") for sample in samples]
     if len(samples) > 1 and all(isinstance(i, list) and torch.is_tensor(i[0]) for i in images):

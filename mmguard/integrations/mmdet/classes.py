@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import replace
 from types import SimpleNamespace
-from typing import Any, Collection, Iterator
+from typing import Any, Collection, Iterable, Iterator, Sequence
 
 import torch
 
@@ -219,3 +219,23 @@ def _is_rpn(head: Any) -> bool:
 
 def _get(owner: Any, name: str) -> Any:
     return owner.get(name) if isinstance(owner, Mapping) else getattr(owner, name, None)
+
+
+def class_changes(
+    model: Any, counts: Iterable[str], classes: int, stuff: int = 0
+) -> dict[str, Any]:
+    """Return the changes that set the ``counts``, which are key paths, to a number of classes."""
+    changes: dict[str, Any] = dict.fromkeys(counts, classes)
+    for path, key, value in entries(model, "model"):
+        if key == "num_stuff_classes" and path.replace("stuff", "things") in changes:
+            if value != stuff:
+                changes[path] = stuff
+        elif key == "class_weight" and isinstance(value, (list, tuple)) and "rpn" not in path:
+            weights = [value[0]] * (classes + stuff) + [value[-1]]
+            if len(value) != len(weights):
+                changes[path] = weights
+    return changes
+
+
+def label_name(names: Sequence[str], label: int) -> str:
+    return repr(names[label]) if 0 <= label < len(names) else f"label {label}"

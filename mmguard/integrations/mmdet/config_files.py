@@ -5,14 +5,16 @@ from __future__ import annotations
 import linecache
 import os
 import traceback
-from typing import Any, Callable
+from typing import Any, Callable, Sequence
 
+from mmguard.config.dialects import Config
 from mmguard.config.files import NO_FILE, ConfigFile
 from mmguard.config.tree import plain
+from mmguard.integrations.mmdet.framework import Framework
 from mmguard.patches import Patches
 
 
-def read_with_lineage(setup: Any, file: str) -> tuple[Any, ConfigFile]:
+def read_with_lineage(framework: Framework, file: str) -> tuple[Any, ConfigFile]:
     """Both generations read each file by ``_file2dict``, and then merge it into its bases."""
     bases: list[list[ConfigFile]] = [[]]
     merged: list[Any] = []
@@ -38,8 +40,9 @@ def read_with_lineage(setup: Any, file: str) -> tuple[Any, ConfigFile]:
         return result
 
     with Patches() as patches:
-        patches.wrap(setup.Config, "_file2dict", read).wrap(setup.Config, "_merge_a_into_b", merge)
-        config = setup.read_config(file)
+        patches.wrap(framework.config_class, "_file2dict", read)
+        patches.wrap(framework.config_class, "_merge_a_into_b", merge)
+        config = framework.read_config(file)
     return config, bases[0][0] if bases[0] else NO_FILE
 
 
@@ -48,3 +51,9 @@ def _line_of(error: Exception, file: str) -> str:
     frames = traceback.extract_tb(error.__traceback__)
     number = next((frame.lineno for frame in frames if frame.name == "<module>"), None)
     return f"At {file}:{number}: {linecache.getline(file, number).strip()}" if number else ""
+
+
+def with_options(framework: Framework, config: Config, options: Sequence[str]) -> Config:
+    """Return a copy of a config, changed as ``--cfg-options`` would change it."""
+    merged = framework.merge_options(framework.config_class(plain(config)), options)
+    return plain(dict(merged.items()))

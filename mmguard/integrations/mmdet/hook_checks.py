@@ -17,9 +17,8 @@ from mmguard.training.weight_loading import LoadTracker, outline_of
 
 if TYPE_CHECKING:
     from mmguard.check.live.first_batches import FirstBatches
-    from mmguard.check.live.low_map_watch import LowMapWatch
+    from mmguard.check.live.low_map import LowMapWatch
     from mmguard.check.live.start import LiveCheck
-    from mmguard.check.live.weights import Loaded
 
 _CHECKING = "check the set-up", "Each batch is still checked."
 
@@ -43,8 +42,9 @@ class SetupChecks:
             from mmguard.check.live.first_batches import FirstBatches
 
             integration: Any = run.integration
-            check = _live_check(guard, runner, integration, dict(train=integration.dataset()))
-            check.before_training(self._loaded_weights(runner.iter > 0))
+            datasets = dict(train=integration.dataset())
+            check = self._live_check(guard, runner, integration, datasets, exact=runner.iter > 0)
+            check.before_training()
             self._first_batches = self._to_compare = FirstBatches(check, guard, trains=True)
 
     def _check_before_testing(
@@ -53,23 +53,33 @@ class SetupChecks:
         with guard.boundary.optional(*_CHECKING):
             from mmguard.check.live.first_batches import FirstBatches
 
-            check = _live_check(guard, runner, adapter, {split: dataset})
-            check.check_checkpoint(self._loaded_weights(True), split)
+            check = self._live_check(guard, runner, adapter, {split: dataset})
+            check.check_checkpoint()
             self._first_batches = FirstBatches(check, guard, trains=False)
 
     def _check_finished_run(self, guard: Guard, runner: Any) -> None:
         with guard.boundary.optional(*_CHECKING):
-            check = _live_check(guard, runner, SimpleNamespace(model=runner.model), {})
-            check.check_checkpoint(self._loaded_weights(True), "train")
+            adapter = SimpleNamespace(model=runner.model)
+            self._live_check(guard, runner, adapter, dict(train=None)).check_checkpoint()
 
-    def _loaded_weights(self, exact: bool) -> Loaded | None:
-        from mmguard.check.live.weights import Loaded
-        from mmguard.check.rules.weights import Weights
+    def _live_check(
+        self,
+        guard: Guard,
+        runner: Any,
+        adapter: Any,
+        datasets: Mapping[str, Any],
+        exact: bool = True,
+    ) -> LiveCheck:
+        """``exact`` is False if a loaded checkpoint is only a start for fine-tuning."""
+        from mmguard.check.live.project import LiveProject, Loaded
+        from mmguard.check.live.start import LiveCheck
+        from mmguard.integrations.mmdet.framework import Weights
 
-        if not self._checkpoint:
-            return None
-        file, outline, tracker = self._checkpoint
-        return Loaded(Weights(file, "load_from", exact), outline, tracker)
+        project = LiveProject(runner, adapter, datasets, guard.options.num_classes)
+        if self._checkpoint:
+            file, outline, tracker = self._checkpoint
+            project.loaded = Loaded(Weights(file, "load_from", exact), outline, tracker)
+        return LiveCheck(guard, project)
 
     def _before_batch(self, batch: Any) -> None:
         if self._first_batches:
@@ -106,13 +116,7 @@ class SetupChecks:
         """Call ``use`` with the run's watch, on the rank that has the metric."""
         if self._guard and runner.rank == 0:
             with self._boundary.optional("explain a low mAP", "The metric is unaffected."):
-                from mmguard.check.live.low_map_watch import LowMapWatch
+                from mmguard.check.live.low_map import LowMapWatch
 
                 self._low_map = self._low_map or LowMapWatch(self._guard)
                 use(self._low_map)
-
-
-def _live_check(guard: Guard, runner: Any, adapter: Any, datasets: Mapping[str, Any]) -> LiveCheck:
-    from mmguard.check.live.start import LiveCheck
-
-    return LiveCheck(guard, runner, adapter, datasets)

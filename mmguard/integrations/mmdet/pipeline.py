@@ -12,6 +12,8 @@ from typing import Any, Mapping
 
 from mmguard.findings import Action, Code, Facts, Finding, Location, advise
 
+GENERAL_ADVICE = "Fix the sample or the transform."
+
 
 def file_of(record: Mapping[str, Any]) -> str | None:
     """Return the file that a sample's record, or the dict in its pipeline, stands for."""
@@ -64,7 +66,7 @@ def describe_failure(error: Exception, index: object) -> Finding:
     elif transform and transform.startswith("LoadImage"):
         fix = "The file could not be read as an image. Replace it or remove its annotation."
     else:
-        fix = "Fix the sample or the transform."
+        fix = GENERAL_ADVICE
     return Finding(
         Code.PIPELINE_ERROR,
         Action.REPLACE,

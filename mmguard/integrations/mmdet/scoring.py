@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import copy
+import re
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Any, Iterable, Sequence
+from typing import Any, Iterable, Mapping, NamedTuple, Sequence
 
 import numpy as np
 
 _MOST_UNSEEN = 200
+NEAR_ZERO = 0.01
+_LEARNED_BY = 500  # iterations, and half of the run
 
 
 @dataclass
@@ -45,6 +48,10 @@ class BaseScorer(ABC):
     has_own_file = reads_samples = is_stock = False
     is_complete = True
 
+    @classmethod
+    @abstractmethod
+    def build(cls, config: Mapping[str, Any], split: str, dataset: Any) -> BaseScorer: ...
+
     @staticmethod
     def scored_part(dataset: Any) -> Any:
         return dataset
@@ -59,7 +66,7 @@ class BaseScorer(ABC):
     def reason_to_skip(self) -> str:
         meta = getattr(self.dataset, "metainfo", None)
         is_panoptic = hasattr(self.dataset, "THING_CLASSES") or "stuff_classes" in (meta or ())
-        return "its annotations are panoptic" * is_panoptic
+        return "its annotations are panoptic" if is_panoptic else ""
 
     def images_with_id_0(self) -> list[int]:
         """Return the index of the image whose annotation pycocotools cannot match, if any."""
@@ -89,8 +96,9 @@ class BaseScorer(ABC):
             ids += lacking[: min(_MOST_UNSEEN, len(lacking) * len(ids) // len(self.dataset))]
         ids = [key for key in dict.fromkeys(ids) if key in coco.imgs]
         boxes = copy.deepcopy([box for key in ids for box in coco.imgToAnns.get(key, ())])
-        for number, box in enumerate(boxes if renumber else (), 1):
-            box["id"] = number
+        if renumber:
+            for number, box in enumerate(boxes, 1):
+                box["id"] = number
         part = copy.copy(coco)
         part.dataset = dict(coco.dataset, images=[coco.imgs[key] for key in ids], annotations=boxes)
         part.createIndex()
@@ -119,3 +127,32 @@ def masks_of(dataset: Any, index: int) -> list[Any] | None:
         return [encode(mask) for mask in given]
     except Exception:  # missing or malformed, which the annotations' rules report
         return None
+
+
+class Training(NamedTuple):
+    """How far the weights have come. ``total`` is 0 at test time, and ``done`` 0 if unknown."""
+
+    done: int
+    total: int
+
+    @property
+    def is_early(self) -> bool:
+        return self.done < max(_LEARNED_BY, self.total / 2)
+
+
+def headlines(metrics: Mapping[str, Any]) -> dict[str, float]:
+    """Return the overall mAPs among a metric's results."""
+    named = {k: v for k, v in metrics.items() if re.search(r"(^|/|bbox_|segm_)m?AP$", str(k))}
+    return {name: float(value) for name, value in named.items()}
+
+
+def has_learned(metrics: Mapping[str, Any]) -> bool:
+    return max(headlines(metrics).values(), default=0) > NEAR_ZERO
+
+
+def iou(boxes: np.ndarray, others: np.ndarray) -> np.ndarray:
+    one, other = boxes[:, None], others[None]
+    low, high = np.maximum(one[..., :2], other[..., :2]), np.minimum(one[..., 2:], other[..., 2:])
+    shared = (high - low).clip(0).prod(-1)
+    areas = (one[..., 2:] - one[..., :2]).prod(-1) + (other[..., 2:] - other[..., :2]).prod(-1)
+    return shared / np.maximum(areas - shared, 1e-9)

@@ -9,12 +9,12 @@ from mmengine.hooks import Hook
 from mmengine.registry import HOOKS
 
 from mmguard.boundary import shielded
-from mmguard.check.live.low_map import Training, has_learned
 from mmguard.findings import Position
 from mmguard.integrations import has_mmcv_runner
 from mmguard.integrations.mmdet.classes import class_list, heads_of
 from mmguard.integrations.mmdet.hook import GuardHook, first_guard_hook
 from mmguard.integrations.mmdet.pipeline import describe_replaceable
+from mmguard.integrations.mmdet.scoring import Training, has_learned
 from mmguard.integrations.mmengine.adapter import (
     RunnerAdapter,
     bare_model,

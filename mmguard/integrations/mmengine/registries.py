@@ -7,6 +7,7 @@ import inspect
 from functools import partial
 from typing import Any, Callable, Iterator, Mapping
 
+import torch
 from mmengine import registry
 from mmengine.config import ConfigDict
 from mmengine.optim import build_optim_wrapper
@@ -33,7 +34,9 @@ def registered_names() -> list[str]:
 
 def registered_class(settings: Mapping[str, Any]) -> Any:
     name = settings.get("type")
-    for kind in _KINDS.split() if isinstance(name, str) else ():
+    if not isinstance(name, str):
+        return name
+    for kind in _KINDS.split():
         with getattr(registry, kind).switch_scope_and_registry(settings.get("_scope_")) as scoped:
             found = scoped.get(name)
         if found:
@@ -41,20 +44,22 @@ def registered_class(settings: Mapping[str, Any]) -> Any:
     return name
 
 
-def other_parts(rehearsal: Any) -> Iterator[tuple[str, Callable[[], Any]]]:
+def other_parts(
+    settings: Mapping[str, Any], model: torch.nn.Module, datasets: Mapping[str, Any]
+) -> Iterator[tuple[str, Callable[[], object]]]:
     """Return each part's key path, and a function that builds it."""
-    config = ConfigDict(plain(rehearsal.config))
+    config = ConfigDict(plain(settings))
     wrapper = config.get("optim_wrapper")
     if wrapper and type_name(wrapper) in ("", "OptimWrapper", "AmpOptimWrapper"):
         is_amp = type_name(wrapper) == "AmpOptimWrapper"  # which insists on a GPU
         wrapper = {
             key: value for key, value in wrapper.items() if not (is_amp and key in _AMP_ONLY)
         }
-        yield "optim_wrapper", partial(build_optim_wrapper, rehearsal.adapter().model, wrapper)
+        yield "optim_wrapper", partial(build_optim_wrapper, model, wrapper)
     for split in ("train", "val"):
         loader = config.get(f"{split}_dataloader")
-        if loader and loader.get("sampler") and (split == "train" or rehearsal.has_dataset(split)):
-            loader = dict(loader, dataset=_Same(rehearsal.dataset(split)))
+        if loader and loader.get("sampler") and split in datasets:
+            loader = dict(loader, dataset=_Same(datasets[split]))
             yield f"{split}_dataloader", partial(Runner.build_dataloader, loader, seed=0)
     for split in ("train", "val"):
         yield f"{split}_cfg", partial(_check_loop, config, split)
@@ -67,8 +72,8 @@ def other_parts(rehearsal: Any) -> Iterator[tuple[str, Callable[[], Any]]]:
     )
     for key, hook in hooks.items():
         if isinstance(hook, dict) and "type" in hook and type_name(hook) != "NanGuardHook":
-            settings = {name: value for name, value in hook.items() if name != "priority"}
-            yield key, partial(registry.HOOKS.build, copy.deepcopy(settings))
+            arguments = {name: value for name, value in hook.items() if name != "priority"}
+            yield key, partial(registry.HOOKS.build, copy.deepcopy(arguments))
 
 
 def _check_loop(config: Any, split: str) -> None:
@@ -89,7 +94,8 @@ def _check_loop(config: Any, split: str) -> None:
     kind = registry.LOOPS.get(kind) if isinstance(kind, str) else kind
     if kind:
         settings.pop("_scope_", None)
-        inspect.signature(kind).bind(None, None, *[None] * (split == "val"), **settings)
+        given = (None, None, None) if split == "val" else (None, None)  # runner, loader, evaluator
+        inspect.signature(kind).bind(*given, **settings)
 
 
 class _Same:

@@ -10,7 +10,7 @@ import torch
 from mmengine.optim import OptimWrapper
 from mmengine.registry import PARAM_SCHEDULERS
 
-from mmguard.check.rules.schedule import Curve
+from mmguard.integrations.mmdet.framework import Curve
 from mmguard.training.custom_step import is_from
 
 # Each value depends on the one before, so none can be left out. A step takes about 5 microseconds.

@@ -13,8 +13,8 @@ from mmengine.config import ConfigDict
 from mmengine.evaluator import Evaluator
 from mmengine.runner import Runner
 
-from mmguard.check.project import Skipped
 from mmguard.config.tree import changed, entries
+from mmguard.integrations.mmdet.framework import Skipped
 from mmguard.integrations.mmdet.scoring import BaseScorer, Predicted
 
 _STOCK = {"CocoMetric", "VOCMetric"}
@@ -49,8 +49,8 @@ class Scorer(BaseScorer):
             return cls(Runner.build_evaluator(None, copy.deepcopy(settings)), dataset)
 
     def reason_to_skip(self) -> str:
-        return super().reason_to_skip() or "no metric of its evaluator can be tried" * (
-            not self._metrics
+        return super().reason_to_skip() or (
+            "" if self._metrics else "no metric of its evaluator can be tried"
         )
 
     def image_id(self, index: int) -> Any:

@@ -4,27 +4,29 @@ from __future__ import annotations
 
 import argparse
 import copy
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, Iterator, Mapping, Sequence
 
+import torch
 from mmengine.config import Config, ConfigDict, DictAction
 from mmengine.evaluator import Evaluator
 from mmengine.fileio import list_from_file
-from mmengine.registry import DATASETS, FUNCTIONS, init_default_scope
+from mmengine.logging import MessageHub, MMLogger
+from mmengine.registry import DATASETS, FUNCTIONS, DefaultScope, init_default_scope
 from mmengine.runner import CheckpointLoader, find_latest_checkpoint
 from mmengine.runner.checkpoint import (
     _load_checkpoint_to_model,
     get_external_models,
     get_torchvision_models,
 )
+from mmengine.visualization import Visualizer
 
-from mmguard.check.project import Skipped
-from mmguard.check.rules.weights import Weights
 from mmguard.config.dialects import MMDET3, Dialect
 from mmguard.config.tree import plain, type_name, walk
 from mmguard.data.source import Filters, Form, Metric, Source
 from mmguard.integrations.mmdet import sources
-from mmguard.integrations.mmengine import schedulers
+from mmguard.integrations.mmdet.framework import Skipped, Weights
 from mmguard.integrations.mmengine.adapter import build_adapter, read_config
 from mmguard.integrations.mmengine.batches import read_batch
 from mmguard.integrations.mmengine.registries import (
@@ -32,24 +34,36 @@ from mmguard.integrations.mmengine.registries import (
     registered_class,
     registered_names,
 )
-from mmguard.integrations.mmengine.schedulers import run_length
+from mmguard.integrations.mmengine.schedulers import configured_curve, live_curve, run_length
 from mmguard.integrations.mmengine.scoring import Scorer
 
 __all__ = [
-    "Config",
-    "Scorer",
     "build_adapter",
+    "configured_curve",
+    "live_curve",
     "other_parts",
     "read_batch",
     "read_config",
     "registered_class",
     "registered_names",
     "run_length",
-    "schedulers",
 ]
 
-load_weights = _load_checkpoint_to_model
+config_class, scorer_class = Config, Scorer
 dialect: Dialect = MMDET3
+
+
+@contextmanager
+def isolated() -> Iterator[None]:
+    """MMEngine takes the scope, visualizer or logger that was made last as the current one."""
+    kinds = DefaultScope, Visualizer, MessageHub, MMLogger
+    before = [(kind._instance_dict, dict(kind._instance_dict)) for kind in kinds]
+    try:
+        yield
+    finally:
+        for instances, content in before:
+            instances.clear()
+            instances.update(content)
 
 
 def as_settings(value: Any) -> Any:
@@ -62,10 +76,6 @@ def merge_options(config: Any, options: Sequence[str]) -> Any:
     DictAction(["--cfg-options"], "values")(None, parsed, options)
     config.merge_from_dict(parsed.values)
     return config
-
-
-def with_options(config: Mapping[str, Any], options: Sequence[str]) -> Any:
-    return plain(dict(merge_options(Config(plain(config)), options).items()))
 
 
 def activate(config: Any) -> Any:
@@ -124,7 +134,7 @@ def live_settings(dataset: Any) -> dict[str, Any]:
     return {**settings, "indices": getattr(dataset, "_indices", None)}
 
 
-def metrics(config: Any, split: str) -> Iterator[Metric]:
+def metrics(config: Mapping[str, Any], split: str) -> Iterator[Metric]:
     for key_path, node in walk(config.get(f"{split}_evaluator"), f"{split}_evaluator"):
         if type_name(node) == "CocoMetric":
             scores = bool(node.get("ann_file") and not node.get("format_only"))
@@ -166,7 +176,7 @@ def live_validation(runner: Any) -> Iterator[tuple[Any, Metric]]:
         yield loop.dataloader.dataset, found
 
 
-def starting_weights(config: Any) -> Weights | None:
+def starting_weights(config: Mapping[str, Any]) -> Weights | None:
     file, resumes = config.get("load_from"), bool(config.get("resume"))
     if resumes and not file and config.get("work_dir"):
         file = find_latest_checkpoint(config["work_dir"])
@@ -186,6 +196,10 @@ def read_cached(url: str) -> Any:
 
 def metainfo(sample: Any) -> Mapping[str, Any]:
     return dict(sample["data_samples"].metainfo)
+
+
+def load_weights(model: torch.nn.Module, content: Mapping[str, Any]) -> None:
+    _load_checkpoint_to_model(model, content)
 
 
 def box_tensors(batch: Any) -> list[Any]:
@@ -211,7 +225,7 @@ def unfiltered(dataset: Any) -> Any:
     return twin
 
 
-def collate(config: Any, split: str, samples: Sequence[Any]) -> Any:
+def collate(config: Mapping[str, Any], split: str, samples: Sequence[Any]) -> Any:
     function = (config.get(f"{split}_dataloader") or {}).get("collate_fn") or dict(
         type="pseudo_collate"
     )

@@ -192,7 +192,7 @@ def test_masks_with_colours_or_missing(segmenter):
 
 
 def test_the_check_reads_for_a_limited_time(segmenter, monkeypatch):
-    monkeypatch.setattr("mmguard.check.rules.target_reading._SECONDS", 0)
+    monkeypatch.setattr("mmguard.check.target_reading._SECONDS", 0)
     project = segmenter()
     assert project.check() == {} and "Read the masks of 1 of 8 train samples" in project.steps
 

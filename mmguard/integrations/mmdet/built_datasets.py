@@ -1,23 +1,32 @@
-"""Make a table of a dataset whose files only its own loader can read, 3D ones included."""
+"""Read the annotations of a dataset that has been built, 3D ones included."""
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections import Counter
-from typing import Any, NamedTuple
+from collections import Counter, defaultdict
+from contextlib import suppress
+from typing import Any, Callable, Iterator, NamedTuple
 
 import numpy as np
 
-from mmguard.data.source import Source
+from mmguard.data.coco import read_coco
+from mmguard.data.source import Form, Source
 from mmguard.data.table import Table
-from mmguard.integrations.mmdet.datasets import read_record
+from mmguard.data.text import Unreadable
+from mmguard.data.voc import read_voc
+from mmguard.integrations.mmdet.datasets import leaves_of, read_record
 from mmguard.integrations.mmdet.fields import box_format
-from mmguard.integrations.mmdet.held_records import size_of
+from mmguard.integrations.mmdet.framework import installed_framework
+from mmguard.integrations.mmdet.held_records import held_annotations, size_of
 from mmguard.integrations.mmdet.pipeline import file_of
+from mmguard.patches import Patches
+from mmguard.targets.annotation_index import Annotation
 from mmguard.targets.boxes import BoxFormat
 from mmguard.targets.samples import as_array
 
 _DONT_CARE = -1
+_RETRIES = 100
 
 
 class _Record(NamedTuple):
@@ -83,3 +92,55 @@ def _file_3d(record: Any, dataset: Any) -> str | None:
     if (getattr(dataset, "modality", None) or {}).get("use_lidar", True):
         return file_of(record)
     return record.get("img_path")  # its lidar_path is then without the folder
+
+
+def true_boxes(dataset: Any) -> Iterator[Annotation]:
+    """Return the annotated boxes without calling the dataset. Parts of an unknown form are left
+    out.
+    """
+    for leaf in leaves_of(dataset):
+        with suppress(AttributeError, LookupError, TypeError, ValueError, Unreadable):
+            yield from _of_leaf(leaf)
+
+
+def holds_boxes(dataset: Any) -> bool:
+    """A dataset of 2.x parses a sample's annotations only when that is fetched."""
+    return hasattr(type(dataset), "get_data_info")
+
+
+def _of_leaf(dataset: Any) -> Iterator[Annotation]:
+    if holds_boxes(dataset):
+        with suppress(LookupError):  # it has its own way to read its records
+            return held_annotations(dataset)
+    return _from_files(dataset)
+
+
+def _from_files(dataset: Any) -> Iterator[Annotation]:
+    framework = installed_framework()
+    source = framework.describe("val", "", type(dataset), framework.live_settings(dataset))
+    if source.form is Form.OTHER:
+        return
+    content = getattr(vars(dataset).get("coco"), "dataset", None)
+    table, _ = read_coco(source, content) if source.form is Form.COCO else read_voc(source)
+    rows = defaultdict(list)
+    for row in np.flatnonzero(table.used):
+        rows[table.image[row]].append(row)
+    for image, (width, height) in enumerate(table.sizes):
+        boxes, labels = table.boxes[rows[image]], table.labels[table.category[rows[image]]]
+        yield Annotation(table.path(image), (width, height), boxes.tolist(), labels.tolist())
+
+
+def impatient(dataset: Any) -> Patches:
+    """Where a pipeline leaves nothing, datasets draw another sample: on 2.x, for ever."""
+    draws = itertools.count(1)
+
+    def another(stock: Callable[..., int], *args: Any) -> int:
+        if next(draws) > _RETRIES:
+            raise ValueError(f"its pipeline left nothing of {_RETRIES} samples in a row")
+        return stock(*args)
+
+    patches = Patches()
+    for part in leaves_of(dataset):
+        if hasattr(part, "_rand_another"):
+            patches.wrap(part, "_rand_another", another)
+    return patches

@@ -1,4 +1,4 @@
-"""The best score that a set-up can give: that of a perfect model, by the real metric.
+"""A perfect model, to measure the best score that a set-up can give with its real metric.
 
 Such a model finds each object where the pipeline has put it. Its boxes are then mapped back as the
 head does, and cut by NMS and ``max_per_img``.
@@ -9,31 +9,41 @@ from __future__ import annotations
 import inspect
 import re
 from contextlib import suppress
-from dataclasses import replace
+from enum import Enum, auto
 from functools import lru_cache
-from typing import Any, Iterator, NamedTuple, Sequence
+from typing import Any, Collection, Iterator, NamedTuple
 
 import numpy as np
 import torch
 
 from mmguard.check import pipelines
-from mmguard.check.live.low_map import headlines, iou
 from mmguard.check.pipelines import Draw
-from mmguard.check.project import Rehearsal, Skipped
-from mmguard.check.rules.ceiling_causes import Causes
+from mmguard.check.project import Project
 from mmguard.config.tree import entries
-from mmguard.findings import Finding, counted
 from mmguard.integrations.mmdet import sources
 from mmguard.integrations.mmdet.datasets import read_record
-from mmguard.integrations.mmdet.scoring import Predicted, masks_of
+from mmguard.integrations.mmdet.framework import Skipped
+from mmguard.integrations.mmdet.scoring import Predicted, iou, masks_of
 
-PERFECT = 0.999
 _LIMITS = re.compile(
     r"test_cfg\.(.*\.)?(max_per_img|max_num|topk|max_per_image)$|\.num_quer(y|ies)$"
 )
 _MASK_MODULES = re.compile("Mask(?!edConv)|Ins(?!tanceNorm)|SOLO|Seg|Panoptic|YOLACT")
 _PAIRS = 20_000  # of boxes, which take half a second
-_STAGES = "geometry", "limit", "nms", "ids", "images"
+
+
+class Handicap(Enum):
+    """What may cost a perfect model some of its score."""
+
+    GEOMETRY = auto()  # the head does not undo what the pipeline does
+    LIMIT = auto()  # max_per_img
+    NMS = auto()
+    ID_ZERO = auto()
+    UNSEEN_IMAGES = auto()  # which only the metric's file has
+
+
+class MetricError(Exception):
+    """The metric has raised the error that is the cause of this one."""
 
 
 class Shot(NamedTuple):
@@ -46,66 +56,20 @@ class Shot(NamedTuple):
     seen: np.ndarray | None
 
 
-def corner_marks(record: Any, width: int, height: int) -> Any:
-    """An L around the centre, whose missing corner shows a flip."""
-    return np.array([[0.5, 0.3, 0.7, 0.7], [0.3, 0.5, 0.7, 0.7]]) * ([width, height] * 2)
+class PerfectModel:
+    """``limits`` and ``nms`` have the settings that cut its predictions, by key path."""
 
-
-def check_ceiling(rehearsal: Rehearsal, split: str) -> Iterator[Finding]:
-    perfect = _PerfectModel(rehearsal, split)
-    metrics = perfect.evaluate(_STAGES)
-    causes = Causes(rehearsal, split, perfect.scorer)
-    yield from causes.unknown_best_key(metrics)
-    yield from causes.void_scores(metrics)
-    scores = headlines(metrics)
-    if not scores:
-        raise Skipped("the metric gives no mAP")
-    name = min(scores, key=scores.__getitem__)
-    images = counted(len(perfect.shots), f"{split} image")
-    rehearsal.steps.append(f"A perfect model scores {name} {scores[name]:.3f} on {images}.")
-    if scores[name] >= PERFECT:
-        return
-
-    def score(*stages: str) -> float:
-        return headlines(perfect.evaluate(stages)).get(name, 0)
-
-    def found(value: float, cause: Finding) -> Finding:
-        subject = f"a perfect model would score {name} {value:.3f}: {cause.subject}"
-        details = (*cause.details, f"Measured on {images}, with the real pipeline and metric.")
-        return replace(cause, subject=subject, details=details).at(splits=(split,))
-
-    most = max(len(shot.boxes) for shot in perfect.shots)
-    if (
-        sum(map(_pairs, perfect.shots)) > 2 * _PAIRS
-        and min(perfect.limits.values(), default=most) < most
-    ):
-        yield found(scores[name], causes.of_stage("limit", scores[name], perfect, most))
-        return
-    best = score()
-    if best < PERFECT:
-        per_class = max(np.bincount(shot.labels, minlength=1).max() for shot in perfect.shots)
-        yield found(best, causes.of_metric(best, perfect.shots, int(per_class)))
-    for stage in _STAGES if best > 0.5 else ():
-        value = score(stage) if perfect.applies(stage) else best
-        if value < best - (1 - PERFECT):
-            yield found(value, causes.of_stage(stage, value / best, perfect, most))
-
-
-class _PerfectModel:
-    def __init__(self, rehearsal: Rehearsal, split: str) -> None:
-        self._rehearsal, self._split = rehearsal, split
-        self.scorer = rehearsal.scorer(split)
+    def __init__(self, project: Project, split: str) -> None:
+        self.project, self.split = project, split
+        self.scorer = project.scorer(split)
         if self.scorer.reason_to_skip():
             raise Skipped(self.scorer.reason_to_skip())
-        try:
-            self._model = rehearsal.adapter().model
-        except Skipped:  # it is then treated as one whose heads are unknown
-            self._model = torch.nn.Module()
+        self._model = project.model_if_built() or torch.nn.Module()  # whose heads are unknown
         self.shots = _affordable(list(self._shots())) if self.scorer.coco else list(self._shots())
         if not any(len(shot.boxes) for shot in self.shots):
             raise Skipped(f"the {split} images that were drawn have no boxes")
         settings = [
-            item for item in entries(rehearsal.model, "model") if "train_cfg" not in item[0]
+            item for item in entries(project.model_config, "model") if "train_cfg" not in item[0]
         ]
         if not settings:
             settings = list(entries(dict(test_cfg=getattr(self._model, "test_cfg", None)), "model"))
@@ -122,32 +86,46 @@ class _PerfectModel:
         self.is_stock = all(map(sources.is_stock, [type(self._model), *heads]))
         self._has_masks = not self.is_stock or any(_MASK_MODULES.search(k.__name__) for k in kinds)
 
-    def applies(self, stage: str) -> bool:
-        if stage == "geometry":
-            return any(shot.seen is not None for shot in self.shots)
-        return bool(dict(limit=self.limits, nms=self.nms).get(stage, self.scorer.coco is not None))
+    @property
+    def most_boxes(self) -> int:
+        return max(len(shot.boxes) for shot in self.shots)
 
-    def evaluate(self, stages: Sequence[str]) -> dict[str, Any]:
-        """``stages`` are those that may cost something. The others are taken as ideal."""
-        self._rehearsal.progress("Scoring a perfect model", 0, 0)
-        predictions = [self._predict(shot, stages) for shot in self.shots]
+    @property
+    def is_slow(self) -> bool:
+        return sum(map(_pairs, self.shots)) > 2 * _PAIRS
+
+    def handicaps(self) -> list[Handicap]:
+        """Return those that can matter here."""
+        applies = {
+            Handicap.GEOMETRY: any(shot.seen is not None for shot in self.shots),
+            Handicap.LIMIT: bool(self.limits),
+            Handicap.NMS: bool(self.nms),
+        }
+        return [item for item in Handicap if applies.get(item, self.scorer.coco is not None)]
+
+    def evaluate(self, handicaps: Collection[Handicap]) -> dict[str, Any]:
+        """Return the metric's results. Everything but the ``handicaps`` is taken as ideal."""
+        self.project.progress("Scoring a perfect model", 0, 0)
+        predicted = [self._predict(shot, handicaps) for shot in self.shots]
+        renumber, unseen = Handicap.ID_ZERO not in handicaps, Handicap.UNSEEN_IMAGES in handicaps
         try:
-            return dict(self.scorer.score(predictions, "ids" not in stages, "images" in stages))
+            return dict(self.scorer.score(predicted, renumber, unseen))
         except Exception as error:
-            causes = Causes(self._rehearsal, self._split, self.scorer)
-            raise causes.of_error(error, self.shots) from error
+            raise MetricError from error
 
-    def _predict(self, shot: Shot, stages: Sequence[str]) -> Predicted:
-        boxes = shot.seen if "geometry" in stages and shot.seen is not None else shot.boxes
+    def _predict(self, shot: Shot, handicaps: Collection[Handicap]) -> Predicted:
+        boxes = (
+            shot.seen if Handicap.GEOMETRY in handicaps and shot.seen is not None else shot.boxes
+        )
         rows = np.arange(len(boxes))
-        if "nms" in stages and self.nms:
+        if Handicap.NMS in handicaps and self.nms:
             is_near = iou(shot.boxes, shot.boxes) > min(self.nms.values())
             is_near &= shot.labels[:, None] == shot.labels
             kept = np.ones(len(rows), bool)
             for row in rows:
                 kept[row] = not (is_near[row, :row] & kept[:row]).any()
             rows = rows[kept]
-        if "limit" in stages and self.limits:
+        if Handicap.LIMIT in handicaps and self.limits:
             rows = rows[: min(self.limits.values())]
         masks = masks_of(self.scorer.dataset, shot.draw.index) if self._has_masks else None
         masks = masks and [masks[row] for row in rows]
@@ -157,14 +135,14 @@ class _PerfectModel:
         )
 
     def _shots(self) -> Iterator[Shot]:
-        rehearsal, split = self._rehearsal, self._split
-        pairs = {pair[0].index: pair for pair in pipelines.painted(rehearsal, split, corner_marks)}
-        draws = pipelines.drawn(rehearsal, split).draws
+        project, split = self.project, self.split
+        pairs = {pair[0].index: pair for pair in pipelines.painted(project, split, True)}
+        draws = pipelines.drawn(project, split).draws
         extra = set(self.scorer.images_with_id_0()) - {item.index for item in draws}
         maps = {index: self._round_trip(*pair) for index, pair in pairs.items()}
         if any(found is not None for found in maps.values()):
             draws = [item for item in draws if item.index in maps]
-        for item in draws + (pipelines.draw(rehearsal, split, list(extra)).draws if extra else []):
+        for item in draws + (pipelines.draw(project, split, list(extra)).draws if extra else []):
             try:
                 record, listed, labels = read_record(self.scorer.dataset, item.index)
                 boxes = np.array(listed, np.float32).reshape(len(labels), 4)
@@ -178,7 +156,7 @@ class _PerfectModel:
 
     def _round_trip(self, blank: Draw, marked: Draw) -> tuple[np.ndarray, np.ndarray] | None:
         """Return the scale and shift that pipeline and head together give a box, if any."""
-        meta = self._rehearsal.setup.metainfo(marked.sample)
+        meta = self.project.framework.metainfo(marked.sample)
         rows, columns = np.nonzero(pipelines.footprint(blank, marked, 0.5))
         if len(rows) < 64 or "ori_shape" not in meta:
             return None

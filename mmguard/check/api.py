@@ -1,0 +1,99 @@
+"""Run a check from the command line or from Python, and leave the process as it was."""
+
+from __future__ import annotations
+
+import logging
+import os
+import sys
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Callable, Collection, Iterator, Mapping, Sequence
+
+from mmguard.findings import GuardError
+
+if TYPE_CHECKING:
+    from mmguard.check.result import Result
+
+
+def check(
+    config: str | os.PathLike[str] | Mapping[str, Any],
+    *,
+    checkpoint: str | os.PathLike[str] | None = None,
+    cfg_options: Sequence[str] = (),
+    gpus: int | None = None,
+    ignore: Collection[str] = (),
+    quick: bool = False,
+    strict: bool = False,
+    verbose: bool = False,
+    html: str | os.PathLike[str] | None = None,
+    fix: str | os.PathLike[str] | None = None,
+    box_formats: Sequence[tuple[str, str]] = (),
+    progress: Callable[[str, int, int], None] | None = None,
+) -> Result:
+    """Find the mistakes in a config, its data and its checkpoint.
+
+    ``config`` is a file, or a config that is already loaded. The other arguments are the options of
+    ``mmguard check``. Raises ``GuardError`` if the config cannot be checked.
+    """
+    is_file = isinstance(config, (str, os.PathLike))
+    file = str(config) if is_file else getattr(config, "filename", None) or "config"
+    for path in filter(None, (is_file and file, checkpoint)):
+        if not (os.path.isfile(path) or "://" in str(path)):
+            raise GuardError(
+                f"{path} {'is not a file' if os.path.exists(path) else 'does not exist'}"
+            )
+    if fix and not is_file:
+        raise GuardError(
+            "The fixed config inherits from your config, so give the path of its file."
+        )
+    if box_formats and not fix:
+        raise GuardError("--box-format converts a copy of the annotations. Add --fix DIR.")
+    with _restoring_process():
+        os.environ.update(HF_HUB_OFFLINE="1", TRANSFORMERS_OFFLINE="1")
+        sys.path.append(os.getcwd())  # for custom_imports
+        try:
+            from mmguard.check.command import Request, check_config_file
+            from mmguard.check.page.render import render_result_page
+            from mmguard.check.repair.command import fix_config_file
+            from mmguard.data.probes import no_progress
+        except ImportError as error:
+            raise GuardError(f"a check needs MMDetection's environment: {error}") from error
+        request = Request(
+            file,
+            overrides=_as_list(cfg_options),
+            checkpoint=str(checkpoint) if checkpoint else None,
+            quick=quick,
+            ignore=_as_list(ignore),
+            gpus=gpus,
+            strict=strict,
+            verbose=verbose,
+            page=bool(html),
+            box_formats=box_formats,
+            config=None if isinstance(config, (str, os.PathLike)) else config,
+            progress=progress or no_progress,
+        )
+        result = fix_config_file(request, str(fix)) if fix else check_config_file(request)
+        if html:
+            Path(html).write_text(render_result_page(result), "utf-8", "backslashreplace")
+        return result
+
+
+def _as_list(words: Collection[str]) -> list[str]:
+    return [words] if isinstance(words, str) else list(words)
+
+
+@contextmanager
+def _restoring_process() -> Iterator[None]:
+    """A config is code, and so are the modules that it imports."""
+    environment, path, folder = dict(os.environ), list(sys.path), os.getcwd()
+    root = logging.getLogger()
+    level, handlers = root.level, list(root.handlers)
+    try:
+        yield
+    finally:
+        for name in os.environ.keys() - environment.keys():
+            del os.environ[name]
+        os.environ.update(environment)
+        sys.path[:], root.handlers[:] = path, handlers
+        root.setLevel(level)
+        os.chdir(folder)

@@ -1,0 +1,87 @@
+"""An error that the run itself would raise."""
+
+from __future__ import annotations
+
+import re
+from contextlib import contextmanager
+from typing import Iterator
+
+import torch
+
+from mmguard.diagnosis.sites import error_site
+from mmguard.errors import advice_for
+from mmguard.findings import Code, Finding, Severity, one_line, quote
+from mmguard.integrations.mmdet.framework import Skipped
+from mmguard.report.problems import problem
+from mmguard.training.oom import is_out_of_memory
+
+_NEEDS_NETWORK = re.compile(r"it would download|huggingface\.co|[Oo]ffline mode")
+_NEEDS_GPU = re.compile(r"(?i)\bcuda\b|\bgpus?\b|\bcpu\b.*not (found|supported)|not.* (on|for) cpu")
+
+
+class Failure(Exception):
+    """The run would raise an error here.
+
+    Attributes:
+        text: The error's message.
+        scope: The key path of the part that failed.
+        depth: How far it came. A change that gets further is a step towards the fix.
+    """
+
+    def __init__(
+        self, finding: Finding, text: str, scope: str, depth: tuple[int, ...] = ()
+    ) -> None:
+        super().__init__(text)
+        self.finding, self.text, self.scope, self.depth = finding, text, scope, depth
+
+
+def as_failure(
+    error: Exception,
+    code: Code,
+    subject: str,
+    scope: str,
+    split: str = "",
+    depth: tuple[int, ...] = (),
+    model: torch.nn.Module | None = None,
+) -> Exception:
+    """Return ``Failure`` for a mistake in the set-up, and ``Skipped`` for a limit of the CPU."""
+    if _NEEDS_NETWORK.search(str(error)):
+        return Skipped("it would download weights")
+    if isinstance(error, (Skipped, Failure)):
+        return error
+    if "process group has not been initialized" in str(error):
+        return Skipped("it needs a launcher")
+    if scope == "model" and (is_out_of_memory(error) or _NEEDS_GPU.search(str(error))):
+        return Skipped(f"it does not run on this CPU ({one_line(error)})")
+    site = error_site(error)
+    is_inner = site.modules and type(site.modules[0]) is not type(model)  # it may be a copy
+    module = site.module_name(model) if model and is_inner else ""
+    finding = problem(
+        Severity.ERROR,
+        code,
+        subject,
+        quote(error),
+        f"In the module {module}." if module else "",
+        *site.describe(),
+        fix=advice_for(error),
+        splits=(split,) if split else (),
+        settings=() if model else (scope,),
+    )
+    text = f"{quote(error)} {site.line or ''}"
+    return Failure(finding, text, f"{scope}.{module}" if module else scope, depth)
+
+
+@contextmanager
+def failing_as(code: Code, subject: str, scope: str, split: str = "") -> Iterator[None]:
+    """Enclose the user's code. What it raises goes through ``as_failure``."""
+    try:
+        yield
+    except Exception as error:
+        raise as_failure(error, code, subject, scope, split) from error
+
+
+def reason_of(error: Exception) -> str:
+    """Say why something could not be done, to follow "because"."""
+    if isinstance(error, Failure):
+        return error.finding.subject
+    return str(error) if isinstance(error, Skipped) else f"it raised {quote(error)}"

@@ -27,8 +27,7 @@ from mmdet.datasets import CocoDataset
 from PIL import Image, ImageDraw
 
 from mmguard import GuardError
-from mmguard.check.command import Request
-from mmguard.check.runner import check
+from mmguard.check.api import check
 from mmguard.findings import Severity
 from tests.support.common import V2
 from tests.support.detectors import STOCK
@@ -89,18 +88,20 @@ def plainest(family: Path) -> Path | None:
 def check_one(path: Path) -> tuple[bool, list[str]]:
     began = time.process_time()
     try:
-        review = check(Request(str(path), ignore=["lr-schedule", "class-empty"]), lambda *_: None)
+        review = check(path, ignore=["lr-schedule", "class-empty"])
     except GuardError as error:
         return False, [str(error)]
     lines = [f"{time.process_time() - began:.0f} s"]
     lines += [
         f"{item.severity.value} [{item.code.value}] {item.subject} {item.details[:1]}"
-        for item in review.problems
+        for item in review.findings
     ]
     lines += [
-        s for s in review.steps if "download" not in s and s.startswith(("Not", "Boxes", "A p"))
+        s
+        for s in review.steps
+        if "download" not in s and s.startswith(("Not", "The typical", "A p"))
     ]
-    return all(item.severity is Severity.NOTE for item in review.problems), lines
+    return all(item.severity is Severity.NOTE for item in review.findings), lines
 
 
 def zoo(package: str, families: list[str]) -> None:

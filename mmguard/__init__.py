@@ -26,12 +26,13 @@ __all__ = [
     "SafeIoULoss",
     "SafeQualityFocalLoss",
     "TrainGuard",
+    "check",
     "checked_ops",
     "detectron2_hook",
     "explain",
 ]
 
-_CALLABLE_PACKAGES = ("explain",)
+_CALLABLE_PACKAGES = "check", "explain"
 _MODULES = {
     "TrainGuard": "integrations.pytorch.guard",
     "checked_ops": "diagnosis.checker",

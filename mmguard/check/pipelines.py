@@ -133,8 +133,8 @@ def draw(
             with suppress(Exception):
                 sample = seeded_sample(dataset, index)
                 (view,) = project.framework.read_batch(project.collate(split, [sample]))
-                (image,), boxes = view.images, view.instances and view.instances[0].boxes
-                is_plain = isinstance(boxes, np.ndarray) and boxes.shape[1:] == (4,)
+                (image,), boxes = view.images, view.instances[0].boxes if view.instances else None
+                is_plain = boxes is not None and boxes.shape[1:] == (4,)
                 if image.dim() == 3:
                     found.draws.append(
                         Draw(index, sample, as_array(image), boxes if is_plain else None)

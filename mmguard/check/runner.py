@@ -162,7 +162,8 @@ def run_checks(project: Project, checks: Iterable[Check]) -> Iterator[Outcome]:
             if item.needs >= Needs.SCHEDULE and split in project.held_back:
                 outcome = Outcome(item, split, error=Skipped("the errors must be fixed first"))
             elif unmet:
-                outcome = Outcome(item, split, error=Skipped(f"{unmet.title} did not run"))
+                reason = unmet.reason_not_checked or "the errors must be fixed first"
+                outcome = Outcome(item, split, error=Skipped(reason))
             else:
                 outcome = run_check(project, item, split)
             # An input that several checks share fails for each of them. Report that once.

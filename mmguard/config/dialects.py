@@ -72,8 +72,12 @@ class Dialect(ABC):
 
     def datasets(self, config: Config) -> dict[str, Any]:
         """Return the dataset's settings for each split that has one."""
-        found = {split: value_at(config, self.dataset_key.format(split)) for split in SPLITS}
-        return {split: part for split, part in found.items() if part and part is not ABSENT}
+        found = {}
+        for split in SPLITS:
+            holder, key = self.dataset_key.format(split).split(".")
+            if config.get(holder) and config[holder] is not ABSENT and config[holder].get(key):
+                found[split] = config[holder][key]
+        return found
 
     @abstractmethod
     def schedule(self, config: Config) -> Schedule: ...

@@ -96,7 +96,7 @@ def test_the_page_shows_the_boxes_and_nothing_else_is_written(project, monkeypat
         (None, "config.py does not exist"),
         ("model = dict(", "cannot read"),
         ("_base_ = 'absent.py'", "absent.py"),
-        ("data = train_dataloader = 3", "probably for a setting of an unusual type"),
+        ("data = train_dataloader = 3", "a setting has an unusual type"),
         ("model = dict()", "has no dataset to check"),
         ("val_evaluator = {}" if V2 else "data = dict(train={})", "It is for MMDetection"),
     ],

@@ -148,7 +148,9 @@ def test_frozen_batchnorm_needs_weights(project):
     project.config["load_from"] = "https://example.invalid/weights.pth"
     result = project.check()
     assert result.found == []
-    assert "Not checked: load_from, which would be a download." in result.report["steps"]
+    assert (
+        "Not checked: load_from, because it would have to be downloaded." in result.report["steps"]
+    )
     assert "Ran 2 train samples through the model." in result.report["steps"]
 
 
@@ -158,7 +160,8 @@ def test_a_model_that_starts_a_download_by_itself(project, monkeypatch):
     project.config["model"]["backbone"]["type"] = "Downloading"
     result = project.check()
     assert result.found == []
-    assert "Not checked: the model, as it would download weights." in result.report["steps"]
+    omitted = result.report["steps"][-1]
+    assert omitted.startswith("Not checked: the model") and "would download weights" in omitted
 
 
 def test_a_rate_for_eight_gpus(project):
@@ -281,7 +284,7 @@ if not V2:
 def test_stock_settings_raise_no_alarm(file):
     config = SETUP.activate(SETUP.read_config(str(STOCK / file)))
     review = check_without_data(SETUP, config)
-    assert review.passes(strict=True), review.problems
+    assert review.passed, review.findings
 
 
 @only_3x

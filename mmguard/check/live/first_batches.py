@@ -102,7 +102,7 @@ class FirstBatches:
         return values_of(self._masks) <= {0, WHITE}
 
     def _judge_masks(self) -> Iterator[Finding]:
-        head = self._masks and self._adapter.label_space.pixels
+        head = self._masks and self.check.project.label_space("train").pixels
         if not head:
             return
         dataset = self.check.project.dataset("train")

@@ -15,7 +15,7 @@ from mmguard.integrations.mmdet.built_datasets import true_boxes
 from mmguard.integrations.mmdet.classes import class_names, label_name
 from mmguard.integrations.mmdet.datasets import leaves_of
 from mmguard.integrations.mmdet.scoring import NEAR_ZERO, Training, headlines, iou
-from mmguard.report.findings import problem
+from mmguard.report.problems import problem
 from mmguard.training.guard import Guard
 
 _FOUND, _FEW = 0.4, 6  # the share and the number of boxes that are more than chance

@@ -8,7 +8,7 @@ import os
 from contextlib import suppress
 from dataclasses import replace
 from itertools import islice
-from typing import Any, Iterable, Iterator, Mapping, NamedTuple
+from typing import Any, Iterable, Iterator, Mapping, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -25,6 +25,8 @@ from mmguard.integrations.mmdet.classes import class_counts, class_names, head_c
 from mmguard.integrations.mmdet.datasets import leaves_of
 from mmguard.integrations.mmdet.framework import Curve, Weights, installed_framework
 from mmguard.integrations.mmdet.held_records import held_annotations
+from mmguard.integrations.mmdet.integration import DetectorIntegration
+from mmguard.targets.labels import LabelSpace
 from mmguard.training.weight_loading import LoadTracker
 
 _SLACK = 2  # pixels. The VOC loaders cut decimals off, and subtract 1.
@@ -89,6 +91,9 @@ class LiveProject(Project):
 
     def has_part(self, name: str) -> bool:
         return name in self.model_config or hasattr(self._adapter.model, name)
+
+    def label_space(self, split: str) -> LabelSpace:
+        return cast(DetectorIntegration, self._adapter).label_space
 
     def listed_classes(self, split: str) -> tuple[str, ...]:
         return class_names(self.dataset(split))

@@ -14,7 +14,7 @@ from mmguard.findings import Code, Finding, Fix, Severity
 from mmguard.integrations.mmdet import sources
 from mmguard.integrations.mmdet.built_datasets import true_boxes
 from mmguard.patches import Patches
-from mmguard.report.findings import problem
+from mmguard.report.problems import problem
 from mmguard.targets.boxes import BoxFormat
 from mmguard.targets.samples import Sample
 

@@ -12,9 +12,9 @@ from mmguard.check.page import overview_charts
 from mmguard.check.page.overview import Overview
 from mmguard.check.result import Result, details, summary_rows
 from mmguard.findings import Figure, Finding, counted
-from mmguard.report.findings import advice_lines
 from mmguard.report.page import render_page
 from mmguard.report.pictures import Picture, draw_cloud, draw_image
+from mmguard.report.problems import advice_lines
 from mmguard.report.text import printable
 
 _LONGEST_SIDE = 640

@@ -23,7 +23,7 @@ from mmguard.findings import Code, Finding, Fix, Severity, counted, listing, quo
 from mmguard.integrations.mmdet.adapter import DetectorAdapter
 from mmguard.integrations.mmdet.classes import label_name
 from mmguard.integrations.mmdet.framework import Skipped
-from mmguard.report.findings import problem
+from mmguard.report.problems import problem
 from mmguard.targets.samples import as_array
 
 _FEW_BOXES, _FEW_IMAGES = 8, 4
@@ -162,16 +162,16 @@ def _by_gradient(
         return [as_array((0 * b if s is None else s) != 0).any(1) for b, s in zip(boxes, slopes)]
 
     def has_control() -> bool:
-        for tensor, sample in zip(project.framework.box_tensors(control), samples):
-            size = torch.tensor(sample.instances[0].image_size * 2)
+        for tensor, truth in zip(project.framework.box_tensors(control), truths):
+            size = torch.tensor(truth.image_size * 2)
             tensor[:] = size * torch.tensor([0.25, 0.25, 0.75, 0.75])
         return any(rows.any() for rows in reached(control))
 
-    control, samples = copy.deepcopy(batch), adapter.read_batch(copy.deepcopy(batch))
+    control = copy.deepcopy(batch)
+    truths: list[Any] = [sample.instances[0] for sample in adapter.read_batch(copy.deepcopy(batch))]
     found = reached(batch)
     if is_first and not any(rows.any() for rows in found) and not has_control():
         raise Skipped("the head has no assigner, and its loss has no gradient for the boxes")
-    truths = [sample.instances[0] for sample in samples]
     return [
         Matches("bbox_head", t.boxes[:, 2:] - t.boxes[:, :2], t.labels, rows, np.ones(len(rows)), 0)
         for t, rows in zip(truths, found)

@@ -13,7 +13,7 @@ from mmguard.check.rules.dry_run import batch_runs
 from mmguard.check.runner import Needs, check
 from mmguard.findings import Code, Finding, Fix, Severity, counted, listing
 from mmguard.integrations.mmdet.framework import Skipped
-from mmguard.report.findings import problem
+from mmguard.report.problems import problem
 
 _FEW_BOXES = 8
 _FILTERED, _CROPPED = 0.3, 0.9  # shares of the boxes. A crop keeps others in the next epoch.

@@ -22,7 +22,7 @@ from mmguard.data.table import Table
 from mmguard.findings import Action, Code, Facts, Finding, Fix, Severity, counted, listing
 from mmguard.integrations.mmdet.advice import ADVICE
 from mmguard.integrations.mmdet.classes import class_changes, configured_label_space
-from mmguard.report.findings import examples, problem
+from mmguard.report.problems import examples, problem
 from mmguard.targets.labels import advise_on_labels, check_num_classes
 
 _MAX_COMPARED = 200  # names, beyond which only case and spacing make a near match

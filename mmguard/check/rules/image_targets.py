@@ -21,7 +21,7 @@ from mmguard.diagnosis.isolation import sandbox
 from mmguard.findings import Action, Case, Code, Finding, Fix, Severity, counted, listing
 from mmguard.integrations.mmdet.adapter import DetectorAdapter
 from mmguard.integrations.mmdet.framework import Skipped
-from mmguard.report.findings import MAX_FILES, first_cases, problem
+from mmguard.report.problems import MAX_FILES, first_cases, problem
 from mmguard.targets.image_targets import (
     AS_INDICES,
     AS_ONE,

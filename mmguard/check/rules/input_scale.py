@@ -21,7 +21,7 @@ from mmguard.diagnosis.isolation import sandbox
 from mmguard.findings import Code, Finding, Fix, Severity
 from mmguard.integrations.mmdet.framework import Skipped
 from mmguard.patches import Patches
-from mmguard.report.findings import problem
+from mmguard.report.problems import problem
 
 IMAGENET = dict(mean=[123.675, 116.28, 103.53], std=[58.395, 57.12, 57.375])
 _RAW = 300  # no 8-bit image, less its mean or not, has a wider range or a larger value

@@ -13,7 +13,7 @@ from mmguard.check.runner import Needs, check
 from mmguard.data.source import Source
 from mmguard.data.table import Table
 from mmguard.findings import Code, Finding, Severity
-from mmguard.report.findings import problem
+from mmguard.report.problems import problem
 
 _EFFECT = "The mAP then shows how well the model remembers images, not how it does on new ones."
 

@@ -10,7 +10,7 @@ from mmguard.check.runner import Needs, check
 from mmguard.config.tree import walk
 from mmguard.findings import Code, Finding, Fix, Severity
 from mmguard.integrations.mmdet.framework import Curve
-from mmguard.report.findings import problem
+from mmguard.report.problems import problem
 
 _TRIAL_RUN = 200  # iterations, under which a run is probably only to see that it starts
 _SPENT = 0.0101  # of the peak

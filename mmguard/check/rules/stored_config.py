@@ -14,7 +14,7 @@ from mmguard.config.read import ABSENT, parse_config
 from mmguard.config.tree import differences, same, type_name, value_at, walk
 from mmguard.findings import Code, Finding, Fix, Severity, counted, listing
 from mmguard.integrations.mmdet.framework import Weights
-from mmguard.report.findings import examples, problem
+from mmguard.report.problems import examples, problem
 
 _INPUT = re.compile(r"\.(mean|std|bgr_to_rgb|rgb_to_bgr|to_rgb|color_type|channel_order)$")
 # What changes the meaning of the same weights. A change of their shapes is found on loading.

@@ -25,7 +25,7 @@ from mmguard.check.runner import Needs, check
 from mmguard.diagnosis.nonfinite import check_state
 from mmguard.findings import Code, Finding, Fix, GuardError, Severity, counted, listing, quote
 from mmguard.integrations.mmdet.framework import Skipped, Weights, configured_inits
-from mmguard.report.findings import problem
+from mmguard.report.problems import problem
 from mmguard.training import predictions
 from mmguard.training.buffers import Buffers
 from mmguard.training.weight_loading import LoadTracker

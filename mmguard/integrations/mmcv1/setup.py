@@ -1,4 +1,4 @@
-"""Read the set-up of an MMDetection 2.x run, from its config or from its runner."""
+"""The ``Framework`` of ``mmguard check``, for MMDetection 2.x."""
 
 from __future__ import annotations
 
@@ -19,29 +19,24 @@ from mmguard.config.dialects import MMDET2, Dialect
 from mmguard.config.read import parse_config
 from mmguard.config.tree import plain
 from mmguard.data.source import Filters, Form, Metric, Source
-from mmguard.integrations.mmcv1.adapter import build_adapter, read_config
-from mmguard.integrations.mmcv1.batches import read_batch
+from mmguard.integrations.mmcv1.adapter import build_adapter as build_adapter
+from mmguard.integrations.mmcv1.adapter import read_config as read_config
+from mmguard.integrations.mmcv1.batches import read_batch as read_batch
 from mmguard.integrations.mmcv1.registries import (
-    other_parts,
-    registered_class,
-    registered_names,
+    other_parts as other_parts,
 )
-from mmguard.integrations.mmcv1.schedulers import configured_curve, live_curve, run_length
+from mmguard.integrations.mmcv1.registries import (
+    registered_class as registered_class,
+)
+from mmguard.integrations.mmcv1.registries import (
+    registered_names as registered_names,
+)
+from mmguard.integrations.mmcv1.schedulers import configured_curve as configured_curve
+from mmguard.integrations.mmcv1.schedulers import live_curve as live_curve
+from mmguard.integrations.mmcv1.schedulers import run_length as run_length
 from mmguard.integrations.mmcv1.scoring import Scorer
 from mmguard.integrations.mmdet import sources
 from mmguard.integrations.mmdet.framework import Weights
-
-__all__ = [
-    "build_adapter",
-    "configured_curve",
-    "live_curve",
-    "other_parts",
-    "read_batch",
-    "read_config",
-    "registered_class",
-    "registered_names",
-    "run_length",
-]
 
 _MIN_SIZE = 32  # which no setting changes
 config_class, scorer_class = Config, Scorer

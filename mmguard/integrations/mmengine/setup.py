@@ -1,4 +1,4 @@
-"""Read the set-up of an MMEngine run, from its config or from its runner."""
+"""The ``Framework`` of ``mmguard check``, for MMEngine."""
 
 from __future__ import annotations
 
@@ -27,27 +27,22 @@ from mmguard.config.tree import plain, type_name, walk
 from mmguard.data.source import Filters, Form, Metric, Source
 from mmguard.integrations.mmdet import sources
 from mmguard.integrations.mmdet.framework import Skipped, Weights
-from mmguard.integrations.mmengine.adapter import build_adapter, read_config
-from mmguard.integrations.mmengine.batches import read_batch
+from mmguard.integrations.mmengine.adapter import build_adapter as build_adapter
+from mmguard.integrations.mmengine.adapter import read_config as read_config
+from mmguard.integrations.mmengine.batches import read_batch as read_batch
 from mmguard.integrations.mmengine.registries import (
-    other_parts,
-    registered_class,
-    registered_names,
+    other_parts as other_parts,
 )
-from mmguard.integrations.mmengine.schedulers import configured_curve, live_curve, run_length
+from mmguard.integrations.mmengine.registries import (
+    registered_class as registered_class,
+)
+from mmguard.integrations.mmengine.registries import (
+    registered_names as registered_names,
+)
+from mmguard.integrations.mmengine.schedulers import configured_curve as configured_curve
+from mmguard.integrations.mmengine.schedulers import live_curve as live_curve
+from mmguard.integrations.mmengine.schedulers import run_length as run_length
 from mmguard.integrations.mmengine.scoring import Scorer
-
-__all__ = [
-    "build_adapter",
-    "configured_curve",
-    "live_curve",
-    "other_parts",
-    "read_batch",
-    "read_config",
-    "registered_class",
-    "registered_names",
-    "run_length",
-]
 
 config_class, scorer_class = Config, Scorer
 dialect: Dialect = MMDET3

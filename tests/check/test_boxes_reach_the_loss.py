@@ -34,7 +34,7 @@ def test_the_shrunk_detectors_raise_no_alarm(recipe, model):
     result = recipe.check()
     assert result.found == []
     assert not [step for step in result.report["steps"] if step.startswith("Not checked")]
-    assert any("With a positive: 24 of 24 in" in step for step in result.report["steps"])
+    assert any("anchor or point: 24 of 24 in" in step for step in result.report["steps"])
 
 
 def test_objects_that_no_anchor_matches(recipe):
@@ -53,7 +53,7 @@ def test_objects_that_no_anchor_matches(recipe):
 def test_a_match_that_is_only_the_least_bad(recipe):
     recipe.config["model"] = small_model("retinanet")
     recipe.set_boxes(squares(8))
-    fixed(recipe, (WARNING, UNMATCHED), says="at an IoU of about 0.06")
+    fixed(recipe, (WARNING, UNMATCHED), says="IoU of only about 0.06")
 
 
 @pytest.mark.parametrize("model", ["fcos", "detr"])
@@ -113,7 +113,7 @@ def test_annotations_that_are_loaded_after_the_augmentation(recipe):
 
 def test_a_transform_that_moves_only_the_pixels(recipe):
     recipe.train["pipeline"].insert(2, dict(type=loaders.TurnOver.__name__))
-    fixed(recipe, (ERROR, "box-misaligned"), says="TurnOver moves the pixels and not the boxes")
+    fixed(recipe, (ERROR, "box-misaligned"), says="TurnOver moves the pixels but not the boxes")
 
 
 @only_3x
@@ -150,7 +150,7 @@ def test_a_crowded_image_is_judged_by_the_real_anchors(recipe):
     recipe.config["model"] = small_model("retinanet")
     recipe.set_all("img_scale" if V2 else "scale", (512, 384))
     result = recipe.check()
-    assert result.found == [(NOTE, "image-crowded")] and "Against 36,828 anchors" in result.text(
+    assert result.found == [(NOTE, "image-crowded")] and "36,828 anchors" in result.text(
         "image-crowded"
     )
 

@@ -68,14 +68,14 @@ def test_raw_pixels_for_frozen_weights_that_expect_none(recipe):
 def test_normalize_that_differs_between_train_and_val(recipe, change):
     steps = recipe.val["pipeline"][1]["transforms"]
     steps[2] = dict(steps[2], **change)
-    assert "with other values in val" in recipe.launch(HOOK).train().said("input-mismatch")
+    assert "values in val" in recipe.launch(HOOK).train().said("input-mismatch")
     fixed(recipe, (ERROR, "input-mismatch"), says=f"transforms[2].{next(iter(change))}")
 
 
 @only_3x
 def test_a_transform_that_only_validation_has(recipe):
     recipe.val["pipeline"].insert(1, dict(type="Normalize", mean=[124] * 3, std=[58] * 3))
-    assert "with other values in val" in recipe.launch(HOOK).train().said("input-mismatch")
+    assert "values in val" in recipe.launch(HOOK).train().said("input-mismatch")
     fixed(recipe, (ERROR, "input-mismatch"), says="Only the val pipeline has Normalize")
 
 
@@ -129,7 +129,7 @@ def test_other_settings_of_a_checkpoint(recipe):
     recipe.own, content = "", torch.load(arguments[-1])
     content["meta"].update(dataset_meta=dict(classes=("square", "disc", "triangle")))
     torch.save(content, arguments[-1])
-    assert "classes in another order" in recipe.check(*arguments).text("checkpoint-config")
+    assert "in a different order" in recipe.check(*arguments).text("checkpoint-config")
 
 
 @pytest.mark.parametrize("size", [1, 2])

@@ -50,7 +50,7 @@ def test_predictions_that_are_right_in_all_but_one_way(recipe, change, says):
 def test_boxes_that_ignore_the_image_are_not_called_shifted():
     truth, labels = np.array([[10.0, 10, 40, 40]]), np.zeros(1, int)
     images = [low_map.Detections(truth + 30, labels, truth + n % 3, labels) for n in range(12)]
-    found = low_map.explain_low_map("mAP", 0, images, ["disc"], None, scoring.Training(6, 600))
+    found = low_map.explain_low_map(0, images, ["disc"], None, scoring.Training(6, 600))
     assert found.severity.value == "note"
 
 

@@ -61,7 +61,7 @@ def _(p):
 @mistake(
     "5 no class list",
     *[(ERROR, "class-names"), (ERROR, "data-empty"), (ERROR, "data-empty")],
-    says="given no class list, so it has that of CocoDataset",
+    says="uses the default list of CocoDataset",
 )
 def _(p):
     p.set_classes(None)
@@ -218,7 +218,7 @@ def _(p):
     return "--checkpoint", p.checkpoint(lambda w: w["backbone.conv1.weight"][0].fill_(math.nan))
 
 
-@mistake("27 too many classes", (ERROR, "num-classes"), says="metric fails on the spare labels")
+@mistake("27 too many classes", (ERROR, "num-classes"), says="metric fails when an extra label")
 def _(p):
     p.set_all("num_classes", 5)
 
@@ -294,10 +294,10 @@ def test_a_correct_set_up_passes_every_stage(project, masks):
         "Looked at 12 data files.",
         f"Loaded {project.root}/weights.pth into the model.",
         "Ran 2 train samples through the model.",
-        "In train, the network gets values from -2.1",
-        "Boxes are of 35 pixels after augmentation",
         f"Ran {'1 val sample' if V2 else '2 val samples'} through the model.",
+        "In train, the network gets values from -2.1",
         "A perfect model scores",
+        "The typical box is 35 px after augmentation",
         "Ignored 1 finding: val-is-train.",
     ]
     steps = result.report["steps"]

@@ -133,7 +133,7 @@ def test_a_resume_past_the_end(recipe):
     recipe.set_epochs(1)
     run = recipe.launch(HOOK).train()
     assert run.runner.iter == 12 and "nothing is left to train" in run.said("resume")
-    fixed(recipe, (ERROR, "resume"), says="use load_from alone", arguments=["--quick"])
+    fixed(recipe, (ERROR, "resume"), says="load_from", arguments=["--quick"])
 
 
 def test_a_new_learning_rate_that_a_resume_overwrites(recipe):

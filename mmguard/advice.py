@@ -7,6 +7,8 @@ from typing import Any, Mapping, NamedTuple
 
 from mmguard.findings import NUMERIC_CODES, Finding
 
+FIX_THE_SAMPLE = "Fix the sample or the transform."  # where nothing more is known
+
 
 class RunProgress(NamedTuple):
     """How far the run had come."""
@@ -56,7 +58,8 @@ class Advice:
         """``first`` removes the cause, if that is known. ``clips``: the run clips its gradients."""
         if not first:
             first = "Look for what changed just before: the batches, a hook or a setting."
-            first += f" To limit what one batch can do, {self.clip_gradients}." * (not clips)
+            if not clips:
+                first += f" To limit what one batch can do, {self.clip_gradients}."
         checkpoint = progress.good_checkpoint
         return f"{first} Then {self.restart.format(checkpoint=checkpoint)}" if checkpoint else first
 

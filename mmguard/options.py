@@ -140,7 +140,7 @@ class Options:
         for word in given.get("silence", ()):
             if word not in codes:
                 hint = suggest(word, codes)
-                raise GuardError(f"{owner}: {word!r} in silence is no finding code. {hint}")
+                raise GuardError(f"{owner}: {word!r} in silence is not a finding code. {hint}")
         return cls(**given)
 
     @property

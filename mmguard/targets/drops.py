@@ -29,7 +29,7 @@ def unblame_if_mixed(finding: Finding, index: AnnotationIndex) -> Finding:
     """Take the file out of a finding about a whole sample, if others may have brought the fault."""
     if not (index.mixes_images and finding.location.files):
         return finding
-    note = "Any of its images may be the cause. An epoch without the mixing would name the file."
+    note = "Any of its images may be the cause. To find the file, train one epoch without mixing."
     subject = f"the batch with {_MIXED}, around {finding.location.files[0]}"
     return replace(finding, subject=subject, details=(*finding.details, note)).at(files=())
 
@@ -70,7 +70,7 @@ class Drops:
     def _boxes(self, faults: list[RowFault], origin: _Origin) -> Finding:
         details = [self._box(fault, origin) for fault in faults[:_MAX_SHOWN]]
         if len(faults) > _MAX_SHOWN:
-            details.append(f"The same holds for {len(faults) - _MAX_SHOWN} more.")
+            details.append(f"The same is true for {len(faults) - _MAX_SHOWN} more.")
         code, fix, filter_boxes = faults[0].code, faults[0].fix, self.advice.filter_boxes
         if origin.wrong_size:
             code = Code.BOX_OUTSIDE

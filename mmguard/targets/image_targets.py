@@ -68,7 +68,7 @@ def advise_on_mask(head: HeadRange, bad: Collection[int], jpeg: bool, colours: b
             f"save it as 1. In the second, give each head or its loss ignore_index={WHITE}."
         )
     ignoring = "" if head.ignore_index is None else f", or {head.ignore_index} to leave them out"
-    more = f" If {max(bad)} is a real class, {head.source} is too small." * (max(bad) > 0)
+    more = f" If {max(bad)} is a real class, {head.source} is too small." if max(bad) > 0 else ""
     return f"Give those pixels their class's index{ignoring}.{more}"
 
 
@@ -108,8 +108,10 @@ def advise_on_label(head: HeadRange, bad: Collection[int]) -> str:
             f"If the labels count from 1, subtract 1 from all of them. If {head.count} is a class "
             f"of its own, raise {head.source}."
         )
-    more = f" If it is a real class, raise {head.source} to {max(bad) + 1}." * (max(bad) > 0)
-    return f"Fix the label, or leave the image out.{more}"
+    advice = "Fix the label, or leave the image out."
+    if max(bad) > 0:
+        advice += f" If it is a real class, raise {head.source} to {max(bad) + 1}."
+    return advice
 
 
 def describe_label(sample: Sample, head: HeadRange, bad: Sequence[int]) -> Finding:

@@ -10,7 +10,7 @@ from mmguard.advice import Advice
 from mmguard.findings import Action, Code, Facts, Finding, advise, counted, listing
 
 CAST_FROM_NAN = (
-    "That is what NaN or infinity turns into as an integer, so the fault lies before it."
+    "NaN or infinity becomes this number when it is cast to an integer. Look for an earlier NaN."
 )
 
 

@@ -29,7 +29,7 @@ class Scaler(NamedTuple):
         return getattr(self.stock, "_init_scale", 2.0**16)
 
     def collapse(self, scale: float, overflowed: Sequence[str], has_bfloat16: bool) -> Finding:
-        first, other = self._first_scale, ", or train in bfloat16" * has_bfloat16
+        first, other = self._first_scale, ", or train in bfloat16" if has_bfloat16 else ""
         return Finding(
             Code.LOSS_SCALE,
             Action.SKIP,

@@ -56,7 +56,9 @@ class BceFence:
 
     def _fence(self, input: Any, target: Any) -> tuple[Any, Any]:
         if not (self._checker and self._checker.is_active):
-            with self._boundary.optional("check binary cross-entropy", "A NaN in it ends the run."):
+            with self._boundary.optional(
+                "check binary cross-entropy", "A NaN in it will end the run."
+            ):
                 return self._in_range(input), self._in_range(target) if self._both else target
         return input, target
 

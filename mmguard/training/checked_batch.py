@@ -42,7 +42,7 @@ def check_and_repair(
     if isinstance(data, MissingBatch):
         return CheckedBatch(data, findings=(*load_failures, *data.failures), cost=1.0)
     batch = CheckedBatch(data)
-    with run.boundary.optional("check this batch", "Its loss and gradients still are."):
+    with run.boundary.optional("check this batch", "Its loss and gradients are still checked."):
         batch = _check(run, position, data)
     if not load_failures:
         return batch

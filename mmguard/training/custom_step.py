@@ -7,7 +7,6 @@ from typing import Any, Callable, Iterable, Iterator
 
 import torch
 
-from mmguard.diagnosis.stock_code import is_from as is_from
 from mmguard.patches import Patches
 from mmguard.training.transaction import StepTransaction
 

@@ -19,6 +19,7 @@ from typing import Any, Callable, Iterable, Iterator, NamedTuple, Optional, Sequ
 from torch._utils import ExceptionWrapper
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
+from mmguard.advice import FIX_THE_SAMPLE
 from mmguard.boundary import ignoring_errors, is_from_signal
 from mmguard.findings import Action, Code, Finding, advise
 from mmguard.patches import Patches
@@ -60,7 +61,7 @@ def fails_on_all(failures: Sequence[Finding]) -> Finding | None:
     cause = "No batch has loaded yet, so the mistake is probably in the set-up, not in a file."
     fix = (
         "Correct that transform, or what comes before it."
-        if first.advice.startswith("Fix the sample")
+        if first.advice == FIX_THE_SAMPLE
         else first.advice
     )
     subject = f"{transform}, which fails on every sample that was tried"

@@ -30,7 +30,7 @@ from mmguard.training.reporter import Reporter
 from mmguard.training.weight_loading import LoadTracker
 
 WATCHING = "check all of an evaluation", "The metric is unaffected."
-_RESTART = "Evaluate an earlier checkpoint. Training has diverged before this one."
+_RESTART = "Evaluate an earlier checkpoint. Training diverged before this one was saved."
 
 
 class Evaluation:

@@ -68,7 +68,7 @@ class Guard:
         )
         self.reporter.before_stop = run.summarise
         if self.reporter.log.rank == 0:
-            with self.boundary.optional("tidy the work folder", "That takes only space."):
+            with self.boundary.optional("tidy the work folder", "Only disk space is lost."):
                 run.diagnosis.recorder.archive.remove_unfinished()
         self._introduce(run, world_size)
         self._update_incidents(GOING_ON)
@@ -131,7 +131,9 @@ class Guard:
             self._update_incidents(str(ending))
 
     def _update_incidents(self, sentence: str) -> None:
-        with self.boundary.optional("update an incident's page", "It lacks how the run ended."):
+        with self.boundary.optional(
+            "update an incident's page", "It will not say how the run ended."
+        ):
             for incident in self.reporter.log.incidents:
                 write_ending(incident, sentence)
 
@@ -187,7 +189,8 @@ class Guard:
     def _off_in_training(self, run: GuardedRun) -> Iterator[str]:
         options = self.options
         if run.policy.cannot_skip:
-            yield f"skipping{' and rollback' * options.rollback} ({run.policy.cannot_skip})"
+            parts = "skipping and rollback" if options.rollback else "skipping"
+            yield f"{parts} ({run.policy.cannot_skip})"
         yield from off_in_any_loop(options, run.integration)
         yield from run.integration.parts_off()
 
@@ -197,11 +200,12 @@ class Guard:
         expected = [space.expectation()] if space.num_classes else []
         for head, noun in ((space.pixels, "mask values"), (space.images, "labels")):
             expected += [head.expectation(noun)] if head else []
-        ranks = f" on {world_size} ranks, which skip together" if run.voters else ""
-        start = f"mmguard is on{ranks}; {'; '.join(expected) or labels}"
+        state = f"guarding {world_size} ranks, which skip together" if run.voters else "on"
+        start = f"mmguard is {state}; {'; '.join(expected) or labels}"
         self._say_first(first_line(start, self._off_in_training(run)))
         if run.policy.cannot_skip:
-            outlook = "Bad boxes and files are still survived. Other faults are named, and stop it."
-            outlook += " Nothing is rolled back." * self.options.rollback
+            outlook = "The run still survives bad boxes and files. Any other fault stops it."
+            if self.options.rollback:
+                outlook += " Nothing is rolled back."
             subject = f"cannot skip a batch in this run, as {run.policy.cannot_skip}"
             self.reporter.report(limited(subject, outlook), agreed=True)

@@ -72,7 +72,7 @@ def out_of_memory(
     if asked:
         amount = _gib(float(asked[1])) if asked[2] == "bytes" else f"{asked[1]} {asked[2]}"
     details = [
-        f"{amount} could not be had in {stage}, at {origin.filename}:{origin.lineno}, "
+        f"{amount} could not be allocated in {stage}, at {origin.filename}:{origin.lineno}, "
         f"in {origin.name}.",
         *([str(memory)] if memory else []),
         *map(_describe, samples),
@@ -98,7 +98,7 @@ def memory_hint(error: BaseException, memory: Memory | None, sparse: bool) -> tu
         return (*figures, f"Memory ran out where nothing can be skipped. {advice}")
     suspect = sparse or bool(memory and memory.is_tight)
     if _DISGUISES.search(text) or (suspect and _WEAK_DISGUISES.search(text)):
-        return (*figures, f"This error can be a lack of memory in disguise. {advice}")
+        return (*figures, f"A lack of memory can also cause this error. {advice}")
     return ()
 
 
@@ -106,7 +106,7 @@ def tight(memory: Memory) -> Finding:
     return Finding(
         Code.MEMORY_TIGHT,
         Action.NONE,
-        f"the peak is {memory.peak / memory.capacity:.0%} of the memory that can be had",
+        f"the peak is {memory.peak / memory.capacity:.0%} of the available memory",
         (str(memory),),
         advise(
             "A larger or more crowded image may not fit. A smaller batch size would leave room."

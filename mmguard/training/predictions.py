@@ -82,7 +82,7 @@ def wrong_shapes(
         Action.STOP if in_use else Action.NONE,
         f"a checkpoint that does not fit {counted(len(shapes), 'weight')} of the model",
         (*details, effect),
-        advise(f"{_CLASSES_FIX} If only the first size differs, num_classes does."),
+        advise(f"{_CLASSES_FIX} If only the first dimension differs, the cause is num_classes."),
         facts=Facts(tensors=list(shapes)[:10]),
     )
 

@@ -88,7 +88,7 @@ class GuardedRun(RunContext):
         self.status.leave_step()
         if self.reporter.last_stop or (self.coordinator and is_broken_link(error)):
             return
-        with self.boundary.optional("describe an error", "It follows.", any_error=True):
+        with self.boundary.optional("describe an error", "The error follows.", any_error=True):
             for finding in unreported:
                 self.reporter.report(finding)
             subject = f"the training step raised {type(error).__name__}, which cannot be skipped"

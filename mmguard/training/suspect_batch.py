@@ -43,7 +43,7 @@ class SuspectBatch:
 
     def blame(self, failure: str, refused: Collection[float] = ()) -> Finding | None:
         """``refused`` has the values that the operation checker found out of range."""
-        with self._run.boundary.optional("name a batch's fault", "The step's own is told."):
+        with self._run.boundary.optional("name a batch's fault", "The step's failure is reported."):
             blamed = self._experience.blame(self._batch.suspicions, refused)
             if blamed:
                 symptoms = list(dict.fromkeys(suspicion.symptom for suspicion in blamed))

@@ -190,7 +190,7 @@ class StepTransaction:
         self._votes.end_forward()
         self._backup.after_forward()
         reading = None
-        with self._boundary.optional("check the loss", "Its gradients still are."):
+        with self._boundary.optional("check the loss", "The gradients are still checked."):
             warning = run.model.memory.check_peak()
             if warning:
                 run.reporter.report(warning)
@@ -332,7 +332,7 @@ class StepTransaction:
         self._votes.end_forward()
         self._rebuild_buckets()
         reading, is_first = GradientReading(), self.pending_nan.is_first_finite_loss
-        with self._boundary.optional("check the gradients", "The loss still is."):
+        with self._boundary.optional("check the gradients", "The loss is still checked."):
             checks = self._run.model.checks
             reading = checks.read_gradients(parameters_of(optimizers), scaler, is_first)
         fault = self.pending_nan.judge(reading, optimizers, may_wait) or self._poisoned_weights()
@@ -370,7 +370,9 @@ class StepTransaction:
     def _poisoned_weights(self) -> Finding | None:
         """A step that moves the weights by a bad gradient fails later, in some other way."""
         if self._backup.has_weights and not self._stepped:
-            with self._boundary.optional("check the weights within a step", "They are after it."):
+            with self._boundary.optional(
+                "check the weights within a step", "They are checked after it."
+            ):
                 parameters = parameters_of(self._run.integration.optimizers())
                 return self._run.model.checks.check_moved_weights(parameters)
         return None

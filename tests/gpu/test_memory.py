@@ -34,7 +34,7 @@ def test_out_of_memory_is_skipped_and_frees_what_the_step_held(stage, loop, devi
     assert freed == [[], [True]] and reserved[1] < reserved[0] + HELD / 2
 
     (finding,) = guarded.findings
-    assert f"could not be had in {stage}" in finding["message"]
+    assert f"could not be allocated in {stage}" in finding["message"]
     assert "7.jpg: 128 x 96 pixels, 2 boxes." in finding["message"]
     assert finding["facts"]["memory"]["device"] == ("cuda:0" if device == "cuda" else "the host")
     with pytest.raises(RuntimeError, match=r"out of memory|DefaultCPUAllocator"):

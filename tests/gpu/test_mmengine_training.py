@@ -72,7 +72,7 @@ def test_out_of_memory_frees_what_the_step_held(plain):
     assert reserved[0] < 2**30
     assert differences(guarded, plain([], TEN, epochs=2).train()) == []
     message = guarded.logged()[0]
-    assert re.search(r"\[out-of-memory\].*\n.*GiB could not be had in forward", message)
+    assert re.search(r"\[out-of-memory\].*\n.*GiB could not be allocated in forward", message)
     assert re.search(r"On cuda:0, 1\.\d\d GiB are in use", message)
     assert "11.jpg: 128 x 96 pixels, 2 boxes." in message
     assert "CUDA out of memory" in harm(plain([At(6, fault)]))

@@ -206,6 +206,8 @@ def test_through_a_launcher(installed, recipe, tmp_path, launcher):
     result = installed.python(
         "-c", call, TOOLS.parent, *command, PYTHONPATH=str(tmp_path), **variables
     )
-    assert ("mmguard is on;" if launcher == "mim" else "mmguard is on on 2 ranks") in result.stdout
+    assert (
+        "mmguard is on;" if launcher == "mim" else "mmguard is guarding 2 ranks"
+    ) in result.stdout
     assert codes(work) == ["box-degenerate"]
     assert not nonfinite(load(work / "epoch_1.pth")["state_dict"])

@@ -27,7 +27,9 @@ def test_the_batch_is_skipped_and_described(fault, stage, window, run, clean):
     assert differences(guarded, run([], images=without(2), window=window).train()) == []
     assert guarded.codes == ["out-of-memory"]
     message = guarded.logged()[0]
-    assert re.search(rf"1,048,576.00 GiB could not be had in {stage}, at .*faults.py:\d+", message)
+    assert re.search(
+        rf"1,048,576.00 GiB could not be allocated in {stage}, at .*faults.py:\d+", message
+    )
     assert re.search(r"On the host, [\d.]+ GiB are in use", message)
     assert f"{image(clean, 3)}: 128 x 96 pixels, 2 boxes." in message
 

@@ -10,12 +10,12 @@ from detectron2.data import MetadataCatalog
 from detectron2.utils.events import EventStorage
 
 from mmguard.diagnosis.adapter import ModelAdapter
+from mmguard.diagnosis.stock_code import is_from
 from mmguard.integrations.detectron2 import batches
 from mmguard.integrations.detectron2.advice import advice_for, setting
 from mmguard.targets.labels import HeadRange, LabelSpace
 from mmguard.targets.samples import Sample
 from mmguard.training.amp import autocast_to
-from mmguard.training.custom_step import is_from
 
 
 class Detectron2Adapter(ModelAdapter):

@@ -43,7 +43,7 @@ class Detectron2Advice(Advice):
 
         key, added = _STOCK_HEADS.get(module.rstrip(".0123456789"), ("", 0))  # of any stage
         if self.sizes.get(key) == size - added:
-            note = " It does not count the background." * added
+            note = " It does not count the background." if added else ""
             return f"Fix the label, or raise {raised(key)}.{note}"
         needs = f"{module or 'It'} needs at least {value + 1:,} entries, and has {size:,}."
         fitting = [key for key, count in self.sizes.items() if size - 2 <= count <= size]

@@ -25,7 +25,7 @@ def is_batch(batch: Any) -> bool:
 
 def read_batch(batch: Any, is_rgb: bool) -> Sequence[Sample]:
     if not is_batch(batch):
-        raise TypeError(f"the batch is a {type(batch).__name__}, and no list of dicts")
+        raise TypeError(f"the batch is a {type(batch).__name__}, not a list of dicts")
     return [_read_sample(record, index, is_rgb) for index, record in enumerate(batch)]
 
 

@@ -9,6 +9,7 @@ from detectron2.config import CfgNode
 from detectron2.utils import comm
 from torch.nn.parallel import DataParallel
 
+from mmguard.diagnosis.stock_code import is_from
 from mmguard.distributed.ddp import is_ddp, unknown_wrapper
 from mmguard.integrations.detectron2.adapter import Detectron2Adapter
 from mmguard.integrations.detectron2.checkpoints import checkpointer_of
@@ -17,7 +18,6 @@ from mmguard.options import Options
 from mmguard.rollback.snapshot import TrainState
 from mmguard.targets.annotation_index import AnnotationIndex
 from mmguard.training.amp import Scaler
-from mmguard.training.custom_step import is_from
 from mmguard.training.integration import Integration
 
 

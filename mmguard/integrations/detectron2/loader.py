@@ -14,6 +14,7 @@ from detectron2.structures import BoxMode
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
+from mmguard.advice import FIX_THE_SAMPLE
 from mmguard.findings import Action, Code, Facts, Finding, Location, advise
 from mmguard.integrations.detectron2.batches import file_of
 from mmguard.integrations.held import defined_in, held, unpickled
@@ -165,9 +166,9 @@ def _describe_failure(error: Exception, index: object) -> Finding:
         fix = "The file could not be read as an image. Replace it or remove its record."
     elif 0 in (shape or ()):
         details.append(f"The image that it was given is empty: its shape is {tuple(shape or ())}.")
-        fix = "Make the crop before it keep at least one pixel."
+        fix = "Change the earlier crop so that it keeps at least one pixel."
     else:
-        fix = "Fix the sample or the mapper."
+        fix = FIX_THE_SAMPLE
     return Finding(
         Code.PIPELINE_ERROR,
         Action.REPLACE,

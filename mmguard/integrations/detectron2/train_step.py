@@ -168,8 +168,9 @@ class Detectron2Step:
 
         patches.wrap(self._stepper.model, "forward", forward)
         patches.wrap(optimizers[0], "step", first_use)
-        for name in ("unscale_", "step") if scaler else ():
-            patches.wrap(scaler and scaler.stock, name, first_use)
+        if scaler:
+            patches.wrap(scaler.stock, "unscale_", first_use)
+            patches.wrap(scaler.stock, "step", first_use)
         result = step()
         if "update" in seen:
             transaction.after_update(optimizers[0])

@@ -9,6 +9,7 @@ from mmcv.runner import HOOKS, BaseRunner, Hook, IterBasedRunner, IterLoader
 from mmcv.utils import Registry
 
 from mmguard.boundary import shielded
+from mmguard.diagnosis.stock_code import is_from
 from mmguard.findings import Position
 from mmguard.integrations.mmcv1.adapter import RunnerAdapter
 from mmguard.integrations.mmcv1.batches import read_detections, read_files, read_results
@@ -20,7 +21,6 @@ from mmguard.integrations.mmdet.hook import GuardHook, first_guard_hook
 from mmguard.integrations.mmdet.pipeline import describe_replaceable
 from mmguard.integrations.mmdet.scoring import Training
 from mmguard.patches import Patches
-from mmguard.training.custom_step import is_from
 from mmguard.training.dataloader import LoaderWatch
 from mmguard.training.evaluation import WATCHING, Evaluation
 from mmguard.training.guard import Guard

@@ -7,12 +7,12 @@ from typing import Any, Sequence
 import torch
 from mmcv.runner import OptimizerHook
 
+from mmguard.diagnosis.stock_code import is_from
 from mmguard.distributed.ddp import unknown_wrapper
 from mmguard.integrations.mmcv1.accumulation import Accumulation
 from mmguard.integrations.mmcv1.adapter import RunnerAdapter
 from mmguard.integrations.mmdet.integration import DetectorIntegration, scaler_of
 from mmguard.rollback.snapshot import TrainState
-from mmguard.training.custom_step import is_from
 from mmguard.training.guard import Guard
 
 

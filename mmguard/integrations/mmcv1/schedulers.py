@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from mmcv.runner import BaseRunner, IterBasedRunner, LrUpdaterHook
 
+from mmguard.diagnosis.stock_code import is_from
 from mmguard.integrations.mmdet.framework import Curve
-from mmguard.training.custom_step import is_from
 
 _POINTS = 2000
 

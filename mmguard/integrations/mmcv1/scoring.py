@@ -11,10 +11,10 @@ from typing import Any, Mapping, Sequence
 import numpy as np
 from mmcv.runner import EvalHook
 
+from mmguard.diagnosis.stock_code import is_from
 from mmguard.integrations.mmdet.classes import class_names
 from mmguard.integrations.mmdet.datasets import leaves_of
 from mmguard.integrations.mmdet.scoring import BaseScorer, Predicted
-from mmguard.training.custom_step import is_from
 
 _OF_THE_HOOK = {"dynamic_intervals", "tmpdir", "gpu_collect", "broadcast_bn_buffer"}
 _STOCK = {f"{kind}.evaluate" for kind in ("CocoDataset", "VOCDataset", "CustomDataset")}

@@ -146,7 +146,7 @@ class Mmcv1Step:
         runner, patches = self._runner, self._rest_of_iteration
         if result.skipped and self._hook:
             patches.wrap(self._hook, "after_train_iter", lambda stock, runner: None)
-        with self._run.boundary.optional("end an iteration", "The EMA and the log may be off."):
+        with self._run.boundary.optional("end an iteration", "The EMA and the log may be wrong."):
             runner.log_buffer.output.update(self._run.state.scalars())
             if result.skipped:
                 suspend_hooks(patches, runner.hooks)

@@ -137,8 +137,8 @@ def prefer_the_users(stock: Callable[..., Any], runner: Any, *args: Any, **kwarg
     """Stand in for ``register_hook``: a hook with the user's options replaces the switch's."""
     result = stock(runner, *args, **kwargs)
     guards = [hook for hook in runner.hooks if isinstance(hook, GuardHook)]
-    for hook in guards if len(guards) > 1 else ():
-        if hook._is_by_switch and not hook._is_in_loop:
+    for hook in guards:
+        if len(guards) > 1 and hook._is_by_switch and not hook._is_in_loop:
             runner.hooks.remove(hook)
             hook._early_patches.close()
     return result

@@ -10,9 +10,10 @@ import traceback
 from types import FrameType
 from typing import Any, Mapping
 
+from mmguard.advice import FIX_THE_SAMPLE
 from mmguard.findings import Action, Code, Facts, Finding, Location, advise
 
-GENERAL_ADVICE = "Fix the sample or the transform."
+GENERAL_ADVICE = FIX_THE_SAMPLE
 
 
 def file_of(record: Mapping[str, Any]) -> str | None:
@@ -59,7 +60,7 @@ def describe_failure(error: Exception, index: object) -> Finding:
         fix += " Wrap the dataset in one."
     elif 0 in shape:
         details.append(f"The image that it was given is empty: its shape is {tuple(shape)}.")
-        fix = "Make the crop before it keep at least one pixel."
+        fix = "Change the earlier crop so that it keeps at least one pixel."
     elif hasattr(record.get("points"), "__len__") and not len(record["points"]):
         details.append("The point cloud that it was given is empty.")
         fix = "Check the file, and the transforms that filter its points."

@@ -9,12 +9,12 @@ import torch
 
 from mmguard.advice import Setting
 from mmguard.config.tree import type_name, walk
+from mmguard.diagnosis.stock_code import is_from
 from mmguard.distributed.ddp import unknown_wrapper
 from mmguard.integrations.mmdet.integration import DetectorIntegration, scaler_of
 from mmguard.integrations.mmengine.accumulation import is_mid_window, shorten_plan
 from mmguard.integrations.mmengine.adapter import RunnerAdapter, bare_model, has_unknown_wrapper
 from mmguard.rollback.snapshot import TrainState
-from mmguard.training.custom_step import is_from
 from mmguard.training.guard import Guard
 
 # These keep the gradients elsewhere, or under a scale of their own.

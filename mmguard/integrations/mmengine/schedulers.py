@@ -10,8 +10,8 @@ import torch
 from mmengine.optim import OptimWrapper
 from mmengine.registry import PARAM_SCHEDULERS
 
+from mmguard.diagnosis.stock_code import is_from
 from mmguard.integrations.mmdet.framework import Curve
-from mmguard.training.custom_step import is_from
 
 # Each value depends on the one before, so none can be left out. A step takes about 5 microseconds.
 _MOST_STEPS, _MOST_LIVE_STEPS = 1_000_000, 100_000

@@ -95,7 +95,9 @@ class MMEngineStep:
 
         if not transaction.run(step).skipped:
             return outputs[0]
-        with self._run.boundary.optional("keep a skip from the EMA", "It averages once more."):
+        with self._run.boundary.optional(
+            "keep a skip from the EMA", "The EMA takes one step more."
+        ):
             suspend_hooks(self._suspended, self._runner.hooks)
         return _NoOutputs()
 

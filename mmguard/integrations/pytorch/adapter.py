@@ -9,6 +9,7 @@ import torch
 
 from mmguard.advice import Advice
 from mmguard.diagnosis.adapter import ModelAdapter
+from mmguard.diagnosis.stock_code import is_from
 from mmguard.findings import Code
 from mmguard.integrations.pytorch import batches
 from mmguard.integrations.pytorch.losses import add_up
@@ -20,7 +21,6 @@ from mmguard.patches import Patches
 from mmguard.targets.labels import LabelSpace
 from mmguard.targets.samples import Sample
 from mmguard.targets.suspicions import BOX_CODES, Symptom
-from mmguard.training.custom_step import is_from
 
 # Where torchvision's detectors keep their class count, which includes the background.
 _CLASS_COUNTS = (
@@ -41,7 +41,7 @@ class PyTorchAdapter(ModelAdapter):
         restart="start again from the weights of {checkpoint}, without its optimizer state.",
         filter_boxes="remove such boxes after the augmentations, as SanitizeBoundingBoxes does",
         add_classes="build the model with num_classes={count}, as the background counts as class 0",
-        other_box_format="If your boxes are no corners, tell TrainGuard their box_format.",
+        other_box_format="If your boxes are not x1, y1, x2, y2, give TrainGuard their box_format.",
     )
 
     def __init__(

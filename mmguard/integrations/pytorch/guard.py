@@ -178,7 +178,9 @@ class TrainGuard:
             self._state.load(state_dict)
         except (KeyError, TypeError, ValueError) as error:
             why = f"{type(error).__name__}: {error}"
-            raise GuardError(f"TrainGuard: that is no state_dict of a guard's ({why})") from error
+            raise GuardError(
+                f"TrainGuard: that is not a state_dict of TrainGuard ({why})"
+            ) from error
         self._step.done = 0  # the gradients that were waiting belong to other weights
         if self._guard and self._guard.run:
             self._guard.run.collapse.watch.snapshots = None
@@ -208,7 +210,9 @@ class TrainGuard:
         integration, number = run.integration, self._state.counters.iterations + 1
         assert isinstance(integration, PyTorchIntegration)
         integration.loss_fn = loss_fn
-        with self._boundary.optional("check this batch", "Its loss and gradients still are."):
+        with self._boundary.optional(
+            "check this batch", "Its loss and gradients are still checked."
+        ):
             integration.follow_head()
             self._require_readable(integration, batch)
         transaction = StepTransaction(run, Position(None, number, number), batch)

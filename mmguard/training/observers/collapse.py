@@ -67,7 +67,7 @@ class CollapseObserver(Observer):
     def capping_lr(self) -> Patches:
         """Return a scope in which the optimizers step at the lr that a rollback has left."""
         patches = self._run.patches.scope()
-        with self._run.boundary.optional("lower the learning rate", "It stays as scheduled."):
+        with self._run.boundary.optional("lower the learning rate", "It follows the schedule."):
             self._controller.cap_lr(patches, self._run.steps_done + 1)
         return patches
 

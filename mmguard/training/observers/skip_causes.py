@@ -27,7 +27,7 @@ from mmguard.findings import (
 _BEYOND_CHANCE_ON_ONE_RANK = 6
 _CONCLUSIVE = Blame.DATA, Blame.WEIGHTS, Blame.PRECISION, Blame.SET_UP, Blame.MODEL
 _GIST = 2  # details of a diagnosis: the cause, and the operation
-_SUBJECT = "the limit of what may be skipped"
+_SUBJECT = "the limit of skipped batches"
 
 
 def explain_limit(
@@ -140,7 +140,7 @@ def _shared_folder(files: Sequence[str]) -> Iterator[str]:
 def _shared_facts(faults: Sequence[Finding]) -> Iterator[str]:
     terms = _shared(fault.facts.terms or () for fault in faults)
     if terms:
-        yield f"Not finite each time: {listing(terms)}."
+        yield f"These terms were not finite each time: {listing(terms)}."
     labels = _shared(fault.facts.labels or () for fault in faults)
     if labels:
         yield f"Out of range each time: label {listing(labels)}."

@@ -12,7 +12,9 @@ EXEMPT = (
     "report.finding_counter:FindingCounter.__init__",
     *(f"integrations.pytorch.guard:TrainGuard.{name}" for name in ("__", "step")),
     "integrations.pytorch.guard:_read_outputs",
-    "integrations.pytorch.step:",
+    "integrations.pytorch.step:",  # the training step itself, as are the next two
+    "integrations.pytorch.losses:add_up",
+    "old_torch.before_2_4:autocast_dtypes",
 )
 
 

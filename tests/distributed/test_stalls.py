@@ -27,4 +27,4 @@ COMPILING = WORKING._replace(round=0)
 def test_what_rank_0_makes_of_a_long_wait(beats, early, late, blamed):
     findings = [stalled(beats, 0, waited, limit=585) for waited in (300, 585)]
     assert [finding and finding.action for finding in findings] == [early, late]
-    assert (findings[1] and findings[1].ranks) == blamed
+    assert (findings[1] and findings[1].location.ranks) == blamed

@@ -73,4 +73,4 @@ def test_errors_that_may_be_a_lack_of_memory_get_the_figures(text, hinted, run):
     assert harm(guarded) == text
     assert guarded.codes == ["step-error"]
     message = guarded.logged()[0]
-    assert ("lack of memory in disguise" in message) == ("GiB are in use" in message) == hinted
+    assert ("A lack of memory" in message) == ("GiB are in use" in message) == hinted

@@ -139,6 +139,6 @@ def test_4_a_sparse_op_that_comes_back_short_is_suspected_of_a_lack_of_memory(
     message = harm(guarded)
     assert "is out of bounds" in stock and "memory" not in stock
     assert "[index-range]" in message and "in _prune: score = interpolated_scores[" in message
-    assert "GiB are in use" in message and "lack of memory in disguise" in message
+    assert "GiB are in use" in message and "A lack of memory" in message
     report = (guarded.incidents[0] / "report.html").read_text()
     assert report.count("top view of 2,000 points") == 2 and "table" in report

@@ -14,7 +14,7 @@ PACKAGE = ROOT / "mmguard"
 LAYERS = ["cli", "demo", "replay", "check", "integrations", "explain", "errors", "training"]
 LAYERS += ["rollback", "diagnosis", "distributed", "data", "targets", "config", "report"]
 LAYERS += ["ops", "old_torch", "options", "advice", "patches", "boundary", "signals", "threads"]
-LAYERS += ["findings"]
+LAYERS += ["findings", "codes"]
 CORE = ["training", "rollback", "diagnosis", "distributed", "targets", "report", "advice"]
 FRAMEWORK_WORDS = re.compile(
     r"NanGuardHook|TrainGuard|MMDet|MMEngine|MMCV|torchvision|clip_grad|grad_clip|load_from|"

@@ -142,7 +142,9 @@ class PerfectModel:
         maps = {index: self._round_trip(*pair) for index, pair in pairs.items()}
         if any(found is not None for found in maps.values()):
             draws = [item for item in draws if item.index in maps]
-        for item in draws + (pipelines.draw(project, split, list(extra)).draws if extra else []):
+        if extra:
+            draws = draws + pipelines.draw(project, split, list(extra)).draws
+        for item in draws:
             try:
                 record, listed, labels = read_record(self.scorer.dataset, item.index)
                 boxes = np.array(listed, np.float32).reshape(len(labels), 4)

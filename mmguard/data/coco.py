@@ -68,7 +68,7 @@ def read_coco(source: Source, content: Any = None) -> tuple[Table, list[Finding]
     _follow_loader(table, boxes, area, image_link.shadowed)
     crowds = boxes.values("iscrowd")
     if "0" in crowds:
-        boxes.reject("iscrowd", "0 or 1", lambda value: value != "0", "The loader takes it for 1.")
+        boxes.reject("iscrowd", "0 or 1", lambda value: value != "0", "The loader reads it as 1.")
     elif source.metric.coco and None in crowds:
         boxes.reject("iscrowd", "0 or 1", lambda value: value is not None, "The metric needs it.")
     if source.metric.coco and "info" not in content:
@@ -91,7 +91,9 @@ def _check_names(categories: Section) -> None:
     """The loader needs the key. With a null there, it only finds no such class."""
     has_keys = all("name" in entry for entry in categories.entries)
     effect = (
-        {} if not has_keys else dict(effect="No class list can name it, so its boxes are dropped.")
+        {}
+        if not has_keys
+        else dict(effect="A class list cannot contain it, so its boxes are dropped.")
     )
     severity = Severity.WARNING if has_keys else Severity.ERROR
     categories.reject(
@@ -101,7 +103,7 @@ def _check_names(categories: Section) -> None:
 
 def lists_of(content: Any) -> list[tuple[str, Any]]:
     if not isinstance(content, dict):
-        raise Unreadable(f"holds {kind_of(content)}, where COCO has an object")
+        raise Unreadable(f"holds {kind_of(content)}, but COCO needs an object")
     for name in ("images", "categories"):
         if name not in content:
             keys = listing(map(reprlib.repr, content), 6) or "nothing"
@@ -145,7 +147,7 @@ def _check_info(source: Source) -> Iterator[Finding]:
             Severity.ERROR,
             Code.ANNOTATION_FORM,
             f"{source.ann_file} has no 'info'",
-            f"pycocotools {needs_info()} fails on that, after all inference.",
+            f"pycocotools {needs_info()} fails on that, after inference.",
             fix='Add "info": {} to the file, or install another release of pycocotools.',
             files=(source.ann_file,),
         )
@@ -159,6 +161,6 @@ def _check_areas(table: Table, area: np.ndarray) -> list[Finding]:
         flat & ~np.logical_or.reduce(earlier),
         "with an 'area' of 0",
         lambda row: "is {:g} x {:g}, but has area {:g}".format(*table.given[row, 2:], area[row]),
-        "The loader drops such boxes without a word.",
+        "The loader drops such boxes silently.",
         fix="Set 'area' to the mask's area, or to width times height.",
     )

@@ -46,5 +46,5 @@ def check_duplicates(table: Table, rest: Callable[[int], Any]) -> list[Finding]:
         "The model learns to find such an object twice."
         if table.source.trains
         else "A model finds such an object once, and the metric counts the other as missed.",
-        fix="Remove the repeat.",
+        fix="Remove the duplicate.",
     )

@@ -27,11 +27,11 @@ class Section:
 
     def __init__(self, path: str, name: str, entries: Any, problems: list[Finding]) -> None:
         if not isinstance(entries, list):
-            raise Unreadable(f"has {kind_of(entries)} as {name!r}, where COCO has a list")
+            raise Unreadable(f"has {kind_of(entries)} as {name!r}, but COCO needs a list")
         if not set(map(type, entries)) <= {dict}:
             index = next(n for n, entry in enumerate(entries) if not isinstance(entry, dict))
             found = kind_of(entries[index])
-            raise Unreadable(f"has {found} as {name}[{index}], where COCO has an object")
+            raise Unreadable(f"has {found} as {name}[{index}], but COCO needs an object")
         self.name = name
         self.entries = entries
         self._path = path
@@ -88,7 +88,7 @@ class Section:
         key: str,
         expected: str,
         accepts: Callable[[Any], bool],
-        effect: str = "The loader fails on that.",
+        effect: str = "The loader fails on this.",
         severity: Severity = Severity.ERROR,
     ) -> None:
         indices = [n for n, entry in enumerate(self.entries) if not accepts(entry.get(key))]

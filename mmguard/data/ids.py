@@ -15,7 +15,7 @@ from mmguard.findings import Case, Code, Finding, Severity, counted, listing
 from mmguard.report.cases import Cases
 from mmguard.report.problems import first_cases, problem
 
-_RENUMBER = "Give each a whole number of its own, from 1."
+_RENUMBER = "Give each a unique whole number, starting at 1."
 
 
 class Link:
@@ -36,8 +36,10 @@ class Link:
 
 def check_ids(table: Table, images: Link, categories: Link) -> Iterator[Finding]:
     yield from _duplicates(table, "annotation", table.ids, "The loader refuses the file.")
-    yield from _duplicates(table, "image", images.ids, "The last gets the boxes of them all.")
-    yield from _duplicates(table, "category", categories.ids, "Their boxes get one label.")
+    yield from _duplicates(
+        table, "image", images.ids, "The last of these images gets all their boxes."
+    )
+    yield from _duplicates(table, "category", categories.ids, "Their boxes all get the same label.")
     for link in (images, categories):
         yield from _dangling(table, link)
     if str in set(map(type, table.ids)):
@@ -47,7 +49,7 @@ def check_ids(table: Table, images: Link, categories: Link) -> Iterator[Finding]
             np.array([type(key) is str and not math.isnan(as_number(key)) for key in table.ids]),
             "whose id is in quotes",
             lambda row: "has a string as its id",
-            "MMDetection copes with that, but other tools may not.",
+            "MMDetection accepts that, but other tools may not.",
             fix="Write every id as a number, without quotes.",
         )
     if table.source.metric.coco:
@@ -101,7 +103,7 @@ def _dangling(table: Table, link: Link) -> Iterator[Finding]:
         Severity.ERROR,
         Code.ID_TYPE,
         quoted,
-        f"whose {key} is of another type than the {link.noun}'s id",
+        f"whose {key} has a different type than the {link.noun}'s id",
         lambda row: f"has {key} {references[row]!r}, for {spelled[str(references[row])]!r}",
         "These do not match, so the loader drops the box.",
         fix="Write every id as a number, without quotes.",
@@ -113,7 +115,7 @@ def _dangling(table: Table, link: Link) -> Iterator[Finding]:
         unknown,
         f"whose {link.noun} is not",
         lambda row: f"has {key} {references[row]!r}",
-        "The loader drops such boxes without a word.",
+        "The loader drops such boxes silently.",
         shift,
         fix=f"Make each {key} the id of its {link.noun}"
         + ("." if shift else f", or add the {link.noun}, or remove the annotation."),
@@ -129,7 +131,7 @@ def shift_of(link: Link) -> str:
         if {key + step for key in used} <= ids and min(ids) == (step > 0):
             return (
                 f"The annotations count from {min(used)} to {max(used)} and the ids from "
-                f"{min(ids)} to {max(ids)}, so probably every other box has the wrong {link.noun}."
+                f"{min(ids)} to {max(ids)}, so all other boxes probably have the wrong {link.noun}."
             )
     return ""
 
@@ -143,7 +145,7 @@ def _check_ascent(table: Table, categories: Link) -> Iterator[Finding]:
             Code.CLASS_ORDER,
             f"the category ids of {table.source.title} are not in ascending order",
             f"They are {listing(ids, 8)}.",
-            "The mAP is right, but with classwise=True each class gets another one's AP.",
+            "The mAP is right, but with classwise=True each class gets the AP of another class.",
             fix="Number the categories in the order in which they are listed.",
             files=(table.source.ann_file,),
         )
@@ -159,7 +161,7 @@ def _for_the_metric(table: Table, images: Link) -> Iterator[Finding]:
             np.array([isinstance(key, str) and math.isnan(as_number(key)) for key in ids]),
             "whose id is not a number",
             lambda row: "has a word as its id",
-            "The metric fails on that, after all inference.",
+            "The metric fails on that, after inference.",
             fix=_RENUMBER,
         )
     samples = {isinstance(key, str): key for key in images.ids if key is not None}

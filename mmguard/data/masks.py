@@ -76,7 +76,7 @@ def flaw_of(mask: Any) -> str:
             if not math.isfinite(sum(polygon, 0.0)):
                 return "has a polygon that is not finite"
         except (TypeError, OverflowError):
-            return "has a polygon of something else than numbers"
+            return "has a polygon of something other than numbers"
     return ""
 
 

@@ -63,7 +63,7 @@ def read_json(path: str) -> Any:
             raise Misencoded(HAS_BOM) from None
         raise Unreadable(_not_json(error)) from None
     except RecursionError:
-        raise Unreadable("is nested more deeply than Python's JSON parser goes") from None
+        raise Unreadable("is nested too deeply for Python's JSON parser") from None
     except MemoryError:
         raise Unreadable("does not fit in memory") from None
     except ValueError as error:  # a number of thousands of digits
@@ -79,7 +79,7 @@ def misencoded(path: str, flaw: str) -> Finding:
     detail = "MMDetection's loader fails on that. The rest of the file is not checked."
     fix, subject = AS_UTF8, f"{path} {flaw}"
     if not loads_utf8():
-        fix += " Set PYTHONUTF8=1 too, as the loader otherwise expects this locale's encoding."
+        fix += " Also set PYTHONUTF8=1, or the loader expects this locale's encoding."
     return problem(Severity.ERROR, Code.FILE_ENCODING, subject, detail, fix=fix, files=(path,))
 
 

@@ -36,7 +36,7 @@ MAX_LIST_BYTES = 2**30
 CORNERS = ("xmin", "ymin", "xmax", "ymax")
 _BAD_TOKEN, _BAD_ENCODINGS = 4, (18, 19)  # Expat's error codes
 _FAULTS = {
-    Code.FILE_UNREADABLE: ("that cannot be read", "Fix the file, or take it off the list."),
+    Code.FILE_UNREADABLE: ("that cannot be read", "Fix the file, or remove it from the list."),
     Code.FILE_ENCODING: ("in an encoding that the loader cannot read", AS_UTF8),
     Code.ANNOTATION_FORM: (
         "with a value that the loader cannot read",
@@ -101,14 +101,15 @@ def _read_list(source: Source) -> tuple[list[str], list[Finding]]:
     path = source.ann_file
     text, problems = read_text(path, MAX_LIST_BYTES, "utf-8"), []
     if text.startswith(BOM):
-        detail = "The loader takes it for part of the first name, and fails."
+        detail = "The loader reads it as part of the first name, and fails."
         subject, code = f"{path} {HAS_BOM}", Code.FILE_ENCODING
         problems.append(problem(Severity.ERROR, code, subject, detail, fix=AS_UTF8, files=(path,)))
     lines = re.split(r"\r\n?|\n", text.lstrip(BOM))
     stems, odd = [], []
     for number, line in enumerate(lines if lines[-1] else lines[:-1], 1):
         stem = _stem(line, source.xml_root)
-        stems += [stem] * bool(stem)
+        if stem:
+            stems.append(stem)
         if stem != line or not line:
             said = f"line {number} is {reprlib.repr(line)}" + (f", for {stem!r}." if stem else ".")
             odd.append(Case(path, None, stem or None, said, path))
@@ -117,10 +118,10 @@ def _read_list(source: Source) -> tuple[list[str], list[Finding]]:
             problem(
                 Severity.ERROR,
                 Code.ANNOTATION_FORM,
-                f"{counted(len(odd), 'line')} of {path} with something else than a name",
+                f"{counted(len(odd), 'line')} of {path} with something other than a name",
                 *first_cases(odd),
-                "The loader adds '.xml' to each line as it stands, and fails.",
-                fix="Write one name a line, without an ending, spaces or empty lines.",
+                "The loader adds '.xml' to each whole line, and fails.",
+                fix="Write one name per line, without file endings, spaces or empty lines.",
                 count=len(odd),
                 cases=odd,
                 files=(path,),

@@ -128,7 +128,7 @@ def line_chart(
         _number(axes.xaxis, whole=all(x == int(x) for line in series for x, _ in line.points))
         _number(axes.yaxis)
         source = _source(axes)
-    note = ", ".join(filter(None, [note, "log scale" * log]))
+    note = ", ".join(filter(None, [note, "log scale" if log else ""]))
     drawn = [(kind.name, kind.colour, not kind.at) for kind in marks if kind.at or kind.spans]
     return Chart(title, note, list(dict.fromkeys(key)), source, width, height, drawn)
 
@@ -171,7 +171,7 @@ def bar_chart(
         axes.grid(axis="x")
         _number(axes.xaxis, whole=all(v == int(v) for _, values in series for v in values), most=4)
         source = _source(axes)
-    note = ", ".join(filter(None, [note, "log scale" * log]))
+    note = ", ".join(filter(None, [note, "log scale" if log else ""]))
     return Chart(title, note, key, source, width, height)
 
 

@@ -58,8 +58,9 @@ def advice_lines(finding: Finding) -> list[str]:
     words, *example = fix.advice.split("\n")
     lines = [*filter(None, [words]), *(f"    {line}" for line in example)]
     if fix.paste:
-        how = "this" if fix.paste[0].startswith("--") else "this at the end of the config"
-        lines.append(f"Tried: it passes with {how}:" if fix.tested else f"Probably {how} fixes it:")
+        claim = "This change fixes it (tested)." if fix.tested else "This change probably fixes it."
+        place = "the command" if fix.paste[0].startswith("--") else "the end of the config"
+        lines.append(f"{claim} Add it to {place}:")
     return lines + [f"    {line}" for line in fix.paste]
 
 
@@ -70,4 +71,4 @@ def first_cases(cases: Sequence[Case]) -> list[str]:
 def examples(texts: Iterable[str], count: int) -> list[str]:
     """Return the first few of ``count`` cases. ``texts`` is not read any further."""
     shown = [text for _, text in zip(range(MAX_EXAMPLES), texts)]
-    return shown + [f"And {count - len(shown):,} more."] * (count > len(shown))
+    return [*shown, f"And {count - len(shown):,} more."] if count > len(shown) else shown

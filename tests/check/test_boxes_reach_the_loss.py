@@ -42,7 +42,7 @@ def test_objects_that_no_anchor_matches(recipe):
     recipe.set_boxes(squares(8))
     run = recipe.launch(HOOK).train()
     assert logged_loss(run, "loss_rpn_bbox") == 0 < logged_loss(run, "loss_bbox")
-    assert run.codes == [UNMATCHED] and "Probably this fixes it" in run.said(UNMATCHED)
+    assert run.codes == [UNMATCHED] and "probably fixes it" in run.said(UNMATCHED)
     result = fixed(
         recipe, (ERROR, UNMATCHED), says="100% of the boxes match no anchor or point of rpn_head"
     )

@@ -35,7 +35,7 @@ def test_the_text_has_the_worst_first_and_the_account_last(project, monkeypatch)
             for n in range(3)
         ),
         "  And 2 more.",
-        "  The loader drops such boxes without a word.",
+        "  The loader drops such boxes silently.",
         "  Fix or remove the annotation.",
     ]
     assert blocks[2].splitlines() == [

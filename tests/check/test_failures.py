@@ -223,12 +223,12 @@ def test_a_category_without_a_name(recipe):
 def test_advice_that_was_not_tried_says_probably(recipe, monkeypatch):
     recipe.set_all("num_classes", 2)
     assert (
-        "Tried: it passes with this:\n      --cfg-options model.bbox_head.num_classes=3"
+        "(tested). Add it to the command:\n      --cfg-options model.bbox_head.num_classes=3"
         in recipe.run()[1]
     )
     monkeypatch.setattr(trials, "SECONDS", 0)
     (finding,) = recipe.check().findings
-    assert not finding["tried"] and "Probably this fixes it:" in finding["fix"]
+    assert not finding["tried"] and "probably fixes it" in finding["fix"]
 
 
 def test_an_experiment_that_cannot_run_says_why_and_the_rest_go_on(recipe, monkeypatch):

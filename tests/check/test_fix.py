@@ -312,7 +312,7 @@ def test_what_cannot_be_repaired_is_named(recipe):
     fixed = Fixed(recipe, "--quick")
     assert (fixed.result.status, fixed.result.found[0]) == (1, (ERROR, "file-encoding"))
     assert list(fixed.done["not_repaired"].values()) == [
-        "it is not known how OwnCocoDataset reads it",
+        "it is read by OwnCocoDataset, whose format mmguard does not know",
         "it is not in UTF-8 or UTF-16",
     ]
 

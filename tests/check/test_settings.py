@@ -58,7 +58,7 @@ def test_a_class_list_in_a_file_or_in_a_subclass(project):
 def test_a_class_list_that_does_not_reach_the_data_set(project):
     project.set_classes(None)
     project.config["classes"] = CLASSES
-    assert "The config's variable classes does not reach it" in project.check().text("class-names")
+    assert "The config's variable classes is not passed" in project.check().text("class-names")
 
 
 def test_a_loader_of_ones_own(project):

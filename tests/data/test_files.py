@@ -64,10 +64,10 @@ def test_the_fix_names_a_locale_that_is_not_utf_8(project, encoding, monkeypatch
             b'{"file_name": "C:\\images"}',
             'column 18, near `{"file_name": "C:\\images"}`: invalid \\escape',
         ),
-        (b'[{"bbox": []}]', "holds a list, where COCO has an object"),
+        (b'[{"bbox": []}]', "holds a list, but COCO needs an object"),
         (b'{"shapes": []}', "has no 'images', so it is not COCO. It has 'shapes'"),
         (b'{"images": [{}, 3], "categories": []}', "has a number as images[1]"),
-        (b"[" * 200_000, "is nested more deeply"),
+        (b"[" * 200_000, "is nested too deeply"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -108,7 +108,7 @@ def test_fields_that_only_the_metric_needs(project, monkeypatch):
 
 def test_a_quoted_zero_makes_a_crowd(project):
     project.boxes[2]["iscrowd"] = "0"
-    assert "The loader takes it for 1" in project.check().text("annotation-form")
+    assert "The loader reads it as 1" in project.check().text("annotation-form")
 
 
 def test_an_accent_in_two_forms(project):
@@ -193,7 +193,7 @@ def test_crowded_images(project):
     [
         ([1, 1, 9, 1, 9, 9], "has a flat list"),
         ([[1, 1, 9, 1, 9, 9, 4]], "has a polygon of 7 numbers"),
-        ([[1, 1, 9, 1, 9, "9"]], "something else than numbers"),
+        ([[1, 1, 9, 1, 9, "9"]], "something other than numbers"),
         (dict(counts=[0, 9], size=[128, 96]), "a mask of size [128, 96], in an image of [96, 128]"),
     ],
 )
@@ -294,7 +294,7 @@ def test_a_file_past_its_limit_is_not_read(project):
     "name, fix",
     [
         ("..\\JPEGImages\\train_005.jpg", "Write / instead"),
-        ("C:\\Users\\me\\train_005.jpg", "Take the folders out"),
+        ("C:\\Users\\me\\train_005.jpg", "Remove the folders"),
         ("train_005.JPG", "There is 'train_005.jpg', but 'train_005.JPG' is needed"),
     ],
 )

@@ -576,6 +576,9 @@ DOUBTS = [
         lambda c: c["annotations"][1].update(bbox=[0] * 4, keypoints=[9, 9, 2]),
         "box-degenerate",
     ),
+    (lambda c: c["annotations"][1].update(bbox=[9, 9, 0, 0], point=[9, 9]), "box-degenerate"),
+    (lambda c: c["annotations"][1].update(bbox=[0] * 4, weak=True), "box-degenerate"),
+    (lambda c: c["annotations"][1].update(bbox=[900, 9, 9, 9], visibility=0), "box-outside"),
     (lone_corners, "box-format"),
     (lambda c: c["annotations"][1].update(bbox=[0.1, 0.2, 0.3, 0.3]), "box-format"),
     (

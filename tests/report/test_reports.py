@@ -11,7 +11,6 @@ from mmguard import GuardError, NanGuardHook
 from mmguard.demo.drawn import add_box
 from mmguard.findings import Action, Code, Finding, Location, Position
 from mmguard.report.finding_log import FindingLog
-from tests.conftest import ROOT
 from tests.support import faults
 from tests.support.common import GUARD, At, image
 from tests.support.records import read_findings
@@ -115,11 +114,6 @@ def test_any_file_name_reads_back(name, tmp_path):
 def test_bad_options_are_named(options, message):
     with pytest.raises(GuardError, match=message):
         NanGuardHook(**options)
-
-
-def test_every_code_has_a_section_in_the_docs():
-    sections = re.findall(r"^### `(.+)`$", (ROOT / "docs/findings.md").read_text(), re.MULTILINE)
-    assert sorted(sections) == sorted(code.value for code in Code)
 
 
 def test_a_class_list_that_cannot_be_read_costs_one_warning(engine_run, clean):

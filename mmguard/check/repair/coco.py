@@ -13,6 +13,7 @@ import numpy as np
 from mmguard.check.repair import coco_categories, coco_ids
 from mmguard.check.repair.coco_categories import Classes
 from mmguard.check.repair.coco_file import ANNOTATIONS, IMAGES, CocoFile, Entry
+from mmguard.check.repair.coco_references import has_own_label
 from mmguard.check.repair.coco_shapes import (
     box_area,
     numbers_of,
@@ -51,6 +52,9 @@ class CocoEditor(Editor):
         except (ValueError, RecursionError) as error:
             raise Unreadable("is not JSON") from error
         self.categories = list(map(dict, self._file.categories))
+        self._shared_keys = set(next(iter(self._file.annotations), ())).intersection(
+            *self._file.annotations
+        )
         encoding = json.detect_encoding(data)
         if encoding != "utf-8" or not (data.isascii() or loads_utf8()):
             self._file.note(Reason.ENCODING, "encoding", encoding, "ascii")
@@ -119,13 +123,14 @@ class CocoEditor(Editor):
         return outline_of(self._file.annotations[row])
 
     def is_recoverable(self, row: int) -> bool:
-        """As with a mask or keypoints, or with a fifth number that may be a score or an angle."""
+        """As with a mask, keypoints, a field of the user's, or a fifth number such as an angle."""
         entry = self._file.annotations[row]
         box, mask = entry.get("bbox"), entry.get("segmentation")
         numbers = [item for item in numbers_of(box) if math.isfinite(as_number(item))]
         is_odd = len(numbers) >= 4 and not (type(box) is list and len(box) == 4)
         has_points = type(entry.get("keypoints")) is list and any(entry["keypoints"])
-        return is_odd or has_points or (type(mask) is dict and not masks.flaw_of(mask))
+        has_runs = type(mask) is dict and not masks.flaw_of(mask)
+        return is_odd or has_points or has_runs or has_own_label(entry, self._shared_keys)
 
     def fields(self, row: int) -> Any:
         text = json.dumps({**self._file.annotations[row], "id": None}, sort_keys=True)

@@ -138,7 +138,7 @@ def _replace_ids(
     moves: dict[Any, Any],
     reason: Reason,
 ) -> None:
-    for entry, value in zip(entries, _ids(entries, key) if moves else ()):
+    for entry, value in zip(entries, _ids(entries, key)):
         if value in moves:
             file.set(section, entry, key, moves[value], reason)
 

@@ -51,8 +51,9 @@ def convert(state: State, named: str) -> list[Finding]:
         is_open & ~by_word,
         f"not converted from {named}",
         lambda row: f"is {show_box(table.given[row])}",
-        "They, or the boxes beside them, do not fit their images in that format.",
-        fix="Look at them with --html. If the file is right, give --box-format only the others.",
+        "In that format, they or other boxes of the same image would not fit.",
+        fix="Look at them with --html. If this file is right, "
+        "use --box-format only for the other files.",
     )
 
 

@@ -116,12 +116,12 @@ class FixFolder:
 
     def _repair(self, key: Any, source: Source, classes: Sequence[str]) -> Repair:
         if source.form is Form.OTHER:
-            raise Unreadable(f"is not known how {source.kind} reads it")
+            raise Unreadable(f"is read by {source.kind}, whose format mmguard does not know")
         is_coco = source.form is Form.COCO
         wanted = Classes(classes, self._elsewhere(key, source))
         use = source.loading, source.metric, source.names, wanted
         if key not in self._done or self._done[key][0] != use:
-            target = self._targets.get(key) or self._new_target(source, ".json" * is_coco)
+            target = self._targets.get(key) or self._new_target(source, ".json" if is_coco else "")
             self._targets[key] = target
             _remove(target)
             with without_collections():
@@ -146,7 +146,7 @@ class FixFolder:
     def _new_target(self, source: Source, ending: str) -> str:
         """Exports give the file of every split one name, so a copy goes by its split."""
         taken = {Path(target).stem for target in self._targets.values()}
-        names = (source.split + f"_{number}" * (number > 1) for number in count(1))
+        names = (f"{source.split}_{number}" if number > 1 else source.split for number in count(1))
         name = next(name for name in names if name not in taken)
         return os.path.abspath(self.file(name + ending))
 

@@ -27,7 +27,7 @@ _REMEDIES = {
 @for_each_dataset
 def readable_files(project: Project, part: Annotations) -> Iterable[Finding]:
     """An annotation file or a checkpoint is missing, malformed or [too
-    large](check.md#file-formats). The message says where the problem is.
+    large](check.md#files). The message says where the problem is.
     """
     return part.findings
 
@@ -88,7 +88,7 @@ def filtered_boxes(project: Project, table: Table) -> Iterator[Finding]:
 @check("the {} dataset", Needs.DATASET, Code.BUILD_ERROR, splits=SPLITS)
 def dataset_builds(project: Project, split: str) -> Iterable[Finding]:
     """Building a dataset, the model, the optimizer, a dataloader or a hook raised an error. The
-    message gives the error, its line, and [the setting](check.md#how-fixes-are-tested) that causes
+    message gives the error, its line, and [the setting](check.md#advice-is-tried) that causes
     it.
     """
     settings = project.splits[split]

@@ -49,7 +49,7 @@ def invalid_boxes(project: Project, table: Table) -> Iterator[Finding]:
     used = table.used
     for code, mask in mask_box_faults(table.boxes, table.form, sizes).items():
         hit, judged = judged & mask, judged & ~mask
-        action, effect = Action.NONE, "The loader drops such boxes without a word."
+        action, effect = Action.NONE, "The loader drops such boxes silently."
         if (hit & used).any():
             effect = "The loader keeps such boxes, and the metric counts them as missed."
             if table.source.trains:
@@ -136,7 +136,7 @@ def _check_sizes(table: Table) -> list[Finding]:
         np.flatnonzero((table.sizes <= 0).any(1)),
         "annotated with a size of 0",
         lambda image: "is given as {:g} x {:g}".format(*table.sizes[image]),
-        "The loader trusts that size, and may drop the image or its boxes without a word.",
+        "The loader trusts that size, and may drop the image or its boxes silently.",
         fix="Write the image's real width and height.",
     )
 

@@ -134,7 +134,7 @@ def _misspelled(table: Table, slips: Mapping[str, str]) -> list[Finding]:
         np.isin(table.category, [n for n, name in enumerate(table.categories) if name in slips]),
         "whose name is probably misspelled",
         lambda row: f"is named {table.name(row)!r}, not {slips[table.name(row)]!r}",
-        "The loader drops such boxes without a word.",
+        "The loader drops such boxes silently.",
         fix="Spell the name as the class list does.",
     )
 
@@ -430,7 +430,7 @@ def _absent(
 def _origin(source: Source) -> str:
     if not source.default_classes:
         return ""
-    stray = f" {source.stray_classes} does not reach it." if source.stray_classes else ""
+    stray = f" {source.stray_classes} is not passed to the dataset." if source.stray_classes else ""
     return f"The dataset gets no class list, so it uses the default list of {source.kind}.{stray}"
 
 

@@ -51,7 +51,7 @@ def _lacks_foreground(seen: Sequence[SeenTarget], head: HeadRange) -> bool:
 def check_mask_files(
     seen: Sequence[SeenTarget], head: HeadRange, trains: bool
 ) -> Iterator[Finding]:
-    """Find what stock training passes over without a word."""
+    """Find what stock training passes over silently."""
     jpegs = [Case(item.file, text=f"{item.file} is a JPEG.") for item in seen if item.is_jpeg]
     if jpegs:
         effect = "Compression changes the values near each edge, so pixels get other classes."
@@ -126,7 +126,7 @@ def _check_values(
         f"{_share(hit, seen, 'mask' if is_mask else 'image')} out of range",
         cases,
         f"As loaded, such a {noun} is not a class: {head.expectation(noun + 's')}.",
-        "Nothing fails on it, but no output of the model stands for it." if harm else effect,
+        "It causes no error, but the model has no output for it." if harm else effect,
         fix=advise_on_mask(head, bad, jpeg, False) if is_mask else advise_on_label(head, bad),
         action=Action.NONE if harm else action,
     )

@@ -129,7 +129,7 @@ def _where_else(table: Table, missing: list[int], rows: list[int]) -> str:
     if slashed != name and os.path.isfile(os.path.join(source.image_root, slashed)):
         return "The file names contain \\, as on Windows. Write / instead."
     if base != name and os.path.isfile(os.path.join(source.image_root, base)):
-        return f"It is there as {base}. Take the folders out of the names in the annotations."
+        return f"It is there as {base}. Remove the folders from the names in the annotations."
 
     def gist(file: str) -> str:
         return unicodedata.normalize("NFC", os.path.splitext(file)[0]).casefold()

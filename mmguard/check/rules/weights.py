@@ -200,7 +200,7 @@ def _check_start(
         return
     fixes: list[Fix] = []
     severity = Severity.NOTE
-    fix = "That is normal when fine-tuning for other classes."
+    fix = "This is normal when fine-tuning for other classes."
     if missed and (share < _MOST or not weights.is_init):
         severity = Severity.ERROR if share < _NOTHING else Severity.WARNING
         fix, fixes = _remedy(weights, module, content, len(filled))
@@ -259,10 +259,11 @@ def _remedy(
     holders = Counter(path[0] for path, _ in all_tensors(content) if path[1:])
     if holders and not stored and "state_dict" not in content:
         key = holders.most_common(1)[0][0]
-        return f"Its weights are under {key!r}, not 'state_dict'. Save that dict by itself.", []
+        return f"Its weights are under {key!r}, not 'state_dict'. Save only that dict.", []
     example = f" Its keys are like {next(iter(stored))!r}." if stored else ""
     return (
-        f"It is for another architecture, depth or width.{example} Use a checkpoint of this model.",
+        "It is for a different architecture, "
+        f"depth or width.{example} Use a checkpoint of this model.",
         [],
     )
 

@@ -37,7 +37,9 @@ def leaves(settings: Any, path: str) -> Iterator[tuple[str, dict[str, Any]]]:
 
 def form_of(kind: Any, ann_file: str, loading: Loading) -> Form:
     """A file is read directly only if the class is known to read it in the stock way."""
-    for base in getattr(kind, "__mro__", ()) if ann_file and loading.local else ():
+    if not (ann_file and loading.local):
+        return Form.OTHER
+    for base in getattr(kind, "__mro__", ()):
         if is_stock(base) and base.__name__ in _FORMS:
             return _FORMS[base.__name__]
         if _LOADING & set(vars(base)) and not (is_stock(base) and base.__name__ in _ALIKE):

@@ -27,6 +27,7 @@ from mmguard.data.table import Table
 from mmguard.findings import Code, Finding, Severity
 from mmguard.integrations.mmdet.framework import Skipped
 
+ERRORS_FIRST = "the errors must be fixed first"
 # Errors that leave the data and the model usable.
 _HARMLESS_TO_EXPERIMENTS = {Code.HOOK_OPTION, Code.METRIC_FILE}
 
@@ -160,10 +161,12 @@ def run_checks(project: Project, checks: Iterable[Check]) -> Iterator[Outcome]:
             required = (o for o in outcomes if (o.check, o.split) == (item.requires, split))
             unmet = next((outcome for outcome in required if outcome.error), None)
             if item.needs >= Needs.SCHEDULE and split in project.held_back:
-                outcome = Outcome(item, split, error=Skipped("the errors must be fixed first"))
-            elif unmet:
-                reason = unmet.reason_not_checked or "the errors must be fixed first"
-                outcome = Outcome(item, split, error=Skipped(reason))
+                project.omit(f"the {split} experiments", ERRORS_FIRST)
+                continue
+            if unmet:
+                outcome = Outcome(
+                    item, split, error=Skipped(unmet.reason_not_checked or ERRORS_FIRST)
+                )
             else:
                 outcome = run_check(project, item, split)
             # An input that several checks share fails for each of them. Report that once.

@@ -39,3 +39,24 @@ def recipe(tmp_path, clean, coco, monkeypatch):
     configs = "mmcv.utils.config" if V2 else "mmengine.config.config"
     monkeypatch.setattr(f"{configs}.FormatCode", lambda text, **style: (text, False), raising=False)
     return Recipe(tmp_path / "my data", clean)
+
+
+@pytest.fixture
+def all_experiments():
+    """A test that uses this runs every experiment, whatever its file says."""
+
+
+@pytest.fixture(autouse=True)
+def only_the_files_experiments(request, monkeypatch):
+    """A test file's ``EXPERIMENTS`` names the modules of ``rules/`` whose experiments it needs."""
+    topics = getattr(request.module, "EXPERIMENTS", None)
+    if topics is not None and "all_experiments" not in request.fixturenames:
+        from mmguard.check.runner import Needs, all_checks
+
+        def is_needed(check):
+            topic = check.function.__module__.rpartition(".")[2]
+            return check.needs is not Needs.SAMPLES or topic in topics
+
+        monkeypatch.setattr(
+            "mmguard.check.command.all_checks", lambda: filter(is_needed, all_checks())
+        )

@@ -9,6 +9,7 @@ from tests.check.helpers import ERROR, HOOK, NOTE, WARNING, fixed, only_3x
 from tests.support.common import V2
 from tests.support.detectors import FILES, small_model
 
+EXPERIMENTS = "assignment", "augmentation"
 UNMATCHED = "box-unmatched"
 MODELS = [
     name for name in FILES if not V2 or name in ("ssd", "fcos", "faster_rcnn", "detr", "yolox")
@@ -25,7 +26,7 @@ def logged_loss(run, name):
 
 
 @pytest.mark.parametrize("model", MODELS)
-def test_the_shrunk_detectors_raise_no_alarm(recipe, model):
+def test_the_shrunk_detectors_raise_no_alarm(all_experiments, recipe, model):
     recipe.config["model"] = small_model(model)
     if model == "mask_rcnn":
         recipe.use_masks()

@@ -15,6 +15,7 @@ from tests.support.projects import SETUP
 from tests.support.recipes import Oracle
 from tests.support.relatives import relative
 
+EXPERIMENTS = "metric", "dry_run"
 CEILING = "metric-ceiling"
 
 

@@ -15,6 +15,8 @@ from tests.conftest import ROOT
 from tests.support.common import V2
 from tests.support.projects import coco_set
 
+EXPERIMENTS = ("dry_run",)
+
 
 def test_the_text_has_the_worst_first_and_the_account_last(project, monkeypatch):
     monkeypatch.chdir(project.root)

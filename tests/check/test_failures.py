@@ -14,6 +14,7 @@ from tests.support.common import V2
 from tests.support.detectors import nodes, small_model, stock
 from tests.support.projects import coco_set
 
+EXPERIMENTS = "dry_run", "metric"
 STEP, BUILD = (ERROR, "step-error"), (ERROR, "build-error")
 
 
@@ -231,7 +232,9 @@ def test_advice_that_was_not_tried_says_probably(recipe, monkeypatch):
     assert not finding["tried"] and "probably fixes it" in finding["fix"]
 
 
-def test_an_experiment_that_cannot_run_says_why_and_the_rest_go_on(recipe, monkeypatch):
+def test_an_experiment_that_cannot_run_says_why_and_the_rest_go_on(
+    all_experiments, recipe, monkeypatch
+):
     monkeypatch.setattr("mmguard.check.rules.augmentation._misses", lambda *pair: 1 / 0)
     recipe.ignore = []
     steps = recipe.check().report["steps"]

@@ -13,6 +13,7 @@ from tests.support.common import V2
 from tests.support.detectors import FILES, STOCK
 from tests.support.projects import SETUP
 
+EXPERIMENTS = ()
 QUICK = ["--quick"]
 EMA = dict(type="EMAHook", momentum=0.1, priority=49)
 

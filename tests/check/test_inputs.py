@@ -8,6 +8,7 @@ import torch
 from tests.check.helpers import ERROR, HOOK, WARNING, fixed, only_2x, only_3x
 from tests.support.common import V2
 
+EXPERIMENTS = "input_scale", "splits_agree"
 FRACTIONS = dict(mean=[0.485, 0.456, 0.406], std=[0.229, 0.224, 0.225])
 
 

@@ -15,6 +15,8 @@ from mmguard.check.page import overview_charts
 from mmguard.check.page.overview import SplitStatistics
 from tests.support.common import V2
 
+EXPERIMENTS = ()
+
 
 def page_of(project, *arguments):
     path = project.root / "page.html"
@@ -110,7 +112,7 @@ def test_annotations_that_cannot_be_read_still_give_a_page(recipe):
     recipe.val["ann_file"] = str(recipe.file)
     page = page_of(recipe)
     assert ">fails<" in page and "no annotations could be read" in section(page, "classes")
-    assert "Not shown, as the errors" in section(page, "samples")
+    assert "Not shown, because the errors" in section(page, "samples")
 
 
 def test_3000_bad_annotations_give_a_small_page_that_lists_cases(recipe):

@@ -11,6 +11,7 @@ from tests.support.common import V2, Hook
 from tests.support.detectors import FILES, STOCK
 from tests.support.projects import SETUP
 
+EXPERIMENTS = ()
 KEY, QUICK = SETUP.dialect.scheduler_key, ["--quick"]
 WARMUP = dict(type="LinearLR", start_factor=0.001, by_epoch=False, end=8)
 STEPS = dict(type="MultiStepLR", milestones=[2, 3])

@@ -15,6 +15,7 @@ from tests.support.detectors import FILES, STOCK, small_model
 from tests.support.projects import SETUP, coco_set, voc_set
 from tests.support.relatives import relative
 
+EXPERIMENTS = ("dry_run",)
 only_3x = pytest.mark.skipif(V2, reason="is of MMDetection 3.x, or the same on both")
 
 

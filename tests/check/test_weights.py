@@ -9,6 +9,7 @@ from tests.check.helpers import ERROR, HOOK, NOTE, WARNING, fixed, only_3x
 from tests.support.common import V2
 from tests.support.detectors import small_model
 
+EXPERIMENTS = ("input_scale",)
 MISMATCH = "checkpoint-mismatch"
 
 

@@ -216,4 +216,4 @@ def test_correct_boxes_are_never_taken_for_another_convention(tmp_path, seed, co
     ]
     (tmp_path / "a.json").write_text(json.dumps(dict(VALID, annotations=boxes)))
     source = Source("val", "", "", Form.COCO, str(tmp_path / "a.json"), tuple(NAMES[:2]))
-    assert survey(source)[1].problems == []
+    assert survey(source)[1].findings == []

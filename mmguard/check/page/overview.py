@@ -11,6 +11,7 @@ import numpy as np
 from mmguard.check.failures import reason_of
 from mmguard.check.page.samples import ShownSample, show_samples
 from mmguard.check.project import Project
+from mmguard.check.runner import ERRORS_FIRST
 from mmguard.data.table import Table
 from mmguard.integrations.mmdet.framework import Curve, Skipped
 from mmguard.targets.boxes import BoxFormat, corners
@@ -75,7 +76,7 @@ def _curve(project: Project) -> Curve:
     if project.checkpoint:
         raise Skipped("--checkpoint checks a test, not training")
     if not project.can_use("train"):
-        raise Skipped("the errors must be fixed first")
+        raise Skipped(ERRORS_FIRST)
     curve = project.curve()
     if not (curve and curve.points):
         raise Skipped("the config has no learning rate or no schedule")

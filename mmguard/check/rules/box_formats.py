@@ -30,7 +30,7 @@ from mmguard.data.box_formats import (
 )
 from mmguard.data.source import Form
 from mmguard.data.table import Table
-from mmguard.findings import Code, Finding, Severity, counted, listing
+from mmguard.findings import Code, Facts, Finding, Severity, counted, listing
 from mmguard.targets.boxes import BoxFormat, show_box
 
 _ODDS = 20  # boxes that speak for a format, for each that may speak against it
@@ -218,7 +218,7 @@ def check_odd_boxes(
             partial(_in_image, table, sizes),
             f"The other boxes are {WORDS[read]}, in pixels.",
             fix=f"Look at each box. If that is its format, convert it to {how}.",
-            box_format=(table.source.ann_file, kind) if is_told else None,
+            facts=Facts(box_format=(table.source.ann_file, kind) if is_told else None),
         )
 
 

@@ -87,7 +87,9 @@ def _restoring_process() -> Iterator[None]:
     """A config is code, and so are the modules that it imports."""
     environment, path, folder = dict(os.environ), list(sys.path), os.getcwd()
     root = logging.getLogger()
-    level, handlers = root.level, list(root.handlers)
+    loggers: list[logging.Logger | logging.Handler] = [root, *root.handlers]
+    levels = {part: part.level for part in loggers}  # MMCV 1.x raises these
+    handlers = list(root.handlers)
     try:
         yield
     finally:
@@ -95,5 +97,6 @@ def _restoring_process() -> Iterator[None]:
             del os.environ[name]
         os.environ.update(environment)
         sys.path[:], root.handlers[:] = path, handlers
-        root.setLevel(level)
+        for part, level in levels.items():
+            part.setLevel(level)
         os.chdir(folder)

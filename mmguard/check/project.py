@@ -46,7 +46,7 @@ def cached(function: _Input) -> _Input:
         if key not in project.cache:
             try:
                 project.cache[key] = function(project, *arguments)
-            except (Skipped, Failure) as error:
+            except Exception as error:
                 project.cache[key] = error
         if isinstance(project.cache[key], Exception):
             raise project.cache[key]
@@ -74,7 +74,7 @@ class Annotations(NamedTuple):
     as_coco: Table | None = None
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Project:
     """What every check is given.
 

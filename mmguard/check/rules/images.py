@@ -26,7 +26,7 @@ _FAULTS = {
     FileState.TRUNCATED: (Code.IMAGE_TRUNCATED, Action.NONE, "cut off"),
 }
 _EFFECTS = {
-    Action.REPLACE: "Such a file ends an evaluation, and any training without the hook.",
+    Action.REPLACE: "Evaluation fails on such a file. So does training without the hook.",
     Action.SKIP: "The hook skips such a batch. Without it, training fails or becomes NaN.",
     Action.NONE: "OpenCV loads such a file without an error, and invents the missing part.",
 }

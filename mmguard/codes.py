@@ -120,7 +120,7 @@ class Code(str, Enum):
     batch, such as a head that returns early for an image without boxes."""
     RANK_STALLED = "rank-stalled"
     """Ranks have waited longer than `rank_timeout` for a rank that is still alive. The message says
-    which line each rank is at. It is a warning first, and [a stop](ranks.md) just before the
+    which line each rank is at. It is a warning first, and [a stop](multi-gpu.md) just before the
     process group would time out."""
     CHECKPOINT_MISMATCH = "checkpoint-mismatch"
     PREDICTION_NONFINITE = "prediction-nonfinite"
@@ -130,12 +130,16 @@ class Code(str, Enum):
     """A predicted label is beyond the classes of the evaluated dataset. Its class list is shorter
     than the head's, or has names that the annotation file lacks. This is a warning."""
     SKIP_LIMIT = "skip-limit"
-    """Too much data was dropped or skipped to go on; see [the limits](hook.md#limits). The message
-    says what the faults had in common: a file, a folder, a transform, a label or a loss term."""
+    """Too much data was dropped or skipped to go on; see [the
+    limits](reference/guard.md#skip-limits). The message says what the faults had in common: a file,
+    a folder, a transform, a label or a loss term.
+    """
     STEP_ERROR = "step-error"
     """A training step or a prediction raised an error that cannot be skipped. The error is raised
-    unchanged. The finding adds the files of the batch and an [incident](incidents.md). It also adds
-    the memory figures if the error may be a hidden lack of memory, as a cuDNN error can be."""
+    unchanged. The finding adds the files of the batch and an
+    [incident](diagnosis.md#read-the-report). It also adds the memory figures if the error may be a
+    hidden lack of memory, as a cuDNN error can be.
+    """
     GUARD_LIMITED = "guard-limited"
     """mmguard cannot do a part of its job, and says which. For example, it does not know the layout
     of the batch, cannot write its file, or had an error of its own. Each is reported once, and the
@@ -209,4 +213,4 @@ class Code(str, Enum):
     LR_SCHEDULE = "lr-schedule"
     LOW_MAP = "low-map"
     """The mAP is 0.01 or less, or -1. The hook compares some predictions with the annotations, and
-    says [what they show](evaluation.md)."""
+    says [what they show](reference/guard.md#validation-and-test)."""

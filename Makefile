@@ -6,6 +6,8 @@ RUN = stack=$$($(PYTHON) scripts/stack.py $(STACK)) && PATH="$$stack/bin:$$PATH"
 # Each target selects by markers, which pyproject.toml describes.
 PYTEST = python -m pytest -n 3 --dist worksteal
 REPEATED = not once and not sweep
+# Without cached bytecode, each of the many processes that the tests start would compile again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-slow test-2x test-3d test-new test-old test-detectron2 test-onedl \
 	test-sweep test-gpu lint benchmark

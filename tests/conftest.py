@@ -12,9 +12,13 @@ import json
 import shutil
 import subprocess
 import sys
+from contextlib import ExitStack
 from importlib import import_module
 from importlib.util import find_spec
+from multiprocessing.pool import ThreadPool
 from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
 from xml.etree import ElementTree
 
 import pytest
@@ -24,12 +28,18 @@ from tests.support import stacks
 from tests.support.installs import PIP_OFFLINE, Environment
 from tests.support.releases import OLDEST, STUB_PATH
 
+# Importing the frameworks otherwise spends much of its time on garbage collection.
+gc.set_threshold(100_000)
+
 if OLDEST:
     import_module("tests.support.stubs.sitecustomize")
     os.environ.update(STUB_PATH)
 
 if find_spec("mmcv") and import_module("mmcv").__version__ == "2.2.0":
     import_module("mmcv").__version__ = "2.1.0"  # mmdet 3.3.0 refuses it, though they work together
+
+if find_spec("mmengine"):  # it collects garbage for each dataset: a third of a short run
+    import_module("mmengine.dataset.base_dataset").gc = SimpleNamespace(collect=lambda: 0)
 
 if find_spec("hypothesis"):  # tests/gpu runs without it
     import hypothesis
@@ -58,10 +68,20 @@ def pytest_collectstart(collector):
 
 @pytest.fixture(autouse=True)
 def quick_garbage_collection():
-    """MMEngine collects garbage for each dataset, which would take a third of a short run."""
+    """Have each collection look only at what this test has made."""
     gc.freeze()
     yield
-    gc.unfreeze()
+    gc.collect()
+
+
+@pytest.fixture(autouse=True)
+def map_without_forks():
+    """VOC's mAP forks four times, which is slow in a large process. Ranks and scripts still do."""
+    with ExitStack() as stack:
+        for name in ("mmdet.evaluation.functional.mean_ap", "mmdet.core.evaluation.mean_ap"):
+            if name in sys.modules:
+                stack.enter_context(mock.patch.object(sys.modules[name], "Pool", ThreadPool))
+        yield
 
 
 @pytest.fixture(scope="session")

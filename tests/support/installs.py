@@ -7,6 +7,8 @@ import sys
 from tests.support.releases import STUB_PATH
 
 PIP_OFFLINE = ["--no-index", "--no-build-isolation"]
+# Garbage collection, during the imports and at the exit, takes a third of a short process.
+QUICK_START = "import atexit, gc; gc.set_threshold(100_000); atexit.register(gc.freeze)"
 
 
 class Environment:
@@ -16,6 +18,8 @@ class Environment:
         self.folder = folder
         venv = [sys.executable, "-m", "venv", "--system-site-packages", "--without-pip", folder]
         subprocess.run(venv, check=True)
+        (packages,) = folder.glob("lib/python*/site-packages")
+        (packages / "quick_start.pth").write_text(QUICK_START)
 
     def call(self, program, *arguments, check=True, **variables):
         env = {k: v for k, v in os.environ.items() if k not in ("PYTHONPATH", "MMGUARD_AUTOLOAD")}

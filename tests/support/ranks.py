@@ -33,7 +33,21 @@ class _Context(type(_STOCK)):
 
 
 CONTEXT = _Context()
-CONTEXT.set_forkserver_preload(["tests.conftest", "tests.support.generations", "mmdet.models"])
+CONTEXT.set_forkserver_preload(
+    # What each rank would import for itself. A stack skips those that it does not have.
+    [
+        "tests.conftest",
+        "tests.support.generations",
+        "mmdet.models",
+        "mmdet.engine",
+        "mmdet.visualization",
+        "mmguard.integrations.pytorch.guard",
+        "mmguard.check.command",
+        "jinja2",
+        "torch._dynamo",
+        "torch.utils.cpp_extension",
+    ]
+)
 
 
 class Outcome(NamedTuple):

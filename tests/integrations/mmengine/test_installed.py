@@ -15,7 +15,7 @@ from mmguard.errors.catalogue import DATA
 from tests.demo.test_demo import row
 from tests.support.common import SGD
 from tests.support.detectors import STOCK, small_model
-from tests.support.installs import PIP_OFFLINE, Environment
+from tests.support.installs import PIP_OFFLINE, QUICK_START, Environment
 from tests.support.records import read_findings
 from tests.support.runs import voc
 
@@ -151,7 +151,8 @@ def test_start_up_imports_one_small_module_and_importing_mmguard_nothing_heavy(i
         code = f"import sys; {code}; print(*sys.modules)"
         return set(installed.python("-c", code, **variables).stdout.split())
 
-    base = subprocess.check_output([sys.executable, "-c", "import sys; print(*sys.modules)"])
+    code = f"{QUICK_START}; import sys; print(*sys.modules)"
+    base = subprocess.check_output([sys.executable, "-c", code])
     assert modules() - set(base.decode().split()) == {"_mmguard_boot"}
     assert not {"torch", "numpy", "mmengine"} & modules("import mmguard.cli")
 

@@ -62,7 +62,7 @@ class ErrorBoundary:
         self, wrapper: Callable[..., Any], stock: Callable[..., Any], args: Any, kwargs: Any
     ) -> Any:
         """Call ``wrapper(stock, ...)``. If the wrapper itself fails, act as if it was not there."""
-        call = _UserCall(stock)
+        call = UserCall(stock)
         if not self.is_off:
             try:
                 return wrapper(call, *args, **kwargs)
@@ -170,7 +170,9 @@ class _Catch:
         return False
 
 
-class _UserCall:
+class UserCall:
+    """Calls a function that the run would call without the guard too. Its errors pass."""
+
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function = function
         self.has_returned = False

@@ -15,8 +15,8 @@ from contextlib import ExitStack, contextmanager, suppress
 from types import ModuleType
 from typing import IO, Any, Callable, Iterator, Sequence
 
-from mmguard.boundary import blame_user_code
-from mmguard.findings import Finding, limited
+from mmguard.boundary import UserCall, blame_user_code, is_own
+from mmguard.findings import Finding, limited, quote
 from mmguard.patches import Patches
 from mmguard.threads import in_this_thread
 from mmguard.training.atomic_files import replacing, temporary_beside, where_allowed
@@ -78,12 +78,26 @@ class SafeSaves:
     def _intercept(self, save: _Save, patches: Patches) -> None:
         for module in self._openers:
             patches.set(module, "open", vars(module).get("open", builtins.open))
-            patches.wrap(module, "open", in_this_thread(save.open))
+            patches.wrap(module, "open", self._stand_in(save.open))
         for backend in self._backends:
-            patches.wrap(backend, "put", in_this_thread(save.put))
+            patches.wrap(backend, "put", self._stand_in(save.put))
         for module in self._linkers:
-            patches.wrap(module, "symlink", in_this_thread(_relink))
-        patches.wrap(os, "remove", in_this_thread(save.remove))
+            patches.wrap(module, "symlink", self._stand_in(_relink))
+        patches.wrap(os, "remove", self._stand_in(save.remove))
+
+    def _stand_in(self, wrapper: Callable[..., Any]) -> Callable[..., Any]:
+        """After an error of its own it makes the original call, also if it has written a copy."""
+
+        def call(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            try:
+                return wrapper(UserCall(stock), *args, **kwargs)
+            except Exception as error:
+                if isinstance(error, OSError) or not is_own(error):
+                    raise
+                self._warn(limited("cannot protect a checkpoint while it is written", quote(error)))
+            return stock(*args, **kwargs)
+
+        return in_this_thread(call)
 
 
 class _Save:

@@ -27,6 +27,7 @@ EXEMPT = (
     # These only hand a healthy batch on, partly in other processes.
     *(f"training.dataloader:{name}" for name in ("_next_data", "_collate", "LoaderWatch.receive")),
     "training.dataloader:TolerantDataset.__get",
+    "training.safe_saves:_File.__e",  # the framework's own `with` calls these
     # These are the same code on both generations, and are swept on 3.x.
     *("data", "config", "check.rules", "report", "rollback", "targets", "findings") * V2,
 )

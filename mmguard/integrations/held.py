@@ -22,9 +22,12 @@ def held(owner: object, name: str) -> Any:
 def defined_in(owner: object, method: str) -> str:
     """Return the module whose code the method is, or "" if there is no such method."""
     function = inspect.getattr_static(owner, method, None)
-    if isinstance(function, FunctionType):  # its ``__module__`` may be copied from what it wraps
-        return str(function.__globals__.get("__name__"))
-    return "" if function is None else "unknown"
+    if not isinstance(function, FunctionType):
+        return "" if function is None else "unknown"
+    module = str(function.__globals__.get("__name__"))  # ``__module__`` may be a wrapped one's
+    if module.startswith("mmengine.") and hasattr(function, "__wrapped__"):  # @force_full_init
+        return str(getattr(function.__wrapped__, "__globals__", {}).get("__name__"))
+    return module
 
 
 def listed(records: object) -> list[Any]:

@@ -22,7 +22,7 @@ KNOWN, CHECKED = dict(num_classes=CLASSES), dict(checked_iterations=STEP)
 # The head's style, the fault, the guard's settings, and the finding's code and action.
 CASES = {
     "nan-activations": ("one-hot", faults.nan_activations, {}, "forward-numeric", "skip"),
-    "nan-pixel": ("one-hot", faults.nan_pixel, {}, "forward-numeric", "skip"),
+    "nan-pixel": ("one-hot", faults.nan_pixel, {}, "input-nonfinite", "skip"),
     "nan-checked": ("one-hot", faults.nan_activations, CHECKED, "forward-numeric", "skip"),
     "label-known": ("one-hot", faults.bad_label, KNOWN, "label-range", "drop"),
     "label-one-hot": ("one-hot", faults.bad_label, CHECKED, "target-range", "stop"),

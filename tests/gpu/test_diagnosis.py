@@ -23,9 +23,13 @@ def fail(loop):
     return run
 
 
-@pytest.mark.parametrize("value", [faults.NAN, -1e30])
-def test_a_bad_image_is_named(value, fail):
-    (finding,) = fail(faults.set_pixel(value)).findings
+def test_an_image_with_a_nan_is_named(fail):
+    (finding,) = fail(faults.nan_pixel).findings
+    assert (finding["code"], finding["files"]) == ("input-nonfinite", ["7.jpg"])
+
+
+def test_an_image_with_an_extreme_value_is_named(fail):
+    (finding,) = fail(faults.set_pixel(-1e30)).findings
     assert (finding["facts"]["blame"], finding["files"]) == ("data", ["7.jpg"])
 
 
@@ -47,7 +51,7 @@ def test_an_overflow_of_float16_is_put_down_to_the_precision_also_in_a_replay(fa
 
 
 def test_an_incident_holds_the_weights_and_replays_on_a_cpu(fail, device):
-    guarded = fail(faults.nan_pixel)
+    guarded = fail(faults.set_pixel(-1e30))
     (incident,) = guarded.incidents
     assert json.loads((incident / "incident.json").read_text())["device"] == device
     assert "7.jpg" in (incident / "report.html").read_text(encoding="utf-8")
@@ -55,5 +59,5 @@ def test_an_incident_holds_the_weights_and_replays_on_a_cpu(fail, device):
 
     again = replay(incident)
     assert again.returncode == 1, again.stdout
-    assert "[loss-nonfinite]" in again.stdout and "7.jpg" in again.stdout
+    assert f"[{guarded.codes[0]}]" in again.stdout and "7.jpg" in again.stdout
     assert ("The run was on cuda" in again.stdout) == (device == "cuda")

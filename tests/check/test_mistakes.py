@@ -228,7 +228,7 @@ def _(p):
     p.set_classes(CLASSES[::-1])
 
 
-@mistake("boxes from 0, categories from 1", (ERROR, "id-dangling"), says="has the wrong category")
+@mistake("boxes from 0, categories from 1", (ERROR, "id-dangling"), says="have the wrong category")
 def _(p):
     for category in p.content["categories"]:
         category["id"] += 1

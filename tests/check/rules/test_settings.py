@@ -149,9 +149,7 @@ def test_frozen_batchnorm_needs_weights(project):
     project.config["load_from"] = "https://example.invalid/weights.pth"
     result = project.check()
     assert result.found == []
-    assert (
-        "Not checked: load_from, because it would have to be downloaded." in result.report["steps"]
-    )
+    assert any("load_from" in s and "to be downloaded" in s for s in result.report["steps"])
     assert "Ran 2 train samples through the model." in result.report["steps"]
 
 

@@ -136,7 +136,7 @@ def test_a_transform_that_moves_only_the_pixels(recipe):
     ],
     ids=lambda step: step["type"],
 )
-def test_strong_augmentation_is_no_fault(recipe, step):
+def test_strong_augmentation_is_no_fault(all_experiments, recipe, step):
     recipe.train["pipeline"].insert(2, step)
     expected = [(WARNING, "input-mismatch")] * (step["type"] in ("Equalize", "AutoContrast"))
     assert recipe.check().found == expected

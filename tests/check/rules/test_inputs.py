@@ -30,7 +30,7 @@ def test_a_mean_and_std_for_pixels_from_0_to_1(recipe):
 
 
 @pytest.mark.parametrize("std", [[1, 1, 1], [255, 255, 255]])
-def test_raw_pixels_and_fractions_are_both_usual(recipe, std):
+def test_raw_pixels_and_fractions_are_both_usual(all_experiments, recipe, std):
     normalise(recipe, mean=[0, 0, 0], std=std)
     assert recipe.check().found == [] == recipe.launch(HOOK).train().codes
 
@@ -80,7 +80,7 @@ def test_a_transform_that_only_validation_has(recipe):
     fixed(recipe, (ERROR, "input-mismatch"), says="Only the val pipeline has Normalize")
 
 
-def test_validation_images_that_are_darker_or_partly_blank_are_no_mismatch(recipe):
+def test_validation_images_that_are_darker_or_partly_blank_are_no_mismatch(all_experiments, recipe):
     folder = recipe.root / "night"
     folder.mkdir()
     for number, entry in enumerate(recipe.content["images"]):
@@ -134,7 +134,7 @@ def test_other_settings_of_a_checkpoint(recipe):
 
 
 @pytest.mark.parametrize("size", [1, 2])
-def test_one_flat_image_at_the_start_is_no_fault_of_the_set_up(recipe, size):
+def test_one_flat_image_at_the_start_is_no_fault_of_the_set_up(all_experiments, recipe, size):
     flat = np.full((96, 128, 3), 120, np.uint8)
     flat[40:44] = 121
     cv2.imwrite(str(recipe.image(0)), flat)

@@ -28,7 +28,7 @@ def crowd(image):
 
 
 @pytest.mark.parametrize("form", ["coco", "voc", "masks"])
-def test_a_correct_set_up_scores_1(recipe, form):
+def test_a_correct_set_up_scores_1(all_experiments, recipe, form):
     dict(coco=lambda: None, voc=recipe.use_voc, masks=recipe.use_masks)[form]()
     recipe.set_all("img_scale" if V2 else "scale", (200, 150))
     result = recipe.check()
@@ -135,7 +135,7 @@ def test_a_transform_that_the_head_does_not_undo(recipe, step):
 
 
 @only_3x
-def test_a_padding_that_the_head_takes_off_is_no_fault(recipe):
+def test_a_padding_that_the_head_takes_off_is_no_fault(all_experiments, recipe):
     from tests.support.detectors import shrink, stock
 
     centernet = stock("centernet/centernet_r18_8xb16-crop512-140e_coco.py")
@@ -216,7 +216,7 @@ def test_a_validation_set_without_a_class_or_without_any_box(recipe):
 
 
 @only_3x
-def test_mmyolos_letterbox(recipe):
+def test_mmyolos_letterbox(all_experiments, recipe):
     root = Path(relative("mmyolo").__file__).parent / ".mim/configs"
     relative("mmyolo.models"), relative("mmyolo.datasets")
     model = SETUP.read_config(

@@ -159,8 +159,8 @@ def test_a_model_that_starts_a_download_by_itself(project, monkeypatch):
     project.config["model"]["backbone"]["type"] = "Downloading"
     result = project.check()
     assert result.found == []
-    omitted = result.report["steps"][-1]
-    assert omitted.startswith("Not checked: the model") and "would download weights" in omitted
+    (omitted,) = (step for step in result.report["steps"] if "would download weights" in step)
+    assert omitted.startswith("Not checked: the model")
 
 
 def test_a_rate_for_eight_gpus(project):

@@ -108,9 +108,7 @@ class ErrorBoundary:
 
 
 def warn_to(logger: logging.Logger, finding: Finding) -> None:
-    logger.warning(
-        " ".join([f"mmguard [{finding.code.value}] {finding.subject}:", *finding.details])
-    )
+    logger.warning(" ".join([f"mmguard [{finding.code}] {finding.subject}:", *finding.details]))
 
 
 def shielded(method: _Method) -> _Method:

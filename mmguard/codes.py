@@ -214,3 +214,6 @@ class Code(str, Enum):
     LOW_MAP = "low-map"
     """The mAP is 0.01 or less, or -1. The hook compares some predictions with the annotations, and
     says [what they show](reference/guard.md#validation-and-test)."""
+
+    def __str__(self) -> str:
+        return self.value

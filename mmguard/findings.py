@@ -236,6 +236,7 @@ class Finding:
     """One thing that is wrong, whether found before, during or after a run.
 
     Attributes:
+        code: A ``Code``. For an error in a log, the code of its entry in the catalogue.
         action: What the guard did. Before a run, what it will do on meeting such a case.
         subject: What was hit, to follow the action's verb: "1 of 12 boxes in a.jpg".
         details: Found against expected, a sentence each.
@@ -245,7 +246,7 @@ class Finding:
         count: How many boxes, images or settings are hit.
     """
 
-    code: Code
+    code: str
     action: Action
     subject: str
     details: tuple[str, ...] = ()
@@ -289,7 +290,7 @@ class Finding:
     def dump(self) -> dict[str, Any]:
         """Return a run's finding in JSON types, as an incident stores it."""
         return dict(
-            code=self.code.value,
+            code=str(self.code),
             action=self.action.value,
             subject=self.subject,
             details=self.details,
@@ -334,7 +335,7 @@ class SkipStep(BaseException):
     """
 
     def __init__(self, finding: Finding | None = None) -> None:
-        super().__init__(finding and finding.code.value)
+        super().__init__(finding and str(finding.code))
         self.finding = finding
 
 

@@ -136,7 +136,7 @@ def check_project(project: Project, request: Request) -> Result:
         for item in merged(Trials(project, outcomes).findings())
     ]
     ignored = _ignored_codes(project, request)
-    hidden = [item.code.value for item in findings if item.code.value in ignored]
+    hidden = [str(item.code) for item in findings if item.code in ignored]
     omitted = project.omissions()
     if hidden:
         omitted.append(
@@ -144,7 +144,7 @@ def check_project(project: Project, request: Request) -> Result:
         )
     return Result(
         request.file,
-        merged(item for item in findings if item.code.value not in ignored),
+        merged(item for item in findings if item.code not in ignored),
         _summaries(project),
         project.notes,
         omitted,

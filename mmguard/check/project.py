@@ -140,7 +140,7 @@ class Project:
         """Return whether there is such a split, and experiments on it would mean something."""
         return split in self.splits and split not in self.held_back
 
-    def errors(self, split: str) -> set[Code]:
+    def errors(self, split: str) -> set[str]:
         """Return the codes of the errors that have been found in a split so far."""
         errors = (item for item in self.findings if item.severity is Severity.ERROR)
         return {item.code for item in errors if split in item.location.splits}

@@ -83,7 +83,7 @@ class Result:
             splits = f"{', '.join(item.location.splits)}: " if item.location.splits else ""
             lines = details(item) if own == following else details(item) + own[1]
             yield [
-                f"{item.severity.value} [{item.code.value}] {splits}{item.subject}",
+                f"{item.severity.value} [{item.code}] {splits}{item.subject}",
                 *(f"  {line}" for line in lines),
             ]
         for summary in self.summaries:

@@ -126,7 +126,7 @@ class OpChecker:
         finding = _describe(operation, bound, offenders, current_site(), self._model)
         is_index = bound.kind not in (BoundKind.PROBABILITY, BoundKind.COORDINATE)
         told = Advice().complete(replace(finding, action=Action.STOP))
-        error = (OpIndexError if is_index else OpError)(render(told, None), finding.code.value)
+        error = (OpIndexError if is_index else OpError)(render(told, None), str(finding.code))
         error.finding = finding
         error.values = offenders.unique()[:_MOST_VALUES].tolist() if is_index else []
         raise error

@@ -16,7 +16,7 @@ from mmguard.diagnosis.checker import OpChecker
 from mmguard.diagnosis.evidence import FailedStep, SeenBatch, gather
 from mmguard.diagnosis.isolation import RandomState
 from mmguard.diagnosis.verdict import explain
-from mmguard.findings import Blame, Code, Finding, Fix, Position
+from mmguard.findings import Blame, Finding, Fix, Position
 from mmguard.options import Options
 from mmguard.report.finding_log import FindingLog
 from mmguard.targets.samples import Sample
@@ -63,7 +63,7 @@ class Diagnoser:
         self._boxes: list[tuple[np.ndarray, np.ndarray]] = []
         self._good_boxes = self._boxes
         self._steps = 0
-        self._examined: Counter[Code] = Counter()
+        self._examined: Counter[str] = Counter()
         self._weights_are_blamed = False  # no step has changed the weights since they were blamed
 
     def begin_step(self, batch: object) -> None:
@@ -109,8 +109,8 @@ class Diagnoser:
 
     def announce(self, finding: Finding, position: Position, last: bool) -> None:
         """Log a fault before its reruns, which take time and memory and may get the job killed."""
-        if self._wants(finding, last) and finding.code.value not in self._options.silence:
-            found = f"mmguard is diagnosing {finding.code.value} at {position}"
+        if self._wants(finding, last) and finding.code not in self._options.silence:
+            found = f"mmguard is diagnosing {finding.code} at {position}"
             self._log.note(found, *finding.details[:1])
 
     def examine(self, finding: Finding, progress: RunProgress, last: bool) -> Finding | None:

@@ -64,7 +64,7 @@ class IncidentRecorder:
         self._boundary = boundary
         self._stop_for = stop_for
         self._attributes = Attributes(adapter.model)
-        self._counts: Counter[Code] = Counter()
+        self._counts: Counter[str] = Counter()
         self._reserved: list[_Reserved] = []
         self._can_write = options.max_incident_gb > 0
 
@@ -75,7 +75,7 @@ class IncidentRecorder:
 
         ``last`` says that the run ends here. The weights must not change before ``flush``.
         """
-        is_silent = finding.code.value in self._options.silence
+        is_silent = finding.code in self._options.silence
         has_enough = self._counts[finding.code] >= PER_CODE or self._diagnoser.is_known(finding)
         if not self._can_write or ((has_enough or is_silent) and not last):
             return finding
@@ -133,7 +133,7 @@ class IncidentRecorder:
         when = (
             f"step{position.step}" if adapter.training else f"{position.loop}{position.iteration}"
         )
-        name = f"{log.run}_{when}_{finding.code.value}{rank}"
+        name = f"{log.run}_{when}_{finding.code}{rank}"
         path = self.archive.new_path(name, taken=[item.path for item in self._reserved])
         if not weights:  # the batch may yet be repaired
             step = step._replace(

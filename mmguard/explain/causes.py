@@ -17,7 +17,7 @@ from mmguard.rollback.bands import RISE
 
 _STOCK_LR = 0.02 / 16  # SGD's learning rate for each image of a batch, in most stock configs
 _COCO = 80  # classes
-_RULE_SIGNS = {
+_RULE_SIGNS: dict[str, Sign] = {
     Code.STD_ZERO: Sign.ZERO_STD,
     Code.NORM_FROZEN: Sign.FROZEN_NORM,
     Code.LOSS_UNDECODED: Sign.UNDECODED_IOU,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from dataclasses import replace
-from typing import Iterator, cast
+from typing import Iterator
 
 from mmguard.errors import Context, Role, Sign, frames, match_stage
 from mmguard.explain.causes import fixes_for
@@ -14,7 +14,6 @@ from mmguard.explain.loss_findings import error_at, note_at
 from mmguard.explain.run import Run
 from mmguard.findings import (
     Action,
-    Code,
     Facts,
     Finding,
     Location,
@@ -59,7 +58,7 @@ def failure_finding(failure: Failure, run: Run, curve: LossCurve, context: Conte
     if entry and not first.kind:
         details.append(entry.meaning)
     return Finding(
-        code=cast(Code, first.kind.code if first.kind else UNKNOWN),
+        code=first.kind.code if first.kind else UNKNOWN,
         action=Action.NONE,
         subject=first.kind.meaning if first.kind else "not recognised",
         details=tuple(details),

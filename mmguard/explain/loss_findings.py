@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 from pathlib import Path
-from typing import Iterator, cast
+from typing import Iterator
 
 from mmguard.errors import Context, entry
 from mmguard.explain import health
@@ -21,7 +21,7 @@ def error_at(log: Path | None, line: int, name: str, context: Context, *details:
     """Make the finding for the catalogue's entry of this name."""
     known = entry(name)
     return Finding(
-        code=cast(Code, known.code),
+        code=known.code,
         action=Action.NONE,
         subject=known.meaning,
         details=details,
@@ -35,7 +35,7 @@ def note_at(log: Path | None, line: int, code: str, text: str) -> Finding:
     """Make a finding for something that looks alarming, but did no harm."""
     location = Location(files=(str(log),), line=line)
     return Finding(
-        code=cast(Code, code),
+        code=code,
         action=Action.NONE,
         subject=text,
         location=location,
@@ -66,9 +66,7 @@ def loss_errors(run: Run, curve: LossCurve, context: Context) -> Iterator[Findin
         details = [text, f"The learning rate was {onset.lr:.3g}."] if onset.lr else [text]
         finding = error(onset, name, *details)
         if harm is Harm.COLLAPSE and curve.collapse:
-            finding = replace(
-                finding, code=cast(Code, Code.COLLAPSE.value), facts=_facts(curve.collapse)
-            )
+            finding = replace(finding, code=Code.COLLAPSE, facts=_facts(curve.collapse))
         yield finding
     if first_nan:
         yield error(first_nan, "nan", _describe_nan(curve, first_nan))

@@ -7,7 +7,7 @@ import re
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Mapping, NamedTuple, Sequence, cast
+from typing import Any, Mapping, NamedTuple, Sequence
 
 from mmguard.explain import hook_log
 from mmguard.findings import (
@@ -143,7 +143,7 @@ def _finding(record: Mapping[str, Any], folder: Path) -> FindingRecord:
         fixes.append(Fix(changes=hook_log.advised_lr(lines)))
     is_error = action is Action.STOP or record["code"] == Code.STEP_ERROR
     finding = Finding(
-        code=cast(Code, str(record["code"])),  # a later release may have more codes
+        code=str(record["code"]),  # a later release may have more codes
         action=action,
         subject=str(record.get("subject", lines[0])),
         details=tuple(map(str, record.get("details", lines[1:]))),

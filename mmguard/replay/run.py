@@ -76,7 +76,7 @@ def _conclusion(
     """``control`` is whether the recorded config brings the fault back, if it could be tried."""
     if found and not _is_same(found, recorded):
         return (
-            f"This is a different fault. The run's was {recorded.code.value}: "
+            f"This is a different fault. The run's was {recorded.code}: "
             f"{printable(' '.join(recorded.details[:1]))}"
         )
     if found and is_changed:

@@ -31,11 +31,11 @@ class FindingCounter:
         return bool(self._entries)
 
     def knows(self, finding: Finding) -> bool:
-        return any((finding.code.value, key) in self._by_key for key in _keys(finding))
+        return any((finding.code, key) in self._by_key for key in _keys(finding))
 
     def add(self, finding: Finding) -> bool:
         """Count a finding, and return whether it is new."""
-        code, keys = finding.code.value, _keys(finding)
+        code, keys = str(finding.code), _keys(finding)
         known = [self._by_key[code, key] for key in keys if (code, key) in self._by_key]
         if known:
             entry = max(known, key=lambda entry: entry.times)

@@ -62,7 +62,7 @@ class FindingLog:
         self.run = run
         self._opened = datetime.now().timestamp()
         self.rank = rank
-        self._told: Counter[Code] = Counter()
+        self._told: Counter[str] = Counter()
         self._limits: set[str] = set()
 
     def for_another_loop(self) -> FindingLog:
@@ -96,7 +96,7 @@ class FindingLog:
             step=position and position.step,
             loop=position.loop if position else "train",
             ranks=finding.location.ranks,
-            code=finding.code.value,
+            code=str(finding.code),
             action=finding.action.value,
             files=finding.location.files,
             batch=finding.location.batch,
@@ -175,7 +175,7 @@ class FindingLog:
         elif code not in self._silence and self._told[code] < _MAX_TOLD_PER_CODE:
             self._told[code] += 1
             if self._told[code] == _MAX_TOLD_PER_CODE:
-                text += indented(["", f"Further {code.value} findings go only to {self.path}"])
+                text += indented(["", f"Further {code} findings go only to {self.path}"])
             level = logging.ERROR if finding.facts.severity == "error" else logging.WARNING
             self._log(logging.INFO if code is Code.BOX_CLIPPED else level, text)
 

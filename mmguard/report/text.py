@@ -25,7 +25,7 @@ _VERBS = {
 
 def render(finding: Finding, position: Position | None) -> str:
     where = whereabouts(finding, position)
-    lines = [f"mmguard [{finding.code.value}]{where and f' {where}:'} {headline(finding)}"]
+    lines = [f"mmguard [{finding.code}]{where and f' {where}:'} {headline(finding)}"]
     lines += finding.details
     lines += [*filter(None, [finding.advice]), *finding.evidence]
     if finding.location.batch:
@@ -55,7 +55,7 @@ def headline(finding: Finding) -> str:
 
 def whereabouts(finding: Finding, position: Position | None) -> str:
     places = [] if position is None else [str(position)]
-    names_its_ranks = finding.code.value.startswith("rank-")
+    names_its_ranks = finding.code.startswith("rank-")
     if finding.location.ranks and not names_its_ranks:
         places.append(name_ranks(finding.location.ranks))
     return ", ".join(places)

@@ -21,10 +21,10 @@ from mmguard.targets.suspicions import INSTANCE_CODES, Experience, Suspicion, Sy
 
 
 class _Cut(NamedTuple):
-    """The ``rows`` to keep of each of a sample's kinds of instances that has ``count`` of them."""
+    """The ``rows`` to keep of each of a sample's kinds of instances that has ``length`` of them."""
 
     sample: int
-    count: int
+    length: int
     rows: np.ndarray
 
 

@@ -31,7 +31,7 @@ class Repeats:
             return is_new
         if self.lasting_cause or (follows and blame not in LASTING):
             return False
-        if blame in LASTING and finding.code.value not in self._silenced:
+        if blame in LASTING and finding.code not in self._silenced:
             self.lasting_cause = finding
             return True
         return is_new

@@ -54,7 +54,7 @@ class Reporter:
         self.all_know = agreed
         self.before_stop()
         self.announce(finding, agreed)
-        raise GuardError(self.log.message(finding, self.position), finding.code.value) from cause
+        raise GuardError(self.log.message(finding, self.position), str(finding.code)) from cause
 
     @property
     def last_stop(self) -> Finding | None:

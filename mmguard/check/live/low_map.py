@@ -69,7 +69,7 @@ class LowMapWatch:
         thresholds = [(path, v) for path, key, v in settings if key == "score_thr"]
         names = class_names(leaves_of(dataset)[0])
         found = explain_low_map(value, seen, names, next(iter(thresholds), None), training)
-        is_silenced = found.code.value in self._guard.options.silence
+        is_silenced = found.code in self._guard.options.silence
         if (found.severity, found.subject) not in self._told and not is_silenced:
             self._told.add((found.severity, found.subject))
             log_finding(

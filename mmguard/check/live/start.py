@@ -122,7 +122,7 @@ def log_finding(guard: Guard, item: Finding) -> None:
     reporter = guard.reporter
     if item.severity is not Severity.NOTE:
         reporter.report(_for_the_log(item))
-    elif item.code in _LOGGED_NOTES and item.code.value not in guard.options.silence:
+    elif item.code in _LOGGED_NOTES and item.code not in guard.options.silence:
         reporter.log.note(*render(_for_the_log(item), reporter.position).split("\n  "))
 
 

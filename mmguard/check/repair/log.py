@@ -51,7 +51,7 @@ class Reason(Enum):
     ORPHANED = DROP, Code.PIPELINE_ERROR, "box of such an image"
     XML = DROP, Code.FILE_UNREADABLE, "image whose XML file is missing, empty or cut off"
 
-    def __init__(self, action: str, code: Code, words: str) -> None:
+    def __init__(self, action: str, code: str, words: str) -> None:
         self.action, self.code, self.words = action, code, words
 
 
@@ -102,7 +102,7 @@ def lines_left(found: Finding) -> list[str]:
     return [_line(LEFT, found.code, case.text or found.subject, case) for case in cases]
 
 
-def _line(action: str, code: Code, reason: str, place: Case, **more: Any) -> str:
+def _line(action: str, code: str, reason: str, place: Case, **more: Any) -> str:
     where = {key: value for key, value in dump_case(place).items() if key != "text"}
-    head = dict(format=FORMAT_VERSION, action=action, code=code.value, reason=reason)
+    head = dict(format=FORMAT_VERSION, action=action, code=str(code), reason=reason)
     return json.dumps({**head, **where, **more}) + "\n"

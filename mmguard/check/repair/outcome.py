@@ -34,7 +34,7 @@ class FixResult(Result):
                 "copy": done.copy and done.copy.ann_file,
                 "changes_metric": done.moves_the_metric,
                 "changes": [
-                    dict(action=why.action, code=why.code.value, reason=why.words, count=count)
+                    dict(action=why.action, code=str(why.code), reason=why.words, count=count)
                     for why, count in done.counts.items()
                 ],
             }
@@ -42,7 +42,7 @@ class FixResult(Result):
         ]
         settings = [
             dict(
-                code=item.code.value,
+                code=str(item.code),
                 subject=item.subject,
                 settings=list(item.config_fixes[0].changes),
             )
@@ -93,4 +93,4 @@ class FixResult(Result):
 def remarks(found: Finding) -> list[str]:
     changes = found.config_fixes[0].changes.items()
     values = (f"  {key} = {textwrap.shorten(as_source(value), 100)}" for key, value in changes)
-    return [f"[{found.code.value}] {found.subject}", *values]
+    return [f"[{found.code}] {found.subject}", *values]

@@ -216,8 +216,9 @@ class VocEditor(Editor):
 
     def _place(self, stem: str, number: int = 0) -> Case:
         """An object has the number that it has in the original."""
-        for dropped in sorted(self._dropped.get(stem, ())) if number else ():
-            number += dropped <= number
+        if number:
+            for dropped in sorted(self._dropped.get(stem, ())):
+                number += dropped <= number
         image = os.path.join(self.source.image_root, f"{stem}.jpg")
         return Case(image, number or None, stem, "", _xml(self.source, stem))
 

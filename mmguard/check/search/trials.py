@@ -15,7 +15,7 @@ from mmguard.check.search.clues import Clues
 from mmguard.check.search.paste import mirrored
 from mmguard.check.search.suspects import suspects
 from mmguard.config.tree import entries, same, value_at
-from mmguard.findings import Code, Finding, Fix, Severity, listing
+from mmguard.findings import Finding, Fix, Severity, listing
 
 SECONDS = 90  # for all trials of a check
 _REREAD_SECONDS = 15  # beyond which the annotations are not checked again to try a fix
@@ -31,7 +31,7 @@ class Trials:
         self._project, self._outcomes = project, outcomes
         self._seconds_left = float(SECONDS)
         self._trials_left = 0
-        self._known_errors: set[Code] | None = None
+        self._known_errors: set[str] | None = None
 
     def findings(self) -> Iterator[Finding]:
         """Return all findings. Each keeps only a fix that works, or that could not be tried."""
@@ -47,7 +47,7 @@ class Trials:
                 findings = [*findings, self._explain(outcome.failure, outcome)]
             yield from map(self._project.with_test_split, findings) if needs.is_data else findings
 
-    def _confirm(self, found: Finding, outcome: Outcome, known: set[Code]) -> Finding:
+    def _confirm(self, found: Finding, outcome: Outcome, known: set[str]) -> Finding:
         """Keep the first fix that removes the finding, and adds no error to the ``known`` ones."""
         if not found.config_fixes:
             return found
@@ -169,7 +169,7 @@ def _merged(fixes: Sequence[Fix]) -> dict[str, Any]:
     return {key: value for fix in fixes for key, value in fix.changes.items()}
 
 
-def _errors(findings: Sequence[Finding]) -> set[Code]:
+def _errors(findings: Sequence[Finding]) -> set[str]:
     return {item.code for item in findings if item.severity is Severity.ERROR}
 
 

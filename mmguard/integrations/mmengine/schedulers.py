@@ -84,8 +84,9 @@ def _stepped(schedulers: Sequence[Any], group: Any, total: int, epochs: int, bud
             if item.begin <= goal < item.end:
                 item._global_step = goal - 1
                 item.step()
-        for item in by_epoch if goal % epoch_length == 0 else ():
-            item.step()
+        if goal % epoch_length == 0:
+            for item in by_epoch:
+                item.step()
         step, budget, lr = goal, budget - 1, float(group["lr"])
         is_turn = not active or step == total - 1 or any(step + 1 == item.end for item in active)
         if lr != points[-1][1] and (is_turn or step - points[-1][0] >= gap):

@@ -50,13 +50,13 @@ def explain_limit(
     numeric = commonest in NUMERIC_CODES
     alike = [f for f in faults if f.code is commonest or (numeric and f.code in NUMERIC_CODES)]
     latest = alike[-1]
-    counts = f"{exceeded}. The faults: {listing((f'{code.value} ({n})' for code, n in kinds), 8)}."
+    counts = f"{exceeded}. The faults: {listing((f'{code} ({n})' for code, n in kinds), 8)}."
     ranks = sorted({rank for fault in alike for rank in fault.location.ranks})
     counts += f" They were on {name_ranks(ranks)}." if ranks else ""
     evidence = [counts]
     diagnosed = [fault for fault in alike if fault.facts.blame in _CONCLUSIVE]
     diagnosed += [told] if told and numeric else []
-    facts = Facts(codes={code.value: n for code, n in kinds})
+    facts = Facts(codes={str(code): n for code, n in kinds})
     for own in (fault.facts for fault in (*alike, *diagnosed)):
         facts = Facts(
             blame=own.blame,

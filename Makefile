@@ -46,7 +46,7 @@ test-detectron2:
 
 test-onedl: STACK = onedl
 test-onedl:
-	@$(RUN) $(PYTEST) -m "onedl and not slow" $(ARGS)
+	@$(RUN) $(PYTEST) -m "onedl and $(REPEATED)" $(ARGS)
 
 # The other targets make only the entry points of the error boundary raise. This one makes every
 # function raise. Run it after a change to the boundary or to the code that a training run calls.

@@ -115,6 +115,7 @@ def test_annotations_that_cannot_be_read_still_give_a_page(recipe):
     assert "Not shown, because the errors" in section(page, "samples")
 
 
+@pytest.mark.once
 def test_3000_bad_annotations_give_a_small_page_that_lists_cases(recipe):
     recipe.set_boxes(lambda image: [[4, 4, 20, 20], *([n / 4, 4, -9, 20] for n in range(250))])
     page = page_of(recipe, "--quick")
@@ -127,12 +128,14 @@ def split(classes, sizes=(10.0,)):
     return SplitStatistics("train", classes, {}, sizes, np.ones_like(sizes), np.ones(1, int), False)
 
 
+@pytest.mark.once
 def test_of_thousands_of_classes_both_ends_are_shown():
     table = overview_charts.class_table([split({f"c{n}": n for n in range(3000)})])
     assert (table.top[0].name, table.bottom[-1].name) == ("c2999", "c0")
     assert len(table.folded) + table.cut == table.total == 3000
 
 
+@pytest.mark.once
 @pytest.mark.parametrize("sizes", [[32.0], [1e-30, 16, 16, 1e30], [0.01, 0.5]])
 def test_every_box_is_in_one_bar(sizes):
     chart = overview_charts.size_charts([split({"a": len(sizes)}, sizes)])[0]

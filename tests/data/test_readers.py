@@ -166,6 +166,7 @@ def slots(node):
             yield from slots(node[key])
 
 
+@pytest.mark.slow
 @settings(FEW, max_examples=40 if V2 else 250)
 @given(st.lists(st.tuples(st.integers(0, 999), st.booleans(), anything), min_size=1, max_size=3))
 def test_any_value_anywhere_in_coco(tmp_path, edits):
@@ -193,6 +194,7 @@ def splice(text, place, length, data):
     return valid[:place] + data + valid[place + length :]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", [Form.COCO, Form.VOC])
 @settings(FEW, max_examples=30 if V2 else 120)
 @given(splices)
@@ -204,6 +206,7 @@ def test_any_damage_to_the_bytes(tmp_path, form, damage):
     survive(voc if form is Form.VOC else strictest(tmp_path / "a.json"))
 
 
+@pytest.mark.once
 @FEW
 @given(st.integers(0, 2**32), st.integers(1, 300), st.sampled_from([0.05, 0.3, 1]))
 def test_correct_boxes_are_never_taken_for_another_convention(tmp_path, seed, count, largest):

@@ -15,6 +15,7 @@ def row(output, label):
     return [" ".join(" ".join(column).split()) for column in columns]
 
 
+@pytest.mark.slow
 def test_bccd_poisons_stock_ssd_and_not_the_guarded_one(bccd, tmp_path, capsys):
     assert main(["demo", "--data", str(bccd), "--epochs", "3", "--work-dir", str(tmp_path)]) == 0
     output = capsys.readouterr().out

@@ -39,6 +39,7 @@ def test_an_operation_at_0_gets_its_own_fix(operation, fix, run):
     assert not blames_lr(guarded) and "std" not in message
 
 
+@pytest.mark.slow
 def test_toods_old_formula(run, monkeypatch):
     def old_formula(logits, probabilities):
         return (logits.sigmoid() * probabilities.sigmoid()).sqrt()
@@ -70,6 +71,7 @@ def sixteen_bits(factor):
     return At(range(999), scale)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("factor", [257, 1e30], ids=["diverges", "overflows at once"])
 def test_inputs_far_from_unit_scale_get_the_preprocessor(factor, run):
     model = small_model("ssd")
@@ -86,6 +88,7 @@ def test_inputs_far_from_unit_scale_get_the_preprocessor(factor, run):
     assert not blames_lr(guarded)
 
 
+@pytest.mark.slow
 def test_the_advised_rate_is_the_configs_and_works_and_the_cause_is_told_once(run):
     def warm_up(runner, batch):
         for group in (runner.optimizer if V2 else runner.optim_wrapper).param_groups:
@@ -108,6 +111,7 @@ def test_the_advised_rate_is_the_configs_and_works_and_the_cause_is_told_once(ru
     assert trained_at(lower).train().codes == []
 
 
+@pytest.mark.slow
 def test_weights_that_a_hook_ruins_are_put_down_to_the_rate_only_as_an_inference(run):
     def ruin(runner, batch):
         faults.detector(runner).bbox_head.reg_convs[0][0].weight.data.mul_(1e38)

@@ -63,6 +63,7 @@ def test_in_a_new_process_it_prints_the_same_diagnosis(run, data, tmp_path, repl
     assert status == 1 and "With this config it still fails." in output
 
 
+@pytest.mark.slow
 def test_diverged_weights_come_back_with_the_epoch_that_chooses_the_assigner(run, replay):
     def jump(runner, batch):
         (runner.optimizer if V2 else runner.optim_wrapper).param_groups[0].update(lr=3)

@@ -133,6 +133,7 @@ def on_two_ranks(rank, folder, root):
     return make_run(folder, root, hooks, model=with_backbone("StretchingResNet")).train().findings
 
 
+@pytest.mark.slow
 def test_a_nan_that_all_ranks_share_is_traced_to_its_rank_and_image(tmp_path, clean):
     first, second = launch(2, tmp_path, on_two_ranks, clean)
     assert first.exit_code == second.exit_code == 0
@@ -170,6 +171,7 @@ def bad_index_on_rank_1(rank, folder, root):
     make_run(folder, root, [*[At(2, BRIGHT)] * rank, GUARD], model=model).train()
 
 
+@pytest.mark.slow
 def test_a_bad_index_on_one_rank_stops_all_with_it(tmp_path, clean):
     for outcome in launch(2, tmp_path, bad_index_on_rank_1, clean):
         assert "[index-range] epoch 1, iteration 2, rank 1: stopped" in outcome.value

@@ -15,7 +15,7 @@ from mmguard import TrainGuard
 from mmguard.distributed import heartbeat
 from tests.support.ranks import launch
 
-pytestmark = [pytest.mark.core, pytest.mark.torch_new]
+pytestmark = [pytest.mark.core, pytest.mark.torch_new, pytest.mark.slow]
 
 
 class Preempted(RuntimeError):

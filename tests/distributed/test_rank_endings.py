@@ -16,7 +16,7 @@ from tests.support.common import GUARD, V2, At, image
 from tests.support.generations import CpuDistributedDataParallel, make_run
 from tests.support.ranks import launch
 
-pytestmark = pytest.mark.mmdet2
+pytestmark = [pytest.mark.mmdet2, pytest.mark.slow]
 
 
 def drop_a_loss(runner, batch):
@@ -98,7 +98,6 @@ def test_a_rank_that_is_killed_is_missed_without_a_time_out(size, at, settings, 
 
 
 @pytest.mark.once
-@pytest.mark.slow
 @pytest.mark.parametrize("at", [0, 1])
 def test_a_rank_that_falls_silent_with_its_sockets_open(at, tmp_path, clean):
     job = clean, "frozen", at, 2, dict(rank_timeout=3)
@@ -107,7 +106,6 @@ def test_a_rank_that_falls_silent_with_its_sockets_open(at, tmp_path, clean):
 
 
 @pytest.mark.once
-@pytest.mark.slow
 def test_a_rank_that_is_stuck_is_named_and_then_ends_the_run(tmp_path, clean):
     job = clean, "stuck", 1, 2, dict(rank_timeout=3)
     outcomes = launch(2, tmp_path, train, *job, group_timeout=23)
@@ -117,7 +115,6 @@ def test_a_rank_that_is_stuck_is_named_and_then_ends_the_run(tmp_path, clean):
 
 
 @pytest.mark.once
-@pytest.mark.slow
 def test_a_slow_rank_is_waited_for(tmp_path, clean):
     first, second = launch(2, tmp_path, train, clean, "slow", 1, 2, dict(rank_timeout=3))
     assert (first.exit_code, second.exit_code) == (0, 0)
@@ -143,7 +140,6 @@ def slow_phase(rank, folder, root, phase):
     return make_run(folder, root, hooks, **settings).train().logged()
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("phase", ["saving", "validating"])
 def test_a_rank_that_saves_or_validates_is_not_even_mentioned(phase, tmp_path, clean):
     outcomes = launch(2, tmp_path, slow_phase, clean, phase)

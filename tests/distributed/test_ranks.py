@@ -75,6 +75,7 @@ EVERY_KIND = [(1, 1, "early error"), (3, 1, "NaN"), (4, 0, "bad batch"), (6, 1, 
 EVERY_KIND += [(7, 1, "gradient"), (8, 0, "buffer")]
 
 
+@pytest.mark.slow
 @pytest.mark.torch_new
 @pytest.mark.onedl
 @pytest.mark.parametrize(
@@ -100,12 +101,16 @@ def test_yolox_whose_own_count_of_iterations_times_a_barrier(tmp_path, clean):
     skip_together(2, tmp_path, clean, plan, model=model, batches=10)
 
 
+@pytest.mark.slow
+@pytest.mark.once
 def test_four_ranks(tmp_path, clean):
     plan = [(2, 3, "NaN"), (3, 0, "late error"), (4, 2, "bad batch")]
     result = skip_together(4, tmp_path, clean, plan, model="tood", batches=5)
     assert_told(result, plan, 4, clean)
 
 
+@pytest.mark.slow
+@pytest.mark.once
 def test_ranks_that_fail_at_once_at_different_points(tmp_path, clean):
     plan = [(2, 1, "early error"), (2, 2, "late error"), (3, 0, "NaN"), (3, 3, "NaN")]
     result = skip_together(4, tmp_path, clean, plan, model="fcos", batches=4)
@@ -120,6 +125,7 @@ def test_accumulation(ddp, tmp_path, clean):
     skip_together(2, tmp_path, clean, plan, model="fcos", window=2, ddp=ddp, batches=10)
 
 
+@pytest.mark.slow
 def test_a_skip_of_the_last_batch_of_a_window_that_ends_the_run(tmp_path, clean):
     """The gradients that wait were never synchronised."""
     skip_together(2, tmp_path, clean, [(4, 1, "NaN")], window=2, batches=4)
@@ -151,6 +157,7 @@ def test_other_collectives_in_forward(tmp_path, clean):
     assert_told(result, EVERY_KIND, 2, clean)
 
 
+@pytest.mark.slow
 @pytest.mark.torch_new
 @pytest.mark.skipif(V2, reason="MMCV 1.x's wrapper does not support it")
 @pytest.mark.parametrize("name", ["early error", "NaN"])
@@ -178,6 +185,7 @@ def compare_behind_a_firewall(*job):
     return compare(*job)
 
 
+@pytest.mark.slow
 @pytest.mark.torch_new
 def test_ranks_that_cannot_connect_to_each_other_skip_together(tmp_path, clean):
     plan = [(1, 1, "early error"), (2, 0, "NaN")]
@@ -199,6 +207,7 @@ def lose_the_link(rank, folder, root):
     return differences(guarded, make_run(folder / "stock", root, []).train()), warnings
 
 
+@pytest.mark.slow
 def test_when_the_guards_link_breaks_all_train_on(tmp_path, clean):
     for outcome in launch(2, tmp_path, lose_the_link, clean, patience=60):
         unequal, (warning,) = outcome.value

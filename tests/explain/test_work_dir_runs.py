@@ -32,7 +32,7 @@ from tests.support.ranks import CONTEXT  # noqa: E402
 from tests.support.recipes import Recipe  # noqa: E402
 from tests.support.records import load, nonfinite, read_findings  # noqa: E402
 
-pytestmark = [pytest.mark.mmdet2, pytest.mark.usefixtures("coco")]  # a recipe needs coco
+pytestmark = [pytest.mark.mmdet2, pytest.mark.usefixtures("coco"), pytest.mark.slow]
 TOOLS = Path(mmdet.__file__).parent / ".mim/tools"
 GUARD = dict(type="NanGuardHook", checked_iterations=0, check_first=False, max_consecutive_skips=2)
 

@@ -31,6 +31,7 @@ def calls(monkeypatch):
     return made
 
 
+@pytest.mark.slow
 def test_the_suite_and_the_benchmark_load_with_torch_alone():
     process = python("-c", COLLECT_WITH_TORCH_ALONE)
     assert process.returncode == 0, process.stdout
@@ -64,6 +65,7 @@ def test_after_a_failed_test_it_runs_the_benchmark_and_fails(calls):
     assert calls == ["pytest", "benchmarks.gpu"]
 
 
+@pytest.mark.slow
 def test_the_benchmark_runs(capsys):
     benchmark.main(["--small", "--rounds", "1"])
     output = capsys.readouterr().out

@@ -30,6 +30,7 @@ def skip_together(rank, folder, device):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["gloo", "nccl"])
 def test_ranks_skip_together(backend, device, tmp_path):
     if backend == "nccl" and device != "cuda":

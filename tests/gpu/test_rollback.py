@@ -20,6 +20,7 @@ def test_weights_that_are_not_finite_are_rolled_back(settings, loop):
     assert differences(guarded, loop(**settings).by_hand(batches(3, first=3))) == []
 
 
+@pytest.mark.slow
 def test_a_collapse_with_finite_numbers_is_rolled_back_to_trained_weights(loop):
     data, fault = batches(10) * 14, {71: faults.scale_weights("bbox_head.output.weight", 1e4)}
 

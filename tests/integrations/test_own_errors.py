@@ -67,6 +67,7 @@ def fail_on_rank_1(rank, folder, root, part):
     return differences(guarded, stock), len(warned)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("part", ["__init__", "_check_gradients"])
 def test_when_one_rank_switches_off_all_train_on(part, tmp_path, clean):
     outcomes = launch(2, tmp_path, fail_on_rank_1, clean, part, patience=60)

@@ -24,6 +24,7 @@ pytestmark = [
         not (detectors.STOCK / PANOPTIC).exists(),
         reason="needs a release with Panoptic FPN, and ops",
     ),
+    pytest.mark.slow,
 ]
 
 

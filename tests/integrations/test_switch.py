@@ -60,6 +60,7 @@ def codes(work):
     return [x["code"] for x in read_findings(work / "mmguard/findings.jsonl") if "code" in x]
 
 
+@pytest.mark.slow
 def test_it_guards_a_run_and_keeps_the_configs_hooks(installed, recipe, tmp_path, capsys):
     output, stock = train(installed, recipe, tmp_path / "stock")
     assert nonfinite(stock["state_dict"]) and "mmguard" not in output.replace(".cache/mmguard", "")
@@ -116,6 +117,7 @@ def test_the_default_hooks_form(recipe, switched):
     assert codes(launch.folder) == ["box-degenerate"] and not launch.said("box-degenerate")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "variables, says",
     [

@@ -52,6 +52,7 @@ def copier(priority):
     return dict(type=hook, priority=priority)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("priority", ["HIGHEST", "LOWEST"])
 def test_the_model_can_be_copied_and_saved_in_every_callback(priority, run):
     settings = dict(model="retinanet", validate=CLASSES, save_every=1, ema=True)
@@ -263,6 +264,7 @@ def test_an_optim_wrapper_whose_backward_takes_a_list(engine_run, clean):
     assert differences(guarded, train([], indices=10)) == []
 
 
+@pytest.mark.slow
 @only_3x
 @pytest.mark.parametrize("fault", [[], [At(4, faults.huge_pixel)]], ids=["healthy", "diagnosed"])
 def test_compiled_code_is_compiled_as_often_as_without_the_guard(fault, run):

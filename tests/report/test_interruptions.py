@@ -32,6 +32,7 @@ def die_while_writing(folder, root):
     make_run(folder, root, [At(2, faults.huge_pixel), GUARD]).train()
 
 
+@pytest.mark.slow
 def test_a_kill_while_an_incident_is_written(run, clean, tmp_path):
     process = CONTEXT.Process(target=die_while_writing, args=(tmp_path, clean))
     process.start()

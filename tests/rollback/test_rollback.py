@@ -120,6 +120,7 @@ def test_the_average_goes_back_too(run):
     assert largest(ROLLBACK) < largest() / 5
 
 
+@pytest.mark.slow
 def test_the_rate_is_held_down_keeps_its_decays_and_survives_a_resume(run):
     def lrs(step):
         return 1e-3 * (1 if step < 20 else 4 if step < 28 else 8) * (1 if step < 33 else 0.1)
@@ -139,6 +140,8 @@ def test_the_rate_is_held_down_keeps_its_decays_and_survives_a_resume(run):
     assert resumed.counters["rollbacks"] == 1
 
 
+@pytest.mark.slow
+@pytest.mark.once
 def test_a_stable_rate_is_kept_once_and_then_lowered_until_the_run_stops(run):
     guarded = run([At([20, 27, 34], spoil), dict(ROLLBACK, max_rollbacks=2)], **STEADY, epochs=50)
     with pytest.raises(GuardError, match=r"(?s)stopped at a collapse.*2 rollbacks did not help"):
@@ -149,6 +152,7 @@ def test_a_stable_rate_is_kept_once_and_then_lowered_until_the_run_stops(run):
     assert ["optimizer.lr" in message for message in guarded.logged()[:2]] == [False, True]
 
 
+@pytest.mark.slow
 def test_the_statistics_survive_a_resume_and_a_collapse_from_before_it_is_only_told(run):
     settings = dict(STEADY, iterations=28)
     first = run([At(20, spoil), GUARD], save_every=22, **settings).train()
@@ -159,6 +163,7 @@ def test_the_statistics_survive_a_resume_and_a_collapse_from_before_it_is_only_t
     assert told(resumed) == told(first) and not resumed.findings[0]["facts"].get("confirmed")
 
 
+@pytest.mark.slow
 def test_a_rate_too_high_from_the_start_is_taken_back_at_the_skip_limit(run):
     settings = dict(model="tood", optimizer={**SGD, "lr": 1.0}, iterations=16, ema=True)
     assert harm(run([], **settings))
@@ -171,6 +176,7 @@ def test_a_rate_too_high_from_the_start_is_taken_back_at_the_skip_limit(run):
     assert not guarded.poisoned and guarded.counters["skipped"] < 8
 
 
+@pytest.mark.slow
 def test_a_mishap_in_the_warm_up_leaves_the_schedule_as_it_is(run):
     hooks = [schedule(lambda step: 1e-4 * step / 100), At(20, spoil), ROLLBACK]
     guarded = run(hooks, **STEADY, iterations=26).train()
@@ -178,6 +184,7 @@ def test_a_mishap_in_the_warm_up_leaves_the_schedule_as_it_is(run):
     assert not any("lr_factor" in record.getMessage() for record in guarded.records)
 
 
+@pytest.mark.slow
 def test_in_the_warm_up_the_advice_allows_for_the_rise_to_come(run):
     hooks = [schedule(lambda step: 1e-6 if step < 20 else 1e-5), At(20, spoil), ROLLBACK]
     taken = run(hooks, **STEADY, iterations=26).train().findings[0]
@@ -252,6 +259,7 @@ def on_two_ranks(rank, folder, root):
     return told(guarded), faults.first_conv(guarded.runner).weight.detach()
 
 
+@pytest.mark.slow
 def test_ranks_share_the_statistics_and_go_back_together(tmp_path, clean):
     first, second = launch(2, tmp_path, on_two_ranks, clean)
     assert first.value[0] == [("collapse", "rollback", 25)]

@@ -8,6 +8,8 @@ from tests.rollback.test_rollback import ROLLBACK, SHORT, spoil, watching_lrs
 from tests.support.common import At
 from tests.support.runs import voc
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize(
     "scheduler",
@@ -32,7 +34,6 @@ def test_the_schedule_keeps_its_shape_at_a_lower_height(scheduler, engine_run, c
     assert shares == pytest.approx([1, 1] + [0.25] * 7, rel=0.01) and stock[32] < stock[26] / 2
 
 
-@pytest.mark.slow
 def test_a_jump_just_before_a_look_does_not_cost_all_that_was_learned():
     """A fresh start would beat the upset weights, and so does the latest snapshot, by far."""
     jump = dict(type="MultiStepLR", by_epoch=False, milestones=[4 * FIRST_INSPECTION], gamma=50)

@@ -21,7 +21,7 @@ from tests.support.generations import make_run
 from tests.support.ranks import launch
 from tests.support.records import differences, harm
 
-pytestmark = pytest.mark.mmdet2
+pytestmark = [pytest.mark.mmdet2, pytest.mark.slow]
 UPSET = 3
 LOUD = changes.ramp_box_weight(19, 20, 20)
 
@@ -63,11 +63,13 @@ def test_a_change_of_the_objective_is_the_new_level(change, run):
     assert differences(guarded, run(hooks, **settings).train()) == []
 
 
+@pytest.mark.once
 def test_by_default_such_a_change_costs_one_warning_and_never_stops_the_run(run):
     guarded = run([LEARNED, LOUD, dict(GUARD, on_fault="raise")], **STEADY, iterations=30).train()
     assert told(guarded) == [("collapse", "none", 29)]
 
 
+@pytest.mark.once
 def test_a_collapse_at_the_time_of_a_change_is_still_rolled_back(run):
     guarded = run([LOUD, At(20, spoil), ROLLBACK], **STEADY, iterations=26).train()
     assert told(guarded) == [("collapse", "rollback", 25)]
@@ -97,6 +99,7 @@ def test_unfrozen_layers_may_cost_a_rise_for_a_while(unfreezes, actions, run):
     assert bool(levels_taken(guarded)) == unfreezes
 
 
+@pytest.mark.once
 def test_a_rollback_in_the_last_iteration_leaves_a_better_model(run):
     def largest(*guard):
         state = run([At(20, spoil), *guard], **STEADY, iterations=25).train().state

@@ -60,6 +60,7 @@ def test_missing_image(loader, loop, engine_run, data):
     assert set(sum(watch.seen, [])) == {image(data, n) for n in range(12) if n != 4}  # noqa: RUF017
 
 
+@pytest.mark.slow
 def test_spawned_workers(engine_run, data):
     os.remove(image(data, 1))
     loader = dict(num_workers=1, multiprocessing_context="spawn")

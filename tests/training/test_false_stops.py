@@ -113,6 +113,7 @@ def test_placeholder_boxes_in_many_batches_earn_one_warning(run):
     assert sum("many boxes are dropped" in message for message in guarded.logged()) == 1
 
 
+@pytest.mark.slow
 def test_images_that_are_nearly_all_background(run, data):
     for path in sorted(data.glob("Annotations/train_*.xml"))[1:]:
         text = path.read_text()

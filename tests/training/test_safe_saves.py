@@ -118,6 +118,7 @@ def checkpoint_files(folder):
     return [*folder.glob("*.pth"), *folder.glob("last_checkpoint"), *folder.glob(".*")]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("guard", [[], [GUARD]], ids=["unguarded", "guarded"])
 def test_kills_and_failed_writes_at_any_moment(guard, run, tmp_path):
     kills, cuts, backup = [], [], tmp_path / "backup"

@@ -95,6 +95,7 @@ def validate_on_a_rank(rank, folder, root):
     return make_run(folder, root, [*hooks, GUARD], model="retinanet", **SHORT).train().logged()
 
 
+@pytest.mark.slow
 def test_the_log_of_rank_0_has_what_another_rank_found(tmp_path, clean):
     first, _ = launch(2, tmp_path, validate_on_a_rank, clean)
     (message,) = first.value

@@ -157,6 +157,7 @@ def train_on_a_rank(rank, folder, root):
     return run.logged(), run.runner.iter
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(V2, reason="is the same on both generations")
 def test_only_rank_0_checks(tmp_path, data):
     add_box(data, "train_002", "DISC", (10, 10, 40, 30))
@@ -169,6 +170,7 @@ def stop_on_a_rank(rank, folder, root):
     make_run(folder, root, hooks, images=range(4), classes=classes).train()
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(V2, reason="is the same on both generations")
 def test_its_stop_ends_every_rank_with_the_cause(tmp_path, clean):
     outcomes = launch(2, tmp_path, stop_on_a_rank, clean)

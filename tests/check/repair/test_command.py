@@ -154,6 +154,7 @@ def test_a_class_that_one_file_lacks_is_kept(recipe, split, fault):
     assert fixed.copy(split) == truth
 
 
+@pytest.mark.slow
 def test_a_setting_that_only_the_dry_run_finds(recipe):
     recipe.boxes[0]["id"] = 2
     recipe.own = "model = dict(bbox_head=dict(in_channels=(7, 7, 7)))"

@@ -25,6 +25,7 @@ def logged_loss(run, name):
     return float(lines[-1].partition(f"{name}: ")[2].split()[0].rstrip(","))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", MODELS)
 def test_the_shrunk_detectors_raise_no_alarm(all_experiments, recipe, model):
     recipe.config["model"] = small_model(model)
@@ -117,6 +118,7 @@ def test_a_transform_that_moves_only_the_pixels(recipe):
     fixed(recipe, (ERROR, "box-misaligned"), says="TurnOver moves the pixels but not the boxes")
 
 
+@pytest.mark.slow
 @only_3x
 @pytest.mark.parametrize(
     "step",
@@ -142,6 +144,7 @@ def test_strong_augmentation_is_no_fault(all_experiments, recipe, step):
     assert recipe.check().found == expected
 
 
+@pytest.mark.slow
 def test_a_crowded_image_is_judged_by_the_real_anchors(recipe):
     recipe.val_content = copy.deepcopy(recipe.content)
     recipe.set_boxes(lambda image: [[n % 60, n % 37, 40, 40] for n in range(2 if image else 1200)])

@@ -47,6 +47,7 @@ def real_rates(recipe, *hooks):
     return recipe.launch(*hooks, rates).train(), rates.seen
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("schedule", SCHEDULES)
 def test_the_peak_and_the_end_are_those_of_the_real_run(recipe, schedule):
     recipe.set_epochs(4)

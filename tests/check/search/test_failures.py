@@ -32,6 +32,7 @@ def mask2former(recipe, classes):
     recipe.config["model"] = model
 
 
+@pytest.mark.slow
 @only_3x
 def test_mask2former_with_cocos_classes(recipe):
     mask2former(recipe, 80)
@@ -40,6 +41,7 @@ def test_mask2former_with_cocos_classes(recipe):
         assert f"model.{head}.num_things_classes=3" in result.findings[0]["paste"]
 
 
+@pytest.mark.slow
 @only_3x
 def test_mask2former_with_cocos_class_weight(recipe):
     mask2former(recipe, 3)
@@ -166,6 +168,7 @@ def test_a_loop_that_inherits_max_epochs(recipe):
     fixed(recipe, BUILD, says="max_epochs")
 
 
+@pytest.mark.slow
 @only_3x
 def test_the_pipeline_of_the_last_epochs(recipe):
     recipe.use_masks()
@@ -176,6 +179,7 @@ def test_the_pipeline_of_the_last_epochs(recipe):
     assert "once the pipeline is switched" in recipe.check().text("step-error")
 
 
+@pytest.mark.slow
 @only_3x
 def test_the_dry_run_has_the_real_batch_size(recipe):
     recipe.config["model"] = small_model("tood")

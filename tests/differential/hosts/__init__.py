@@ -7,7 +7,7 @@ trains.
 from tests.support.common import D2, V2
 
 if D2:
-    INSTALLED = ["detectron2", "trainguard"]
+    INSTALLED = ["detectron2"]  # its torch is that of the main stack, where TrainGuard is compared
 elif V2:
     INSTALLED = ["mmdet2", "trainguard"]
 else:

@@ -84,6 +84,7 @@ def test_yolox_with_mosaic_ema_and_its_switch_of_mode(workers, compare, clean):
     assert len(guarded.runner.message_hub.get_scalar("train/loss_l1").data[0]) == 12
 
 
+@pytest.mark.slow
 def test_rtmdet_with_cached_mosaic_crops_and_its_switch_of_pipeline(compare, clean):
     config = stock("rtmdet")
     ema, switch = config["custom_hooks"]
@@ -92,6 +93,7 @@ def test_rtmdet_with_cached_mosaic_crops_and_its_switch_of_pipeline(compare, cle
     compare(dataset, [ema, switch], model="rtmdet", epochs=3, optimizer=ADAMW)
 
 
+@pytest.mark.slow
 def test_ssd_with_its_random_crops(compare, clean):
     compare(voc(clean, stock("ssd")["train_pipeline"]), epochs=2)
 

@@ -19,6 +19,8 @@ from tests.support.installs import PIP_OFFLINE, QUICK_START, Environment
 from tests.support.records import read_findings
 from tests.support.runs import voc
 
+pytestmark = pytest.mark.slow
+
 
 def test_wheel_has_the_catalogue_of_errors(wheel):
     with zipfile.ZipFile(wheel) as archive:
@@ -44,7 +46,6 @@ def test_wheel_requires_no_framework_outside_the_mim_extra(wheel):
     assert not [name for name in needed if name.startswith(("torch", "numpy", "mm"))]
 
 
-@pytest.mark.slow
 def test_demo_from_the_wheel(installed, tmp_path):
     output = installed.call("mmguard", "demo", "--work-dir", tmp_path).stdout
     stock, guarded = row(output, "What happened")
@@ -57,7 +58,6 @@ def test_demo_from_the_wheel(installed, tmp_path):
     assert float(row(output, "Final mAP")[1]) > 0.9
 
 
-@pytest.mark.slow
 def test_demo_from_a_git_url(source, tmp_path):
     environment = Environment(tmp_path / "venv")
     environment.python("-m", "pip", "install", *PIP_OFFLINE, f"git+{source.as_uri()}")
@@ -65,7 +65,6 @@ def test_demo_from_a_git_url(source, tmp_path):
     assert "train_007.jpg: box-degenerate" in row(output, "What was named")[1]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("editable", [[], ["-e"]], ids=["plain", "editable"])
 def test_mim_installs_and_lists_it_and_uninstalling_leaves_nothing(editable, source, tmp_path):
     environment = Environment(tmp_path / "venv")
@@ -83,9 +82,9 @@ def test_mim_installs_and_lists_it_and_uninstalling_leaves_nothing(editable, sou
     ("name", "imports", "autoload", "works"),
     [
         ("NanGuardHook", [], "1", True),
-        pytest.param("NanGuardHook", [], "0", False, marks=pytest.mark.slow),
-        pytest.param("NanGuardHook", ["mmguard"], "0", True, marks=pytest.mark.slow),
-        pytest.param("mmguard.NanGuardHook", [], "0", True, marks=pytest.mark.slow),
+        ("NanGuardHook", [], "0", False),
+        ("NanGuardHook", ["mmguard"], "0", True),
+        ("mmguard.NanGuardHook", [], "0", True),
     ],
 )
 def test_stock_train_script(name, imports, autoload, works, installed, data, tmp_path):
@@ -113,7 +112,6 @@ def test_stock_train_script(name, imports, autoload, works, installed, data, tmp
 REGISTERED = "import {}; from mmengine.registry import HOOKS; print('NanGuardHook' in HOOKS)"
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     "first",
     [
@@ -128,7 +126,6 @@ def test_any_import_order_registers(first, installed):
     assert result.stdout == "True\n" and "could not register" not in result.stderr
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     "first", ["mmengine", "mmdet.models.losses", "mmguard.integrations.mmdet.safe_ops"]
 )
@@ -157,7 +154,6 @@ def test_start_up_imports_one_small_module_and_importing_mmguard_nothing_heavy(i
     assert not {"torch", "numpy", "mmengine"} & modules("import mmguard.cli")
 
 
-@pytest.mark.slow
 def test_a_broken_adapter_does_not_break_the_host(installed):
     code = "import sys; sys.modules['mmguard.integrations.mmengine'] = None; import mmengine.runner"
     assert "mmguard could not register" in installed.python("-c", code).stderr

@@ -24,6 +24,7 @@ from tests.support.records import differences
 from tests.support.relatives import relative
 from tests.support.runs import LOAD, PACK, voc
 
+pytestmark = pytest.mark.slow
 NAN = float("nan")
 
 

@@ -24,6 +24,7 @@ def without(root, *iterations):
     return voc(root, indices=[i for i in range(12) if i // 2 + 1 not in iterations])
 
 
+@pytest.mark.slow
 def test_a_raw_binary_cross_entropy_in_the_assigner(engine_run, clean):
     settings = dict(model="yolox", optimizer=ADAMW)
     assert harm(engine_run(voc(clean), [At(3, faults.nan_activations), EMA], **settings))

@@ -8,6 +8,7 @@ from tests.check.conftest import as_a_process_of_its_own
 from tests.integrations.mmseg import projects
 from tests.support.common import GUARD
 
+pytestmark = pytest.mark.slow
 __all__ = ["as_a_process_of_its_own"]
 
 

@@ -14,6 +14,8 @@ from tests.support.loops import Loop, batches, detector, without
 from tests.support.ranks import launch
 from tests.support.records import differences
 
+pytestmark = pytest.mark.slow
+
 
 def make(folder, **settings):
     return Loop(folder, DistributedDataParallel(detector("RetinaNet")), **settings)
@@ -45,7 +47,6 @@ def diagnose_and_roll_back(rank, folder):
     return guarded.poisoned, guarded.first_conv.weight.tolist(), guarded.findings
 
 
-@pytest.mark.slow
 def test_one_ranks_bad_image_is_named_and_its_bad_weights_roll_back_all(tmp_path):
     first, second = (o.value for o in launch(2, tmp_path, diagnose_and_roll_back, patience=60))
     assert first[0] == second[0] == [] and first[1] == second[1]
@@ -58,7 +59,6 @@ def fail_on_one(rank, folder):
     make(folder).guarded(batches(), {3: lambda loop: 1 / (1 - rank) and None})
 
 
-@pytest.mark.slow
 def test_an_error_on_one_rank_ends_the_other_with_its_cause(tmp_path):
     first, second = launch(2, tmp_path, fail_on_one, patience=60)
     assert second.value.startswith("ZeroDivisionError")

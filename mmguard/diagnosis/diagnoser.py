@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import Counter, deque
+from functools import partial
 from typing import Callable, Sequence
 
 import numpy as np
@@ -15,8 +16,8 @@ from mmguard.diagnosis.adapter import ModelAdapter
 from mmguard.diagnosis.checker import OpChecker
 from mmguard.diagnosis.evidence import FailedStep, SeenBatch, gather
 from mmguard.diagnosis.isolation import RandomState
-from mmguard.diagnosis.verdict import explain
-from mmguard.findings import Blame, Finding, Fix, Position
+from mmguard.diagnosis.verdict import Remedy, explain
+from mmguard.findings import Blame, Finding, Position
 from mmguard.options import Options
 from mmguard.report.finding_log import FindingLog
 from mmguard.targets.samples import Sample
@@ -35,7 +36,7 @@ class Diagnoser:
 
     Args:
         is_known: Says whether a finding repeats an earlier one.
-        remedy_for_weights: Finds out why the weights diverged, with the batches that it is given.
+        remedy: Finds out why the weights diverged, with the batches that it is given.
     """
 
     def __init__(
@@ -44,16 +45,18 @@ class Diagnoser:
         options: Options,
         log: FindingLog,
         boundary: ErrorBoundary,
+        progress: Callable[[], RunProgress] = RunProgress,
         is_known: Callable[[Finding], bool] = lambda finding: False,
-        remedy_for_weights: Callable[[Sequence[object]], Fix] = lambda batches: Fix(),
+        remedy: Callable[[Sequence[object]], Remedy] = lambda batches: Remedy(),
     ) -> None:
         self.is_enabled = options.diagnose and adapter.can_rerun
         self.is_known = is_known
-        self._remedy_for_weights = remedy_for_weights
-        self._adapter = adapter
-        self._options = options
-        self._log = log
-        self._boundary = boundary
+        self._progress = progress
+        self._remedy = remedy
+        self.adapter = adapter
+        self.options = options
+        self.log = log
+        self.boundary = boundary
         self._history: deque[history.HistoryPoint] = deque(maxlen=history.LENGTH)
         self._device = adapter.device
         self._random = RandomState.read(self._device)
@@ -72,10 +75,10 @@ class Diagnoser:
 
     def new_checker(self, is_suspect: bool = False) -> OpChecker | None:
         """Return the operation checker, if this step is one of the first or its batch suspect."""
-        first = self._options.checked_iterations
+        first = self.options.checked_iterations
         if not (is_suspect or isinstance(first, str) or self._steps <= first):
             return None
-        return OpChecker(self._adapter.model, self._boundary, yields_to_compiled_code=True)
+        return OpChecker(self.adapter.model, self.boundary, yields_to_compiled_code=True)
 
     def before_forward(self, batch: object, samples: Sequence[Sample] = ()) -> None:
         """Call this last before the model runs, with the batch as it has been repaired."""
@@ -95,12 +98,12 @@ class Diagnoser:
     def after_rollback(self) -> None:
         self._good, self._weights_are_blamed = None, False
 
-    def failed_step(self, progress: RunProgress) -> FailedStep | None:
+    def failed_step(self) -> FailedStep | None:
         """Return the present step with its batches as they came, or None between steps."""
         if self._current is None:
             return None
         self._restore_boxes()
-        return FailedStep(self._current, self._good, list(self._history), progress)
+        return FailedStep(self._current, self._good, list(self._history), self._progress())
 
     def latest_batches(self) -> list[object]:
         """Return the last batch that passed, and this step's if it failed, as they came."""
@@ -109,17 +112,17 @@ class Diagnoser:
 
     def announce(self, finding: Finding, position: Position, last: bool) -> None:
         """Log a fault before its reruns, which take time and memory and may get the job killed."""
-        if self._wants(finding, last) and finding.code not in self._options.silence:
+        if self._wants(finding, last) and finding.code not in self.options.silence:
             found = f"mmguard is diagnosing {finding.code} at {position}"
-            self._log.note(found, *finding.details[:1])
+            self.log.note(found, *finding.details[:1])
 
-    def examine(self, finding: Finding, progress: RunProgress, last: bool) -> Finding | None:
+    def examine(self, finding: Finding, last: bool) -> Finding | None:
         """Diagnose the fault, unless enough like it have been. ``last``: the run ends here."""
-        step = self.failed_step(progress) if self._wants(finding, last) else None
+        step = self.failed_step() if self._wants(finding, last) else None
         if step is None:
             return None
         self._examined[finding.code] += 1
-        with self._boundary.optional("run a failed batch again", STILL_GUARDED, any_error=True):
+        with self.boundary.optional("run a failed batch again", STILL_GUARDED, any_error=True):
             return self._diagnose(step, finding)
         return finding  # the reruns failed, perhaps for lack of memory. A replay may still work.
 
@@ -127,9 +130,9 @@ class Diagnoser:
         """Remember a diagnosis, which any rank may have made."""
         self._weights_are_blamed = diagnosed.facts.blame in LASTING
 
-    def name_bad_index(self, error: Exception, finding: Finding, progress: RunProgress) -> Finding:
+    def name_bad_index(self, error: Exception, finding: Finding) -> Finding:
         """Add the operation and its module, if torch raised the error for a bad index or label."""
-        step = self.failed_step(progress)
+        step = self.failed_step()
         if step and self.is_enabled and BAD_INDEX.search(str(error)):
             with ignoring_errors():  # the rerun raises the same error if no kernel caused it
                 named = self._diagnose(step, finding)
@@ -147,12 +150,8 @@ class Diagnoser:
         return self.is_enabled and not self._weights_are_blamed and (is_new or last)
 
     def _diagnose(self, step: FailedStep, finding: Finding) -> Finding:
-        adapter = self._adapter
+        adapter, remedy = self.adapter, partial(self._remedy, step.batches)
+        evidence = gather(adapter, step)
         return explain(
-            adapter,
-            step,
-            gather(adapter, step),
-            finding,
-            lambda: adapter.annotations().mixes_images,
-            lambda: self._remedy_for_weights(step.batches),
+            adapter, step, evidence, finding, lambda: adapter.annotations().mixes_images, remedy
         )

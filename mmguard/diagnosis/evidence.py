@@ -42,6 +42,9 @@ class FailedStep(NamedTuple):
     def batches(self) -> list[object]:
         return [seen.batch for seen in (self.good, self.failed) if seen]
 
+    def with_batch(self, batch: object) -> FailedStep:
+        return self._replace(failed=self.failed._replace(batch=batch))
+
 
 @dataclass
 class Evidence:

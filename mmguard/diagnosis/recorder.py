@@ -10,17 +10,13 @@ from typing import Callable, NamedTuple, Sequence
 
 import torch
 
-from mmguard.advice import RunProgress
-from mmguard.boundary import ErrorBoundary, is_device_error
-from mmguard.diagnosis.adapter import ModelAdapter
-from mmguard.diagnosis.attributes import Attributes
+from mmguard.boundary import is_device_error
 from mmguard.diagnosis.diagnoser import PER_CODE, STILL_GUARDED, Diagnoser
 from mmguard.diagnosis.evidence import FailedStep
 from mmguard.diagnosis.incident import Incident, IncidentArchive, RunSetting
 from mmguard.diagnosis.incident_page import incident_page
+from mmguard.diagnosis.stock_code import is_library_layer
 from mmguard.findings import Code, Finding, Position
-from mmguard.options import Options
-from mmguard.report.finding_log import FindingLog
 from mmguard.targets.labels import LabelSpace
 
 _TASK = "save an incident"
@@ -47,41 +43,34 @@ class IncidentRecorder:
 
     def __init__(
         self,
-        adapter: ModelAdapter,
         diagnoser: Diagnoser,
-        options: Options,
         space: LabelSpace,
-        log: FindingLog,
-        boundary: ErrorBoundary,
         stop_for: Callable[[Finding], Finding | None] = lambda finding: None,
     ) -> None:
-        self.archive = IncidentArchive(log.path.parent, options.max_incident_gb * 1e9)
+        adapter, limit = diagnoser.adapter, diagnoser.options.max_incident_gb
+        self.archive = IncidentArchive(diagnoser.log.path.parent, limit * 1e9)
         self._adapter = adapter
         self._diagnoser = diagnoser
-        self._options = options
         self._space = space
-        self._log = log
-        self._boundary = boundary
         self._stop_for = stop_for
-        self._attributes = Attributes(adapter.model)
+        self._modules = {n: m for n, m in adapter.model.named_modules() if not is_library_layer(m)}
+        self._attributes = {name: _plain_attributes(m) for name, m in self._modules.items()}
         self._counts: Counter[str] = Counter()
         self._reserved: list[_Reserved] = []
-        self._can_write = options.max_incident_gb > 0
+        self._can_write = limit > 0
 
-    def reserve(
-        self, finding: Finding, position: Position, progress: RunProgress, last: bool, weights: bool
-    ) -> Finding:
+    def reserve(self, finding: Finding, position: Position, last: bool, weights: bool) -> Finding:
         """Return the finding with its incident's path, unless there are enough of its kind.
 
         ``last`` says that the run ends here. The weights must not change before ``flush``.
         """
-        is_silent = finding.code in self._options.silence
+        is_silent = finding.code in self._diagnoser.options.silence
         has_enough = self._counts[finding.code] >= PER_CODE or self._diagnoser.is_known(finding)
         if not self._can_write or ((has_enough or is_silent) and not last):
             return finding
         self._counts[finding.code] += 1
-        with self._boundary.optional(_TASK, STILL_GUARDED, any_error=True):
-            step = self._diagnoser.failed_step(progress)
+        with self._diagnoser.boundary.optional(_TASK, STILL_GUARDED, any_error=True):
+            step = self._diagnoser.failed_step()
             if step is not None:
                 path = self._reserve(finding, position, step, weights)
                 return finding.with_facts(
@@ -89,29 +78,25 @@ class IncidentRecorder:
                 )
         return finding
 
-    def reserve_bad_data(
-        self, findings: Sequence[Finding], position: Position, progress: RunProgress
-    ) -> list[Finding]:
+    def reserve_bad_data(self, findings: Sequence[Finding], position: Position) -> list[Finding]:
         """Reserve incidents for the batch check's findings, before the batch is repaired."""
         reserved = list(findings)
         for index, finding in enumerate(findings):
             stops = bool(self._stop_for(finding))
             if finding.code is not Code.BOX_CLIPPED:
-                reserved[index] = self.reserve(finding, position, progress, stops, weights=False)
+                reserved[index] = self.reserve(finding, position, stops, weights=False)
             if stops:  # the rest will never be logged
                 break
         return reserved
 
-    def reserve_error(
-        self, error: Exception, finding: Finding, position: Position, progress: RunProgress
-    ) -> Finding:
+    def reserve_error(self, error: Exception, finding: Finding, position: Position) -> Finding:
         """Reserve an incident for an error that ends the run."""
         finding = finding.with_facts(error=type(error).__name__)
         if is_device_error(error):  # after which the weights cannot be read
             finding = replace(finding, details=(*finding.details, _LATE_ERROR))
-            return self.reserve(finding, position, progress, last=True, weights=False)
-        finding = self._diagnoser.name_bad_index(error, finding, progress)
-        return self.reserve(finding, position, progress, last=True, weights=True)
+            return self.reserve(finding, position, last=True, weights=False)
+        finding = self._diagnoser.name_bad_index(error, finding)
+        return self.reserve(finding, position, last=True, weights=True)
 
     def flush(self) -> None:
         reserved, self._reserved = self._reserved, []
@@ -119,7 +104,7 @@ class IncidentRecorder:
             consequence = (
                 f"{item.path} was not written, and no more incidents are saved. {STILL_GUARDED}"
             )
-            with self._boundary.optional(_TASK, consequence, any_error=True):
+            with self._diagnoser.boundary.optional(_TASK, consequence, any_error=True):
                 could_write, self._can_write = self._can_write, False
                 self._write(item)
                 self._can_write = could_write
@@ -127,7 +112,7 @@ class IncidentRecorder:
     def _reserve(
         self, finding: Finding, position: Position, step: FailedStep, weights: bool
     ) -> Path:
-        adapter, log = self._adapter, self._log
+        adapter, log = self._adapter, self._diagnoser.log
         self.archive.require_room(self._input_bytes(step))
         rank = f"_rank{log.rank}" if log.rank else ""
         when = (
@@ -136,10 +121,8 @@ class IncidentRecorder:
         name = f"{log.run}_{when}_{finding.code}{rank}"
         path = self.archive.new_path(name, taken=[item.path for item in self._reserved])
         if not weights:  # the batch may yet be repaired
-            step = step._replace(
-                failed=step.failed._replace(batch=copy.deepcopy(step.failed.batch))
-            )
-        options = self._options
+            step = step.with_batch(copy.deepcopy(step.failed.batch))
+        options = self._diagnoser.options
         setting = RunSetting(
             adapter.name,
             adapter.device.type,
@@ -152,10 +135,18 @@ class IncidentRecorder:
             [int(label) for label in options.ignore_labels],
         )
         finding = finding.with_facts(replay_needs=adapter.replay_needs)
-        changes = self._attributes.changes()
+        changes = self._changed_attributes()
         incident = Incident(finding, position, step, setting, adapter.config(), changes)
         self._reserved.append(_Reserved(path, incident, weights and adapter.can_rerun))
         return path
+
+    def _changed_attributes(self) -> dict[str, dict[str, object]]:
+        """Return those that have been set since the start, by module, for a replay to set too."""
+        changed = {
+            name: dict(_plain_attributes(module) - self._attributes[name])
+            for name, module in self._modules.items()
+        }
+        return {name: values for name, values in changed.items() if values}
 
     def _write(self, item: _Reserved) -> None:
         adapter, incident = self._adapter, item.incident
@@ -165,10 +156,19 @@ class IncidentRecorder:
         state = adapter.model.state_dict() if item.with_weights else {}
         weights = {name: value for name, value in state.items() if isinstance(value, torch.Tensor)}
         self.archive.add(item.path, incident.files(page, adapter.packages), weights)
-        self._log.incidents.append(item.path)
+        self._diagnoser.log.incidents.append(item.path)
 
     def _input_bytes(self, step: FailedStep) -> int:
         """Return a lower bound for the incident's size."""
-        batches = (seen.batch for seen in (step.failed, step.good) if seen)
-        samples = [sample for batch in batches for sample in self._adapter.list_samples(batch)]
+        samples = [sample for batch in step.batches for sample in self._adapter.list_samples(batch)]
         return sum(t.numel() * t.element_size() for s in samples for t in (*s.images, *s.clouds))
+
+
+def _plain_attributes(module: torch.nn.Module) -> set[tuple[str, object]]:
+    return {(name, value) for name, value in vars(module).items() if _is_plain(value)}
+
+
+def _is_plain(value: object) -> bool:
+    if type(value) is tuple:
+        return all(map(_is_plain, value))
+    return type(value) in (bool, int, float, str)

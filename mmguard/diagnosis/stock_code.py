@@ -19,6 +19,8 @@ INSTALLED = re.compile(r".*[/\\](site|dist)-packages[/\\]")
 OUR_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _NOT_THE_USERS = os.path.dirname(os.__file__), OUR_FOLDER, "<frozen"
 _SEES_ONLY_INPUTS = re.compile(r"(^|[._])(backbone|neck)($|\.)")
+# Libraries of layers, which keep their state in buffers.
+_STATELESS = re.compile(r"torch\.nn\.|\w+\.cnn\.bricks\.")
 
 
 def is_fault_for(model: torch.nn.Module, symptom: Symptom) -> bool:
@@ -39,6 +41,10 @@ def has_layers_from(model: torch.nn.Module, packages: str) -> bool:
     """``packages`` is a pattern for the start of a module's name. Subclasses count too."""
     kinds = {base for kind in set(map(type, model.modules())) for base in kind.__mro__}
     return any(re.match(packages, kind.__module__) for kind in kinds)
+
+
+def is_library_layer(module: torch.nn.Module) -> bool:
+    return bool(_STATELESS.match(type(module).__module__))
 
 
 def is_users_file(file: str) -> bool:

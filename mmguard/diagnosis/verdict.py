@@ -27,6 +27,17 @@ _WIDEST_PIXELS = 128  # the highest std of values from 0 to 255
 _FIX_OPERATION = "make that operation safe, with a clamp or an epsilon"
 
 
+class Remedy(NamedTuple):
+    """What to do about weights that have diverged.
+
+    Attributes:
+        covers_inputs: Whether the fix already takes the scale of the inputs into account.
+    """
+
+    fix: Fix = Fix()
+    covers_inputs: bool = False
+
+
 class Verdict(NamedTuple):
     blame: Blame
     cause: str
@@ -44,14 +55,14 @@ def explain(
     evidence: Evidence,
     finding: Finding,
     mixes_images: Callable[[], bool],
-    fix_for_weights: Callable[[], Fix] = Fix,
+    remedy: Callable[[], Remedy] = Remedy,
 ) -> Finding:
     """Return ``finding`` with its cause first, then where it began, the fix, and the figures.
 
     The two functions are slow, so they are called only if their answer matters.
     """
     fault, origin = evidence.first.fault, evidence.first.origin
-    verdict = _judge(evidence, step, adapter, fix_for_weights)
+    verdict = _judge(evidence, step, adapter, remedy)
     symptoms, fix = list(finding.details), verdict.fix or finding.advice
     facts = replace(finding.facts, blame=verdict.blame, trial=verdict.trial)
     if fault and fault.action is Action.STOP:  # the operation checker's
@@ -86,14 +97,14 @@ def explain(
 
 
 def _judge(
-    evidence: Evidence, step: FailedStep, adapter: ModelAdapter, fix_for_weights: Callable[[], Fix]
+    evidence: Evidence, step: FailedStep, adapter: ModelAdapter, remedy: Callable[[], Remedy]
 ) -> Verdict:
     """If the NaN came from an unsafe operation, the fix is to make that operation safe."""
     origin = evidence.first.origin
     unsafe = origin and unsafe_ops.fix_for(origin, adapter.advice)
     if not unsafe:
-        return _weigh(evidence, step, adapter, fix_for_weights)
-    verdict = _weigh(evidence, step, adapter, Fix)
+        return _weigh(evidence, step, adapter, remedy)
+    verdict = _weigh(evidence, step, adapter, Remedy)
     if evidence.extremes or verdict.blame is Blame.PRECISION or _is_input_scale(evidence):
         return verdict
     cause, fix = f"{unsafe.cause} {verdict.cause}", unsafe.advice
@@ -107,7 +118,7 @@ def _judge(
 
 
 def _weigh(
-    evidence: Evidence, step: FailedStep, adapter: ModelAdapter, fix_for_weights: Callable[[], Fix]
+    evidence: Evidence, step: FailedStep, adapter: ModelAdapter, remedy: Callable[[], Remedy]
 ) -> Verdict:
     fault, origin, advice = evidence.first.fault, evidence.first.origin, adapter.advice
     if fault is None:
@@ -145,7 +156,7 @@ def _weigh(
     if step.progress.ever_stepped and (signs or (overflow and (good_fails or steep))):
         if good_fails:
             signs.insert(0, "A batch that passed before now fails too.")
-        return _diverged(evidence, step, adapter.advice, fix_for_weights(), signs)
+        return _diverged(evidence, step, adapter.advice, remedy(), signs)
     if passes_in_float32 or overflows_half:
         return _precision(
             adapter.precision if passes_in_float32 else "float16", passes_in_float32, evidence
@@ -170,12 +181,12 @@ def _weigh(
 
 
 def _diverged(
-    evidence: Evidence, step: FailedStep, advice: Advice, found: Fix, signs: list[str]
+    evidence: Evidence, step: FailedStep, advice: Advice, found: Remedy, signs: list[str]
 ) -> Verdict:
     reasons = [*signs, *describe_loss_history(step.history)]
-    why, fix, changes = found.cause, found.advice, found.changes
+    why, fix, changes = found.fix.cause, found.fix.advice, found.fix.changes
     spread = evidence.first.input_spread
-    if advice.normalise_inputs not in fix and _is_far_from_any_scale(evidence):
+    if not found.covers_inputs and _is_far_from_any_scale(evidence):
         why = f"The inputs are probably to blame: their std at the first layer is {spread:.3g}."
         fix, changes = advice.for_divergence(step.progress, advice.normalise_inputs), {}
     elif evidence.rescaled:

@@ -20,7 +20,7 @@ from mmguard.diagnosis.diagnoser import BAD_INDEX
 from mmguard.diagnosis.evidence import gather
 from mmguard.diagnosis.incident import WEIGHTS, Incident, RunSetting, load, read_summary
 from mmguard.diagnosis.reruns import Rerun, passes
-from mmguard.diagnosis.verdict import explain
+from mmguard.diagnosis.verdict import Remedy, explain
 from mmguard.findings import Action, Blame, Code, Finding, Fix, GuardError, counted, listing
 from mmguard.integrations.replay import Rebuilder, RebuiltModel, rebuilder_for
 from mmguard.replay.reader import IncidentReader
@@ -200,7 +200,7 @@ def _cpu_computes_in(precision: str) -> bool:
 def _reproduce(rebuilt: RebuiltModel, incident: Incident) -> Finding | None:
     """Check and repair the batch as the guard does, and then run it."""
     adapter, step, mixed = rebuilt.adapter, incident.step, incident.setting.mixed
-    step = step._replace(failed=step.failed._replace(batch=adapter.editable(step.failed.batch)))
+    step = step.with_batch(adapter.editable(step.failed.batch))
     samples = adapter.list_samples(step.failed.batch) if adapter.training else ()
     index = AnnotationIndex(mixes_images=mixed)
     experience = Experience(adapter.is_declared_fault)
@@ -220,9 +220,10 @@ def _reproduce(rebuilt: RebuiltModel, incident: Incident) -> Finding | None:
     files = tuple(file for sample in evidence.samples for file in sample.files)
     fault = evidence.first.fault.at(batch=files)
     # Only the run had the optimizer and the snapshot to try the learning rate with.
-    recorded, remedy = incident.finding, Fix(adapter.advice.for_divergence(step.progress))
+    recorded, remedy = incident.finding, Remedy(Fix(adapter.advice.for_divergence(step.progress)))
     if recorded.facts.blame is Blame.WEIGHTS:
-        remedy = Fix(recorded.advice, cause=recorded.facts.trial or "")
+        fix = Fix(recorded.advice, cause=recorded.facts.trial or "")
+        remedy = Remedy(fix, covers_inputs=not rebuilt.is_changed)
     return explain(adapter, step, evidence, fault, lambda: mixed, lambda: remedy)
 
 

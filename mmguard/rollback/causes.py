@@ -11,8 +11,6 @@ from mmguard.rollback.trials import RELEARNING_STEPS, Relearning, Stability
 
 _JUMP = 2  # from one block to the next
 _STABILITY_MARGIN = 1 / 5  # a whole run needs a lower lr than the highest that a trial survives
-
-
 _UNPROVED_CUT, _FIRST_CUT = 1 / 2, 1 / 20  # the second where no lr has proved healthy yet
 _PROBABLY = "The learning rate is probably too high"
 

@@ -2,16 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-from typing import Sequence
-
 from mmguard.findings import Action, Code, Facts, Finding, counted, listing
 from mmguard.rollback.bands import NORM
-from mmguard.rollback.confirmation import Confirmation
 from mmguard.rollback.loss_monitor import Collapse, Shift
-from mmguard.rollback.trials import FlipTest, Relearning
-
-ROLLBACK_HINT = "With rollback=True, mmguard tests for this and restores a healthy state."
+from mmguard.rollback.snapshot_store import StoredSnapshot
+from mmguard.rollback.trials import Confirmation, FlipTest, Relearning
 
 
 def collapsed(found: Collapse, step: int, tried: Confirmation | None) -> Finding:
@@ -70,36 +65,17 @@ def new_level(found: Collapse, tried: Confirmation) -> tuple[str, str]:
     )
 
 
-def rolled_back(
-    finding: Finding,
-    steps: tuple[int, int],
-    count: tuple[int, int],
-    lr: Shift,
-    config_lr: float | None,
-    left_out: Sequence[str],
-) -> Finding:
-    """``steps`` are from and to; ``count`` is this rollback's number and the limit."""
-    now, to = steps
+def rolled_back(number: int, limit: int, chosen: StoredSnapshot, step: int, lr: Shift) -> str:
     detail = (
-        f"Rollback {count[0]} of at most {count[1]}: the weights and the optimizer are those of "
-        f"{_when(to)}, {counted(now - to, 'iteration')} ago."
+        f"Rollback {number} of at most {limit}: the weights and the optimizer are those of "
+        f"{_when(chosen.step)}, {counted(step - chosen.step, 'iteration')} ago."
     )
     if lr.after < lr.before:
         detail += f" The learning rate goes from {_show(lr)}, and later decays still apply."
+    left_out = chosen.snapshot.left_out
     if left_out:
         detail += f" These buffers are too large to be restored: {listing(left_out)}."
-    rollback = {"number": count[0], "to": to, "rate": lr.after, "config_rate": config_lr}
-    return replace(
-        finding,
-        action=Action.ROLLBACK,
-        details=(*finding.details, detail),
-        facts=replace(finding.facts, rollback=rollback),
-    )
-
-
-def has_own_fix(finding: Finding) -> bool:
-    """Return whether a diagnosis has found an unsafe operation, which no rollback repairs."""
-    return bool(finding.facts.nan_origin and finding.facts.nan_origin.get("unsafe"))
+    return detail
 
 
 def _comparison(tried: Confirmation) -> str:

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections import deque
-from typing import Iterator
+from typing import Deque
 
 from mmguard.diagnosis.copies import Copier
 
@@ -25,22 +24,9 @@ class KeptBatch:
         return Copier(lambda own: own.to(self._devices[id(own)], copy=True))(self._batch)
 
 
-class KeptBatches:
-    """It holds as many as fit, and always the latest."""
-
-    def __init__(self) -> None:
-        self._batches: deque[KeptBatch] = deque(maxlen=KEPT)
-
+class KeptBatches(Deque[KeptBatch]):
     def add(self, batch: object) -> None:
-        self._batches.append(KeptBatch(batch))
-        while len(self._batches) > 1 and sum(kept.size for kept in self._batches) > _MAX_BYTES:
-            self._batches.popleft()
-
-    def clear(self) -> None:
-        self._batches.clear()
-
-    def __iter__(self) -> Iterator[KeptBatch]:
-        return iter(self._batches)
-
-    def __len__(self) -> int:
-        return len(self._batches)
+        """Hold as many as fit, and always the latest."""
+        self.append(KeptBatch(batch))
+        while len(self) > KEPT or (len(self) > 1 and sum(kept.size for kept in self) > _MAX_BYTES):
+            self.popleft()

@@ -12,9 +12,10 @@ from mmguard.diagnosis.input_scale import is_unusual
 from mmguard.diagnosis.isolation import CopyError
 from mmguard.distributed.ballots import Ballot
 from mmguard.distributed.coordinator import RankCoordinator
-from mmguard.rollback.bands import TOTAL, Values, pool
+from mmguard.rollback.bands import NARROW, TOTAL, Block, Values, fallen, pool, risen
 from mmguard.rollback.kept_batches import KeptBatch, KeptBatches
 from mmguard.rollback.snapshot import Snapshot
+from mmguard.rollback.snapshot_store import StoredSnapshot
 from mmguard.rollback.trainable import Trainable
 from mmguard.rollback.trial_model import FAILED, TrialModel, trial_model
 
@@ -25,6 +26,8 @@ _BETTER = 0.1  # of a loss
 _AHEAD = 0.05  # of a loss
 _RELEARNING_CUTS = (1 / 5, 1 / 15), (1 / 25, 1 / 40)  # of the lr: to try, and then to train at
 _STABILITY_CUTS = [1 / 3**power for power in range(1, 8)]  # a trial that diverges ends soon
+_AS_GOOD = 1.1  # times the loss of the best snapshot
+_ADAPTING = 3  # times a snapshot's loss: what a new objective or new layers may cost for a while
 
 
 class FlipTest(NamedTuple):
@@ -67,6 +70,21 @@ class Stability(NamedTuple):
     input_spread: float | None = None
 
 
+class Confirmation(NamedTuple):
+    """The sum of the losses now and under a snapshot, on the same batches.
+
+    Attributes:
+        better: A snapshot that does better, as it is or after ``relearning``. Without one, the
+            weights are fine.
+    """
+
+    present: float
+    earlier: float
+    step: int
+    better: StoredSnapshot | None = None
+    relearning: Relearning | None = None
+
+
 class Trials:
     """Each rank tries its own batches. All ranks make the same calls, and get the same answer.
 
@@ -92,9 +110,30 @@ class Trials:
     def forget(self) -> None:
         self._batches.clear()
 
-    def losses(self, snapshot: Snapshot | None = None) -> Values | None:
-        """Return the losses of the present weights, or of the snapshot's."""
-        return self._ask(snapshot, lambda model: model.measure(self._held_out()))
+    def compare(self, candidates: Sequence[StoredSnapshot]) -> Confirmation | None:
+        """Compare the present weights with the ``candidates``, which start with the newest."""
+        present = self._losses(None) if candidates else None
+        if not present:
+            return None
+        measured = [(stored, self._losses(stored.snapshot)) for stored in candidates]
+        tried = [(stored, values) for stored, values in measured if values]
+        if not tried:
+            return None
+        better = [(s, values[TOTAL]) for s, values in tried if self._is_worse(present, values, s)]
+        if not better:
+            return Confirmation(present[TOTAL], tried[0][1][TOTAL], tried[0][0].step)
+        best = min(loss for _, loss in better)
+        stored, loss = next(pair for pair in better if pair[1] <= _AS_GOOD * best)
+        return Confirmation(present[TOTAL], loss, stored.step, stored)
+
+    def confirm(self, candidates: Sequence[StoredSnapshot], lr: float) -> Confirmation | None:
+        """Compare. If the snapshots are too early to be better, train the oldest for a while."""
+        tried = self.compare(candidates)
+        flip = self.flip_test() if tried and not tried.better else None
+        if not (tried and flip and flip.ignores_images):
+            return tried
+        relearning = self.relearn(candidates[-1].snapshot, lr, flip)
+        return tried._replace(better=candidates[-1], relearning=relearning) if relearning else tried
 
     def fails(self, snapshot: Snapshot) -> bool | None:
         """Return whether most of the batches give no finite gradient under these weights."""
@@ -160,6 +199,20 @@ class Trials:
                 return Stability(False, input_spread=spread)
             return Stability(False, next((lr for lr in lower if train(lr)[0] < math.inf), None))
         return None
+
+    def _losses(self, snapshot: Snapshot | None) -> Values | None:
+        """Return the losses of the present weights, or of the snapshot's."""
+        return self._ask(snapshot, lambda model: model.measure(self._held_out()))
+
+    def _is_worse(self, present: Values, earlier: Values, stored: StoredSnapshot) -> bool:
+        """If the snapshot's own loss has risen too, then the objective or the data has changed."""
+        level = [Block(stored.step, earlier, 0.0)]
+        if fallen(present, level, NARROW):
+            return True
+        then = stored.monitor.healthy
+        if (then and risen(earlier, then)) or stored.snapshot.trains_less_than(self._run.model):
+            return present[TOTAL] > _ADAPTING * earlier[TOTAL] > 0
+        return bool(risen(present, level, NARROW))
 
     def _retrain(self, snapshot: Snapshot, lr: float) -> FlipTest | None:
         """Train on the earlier batches, and measure on the later ones."""

@@ -12,8 +12,8 @@ from typing import Any, Collection, Iterator
 
 import torch
 
-from mmguard.diagnosis.attributes import is_library_layer
 from mmguard.diagnosis.nonfinite import is_norm_statistic, nonfinite_names
+from mmguard.diagnosis.stock_code import is_library_layer
 from mmguard.training.tensor_copies import TensorCopies, has_values
 
 

@@ -34,7 +34,7 @@ def saving(run: GuardedRun, latest: Callable[[], str | None]) -> Iterator[None]:
     with run.status.phase(SAVING):
         require_finite_checkpoint(run)
         yield
-    if not (may_have_diverged(run) or run.state.rollback.monitor.excursion):
+    if not (may_have_diverged(run) or run.state.monitor.excursion):
         run.good_checkpoint = latest()
 
 

@@ -51,7 +51,7 @@ class RunContext:
         return self.reporter.position
 
     def lr(self) -> float | None:
-        return effective_lr(self.integration.optimizers(), self.state.rollback.lr_cap)
+        return effective_lr(self.integration.optimizers(), self.state.lr_cap)
 
     def progress(self) -> RunProgress:
         path = self.good_checkpoint

@@ -8,7 +8,6 @@ from typing import Any, Callable, ContextManager, Iterator, Mapping, Sequence
 
 import torch
 
-from mmguard.advice import RunProgress
 from mmguard.boundary import is_own
 from mmguard.diagnosis.adapter import ModelAdapter
 from mmguard.diagnosis.checker import OpError
@@ -61,7 +60,7 @@ class Evaluation:
         self._policy = Policy(options.on_fault)
         self._reporter = Reporter(log, position)
         self._diagnoser = Diagnoser(adapter, options, log, boundary)
-        self._recorder = IncidentRecorder(adapter, self._diagnoser, options, space, log, boundary)
+        self._recorder = IncidentRecorder(self._diagnoser, space)
         self._position = position
         self._files: Sequence[str | None] = ()
         self._peaks: list[tuple[str, torch.Tensor]] = []
@@ -179,10 +178,8 @@ class Evaluation:
         try:
             if isinstance(error, OpError):
                 finding = replace(error.finding, action=Action.STOP).at(batch=files)
-                finding = self._diagnoser.examine(finding, RunProgress(), last=True) or finding
-                self._reporter.stop(
-                    self._recorder.reserve(finding, position, RunProgress(), True, weights=True)
-                )
+                finding = self._diagnoser.examine(finding, last=True) or finding
+                self._reporter.stop(self._recorder.reserve(finding, position, True, weights=True))
             elif self._files and not isinstance(error, GuardError):
                 subject = f"the loop raised {type(error).__name__}"
                 hint = MemoryMonitor(self._model).hint(error)
@@ -190,9 +187,7 @@ class Evaluation:
                 finding = Finding(
                     Code.STEP_ERROR, Action.NONE, subject, details, location=Location(batch=files)
                 )
-                self._reporter.report(
-                    self._recorder.reserve_error(error, finding, position, RunProgress())
-                )
+                self._reporter.report(self._recorder.reserve_error(error, finding, position))
         finally:
             self._recorder.flush()
 

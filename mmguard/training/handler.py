@@ -5,15 +5,14 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Sequence
 
-from mmguard.diagnosis.distributed_diagnosis import FaultContext, diagnose_fault
 from mmguard.distributed.ballots import Ballot
 from mmguard.distributed.step_votes import StepFindings
 from mmguard.findings import BATCH_CODES, NUMERIC_CODES, Action, Code, Finding
 from mmguard.training.context import RunContext
 from mmguard.training.guarded_model import GuardedModel
 from mmguard.training.observers import Observer
-from mmguard.training.observers.collapse import CollapseObserver
 from mmguard.training.observers.diagnosis import DiagnosisObserver
+from mmguard.training.recovery import Recovery
 from mmguard.training.repeats import Repeats
 
 _TRACEABLE = NUMERIC_CODES | {Code.INDEX_RANGE, Code.TARGET_RANGE}
@@ -28,14 +27,14 @@ class FindingHandler:
         run: RunContext,
         model: GuardedModel,
         diagnosis: DiagnosisObserver,
-        collapse: CollapseObserver,
+        recovery: Recovery,
         repeats: Repeats,
         observers: Sequence[Observer],
     ) -> None:
         self._run = run
         self._model = model
-        self._diagnoser, self._recorder = diagnosis.diagnoser, diagnosis.recorder
-        self._collapse = collapse
+        self._diagnosis = diagnosis
+        self._recovery = recovery
         self._repeats = repeats
         self._observers = observers
 
@@ -46,7 +45,7 @@ class FindingHandler:
         try:
             return self._handle(_without_echoes(found.findings), found.agreed, own_fault)
         finally:
-            self._recorder.flush()
+            self._diagnosis.recorder.flush()
 
     def act_on(self, finding: Finding, agreed: bool, only_if_new: bool = False) -> None:
         run, repeats = self._run, self._repeats
@@ -74,16 +73,18 @@ class FindingHandler:
         run, handled = self._run, []
         if any(finding.code in NUMERIC_CODES for finding in findings):
             self._repeats.forget_if_old(run.position.step)
-            self._collapse.watch.note_numeric_fault()
+            self._recovery.watch.note_numeric_fault()
             ruin = self._check_weights(agreed)
             if ruin:
-                handled.append(self._collapse.try_rollback(ruin, self._diagnoser.latest_batches()))
+                batches = self._diagnosis.diagnoser.latest_batches()
+                handled.append(self._recovery.try_rollback(ruin, batches))
                 self.act_on(handled[0], agreed and run.options.rollback)
                 findings = [finding for finding in findings if finding.code not in NUMERIC_CODES]
         for finding in findings:
             if finding.code in _TRACEABLE:
                 with run.voting("diagnose faults"):
-                    finding = self._diagnose(finding, own_fault)
+                    is_quiet = bool(self._repeats.lasting_cause)
+                    finding = self._diagnosis.diagnose(finding, own_fault, is_quiet)
             self.act_on(finding, agreed, only_if_new=True)
             handled.append(finding)
         return handled
@@ -98,13 +99,6 @@ class FindingHandler:
             return ruin
         ballots = run.voters.vote(Ballot(run.position.step, "the weights", fault=ruin))
         return next((ballot.fault for ballot in ballots if ballot.fault), None)
-
-    def _diagnose(self, finding: Finding, own_fault: Finding | None) -> Finding:
-        run, is_told = self._run, bool(self._repeats.lasting_cause)
-        over_limit = run.state.budget.spend(run.position.step, 1.0).exceeded(*run.options.limits)
-        ends_run = bool(run.policy.stop_for(finding) or over_limit)
-        context = FaultContext(run.position, run.progress(), own_fault, ends_run, is_told)
-        return diagnose_fault(finding, context, self._diagnoser, self._recorder, run.voters)
 
 
 def _without_echoes(findings: Sequence[Finding]) -> Sequence[Finding]:

@@ -12,8 +12,8 @@ from typing import Callable, Iterable
 
 import torch
 
-from mmguard.diagnosis.attributes import is_library_layer
 from mmguard.diagnosis.nonfinite import read_all
+from mmguard.diagnosis.stock_code import is_library_layer
 from mmguard.training.tensor_copies import TensorCopies, has_values
 
 _INTERVAL = 100  # steps

@@ -15,8 +15,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from mmguard.diagnosis.attributes import is_library_layer
-from mmguard.diagnosis.stock_code import is_users_own
+from mmguard.diagnosis.stock_code import is_library_layer, is_users_own
 from mmguard.training.tensor_copies import TensorCopies, has_values
 
 _DICTS = dict, OrderedDict, defaultdict, Counter

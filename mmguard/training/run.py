@@ -13,13 +13,13 @@ from mmguard.targets.samples import Sample
 from mmguard.training.context import RunContext
 from mmguard.training.guarded_model import GuardedModel
 from mmguard.training.handler import FindingHandler
-from mmguard.training.observers.collapse import CollapseObserver
 from mmguard.training.observers.diagnosis import DiagnosisObserver
 from mmguard.training.observers.dropped_boxes import DroppedBoxes
 from mmguard.training.observers.fixed_scale import FixedScale
 from mmguard.training.observers.positives import PositivesWatch
 from mmguard.training.observers.rank_status import RankStatus
 from mmguard.training.observers.skip_limit import SkipLimit
+from mmguard.training.recovery import Recovery
 from mmguard.training.repeats import Repeats
 from mmguard.training.result import StepResult
 
@@ -31,20 +31,20 @@ class GuardedRun(RunContext):
     def __post_init__(self) -> None:
         self.model = GuardedModel(self)
         self.status = RankStatus(self)
-        self.collapse = CollapseObserver(self)
-        self.diagnosis = DiagnosisObserver(self, self.collapse.fix_for_weights)
+        self.recovery = Recovery(self)
+        self.diagnosis = DiagnosisObserver(self, self.recovery.remedy)
         repeats = Repeats(self.options.silence)
         self._observers = (
             self.status,
             self.diagnosis,
             FixedScale(self),
             DroppedBoxes(self),
-            SkipLimit(self, self.diagnosis.diagnoser, self.collapse, repeats),
-            self.collapse,
+            SkipLimit(self, self.diagnosis.diagnoser, self.recovery, repeats),
+            self.recovery.watch,
             PositivesWatch(self),
         )
         self.handler = FindingHandler(
-            self, self.model, self.diagnosis, self.collapse, repeats, self._observers
+            self, self.model, self.diagnosis, self.recovery, repeats, self._observers
         )
         self.last_result: StepResult | None = None
         self.step_files: Sequence[str] = ()
@@ -97,9 +97,7 @@ class GuardedRun(RunContext):
                 self.diagnosis.recorder,
             )
             finding = Finding(Code.STEP_ERROR, Action.NONE, subject, details).at(batch=files)
-            self.reporter.report(
-                recorder.reserve_error(error, finding, self.position, self.progress())
-            )
+            self.reporter.report(recorder.reserve_error(error, finding, self.position))
             recorder.flush()
             self.summarise()
 

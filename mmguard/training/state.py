@@ -8,7 +8,6 @@ from typing import Any, Mapping
 from mmguard.report.finding_counter import FindingCounter
 from mmguard.rollback.loss_monitor import LossMonitorState
 from mmguard.rollback.lr_cap import LrCap
-from mmguard.rollback.watch import RollbackState
 from mmguard.training.skip_budget import SkipBudget
 
 FORMAT_VERSION = 1
@@ -29,7 +28,8 @@ class RunState:
     counters: Counters = field(default_factory=Counters)
     budget: SkipBudget = field(default_factory=SkipBudget)
     faults: FindingCounter = field(default_factory=FindingCounter)
-    rollback: RollbackState = field(default_factory=RollbackState)
+    monitor: LossMonitorState = field(default_factory=LossMonitorState)
+    lr_cap: LrCap | None = None
     summarised: object = None  # the faults as they were last summed up; not stored
     resumed_at: int = 0  # the iterations that ``load`` brought; not stored
 
@@ -37,19 +37,19 @@ class RunState:
         """Return what belongs in the training log, by its name there."""
         shown = {k: count for k, count in vars(self.counters).items() if count}
         shown.pop("iterations", None)
-        if self.rollback.lr_cap:
-            shown["lr_factor"] = self.rollback.lr_cap.factor
+        if self.lr_cap:
+            shown["lr_factor"] = self.lr_cap.factor
         return {f"guard/{name}": value for name, value in shown.items()}
 
     def dump(self) -> dict[str, Any]:
-        cap = self.rollback.lr_cap
+        cap = self.lr_cap
         return {
             "format": FORMAT_VERSION,
             "counters": asdict(self.counters),
             "in_a_row": self.budget.in_a_row,
             "recent": [list(item) for item in self.budget.recent],
             "faults": self.faults.entries(),
-            "course": self.rollback.monitor.dump(),
+            "course": self.monitor.dump(),
             "ceiling": cap and {"rate": cap.lr, "peak": cap.peak},
         }
 
@@ -65,5 +65,5 @@ class RunState:
         monitor = LossMonitorState.load(stored.get("course") or LossMonitorState().dump())
         cap = cap and LrCap(cap["rate"], cap["peak"])
         self.counters, self.budget, self.faults = counters, budget, faults
-        self.rollback.monitor, self.rollback.lr_cap = monitor, cap
+        self.monitor, self.lr_cap = monitor, cap
         self.resumed_at = counters.iterations

@@ -76,7 +76,7 @@ class SuspectBatch:
         run, experience = self._run, self._experience
         diagnoser = run.diagnosis.diagnoser
         untried = [each for each in self._repairs if not experience.tried_repairs.issuperset(each)]
-        step = diagnoser.failed_step(run.progress()) if untried and diagnoser.is_enabled else None
+        step = diagnoser.failed_step() if untried and diagnoser.is_enabled else None
         if step is None:
             return False
         if self._loss(step.failed) is not None:  # the cause has gone, so it was another

@@ -156,7 +156,7 @@ class StepTransaction:
             # Diagnose and report. This may roll back, or stop.
             handled += run.handler.handle(votes.found, abort.fault if abort else None)
             if abort:
-                with run.collapse.capping_lr():
+                with run.recovery.capping_lr():
                     run.integration.finish_skipped_step(self._stepped)
 
         _, dropped, cost, agreed = votes.found
@@ -272,7 +272,7 @@ class StepTransaction:
         run = self._run
         try:
             with ExitStack() as stack:
-                patches = stack.enter_context(run.collapse.capping_lr())
+                patches = stack.enter_context(run.recovery.capping_lr())
                 self._votes.watch_collectives(patches)
                 run.model.checks.watch(stack, patches, checker)
                 part(batch.data)
@@ -299,7 +299,7 @@ class StepTransaction:
         run = self._run
         if abort.fault and self._suspect.finding and abort.fault is not abort.symptom:
             recorder = run.diagnosis.recorder
-            (fault,) = recorder.reserve_bad_data([abort.fault], self._position, run.progress())
+            (fault,) = recorder.reserve_bad_data([abort.fault], self._position)
             abort = abort._replace(fault=fault)
         self._votes.leave(abort.fault, abort.is_own)
         return abort

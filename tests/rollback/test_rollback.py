@@ -8,8 +8,8 @@ import torch
 from mmguard import GuardError
 from mmguard.patches import Wrap
 from mmguard.rollback import loss_monitor, snapshot_store
-from mmguard.rollback import watch as collapse_watch
 from mmguard.rollback.snapshot import Snapshot
+from mmguard.training.observers import collapse as collapse_watch
 from tests.support import faults
 from tests.support.common import GUARD, SGD, V2, At
 from tests.support.detectors import small_model

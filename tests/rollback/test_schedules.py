@@ -3,7 +3,7 @@
 import pytest
 
 from benchmarks.training import train
-from mmguard.rollback.watch import FIRST_INSPECTION
+from mmguard.training.observers.collapse import FIRST_INSPECTION
 from tests.rollback.test_rollback import ROLLBACK, SHORT, spoil, watching_lrs
 from tests.support.common import At
 from tests.support.runs import voc

@@ -5,7 +5,7 @@ import logging
 import pytest
 
 from mmguard.rollback import trials
-from mmguard.rollback import watch as collapse_watch
+from mmguard.training.observers import collapse as collapse_watch
 from tests.rollback.test_rollback import (  # noqa: F401
     ROLLBACK,
     STEADY,

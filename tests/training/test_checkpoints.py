@@ -175,7 +175,7 @@ def test_state_of_format_1_is_read_whole():
     assert vars(state.counters) == {**stored["counters"], "rollbacks": 0}
     stored = {**state.dump(), "ceiling": {"rate": 0.01, "peak": 0.5}}
     state.load(stored)
-    assert state.dump() == stored and state.rollback.lr_cap.factor == 0.02
+    assert state.dump() == stored and state.lr_cap.factor == 0.02
     assert list(state.faults.lines()) == ["box-outside: 3 times, in a.jpg"]
 
 

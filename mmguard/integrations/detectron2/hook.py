@@ -91,7 +91,7 @@ class Detectron2Hook(HookBase):
             guard.patches.wrap(trainer, method, self._close_on_error)
         guard.patches.wrap(trainer, "after_train", partial(self._after_train, sys.exc_info()[1]))
         require_finite_start(run)
-        if trainer.iter and not state.rollback.monitor.excursion:
+        if trainer.iter and not state.monitor.excursion:
             run.good_checkpoint = run.integration.last_checkpoint()
 
     def _folder(self, trainer: Any) -> Any:

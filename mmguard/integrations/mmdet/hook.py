@@ -113,7 +113,7 @@ class GuardHook(SetupChecks):
                 state.load(stored)
         run = guard.start_run(integrate, state, runner.world_size, runner.model)
         require_finite_start(run, has_ema)
-        if runner.iter and not state.rollback.monitor.excursion:
+        if runner.iter and not state.monitor.excursion:
             run.good_checkpoint = run.integration.last_checkpoint()
         if self._options.check_first and runner.rank == 0:
             self._check_before_training(guard, runner, run)

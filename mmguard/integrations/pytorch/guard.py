@@ -183,7 +183,7 @@ class TrainGuard:
             ) from error
         self._step.done = 0  # the gradients that were waiting belong to other weights
         if self._guard and self._guard.run:
-            self._guard.run.collapse.watch.snapshots = None
+            self._guard.run.recovery.watch.snapshots = None
 
     @shielded
     def _start(self) -> None:

@@ -28,7 +28,7 @@ class PositivesWatch(Observer):
 
     def __init__(self, run: RunContext) -> None:
         super().__init__(run)
-        self._is_settled = bool(run.state.rollback.monitor.has_box_loss or run.reporter.log.rank)
+        self._is_settled = bool(run.state.monitor.has_box_loss or run.reporter.log.rank)
         self._batches = self._with_boxes = self._samples = self._batch_size = 0
 
     def is_agreed(self, result: StepResult) -> bool:

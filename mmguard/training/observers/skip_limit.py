@@ -9,8 +9,8 @@ from mmguard.diagnosis.diagnoser import Diagnoser
 from mmguard.findings import Finding
 from mmguard.training.context import RunContext
 from mmguard.training.observers import Observer
-from mmguard.training.observers.collapse import CollapseObserver
 from mmguard.training.observers.skip_causes import explain_limit
+from mmguard.training.recovery import Recovery
 from mmguard.training.repeats import Repeats
 from mmguard.training.result import StepResult
 from mmguard.training.skip_budget import SkipBudget
@@ -18,15 +18,11 @@ from mmguard.training.skip_budget import SkipBudget
 
 class SkipLimit(Observer):
     def __init__(
-        self,
-        run: RunContext,
-        diagnoser: Diagnoser,
-        collapse: CollapseObserver,
-        repeats: Repeats,
+        self, run: RunContext, diagnoser: Diagnoser, recovery: Recovery, repeats: Repeats
     ) -> None:
         super().__init__(run)
         self._diagnoser = diagnoser
-        self._collapse = collapse
+        self._recovery = recovery
         self._repeats = repeats
         self._costly: deque[StepResult] = deque()  # those that the budget still counts
 
@@ -48,9 +44,9 @@ class SkipLimit(Observer):
             told,
             run.progress(),
             run.integration.advice,
-            lambda: self._collapse.fix_for_weights(batches),
+            lambda: self._recovery.remedy(batches).fix,
         )
-        yield self._collapse.try_rollback(limit, batches) if limit.facts.diverged else limit
+        yield self._recovery.try_rollback(limit, batches) if limit.facts.diverged else limit
 
     def after_rollback(self) -> None:
         self._run.state.budget = SkipBudget()

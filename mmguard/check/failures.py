@@ -8,6 +8,7 @@ from typing import Iterator
 
 import torch
 
+from mmguard.diagnosis.isolation import CopyError
 from mmguard.diagnosis.sites import error_site
 from mmguard.errors import advice_for
 from mmguard.findings import Code, Finding, Severity, one_line, quote
@@ -49,6 +50,8 @@ def as_failure(
         return Skipped("it would download weights")
     if isinstance(error, (Skipped, Failure)):
         return error
+    if isinstance(error, CopyError):
+        return Skipped(str(error))
     if "process group has not been initialized" in str(error):
         return Skipped("it needs a launcher")
     if scope == "model" and (is_out_of_memory(error) or _NEEDS_GPU.search(str(error))):

@@ -31,6 +31,7 @@ _SHARED = (
     *(type(None), type(...), type(NotImplemented), int, float, complex, str, bytes, range, Enum),
     *(type, types.ModuleType, types.CodeType, property, np.number, np.bool_, np.dtype, np.ufunc),
     *(logging.Logger, torch.jit.ScriptFunction, torch.cuda.Stream, torch.utils.data.Dataset),
+    torch.autograd.Function,  # a layer may hold one, only to call its static methods
 )
 _SHARED_PACKAGES = re.compile(
     r"(torch|typing|re)$|torch\._(ops|dynamo|C\._distributed)|torch\.distributed\.distributed_c10d"

@@ -317,3 +317,20 @@ def test_a_model_that_is_made_for_a_launcher(recipe):
     result = recipe.check()
     assert result.found == [(NOTE, "sync-bn")] * V2
     assert "Ran 2 train samples through the model." in result.report["steps"]
+
+
+def test_a_model_that_cannot_be_copied_is_no_mistake(recipe, monkeypatch):
+    from mmdet.models import SingleStageDetector
+
+    build, extract = SingleStageDetector.__init__, SingleStageDetector.extract_feat
+
+    def with_a_generator(model, *args, **kwargs):
+        build(model, *args, **kwargs)
+        model.steps = (number for number in range(1000))
+
+    monkeypatch.setattr(SingleStageDetector, "__init__", with_a_generator)
+    monkeypatch.setattr(
+        SingleStageDetector, "extract_feat", lambda m, x: [next(m.steps), extract(m, x)][1]
+    )
+    result = recipe.check()
+    assert result.found == [] and "cannot be copied" in "".join(result.report["steps"])

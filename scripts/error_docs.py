@@ -7,8 +7,7 @@ from itertools import groupby
 from pathlib import Path
 from typing import Iterator
 
-from mmguard.errors.catalogue import load
-from mmguard.errors.entries import UNKNOWN, Entry
+from mmguard.errors.catalogue import UNKNOWN, Entry, load
 
 PAGE = Path(__file__).parent.parent / "docs" / "errors.md"
 INTRODUCTION = """\

@@ -60,7 +60,7 @@ def _class_counts(context: Context) -> tuple[tuple[int, ...], int]:
     found = re.search(r"num_classes`? \((\d{1,9})\).*length of \S+ (\d{1,9})", context.message)
     if found:
         return (int(found[1]),), int(found[2])
-    return context.num_classes, context.class_count or 0
+    return context.settings.num_classes, context.settings.class_count or 0
 
 
 def _needed(context: Context, names: int) -> int:
@@ -95,7 +95,7 @@ def class_counts_agree(context: Context) -> str:
 
 @_named
 def heads_differ(context: Context) -> str:
-    counts = context.num_classes
+    counts = context.settings.num_classes
     return f"The config sets num_classes to {listing(counts)}." if len(counts) > 1 else ""
 
 
@@ -108,8 +108,26 @@ def counts_background(context: Context) -> str:
 
 @_named
 def coco_classes(context: Context) -> str:
-    is_default = _class_counts(context)[1] == _COCO and context.class_count != _COCO
+    is_default = _class_counts(context)[1] == _COCO and context.settings.class_count != _COCO
     return f"The dataset has {_COCO} classes, as COCO does." if is_default else ""
+
+
+@_named
+def default_classes(context: Context) -> str:
+    settings = context.settings
+    has_background = () < settings.version("MMDetection") < (2, 0)
+    counts, needed = settings.num_classes, _COCO + 1 if has_background else _COCO
+    if not settings.default_names or not counts or counts[0] == needed:
+        return ""
+    return f"The config has num_classes={counts[0]}, and a CocoDataset with no class list."
+
+
+@_named
+def head_not_loaded(context: Context) -> str:
+    if not context.settings.mismatch:
+        return ""
+    name, there, here = context.settings.mismatch.groups()
+    return f"{name} has {there} outputs in the checkpoint and {here} in the model."
 
 
 @_named
@@ -134,40 +152,38 @@ def saw_all_data(context: Context) -> str:
 
 @_named
 def mixed_precision(context: Context) -> str:
-    return "The config turns mixed precision on." if context.mixed_precision else ""
+    return "The config turns mixed precision on." if context.settings.mixed_precision else ""
 
 
 @_named
 def full_precision(context: Context) -> str:
-    is_shown = context.model and not context.mixed_precision
+    is_shown = context.settings.model and not context.settings.mixed_precision
     return "The config does not use mixed precision." if is_shown else ""
 
 
 @_named
 def large_batch(context: Context) -> str:
-    size = context.batch_size or 0
+    size = context.settings.batch_size or 0
     return f"The batch size is {size} on each GPU." if size > 2 else ""
 
 
 @_named
 def tood(context: Context) -> str:
-    is_tood = context.model == "TOOD" or context.passes("tood")
+    is_tood = context.settings.model == "TOOD" or context.passes("tood")
     return "TOOD computes box sizes with exp(), so their areas can overflow." if is_tood else ""
 
 
 @_named
 def old_tood(context: Context) -> str:
-    version = context.version("MMDetection")
-    if not tood(context) or not version or version >= _TOOD_FIXED:
+    version = context.settings.version("MMDetection")
+    if not tood(context) or not () < version < _TOOD_FIXED or Sign.BAD_START in context.signs:
         return ""
-    if Sign.BAD_START in context.signs:
-        return ""
-    return f"The log shows TOOD on MMDetection {context.versions['MMDetection']}."
+    return f"The log shows TOOD on MMDetection {context.settings.versions['MMDetection']}."
 
 
 @_named
 def maybe_old_tood(context: Context) -> str:
-    if not tood(context) or context.is_mmengine or context.version("MMDetection"):
+    if not tood(context) or context.is_mmengine or context.settings.version("MMDetection"):
         return ""
     return "The model is TOOD, and the log does not show the version of MMDetection."
 

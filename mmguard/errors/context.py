@@ -8,6 +8,7 @@ from enum import Enum
 from typing import Mapping
 
 from mmguard.errors.frames import Frame
+from mmguard.errors.settings import Settings
 
 _MMDET_1 = r"anchor_heads|mmcv.runner.runner\.py|_dist_train$|mmdet.ops"
 
@@ -28,8 +29,6 @@ class Sign(Enum):
     ZERO_STD = "zero-std"
     FROZEN_NORM = "frozen-norm"  # and no weights are loaded
     UNDECODED_IOU = "undecoded-iou"
-    DEFAULT_CLASSES = "default-classes"  # num_classes was changed, but no class list is given
-    HEAD_NOT_LOADED = "head-not-loaded"
 
 
 @dataclass(frozen=True)
@@ -40,9 +39,6 @@ class Context:
         loop: "train", "val" or "test".
         step: The iteration of the last loss line before the error, and ``epoch`` its epoch.
         log: What else the run printed: its versions, config, warnings and other errors.
-        num_classes: Each value that the config has for it.
-        class_count: The length of the config's class list.
-        batch_size: On each GPU.
         is_guarded: mmguard's hook was on.
         signs: Each sign that was seen, with a sentence of evidence.
     """
@@ -53,13 +49,8 @@ class Context:
     step: int = 0
     epoch: int = 0
     log: str = ""
-    versions: Mapping[str, str] = field(default_factory=dict)
-    python: tuple[int, int] | None = None
-    model: str | None = None
-    num_classes: tuple[int, ...] = ()
-    class_count: int | None = None
-    batch_size: int | None = None
-    mixed_precision: bool = False
+    settings: Settings = field(default_factory=Settings)
+    is_detectron2: bool = False
     is_guarded: bool = False
     signs: Mapping[Sign, str] = field(default_factory=dict)
 
@@ -71,18 +62,14 @@ class Context:
     def has_file(self, pattern: str) -> bool:
         return any(re.search(pattern, frame.file) for frame in self.frames)
 
-    def version(self, package: str) -> tuple[int, ...]:
-        """Return the major and minor numbers, or () if they are not known."""
-        return tuple(map(int, re.findall(r"\d+", self.versions.get(package, ""))[:2]))
-
     @property
     def is_mmdet_1(self) -> bool:
-        version = self.version("MMDetection")
+        version = self.settings.version("MMDetection")
         if version:
             return version < (2, 0)
         return any(re.search(_MMDET_1, f"{f.file} {f.function}") for f in self.frames)
 
     @property
     def is_mmengine(self) -> bool:
-        is_listed = "MMEngine" in self.versions or self.version("MMDetection") >= (3, 0)
-        return is_listed or self.has_file("mmengine")
+        is_3x = self.settings.version("MMDetection") >= (3, 0)
+        return is_3x or "MMEngine" in self.settings.versions or self.has_file("mmengine")

@@ -10,8 +10,7 @@ import string
 from functools import lru_cache
 from typing import NamedTuple, Sequence
 
-from mmguard.errors.catalogue import entry, load
-from mmguard.errors.entries import UNKNOWN, Entry
+from mmguard.errors.catalogue import UNKNOWN, Entry, entry, load
 from mmguard.errors.frames import Frame, innermost
 
 _USUAL = 2000  # characters; longer lines are not cached

@@ -6,8 +6,11 @@ import re
 from dataclasses import replace
 from typing import Iterator
 
-from mmguard.errors import Context, Role, Sign, frames, match_stage
-from mmguard.explain.causes import fixes_for
+from mmguard.errors import frames
+from mmguard.errors.advice import fixes_for
+from mmguard.errors.catalogue import UNKNOWN, Role
+from mmguard.errors.context import Context, Sign
+from mmguard.errors.matching import match_stage
 from mmguard.explain.failures import Failure, LoggedError
 from mmguard.explain.loss_curve import LossCurve
 from mmguard.explain.loss_findings import error_at, note_at
@@ -23,7 +26,6 @@ from mmguard.findings import (
     name_ranks,
 )
 
-UNKNOWN = "unknown"
 _QUOTED = 180  # characters of a message or of a source line
 _TESTING = r"_gpu_test|simple_test|forward_test|\b(?:val|test)_step|inference_on_dataset|evaluate"
 _FOLDERS = re.compile(r"[\w.-]*(?:/[^\s/]+){3,}/")
@@ -136,7 +138,7 @@ def _when(failure: Failure, context: Context) -> Iterator[str]:
         yield f"It happened{loop} after {failure.after}."
     elif loop:
         yield f"It happened{loop}."
-    elif context.model and not failure.survived:
+    elif context.settings.model and not failure.survived:
         yield "It happened before the first loss line."
 
 

@@ -7,8 +7,9 @@ from collections import defaultdict, deque
 from dataclasses import dataclass, field
 from functools import lru_cache
 
-from mmguard.errors import Entry, Role, entry, match_exception, match_line
+from mmguard.errors.catalogue import Role, entry
 from mmguard.errors.frames import Frame, read_frame
+from mmguard.errors.matching import match_exception, match_line
 from mmguard.explain import hook_log
 from mmguard.explain.failures import LoggedError
 from mmguard.explain.lines import LogLine
@@ -145,9 +146,8 @@ class ErrorReader:
         before = text[: message.start()].strip() if message else text
         arrow = _ARROW.match(before)
         if frames and arrow:
-            frames[-1] = frames[-1]._replace(
-                number=arrow[1], source=before[arrow.end() :][:_LONGEST]
-            )
+            source = before[arrow.end() :][:_LONGEST]
+            frames[-1] = frames[-1]._replace(number=arrow[1], source=source)
         elif wants_source and not _CONTEXT.match(before):
             frames[-1] = frames[-1]._replace(source=before[:_LONGEST])
         elif not message:
@@ -179,20 +179,19 @@ class ErrorReader:
         text = line.text
         is_killed = "Killed" in text and _KILLED.match(text)
         kind = entry("host-memory") if is_killed else match_line(text)
-        quoted = None if kind or line.level or "' object " not in text else _quoted(line)
+        error = LoggedError(line.number, text[:_LONGEST], kind)
         if kind:
             if _is_warning(line) and kind.role is not Role.SECOND:
                 return False  # such as torchvision's about an undefined symbol
-            raised = line.level == "ERROR" or text.startswith("what()")
-            self._note(LoggedError(line.number, text[:_LONGEST], kind, raised=raised), line)
-        elif quoted:
-            self._note(
-                LoggedError(line.number, text[:_LONGEST], quoted, raised=False, is_broad=True), line
-            )
-        elif text.startswith(_CRASHES):
-            self._note(LoggedError(line.number, text[:_LONGEST], None), line)
-        else:
+            error.raised = line.level == "ERROR" or text.startswith("what()")
+        elif "' object " in text and not (line.level or _is_warning(line)):
+            # A report may quote an AttributeError without that name.
+            error.kind = match_exception(f"AttributeError: {error.text}")
+            if error.kind:
+                error.raised, error.is_broad = False, True
+        if not (error.kind or text.startswith(_CRASHES)):
             return False
+        self._note(error, line)
         return True
 
     def _raise(self, line: LogLine, state: _Traceback) -> None:
@@ -242,15 +241,6 @@ def _failed_on_device(text: str) -> list[str]:
 def _conditions(text: str) -> list[str]:
     """Thousands of threads print the same."""
     return _ASSERTION.findall(text)
-
-
-def _quoted(line: LogLine) -> Entry | None:
-    """A report may quote an AttributeError without that name."""
-    return (
-        None
-        if _is_warning(line)
-        else match_exception(f"AttributeError: {line.text[:_LONGEST]}", ())
-    )
 
 
 def _is_warning(line: LogLine) -> bool:

@@ -6,7 +6,7 @@ import re
 from dataclasses import dataclass, field
 from typing import Sequence
 
-from mmguard.errors import Entry, Role
+from mmguard.errors.catalogue import Entry, Role
 from mmguard.errors.frames import Frame
 from mmguard.explain.lines import LogLine
 from mmguard.findings import Position

@@ -7,11 +7,11 @@ from itertools import groupby
 from pathlib import Path
 from typing import TYPE_CHECKING, Iterable, Iterator
 
+from mmguard.errors.catalogue import UNKNOWN
 from mmguard.explain import hook_log
 from mmguard.explain.checkpoints import OTHER_RUN
 from mmguard.explain.counts import CodeCount, Counts
 from mmguard.explain.ending import RUNNING, SILENT, UNFINISHED, Ending
-from mmguard.explain.error_findings import UNKNOWN
 from mmguard.explain.health import Harm
 from mmguard.explain.start import Start
 from mmguard.explain.text import Paragraph, Section, causes, details

@@ -6,9 +6,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Iterator
 
-from mmguard.errors import Context, entry
+from mmguard.errors.advice import fixes_for
+from mmguard.errors.catalogue import entry
+from mmguard.errors.context import Context
 from mmguard.explain import health
-from mmguard.explain.causes import fixes_for
 from mmguard.explain.health import USEFUL_SCORE, Harm
 from mmguard.explain.loss_curve import BadLines, LoggedCollapse, LossCurve
 from mmguard.explain.run import Run

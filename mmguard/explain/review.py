@@ -6,8 +6,10 @@ import re
 from dataclasses import dataclass, field, replace
 from typing import Iterable, NamedTuple
 
-from mmguard.errors import Context, Role, Sign, unwrapped
+from mmguard.errors.catalogue import Role
 from mmguard.errors.clues import too_few_classes
+from mmguard.errors.context import Context, Sign
+from mmguard.errors.matching import unwrapped
 from mmguard.explain import error_findings, health, hook_log, loss_findings
 from mmguard.explain.causes import context_of
 from mmguard.explain.failures import Failure, LoggedError

@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any, Mapping, NamedTuple
 
 from mmguard.config.tree import value_at
+from mmguard.errors.settings import Settings
 from mmguard.explain.failures import Failure
 from mmguard.explain.progress import Values, loss_terms
 from mmguard.explain.records import FindingRecord, SummaryRecord
-from mmguard.explain.settings import Header, Settings
 from mmguard.findings import Position
 from mmguard.report.ending import RunEnding
 from mmguard.rollback.bands import is_box_term
@@ -93,6 +93,25 @@ class Resume(NamedTuple):
 
     epochs: int
     steps: int
+
+
+class Header:
+    """The first lines of a start that are neither errors nor progress, up to a fixed size."""
+
+    def __init__(self) -> None:
+        self.lines: list[str] = []
+        self.room = 1 << 18  # characters
+        self._settings: Settings | None = None
+
+    @property
+    def settings(self) -> Settings:
+        self._settings = self._settings or Settings("\n".join(self.lines))
+        return self._settings
+
+    def add(self, text: str) -> None:
+        if self.room > 0:
+            self.room, self._settings = self.room - len(text) - 1, None
+            self.lines.append(text)
 
 
 @dataclass(eq=False)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import textwrap
 from typing import TYPE_CHECKING, Iterator, NamedTuple, Sequence
 
-from mmguard.explain.error_findings import UNKNOWN
+from mmguard.errors.catalogue import UNKNOWN
 from mmguard.explain.review import MAX_FINDINGS
 from mmguard.findings import Finding, counted, listing
 from mmguard.report.text import printable

@@ -5,9 +5,10 @@ import textwrap
 
 import pytest
 
-from mmguard.errors import Context, match_exception, match_line, rank_causes
-from mmguard.errors.catalogue import DATA, CatalogueError, load
-from mmguard.errors.entries import UNKNOWN
+from mmguard.errors.advice import rank_causes
+from mmguard.errors.catalogue import DATA, UNKNOWN, CatalogueError, load
+from mmguard.errors.context import Context
+from mmguard.errors.matching import match_exception, match_line
 from scripts import error_docs
 from tests.explain.logs import causes, errors
 

@@ -14,9 +14,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from mmguard.explain.loss_curve import huge_losses
+from mmguard.explain.loss_findings import why_failed
 from mmguard.explain.reader import read_starts
 from mmguard.explain.run import Run, latest_run
-from mmguard.explain.scores import why_failed
 from mmguard.explain.start import Start
 from mmguard.rollback.loss_monitor import LossMonitorState, collapse, collapse_at_end, observe
 

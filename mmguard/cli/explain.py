@@ -6,7 +6,7 @@ import argparse
 import json
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from mmguard.findings import GuardError
 from mmguard.report.charts import require_matplotlib
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 _PAGE_START = b"<!doctype html"
 
 
-def add_command(commands: Any) -> None:
+def add_command(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
     about = "read a work folder, a training log or a pasted bug report, and say what went wrong"
     parser = commands.add_parser(
         "explain",

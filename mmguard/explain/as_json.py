@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from mmguard.explain.ending import Ending
 from mmguard.explain.explanation import Explanation, FolderExplanation
 from mmguard.findings import Finding
@@ -11,31 +9,25 @@ from mmguard.findings import Finding
 FORMAT_VERSION = 1
 
 
-def as_json(result: Explanation) -> dict[str, Any]:
+def as_json(result: Explanation) -> dict[str, object]:
     """Each collapse is a finding of its own, also where the text tells it with a crash."""
     review, is_folder = result.review, isinstance(result, FolderExplanation)
     told = [(error.code, error.location) for error in review.errors]
     collapses = [one for one in review.collapses if (one.code, one.location) not in told]
-    findings = [*review.errors, *collapses, *review.notes]
-    logs = [str(start.source) for start in result.run.starts]
-
-    def order(finding: Finding) -> tuple[int, int]:
-        log = finding.location.files[0]
-        return logs.index(log) if log in logs else len(logs), finding.location.line or 0
-
-    fields = {
+    findings = sorted([*review.errors, *collapses, *review.notes], key=result.run.order_of)
+    fields: dict[str, object] = {
         "format": FORMAT_VERSION,
         "passed": result.passed,
         "setting": review.setting,
         "loss_lines": result.loss_lines,
-        "findings": [_finding(one, with_file=is_folder) for one in sorted(findings, key=order)],
+        "findings": [_finding(one, with_file=is_folder) for one in findings],
     }
     return {**fields, **_folder(result)} if isinstance(result, FolderExplanation) else fields
 
 
-def _finding(finding: Finding, with_file: bool) -> dict[str, Any]:
+def _finding(finding: Finding, with_file: bool) -> dict[str, object]:
     facts = finding.facts
-    fields: dict[str, Any] = {
+    fields: dict[str, object] = {
         "severity": finding.severity.value,
         "code": finding.code,
         "line": finding.location.line,
@@ -55,7 +47,7 @@ def _finding(finding: Finding, with_file: bool) -> dict[str, Any]:
     return fields
 
 
-def _folder(result: FolderExplanation) -> dict[str, Any]:
+def _folder(result: FolderExplanation) -> dict[str, object]:
     step, (good, rejected, _) = result.next_step, result.checkpoints
     later = {one.start: _ending(one.ending) for one in result.later}
     return {
@@ -99,7 +91,7 @@ def _folder(result: FolderExplanation) -> dict[str, Any]:
     }
 
 
-def _ending(ending: Ending) -> dict[str, Any]:
+def _ending(ending: Ending) -> dict[str, object]:
     record = ending.record
     return {
         "how": ending.how,

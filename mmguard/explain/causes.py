@@ -8,9 +8,9 @@ from mmguard.config.read import find_config
 from mmguard.config.rules import check_config
 from mmguard.errors.context import Context, Sign
 from mmguard.errors.settings import Settings
+from mmguard.explain.health import NEAR_ZERO
 from mmguard.explain.loss_curve import LossCurve
 from mmguard.explain.run import Run
-from mmguard.explain.scores import NEAR_ZERO
 from mmguard.explain.start import Start
 from mmguard.findings import Code, listing
 from mmguard.rollback.bands import RISE

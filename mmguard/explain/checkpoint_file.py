@@ -13,7 +13,7 @@ import zlib
 from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
-from typing import IO, Any, Iterator, NamedTuple
+from typing import IO, Iterator, NamedTuple
 
 _CHUNK = 1 << 22
 _LONGEST_PICKLE = 1 << 28
@@ -24,6 +24,7 @@ _FLOATS["Double"] = 8, 0x7F, 0xF0
 _SIZES = {"Long": 8, "Int": 4, "Short": 2, **{name: size for name, (size, _, _) in _FLOATS.items()}}
 # Other buffers, such as masks and running minima, may rightly hold an infinity.
 _LEARNED = re.compile(r"(?:weight|bias|running_(?:mean|var)|momentum_buffer|exp_avg(?:_sq)?)$")
+_NOT_FINITE = "has NaN or infinity in"
 _KEYS = {"epoch", "iter", "iterations", "time", "experiment_name"}
 
 
@@ -72,7 +73,7 @@ def _read_zip(file: IO[bytes], check_tensors: bool) -> Contents:
         for key, storage in storages.items():
             with archive.open(f"{index.filename[: -len('.pkl')]}/{key}") as data:
                 if not _is_finite(iter(lambda: data.read(_CHUNK), b""), storage):
-                    return _with_bad_tensor(contents, storage)
+                    return contents._replace(flaw=f"{_NOT_FINITE} {storage.name}")
     return contents
 
 
@@ -85,27 +86,23 @@ def _read_old(file: IO[bytes], check_tensors: bool) -> Contents:
         return contents
     for key in [value for value in _values(file) if isinstance(value, str)]:
         storage = storages[key]
-        size = int.from_bytes(_exactly(file, 8), "little") * _SIZES.get(storage.kind, 1)
-        chunks = (_exactly(file, min(_CHUNK, size - at)) for at in range(0, size, _CHUNK))
+        size = int.from_bytes(_read_exactly(file, 8), "little") * _SIZES.get(storage.kind, 1)
+        chunks = (_read_exactly(file, min(_CHUNK, size - at)) for at in range(0, size, _CHUNK))
         if not _is_finite(chunks, storage):
-            return _with_bad_tensor(contents, storage)
+            return contents._replace(flaw=f"{_NOT_FINITE} {storage.name}")
     return contents
 
 
-def _exactly(file: IO[bytes], size: int) -> bytes:
+def _read_exactly(file: IO[bytes], size: int) -> bytes:
     data = file.read(size)
     if len(data) < size:
         raise EOFError
     return data
 
 
-def _with_bad_tensor(contents: Contents, storage: _Storage) -> Contents:
-    return contents._replace(flaw=f"has NaN or infinity in {storage.name}")
-
-
-def _values(pickle: IO[bytes]) -> Iterator[Any]:
+def _values(pickle: IO[bytes]) -> Iterator[str | int]:
     """Return the strings, whole numbers and names of classes, in the order of their use."""
-    memo: dict[Any, Any] = {}
+    memo: dict[object, str | int | None] = {}
     value = None
     for instruction, argument, _ in pickletools.genops(pickle):
         name = instruction.name
@@ -120,12 +117,12 @@ def _values(pickle: IO[bytes]) -> Iterator[Any]:
 
 def _scan(pickle: IO[bytes]) -> tuple[Contents, dict[str, _Storage]]:
     """A tensor is stored as its name, a function, "storage", a class, and a key."""
-    facts: dict[str, Any] = {}
+    facts: dict[object, str | int] = {}
     storages: dict[str, _Storage] = {}
-    recent: list[Any] = [None] * 5
+    recent: list[str | int | None] = [None] * 5
     has_optimizer = False
     for value in _values(pickle):
-        name, _, mark, kind, before = recent[-5], recent[-4], recent[-3], recent[-2], recent[-1]
+        name, _, mark, kind, before = recent
         recent = [*recent[1:], value]
         if before in _KEYS:
             facts.setdefault(before, value)
@@ -133,7 +130,7 @@ def _scan(pickle: IO[bytes]) -> tuple[Contents, dict[str, _Storage]]:
         if mark == "storage" and str(kind).endswith("Storage"):
             kind = str(kind).rpartition(" ")[2][: -len("Storage")]
             storages.setdefault(str(before), _Storage(str(name), kind))
-    step = next((facts[k] for k in ("iter", "iterations") if isinstance(facts.get(k), int)), None)
+    step = next((n for n in map(facts.get, ("iter", "iterations")) if isinstance(n, int)), None)
     experiment = str(facts.get("experiment_name", ""))
     return Contents("", step, _time(str(facts.get("time"))), experiment, has_optimizer), storages
 

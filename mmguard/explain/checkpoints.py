@@ -52,7 +52,7 @@ def find_checkpoints(folder: WorkDir, run: Run, unhealthy: Sequence[UnhealthySte
     found.sort(key=lambda one: (one.step or 0, not one.is_of_best_score, one.path.stat().st_mtime))
     rejected, good = [], None
     for candidate in reversed(found):
-        checkpoint = _judged(candidate, folder, run, unhealthy)
+        checkpoint = _inspect(candidate, folder, run, unhealthy)
         if checkpoint.flaw and not good:
             rejected.append(checkpoint)
         elif not checkpoint.flaw and (checkpoint.has_optimizer or not good):
@@ -108,7 +108,7 @@ def _position(path: Path, run: Run) -> Position | None:
     return run.last.reached if is_final else None
 
 
-def _judged(
+def _inspect(
     checkpoint: Checkpoint, folder: WorkDir, run: Run, unhealthy: Sequence[UnhealthySteps]
 ) -> Checkpoint:
     step = checkpoint.step

@@ -50,14 +50,11 @@ def count_findings(run: Run) -> Counts:
         elif not record.ends_run:
             is_exact = False
     if summary:
-        summed: Counter[str] = Counter()
-        for fault in summary.faults:
-            summed[fault.code] += fault.times
-        totals, times = totals | Counter(summary.counters), times | summed
+        totals, times = totals | summary.counters, times | summary.times
     by_code = []
     for code, count in times.most_common():
         alike = [record for record in records if record.code == code]
-        files = Counter(file for record in alike for file in record.finding.location.files)
+        files = Counter(file for record in alike for file in record.location.files)
         by_code.append(CodeCount(code, count, [file for file, _ in files.most_common()], alike))
     return Counts({name: totals[name] for name in _COUNTERS.values()}, by_code, is_exact)
 

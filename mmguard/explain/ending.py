@@ -92,7 +92,7 @@ def _is_trained(start: Start) -> bool:
     if start.stopped_early or start.saved_final_model:
         return True
     if not goal:  # its header is lost
-        return bool(start.eta_ran_out)
+        return start.eta_ran_out
     if goal in start.saved:
         return True
     if resumed and (resumed.steps if goal.unit == "iter" else resumed.epochs) >= goal.number:

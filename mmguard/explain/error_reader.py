@@ -215,7 +215,7 @@ class ErrorReader:
         known = self.found.get(key, error)
         if len(self.found) < _MOST:
             self.found[key] = known
-        if error.proof > known.proof and not known.is_guard_stop:
+        if error.certainty > known.certainty and not known.is_guard_stop:
             known.line, known.text, known.count = error.line, error.text, 0
             known.on_device, known.raised = error.on_device, error.raised
             known.kind, known.is_broad, known.handling = error.kind, error.is_broad, error.handling

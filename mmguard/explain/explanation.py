@@ -110,7 +110,7 @@ class FolderExplanation(Explanation):
     @property
     def findings(self) -> list[Finding]:
         """Those of the logs, and then those that the hook recorded."""
-        return [*super().findings, *(record.finding for record in self.run.records)]
+        return [*super().findings, *self.run.records]
 
     @property
     def passed(self) -> bool:

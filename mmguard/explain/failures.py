@@ -60,7 +60,7 @@ class LoggedError:
         return self.kind is None or self.is_broad
 
     @property
-    def proof(self) -> tuple[bool, ...]:
+    def certainty(self) -> tuple[bool, ...]:
         """What makes it more than a mention, for comparing."""
         return self.on_device, bool(self.frames), self.raised
 

@@ -11,7 +11,13 @@ from typing import Iterator, NamedTuple, Sequence
 
 from mmguard.config.read import read_config
 from mmguard.explain.reader import read_starts
-from mmguard.explain.records import FindingRecord, SummaryRecord, incident_history, read_findings
+from mmguard.explain.records import (
+    FindingRecord,
+    Record,
+    SummaryRecord,
+    incident_histories,
+    read_findings,
+)
 from mmguard.explain.start import LossLine, Resume, Start
 from mmguard.findings import GuardError, Position
 from mmguard.report.text import explain_command
@@ -76,7 +82,7 @@ def read_work_dir(given: Path) -> WorkDir:
                     outputs.setdefault(start.log, []).append(start)
     _use_consoles(starts, consoles)
     starts = sorted(starts or consoles, key=_began)
-    _attach(read_findings(path / _HOOKS_FOLDER, unread), starts)
+    _attach_records(read_findings(path / _HOOKS_FOLDER, unread), starts)
     for start in starts:
         config = own_config(start)
         if config:
@@ -159,9 +165,8 @@ def _use_consoles(starts: Sequence[Start], consoles: Sequence[Start]) -> None:
     """Console output has the traceback too. It belongs to the start with the same loss lines."""
 
     def ends(start: Start) -> str:
-        return str(
-            [(line.position[:2], line.terms) for line in start.losses[:1] + start.losses[-1:]]
-        )
+        lines = start.losses[:1] + start.losses[-1:]
+        return str([(line.position[:2], line.terms) for line in lines])  # as text, NaN equals NaN
 
     by_ends = {ends(console): console for console in consoles}
     for start in starts:
@@ -178,9 +183,9 @@ def _began(start: Start) -> datetime:
     return stamp or datetime.fromtimestamp(start.log.stat().st_mtime if start.log else 0)
 
 
-def _attach(records: Sequence[FindingRecord | SummaryRecord], starts: list[Start]) -> None:
+def _attach_records(records: Sequence[Record], starts: list[Start]) -> None:
     """Give each record to its start. Where there is none, as under ``TrainGuard``, add one."""
-    by_writer: dict[tuple[str, int], list[FindingRecord | SummaryRecord]] = {}
+    by_writer: dict[tuple[str, int], list[Record]] = {}
     for record in records:
         by_writer.setdefault((record.run, record.rank), []).append(record)
     for (name, rank), own in by_writer.items():
@@ -190,7 +195,7 @@ def _attach(records: Sequence[FindingRecord | SummaryRecord], starts: list[Start
         if not owners:
             owners = [Start(name)]
             starts += owners
-        _share_out(own, owners)
+        _divide_records(own, owners)
 
 
 def _nearest_in_time(name: str, starts: Sequence[Start]) -> list[Start]:
@@ -199,12 +204,12 @@ def _nearest_in_time(name: str, starts: Sequence[Start]) -> list[Start]:
     return sorted((s for s in gaps if gaps[s] <= _RANKS_APART), key=gaps.__getitem__)[:1]
 
 
-def _share_out(records: Sequence[FindingRecord | SummaryRecord], starts: Sequence[Start]) -> None:
+def _divide_records(records: Sequence[Record], starts: Sequence[Start]) -> None:
     """Where starts share a name, go back through both, and move on when a step does not fit."""
     index, next_step = len(starts) - 1, inf
-    shares: list[list[FindingRecord | SummaryRecord]] = [[] for _ in starts]
+    shares: list[list[Record]] = [[] for _ in starts]
     for record in reversed(records):
-        while index and not _fits(record, starts[index], next_step):
+        while index and not _belongs_to(record, starts[index], next_step):
             index, next_step = index - 1, inf
         shares[index].append(record)
         if isinstance(record, FindingRecord):
@@ -213,7 +218,7 @@ def _share_out(records: Sequence[FindingRecord | SummaryRecord], starts: Sequenc
         start.records += reversed(share)
 
 
-def _fits(record: FindingRecord | SummaryRecord, start: Start, next_step: float) -> bool:
+def _belongs_to(record: Record, start: Start, next_step: float) -> bool:
     last = start.losses[-1].step if start.losses else start.first_step
     if isinstance(record, SummaryRecord):
         return start.is_guarded and record.step >= last
@@ -227,11 +232,10 @@ def _fill_from_incidents(start: Start) -> None:
     summaries = [record for record in start.records if isinstance(record, SummaryRecord)]
     done = next((one.resumed_at for one in summaries if one.resumed_at is not None), None)
     rows: dict[int, dict[str, float]] = {}
-    incidents = (one.incident for one in start.findings if one.incident and one.loop == "train")
-    for history in filter(None, map(incident_history, dict.fromkeys(incidents))):
+    for history in incident_histories(start.findings):
         rows.update(history)
         if done is None and len(history) < _HISTORY:
-            done = history[0][0] - 1
+            done = min(history) - 1
     start.resumed = Resume(0, done) if done else None
     start.losses = [LossLine(0, Position(None, n, n), row) for n, row in sorted(rows.items())]
 

@@ -89,9 +89,8 @@ def _how_it_ended(subject: str, start: Start, ending: Ending) -> str:
         return f"{subject} has no record{after}"
     if ending.is_trained and start.trains:
         return f"{subject} did not finish its last validation. Its log ends{after}"
-    return (
-        f"{subject} did not finish. Its log ends{after}" if after else f"{subject} did not finish"
-    )
+    end = f". Its log ends{after}" if after else ""
+    return f"{subject} did not finish{end}"
 
 
 def _why(result: FolderExplanation, verbose: bool) -> Iterator[str | Paragraph]:
@@ -103,11 +102,8 @@ def _why(result: FolderExplanation, verbose: bool) -> Iterator[str | Paragraph]:
     # For a crash, the catalogue knows more causes than the hook's finding gives.
     if cause and not (ending.how == CRASHED and is_in_log):
         first, *rest = hook_log.without_paths(cause.lines)[:_LINES] or [""]
-        yield (
-            f"[{cause.code}] rank {cause.rank}, {first}"
-            if cause.rank
-            else f"[{cause.code}] {first}"
-        )
+        rank = f"rank {cause.rank}, " if cause.rank else ""
+        yield f"[{cause.code}] {rank}{first}"
         yield from rest
         errors = errors if verbose else []
     if ending.error and not is_in_log:
@@ -132,7 +128,8 @@ def _is_at_end(finding: Finding, start: Start) -> bool:
 
 def _errors(errors: list[Finding], verbose: bool) -> Iterator[str | Paragraph]:
     given: set[str] = set()
-    for error in errors if verbose else errors[:_ERRORS]:
+    shown = errors if verbose else errors[:_ERRORS]
+    for error in shown:
         file, line = Path(error.location.files[0]).name, error.location.line
         yield f"{file}, line {line:,}: {error.subject}."
         if verbose:
@@ -202,7 +199,8 @@ def _dropped(result: FolderExplanation, verbose: bool) -> Iterator[str]:
     yield from map(_code_count, counts.by_code[:shown])
     if counts.by_code[shown:]:
         yield f"Also {listing((f'{c.code} ({c.times:,})' for c in counts.by_code[shown:]), 6)}."
-    for last in [record for record in run.records if record.action is Action.ROLLBACK][-1:]:
+    if run.rollbacks:
+        last = run.rollbacks[-1]
         yield f"At step {last.step:,} it went back to step {last.went_back_to:,}."
         for key, lr in last.advised_lr.items():
             yield f"For the next run, lower {key} to {lr:g}."

@@ -13,8 +13,8 @@ from mmguard.explain.run import Run
 from mmguard.explain.start import LossLine
 from mmguard.findings import NUMERIC_CODES, Action, Blame, Code
 
-USEFUL_SCORE = 0.1  # mAP
-_ONE_CAUSE = 100  # iterations within which the hook gives numeric faults the same cause
+NEAR_ZERO, USEFUL_SCORE = 0.01, 0.1  # mAP
+_SAME_CAUSE_STEPS = 100  # iterations within which the hook gives numeric faults the same cause
 _SMOOTHED = 50  # iterations that a logged loss is the mean of, at most
 _FAR_ABOVE = 3  # times the healthy loss
 
@@ -80,9 +80,8 @@ def hook_handled(run: Run, line: LossLine, is_lasting: bool) -> bool:
     """Return whether the hook found this jump harmless, or undid it. A rollback can also fail."""
     start = run.start_at(line.step)
     spans = [(step, step) for step in start.harmless_jumps]
-    rollbacks = [record for record in run.records if record.action is Action.ROLLBACK]
-    if rollbacks and not (is_lasting and _stays_high(run, rollbacks[-1])):
-        spans += [(one.facts.since or one.went_back_to, one.step) for one in rollbacks]
+    if run.rollbacks and not (is_lasting and _stays_high(run, run.rollbacks[-1])):
+        spans += [(one.facts.since or one.went_back_to, one.step) for one in run.rollbacks]
     slack = _SMOOTHED + start.interval
     return any(first - slack <= line.step <= last + slack for first, last in spans)
 
@@ -143,7 +142,7 @@ def _first_failure(records: Sequence[FindingRecord]) -> int:
     """Return the step of the first numeric fault in the series that ends with the last record."""
     first = records[-1].step
     for record in reversed(records):
-        if record.action is Action.ROLLBACK or record.step < first - _ONE_CAUSE:
+        if record.action is Action.ROLLBACK or record.step < first - _SAME_CAUSE_STEPS:
             break
         if record.code in NUMERIC_CODES and record.facts.blame is not Blame.DATA:
             first = min(first, record.step)

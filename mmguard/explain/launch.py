@@ -10,6 +10,7 @@ from typing import Any, Mapping, Sequence
 from mmguard.config.read import ABSENT, read_config
 from mmguard.config.tree import value_at
 from mmguard.explain.folder import own_config
+from mmguard.explain.run import Run
 from mmguard.explain.start import Start
 from mmguard.report.text import shell_word
 
@@ -26,9 +27,9 @@ class Launcher:
         generation: 3 or 2 for MMDetection, and 0 for anything else.
     """
 
-    def __init__(self, folder: Path, start: Start) -> None:
-        self.start, self.folder = start, Path(os.path.abspath(folder))
-        self.config_file, self.config = _find_config(self.folder, start)
+    def __init__(self, folder: Path, run: Run) -> None:
+        self.run, self.folder = run, Path(os.path.abspath(folder))
+        self.config_file, self.config = _find_config(self.folder, run.last)
         self.generation = 0
         if "train_dataloader" in self.config:
             self.generation = 3
@@ -52,13 +53,13 @@ class Launcher:
         words = [_word(config), "--work-dir", _word(work_dir)]
         if resume:
             words += ["--resume" if self.generation == 3 else "--resume-from", _word(resume)]
-        return self._command("train.py", words, self.start.ranks)
+        return self._command("train.py", words, self.run.last.ranks)
 
     def _command(self, script: str, words: Sequence[str], ranks: int) -> str:
         """tools/dist_train.sh would split a path at its spaces."""
         path = shell_word(self._tools() / script)
         has_hook = HOOK in repr([self.config.get("custom_hooks"), self.config.get("default_hooks")])
-        python = "MMGUARD=1 python" if self.start.is_guarded and not has_hook else "python"
+        python = "MMGUARD=1 python" if self.run.last.is_guarded and not has_hook else "python"
         if ranks == 1:
             return " ".join([python, path, *words])
         launcher = f"{python} -m torch.distributed.launch --nproc_per_node={ranks}"

@@ -128,7 +128,8 @@ def _lines(text: io.TextIOWrapper) -> Iterator[LogLine]:
         elif len(chunk) == LONGEST:
             whole, rest = _cut(whole)
         plain = _plain_layout(shape_of(whole)) if len(whole) < CACHED_LENGTH else None
-        for part, layout in [(whole, plain)] if plain else _restored_parts(whole):
+        parts = [(whole, plain)] if plain else _restored_parts(whole)
+        for part, layout in parts:
             rank = None
             for rank_span, body, level, is_indented in layout:
                 if rank_span:

@@ -6,14 +6,13 @@ import os
 import re
 from itertools import chain, count
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Iterator, NamedTuple, Sequence
+from typing import TYPE_CHECKING, Iterator, NamedTuple, Sequence
 
 from mmguard.config.tree import is_known
-from mmguard.config.write import as_source
+from mmguard.config.write import as_python, as_source
 from mmguard.explain.checkpoints import Checkpoint
 from mmguard.explain.ending import UNFINISHED, Ending
 from mmguard.explain.launch import HOOK, Launcher
-from mmguard.explain.run import Run
 from mmguard.explain.start import Start
 from mmguard.findings import Code, counted
 from mmguard.report.ending import INTERRUPTED
@@ -45,8 +44,8 @@ def next_step(result: FolderExplanation) -> NextStep | None:
 
 
 def _on_openmmlab(result: FolderExplanation) -> NextStep:
-    run, ending, harm, good = result.run, result.ending, result.harm, result.checkpoints.good
-    launcher = Launcher(result.folder.path, run.last)
+    ending, harm, good = result.ending, result.harm, result.checkpoints.good
+    launcher = Launcher(result.folder.path, result.run)
     failed_starts = _starts_without_progress(result)
     if failed_starts > 1 and "model" in launcher.config and not ending.process:
         advice = f"The last {counted(failed_starts, 'start')} ended before their first loss line."
@@ -54,22 +53,21 @@ def _on_openmmlab(result: FolderExplanation) -> NextStep:
     if not launcher.generation:
         return _in_words(ending, good)
     if not harm and ending.is_normal:
-        return NextStep(
-            "Check the config and the data:", launcher.check(good.path if good else None)
-        )
+        weights = good.path if good else None
+        return NextStep("Check the config and the data:", launcher.check(weights))
     if harm and harm.harm.is_from_the_start:
         advice = "The run was wrong from its start. Find the cause, and then train again:"
         return NextStep(advice, launcher.check())
-    first = _first_do(ending, is_cured=bool(harm))
+    first = _precondition(ending, is_cured=bool(harm))
     if harm:
-        return _after_harm(launcher, run, good, first)
+        return _after_harm(launcher, good, first)
     if good and ending.is_trained and ending.position and (good.step or 0) >= ending.position.step:
         advice = f"{first}evaluate the last checkpoint. Training is complete."
         return NextStep(advice, launcher.test(good.path))
     changes_head = ending.record and ending.record.code in _CHANGE_THE_HEAD
     if good and good.has_optimizer and not changes_head:
         return _train(launcher, f"{first}resume from {good.path.name}", resume=good.path)
-    return _start_again(launcher, run, good, first)
+    return _start_again(launcher, good, first)
 
 
 def _starts_without_progress(result: FolderExplanation) -> int:
@@ -82,7 +80,7 @@ def _starts_without_progress(result: FolderExplanation) -> int:
     return number
 
 
-def _first_do(ending: Ending, is_cured: bool) -> str:
+def _precondition(ending: Ending, is_cured: bool) -> str:
     """Return the beginning of the advice. ``is_cured``: the rest of it removes the cause."""
     if ending.process:
         return f"End process {ending.process}, and "
@@ -91,31 +89,26 @@ def _first_do(ending: Ending, is_cured: bool) -> str:
     return "" if is_cured or ending.how == INTERRUPTED else "Remove the cause, and then "
 
 
-def _after_harm(launcher: Launcher, run: Run, good: Checkpoint | None, first: str) -> NextStep:
+def _after_harm(launcher: Launcher, good: Checkpoint | None, first: str) -> NextStep:
     """A resume brings the old lr back. The hook's rollback lowers it where that is needed."""
-    advised = _advised_lr(run.last)
+    advised = _advised_lr(launcher.run.last)
     if advised:
         key, lr = advised
         how = f" with a learning rate of {lr:g}"
-        return _start_again(launcher, run, good, first, how, [_assignment(key, lr)])
-    line = _rollback_line(run.last, launcher.generation)
+        return _start_again(launcher, good, first, how, _assignment(key, lr))
+    line = _rollback_line(launcher.run.last, launcher.generation)
     if not line:
-        return _start_again(launcher, run, good, f"{first}remove the cause, and then ")
+        return _start_again(launcher, good, f"{first}remove the cause, and then ")
     how = " with the hook's rollback, which skips bad batches and undoes a divergence"
     if good and good.has_optimizer:
         return _train(launcher, f"{first}resume from {good.path.name}{how}", [line], good.path)
-    return _start_again(launcher, run, good, first, how, [line])
+    return _start_again(launcher, good, first, how, line)
 
 
 def _start_again(
-    launcher: Launcher,
-    run: Run,
-    good: Checkpoint | None,
-    first: str,
-    how: str = "",
-    lines: Sequence[str] = (),
+    launcher: Launcher, good: Checkpoint | None, first: str, how: str = "", *lines: str
 ) -> NextStep:
-    root = run.starts[0]
+    root = launcher.run.starts[0]
     weights = None if root.resumed else root.config.get("load_from")
     if good:
         weights = os.path.abspath(good.path)
@@ -137,7 +130,7 @@ def _train(
     advice += "."
     if config is None:
         advice += " The folder no longer has this run's config, so replace CONFIG with yours."
-    ranks = launcher.start.ranks
+    ranks = launcher.run.last.ranks
     if ranks > _ON_ONE_MACHINE or launcher.config.get("launcher") in ("slurm", "mpi"):
         advice += f" It ran on {ranks} GPUs: give the same arguments to your own launcher."
     if lines:
@@ -152,7 +145,7 @@ def _train(
 
 
 def _in_words(ending: Ending, good: Checkpoint | None) -> NextStep:
-    first = _first_do(ending, is_cured=False)
+    first = _precondition(ending, is_cured=False)
     if not good:
         return NextStep(f"{first}start your script again.")
     return NextStep(
@@ -165,7 +158,7 @@ def _on_detectron2(result: FolderExplanation) -> NextStep:
     """Each project has a script of its own. Its --resume takes the last checkpoint, good or not."""
     ending, (good, _, latest) = result.ending, result.checkpoints
     advised = _advised_lr(result.run.last)
-    first = _first_do(ending, is_cured=bool(advised))
+    first = _precondition(ending, is_cured=bool(advised))
     how = f", with {advised[0]} {advised[1]:g}" if advised else ""
     if not good:
         return NextStep(f"{first}start your script again{how}.")
@@ -186,11 +179,7 @@ def _advised_lr(start: Start) -> tuple[str, float] | None:
 def _assignment(key: str, value: float) -> str:
     if "[" in key:  # a list would be replaced whole
         return f"_base_.{key} = {value!r}"
-    name, *inner = key.split(".")
-    nested: object = value
-    for part in reversed(inner):
-        nested = {part: nested}
-    return f"{name} = {as_source(nested)}"
+    return as_python({key: value}, config={}, own={}, base={})[0]
 
 
 def _rollback_line(start: Start, generation: int) -> str:
@@ -214,7 +203,7 @@ def _rollback_line(start: Start, generation: int) -> str:
     return f"custom_hooks = [{', '.join(map(as_source, changed))}]" if is_known(changed) else ""
 
 
-def _is_hook(settings: Any) -> bool:
+def _is_hook(settings: object) -> bool:
     return isinstance(settings, dict) and str(settings.get("type")).endswith(HOOK)
 
 

@@ -8,7 +8,6 @@ from functools import lru_cache
 from typing import Mapping, NamedTuple
 
 from mmguard.explain.lines import CACHED_LENGTH, shape_of
-from mmguard.explain.score_tables import NO_TRUTH
 
 PROGRESS_STARTS = ("Epoch", "Iter", "[", "Inference done", "{", "eta: ", "iter: ")
 _MARK = re.compile(
@@ -22,12 +21,9 @@ _PAIRS = re.compile(
     r'(?:[ ,{}]*"?[\w./@-]{1,60}"?: ?(?:\d+ days?, )?(?:[-+]?\d[\w.:+-]*|"\w*"|-?(?i:nan|inf)\w*))*'
 )
 _USED = re.compile(r"loss|AP|^grad_norm|^guard/|^(?:lr|base_lr|epoch|iter|iteration|step)$")
-_COCO_SCORES = 5  # at two thresholds, and for three sizes
 _TOTALS = ("loss", "total_loss")
 _ETA = re.compile(r"eta: (?:(\d{1,5}) days?, )?(\d{1,2}):(\d\d):(\d\d)")
 _SOON = 600  # seconds; a run's first estimates may halve from one line to the next
-# The names of the overall mAP, the preferred one first.
-_SCORES = tuple(map(re.compile, (r"bbox_m?AP$", r"(?:^|[/_])m?AP$", r"mAP_(?:0\.25|0\.50?|50)$")))
 
 _shared = lru_cache(maxsize=1024)(str)  # so that all lines hold the same copy of a name
 
@@ -70,22 +66,10 @@ def loss_terms(values: Values) -> dict[str, float]:
     return {k: v for k, v in losses.items() if k not in _TOTALS} or losses
 
 
-def overall_score(values: Values) -> float | None:
-    """Return the overall mAP: that of the boxes, if there are several."""
-    for form in _SCORES:
-        for name, value in values.items():
-            if value >= 0 and form.search(name):
-                return value
-    by_size = [value for name, value in values.items() if "_mAP_" in name]
-    return NO_TRUTH if len(by_size) >= _COCO_SCORES and max(by_size) < 0 else None
-
-
-def eta_runs_out(earlier: str, later: str) -> bool | None:
-    """Return whether two loss lines expect the run to end before a third. None without an ETA."""
+def eta_runs_out(earlier: str, later: str) -> bool:
+    """Return whether the ETAs of two loss lines expect the run to end before a third."""
     before, left = _eta(earlier), _eta(later)
-    if before is None or left is None:
-        return None
-    return left <= min(before - left, _SOON)
+    return before is not None and left is not None and left <= min(before - left, _SOON)
 
 
 def read_progress(text: str) -> Progress | None:

@@ -17,10 +17,9 @@ from mmguard.explain.progress import (
     Progress,
     eta_runs_out,
     loss_terms,
-    overall_score,
     read_progress,
 )
-from mmguard.explain.score_tables import TABLE_STARTS, ScoreTables
+from mmguard.explain.scores import TABLE_STARTS, ScoreTables, overall_score
 from mmguard.explain.start import Duration, Evaluation, LossLine, Resume, Start
 from mmguard.findings import Position
 from mmguard.report.ending import RunEnding
@@ -48,7 +47,7 @@ _RUNNER_LINE = re.compile(
 
 def read_starts(stream: io.BufferedReader, log: Path, name: str) -> list[Start]:
     """Most logs hold one start. A notebook's, or a job's that was queued again, hold several."""
-    starts, reader = [], _StartReader(Start(name, log), log)
+    starts, reader = [], _StartReader(Start(name, log))
     for line in read_lines(stream, repr(str(log))):
         text = line.text
         while text.startswith(PROGRESS_STARTS):
@@ -72,8 +71,8 @@ def read_starts(stream: io.BufferedReader, log: Path, name: str) -> list[Start]:
 class _StartReader:
     """Fills in one ``Start``."""
 
-    def __init__(self, start: Start, log: Path) -> None:
-        self._start, self._log = start, log
+    def __init__(self, start: Start) -> None:
+        self._start = start
         self._errors = ErrorReader()
         self._tables = ScoreTables()
         self._config: io.StringIO | None = None  # while the config is being printed
@@ -105,11 +104,10 @@ class _StartReader:
         start = Start(before.name, before.log, config=before.config)
         if not (is_new_program and (before.loop or before.failures)):
             start.header = before.header
-        return _StartReader(start, self._log)
+        return _StartReader(start)
 
     def add_progress(self, progress: Progress, line: LogLine) -> None:
-        if self._config:
-            self._end_config()
+        self._end_config()
         if progress.loop != "train":
             self._add_evaluation_line(progress, line)
         elif "loss" in progress.values or loss_terms(progress.values):
@@ -244,20 +242,15 @@ class _StartReader:
         """An evaluation prints its mAP several times. The last is the framework's, and counts."""
         evaluations, after = self._start.evaluations, self._last_position()
         epoch = epoch or (after.epoch if after else None)
-        is_last = bool(eta_runs_out(*self._loss_texts))
-        new = Evaluation(line.number, self._log, score, metrics, epoch, after, is_last)
-        if (
-            evaluations
-            and evaluations[-1].after == after
-            and evaluations[-1].epoch in (epoch, None)
-        ):
-            old = evaluations.pop()
+        is_last = eta_runs_out(*self._loss_texts)
+        new = Evaluation(line.number, self._start.log, score, metrics, epoch, after, is_last)
+        old = evaluations[-1] if evaluations else None
+        if old and old.after == after and old.epoch in (epoch, None):
+            evaluations.pop()
             new = new._replace(metrics=metrics or old.metrics)
             if score is None:
                 new = new._replace(score=old.score, line=old.line)
-            elif (
-                score == 0 and (old.score or 0) < 0
-            ):  # the VOC metric's 0 for a table without boxes
+            elif score == 0 and (old.score or 0) < 0:  # VOC's metric gives 0 if there is no box
                 new = new._replace(score=old.score)
         evaluations.append(new)
 

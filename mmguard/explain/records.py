@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import json
 import re
+from collections import Counter
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Mapping, NamedTuple, Sequence
+from typing import Any, Iterable, Iterator, Mapping, NamedTuple, Union
 
 from mmguard.explain import hook_log
 from mmguard.findings import (
@@ -23,13 +24,14 @@ from mmguard.findings import (
     counted,
 )
 from mmguard.report.ending import RunEnding
-from mmguard.report.finding_counter import FaultCount
 from mmguard.report.finding_log import FORMAT_VERSION, read_records
 
 _DAMAGED = (AttributeError, KeyError, OverflowError, RecursionError, TypeError, ValueError)
+_HISTORY_COLUMNS = "loss", "grad_norm", "lr"
 
 
-class FindingRecord(NamedTuple):
+@dataclass(frozen=True)
+class FindingRecord(Finding):
     """A finding in the findings file.
 
     Attributes:
@@ -37,24 +39,11 @@ class FindingRecord(NamedTuple):
         incident: Its incident's folder, if that is in this work folder.
     """
 
-    run: str
-    rank: int
-    position: Position | None
-    finding: Finding
-    lines: Sequence[str]
-    incident: Path | None
-
-    @property
-    def code(self) -> str:
-        return self.finding.code
-
-    @property
-    def action(self) -> Action:
-        return self.finding.action
-
-    @property
-    def facts(self) -> Facts:
-        return self.finding.facts
+    run: str = ""
+    rank: int = 0
+    position: Position | None = None
+    lines: tuple[str, ...] = ()
+    incident: Path | None = None
 
     @property
     def step(self) -> int:
@@ -77,7 +66,7 @@ class FindingRecord(NamedTuple):
     @property
     def advised_lr(self) -> dict[str, float]:
         """The setting of the learning rate and a lower value for it, if it advises one."""
-        for fix in self.finding.fixes:
+        for fix in self.fixes:
             for key, value in fix.changes.items():
                 if re.search(r"(?i)lr$", key) and isinstance(value, float):
                     return {key: value}
@@ -85,12 +74,12 @@ class FindingRecord(NamedTuple):
 
 
 class SummaryRecord(NamedTuple):
-    """Its counts include those from before a resume."""
+    """``times`` is how often each code was found. Counts include those from before a resume."""
 
     run: str
     rank: int
-    counters: Mapping[str, int]
-    faults: Sequence[FaultCount]
+    counters: Counter[str]
+    times: Counter[str]
     ending: RunEnding | None
     resumed_at: int | None
 
@@ -100,12 +89,15 @@ class SummaryRecord(NamedTuple):
 
     @property
     def step(self) -> int:
-        return self.position.step if self.position else self.counters.get("iterations", 0)
+        return self.position.step if self.position else self.counters["iterations"]
 
 
-def read_findings(folder: Path, unread: list[str]) -> list[FindingRecord | SummaryRecord]:
+Record = Union[FindingRecord, SummaryRecord]
+
+
+def read_findings(folder: Path, unread: list[str]) -> list[Record]:
     """Return rank 0's in order, and then the other ranks'. Add damaged lines to ``unread``."""
-    found: list[FindingRecord | SummaryRecord] = []
+    found: list[Record] = []
     for path in sorted(filter(Path.is_file, folder.glob("findings*.jsonl"))):
         expected = len(found) + sum(1 for line in path.read_bytes().splitlines() if line.strip())
         for record in read_records(path):
@@ -123,16 +115,18 @@ def read_findings(folder: Path, unread: list[str]) -> list[FindingRecord | Summa
     return found
 
 
-def incident_history(incident: Path) -> list[tuple[int, dict[str, float]]]:
-    """Return the steps before an incident, with the numbers that each had."""
-    with suppress(OSError, *_DAMAGED):
-        rows = json.loads((incident / "incident.json").read_bytes())["history"]
-        names = "loss", "grad_norm", "lr"
-        return [
-            (int(step), {k: float(v) for k, v in zip(names, values) if v is not None})
-            for step, *values in rows
-        ]
-    return []
+def incident_histories(records: Iterable[FindingRecord]) -> Iterator[dict[int, dict[str, float]]]:
+    """Return the numbers of the steps before each incident in training, by step."""
+    for incident in dict.fromkeys(r.incident for r in records if r.incident and r.loop == "train"):
+        with suppress(OSError, *_DAMAGED):
+            history = {
+                int(step): {k: float(v) for k, v in zip(_HISTORY_COLUMNS, values) if v is not None}
+                for step, *values in json.loads((incident / "incident.json").read_bytes())[
+                    "history"
+                ]
+            }
+            if history:
+                yield history
 
 
 def _finding(record: Mapping[str, Any], folder: Path) -> FindingRecord:
@@ -142,7 +136,10 @@ def _finding(record: Mapping[str, Any], folder: Path) -> FindingRecord:
     if not any(fix.changes for fix in fixes) and hook_log.advised_lr(lines):
         fixes.append(Fix(changes=hook_log.advised_lr(lines)))
     is_error = action is Action.STOP or record["code"] == Code.STEP_ERROR
-    finding = Finding(
+    # By its name alone, as the folder may have been moved, or written on another system.
+    name = re.split(r"[/\\]", str(facts.incident))[-1]
+    has_incident = name.startswith("incident_") and (folder / name).is_dir()
+    return FindingRecord(
         code=str(record["code"]),  # a later release may have more codes
         action=action,
         subject=str(record.get("subject", lines[0])),
@@ -151,13 +148,11 @@ def _finding(record: Mapping[str, Any], folder: Path) -> FindingRecord:
         location=Location(files=tuple(map(str, record["files"]))),
         severity=Severity.ERROR if is_error else Severity.WARNING,
         facts=replace(facts, count=_whole(facts.count), since=_whole(facts.since)),
-    )
-    # By its name alone, as the folder may have been moved, or written on another system.
-    name = re.split(r"[/\\]", str(facts.incident))[-1]
-    has_incident = name.startswith("incident_") and (folder / name).is_dir()
-    run, rank, position = str(record["run"]), int(record["rank"]), _position(record)
-    return FindingRecord(
-        run, rank, position, finding, lines, folder / name if has_incident else None
+        run=str(record["run"]),
+        rank=int(record["rank"]),
+        position=_position(record),
+        lines=tuple(lines),
+        incident=folder / name if has_incident else None,
     )
 
 
@@ -165,16 +160,13 @@ def _summary(record: Mapping[str, Any]) -> SummaryRecord:
     ending, resumed_at = record.get("ending"), record.get("resumed_at")
     if ending:
         ending = RunEnding(str(ending["how"]), _position(ending["position"]), str(ending["error"]))
+    times: Counter[str] = Counter()
+    for fault in record["faults"]:
+        times[str(fault["code"])] += int(fault["times"])
+    counters = Counter({name: int(count) for name, count in record["counters"].items()})
+    done = None if resumed_at is None else int(resumed_at)
     return SummaryRecord(
-        str(record["run"]),
-        int(record["rank"]),
-        {name: int(count) for name, count in record["counters"].items()},
-        [
-            FaultCount(str(fault["code"]), list(map(str, fault["keys"])), int(fault["times"]))
-            for fault in record["faults"]
-        ],
-        ending or None,
-        None if resumed_at is None else int(resumed_at),
+        str(record["run"]), int(record["rank"]), counters, times, ending or None, done
     )
 
 

@@ -19,7 +19,7 @@ from mmguard.explain.run import Run
 from mmguard.findings import Code, Finding
 
 MAX_FINDINGS = 100  # of each severity
-_TELLING = 12  # letters of a message that a title must share with it
+_SHARED_LETTERS = 12  # letters of a message that a title must share with it
 _NO_BOXES = "no-boxes"
 
 
@@ -40,7 +40,7 @@ class Review:
     setting: str = ""
 
 
-class _Sourced(NamedTuple):
+class _Problem(NamedTuple):
     """A finding with the failures that it covers. Those of the loss lines may have none."""
 
     finding: Finding
@@ -72,7 +72,7 @@ class _Sourced(NamedTuple):
 
 def review(runs: Iterable[Run]) -> Review:
     result, run = Review(), None
-    told: list[_Sourced] = []
+    told: list[_Problem] = []
     for run in runs:
         crashed = any(_follows_divergence(one) for one in run.failures if not one.survived)
         curve = LossCurve(run.losses, run.last.settings.switch_epoch, crashed)
@@ -96,43 +96,34 @@ def review(runs: Iterable[Run]) -> Review:
 
 def _errors_of(
     run: Run, curve: LossCurve, context: Context, from_losses: list[Finding]
-) -> list[_Sourced]:
+) -> list[_Problem]:
     """Return them in the order of the log."""
-    found = [_Sourced(finding) for finding in from_losses]
+    found = [_Problem(finding) for finding in from_losses]
     for failure in run.failures:
         if not error_findings.matters(failure, run):
             continue
         finding = error_findings.failure_finding(failure, run, curve, context)
-        earlier = [
-            one
-            for one in found
-            if one.is_from_losses
-            if one.finding.code != _NO_BOXES and _order(one.finding, run) <= _order(finding, run)
-        ]
+        before = (one for one in found if run.order_of(one.finding) <= run.order_of(finding))
+        earlier = [one for one in before if one.is_from_losses and one.finding.code != _NO_BOXES]
         if _follows_divergence(failure):  # the loss lines that led to a crash are told with it
             details = (*finding.details, *(one.finding.details[0] for one in earlier))
             found = [one for one in found if not any(one is other for other in earlier)]
-            found.append(_Sourced(replace(finding, details=details), (failure,)))
+            found.append(_Problem(replace(finding, details=details), (failure,)))
             continue
         cause = _cause_of(failure, found, earlier, context)
         if cause:
             details = cause.finding.details + error_findings.follow_on_details(failure)
-            both = _Sourced(replace(cause.finding, details=details), (*cause.failures, failure))
+            both = _Problem(replace(cause.finding, details=details), (*cause.failures, failure))
             found = [both if one is cause else one for one in found]
         else:
-            found.append(_Sourced(finding, (failure,)))
+            found.append(_Problem(finding, (failure,)))
     unloaded = error_findings.unloaded_head(run, context)
     if unloaded and not any(one.finding.code == unloaded.code for one in found):
-        found.append(_Sourced(unloaded))
+        found.append(_Problem(unloaded))
     low_score = loss_findings.low_score(run, context)
     if low_score and not any(_explains_low_score(one) for one in found):
-        found.append(_Sourced(low_score))
-    return sorted(found, key=lambda one: _order(one.finding, run))
-
-
-def _order(finding: Finding, run: Run) -> tuple[int, int]:
-    logs = [str(start.source) for start in run.starts]
-    return logs.index(finding.location.files[0]), finding.location.line or 0
+        found.append(_Problem(low_score))
+    return sorted(found, key=lambda one: run.order_of(one.finding))
 
 
 def _follows_divergence(failure: Failure) -> bool:
@@ -140,8 +131,8 @@ def _follows_divergence(failure: Failure) -> bool:
 
 
 def _cause_of(
-    failure: Failure, found: list[_Sourced], earlier: list[_Sourced], context: Context
-) -> _Sourced | None:
+    failure: Failure, found: list[_Problem], earlier: list[_Problem], context: Context
+) -> _Problem | None:
     """Return the finding that this failure only followed from."""
     first = failure.first
     if first.name == "no-detections" and found and found[0].finding.code == _NO_BOXES:
@@ -160,7 +151,7 @@ def _cause_of(
     return earlier[-1] if earlier and Sign.COLLAPSED in context.signs else None
 
 
-def _explains_low_score(found: _Sourced) -> bool:
+def _explains_low_score(found: _Problem) -> bool:
     if found.is_from_losses or found.finding.code in ("no-detections", "checkpoint"):
         return True
     kind = found.errors[0].kind
@@ -169,7 +160,7 @@ def _explains_low_score(found: _Sourced) -> bool:
     return kind.has_cause("diverged") or kind.has_cause("bad-inputs")
 
 
-def _add_once(told: list[_Sourced], new: _Sourced) -> None:
+def _add_once(told: list[_Problem], new: _Problem) -> None:
     """A mention of an error, as in a report's title, gives way to the error itself."""
     told[:] = [known for known in told if not _only_mentions(known, new)]
     for index, known in enumerate(told):
@@ -185,7 +176,7 @@ def _add_once(told: list[_Sourced], new: _Sourced) -> None:
         told.append(new)
 
 
-def _only_mentions(title: _Sourced, other: _Sourced) -> bool:
+def _only_mentions(title: _Problem, other: _Problem) -> bool:
     if not title.is_mention or other.is_mention:
         return False
     identities = {other.identity, *(error.identity for error in other.errors)}
@@ -196,11 +187,11 @@ def _only_mentions(title: _Sourced, other: _Sourced) -> bool:
     return role is Role.ECHO or (role in (Role.ASSERTED, Role.GPU) and is_assertion)
 
 
-def _quotes(title: _Sourced, other: _Sourced) -> bool:
+def _quotes(title: _Problem, other: _Problem) -> bool:
     """A title may cut the message short, or go on after it."""
     mine = _letters(title.errors[0])
     pairs = (sorted((mine, _letters(error)), key=len) for error in other.errors)
-    return any(len(short) >= _TELLING and long.startswith(short) for short, long in pairs)
+    return any(len(short) >= _SHARED_LETTERS and long.startswith(short) for short, long in pairs)
 
 
 def _letters(error: LoggedError) -> str:

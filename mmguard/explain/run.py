@@ -9,6 +9,7 @@ from typing import Sequence
 from mmguard.explain.failures import Failure
 from mmguard.explain.records import FindingRecord
 from mmguard.explain.start import Duration, Evaluation, LossLine, Start
+from mmguard.findings import Action, Finding
 
 _OBJECTIVE = "model", "data", "train_dataloader"  # the settings that decide what the loss means
 
@@ -36,6 +37,7 @@ class Run:
         for start in starts:
             self._add(start, self.limits[start])
         self.scores = [one for one in self.evaluations if one.score is not None]
+        self.rollbacks = [one for one in self.records if one.action is Action.ROLLBACK]
 
     @property
     def score(self) -> float | None:
@@ -69,6 +71,11 @@ class Run:
         after = evaluation.after
         position = self.start_at(after.step).evaluated_at(evaluation) if after else None
         return position.step if position else 0
+
+    def order_of(self, finding: Finding) -> tuple[int, int]:
+        """Return a key that sorts findings by log and line. Those of other files come last."""
+        logs, log = [str(start.source) for start in self.starts], finding.location.files[0]
+        return logs.index(log) if log in logs else len(logs), finding.location.line or 0
 
     def comparable_parts(self) -> list[Run]:
         """Split it where a resume changed the model or the data, which may move the loss."""

@@ -1,73 +1,80 @@
-"""Tell an mAP that will stay low from one that may still rise."""
+"""Read the overall mAP from a line of metrics, or from pycocotools' or the VOC metric's table."""
 
 from __future__ import annotations
 
-from mmguard.explain.run import Run
-from mmguard.explain.start import Evaluation
-from mmguard.findings import listing
+import re
+from typing import Mapping
 
-NEAR_ZERO = 0.01
-_ZERO = 0.0005  # printed as 0.000
-_LEARNED = 0.05
-_TRIAL_RUN = 100  # iterations: a shorter run only tries the set-up
-_LEARNS_BY = 1500  # iterations: about an epoch of COCO in large batches
-_MANY_EPOCHS = 8  # where the length of the run is not known
-_STALLED = 3  # evaluations
+NO_TRUTH = -1.0  # pycocotools' score where there is no box to find
+_USUAL_IOU = 0.5
+_COCO_SCORES = 5  # at two thresholds, and for three sizes
+# The names of the overall mAP, the preferred one first.
+_SCORES = tuple(map(re.compile, (r"bbox_m?AP$", r"(?:^|[/_])m?AP$", r"mAP_(?:0\.25|0\.50?|50)$")))
 
-
-def why_failed(run: Run) -> str:
-    """Say why the last mAP shows a failed run. Empty if it is not low, or if it may still rise."""
-    if run.score is None or run.score >= NEAR_ZERO:
-        return ""
-    last, score = run.scores[-1], run.score
-    if (last.score or 0) < 0:
-        return "The annotations that it is measured on have no box of these classes."
-    if run.best_score >= _LEARNED:
-        return f"It had been {run.best_score:.3g}."
-    if not last.after:
-        if score < _ZERO and (last.epoch or 0) >= _STALLED and not run.last.settings.max_epochs:
-            return f"It had {last.epoch} epochs to learn."
-        if not run.losses and last.epoch is None:
-            return "The log shows no training before it."
-        return _why_late(run, last)
-    if last.after.step < _TRIAL_RUN:
-        return ""
-    late = _why_late(run, last)
-    starts_slowly = run.last.settings.model == "DETR"  # it scores near 0 for its first epochs
-    if late or last.after.step < _LEARNS_BY or _is_warming_up(run, last) or starts_slowly:
-        return late
-    if score < _ZERO:
-        return f"After {last.after.step:,} iterations, a detector that learns has a higher mAP."
-    values = [one.score or 0 for one in run.scores[-_STALLED:]]
-    if len(values) == _STALLED and score <= values[0]:
-        return f"It does not rise: the last evaluations gave {listing(f'{v:.3g}' for v in values)}."
-    return ""
+_COCO_ROW = re.compile(
+    r"Average Precision +\(AP\) @\[ IoU=(?P<iou>[\d.:]{1,12}) *\| area= *(?P<area>\w{1,9})"
+    r".{0,30}= +(?P<value>-?\d\.\d+)"
+)
+_SUMMARY = re.compile(r"(bbox|segm)_mAP_copypaste: (\d\.\d+)")
+_VOC_THRESHOLD = re.compile(r"-+iou_thr: (\d\.\d+)")
+_VOC_CLASS = re.compile(r"\|[^|]{1,100}\| *(\d{1,9}) *\| *\d{1,9} *\|(?: *\d\.\d+ *\|){2,3}$")
+_VOC_MEAN = re.compile(r"\| *mAP *\|[ |]{1,100}(\d\.\d+) *\|$")
+TABLE_STARTS = ("|", "-", "Evaluate annotation", "Average Precision", "bbox_mAP_", "segm_mAP_")
 
 
-def _why_late(run: Run, last: Evaluation) -> str:
-    settings, share = run.last.settings, None
-    if last.epoch and settings.max_epochs:
-        share = last.epoch / settings.max_epochs
-    elif last.after and last.epoch is None and settings.max_iters:
-        share = last.after.step / settings.max_iters
-    if last.is_last_by_eta if share is None else share >= 1:
-        return "That was the end of the run."
-    if share is not None:
-        is_long = not last.after or last.after.step >= _LEARNS_BY
-        return "More than half of the run was over." if share > 0.5 and is_long else ""
-    rates = _rates_before(run, last)
-    if rates and 0 < rates[-1] < max(rates) / 2:
-        return "The learning rate had already been lowered."
-    if (last.epoch or 0) >= _MANY_EPOCHS and not _is_warming_up(run, last):
-        return f"It had {last.epoch} epochs to learn."
-    return ""
+def overall_score(values: Mapping[str, float]) -> float | None:
+    """Return the overall mAP: that of the boxes, if there are several."""
+    for form in _SCORES:
+        for name, value in values.items():
+            if value >= 0 and form.search(name):
+                return value
+    by_size = [value for name, value in values.items() if "_mAP_" in name]
+    return NO_TRUTH if len(by_size) >= _COCO_SCORES and max(by_size) < 0 else None
 
 
-def _is_warming_up(run: Run, evaluation: Evaluation) -> bool:
-    rates = _rates_before(run, evaluation)
-    return len(rates) > 1 and max(rates) == rates[-1] > rates[-2]
+class ScoreTables:
+    """Takes the lines of a run that begin with one of ``TABLE_STARTS``, in order."""
 
+    def __init__(self) -> None:
+        self._is_of_masks = self._scored_boxes = self._is_strict = False
+        self.mask_score: float | None = None
+        self._has_overall = True
+        self._boxes: int | None = None  # in the VOC table so far
 
-def _rates_before(run: Run, evaluation: Evaluation) -> list[float]:
-    step = evaluation.after.step if evaluation.after else 0
-    return [line.lr for line in run.losses if line.step <= step]
+    def read(self, text: str) -> float | None:
+        """Return the mAP, if this line gives one."""
+        if text.startswith("|"):
+            return None if self._is_strict else self._voc(text)
+        if text.startswith("Evaluate annotation type"):
+            self._is_of_masks = "bbox" not in text and self._scored_boxes
+            self._scored_boxes = self._scored_boxes or "bbox" in text
+        threshold = _VOC_THRESHOLD.match(text)
+        if threshold:
+            self._is_strict = float(threshold[1]) > _USUAL_IOU
+        summary = _SUMMARY.match(text)
+        if summary and summary[1] == "bbox":
+            return float(summary[2])
+        if summary:
+            self.mask_score = float(summary[2])
+        row = _COCO_ROW.match(text)
+        return self._coco(row) if row and not self._is_of_masks else None
+
+    def _coco(self, row: re.Match[str]) -> float | None:
+        """With other maxDets than 100, the first row is -1 whatever the others are."""
+        value = float(row["value"])
+        if (row["iou"], row["area"]) == ("0.50:0.95", "all"):
+            self._has_overall = value >= 0
+            return value if self._has_overall else None
+        if self._has_overall or (value < 0 and row["area"] != "large"):
+            return None
+        self._has_overall = True
+        return value if value < 0 or row["area"] == "all" else None
+
+    def _voc(self, text: str) -> float | None:
+        row, mean = _VOC_CLASS.match(text), _VOC_MEAN.match(text)
+        if row:
+            self._boxes = (self._boxes or 0) + int(row[1])
+        if not mean:
+            return None
+        boxes, self._boxes = self._boxes, None
+        return NO_TRUTH if boxes == 0 else float(mean[1])

@@ -11,7 +11,7 @@ from mmguard.config.tree import value_at
 from mmguard.errors.settings import Settings
 from mmguard.explain.failures import Failure
 from mmguard.explain.progress import Values, loss_terms
-from mmguard.explain.records import FindingRecord, SummaryRecord
+from mmguard.explain.records import FindingRecord, Record
 from mmguard.findings import Position
 from mmguard.report.ending import RunEnding
 from mmguard.rollback.bands import is_box_term
@@ -73,7 +73,7 @@ class Evaluation(NamedTuple):
     """
 
     line: int
-    log: Path
+    log: Path | None
     score: float | None
     metrics: Values
     epoch: int | None
@@ -125,7 +125,7 @@ class Start:
         loss_count: The loss lines that were read. In a very long log, ``losses`` has fewer.
         loop: What the last progress line was of: "train", "val", "test", or "" before any.
         is_mid_evaluation: That line was not yet the evaluation's result.
-        eta_ran_out: The last loss line expected to be the last. None if it has no ETA.
+        eta_ran_out: The last loss line expected to be the last.
         loaded: The checkpoint that it loaded last.
         out_dir: The folder that it said it would save checkpoints to.
         saved: The checkpoints that it began to write.
@@ -151,7 +151,7 @@ class Start:
     failures: list[Failure] = field(default_factory=list)
     loop: str = ""
     is_mid_evaluation: bool = False
-    eta_ran_out: bool | None = None
+    eta_ran_out: bool = False
 
     epoch_length: int | None = None
     logged_goal: Duration | None = None
@@ -172,7 +172,7 @@ class Start:
     hook_name: str = ""
     hook_ending: RunEnding | None = None
     harmless_jumps: list[int] = field(default_factory=list)
-    records: list[FindingRecord | SummaryRecord] = field(default_factory=list)
+    records: list[Record] = field(default_factory=list)
 
     @property
     def settings(self) -> Settings:

@@ -71,7 +71,8 @@ def log_sections(result: Explanation, verbose: bool) -> list[Section]:
     if errors[in_full + _IN_BRIEF :]:
         brief.append(f"-v shows {len(errors) - in_full - _IN_BRIEF} more.")
     sections.append(Section("Other problems", [Paragraph(line) for line in brief]))
-    closing = [f"Note: {note.subject}" for note in (notes if verbose else notes[:_NOTES])]
+    shown = notes if verbose else notes[:_NOTES]
+    closing = [f"Note: {note.subject}" for note in shown]
     if len(notes) > len(closing):
         closing.append(f"-v shows {counted(len(notes) - len(closing), 'more note')}.")
     if result.loss_lines and not errors:
@@ -100,7 +101,8 @@ def causes(finding: Finding, given: set[str], verbose: bool) -> Iterator[Paragra
         yield Paragraph("Errors there usually have these causes:")
     elif likely:
         yield Paragraph("Likely causes, in order:" if likely[1:] else "Likely cause:")
-    for number, fix in enumerate(likely if verbose else likely[:_CAUSES], 1):
+    shown = likely if verbose else likely[:_CAUSES]
+    for number, fix in enumerate(shown, 1):
         yield Paragraph(fix.cause, f"  {number}. ")
         if fix.evidence:
             yield Paragraph(" ".join(fix.evidence[:3]), "     Seen: ")

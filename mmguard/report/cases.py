@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from math import isfinite
 from typing import Any, Callable, Iterator, Sequence, overload
 
 from mmguard.findings import Case
@@ -30,13 +31,13 @@ class Cases(Sequence[Case]):
         return Cases(keys, self._make) if isinstance(index, slice) else self._make(keys)
 
 
-def dump_case(case: Case) -> dict[str, Any]:
+def dump_case(case: Case) -> dict[str, object]:
     return {key: as_json(value) for key, value in case._asdict().items()}
 
 
-def as_json(value: Any) -> Any:
+def as_json(value: object) -> object:
     """Python reads NaN and Infinity from a JSON file, but other programs do not. Quote them."""
-    if isinstance(value, float) and value - value != 0:
+    if isinstance(value, float) and not isfinite(value):
         return str(value)
     if isinstance(value, dict):
         return {key: as_json(item) for key, item in value.items()}

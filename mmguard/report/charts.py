@@ -12,14 +12,19 @@ import math
 import unicodedata
 import warnings
 from contextlib import contextmanager
-from typing import Any, Iterator, NamedTuple, Sequence, Tuple
+from typing import TYPE_CHECKING, Iterator, NamedTuple, Sequence, Tuple
 
 from mmguard.findings import GuardError
 from mmguard.report.text import printable
 
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.axis import Axis
+
 # Each can be read on a light and on a dark page.
 RED, AMBER, GREEN, PURPLE, GREY = "#e5484d", "#d99100", "#2da160", "#9a6ae0", "#7d8590"
 _PALETTE = ("#2f81f7", "#e8772e", GREEN, PURPLE, "#17a2b8", "#d6609f", "#a08a2c", GREY)
+_TOP, _BOTTOM = 12, 44  # margins
 _DPI, _FONT = 72, 12  # so that a point is a pixel
 _MAX_POINTS, _MAX_DOTS, _MAX_LABEL, _MAX_RULES = 1200, 40, 32, 12
 _LARGEST = 1e100  # matplotlib's ticks overflow near the largest float
@@ -58,7 +63,6 @@ class Series(NamedTuple):
 
     name: str
     points: Sequence[_Point]
-    colour: str | None = None
     faint: bool = False
 
 
@@ -90,7 +94,7 @@ def line_chart(
     series: Sequence[Series],
     marks: Sequence[Marks] = (),
     *,
-    x_label: str = "",
+    x_label: str,
     x_range: tuple[float, float] | None = None,
     log: bool | None = None,
     from_zero: bool = False,
@@ -107,13 +111,13 @@ def line_chart(
     sizes = [min(max(abs(y), 1 / _LARGEST), _LARGEST) for y in values if y]
     log = bool(sizes) and (max(sizes) > 100 * min(sizes) if log is None else log)
     key = []
-    with _axes(width, height, left=76, bottom=44 if x_label else 28) as axes:
+    with _axes(width, height, left=76, right=24, x_label=x_label) as axes:
         if log and min(values) > 0:
             axes.set_yscale("log")
         elif log:
             axes.set_yscale("symlog", linthresh=10 ** math.floor(math.log10(min(sizes))))
         for index, line in enumerate(series):
-            colour = line.colour or _PALETTE[index % len(_PALETTE)]
+            colour = GREY if line.faint else _PALETTE[index % len(_PALETTE)]
             _draw_line(axes, line, colour)
             key += [(line.name, colour)] if line.name else []
         for kind in marks:
@@ -123,7 +127,6 @@ def line_chart(
         if x_range and x_range[0] < x_range[1]:
             margin = (x_range[1] - x_range[0]) / 100
             axes.set_xlim(x_range[0] - margin, x_range[1] + margin)
-        axes.set_xlabel(_plain(x_label))
         axes.grid(axis="y")
         _number(axes.xaxis, whole=all(x == int(x) for line in series for x, _ in line.points))
         _number(axes.yaxis)
@@ -138,8 +141,7 @@ def bar_chart(
     labels: Sequence[str],
     series: Sequence[tuple[str, Sequence[float]]],
     *,
-    x_label: str = "",
-    log: bool = False,
+    x_label: str,
     note: str = "",
     width: int = 500,
 ) -> Chart:
@@ -149,12 +151,9 @@ def bar_chart(
     """
     shown = [_shorten(printable(label)) for label in labels]
     left = min(int(max(map(_text_width, shown), default=0)) + 16, width * 3 // 5)
-    bottom = 44 if x_label else 28
-    height = max(len(labels), 1) * (6 + 14 * len(series)) + bottom + 12
+    height = max(len(labels), 1) * (6 + 14 * len(series)) + _BOTTOM + _TOP
     key = []
-    with _axes(width, height, left, bottom, right=64) as axes:
-        if log:
-            axes.set_xscale("symlog", linthresh=1)
+    with _axes(width, height, left, right=64, x_label=x_label) as axes:
         for index, (name, values) in enumerate(series):
             colour, thickness = _PALETTE[index % len(_PALETTE)], 0.8 / len(series)
             rows = [row - 0.4 + thickness * (index + 0.5) for row in range(len(labels))]
@@ -167,16 +166,14 @@ def bar_chart(
         axes.set_yticklabels(list(map(_plain, shown)))
         axes.set_ylim(max(len(labels), 1) - 0.5, -0.5)
         axes.set_xlim(left=0)
-        axes.set_xlabel(_plain(x_label))
         axes.grid(axis="x")
         _number(axes.xaxis, whole=all(v == int(v) for _, values in series for v in values), most=4)
         source = _source(axes)
-    note = ", ".join(filter(None, [note, "log scale" if log else ""]))
     return Chart(title, note, key, source, width, height)
 
 
 @contextmanager
-def _axes(width: int, height: int, left: int, bottom: int, right: int = 24) -> Iterator[Any]:
+def _axes(width: int, height: int, left: int, right: int, x_label: str) -> Iterator[Axes]:
     """Fixed margins line charts up. A user's matplotlibrc, which may ask for TeX, is not used."""
     require_matplotlib()
     import matplotlib
@@ -186,18 +183,18 @@ def _axes(width: int, height: int, left: int, bottom: int, right: int = 24) -> I
         warnings.simplefilter("ignore")  # of glyphs that the browser has, and of flat lines
         matplotlib.rcdefaults()
         matplotlib.rcParams.update(_STYLE)
-        figure: Any = Figure(figsize=(width / _DPI, height / _DPI), dpi=_DPI)
-        inner = (width - left - right) / width, (height - bottom - 12) / height
-        yield figure.add_axes((left / width, bottom / height, *inner))
+        figure = Figure(figsize=(width / _DPI, height / _DPI), dpi=_DPI)
+        inner = (width - left - right) / width, (height - _BOTTOM - _TOP) / height
+        yield figure.add_axes((left / width, _BOTTOM / height, *inner), xlabel=_plain(x_label))
 
 
-def _source(axes: Any) -> str:
+def _source(axes: Axes) -> str:
     svg = io.BytesIO()
     axes.figure.savefig(svg, format="svg", transparent=True, metadata={"Date": None})
     return f"data:image/svg+xml;base64,{base64.b64encode(svg.getvalue()).decode()}"
 
 
-def _draw_line(axes: Any, line: Series, colour: str) -> None:
+def _draw_line(axes: Axes, line: Series, colour: str) -> None:
     points = _thin(line.points)
     ys = [max(min(y, _LARGEST), -_LARGEST) if math.isfinite(y) else math.nan for _, y in points]
     axes.plot(
@@ -212,7 +209,7 @@ def _draw_line(axes: Any, line: Series, colour: str) -> None:
     )
 
 
-def _draw_marks(axes: Any, marks: Marks) -> None:
+def _draw_marks(axes: Axes, marks: Marks) -> None:
     for start, end in marks.spans:
         axes.axvspan(start, end, color=marks.colour, alpha=0.15, linewidth=1)
     places = sorted(set(marks.at))
@@ -239,7 +236,7 @@ def _thin(points: Sequence[_Point]) -> Sequence[_Point]:
     return [points[i] for i in sorted(kept)]
 
 
-def _number(axis: Any, whole: bool = False, most: int = 8) -> None:
+def _number(axis: Axis, whole: bool = False, most: int = 8) -> None:
     """Label the ticks in plain text. matplotlib's own labels for a log scale are mathtext."""
     from matplotlib import ticker
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import html
 import re
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from mmguard.boundary import is_from_signal
 from mmguard.findings import GuardError, Position, quote
@@ -43,7 +43,7 @@ class RunEnding(NamedTuple):
         when = f" in or after {self.position}" if self.position else ""
         return f"The run {verb}{when}: {self.error}"
 
-    def dump(self) -> dict[str, Any]:
+    def dump(self) -> dict[str, object]:
         position = self.position and self.position._asdict()
         return {"how": self.how, "position": position, "error": self.error}
 

@@ -69,9 +69,5 @@ class FindingCounter:
 def _keys(finding: Finding) -> list[str]:
     if finding.code is Code.PIPELINE_ERROR:
         return [finding.subject]
-    names = (
-        finding.location.batch
-        if finding.action is Action.SKIP and finding.location.batch
-        else finding.location.files
-    )
-    return list(dict.fromkeys(names)) or [""]
+    batch = finding.location.batch if finding.action is Action.SKIP else ()
+    return list(dict.fromkeys(batch or finding.location.files)) or [""]

@@ -185,17 +185,10 @@ class FindingLog:
             level = logging.ERROR if level >= logging.WARNING else level
         self._logger.log(level, text)
 
-    def _write(self, kind: str, **fields: Any) -> None:
+    def _write(self, kind: str, **fields: object) -> None:
         time = datetime.now().astimezone().isoformat(timespec="seconds")
-        record = {
-            "format": FORMAT_VERSION,
-            "kind": kind,
-            "run": self.run,
-            "time": time,
-            "rank": self.rank,
-            **fields,
-        }
-        line = json.dumps(record, ensure_ascii=False) + "\n"
+        record = dict(format=FORMAT_VERSION, kind=kind, run=self.run, time=time, rank=self.rank)
+        line = json.dumps({**record, **fields}, ensure_ascii=False) + "\n"
         try:
             self.path.parent.mkdir(parents=True, exist_ok=True)
             with open(self.path, "ab+") as file:

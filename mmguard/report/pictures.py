@@ -58,9 +58,8 @@ def draw_image(pixels: np.ndarray, is_rgb: bool, outlines: Sequence[Outline]) ->
         low, high = np.percentile(finite.astype(float), [1, 99]) if finite.size else (0, 1)
         span = (high - low) or 1
         with np.errstate(all="ignore"):
-            odd = np.argwhere(
-                ~(np.abs(pixels - low) < 1000 * span).reshape(-1, height, width).all(0)
-            )
+            is_usual = np.abs(pixels - low) < 1000 * span
+            odd = np.argwhere(~is_usual.reshape(-1, height, width).all(0))
             planes = np.nan_to_num((planes - low) / span * 255).clip(0, 255).astype(np.uint8)
         caption += f"; {len(odd):,} not finite or extreme (circled)" if len(odd) else ""
     rings = odd[:: max(1, len(odd) // _MAX_RINGS), ::-1] + 0.5

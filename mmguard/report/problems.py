@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from itertools import islice
 from typing import Iterable, Sequence
 
 from mmguard.findings import (
@@ -70,5 +71,5 @@ def first_cases(cases: Sequence[Case]) -> list[str]:
 
 def examples(texts: Iterable[str], count: int) -> list[str]:
     """Return the first few of ``count`` cases. ``texts`` is not read any further."""
-    shown = [text for _, text in zip(range(MAX_EXAMPLES), texts)]
+    shown = list(islice(texts, MAX_EXAMPLES))
     return [*shown, f"And {count - len(shown):,} more."] if count > len(shown) else shown

@@ -35,7 +35,8 @@ _LOOPS = {"val": " in validation", "test": " in a test"}
 def matters(failure: Failure, run: Run) -> bool:
     first = failure.first
     if first.name == "no-detections":
-        return not (run.score and _scored_after(run, first.last_line))
+        last = run.scores[-1] if run.score else None
+        return not (last and last.log == run.last.source and last.line > first.last_line)
     if not failure.survived:
         return True
     if _hook_line(run) and not first.is_guard_stop:
@@ -108,10 +109,6 @@ def error_notes(run: Run) -> Iterator[Finding]:
 def _hook_line(run: Run) -> int:
     """Return the line of the hook's first finding, unless the findings file has them."""
     return 0 if run.last.records else run.last.hook_line
-
-
-def _scored_after(run: Run, line: int) -> bool:
-    return run.scores[-1].log == run.last.source and run.scores[-1].line > line
 
 
 def _context_of(failure: Failure, run: Run, curve: LossCurve, context: Context) -> Context:

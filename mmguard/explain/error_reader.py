@@ -179,18 +179,16 @@ class ErrorReader:
         text = line.text
         is_killed = "Killed" in text and _KILLED.match(text)
         kind = entry("host-memory") if is_killed else match_line(text)
-        error = LoggedError(line.number, text[:_LONGEST], kind)
-        if kind:
-            if _is_warning(line) and kind.role is not Role.SECOND:
-                return False  # such as torchvision's about an undefined symbol
-            error.raised = line.level == "ERROR" or text.startswith("what()")
-        elif "' object " in text and not (line.level or _is_warning(line)):
+        if kind and _is_warning(line) and kind.role is not Role.SECOND:
+            return False  # such as torchvision's about an undefined symbol
+        quoted = None
+        if not kind and "' object " in text and not (line.level or _is_warning(line)):
             # A report may quote an AttributeError without that name.
-            error.kind = match_exception(f"AttributeError: {error.text}")
-            if error.kind:
-                error.raised, error.is_broad = False, True
-        if not (error.kind or text.startswith(_CRASHES)):
+            quoted = match_exception(f"AttributeError: {text[:_LONGEST]}")
+        if not (kind or quoted or text.startswith(_CRASHES)):
             return False
+        error = LoggedError(line.number, text[:_LONGEST], kind or quoted, is_broad=bool(quoted))
+        error.raised = (line.level == "ERROR" or text.startswith("what()")) if kind else not quoted
         self._note(error, line)
         return True
 

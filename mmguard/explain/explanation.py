@@ -8,6 +8,7 @@ from math import inf
 from pathlib import Path
 from typing import NamedTuple, Sequence
 
+from mmguard.errors.catalogue import UNKNOWN
 from mmguard.explain import folder_text, health
 from mmguard.explain.checkpoints import Checkpoints, find_checkpoints
 from mmguard.explain.counts import count_findings
@@ -17,15 +18,16 @@ from mmguard.explain.health import UnhealthySteps
 from mmguard.explain.next_step import next_step
 from mmguard.explain.reader import read_starts
 from mmguard.explain.records import FindingRecord
-from mmguard.explain.review import Review, review
+from mmguard.explain.review import MAX_FINDINGS, Review, review
 from mmguard.explain.run import Run, latest_run
 from mmguard.explain.start import Start
-from mmguard.explain.text import Section, log_sections, log_summary, render
-from mmguard.findings import Action, Code, Finding, GuardError
+from mmguard.explain.text import Paragraph, Section, causes, details, render
+from mmguard.findings import Action, Code, Finding, GuardError, counted
 from mmguard.report.ending import CRASHED
 
 _TRACEBACK_FOLLOWS = range(-5, 30 * 60)  # seconds after the log's last line; a collective waits
 _MAX_LATER_STARTS = 3
+_IN_FULL, _IN_BRIEF, _NOTES = 3, 8, 3  # errors and notes of a log, without -v
 
 
 class Explanation:
@@ -51,10 +53,42 @@ class Explanation:
 
     @property
     def summary(self) -> str:
-        return log_summary(self)
+        count, run = len(self.review.errors), self.run
+        if count:
+            return (
+                f"Found {counted(count, 'problem')}{' or more' if count == MAX_FINDINGS else ''}."
+            )
+        if self.loss_lines:
+            end = f", up to {run.losses[-1].position}" if run.losses else ""
+            return f"Found nothing wrong in {counted(self.loss_lines, 'loss line')}{end}."
+        if run.score is not None:
+            return f"Found no error, and no loss line. The last mAP is {run.score:.3g}."
+        return "Found no error, and no loss line either. Is this all of the run's output?"
 
     def sections(self, verbose: bool) -> list[Section]:
-        return log_sections(self, verbose)
+        errors, notes = self.review.errors, self.review.notes
+        in_full = len(errors) if verbose else _IN_FULL
+        given: set[str] = set()
+        sections = [
+            Section(_title(error), [*details(error), *causes(error, given, verbose)])
+            for error in errors[:in_full]
+        ]
+        brief = [f"{_title(one)} {_gist(one)}" for one in errors[in_full : in_full + _IN_BRIEF]]
+        if errors[in_full + _IN_BRIEF :]:
+            brief.append(f"-v shows {len(errors) - in_full - _IN_BRIEF} more.")
+        sections.append(Section("Other problems", [Paragraph(line) for line in brief]))
+        shown = notes if verbose else notes[:_NOTES]
+        closing = [f"Note: {note.subject}" for note in shown]
+        if len(notes) > len(closing):
+            closing.append(f"-v shows {counted(len(notes) - len(closing), 'more note')}.")
+        if self.loss_lines and not errors:
+            closing.append(
+                "If the run crashed, give its console output. A runner logs no traceback."
+            )
+        if verbose and self.review.setting:
+            closing.append(f"The log shows {self.review.setting}.")
+        sections += [Section("", [Paragraph(line, "")]) for line in closing]
+        return [section for section in sections if section.paragraphs]
 
     def text(self, verbose: bool = False) -> str:
         """Return what the command prints."""
@@ -186,6 +220,16 @@ def explain_log(stream: io.BufferedReader, log: Path) -> Explanation:
     found = review(Run([start]) for start in starts)
     loss_lines = sum(start.loss_count for start in starts)
     return Explanation(log.name, latest_run(starts), found, loss_lines)
+
+
+def _title(finding: Finding) -> str:
+    return f"Line {finding.location.line:,}: {finding.subject}."
+
+
+def _gist(finding: Finding) -> str:
+    if finding.code != UNKNOWN and finding.fixes and finding.fixes[0].cause:
+        return f"Most likely cause: {finding.fixes[0].cause}"
+    return finding.details[0]
 
 
 def _is_understood(start: Start) -> bool:

@@ -119,11 +119,10 @@ def incident_histories(records: Iterable[FindingRecord]) -> Iterator[dict[int, d
     """Return the numbers of the steps before each incident in training, by step."""
     for incident in dict.fromkeys(r.incident for r in records if r.incident and r.loop == "train"):
         with suppress(OSError, *_DAMAGED):
+            rows = json.loads((incident / "incident.json").read_bytes())["history"]
             history = {
                 int(step): {k: float(v) for k, v in zip(_HISTORY_COLUMNS, values) if v is not None}
-                for step, *values in json.loads((incident / "incident.json").read_bytes())[
-                    "history"
-                ]
+                for step, *values in rows
             }
             if history:
                 yield history
@@ -165,9 +164,8 @@ def _summary(record: Mapping[str, Any]) -> SummaryRecord:
         times[str(fault["code"])] += int(fault["times"])
     counters = Counter({name: int(count) for name, count in record["counters"].items()})
     done = None if resumed_at is None else int(resumed_at)
-    return SummaryRecord(
-        str(record["run"]), int(record["rank"]), counters, times, ending or None, done
-    )
+    run, rank = str(record["run"]), int(record["rank"])
+    return SummaryRecord(run, rank, counters, times, ending or None, done)
 
 
 def _position(record: Mapping[str, Any] | None) -> Position | None:

@@ -12,14 +12,13 @@ import math
 import unicodedata
 import warnings
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Iterator, NamedTuple, Sequence, Tuple
+from typing import TYPE_CHECKING, Any, Iterator, NamedTuple, Sequence, Tuple
 
 from mmguard.findings import GuardError
 from mmguard.report.text import printable
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
-    from matplotlib.axis import Axis
 
 # Each can be read on a light and on a dark page.
 RED, AMBER, GREEN, PURPLE, GREY = "#e5484d", "#d99100", "#2da160", "#9a6ae0", "#7d8590"
@@ -159,8 +158,8 @@ def bar_chart(
             rows = [row - 0.4 + thickness * (index + 0.5) for row in range(len(labels))]
             axes.barh(rows, values, height=thickness, color=colour)
             for row, value in zip(rows, values):
-                beside = dict(xytext=(4, 0), textcoords="offset points", va="center", size=10)
-                axes.annotate(_format(value), (value, row), **beside)
+                text, place = _format(value), (value, row)
+                axes.annotate(text, place, (4, 0), textcoords="offset points", va="center", size=10)
             key += [(name, colour)] if name else []
         axes.set_yticks(range(len(labels)))
         axes.set_yticklabels(list(map(_plain, shown)))
@@ -188,7 +187,7 @@ def _axes(width: int, height: int, left: int, right: int, x_label: str) -> Itera
         yield figure.add_axes((left / width, _BOTTOM / height, *inner), xlabel=_plain(x_label))
 
 
-def _source(axes: Axes) -> str:
+def _source(axes: Any) -> str:
     svg = io.BytesIO()
     axes.figure.savefig(svg, format="svg", transparent=True, metadata={"Date": None})
     return f"data:image/svg+xml;base64,{base64.b64encode(svg.getvalue()).decode()}"
@@ -219,8 +218,8 @@ def _draw_marks(axes: Axes, marks: Marks) -> None:
         return
     pixel = (places[-1] - places[0]) / _MAX_POINTS
     places = list({int((x - places[0]) / pixel): x for x in places}.values())
-    above = dict(transform=axes.get_xaxis_transform(), clip_on=False, markersize=8)
-    axes.plot(places, [1.03] * len(places), "|", color=marks.colour, **above)
+    ys, above = [1.03] * len(places), axes.get_xaxis_transform()
+    axes.plot(places, ys, "|", color=marks.colour, transform=above, clip_on=False, markersize=8)
 
 
 def _thin(points: Sequence[_Point]) -> Sequence[_Point]:
@@ -236,7 +235,7 @@ def _thin(points: Sequence[_Point]) -> Sequence[_Point]:
     return [points[i] for i in sorted(kept)]
 
 
-def _number(axis: Axis, whole: bool = False, most: int = 8) -> None:
+def _number(axis: Any, whole: bool = False, most: int = 8) -> None:
     """Label the ticks in plain text. matplotlib's own labels for a log scale are mathtext."""
     from matplotlib import ticker
 

@@ -115,7 +115,7 @@ def coco_classes(context: Context) -> str:
 @_named
 def default_classes(context: Context) -> str:
     settings = context.settings
-    has_background = () < settings.version("MMDetection") < (2, 0)
+    has_background = settings.versions.get("MMDetection", "").startswith(("0.", "1."))
     counts, needed = settings.num_classes, _COCO + 1 if has_background else _COCO
     if not settings.default_names or not counts or counts[0] == needed:
         return ""
@@ -176,7 +176,9 @@ def tood(context: Context) -> str:
 @_named
 def old_tood(context: Context) -> str:
     version = context.settings.version("MMDetection")
-    if not tood(context) or not () < version < _TOOD_FIXED or Sign.BAD_START in context.signs:
+    if not tood(context) or not version or version >= _TOOD_FIXED:
+        return ""
+    if Sign.BAD_START in context.signs:
         return ""
     return f"The log shows TOOD on MMDetection {context.settings.versions['MMDetection']}."
 

@@ -28,6 +28,7 @@ from mmguard.report.ending import CRASHED
 _TRACEBACK_FOLLOWS = range(-5, 30 * 60)  # seconds after the log's last line; a collective waits
 _MAX_LATER_STARTS = 3
 _IN_FULL, _IN_BRIEF, _NOTES = 3, 8, 3  # errors and notes of a log, without -v
+_GIVE_CONSOLE = "If the run crashed, give its console output. A runner logs no traceback."
 
 
 class Explanation:
@@ -55,9 +56,8 @@ class Explanation:
     def summary(self) -> str:
         count, run = len(self.review.errors), self.run
         if count:
-            return (
-                f"Found {counted(count, 'problem')}{' or more' if count == MAX_FINDINGS else ''}."
-            )
+            more = " or more" if count == MAX_FINDINGS else ""
+            return f"Found {counted(count, 'problem')}{more}."
         if self.loss_lines:
             end = f", up to {run.losses[-1].position}" if run.losses else ""
             return f"Found nothing wrong in {counted(self.loss_lines, 'loss line')}{end}."
@@ -82,9 +82,7 @@ class Explanation:
         if len(notes) > len(closing):
             closing.append(f"-v shows {counted(len(notes) - len(closing), 'more note')}.")
         if self.loss_lines and not errors:
-            closing.append(
-                "If the run crashed, give its console output. A runner logs no traceback."
-            )
+            closing.append(_GIVE_CONSOLE)
         if verbose and self.review.setting:
             closing.append(f"The log shows {self.review.setting}.")
         sections += [Section("", [Paragraph(line, "")]) for line in closing]

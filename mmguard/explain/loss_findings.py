@@ -121,7 +121,8 @@ def _why_late(run: Run, last: Evaluation) -> str:
         share = last.epoch / settings.max_epochs
     elif last.after and last.epoch is None and settings.max_iters:
         share = last.after.step / settings.max_iters
-    if last.is_last_by_eta if share is None else share >= 1:
+    is_over = last.is_last_by_eta if share is None else share >= 1
+    if is_over:
         return "That was the end of the run."
     if share is not None:
         is_long = not last.after or last.after.step >= _LEARNS_BY

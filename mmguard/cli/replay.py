@@ -51,8 +51,8 @@ def _run(options: argparse.Namespace) -> int:
         sys.path[:] = [entry for entry in sys.path if Path(entry).resolve() != folder.resolve()]
     run_on_the_cpu()
     try:
-        from mmguard.replay.reader import IncidentReader
         from mmguard.replay.run import replay
+        from mmguard.replay.trust import IncidentReader
     except ImportError as error:
         raise GuardError(f"a replay needs the environment that you train in: {error}") from error
     reader = IncidentReader(folder, options.trust)

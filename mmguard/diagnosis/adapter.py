@@ -48,14 +48,14 @@ class ModelAdapter(Protocol):
         return device_of(self.model)
 
     @abstractmethod
-    def read_batch(self, batch: Any) -> Sequence[Sample]:
+    def read_batch(self, batch: object) -> Sequence[Sample]:
         """Return a view of each sample to check. Raises TypeError for an unknown layout."""
 
     def is_declared_fault(self, symptom: Symptom) -> bool:
         """Return whether this is known to be a fault for the model, before any step shows it."""
         return is_fault_for(self.model, symptom)
 
-    def list_samples(self, batch: Any) -> Sequence[Sample]:
+    def list_samples(self, batch: object) -> Sequence[Sample]:
         """Return the samples that ``select`` can choose from."""
         try:
             return self.read_batch(batch)
@@ -63,10 +63,10 @@ class ModelAdapter(Protocol):
             return ()
 
     @abstractmethod
-    def select(self, batch: Any, indices: Sequence[int]) -> Any:
+    def select(self, batch: object, indices: Sequence[int]) -> object:
         """Return a batch of these samples, or None if its layout does not allow that."""
 
-    def editable(self, batch: Any) -> Any:
+    def editable(self, batch: object) -> object:
         """Return the batch, or a copy where dropping an instance would change the dataset."""
         return batch
 
@@ -90,13 +90,13 @@ class ModelAdapter(Protocol):
         return AUTOCASTS_TO_BFLOAT16 and not has_layers_from(self.model, _OWN_KERNELS)
 
     @abstractmethod
-    def losses(self, batch: Any) -> tuple[torch.Tensor, Mapping[str, Any]]:
+    def losses(self, batch: object) -> tuple[torch.Tensor, Mapping[str, Any]]:
         """Return the total and its terms."""
 
-    def predict(self, batch: Any) -> Any:
+    def predict(self, batch: object) -> Any:
         return self.model(batch)
 
-    def config(self) -> Any:
+    def config(self) -> object:
         """Return what a replay can rebuild the model from, if there is such a thing."""
         return None
 

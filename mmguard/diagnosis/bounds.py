@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from enum import Enum, auto
 from functools import partial
-from typing import Any, Callable, Iterator, NamedTuple
+from typing import Callable, Iterable, Iterator, NamedTuple
 
 import numpy as np
 import torch
@@ -64,8 +64,8 @@ def _dimension(tensor: Tensor, dim: int, index: Tensor, wraps: bool) -> Bound:
     return Bound(BoundKind.INDEX, index, -size if wraps else 0, size - 1, into)
 
 
-def _subscript(tensor: Tensor, key: Any, *_: Any) -> Iterator[Bound]:
-    items = [_as_index(item) for item in (key if _is_tuple(key) else (key,))]
+def _subscript(tensor: Tensor, key: object, *_: object) -> Iterator[Bound]:
+    items = list(map(_as_index, _items_of(key)))
     dim, spans = 0, [_span(item) for item in items]
     for item, span in zip(items, spans):
         if isinstance(item, Tensor) and not _is_mask(item):
@@ -73,15 +73,16 @@ def _subscript(tensor: Tensor, key: Any, *_: Any) -> Iterator[Bound]:
         dim += tensor.dim() - sum(spans) if item is Ellipsis else span
 
 
-def _is_tuple(key: Any) -> bool:
+def _items_of(key: object) -> Iterable[object]:
     """Like old NumPy, torch reads a short list as a tuple, unless it holds only numbers."""
     if isinstance(key, list) and len(key) < 32:
         nested = Tensor, np.ndarray, list, tuple, range, slice, type(None), type(Ellipsis)
-        return any(isinstance(item, nested) for item in key)
-    return isinstance(key, tuple)
+        if any(isinstance(item, nested) for item in key):
+            return key
+    return key if isinstance(key, tuple) else (key,)
 
 
-def _as_index(item: Any) -> Any:
+def _as_index(item: object) -> object:
     if isinstance(item, np.ndarray):
         return torch.from_numpy(item.copy())
     return torch.as_tensor(item) if isinstance(item, (list, tuple, range)) else item
@@ -91,32 +92,36 @@ def _is_mask(index: Tensor) -> bool:
     return index.dtype in (torch.bool, torch.uint8)
 
 
-def _span(item: Any) -> int:
+def _span(item: object) -> int:
     """Return the number of dimensions that one item of a subscript uses up."""
     if isinstance(item, Tensor) and _is_mask(item):
         return item.dim()
     return int(not (item is None or item is Ellipsis or isinstance(item, bool)))
 
 
-def _index_put(input: Tensor, indices: Any, *_: Any, **__: Any) -> Iterator[Bound]:
+def _index_put(
+    input: Tensor, indices: Iterable[object], *_: object, **__: object
+) -> Iterator[Bound]:
     return _subscript(input, tuple(indices))
 
 
 def _along(
-    input: Tensor, dim: int, index: Tensor, *_: Any, wraps: bool = False, **__: Any
+    input: Tensor, dim: int, index: Tensor, *_: object, wraps: bool = False, **__: object
 ) -> Iterator[Bound]:
     yield _dimension(input, dim, index, wraps)
 
 
-def _take(input: Tensor, index: Tensor, *_: Any, **__: Any) -> Iterator[Bound]:
+def _take(input: Tensor, index: Tensor, *_: object, **__: object) -> Iterator[Bound]:
     yield Bound(BoundKind.INDEX, index, -input.numel(), input.numel() - 1, "a flattened tensor")
 
 
-def _take_along(input: Tensor, indices: Tensor, dim: Any = None, **_: Any) -> Iterator[Bound]:
+def _take_along(
+    input: Tensor, indices: Tensor, dim: int | None = None, **_: object
+) -> Iterator[Bound]:
     return _along(input.flatten(), 0, indices) if dim is None else _along(input, dim, indices)
 
 
-def _embedding(input: Tensor, weight: Tensor, *_: Any, **__: Any) -> Iterator[Bound]:
+def _embedding(input: Tensor, weight: Tensor, *_: object, **__: object) -> Iterator[Bound]:
     if input.is_floating_point():  # torch.embedding has them the other way round
         input, weight = weight, input
     yield Bound(BoundKind.ID, input, 0, len(weight) - 1, is_enforced=CPU_CHECKS_EMBEDDING_IDS)
@@ -125,11 +130,11 @@ def _embedding(input: Tensor, weight: Tensor, *_: Any, **__: Any) -> Iterator[Bo
 def _nll(
     input: Tensor,
     target: Tensor,
-    weight: Any = None,
-    size_average: Any = None,
+    weight: object = None,
+    size_average: object = None,
     ignore_index: int = -100,
-    *_: Any,
-    **__: Any,
+    *_: object,
+    **__: object,
 ) -> Iterator[Bound]:
     if not target.is_floating_point():  # else they are probabilities
         classes = input.shape[min(1, input.dim() - 1)]
@@ -141,12 +146,12 @@ def _one_hot(input: Tensor, num_classes: int = -1) -> Iterator[Bound]:
     yield Bound(BoundKind.TARGET, input, 0, classes - 1)
 
 
-def _bce(input: Tensor, target: Tensor, *_: Any, **__: Any) -> Iterator[Bound]:
+def _bce(input: Tensor, target: Tensor, *_: object, **__: object) -> Iterator[Bound]:
     yield Bound(BoundKind.PROBABILITY, input, 0, 1, "input")
     yield Bound(BoundKind.PROBABILITY, target, 0, 1, "target")
 
 
-def _regions(input: Tensor, rois: Tensor, *_: Any, **__: Any) -> Iterator[Bound]:
+def _regions(input: Tensor, rois: Tensor, *_: object, **__: object) -> Iterator[Bound]:
     """Each row of ``rois`` is the index of an image in the batch, and then a box."""
     if isinstance(rois, Tensor):  # else it is a list with the boxes of each image
         yield Bound(BoundKind.COORDINATE, rois, 0, 0, is_enforced=False)
@@ -154,7 +159,7 @@ def _regions(input: Tensor, rois: Tensor, *_: Any, **__: Any) -> Iterator[Bound]
 
 
 def _focal(
-    input: Tensor, target: Tensor, weight: Tensor, *_: Any, sigmoid: bool, **__: Any
+    input: Tensor, target: Tensor, weight: Tensor, *_: object, sigmoid: bool, **__: object
 ) -> Iterator[Bound]:
     """A negative label is background or ignored, unless the class weights are looked up with it."""
     looks_up = sigmoid and weight.numel() > 0

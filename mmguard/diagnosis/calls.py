@@ -14,8 +14,8 @@ from __future__ import annotations
 import functools
 import sys
 import threading
-from contextlib import ExitStack, contextmanager
-from typing import Any, Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any, Callable, Iterable, Iterator, Mapping, Sequence
 
 import torch
 
@@ -25,38 +25,24 @@ from mmguard.old_torch.before_1_13 import HAS_MODES, FunctionMode
 from mmguard.old_torch.before_2_2 import SUBSCRIPTS, mode_sees_subscripts, subscript_patches
 from mmguard.patches import Patch, Patches, Wrap
 
+Args = Sequence[object]
+Keywords = Mapping[str, object]
 # Takes a function's name, the function, and its arguments.
-Inspect = Callable[[str, Callable[..., Any], Any, Any], None]
+Inspect = Callable[[str, Callable[..., object], Args, Keywords], None]
 
 
-class CallWatch:
-    """While entered, shows this thread's calls to ``inspect``.
+@contextmanager
+def showing_calls(inspect: Inspect, with_mode: bool) -> Iterator[object]:
+    """Show this thread's calls to ``inspect``. Yield the function mode, or None if there is none.
 
     Args:
         with_mode: False is quicker, and misses the calls that only the function mode would see.
     """
-
-    def __init__(self, inspect: Inspect, with_mode: bool = True) -> None:
-        self._inspect = inspect
-        self._mode = _Mode(inspect) if HAS_MODES and with_mode else None
-        self._entered = ExitStack()
-
-    def __enter__(self) -> None:
-        with ExitStack() as stack:
-            stack.enter_context(_STAND_INS.showing(self._inspect))
-            if self._mode:
-                patches = stack.enter_context(Patches())
-                patches.wrap(torch.overrides, "has_torch_function", _has_subclass)
-                stack.enter_context(self._mode)
-            self._entered = stack.pop_all()
-
-    def __exit__(self, *error: object) -> None:
-        self._entered.close()
-
-    @property
-    def can_leave(self) -> bool:
-        """Whether no other mode has been entered since."""
-        return self._mode is None or torch.overrides._get_current_function_mode() is self._mode
+    mode = _Mode(inspect) if HAS_MODES and with_mode else None
+    with _STAND_INS.showing(inspect), Patches() as patches, mode or nullcontext():
+        if mode:
+            patches.wrap(torch.overrides, "has_torch_function", _has_subclass)
+        yield mode
 
 
 class _Mode(FunctionMode):
@@ -68,8 +54,12 @@ class _Mode(FunctionMode):
             self._names -= set(SUBSCRIPTS)
 
     def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
+        self,
+        func: Callable[..., object],
+        types: object,
+        args: Args = (),
+        kwargs: Keywords | None = None,
+    ) -> object:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
         if name in self._names:
             self._inspect(name, func, args, kwargs)
@@ -117,7 +107,7 @@ class _StandIns:
 _STAND_INS = _StandIns()
 
 
-def _wrapper(name: str) -> Callable[..., Any]:
+def _wrapper(name: str) -> Callable[..., object]:
     return functools.partial(_STAND_INS.call, name)
 
 
@@ -133,7 +123,7 @@ def _extension_wraps() -> list[Wrap]:
     return wraps + before_1_13.torchvision_wraps(VISION_POOLS, _wrapper)
 
 
-def _has_subclass(stock: Callable[[Any], bool], arguments: Any) -> bool:
+def _has_subclass(stock: object, arguments: Iterable[object]) -> bool:
     """Under a mode, torch's own answer is always True, which turns off fused attention."""
     plain = torch.Tensor, torch.nn.Parameter
     return any(isinstance(a, torch.Tensor) and type(a) not in plain for a in arguments)

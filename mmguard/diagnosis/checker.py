@@ -5,16 +5,16 @@ from __future__ import annotations
 import re
 from contextlib import ExitStack, nullcontext
 from dataclasses import replace
-from typing import Any, Callable, ContextManager
+from typing import Callable, ContextManager
 
 import torch
 
 from mmguard.advice import Advice
 from mmguard.boundary import ErrorBoundary, ignoring_errors
 from mmguard.diagnosis.bounds import RULES, Bound, BoundKind
-from mmguard.diagnosis.calls import CallWatch
+from mmguard.diagnosis.calls import Args, Keywords, showing_calls
 from mmguard.diagnosis.compiled import before_compiled_code
-from mmguard.diagnosis.nonfinite import BCE_RANGE, forward_fault
+from mmguard.diagnosis.nonfinite import BCE_RANGE, check_error, forward_fault
 from mmguard.diagnosis.sites import Site, current_site
 from mmguard.findings import Action, Code, Facts, Finding, GuardError, advise, counted
 from mmguard.old_torch.before_2_4 import is_compiling
@@ -47,6 +47,11 @@ class OpError(GuardError):
 
 class OpIndexError(OpError, IndexError):
     """It is also an ``IndexError``, which is what a CPU raises for a bad index."""
+
+
+def fault_behind(error: Exception) -> Finding | None:
+    """Return the fault that an error of the model shows. It is None for a bug."""
+    return error.finding if isinstance(error, OpError) else check_error(error)
 
 
 def checked_ops(model: torch.nn.Module | None = None) -> ContextManager[None]:
@@ -90,14 +95,15 @@ class OpChecker:
         self._optional: ContextManager[object] = nullcontext()
         if boundary:
             self._optional = boundary.optional("check each operation", "The step is still guarded.")
-        self._watch = CallWatch(self._inspect, with_mode=not on_a_cpu)
+        self._on_a_cpu = on_a_cpu
+        self._mode: object = None
         self._entered = ExitStack()
 
     def __enter__(self) -> None:
         with self._optional, ExitStack() as stack:
             if self._yields:
                 before_compiled_code(stack.enter_context(Patches(self._boundary)), self._end_early)
-            stack.enter_context(self._watch)
+            self._mode = stack.enter_context(showing_calls(self._inspect, not self._on_a_cpu))
             self._entered, self.is_active = stack.pop_all(), True
 
     def __exit__(self, *error: object) -> None:
@@ -105,15 +111,18 @@ class OpChecker:
         self._entered.close()
 
     def _end_early(self) -> None:
-        if self._watch.can_leave:
+        """It cannot leave if another mode has been entered since."""
+        if self._mode is None or torch.overrides._get_current_function_mode() is self._mode:
             self.__exit__()
 
-    def _inspect(self, name: str, func: Callable[..., Any], args: Any, kwargs: Any) -> None:
+    def _inspect(
+        self, name: str, func: Callable[..., object], args: Args, kwargs: Keywords
+    ) -> None:
         with self._optional:
             if not (is_compiling() or torch._C._get_tracing_state()):
                 self._check(name, func, args, kwargs)
 
-    def _check(self, name: str, func: Callable[..., Any], args: Any, kwargs: Any) -> None:
+    def _check(self, name: str, func: Callable[..., object], args: Args, kwargs: Keywords) -> None:
         breach = None
         # A rule raises for a call that torch will refuse by itself, or for tensors without values.
         with ignoring_errors(), torch._C.DisableTorchFunction():  # a subclass may lack these ops
@@ -132,11 +141,11 @@ class OpChecker:
         raise error
 
 
-def _cpu_accepts(func: Callable[..., Any], args: Any, kwargs: Any) -> bool:
+def _cpu_accepts(func: Callable[..., object], args: Args, kwargs: Keywords) -> bool:
     """Ask torch itself. For example, it accepts any index if the result is empty."""
 
-    def copy(value: Any) -> Any:
-        if type(value) in (list, tuple):
+    def copy(value: object) -> object:
+        if type(value) is list or type(value) is tuple:
             return type(value)(map(copy, value))
         if not isinstance(value, torch.Tensor):
             return value
@@ -145,7 +154,7 @@ def _cpu_accepts(func: Callable[..., Any], args: Any, kwargs: Any) -> bool:
         return value.float() if is_half else value
 
     with ignoring_errors():
-        func(*copy(tuple(args)), **{name: copy(value) for name, value in kwargs.items()})
+        func(*map(copy, args), **{name: copy(value) for name, value in kwargs.items()})
         return True
     return False
 

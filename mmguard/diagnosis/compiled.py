@@ -14,7 +14,7 @@ import torch
 from mmguard.patches import Patches
 
 
-def is_compiled(function: Any) -> bool:
+def is_compiled(function: object) -> bool:
     return hasattr(function, "_torchdynamo_orig_callable")
 
 
@@ -33,7 +33,7 @@ def before_compiled_code(patches: Patches, action: Callable[[], None]) -> None:
     """Call ``action`` once, just before compiled code is first entered."""
     scope = patches.scope()
 
-    def enter(stock: Callable[[Any], Any], callback: Any) -> Any:
+    def enter(stock: Callable[[object], object], callback: object) -> object:
         if callback:  # None and False switch TorchDynamo off
             scope.close()
             action()
@@ -47,7 +47,7 @@ def run_eagerly(patches: Patches) -> None:
     _wrap_entry(patches, lambda stock, callback: stock(None))
 
 
-def _wrap_entry(patches: Patches, wrapper: Callable[..., Any]) -> None:
+def _wrap_entry(patches: Patches, wrapper: Callable[..., object]) -> None:
     frames = sys.modules.get("torch._dynamo.eval_frame")
     for name in ("_maybe_set_eval_frame", "set_eval_frame"):
         if hasattr(frames, name):

@@ -52,7 +52,7 @@ class Unavailable:
     def __init__(self, kind: type, is_large: bool = False) -> None:
         self.__name = f"a {kind.__name__} object{' of over 1 GB' if is_large else ''}"
 
-    def __getattr__(self, *_: Any, **__: Any) -> NoReturn:
+    def __getattr__(self, *_: object, **__: object) -> NoReturn:
         raise LiveStateUsed(f"it uses {self.__name}, which cannot be copied")
 
     __call__ = __iter__ = __next__ = __len__ = __getitem__ = __setitem__ = __getattr__
@@ -78,9 +78,9 @@ class Copier:
         self.modules: list[torch.nn.Module] = []
         self._copy_values = copy_values
         self._copies: dict[int, Any] = {}
-        self._originals: list[Any] = []  # keeps their ids from being used again
+        self._originals: list[object] = []  # keeps their ids from being used again
         self._members = lru_cache(None)(lambda kind: list(_stateful_members(kind)))
-        self._globals: dict[int, dict[str, Any]] = {}
+        self._globals: dict[int, dict[str, object]] = {}
 
     def __call__(self, value: Any) -> Any:
         if id(value) in self._copies:
@@ -91,12 +91,12 @@ class Copier:
             return value
         return self._note(value, self._copy(value))
 
-    def _note(self, original: Any, own: Any) -> Any:
+    def _note(self, original: object, own: Any) -> Any:
         """Call this before an object's parts are copied, as they may refer back to it."""
         self._originals.append(original)
         return self._copies.setdefault(id(original), own)
 
-    def _copy(self, value: Any) -> Any:
+    def _copy(self, value: Any) -> object:
         kind: Any = type(value)
         if kind is tuple:
             return tuple(map(self, value))
@@ -132,7 +132,7 @@ class Copier:
             return Unavailable(kind)
         return self._instance(value) if _is_plain_class(kind) else self._rebuilt(value)
 
-    def _tensor(self, tensor: torch.Tensor) -> Any:
+    def _tensor(self, tensor: torch.Tensor) -> object:
         if is_lazy(tensor):
             own = type(tensor)(tensor.requires_grad)
             own.data = tensor.data.clone()
@@ -153,7 +153,7 @@ class Copier:
                 own.register_hook(self(hook))
         return own
 
-    def _scripted(self, module: Any) -> Any:
+    def _scripted(self, module: Any) -> object:
         """A TorchScript module keeps its state outside Python."""
         own = module.__deepcopy__({})
         for part, own_part in zip(module.modules(), own.modules()):
@@ -162,7 +162,7 @@ class Copier:
                 setattr(own_part, name, self(tensor))
         return own
 
-    def _instance(self, value: Any) -> Any:
+    def _instance(self, value: object) -> object:
         """Ignore the class's own copy methods, because they may share or leave out state."""
         kind: Any = type(value)
         own = self._note(value, object.__new__(kind))
@@ -185,7 +185,7 @@ class Copier:
                     )
         return own
 
-    def _rebuilt(self, value: Any) -> Any:
+    def _rebuilt(self, value: object) -> object:
         """Follow the protocol of pickle, which containers and compiled classes implement."""
         kind: Any = type(value)
         recipe = None
@@ -213,7 +213,7 @@ class Copier:
             own[self(key)] = self(item)
         return own
 
-    def _function(self, function: Any) -> Any:
+    def _function(self, function: types.FunctionType) -> types.FunctionType:
         """The copy has its own closure, and its own copies of the globals that it names."""
         if not _holds_state(function, set()):
             return function
@@ -234,12 +234,12 @@ class Copier:
         return own
 
 
-def class_data(kind: type) -> Iterator[tuple[type, str, Any]]:
+def class_data(kind: type) -> Iterator[tuple[type, str, object]]:
     """Yield what the user's classes, among ``kind`` and its bases, hold beside their methods."""
     return (item for item in _users_members(kind) if not hasattr(type(item[2]), "__get__"))
 
 
-def _users_members(kind: type) -> Iterator[tuple[type, str, Any]]:
+def _users_members(kind: type) -> Iterator[tuple[type, str, object]]:
     for base in kind.__mro__:
         file = getattr(sys.modules.get(base.__module__), "__file__", None)
         if is_users_file(file) if file else base.__module__ != "builtins":
@@ -272,7 +272,7 @@ def _is_plain_class(kind: type) -> bool:
 
 
 @lru_cache(maxsize=4096)
-def _slots(kind: type) -> list[Any]:
+def _slots(kind: type) -> list[types.MemberDescriptorType]:
     members = (member for base in kind.__mro__ for member in vars(base).values())
     return [member for member in members if type(member) is types.MemberDescriptorType]
 
@@ -331,14 +331,14 @@ def _operations(code: types.CodeType) -> Iterator[dis.Instruction]:
             yield from _operations(constant)
 
 
-def _empty_cell() -> Any:
+def _empty_cell() -> types.CellType:
     value = None
     cell = (lambda: value).__closure__[0]  # type: ignore[index]  # Python 3.7 has no CellType
     del cell.cell_contents
     return cell
 
 
-def _contents(cell: Any) -> list[Any]:
+def _contents(cell: types.CellType) -> list[object]:
     try:
         return [cell.cell_contents]
     except ValueError:  # the variable is not set yet

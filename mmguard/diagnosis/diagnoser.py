@@ -39,6 +39,8 @@ class Diagnoser:
         remedy: Finds out why the weights diverged, with the batches that it is given.
     """
 
+    position: Position  # of the latest step
+
     def __init__(
         self,
         adapter: ModelAdapter,
@@ -56,7 +58,7 @@ class Diagnoser:
         self.adapter = adapter
         self.options = options
         self.log = log
-        self.boundary = boundary
+        self.error_boundary = boundary
         self._history: deque[history.HistoryPoint] = deque(maxlen=history.LENGTH)
         self._device = adapter.device
         self._random = RandomState.read(self._device)
@@ -69,7 +71,8 @@ class Diagnoser:
         self._examined: Counter[str] = Counter()
         self._weights_are_blamed = False  # no step has changed the weights since they were blamed
 
-    def begin_step(self, batch: object) -> None:
+    def before_step(self, position: Position, batch: object) -> None:
+        self.position = position
         self._steps += 1
         self._current, self._failed, self._boxes = SeenBatch(batch, self._random), None, []
 
@@ -78,7 +81,7 @@ class Diagnoser:
         first = self.options.checked_iterations
         if not (is_suspect or isinstance(first, str) or self._steps <= first):
             return None
-        return OpChecker(self.adapter.model, self.boundary, yields_to_compiled_code=True)
+        return OpChecker(self.adapter.model, self.error_boundary, yields_to_compiled_code=True)
 
     def before_forward(self, batch: object, samples: Sequence[Sample] = ()) -> None:
         """Call this last before the model runs, with the batch as it has been repaired."""
@@ -110,10 +113,10 @@ class Diagnoser:
         self._restore_boxes()
         return [seen.batch for seen in (self._good, self._current or self._failed) if seen]
 
-    def announce(self, finding: Finding, position: Position, last: bool) -> None:
+    def announce(self, finding: Finding, last: bool) -> None:
         """Log a fault before its reruns, which take time and memory and may get the job killed."""
         if self._wants(finding, last) and finding.code not in self.options.silence:
-            found = f"mmguard is diagnosing {finding.code} at {position}"
+            found = f"mmguard is diagnosing {finding.code} at {self.position}"
             self.log.note(found, *finding.details[:1])
 
     def examine(self, finding: Finding, last: bool) -> Finding | None:
@@ -122,7 +125,9 @@ class Diagnoser:
         if step is None:
             return None
         self._examined[finding.code] += 1
-        with self.boundary.optional("run a failed batch again", STILL_GUARDED, any_error=True):
+        with self.error_boundary.optional(
+            "run a failed batch again", STILL_GUARDED, any_error=True
+        ):
             return self._diagnose(step, finding)
         return finding  # the reruns failed, perhaps for lack of memory. A replay may still work.
 

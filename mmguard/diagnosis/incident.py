@@ -76,7 +76,7 @@ class Incident:
     step: FailedStep
     setting: RunSetting
     config: Any
-    attributes: Mapping[str, Mapping[str, Any]]
+    attributes: Mapping[str, Mapping[str, object]]
 
     def files(self, page: str, packages: Sequence[str]) -> dict[str, bytes]:
         """Return the folder's files, except for the weights."""
@@ -209,14 +209,14 @@ def read_with(read: Callable[[Path], _Content], path: Path) -> _Content:
         raise GuardError(f"cannot read {shown}: {type(error).__name__}: {error}") from error
 
 
-def _serialise(content: Any) -> bytes:
+def _serialise(content: object) -> bytes:
     """Serialise in memory, so that a partial folder exists for as short a time as possible."""
     buffer = io.BytesIO()
     torch.save(content, buffer)
     return buffer.getvalue()
 
 
-def _dump(seen: SeenBatch) -> dict[str, Any]:
+def _dump(seen: SeenBatch) -> dict[str, object]:
     return {**seen._asdict(), "random": dict(seen.random._asdict())}
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 import torch
 
@@ -27,7 +26,9 @@ class InputScale:
             if isinstance(module, torch.nn.Conv2d):
                 module.register_forward_pre_hook(self._see)
 
-    def _see(self, module: torch.nn.Module, inputs: Any) -> Any:
+    def _see(
+        self, module: torch.nn.Module, inputs: tuple[torch.Tensor, ...]
+    ) -> tuple[torch.Tensor, ...] | None:
         if self._first is None:
             self._first = module
         if module is not self._first or not inputs or inputs[0].requires_grad:

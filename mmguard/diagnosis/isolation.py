@@ -51,7 +51,7 @@ class RandomState(NamedTuple):
     Its methods take the model's device, which need not be torch's current one.
     """
 
-    python: Any
+    python: tuple[object, ...]
     numpy: Any
     cpu: torch.Tensor
     gpu: torch.Tensor | None
@@ -69,7 +69,7 @@ class RandomState(NamedTuple):
             torch.cuda.set_rng_state(self.gpu, _gpu(device))
 
 
-def _gpu(device: torch.device | None) -> Any:
+def _gpu(device: torch.device | None) -> torch.device | str:
     return device if device is not None and device.type == "cuda" else "cuda"
 
 
@@ -123,7 +123,7 @@ def replaying(state: RandomState | None, device: torch.device) -> Iterator[None]
 def in_sandbox(wrapper: Callable[..., Any]) -> Callable[..., Any]:
     """Limit a wrapper for ``Patches.wrap``: other threads and signal handlers get the original."""
 
-    def choose(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def choose(stock: Callable[..., object], *args: object, **kwargs: object) -> object:
         if is_in_a_handler(read_locals=True):
             return stock(*args, **kwargs)
         return wrapper(stock, *args, **kwargs)
@@ -156,7 +156,11 @@ def _twin_of(adapter: _Adapter, copier: Copier) -> _Adapter:
     return twin
 
 
-def _forward_alone(wrapper: Any, *args: Any, **kwargs: Any) -> Any:
+def _forward_alone(
+    wrapper: DataParallel[torch.nn.Module] | DistributedDataParallel,
+    *args: object,
+    **kwargs: object,
+) -> object:
     if wrapper.device_ids:  # it would move the inputs there
         (args, *_), (kwargs, *_) = scatter_kwargs(args, kwargs, wrapper.device_ids[:1])
     return wrapper.module(*args, **kwargs)
@@ -180,10 +184,10 @@ def _refusing_calls(model: torch.nn.Module) -> RemovableHandle:
     live = set(map(id, model.modules()))
 
     @in_sandbox
-    def refuse(stock: Any, module: torch.nn.Module) -> None:
+    def refuse(stock: object, module: torch.nn.Module) -> None:
         raise LiveStateUsed(f"it calls the live {type(module).__name__}")
 
-    def hook(module: torch.nn.Module, inputs: Any) -> None:
+    def hook(module: torch.nn.Module, inputs: object) -> None:
         if id(module) in live:
             refuse(lambda module: None, module)
 
@@ -197,12 +201,12 @@ def _free(copier: Copier) -> None:
             tensor.grad, tensor.data = None, tensor.data.new_empty(0)
 
 
-def _refuse(name: str, *_: Any, **__: Any) -> NoReturn:
+def _refuse(name: str, *_: object, **__: object) -> NoReturn:
     raise CollectiveCalled(name)
 
 
 def _gather_own(
-    stock: Any, tensor_list: list[torch.Tensor], tensor: torch.Tensor, *_: Any, **__: Any
+    stock: object, tensor_list: list[torch.Tensor], tensor: torch.Tensor, *_: object, **__: object
 ) -> None:
     for slot in tensor_list:
         slot.copy_(tensor.detach())

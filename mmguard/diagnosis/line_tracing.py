@@ -14,14 +14,25 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from types import FrameType
-from typing import Any, Callable, Iterable, Iterator
+from typing import TYPE_CHECKING, Any, Callable, Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor
 
-from mmguard.diagnosis.graph import floats, new_nodes
-from mmguard.diagnosis.nan_origin import GIVEN, UNTRACED, NanOrigin, Operand, is_finite, is_huge
+from mmguard.diagnosis.nan_origin import (
+    GIVEN,
+    UNTRACED,
+    NanOrigin,
+    Operand,
+    floats,
+    is_finite,
+    is_huge,
+    new_nodes,
+)
 from mmguard.diagnosis.sites import Site, current_site, is_ours
+
+if TYPE_CHECKING:
+    from torch.autograd.graph import Node
 
 
 class LineTracer:
@@ -33,7 +44,7 @@ class LineTracer:
         self._is_settled = False  # the suspect has reached a value that has a gradient
         self._base: FrameType | None = base
         self._seen: dict[int, tuple[weakref.ref[Tensor], object, bool]] = {}
-        self._sites: dict[Any, Site] = {}
+        self._sites: dict[Node, Site] = {}
 
     @contextmanager
     def forward(self) -> Iterator[None]:
@@ -56,13 +67,13 @@ class LineTracer:
         faulty = next((tensor for tensor in floats(tensors) if not is_finite(tensor)), None)
         if self.latest or faulty is None:
             return self.latest
-        origin = NanOrigin.of(faulty, UNTRACED, Site(), node="", operands=(), learned=True)
+        origin = NanOrigin.of(faulty, UNTRACED, Site(), learned=True)
         return replace(origin, overflow=not origin.nan)
 
     def release(self) -> None:
         self._sites, self._base = {}, None
 
-    def _on_call(self, frame: FrameType, *_: Any) -> Callable[..., Any] | None:
+    def _on_call(self, frame: FrameType, *_: object) -> Callable[..., Any] | None:
         caller = frame.f_back
         if caller is None or (is_ours(frame) and is_ours(caller)):
             return None
@@ -72,7 +83,7 @@ class LineTracer:
             return None
         inherits, line = not all(map(self._is_finite, arguments)), frame.f_lineno
 
-        def on_event(frame: FrameType, event: str, value: Any) -> Callable[..., Any]:
+        def on_event(frame: FrameType, event: str, value: object) -> Callable[..., Any]:
             nonlocal line
             results = _tensors([value]) if event == "return" else []
             self._look([*_tensors(frame.f_locals.values()), *results], frame, line, inherits)
@@ -102,10 +113,10 @@ class LineTracer:
                     self.latest = self._origin(tensor, tensors, site, nodes)
 
     def _origin(
-        self, result: Tensor, beside: list[Tensor], site: Site, nodes: list[Any]
+        self, result: Tensor, beside: list[Tensor], site: Site, nodes: list[Node]
     ) -> NanOrigin:
         learned = result.requires_grad
-        origin = NanOrigin.of(result, UNTRACED, site, node="", operands=(), learned=learned)
+        origin = NanOrigin.of(result, UNTRACED, site, learned)
         if isinstance(result, torch.nn.Parameter):
             return replace(origin, operation=GIVEN, constant=True)
         if origin.nan and any(map(_is_empty_mean, nodes)):
@@ -114,12 +125,14 @@ class LineTracer:
         self.peak = math.inf if overflow and learned else self.peak
         return replace(origin, overflow=overflow)
 
-    def _after_node(self, node: str, site: Site, results: Any, given: Any) -> None:
+    def _after_node(
+        self, node: str, site: Site, results: Sequence[object], given: Sequence[object]
+    ) -> None:
         if self.latest is None and all(map(is_finite, floats(given))):
             for result in (result for result in floats(results) if not is_finite(result)):
                 overflow = is_huge(map(Operand.of, floats([given, results])), result.dtype)
-                fields = dict(node=node, operands=(), learned=True, overflow=overflow)
-                self.latest = NanOrigin.of(result, UNTRACED, site, **fields)
+                origin = NanOrigin.of(result, UNTRACED, site, learned=True)
+                self.latest = replace(origin, node=node, overflow=overflow)
 
     def _is_new(self, tensor: Tensor) -> bool:
         known = self._seen.get(id(tensor))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import Any, ContextManager, Iterable
+from typing import TYPE_CHECKING, Container, ContextManager, Iterable, Iterator
 
 import torch
 from torch import Tensor
@@ -12,6 +12,9 @@ from typing_extensions import Protocol
 
 from mmguard.diagnosis.bounds import show_shape
 from mmguard.diagnosis.sites import Site
+
+if TYPE_CHECKING:
+    from torch.autograd.graph import Node
 
 # Values of ``NanOrigin.operation``: no operation made the value; only its line is known.
 GIVEN, UNTRACED = "an input or a stored tensor", "an operation"
@@ -49,22 +52,21 @@ class NanOrigin:
 
     operation: str
     site: Site
-    node: str
-    operands: tuple[Operand, ...]
     dtype: str
     bad: int
     size: int
     nan: bool
     learned: bool
+    node: str = ""
+    operands: tuple[Operand, ...] = ()
     constant: bool = False
     overflow: bool = False
     order: int = 0
 
     @classmethod
-    def of(cls, result: Tensor, operation: str, site: Site, **fields: Any) -> NanOrigin:
+    def of(cls, result: Tensor, operation: str, site: Site, learned: bool) -> NanOrigin:
         dtype, bad = str(result.dtype).rpartition(".")[2], int((~result.isfinite()).sum())
-        fields.update(dtype=dtype, bad=bad, size=result.numel(), nan=bool(result.isnan().any()))
-        return cls(operation, site, **fields)
+        return cls(operation, site, dtype, bad, result.numel(), bool(result.isnan().any()), learned)
 
 
 class NanTracer(Protocol):
@@ -78,9 +80,9 @@ class NanTracer(Protocol):
     peak: float
     latest: NanOrigin | None
 
-    def forward(self) -> ContextManager[Any]: ...
+    def forward(self) -> ContextManager[None]: ...
 
-    def backward(self) -> ContextManager[Any]: ...
+    def backward(self) -> ContextManager[None]: ...
 
     def origin_of(self, tensors: Iterable[Tensor]) -> NanOrigin | None: ...
 
@@ -96,3 +98,28 @@ def is_huge(operands: Iterable[Operand], dtype: torch.dtype) -> bool:
 def is_finite(tensor: Tensor) -> bool:
     total = tensor.detach().sum(dtype=torch.promote_types(tensor.dtype, torch.float32))
     return math.isfinite(total) or bool(tensor.isfinite().all())
+
+
+def new_nodes(tensor: Tensor, known: Container[object]) -> set[Node]:
+    """Return the autograd nodes that lead to a tensor, back to those that are ``known``."""
+    found: set[Node] = set()
+    pending = [tensor.grad_fn]
+    while pending:
+        node = pending.pop()
+        if not (node is None or node in known or node in found):
+            found.add(node)
+            pending += (earlier for earlier, _ in node.next_functions)
+    return found
+
+
+def floats(values: Iterable[object]) -> Iterator[Tensor]:
+    for value in values:
+        if isinstance(value, (list, tuple)):
+            yield from floats(value)
+        elif isinstance(value, Tensor) and is_plain(value):
+            yield value
+
+
+def is_plain(tensor: Tensor) -> bool:
+    usual = tensor.layout == torch.strided and tensor.device.type != "meta"
+    return usual and tensor.is_floating_point() and tensor.numel() > 0

@@ -8,20 +8,37 @@ from __future__ import annotations
 
 import math
 import re
+import sys
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from functools import partial
 from types import FrameType
-from typing import Any, Callable, Iterable, Iterator
+from typing import TYPE_CHECKING, Callable, Iterable, Iterator
 
 import torch
 from torch import Tensor
+from torch.autograd.function import BackwardCFunction
 
-from mmguard.diagnosis.graph import NodeSites, floats, is_plain
+from mmguard.diagnosis.calls import Args, Keywords
 from mmguard.diagnosis.isolation import CollectiveCalled
-from mmguard.diagnosis.nan_origin import GIVEN, NanOrigin, Operand, is_finite, is_huge
-from mmguard.old_torch.before_1_13 import DispatchMode
+from mmguard.diagnosis.nan_origin import (
+    GIVEN,
+    NanOrigin,
+    Operand,
+    floats,
+    is_finite,
+    is_huge,
+    is_plain,
+    new_nodes,
+)
+from mmguard.diagnosis.sites import Site, current_site
+from mmguard.old_torch.before_1_13 import DispatchMode, FunctionMode
 from mmguard.old_torch.before_2_2 import mode_sees_subscripts
 from mmguard.patches import Patches
+
+if TYPE_CHECKING:
+    from torch._ops import OpOverload
+    from torch.autograd.graph import Node
 
 _ALLOCATES = re.compile(r"empty_like|(new_)?empty(_strided)?")
 # These take only a shape from their first argument.
@@ -47,7 +64,7 @@ class OperationTracer(DispatchMode):
         super().__init__()
         self.peak = 0.0
         self.latest: NanOrigin | None = None
-        self.graph = NodeSites(base)
+        self.graph = _NodeSites(base)
         self._origins: dict[int, NanOrigin] = {}  # by storage, which views share
         self._learned = {_storage(weight) for weight in weights if is_plain(weight)}
         self._made: set[int] = set()
@@ -75,7 +92,9 @@ class OperationTracer(DispatchMode):
         origin = _most_to_blame(self._origins[key] for key in keys if key in self._origins)
         return self.latest if origin is None or origin.site.in_safe_op else origin
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, func: OpOverload, types: object, args: Args = (), kwargs: Keywords | None = None
+    ) -> object:
         kwargs = kwargs or {}
         space, _, name = func._schema.name.partition("::")
         if "c10d" in space:
@@ -143,15 +162,77 @@ class OperationTracer(DispatchMode):
     ) -> NanOrigin:
         self._count += 1
         operands = tuple(map(Operand.of, inputs))
-        site, node = self.graph.site(), self.graph.node
-        origin = NanOrigin.of(output, name, site, node=node, operands=operands, learned=learned)
+        origin = NanOrigin.of(output, name, self.graph.site(), learned)
+        origin = replace(origin, node=self.graph.node, operands=operands, order=self._count)
         constant = not inputs or not all(map(math.isfinite, scalars))
         huge = is_huge(operands, output.dtype)
         at_pole = name in _POLES and operands and operands[-1].zeros
         at_pole = at_pole or name.startswith("log") or (name == "div" and 0 in scalars)
         at_pole = at_pole or (name == "pow" and operands and operands[0].zeros and not huge)
         overflow = bool(inputs) and not (constant or at_pole) and (huge or not origin.nan)
-        return replace(origin, constant=constant, overflow=overflow, order=self._count)
+        return replace(origin, constant=constant, overflow=overflow)
+
+
+class _NodeSites(FunctionMode):
+    """Notes where each autograd node was made, because backward has no Python stack.
+
+    Enter it for forward, then call ``follow_backward``. It reads the stack up to ``base``.
+
+    Attributes:
+        node: The name of the node that is running, if this is backward.
+    """
+
+    def __init__(self, base: FrameType | None) -> None:
+        super().__init__()
+        self.node = ""
+        self._sites: dict[Node, Site] = {}
+        self._functions: dict[object, Site] = {}
+        self._running: Site | None = None
+        self._base = base
+
+    def __torch_function__(
+        self,
+        func: Callable[..., object],
+        types: object,
+        args: Args = (),
+        kwargs: Keywords | None = None,
+    ) -> object:
+        result = func(*args, **kwargs or {})
+        if not torch.is_grad_enabled():
+            self._note_functions()
+        made = [args[0]] if getattr(func, "__name__", "") == "__setitem__" else [result]
+        site = None
+        for tensor in floats(made):
+            for node in new_nodes(tensor, self._sites):
+                site = site or self.site()
+                self._sites[node] = self._functions.get(node, site)
+        return result
+
+    def site(self) -> Site:
+        here = current_site(self._base)
+        if self._running is None:
+            return here
+        return self._running._replace(line=here.line) if here.line else self._running
+
+    def follow_backward(self) -> None:
+        for node, site in self._sites.items():
+            node.register_prehook(partial(self._run, node.name(), site))
+
+    def release(self) -> None:
+        self._sites, self._functions, self._base = {}, {}, None
+
+    def _note_functions(self) -> None:
+        """An ``autograd.Function``, such as a checkpoint, has its node as its first argument."""
+        frame: FrameType | None = sys._getframe(1)
+        while frame is not None and frame is not self._base:
+            if frame.f_code.co_name == "forward" and frame.f_code.co_argcount:
+                node = frame.f_locals.get(frame.f_code.co_varnames[0])
+                if isinstance(node, BackwardCFunction) and node not in self._functions:
+                    self._functions[node] = current_site(self._base, start=frame)
+            frame = frame.f_back
+
+    def _run(self, node: str, site: Site, gradients: object) -> None:
+        self.node, self._running = node, site
 
 
 def _precedence(origin: NanOrigin) -> tuple[int, int]:
@@ -173,7 +254,7 @@ def _most_to_blame(origins: Iterable[NanOrigin]) -> NanOrigin | None:
     return max(origins, key=_precedence, default=None)
 
 
-def _is_view(func: Any) -> bool:
+def _is_view(func: OpOverload) -> bool:
     returns = func._schema.returns
     return any(r.alias_info is not None and not r.alias_info.is_write for r in returns)
 
@@ -190,7 +271,9 @@ def _allow_undispatched(patches: Patches) -> None:
         patches.wrap(Tensor, "__new__", _without_dispatch_modes)
 
 
-def _without_dispatch_modes(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _without_dispatch_modes(
+    stock: Callable[..., object], *args: object, **kwargs: object
+) -> object:
     modes = torch.utils._python_dispatch
     with ExitStack() as stack:
         while modes._get_current_dispatch_mode() is not None:

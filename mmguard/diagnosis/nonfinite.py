@@ -11,7 +11,7 @@ import linecache
 import math
 import re
 import traceback
-from typing import Any, Collection, Iterable, Iterator, Mapping, Tuple
+from typing import Any, Collection, Iterable, Iterator, Mapping, Sequence, Tuple
 
 import numpy as np
 import torch
@@ -99,7 +99,7 @@ def _caused_by_nan(error: Exception) -> Finding | None:
     return None
 
 
-def _numbers_in(value: Any, depth: int = 4) -> Iterator[Any]:
+def _numbers_in(value: object, depth: int = 4) -> Iterator[torch.Tensor | np.ndarray]:
     """Return the tensors and arrays of floats in nested containers."""
     if isinstance(value, torch.Tensor):
         if value.is_floating_point() and value.layout is torch.strided and not is_lazy(value):
@@ -108,7 +108,7 @@ def _numbers_in(value: Any, depth: int = 4) -> Iterator[Any]:
         if value.dtype.kind == "f":
             yield value
     elif depth and isinstance(value, (Mapping, list, tuple)) and len(value) < _MOST_ITEMS:
-        for item in list(value.values() if isinstance(value, Mapping) else value):
+        for _, item in _items(value):
             yield from _numbers_in(item, depth - 1)
 
 
@@ -128,7 +128,7 @@ def op_fault(messages: list[str]) -> Finding:
     return _skip(Code.OP_NONFINITE, " ".join(messages))
 
 
-def check_loss(total: torch.Tensor, terms: Mapping[str, Any]) -> Finding | None:
+def check_loss(total: torch.Tensor, terms: Mapping[str, object]) -> Finding | None:
     if not nonfinite_names([("", total)]):
         return None
     values = {k: float(torch.as_tensor(v).detach().float().mean()) for k, v in terms.items()}
@@ -185,7 +185,7 @@ def check_moved_weights(weights: Named) -> Finding | None:
 
 
 def check_state(
-    parts: Mapping[str, Any], subject: str, fix: str, exempt: Collection[str]
+    parts: Mapping[str, object], subject: str, fix: str, exempt: Collection[str]
 ) -> Finding | None:
     """Check nested containers of tensors, such as a checkpoint's, under the names of ``parts``.
 
@@ -203,11 +203,9 @@ def check_state(
                 f"NaN or infinity is in {len(bad)} of the {counted(len(tensors), 'tensor')} of "
                 f"the {part}, first {bad[0]}."
             )
-    return (
-        Finding(Code.STATE_NONFINITE, Action.STOP, subject, tuple(details), advise(fix))
-        if details
-        else None
-    )
+    if not details:
+        return None
+    return Finding(Code.STATE_NONFINITE, Action.STOP, subject, tuple(details), advise(fix))
 
 
 def is_norm_statistic(name: str) -> bool:
@@ -236,12 +234,16 @@ def read_all(values: list[torch.Tensor]) -> list[Any]:
     return [read[index] for index in range(len(values))]
 
 
-def _walk(content: Any, path: str) -> Iterator[tuple[str, torch.Tensor]]:
+def _walk(content: object, path: str) -> Iterator[tuple[str, torch.Tensor]]:
     if isinstance(content, torch.Tensor):
         yield path, content
     elif isinstance(content, (Mapping, list, tuple)):
-        for key, value in content.items() if isinstance(content, Mapping) else enumerate(content):
+        for key, value in _items(content):
             yield from _walk(value, f"{path}.{key}" if path else str(key))
+
+
+def _items(container: Mapping[object, object] | Sequence[object]) -> list[tuple[object, object]]:
+    return list(container.items() if isinstance(container, Mapping) else enumerate(container))
 
 
 def _skip(code: Code, detail: str, **facts: Any) -> Finding:

@@ -16,7 +16,7 @@ from mmguard.diagnosis.evidence import FailedStep
 from mmguard.diagnosis.incident import Incident, IncidentArchive, RunSetting
 from mmguard.diagnosis.incident_page import incident_page
 from mmguard.diagnosis.stock_code import is_library_layer
-from mmguard.findings import Code, Finding, Position
+from mmguard.findings import Code, Finding
 from mmguard.targets.labels import LabelSpace
 
 _TASK = "save an incident"
@@ -59,7 +59,7 @@ class IncidentRecorder:
         self._reserved: list[_Reserved] = []
         self._can_write = limit > 0
 
-    def reserve(self, finding: Finding, position: Position, last: bool, weights: bool) -> Finding:
+    def reserve(self, finding: Finding, last: bool, weights: bool) -> Finding:
         """Return the finding with its incident's path, unless there are enough of its kind.
 
         ``last`` says that the run ends here. The weights must not change before ``flush``.
@@ -69,34 +69,34 @@ class IncidentRecorder:
         if not self._can_write or ((has_enough or is_silent) and not last):
             return finding
         self._counts[finding.code] += 1
-        with self._diagnoser.boundary.optional(_TASK, STILL_GUARDED, any_error=True):
+        with self._diagnoser.error_boundary.optional(_TASK, STILL_GUARDED, any_error=True):
             step = self._diagnoser.failed_step()
             if step is not None:
-                path = self._reserve(finding, position, step, weights)
+                path = self._reserve(finding, step, weights)
                 return finding.with_facts(
                     incident=str(path), replay_needs=self._adapter.replay_needs
                 )
         return finding
 
-    def reserve_bad_data(self, findings: Sequence[Finding], position: Position) -> list[Finding]:
+    def reserve_bad_data(self, findings: Sequence[Finding]) -> list[Finding]:
         """Reserve incidents for the batch check's findings, before the batch is repaired."""
         reserved = list(findings)
         for index, finding in enumerate(findings):
             stops = bool(self._stop_for(finding))
             if finding.code is not Code.BOX_CLIPPED:
-                reserved[index] = self.reserve(finding, position, stops, weights=False)
+                reserved[index] = self.reserve(finding, stops, weights=False)
             if stops:  # the rest will never be logged
                 break
         return reserved
 
-    def reserve_error(self, error: Exception, finding: Finding, position: Position) -> Finding:
+    def reserve_error(self, error: Exception, finding: Finding) -> Finding:
         """Reserve an incident for an error that ends the run."""
         finding = finding.with_facts(error=type(error).__name__)
         if is_device_error(error):  # after which the weights cannot be read
             finding = replace(finding, details=(*finding.details, _LATE_ERROR))
-            return self.reserve(finding, position, last=True, weights=False)
+            return self.reserve(finding, last=True, weights=False)
         finding = self._diagnoser.name_bad_index(error, finding)
-        return self.reserve(finding, position, last=True, weights=True)
+        return self.reserve(finding, last=True, weights=True)
 
     def flush(self) -> None:
         reserved, self._reserved = self._reserved, []
@@ -104,20 +104,18 @@ class IncidentRecorder:
             consequence = (
                 f"{item.path} was not written, and no more incidents are saved. {STILL_GUARDED}"
             )
-            with self._diagnoser.boundary.optional(_TASK, consequence, any_error=True):
+            with self._diagnoser.error_boundary.optional(_TASK, consequence, any_error=True):
                 could_write, self._can_write = self._can_write, False
                 self._write(item)
                 self._can_write = could_write
 
-    def _reserve(
-        self, finding: Finding, position: Position, step: FailedStep, weights: bool
-    ) -> Path:
-        adapter, log = self._adapter, self._diagnoser.log
+    def _reserve(self, finding: Finding, step: FailedStep, weights: bool) -> Path:
+        adapter, log, position = self._adapter, self._diagnoser.log, self._diagnoser.position
         self.archive.require_room(self._input_bytes(step))
         rank = f"_rank{log.rank}" if log.rank else ""
-        when = (
-            f"step{position.step}" if adapter.training else f"{position.loop}{position.iteration}"
-        )
+        when = f"{position.loop}{position.iteration}"
+        if adapter.training:
+            when = f"step{position.step}"
         name = f"{log.run}_{when}_{finding.code}{rank}"
         path = self.archive.new_path(name, taken=[item.path for item in self._reserved])
         if not weights:  # the batch may yet be repaired

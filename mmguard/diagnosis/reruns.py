@@ -12,7 +12,7 @@ import torch
 from mmguard.boundary import is_device_error, is_from_signal
 from mmguard.diagnosis import nonfinite
 from mmguard.diagnosis.adapter import ModelAdapter
-from mmguard.diagnosis.checker import OpChecker, OpError
+from mmguard.diagnosis.checker import OpChecker, fault_behind
 from mmguard.diagnosis.copies import Copier
 from mmguard.diagnosis.input_scale import InputScale
 from mmguard.diagnosis.isolation import RandomState, sandbox
@@ -95,7 +95,7 @@ def _trace(adapter: ModelAdapter, rerun: Rerun, by_operation: bool) -> Outcome:
         try:
             outcome = _run(twin, rerun, batch, tracer)
         except Exception as error:
-            fault = error.finding if isinstance(error, OpError) else nonfinite.check_error(error)
+            fault = fault_behind(error)
             if is_from_signal(error) or not (fault or by_operation):
                 raise
             if fault is None:

@@ -40,13 +40,13 @@ class Ballot(NamedTuple):
     def failed(self) -> bool:
         return self.point in (FAULT, FOLLOWING)
 
-    def dump(self) -> Any:
-        fault: Any = self.fault and self.fault.dump()
-        findings: Any = [finding.dump() for finding in self.findings]
-        return self._replace(fault=fault, findings=findings)
+    def dump(self) -> list[object]:
+        findings = [finding.dump() for finding in self.findings]
+        dumped = {**self._asdict(), "fault": self.fault and self.fault.dump(), "findings": findings}
+        return list(dumped.values())
 
     @classmethod
-    def load(cls, dumped: Any) -> Ballot:
+    def load(cls, dumped: Sequence[Any]) -> Ballot:
         ballot: Any = cls(*dumped)
         fault = ballot.fault and Finding.load(ballot.fault)
         return ballot._replace(fault=fault, findings=list(map(Finding.load, ballot.findings)))

@@ -81,16 +81,16 @@ class CollectiveLog:
             else:
                 getattr(dist, name)(*zeros)
 
-    def _stand_in(self, name: str) -> Callable[..., Any]:
+    def _stand_in(self, name: str) -> Callable[..., object]:
         read = _READERS.get(name)
 
-        def collective(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        def collective(stock: Callable[..., object], *args: object, **kwargs: object) -> object:
             if not self.is_open or threading.get_ident() != self._thread:
                 return stock(*args, **kwargs)
             try:
-                tensors = read and read(*args, **kwargs)
+                tensors = read(*args, **kwargs) if read else []
             except (TypeError, AttributeError):  # arguments that this torch may know, or refuse
-                tensors = None
+                tensors = []
             if not tensors:
                 if not is_in_a_handler():  # signal handlers do not run in step on all ranks
                     self._gate(name)
@@ -119,38 +119,40 @@ def collectives() -> list[str]:
     return [name for name, item in functions.items() if _VERBS.match(name) or _has_async_op(item)]
 
 
-def _has_async_op(function: Callable[..., Any]) -> bool:
+def _has_async_op(function: Callable[..., object]) -> bool:
     return inspect.isfunction(function) and "async_op" in inspect.signature(function).parameters
 
 
 # Each takes a collective's arguments, and returns its tensors if zeros can replace them.
 
 
-def _all_reduce(tensor: torch.Tensor, op: Any = None, *args: Any, **kwargs: Any) -> Any:
+def _all_reduce(
+    tensor: torch.Tensor, op: object = None, *args: Any, **kwargs: Any
+) -> list[torch.Tensor]:
     plain = (op is None or op == dist.ReduceOp.SUM) and not tensor.is_sparse
-    return plain and _can_log(tensor, *args, **kwargs) and [tensor]
+    return [tensor] if plain and _can_log(tensor, *args, **kwargs) else []
 
 
 def _all_gather(
     tensor_list: list[torch.Tensor], tensor: torch.Tensor, *args: Any, **kwargs: Any
-) -> Any:
-    return _can_log(tensor, *args, **kwargs) and list(tensor_list)
+) -> list[torch.Tensor]:
+    return list(tensor_list) if _can_log(tensor, *args, **kwargs) else []
 
 
 def _into(
     output_tensor: torch.Tensor, input_tensor: torch.Tensor, *args: Any, **kwargs: Any
-) -> Any:
-    return _can_log(input_tensor, *args, **kwargs) and [output_tensor, input_tensor]
+) -> list[torch.Tensor]:
+    return [output_tensor, input_tensor] if _can_log(input_tensor, *args, **kwargs) else []
 
 
 def _can_log(
-    tensor: torch.Tensor, group: Any = None, async_op: bool = False, *_: Any, **__: Any
+    tensor: torch.Tensor, group: object = None, async_op: bool = False, *_: object, **__: object
 ) -> bool:
     """The current stream does not wait for an asynchronous collective."""
     return (group is None or group is dist.group.WORLD) and not (async_op and tensor.is_cuda)
 
 
-_READERS: dict[str, Callable[..., Any]] = {
+_READERS: dict[str, Callable[..., list[torch.Tensor]]] = {
     "all_reduce": _all_reduce,
     "all_gather": _all_gather,
     "all_gather_single": _into,

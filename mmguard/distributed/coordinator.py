@@ -103,9 +103,7 @@ class RankCoordinator:
             if mismatch:
                 raise PeerFailed(mismatch)
         except PeerFailed:
-            if (
-                not self._heartbeat.store_is_lost
-            ):  # the store may end with the first rank that exits
+            if not self._heartbeat.store_is_lost:  # it may end with the first rank that exits
                 raise
         self._disconnect(None, self._heartbeat.stop)
 

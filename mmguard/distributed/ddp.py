@@ -23,7 +23,7 @@ def unknown_wrapper(wrapper: torch.nn.Module) -> str:
 class DdpState:
     def __init__(self, wrapper: torch.nn.Module) -> None:
         self._wrapper = wrapper
-        self._saved: dict[str, Any] = {}
+        self._saved: dict[str, object] = {}
 
     def save(self) -> None:
         slots = vars(self._wrapper)

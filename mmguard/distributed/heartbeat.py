@@ -97,11 +97,9 @@ class Heartbeat:
         self._gap = min(self._stride, _LONGEST_GAP)
         self._stopped = threading.Event()
         self._departures = itertools.count()
-        self._silence, self._wait, self._since_vote = (
-            _UnchangedFor(),
-            _UnchangedFor(),
-            _UnchangedFor(),
-        )
+        self._silence = _UnchangedFor()
+        self._wait = _UnchangedFor()
+        self._since_vote = _UnchangedFor()
         self._beat(self._own_beat())
         name = activity.THREAD_NAME
         self._listener = threading.Thread(target=self._listen, name=name, daemon=True)

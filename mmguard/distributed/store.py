@@ -16,8 +16,7 @@ import torch
 import torch.distributed as dist
 
 from mmguard.boundary import is_from_signal
-from mmguard.distributed.lifeline import Lifeline
-from mmguard.distributed.links import Address, Listener, dial
+from mmguard.distributed.links import Address, Lifeline, Listener, dial
 from mmguard.distributed.store_client import StoreClient
 from mmguard.distributed.tree_vote import FAN_OUT, TreeVote, relatives
 from mmguard.old_torch.before_1_12 import is_get_safe

@@ -23,7 +23,7 @@ from mmguard.diagnosis.reruns import Rerun, passes
 from mmguard.diagnosis.verdict import Remedy, explain
 from mmguard.findings import Action, Blame, Code, Finding, Fix, GuardError, counted, listing
 from mmguard.integrations.replay import Rebuilder, RebuiltModel, rebuilder_for
-from mmguard.replay.reader import IncidentReader
+from mmguard.replay.trust import IncidentReader
 from mmguard.report.text import printable, render
 from mmguard.targets.annotation_index import AnnotationIndex
 from mmguard.targets.batch_check import check_batch

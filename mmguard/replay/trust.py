@@ -1,4 +1,4 @@
-"""Find what an incident's settings would import, open or run, beyond the frameworks' models."""
+"""Open an incident for a replay. Without trust, find what it would import, open or run."""
 
 from __future__ import annotations
 
@@ -8,13 +8,25 @@ import re
 import sys
 from importlib.util import find_spec
 from numbers import Number
-from typing import Any, Iterator
+from pathlib import Path
+from typing import Any, Iterator, NamedTuple
 
 from mmguard.config.read import ABSENT
-from mmguard.diagnosis.incident import MODEL, SUMMARY, Incident
+from mmguard.diagnosis.incident import (
+    BATCH,
+    MODEL,
+    SUMMARY,
+    WEIGHTS,
+    Incident,
+    IncidentSummary,
+    load,
+    read_with,
+)
+from mmguard.findings import GuardError, quote
 from mmguard.integrations.mmdet.adapter import without_pretraining
 from mmguard.integrations.mmdet.recorded_config import recorded_settings
-from mmguard.replay.unpickling import CONFIG_CLASSES
+from mmguard.replay.unpickling import CONFIG_CLASSES, load_restricted
+from mmguard.report.text import printable
 
 _SCOPES = r"mm(det|det3d|seg|yolo|rotate|pretrain|cls|pose)"
 _STOCK_MODULE = re.compile(
@@ -30,7 +42,39 @@ _NAMES_A_SOURCE = re.compile(
 )
 
 
-def foreign_code(incident: Incident) -> Iterator[str]:
+class IncidentReader(NamedTuple):
+    """Without trust, it refuses an incident that names any code but the framework's."""
+
+    folder: Path
+    is_trusted: bool
+
+    def incident(self, summary: IncidentSummary) -> Incident:
+        if self.is_trusted:
+            return Incident.of(summary, load(self.folder / BATCH), load(self.folder / MODEL))
+        names = [BATCH, MODEL, WEIGHTS] if (self.folder / WEIGHTS).exists() else [BATCH, MODEL]
+        files = {name: read_with(load_restricted, self.folder / name) for name in names}
+        foreign = [f"{name}: {item}" for name, file in files.items() for item in file.refused]
+        try:
+            incident = Incident.of(summary, files[BATCH].content, files[MODEL].content)
+            foreign += _foreign_code(incident)
+        except (AttributeError, KeyError, TypeError, ValueError, RecursionError) as error:
+            if not foreign:
+                shown = printable(str(self.folder))
+                raise GuardError(f"{shown} is damaged: {printable(quote(error))}") from None
+        if foreign:
+            raise GuardError(
+                "this incident names code or files that are not part of torch or the framework. "
+                "Nothing was run. If you trust whoever made it, replay it with --trust.\n"
+                + "\n".join(f"  {printable(item)}" for item in foreign)
+            )
+        return incident
+
+    def weights(self, path: Path) -> object:
+        """Read a checkpoint that the incident names. Only its tensors are needed."""
+        return load(path) if self.is_trusted else read_with(load_restricted, path).content
+
+
+def _foreign_code(incident: Incident) -> Iterator[str]:
     """Name each thing that needs ``--trust``, with the file that has it."""
     for name in incident.setting.modules_to_import:
         if not _STOCK_MODULE.fullmatch(str(name)):

@@ -59,10 +59,10 @@ def load_restricted(path: Path) -> Unpickled:
 
 
 class _Placeholder:
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, *args: object, **kwargs: object) -> None:
         pass
 
-    def __setstate__(self, *args: Any) -> None:
+    def __setstate__(self, *args: object) -> None:
         pass
 
     __call__ = __setitem__ = append = extend = add = __setstate__
@@ -79,7 +79,7 @@ def _dtype(code: str, *_: object) -> np.dtype:
     return np.dtype(code)
 
 
-def _scalar(dtype: np.dtype, content: bytes) -> Any:
+def _scalar(dtype: np.dtype, content: bytes) -> object:
     return np.frombuffer(content, dtype)[0] if content else dtype.type()  # refuses objects
 
 
@@ -87,7 +87,7 @@ def _latin1(text: str, encoding: str) -> bytes:
     return str.encode(text, "latin1")
 
 
-_SUBSTITUTES: dict[str, Any] = {
+_SUBSTITUTES: dict[str, object] = {
     "collections.OrderedDict": OrderedDict,
     "collections.defaultdict": defaultdict,
     "types.SimpleNamespace": SimpleNamespace,
@@ -101,7 +101,7 @@ _SUBSTITUTES: dict[str, Any] = {
 }
 
 
-def _allowed(module: str, name: str) -> Any:
+def _allowed(module: str, name: str) -> object:
     full_name = f"{module}.{name}"
     if not name.isidentifier():
         return None
@@ -126,7 +126,7 @@ class _Unpickler(pickle._Unpickler):
     refused: list[str]
     stack: list[Any]
 
-    def find_class(self, module: str, name: str) -> Any:
+    def find_class(self, module: str, name: str) -> object:
         found = _allowed(module, name)
         if found is None:
             self.refused.append(f"{module}.{name}".replace("__builtin__", "builtins"))

@@ -75,9 +75,9 @@ class LossMonitorState(NamedTuple):
     excursion: Excursion | None = None
     began: int = 0
 
-    def dump(self) -> list[Any]:
+    def dump(self) -> list[object]:
         """Return it in plain types. A run is seen from its start, so ``began`` is left out."""
-        return _plain(self[:-1])
+        return list(map(_plain, self[:-1]))
 
     @classmethod
     def load(cls, stored: Sequence[Any]) -> LossMonitorState:
@@ -349,7 +349,7 @@ def _span(blocks: Sequence[Block]) -> int:
     return blocks[-1].step - blocks[0].step
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: object) -> object:
     return [_plain(item) for item in value] if isinstance(value, tuple) else value
 
 

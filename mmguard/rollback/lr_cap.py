@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from functools import partial
-from typing import TYPE_CHECKING, Any, Callable, NamedTuple, Sequence
+from typing import TYPE_CHECKING, Callable, NamedTuple, Sequence
 
 from mmguard.patches import Patches
 
@@ -51,7 +51,13 @@ def scale_steps(patches: Patches, optimizers: Sequence[Optimizer], factor: float
         patches.wrap(optimizer, "step", partial(_step, optimizer.param_groups, factor))
 
 
-def _step(groups: Any, factor: float, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _step(
+    groups: list[dict[str, float]],
+    factor: float,
+    stock: Callable[..., object],
+    *args: object,
+    **kwargs: object,
+) -> object:
     lrs = [group["lr"] for group in groups]
     try:
         for group, lr in zip(groups, lrs):

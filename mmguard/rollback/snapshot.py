@@ -22,7 +22,7 @@ class TrainState(NamedTuple):
 
     modules: Sequence[torch.nn.Module]
     optimizers: Sequence[torch.optim.Optimizer]
-    scalers: Sequence[Any]
+    scalers: Sequence[torch.cuda.amp.GradScaler]
 
 
 class _Held(NamedTuple):
@@ -108,7 +108,7 @@ def _trained(module: torch.nn.Module) -> set[str]:
     return {name for name, weight in module.named_parameters() if weight.requires_grad}
 
 
-def _state(optimizer: torch.optim.Optimizer) -> Any:
+def _state(optimizer: torch.optim.Optimizer) -> dict[torch.Tensor, object]:
     return getattr(optimizer, "optim", optimizer).state  # ZeRO keeps its shard in there
 
 

@@ -7,14 +7,14 @@ import math
 from contextlib import contextmanager
 from itertools import cycle
 from statistics import median
-from typing import Any, Iterator, Sequence
+from typing import Iterator, Sequence
 
 import torch
 
 from mmguard.boundary import is_from_signal
 from mmguard.diagnosis import nonfinite
 from mmguard.diagnosis.adapter import ModelAdapter
-from mmguard.diagnosis.checker import OpChecker, OpError
+from mmguard.diagnosis.checker import OpChecker, fault_behind
 from mmguard.diagnosis.copies import Copier
 from mmguard.diagnosis.input_scale import InputScale
 from mmguard.diagnosis.isolation import replaying, sandbox
@@ -96,8 +96,7 @@ class TrialModel:
             with run.autocast(), OpChecker(run.model, on_a_cpu=run.device.type == "cpu"):
                 loss, terms = run.losses(batch)
         except Exception as error:
-            is_fault = isinstance(error, OpError) or nonfinite.check_error(error)
-            if is_from_signal(error) or not is_fault:
+            if is_from_signal(error) or not fault_behind(error):
                 raise
             return None, FAILED
         values = {
@@ -119,7 +118,7 @@ class TrialModel:
         gradients = (("", weight.grad) for weight in weights if weight.grad is not None)
         return math.inf if nonfinite.nonfinite_names(gradients) else values[TOTAL]
 
-    def _twin_of(self, optimizer: Any) -> Any:
+    def _twin_of(self, optimizer: torch.optim.Optimizer) -> torch.optim.Optimizer:
         """Build another of its kind, which shares nothing with it."""
         optimizer = getattr(optimizer, "optim", optimizer)  # ZeRO keeps the real one in there
         groups, own = [], self._weights

@@ -76,7 +76,7 @@ def _check(run: GuardedRun, position: Position, data: Any) -> CheckedBatch:
     samples, findings = integration.read_batch(data), []
     report = report_on(integration, samples, run.model.experience)
     if report.findings:
-        findings = run.diagnosis.recorder.reserve_bad_data(report.findings, position)
+        findings = run.diagnosis.recorder.reserve_bad_data(report.findings)
     if report.has_repairs:
         data = integration.editable(data)
         findings += report.repair(integration.read_batch(data))

@@ -108,7 +108,7 @@ class Evaluation:
         self._reporter.position, self._files, self._peaks = self._position, (), []
         with self._optional():
             self._files = read_files(batch)
-            self._diagnoser.begin_step(batch)
+            self._diagnoser.before_step(self._position, batch)
             self._diagnoser.before_forward(batch)
 
     def predict(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -174,12 +174,12 @@ class Evaluation:
 
     def _describe(self, error: Exception) -> None:
         """Stop with the diagnosis of a bad index. Add the batch's files to any other error."""
-        files, position = tuple(filter(None, self._files)), self._position
+        files = tuple(filter(None, self._files))
         try:
             if isinstance(error, OpError):
                 finding = replace(error.finding, action=Action.STOP).at(batch=files)
                 finding = self._diagnoser.examine(finding, last=True) or finding
-                self._reporter.stop(self._recorder.reserve(finding, position, True, weights=True))
+                self._reporter.stop(self._recorder.reserve(finding, last=True, weights=True))
             elif self._files and not isinstance(error, GuardError):
                 subject = f"the loop raised {type(error).__name__}"
                 hint = MemoryMonitor(self._model).hint(error)
@@ -187,7 +187,7 @@ class Evaluation:
                 finding = Finding(
                     Code.STEP_ERROR, Action.NONE, subject, details, location=Location(batch=files)
                 )
-                self._reporter.report(self._recorder.reserve_error(error, finding, position))
+                self._reporter.report(self._recorder.reserve_error(error, finding))
         finally:
             self._recorder.flush()
 

@@ -76,7 +76,7 @@ class FindingHandler:
             self._recovery.watch.note_numeric_fault()
             ruin = self._check_weights(agreed)
             if ruin:
-                batches = self._diagnosis.diagnoser.latest_batches()
+                batches = self._diagnosis.latest_batches()
                 handled.append(self._recovery.try_rollback(ruin, batches))
                 self.act_on(handled[0], agreed and run.options.rollback)
                 findings = [finding for finding in findings if finding.code not in NUMERIC_CODES]

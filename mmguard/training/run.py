@@ -14,11 +14,9 @@ from mmguard.training.context import RunContext
 from mmguard.training.guarded_model import GuardedModel
 from mmguard.training.handler import FindingHandler
 from mmguard.training.observers.diagnosis import DiagnosisObserver
-from mmguard.training.observers.dropped_boxes import DroppedBoxes
-from mmguard.training.observers.fixed_scale import FixedScale
 from mmguard.training.observers.positives import PositivesWatch
 from mmguard.training.observers.rank_status import RankStatus
-from mmguard.training.observers.skip_limit import SkipLimit
+from mmguard.training.observers.skip_limit import DroppedBoxes, FixedScale, SkipLimit
 from mmguard.training.recovery import Recovery
 from mmguard.training.repeats import Repeats
 from mmguard.training.result import StepResult
@@ -39,7 +37,7 @@ class GuardedRun(RunContext):
             self.diagnosis,
             FixedScale(self),
             DroppedBoxes(self),
-            SkipLimit(self, self.diagnosis.diagnoser, self.recovery, repeats),
+            SkipLimit(self, self.diagnosis, self.recovery, repeats),
             self.recovery.watch,
             PositivesWatch(self),
         )
@@ -97,7 +95,7 @@ class GuardedRun(RunContext):
                 self.diagnosis.recorder,
             )
             finding = Finding(Code.STEP_ERROR, Action.NONE, subject, details).at(batch=files)
-            self.reporter.report(recorder.reserve_error(error, finding, self.position))
+            self.reporter.report(recorder.reserve_error(error, finding))
             recorder.flush()
             self.summarise()
 

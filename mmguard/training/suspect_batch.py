@@ -74,7 +74,7 @@ class SuspectBatch:
         A repair that makes it pass is made in later batches too.
         """
         run, experience = self._run, self._experience
-        diagnoser = run.diagnosis.diagnoser
+        diagnoser = run.diagnosis
         untried = [each for each in self._repairs if not experience.tried_repairs.issuperset(each)]
         step = diagnoser.failed_step() if untried and diagnoser.is_enabled else None
         if step is None:

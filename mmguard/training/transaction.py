@@ -131,7 +131,7 @@ class StepTransaction:
         if not abort:
             self._backup.save()
             run.before_forward(batch.data, batch.samples)
-            checker = run.diagnosis.diagnoser.new_checker(is_suspect=bool(batch.suspicions))
+            checker = run.diagnosis.new_checker(is_suspect=bool(batch.suspicions))
             for number, part in enumerate(parts):
                 if number:
                     yield
@@ -299,7 +299,7 @@ class StepTransaction:
         run = self._run
         if abort.fault and self._suspect.finding and abort.fault is not abort.symptom:
             recorder = run.diagnosis.recorder
-            (fault,) = recorder.reserve_bad_data([abort.fault], self._position)
+            (fault,) = recorder.reserve_bad_data([abort.fault])
             abort = abort._replace(fault=fault)
         self._votes.leave(abort.fault, abort.is_own)
         return abort

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, ContextManager, Iterable, Sequence
+from typing import ContextManager, Iterable, Sequence
 
 from mmguard.diagnosis.diagnoser import STILL_GUARDED
 from mmguard.findings import Finding, Position
@@ -23,7 +23,7 @@ class Observer:
     def __init__(self, run: RunContext) -> None:
         self._run = run
 
-    def boundary(self) -> ContextManager[Any]:
+    def boundary(self) -> ContextManager[object]:
         """Enclose each call."""
         return self._run.boundary.optional(self.task, STILL_GUARDED)
 
@@ -31,10 +31,10 @@ class Observer:
         """Return whether all ranks have this observer's findings."""
         return result.agreed
 
-    def before_step(self, position: Position, batch: Any) -> None:
+    def before_step(self, position: Position, batch: object) -> None:
         pass
 
-    def before_forward(self, batch: Any, samples: Sequence[Sample]) -> None:
+    def before_forward(self, batch: object, samples: Sequence[Sample]) -> None:
         """The batch has been repaired by now. A step that is skipped at once does not get here."""
 
     def after_step(self, result: StepResult) -> Iterable[Finding]:

@@ -3,47 +3,37 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import Any, Callable, Iterable, Sequence
+from typing import Callable, Iterable, Sequence
 
 from mmguard.diagnosis.diagnoser import Diagnoser
 from mmguard.diagnosis.history import HistoryPoint
 from mmguard.diagnosis.recorder import IncidentRecorder
 from mmguard.diagnosis.verdict import Remedy
 from mmguard.distributed.ballots import Ballot
-from mmguard.findings import Blame, Finding, Position
-from mmguard.targets.samples import Sample
+from mmguard.findings import Blame, Finding
 from mmguard.training.context import RunContext
 from mmguard.training.observers import Observer
 from mmguard.training.result import StepResult
 
 
-class DiagnosisObserver(Observer):
+class DiagnosisObserver(Diagnoser, Observer):
     """``remedy`` finds out why the weights diverged, with the batches that it is given."""
 
     task = "diagnose faults"
 
     def __init__(self, run: RunContext, remedy: Callable[[Sequence[object]], Remedy]) -> None:
-        super().__init__(run)
+        Observer.__init__(self, run)
         adapter, log = run.integration, run.reporter.log
-        self.diagnoser = Diagnoser(
+        super().__init__(
             adapter, run.options, log, run.boundary, run.progress, self._is_known, remedy
         )
-        self.recorder = IncidentRecorder(self.diagnoser, adapter.label_space, run.policy.stop_for)
-
-    def before_step(self, position: Position, batch: Any) -> None:
-        self.diagnoser.begin_step(batch)
-
-    def before_forward(self, batch: Any, samples: Sequence[Sample]) -> None:
-        self.diagnoser.before_forward(batch, samples)
+        self.recorder = IncidentRecorder(self, adapter.label_space, run.policy.stop_for)
 
     def after_step(self, result: StepResult) -> Iterable[Finding]:
         numbers = result.numbers
         point = HistoryPoint(result.position.step, numbers.loss, numbers.grad_norm, self._run.lr())
-        self.diagnoser.end_step(point, passed=not result.skipped)
+        self.end_step(point, passed=not result.skipped)
         return ()
-
-    def after_rollback(self) -> None:
-        self.diagnoser.after_rollback()
 
     def diagnose(self, finding: Finding, own_fault: Finding | None, is_quiet: bool) -> Finding:
         """Return the finding with its diagnosis and its incident. All ranks that vote call this.
@@ -55,29 +45,28 @@ class DiagnosisObserver(Observer):
             own_fault: Why this rank left the step, before the ranks pooled their faults.
             is_quiet: Whether the log already shows the probable cause of this fault.
         """
-        run, diagnoser = self._run, self.diagnoser
-        position, voters = run.position, run.voters
+        run, position, voters = self._run, self._run.position, self._run.voters
         over_limit = run.state.budget.spend(position.step, 1.0).exceeded(*run.options.limits)
         last = bool(run.policy.stop_for(finding) or over_limit)
         if not is_quiet:
-            diagnoser.announce(finding, position, last)
+            self.announce(finding, last)
         if voters is None:
-            diagnosed = diagnoser.examine(finding, last)
+            diagnosed = self.examine(finding, last)
         else:
             own = own_fault if voters.rank in finding.location.ranks else None
-            own = own and diagnoser.examine(own, last)
+            own = own and self.examine(own, last)
             ballots = voters.vote(Ballot(position.step, "the diagnosis", fault=own))
             diagnosed = _combine(finding, [ballot.fault for ballot in ballots])
         if diagnosed:
-            diagnoser.accept(diagnosed)
+            self.accept(diagnosed)
             finding = diagnosed
-        elif diagnoser.is_enabled:  # a fault that gets no diagnosis gets no incident
+        elif self.is_enabled:  # a fault that gets no diagnosis gets no incident
             return finding
         if voters is None:
-            return self.recorder.reserve(finding, position, last, weights=True)
+            return self.recorder.reserve(finding, last, weights=True)
         keeper, kept = finding.location.ranks[0], None
         if voters.rank == keeper:
-            kept = self.recorder.reserve(finding, position, last, weights=True)
+            kept = self.recorder.reserve(finding, last, weights=True)
         ballots = voters.vote(Ballot(position.step, "the incident", fault=kept))
         return ballots[keeper].fault or finding
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Iterator, Mapping, Sequence
+from typing import Iterator, Mapping, Sequence
 
 from mmguard.findings import Action, Code, Finding, advise, counted
 from mmguard.rollback import loss_monitor
@@ -34,7 +34,7 @@ class PositivesWatch(Observer):
     def is_agreed(self, result: StepResult) -> bool:
         return False
 
-    def before_forward(self, batch: Any, samples: Sequence[Sample]) -> None:
+    def before_forward(self, batch: object, samples: Sequence[Sample]) -> None:
         self._batch_size = len(samples)
 
     def after_step(self, result: StepResult) -> Iterator[Finding]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from contextlib import contextmanager
-from typing import Any, ContextManager, Iterable, Iterator
+from typing import ContextManager, Iterable, Iterator
 
 from mmguard.findings import Finding, Position
 from mmguard.training.context import RunContext
@@ -17,10 +17,10 @@ class RankStatus(Observer):
         self._idle_phase = ""
         self._between_steps = run.patches.scope()
 
-    def boundary(self) -> ContextManager[Any]:
+    def boundary(self) -> ContextManager[object]:
         return self._run.boundary.essential()
 
-    def before_step(self, position: Position, batch: Any) -> None:
+    def before_step(self, position: Position, batch: object) -> None:
         if self._run.coordinator:
             self._between_steps.close()
             self._run.coordinator.enter_step()

@@ -17,7 +17,6 @@ from mmguard.findings import (
     Facts,
     Finding,
     Fix,
-    Location,
     advise,
     counted,
     listing,
@@ -27,7 +26,6 @@ from mmguard.findings import (
 _BEYOND_CHANCE_ON_ONE_RANK = 6
 _CONCLUSIVE = Blame.DATA, Blame.WEIGHTS, Blame.PRECISION, Blame.SET_UP, Blame.MODEL
 _GIST = 2  # details of a diagnosis: the cause, and the operation
-_SUBJECT = "the limit of skipped batches"
 
 
 def explain_limit(
@@ -42,9 +40,9 @@ def explain_limit(
 
     ``told`` is a diagnosis of their cause that the log has in full already.
     """
+    stop = Finding(Code.SKIP_LIMIT, Action.STOP, "the limit of skipped batches", (f"{exceeded}.",))
     if not faults:
-        facts = Facts(codes={}, diverged=False)
-        return Finding(Code.SKIP_LIMIT, Action.STOP, _SUBJECT, (f"{exceeded}.",), facts=facts)
+        return stop.with_facts(codes={}, diverged=False)
     kinds = Counter(fault.code for fault in faults).most_common()
     commonest = kinds[0][0]
     numeric = commonest in NUMERIC_CODES
@@ -64,10 +62,10 @@ def explain_limit(
             incident=own.incident,
             replay_needs=own.replay_needs,
         ).over(facts)
-    files: tuple[str, ...]
+    files: tuple[str, ...] = ()
     diverged = False
     if commonest in (Code.LOSS_SCALE, Code.OUT_OF_MEMORY):
-        files, fixes = (), latest.fixes
+        fixes = latest.fixes
         details, evidence = [counts, *latest.details], []
     elif diagnosed and not (len(ranks) == 1 and diagnosed[-1].facts.blame is not Blame.DATA):
         chosen = diagnosed[-1]
@@ -77,10 +75,8 @@ def explain_limit(
         evidence += [] if chosen is told else [*_shared_facts(alike), *chosen.evidence]
         diverged = chosen.facts.blame in (Blame.WEIGHTS, Blame.MODEL)
     elif numeric:
-        distinct = len({frozenset(fault.location.batch) for fault in alike})
-        files = (
-            _shared(fault.location.batch for fault in alike) if distinct >= BEYOND_CHANCE else ()
-        )
+        if len({frozenset(fault.location.batch) for fault in alike}) >= BEYOND_CHANCE:
+            files = _shared(fault.location.batch for fault in alike)
         diverged = progress.ever_stepped and not files
         if len(ranks) == 1 and len(alike) >= _BEYOND_CHANCE_ON_ONE_RANK and not files:
             cause = "The other ranks have the same weights, so those are probably not the cause."
@@ -100,16 +96,8 @@ def explain_limit(
         if not progress.ever_stepped and len(files) > 1:
             details.append("No batch has been valid yet, so the cause is probably in the config.")
     facts = replace(facts, diverged=diverged)
-    stop = Finding(
-        Code.SKIP_LIMIT,
-        Action.STOP,
-        _SUBJECT,
-        tuple(details),
-        fixes,
-        Location(files),
-        facts=facts,
-    )
-    return replace(stop, evidence=tuple(evidence))
+    stop = replace(stop, details=tuple(details), fixes=fixes, facts=facts, evidence=tuple(evidence))
+    return stop.at(files=files)
 
 
 def _numeric_cause(

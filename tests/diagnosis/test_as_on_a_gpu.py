@@ -12,6 +12,7 @@ from mmguard.diagnosis import isolation
 from mmguard.findings import Position
 from mmguard.integrations import installed_generation
 from mmguard.old_torch.before_1_13 import HAS_MODES
+from mmguard.targets.labels import CAST_FROM_NAN
 from mmguard.training.memory import MemoryMonitor
 from mmguard.training.oom import Memory
 from tests.support import faults
@@ -146,7 +147,7 @@ def test_the_focal_losss_own_complaint_is_traced_to_its_label(run, monkeypatch):
 
 def test_a_label_that_was_infinite_asks_for_no_more_classes(run):
     guarded = run([At(2, faults.set_label(2**63 - 1)), GUARD], **SHORT).train()
-    assert "turns into as an integer" in guarded.logged()[0]
+    assert CAST_FROM_NAN in guarded.logged()[0]
     assert "num_classes=9" not in guarded.logged()[0]
 
 

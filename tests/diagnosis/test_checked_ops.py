@@ -18,6 +18,7 @@ from mmguard.diagnosis.nan_tracing import OperationTracer
 from mmguard.old_torch import TORCH
 from mmguard.old_torch.before_1_13 import HAS_MODES
 from mmguard.old_torch.before_2_2 import mode_sees_subscripts
+from mmguard.targets.labels import CAST_FROM_NAN
 from tests.conftest import ROOT
 
 pytestmark = [pytest.mark.core, pytest.mark.mmdet2, pytest.mark.torch_new]
@@ -168,7 +169,7 @@ def test_nan_is_told_from_a_wrong_set_up():
 
 @pytest.mark.parametrize("value", [-(2**63), 2**63 - 1, -(2**31), 2**31 - 1, 2**63 - 5, 7 - 2**63])
 def test_what_a_cpu_or_a_gpu_casts_nan_or_infinity_to_is_no_reason_for_more_classes(value):
-    with pytest.raises(GuardError, match="turns into as an integer") as caught, checked_ops():
+    with pytest.raises(GuardError, match=CAST_FROM_NAN) as caught, checked_ops():
         F.cross_entropy(table(), rows(value))
     assert "num_classes" not in str(caught.value)
     with pytest.raises(GuardError, match="at least 3,000,000,001 rows"), checked_ops():

@@ -19,10 +19,7 @@ def installed_generation() -> str:
 
 def has_mmcv_runner() -> bool:
     """Return whether MMCV 1.x is installed, without importing it."""
-    spec = (
-        getattr(sys.modules["mmcv"], "__spec__", None)
-        if "mmcv" in sys.modules
-        else find_spec("mmcv")
-    )
+    loaded = sys.modules.get("mmcv")
+    spec = getattr(loaded, "__spec__", None) if "mmcv" in sys.modules else find_spec("mmcv")
     folders = (spec and spec.submodule_search_locations) or ()
     return any(os.path.isfile(os.path.join(path, "runner", "__init__.py")) for path in folders)

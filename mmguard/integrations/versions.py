@@ -1,8 +1,9 @@
-"""The least versions that mmguard's parts need, and the one line that says so."""
+"""The least versions that mmguard's parts need, and how each part refuses an older one."""
 
 from __future__ import annotations
 
 import re
+import sys
 from importlib import import_module
 from importlib.util import find_spec
 
@@ -30,6 +31,22 @@ def require_framework(what: str) -> None:
 def too_old_for_safe_ops(name: str) -> str:
     """The same for MMDetection and a safe op, which does not need what the hook needs."""
     return _shortfall(name, *_SAFE_OPS)
+
+
+def refusing_class(name: str, line: str, module: str, registry: str) -> type:
+    """Return a class that raises ``line`` when it is made. It joins the registry, if there is one.
+
+    A program that does not ask for it thus hears nothing.
+    """
+
+    def refuse(self: object, *args: object, **kwargs: object) -> None:
+        raise GuardError(line)
+
+    made = type(name, (), {"__init__": refuse, "__doc__": line})
+    # The arguments of register_module differ between old releases. This table does not.
+    table = getattr(getattr(sys.modules.get(module), registry, None), "module_dict", {})
+    table.setdefault(name, made)
+    return made
 
 
 def _shortfall(what: str, package: str, least: str) -> str:

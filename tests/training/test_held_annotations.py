@@ -7,7 +7,7 @@ from mmdet import datasets
 from torch.utils.data import Subset
 
 from mmguard.demo.drawn import CLASSES, add_box
-from mmguard.integrations.mmdet.datasets import AnnotationReader, read_record
+from mmguard.integrations.mmdet.datasets import read_annotations, read_record
 from mmguard.targets.annotation_index import Annotation, AnnotationIndex
 from mmguard.targets.labels import LabelSpace
 from tests.support.common import V2, image
@@ -33,10 +33,10 @@ def index_and_calls(dataset):
         if event == "call" and frame.f_locals.get("self") is dataset:
             calls.append(frame.f_code.co_name)
 
-    reader = AnnotationReader(Subset(dataset, range(12)), SPACE)
+    subset = Subset(dataset, range(12))
     sys.setprofile(note)
     try:
-        return reader(), calls
+        return read_annotations(subset, SPACE), calls
     finally:
         sys.setprofile(None)
 

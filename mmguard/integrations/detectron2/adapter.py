@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from contextlib import contextmanager
-from typing import Any, Collection, ContextManager, Iterator, Mapping, Sequence
+from typing import Any, Collection, ContextManager, Mapping, Sequence
 
 import torch
 from detectron2.data import MetadataCatalog
@@ -66,11 +65,9 @@ class Detectron2Adapter(ModelAdapter):
     def editable(self, batch: Any) -> Any:
         return [dict(record) for record in batch] if batches.is_batch(batch) else batch
 
-    @contextmanager
-    def isolated(self) -> Iterator[None]:
+    def isolated(self) -> EventStorage:
         """The heads write their statistics to the innermost storage, and need one."""
-        with EventStorage(self.iteration):
-            yield
+        return EventStorage(self.iteration)
 
     def autocast(self, precision: str | None = None) -> ContextManager[Any]:
         return autocast_to(precision or self.precision, self.device)

@@ -70,9 +70,8 @@ class Detectron2Hook(HookBase):
         trainer = self.trainer.register_hooks.__self__  # the hook has only a proxy
         why_not = unreachable_reason(trainer)
         if why_not:
-            warn_to(
-                _LOGGER, limited(f"cannot guard this run, as {why_not}", "It goes on unguarded.")
-            )
+            subject = f"cannot guard this run, as {why_not}"
+            warn_to(_LOGGER, limited(subject, "It goes on unguarded."))
             return
         name, rank = comm.all_gather(datetime.now().strftime("%Y%m%d_%H%M%S"))[0], comm.get_rank()
         folder = Path(self._folder(trainer), "mmguard")
@@ -95,10 +94,8 @@ class Detectron2Hook(HookBase):
             run.good_checkpoint = run.integration.last_checkpoint()
 
     def _folder(self, trainer: Any) -> Any:
-        configured, checkpointer = (
-            setting(config_of(trainer), "OUTPUT_DIR"),
-            checkpointer_of(trainer),
-        )
+        configured = setting(config_of(trainer), "OUTPUT_DIR")
+        checkpointer = checkpointer_of(trainer)
         return self._output_dir or configured or (checkpointer and checkpointer.save_dir) or "."
 
     def _resumed(self, trainer: Any) -> RunState:

@@ -15,9 +15,10 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from mmguard.advice import FIX_THE_SAMPLE
-from mmguard.findings import Action, Code, Facts, Finding, Location, advise
+from mmguard.findings import Finding
 from mmguard.integrations.detectron2.batches import file_of
 from mmguard.integrations.held import defined_in, held, unpickled
+from mmguard.integrations.load_failure import load_failure
 from mmguard.patches import Patches
 from mmguard.targets.annotation_index import Annotation, AnnotationIndex
 from mmguard.targets.labels import LabelSpace
@@ -152,12 +153,7 @@ def _describe_failure(error: Exception, index: object) -> Finding:
             shape = getattr(variables.get("image", variables.get("img")), "shape", shape)
         file = found or file
         is_reading |= frame.f_code.co_name in ("read_image", "check_image_size")
-    origin = traceback.extract_tb(error.__traceback__)[-1]
-    message = " ".join(str(error).split())[:300] or origin.line
-    details = [
-        f"{name or 'The dataset'} raised {type(error).__name__}: {message}",
-        f"Raised at {origin.filename}:{origin.lineno}, in {origin.name}.",
-    ]
+    notes = []
     if isinstance(error, FileNotFoundError):
         fix = "Restore the file or remove its record. If many fail, check the dataset's image root."
     elif type(error).__name__ == "SizeMismatchError":
@@ -165,22 +161,9 @@ def _describe_failure(error: Exception, index: object) -> Finding:
     elif is_reading:
         fix = "The file could not be read as an image. Replace it or remove its record."
     elif 0 in (shape or ()):
-        details.append(f"The image that it was given is empty: its shape is {tuple(shape or ())}.")
+        notes.append(f"The image that it was given is empty: its shape is {tuple(shape or ())}.")
         fix = "Change the earlier crop so that it keeps at least one pixel."
     else:
         fix = FIX_THE_SAMPLE
-    return Finding(
-        Code.PIPELINE_ERROR,
-        Action.REPLACE,
-        file or f"sample {index} of the dataset",
-        tuple(details),
-        advise(fix),
-        Location((file,) if file else ()),
-        facts=(
-            Facts(
-                transform=None if is_reading else name,
-                error=type(error).__name__,
-                traceback="".join(traceback.format_tb(error.__traceback__)),
-            )
-        ),
-    )
+    failure = load_failure(error, index, file, name, fix, *notes)
+    return failure.with_facts(transform=None) if is_reading else failure

@@ -7,8 +7,7 @@ So it imports none of those.
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from mmguard.integrations.refusal import refusing_class
-from mmguard.integrations.versions import too_old
+from mmguard.integrations.versions import refusing_class, too_old
 
 if TYPE_CHECKING or not too_old():
     from mmguard.integrations.mmcv1.hook import NanGuardHook

@@ -21,6 +21,7 @@ from mmguard.integrations.mmdet.adapter import (
     without_pretraining,
 )
 from mmguard.integrations.mmdet.advice import ADVICE_2X
+from mmguard.integrations.mmdet.fields import loss_terms
 from mmguard.patches import Patches
 from mmguard.targets.samples import Sample
 
@@ -56,9 +57,9 @@ class Mmcv1Adapter(DetectorAdapter):
     def predict(self, batch: Any) -> Any:
         return self.model(**self._scatter(batch))
 
-    def _forward(self, batch: Any) -> tuple[torch.Tensor, Mapping[str, Any]]:
+    def losses(self, batch: Any) -> tuple[torch.Tensor, Mapping[str, Any]]:
         outputs = self.model.train_step(self._scatter(batch), None)
-        return outputs["loss"], outputs.get("log_vars", {})
+        return outputs["loss"], loss_terms(outputs.get("log_vars", {}))
 
     def _scatter(self, batch: Any) -> Any:
         device = self.device

@@ -52,11 +52,6 @@ class NanGuardHook(GuardHook, Hook):
             self._guard.close()
 
     @shielded
-    def before_train_epoch(self, runner: Any) -> None:
-        if self._run:
-            self._run.model.buffers.rescan()
-
-    @shielded
     def before_train_iter(self, runner: Any) -> None:
         if self._run:
             inner = runner.inner_iter if _by_epoch(runner) else runner.iter
@@ -73,11 +68,8 @@ class NanGuardHook(GuardHook, Hook):
     def _wrap_runner(self, runner: Any) -> None:
         guard = self._guard
         assert guard is not None
-        is_over = (
-            runner.epoch >= runner.max_epochs
-            if runner.max_epochs
-            else runner.iter >= runner.max_iters
-        )
+        epochs = runner.max_epochs
+        is_over = runner.epoch >= epochs if epochs else runner.iter >= runner.max_iters
         if self._checkpoint and is_over:
             self._check_finished_run(guard, runner)
         loaders = LoaderWatch(partial(self._trains, runner), describe_replaceable)
@@ -127,9 +119,8 @@ class NanGuardHook(GuardHook, Hook):
         # load_from starts at iteration 0. An epoch-based runner keeps the meta that it resumes.
         meta, self._loaded_meta = self._loaded_meta or runner.meta or {}, None
         stored = meta.get("mmguard") if runner.iter > 0 else None
-        run = self._start_run(
-            guard, runner, partial(Mmcv1Integration, runner, guard, loader), stored
-        )
+        integrate = partial(Mmcv1Integration, runner, guard, loader)
+        run = self._start_run(guard, runner, integrate, stored)
         assert isinstance(run.integration, Mmcv1Integration)
         self._step = Mmcv1Step(runner, run, run.integration, loaders)
         guard_checkpoints(runner, run)

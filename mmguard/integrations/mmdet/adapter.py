@@ -7,15 +7,13 @@ import io
 import logging
 import os
 import warnings
-from abc import abstractmethod
 from contextlib import contextmanager, redirect_stdout
-from typing import Any, ContextManager, Iterator, Mapping, Sequence
+from typing import Any, ContextManager, Iterator, Sequence
 
 import torch
 
 from mmguard.config.tree import walk
 from mmguard.diagnosis.adapter import ModelAdapter
-from mmguard.integrations.mmdet.fields import loss_terms
 from mmguard.patches import Patches
 from mmguard.training.amp import autocast_to
 
@@ -34,13 +32,6 @@ class DetectorAdapter(ModelAdapter):
 
     def may_use_bfloat16(self) -> bool:
         return super().may_use_bfloat16() and not fused_focal_losses(self.model)
-
-    def losses(self, batch: Any) -> tuple[torch.Tensor, Mapping[str, Any]]:
-        total, logged = self._forward(batch)
-        return total, loss_terms(logged)
-
-    @abstractmethod
-    def _forward(self, batch: Any) -> tuple[torch.Tensor, Mapping[str, Any]]: ...
 
 
 def fused_focal_losses(model: torch.nn.Module) -> list[Any]:

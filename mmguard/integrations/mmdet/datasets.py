@@ -13,19 +13,9 @@ from mmguard.targets.annotation_index import Annotation, AnnotationIndex
 from mmguard.targets.labels import LabelSpace
 
 
-class AnnotationReader:
-    """Builds the index when it is first called, without calling the dataset."""
-
-    def __init__(self, dataset: Any, space: LabelSpace) -> None:
-        self.dataset = dataset
-        self._space = space
-        self._index: AnnotationIndex | None = None
-
-    def __call__(self) -> AnnotationIndex:
-        if self._index is None:
-            self._index = AnnotationIndex.read(_annotations(self.dataset), self._space)
-        self._index.mixes_images = mixes_images(self.dataset)  # hooks switch Mosaic off
-        return self._index
+def read_annotations(dataset: Any, space: LabelSpace) -> AnnotationIndex:
+    """Build the index without calling the dataset."""
+    return AnnotationIndex.read(_annotations(dataset), space)
 
 
 def leaves_of(dataset: Any) -> list[Any]:
@@ -55,7 +45,13 @@ def mixes_images(dataset: Any) -> bool:
 
 def read_record(dataset: Any, index: int) -> tuple[Any, list[Any], list[int]]:
     """Return a sample's record, and the boxes and labels that are not marked as ignored."""
-    return (_read_3x if hasattr(dataset, "get_data_info") else _read_2x)(dataset, index)
+    if hasattr(dataset, "get_data_info"):
+        record = dataset.get_data_info(index)
+        kept = [item for item in record["instances"] if not item.get("ignore_flag")]
+        return record, [item["bbox"] for item in kept], [item["bbox_label"] for item in kept]
+    info, truth = dataset.data_infos[index], dataset.get_ann_info(index)
+    record = {**info, "img_info": info, "img_prefix": dataset.img_prefix}
+    return record, truth["bboxes"].tolist(), truth["labels"].tolist()
 
 
 def mask_file_of(dataset: Any, index: int) -> tuple[str | None, str | None]:
@@ -94,18 +90,6 @@ def _annotations(dataset: Any) -> Iterator[Annotation]:
         yield from held_annotations(leaf)
 
 
-def _read_3x(dataset: Any, index: int) -> tuple[Any, list[Any], list[int]]:
-    record = dataset.get_data_info(index)
-    instances = [item for item in record["instances"] if not item.get("ignore_flag")]
-    return record, [item["bbox"] for item in instances], [item["bbox_label"] for item in instances]
-
-
-def _read_2x(dataset: Any, index: int) -> tuple[Any, list[Any], list[int]]:
-    info, truth = dataset.data_infos[index], dataset.get_ann_info(index)
-    record = {**info, "img_info": info, "img_prefix": dataset.img_prefix}
-    return record, truth["bboxes"].tolist(), truth["labels"].tolist()
-
-
 def _mixes_images(dataset: Any) -> bool:
     pipeline = held(dataset, "pipeline")
     switched_off = held(dataset, "_skip_type_keys") or ()
@@ -119,5 +103,8 @@ def _mixes_images(dataset: Any) -> bool:
 def _transforms(node: Any) -> Iterator[Any]:
     yield node
     children = node if isinstance(node, (list, tuple)) else held(node, "transforms")
-    for child in children if isinstance(children, (list, tuple)) else filter(None, [children]):
-        yield from _transforms(child)
+    if isinstance(children, (list, tuple)):
+        for child in children:
+            yield from _transforms(child)
+    elif children:
+        yield from _transforms(children)

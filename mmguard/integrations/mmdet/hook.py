@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Callable, Mapping
 
-from mmguard.boundary import ErrorBoundary, warn_to
+from mmguard.boundary import ErrorBoundary, shielded, warn_to
 from mmguard.integrations.mmdet.hook_checks import SetupChecks
 from mmguard.integrations.mmdet.integration import DetectorIntegration
 from mmguard.options import Options, takes_options
@@ -51,6 +51,11 @@ class GuardHook(SetupChecks):
     def __setstate__(self, state: Mapping[str, Any]) -> None:
         vars(self).update(state)
         self._reset()
+
+    @shielded
+    def before_train_epoch(self, runner: Any) -> None:
+        if self._run:
+            self._run.model.buffers.rescan()
 
     def _reset(self) -> None:
         self._guard: Guard | None = None

@@ -7,7 +7,7 @@ from typing import Any, Iterator
 
 from mmguard.findings import Position
 from mmguard.integrations.mmdet.classes import find_label_space
-from mmguard.integrations.mmdet.datasets import AnnotationReader
+from mmguard.integrations.mmdet.datasets import mixes_images, read_annotations
 from mmguard.targets.annotation_index import AnnotationIndex
 from mmguard.targets.labels import LabelSpace
 from mmguard.training.amp import Scaler
@@ -26,7 +26,7 @@ class DetectorIntegration(Integration):
             self.label_space = find_label_space(
                 self.model, model_config, self.dataset(), options.num_classes, options.ignore_labels
             )
-        self._reader = AnnotationReader(self.dataset(), self.label_space)
+        self._annotations: tuple[object, AnnotationIndex] | None = None  # after their dataset
         # After these, TOOD and its relatives switch their assigner.
         ends = (vars(module).get("initial_epoch") for module in self.model.modules())
         self._switching_epochs = {end + 1 for end in ends if isinstance(end, int)}
@@ -39,9 +39,12 @@ class DetectorIntegration(Integration):
         return getattr(self.loader(), "dataset", None)
 
     def annotations(self) -> AnnotationIndex:
-        if self._reader.dataset is not self.dataset():
-            self._reader = AnnotationReader(self.dataset(), self.label_space)
-        return self._reader()
+        dataset = self.dataset()
+        if self._annotations is None or self._annotations[0] is not dataset:
+            self._annotations = dataset, read_annotations(dataset, self.label_space)
+        index = self._annotations[1]
+        index.mixes_images = mixes_images(dataset)  # hooks switch Mosaic off
+        return index
 
     def parts_off(self) -> Iterator[str]:
         if not self.sees_gradients:

@@ -7,11 +7,13 @@ from __future__ import annotations
 
 import os
 import traceback
+from dataclasses import replace
 from types import FrameType
 from typing import Any, Mapping
 
 from mmguard.advice import FIX_THE_SAMPLE
-from mmguard.findings import Action, Code, Facts, Finding, Location, advise
+from mmguard.findings import Finding, Location
+from mmguard.integrations.load_failure import load_failure
 
 GENERAL_ADVICE = FIX_THE_SAMPLE
 
@@ -44,45 +46,29 @@ def describe_replaceable(error: Exception, index: object) -> Finding | None:
 def describe_failure(error: Exception, index: object) -> Finding:
     """Describe why the sample at ``index`` could not be loaded."""
     transform, record = _innermost_transform(error)
-    file, mixed = file_of(record), _came_after_mixing(error)
-    parts = filter(None, map(file_of, [record, *record.get("mix_results", ())]))
-    origin = traceback.extract_tb(error.__traceback__)[-1]
-    message = " ".join(str(error).split())[:300] or origin.line
-    details = [
-        f"{transform or 'The dataset'} raised {type(error).__name__}: {message}",
-        f"Raised at {origin.filename}:{origin.lineno}, in {origin.name}.",
-    ]
-    shape = getattr(record.get("img"), "shape", ())
+    line = traceback.extract_tb(error.__traceback__)[-1].line
+    shape, notes = getattr(record.get("img"), "shape", ()), []
     if isinstance(error, FileNotFoundError):
         fix = "Restore the file or remove its annotation. If many fail, check data_prefix."
-    elif "mix_results" in f"{message} {origin.line}" and "mix_results" not in record:
+    elif "mix_results" in f"{error} {line}" and "mix_results" not in record:
         fix = f"{transform} gets its other images from a MultiImageMixDataset."
         fix += " Wrap the dataset in one."
     elif 0 in shape:
-        details.append(f"The image that it was given is empty: its shape is {tuple(shape)}.")
+        notes.append(f"The image that it was given is empty: its shape is {tuple(shape)}.")
         fix = "Change the earlier crop so that it keeps at least one pixel."
     elif hasattr(record.get("points"), "__len__") and not len(record["points"]):
-        details.append("The point cloud that it was given is empty.")
+        notes.append("The point cloud that it was given is empty.")
         fix = "Check the file, and the transforms that filter its points."
     elif transform and transform.startswith("LoadImage"):
         fix = "The file could not be read as an image. Replace it or remove its annotation."
     else:
         fix = GENERAL_ADVICE
-    return Finding(
-        Code.PIPELINE_ERROR,
-        Action.REPLACE,
-        "a sample mixed from several images" if mixed else file or f"sample {index} of the dataset",
-        tuple(details),
-        advise(fix),
-        Location(batch=tuple(dict.fromkeys(parts))) if mixed else Location((file,) if file else ()),
-        facts=(
-            Facts(
-                transform=transform,
-                error=type(error).__name__,
-                traceback="".join(traceback.format_tb(error.__traceback__)),
-            )
-        ),
-    )
+    failure = load_failure(error, index, file_of(record), transform, fix, *notes)
+    if not _came_after_mixing(error):
+        return failure
+    parts = filter(None, map(file_of, [record, *record.get("mix_results", ())]))
+    location = Location(batch=tuple(dict.fromkeys(parts)))
+    return replace(failure, subject="a sample mixed from several images", location=location)
 
 
 def _innermost_transform(error: Exception) -> tuple[str | None, Mapping[str, Any]]:

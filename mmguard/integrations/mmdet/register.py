@@ -5,8 +5,7 @@ from __future__ import annotations
 from importlib import import_module
 
 import mmguard
-from mmguard.integrations.refusal import refusing_class
-from mmguard.integrations.versions import too_old_for_safe_ops
+from mmguard.integrations.versions import refusing_class, too_old_for_safe_ops
 
 _NAMES = [name for name in mmguard.__all__ if name.startswith("Safe")]
 _REFUSING = {

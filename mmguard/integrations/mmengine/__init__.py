@@ -6,8 +6,7 @@ of MMEngine beyond what ``mmengine.hooks`` itself needs.
 
 from typing import TYPE_CHECKING
 
-from mmguard.integrations.refusal import refusing_class
-from mmguard.integrations.versions import too_old
+from mmguard.integrations.versions import refusing_class, too_old
 
 try:
     from mmguard.integrations.mmengine.hook import NanGuardHook

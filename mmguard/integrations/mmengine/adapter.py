@@ -23,6 +23,7 @@ from mmguard.integrations.mmdet.adapter import (
     without_pretraining,
 )
 from mmguard.integrations.mmdet.advice import ADVICE
+from mmguard.integrations.mmdet.fields import loss_terms
 from mmguard.integrations.mmengine.batches import read_batch
 from mmguard.integrations.mmengine.stock_bugs import fix_ssd_heads
 from mmguard.patches import Patches
@@ -68,9 +69,11 @@ class MMEngineAdapter(DetectorAdapter):
     def predict(self, batch: Any) -> Any:
         return self.model.test_step(batch)
 
-    def _forward(self, batch: Any) -> tuple[torch.Tensor, Mapping[str, Any]]:
+    def losses(self, batch: Any) -> tuple[torch.Tensor, Mapping[str, Any]]:
         model = self.model
-        return model.parse_losses(model._run_forward(model.data_preprocessor(batch, True), "loss"))
+        losses = model._run_forward(model.data_preprocessor(batch, True), "loss")
+        total, logged = model.parse_losses(losses)
+        return total, loss_terms(logged)
 
 
 class RunnerAdapter(MMEngineAdapter):
@@ -124,7 +127,8 @@ def build_adapter(config: Any, position: Position) -> MMEngineAdapter:
     init_default_scope(config.get("default_scope") or "mmengine")
     settings = without_pretraining(config["model"])
     for _, node in walk(settings):  # whose constructor asks for the other ranks
-        node.update(dict(type="BN") if node.get("type") == "MMSyncBN" else {})
+        if node.get("type") == "MMSyncBN":
+            node["type"] = "BN"
     if config.get("data_preprocessor"):
         settings.setdefault("data_preprocessor", config["data_preprocessor"])
     model = revert_sync_batchnorm(MODELS.build(settings))

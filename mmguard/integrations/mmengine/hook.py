@@ -84,11 +84,6 @@ class NanGuardHook(GuardHook, Hook):
         self._start_training(runner)
 
     @shielded
-    def before_train_epoch(self, runner: Any) -> None:
-        if self._run:
-            self._run.model.buffers.rescan()
-
-    @shielded
     def before_train_iter(self, runner: Any, batch_idx: int, data_batch: Any = None) -> None:
         if self._run:
             epoch = runner.epoch + 1 if _by_epoch(runner) else None

@@ -35,7 +35,9 @@ def configured_curve(config: Any, epoch_length: int, batch: int) -> Curve | None
     epochs, total = (end, end * epoch_length) if unit == "epoch" else (0, end)
     optimizer = torch.optim.SGD([torch.zeros(1)], lr, momentum=0.9)
     defaults, schedulers = dict(optimizer=OptimWrapper(optimizer), epoch_length=epoch_length), []
-    for item in settings if isinstance(settings, (list, tuple)) else [settings]:
+    if not isinstance(settings, (list, tuple)):
+        settings = [settings]
+    for item in settings:
         item = {"end": (epochs or 1) if item.get("by_epoch", True) else total, **item}
         schedulers.append(PARAM_SCHEDULERS.build(copy.deepcopy(item), default_args=defaults))
     return _stepped(schedulers, optimizer.param_groups[0], total, epochs, _MOST_STEPS)

@@ -15,7 +15,7 @@ import torch.distributed as dist
 from mmguard.boundary import ErrorBoundary, shielded
 from mmguard.findings import GuardError, Position, limited, listing
 from mmguard.integrations.pytorch.batches import BOX_FORMATS
-from mmguard.integrations.pytorch.integration import PyTorchIntegration, ddp_of
+from mmguard.integrations.pytorch.integration import PyTorchIntegration, is_on_all_ranks
 from mmguard.integrations.pytorch.step import LossFn, PlainStep, StepOutputs
 from mmguard.options import (
     Options,
@@ -195,11 +195,9 @@ class TrainGuard:
         self._boundary = guard.boundary
         with guard.boundary.essential():
             integrate = partial(PyTorchIntegration, self._step, self._options, self._box_format)
-            world_size = 1 if ddp_of(self._step.model, True) is None else dist.get_world_size()
+            world_size = dist.get_world_size() if is_on_all_ranks(self._step.model) else 1
             run = guard.start_run(integrate, self._state, world_size, self._step.model)
-            run.status.set_phase_between_steps(
-                "outside guard.step"
-            )  # where it may validate, or save
+            run.status.set_phase_between_steps("outside guard.step")  # it may validate, or save
             require_finite_start(run)
 
     def _guarded_step(

@@ -23,7 +23,7 @@ class PyTorchIntegration(PyTorchAdapter, Integration):
         super().__init__(model, lambda batch: None, box_format, *labels)
         self.unsupported_reason = _unsupported_reason(step.model)
         self._step = step
-        self._ddp = ddp_of(step.model)
+        self._ddp = _ddp_of(step.model)
 
     def wrapper(self) -> torch.nn.Module:
         return self.model if self._ddp is None else self._ddp
@@ -47,12 +47,14 @@ class PyTorchIntegration(PyTorchAdapter, Integration):
         return [p for p in parameters_of(self.optimizers()) if id(p) not in own]
 
 
-def ddp_of(model: torch.nn.Module, in_world: bool = False) -> torch.nn.Module | None:
-    """Return the model's DDP wrapper; with ``in_world``, only if that spans all ranks."""
-    ddp: Any = next(filter(is_ddp, _unwrap(model)), None)
-    if ddp is not None and in_world and ddp.process_group is not dist.group.WORLD:
-        return None
-    return ddp
+def is_on_all_ranks(model: torch.nn.Module) -> bool:
+    """Return whether the model is in a DDP wrapper that spans all ranks."""
+    ddp = _ddp_of(model)
+    return ddp is not None and ddp.process_group is dist.group.WORLD
+
+
+def _ddp_of(model: torch.nn.Module) -> torch.nn.Module | None:
+    return next(filter(is_ddp, _unwrap(model)), None)
 
 
 def _unwrap(model: Any) -> list[Any]:
@@ -66,6 +68,6 @@ def _unwrap(model: Any) -> list[Any]:
 
 def _unsupported_reason(model: torch.nn.Module) -> str:
     has_peers = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
-    if not has_peers or ddp_of(model, in_world=True) is not None:
+    if not has_peers or is_on_all_ranks(model):
         return ""
     return "TrainGuard's model is not in DistributedDataParallel over all ranks"

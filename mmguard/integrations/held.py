@@ -37,7 +37,7 @@ def listed(records: object) -> list[Any]:
     return records
 
 
-def unpickled(data: Any, ends: Any) -> Iterator[Any]:
+def unpickled(data: object, ends: object) -> Iterator[Any]:
     """Return the records that a framework keeps as one array of bytes."""
     content, start = np.asarray(data).data, 0
     for end in np.asarray(ends).tolist():

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from typing import Any, Iterable, Sequence
+from typing import Iterable, Sequence
 
 from mmguard.findings import Finding, limited
 from mmguard.patches import Patches
@@ -14,13 +14,15 @@ from mmguard.training.run import GuardedRun
 _SUSPENDED = re.compile(r"EMA(?![A-Z]{2})|Ema(?![a-z])|MeanTeacher|CheckInvalidLoss")
 
 
-def take_load_failures(run: GuardedRun, watch: LoaderWatch, loader: Any) -> Sequence[Finding]:
+def take_load_failures(run: GuardedRun, watch: LoaderWatch, loader: object) -> Sequence[Finding]:
     if not watch.reaches(loader):
         run.reporter.report(limited("cannot replace failing samples of this dataloader"))
     return watch.take_failures()
 
 
-def suspend_hooks(patches: Patches, hooks: Iterable[Any], method: str = "after_train_iter") -> None:
+def suspend_hooks(
+    patches: Patches, hooks: Iterable[object], method: str = "after_train_iter"
+) -> None:
     """Keep the hooks that must not see a skipped iteration from it, until ``patches`` closes."""
     for hook in hooks:
         if any(_SUSPENDED.search(base.__name__) for base in type(hook).__mro__):

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import logging
 from collections import Counter
-from typing import Any, Callable
+from typing import TYPE_CHECKING, Callable
 from weakref import WeakKeyDictionary, WeakSet
 
 from mmcv import parallel
@@ -18,12 +18,18 @@ from mmguard.integrations.versions import too_old
 from mmguard.options import Options
 from mmguard.patches import Patches
 
+if TYPE_CHECKING:
+    from mmcv.runner import BaseRunner
+    from torch.nn import Module
+
+    from mmguard.diagnosis.checker import OpChecker
+
 _WRAPPERS = "MMDataParallel", "MMDistributedDataParallel"
 _STEPS = "forward", "train_step", "val_step"
 _LOG = logging.getLogger("mmdet")  # without a handler of its own, it writes to stderr
 _PATCHES = Patches()
-_HOOKED: WeakSet[Any] = WeakSet()  # the models of runners with the hook
-_BATCHES: WeakKeyDictionary[Any, Counter[bool]] = WeakKeyDictionary()  # by whether it trains
+_HOOKED: WeakSet[Module] = WeakSet()  # the models of runners with the hook
+_BATCHES: WeakKeyDictionary[Module, Counter[bool]] = WeakKeyDictionary()  # by whether it trains
 
 
 def switch_on() -> None:
@@ -40,7 +46,9 @@ def switch_on() -> None:
             _PATCHES.wrap(kind, step, _run_batch)
 
 
-def _start_runner(stock: Callable[..., None], runner: Any, *args: Any, **kwargs: Any) -> None:
+def _start_runner(
+    stock: Callable[..., None], runner: BaseRunner, *args: object, **kwargs: object
+) -> None:
     from mmguard.integrations.mmcv1 import NanGuardHook
     from mmguard.integrations.mmdet.hook import add_by_switch
 
@@ -49,7 +57,9 @@ def _start_runner(stock: Callable[..., None], runner: Any, *args: Any, **kwargs:
     add_by_switch(runner, NanGuardHook())
 
 
-def _run_batch(stock: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
+def _run_batch(
+    stock: Callable[..., object], model: Module, *args: object, **kwargs: object
+) -> object:
     """Run a model's first batches under the checker, in training and in evaluation each."""
     checker = None
     if model not in _HOOKED:
@@ -67,7 +77,7 @@ def _run_batch(stock: Callable[..., Any], model: Any, *args: Any, **kwargs: Any)
         raise
 
 
-def _next_checker(model: Any, boundary: ErrorBoundary) -> Any:
+def _next_checker(model: Module, boundary: ErrorBoundary) -> OpChecker | None:
     is_new, limit = model not in _BATCHES, int(Options.checked_iterations)
     batches = _BATCHES.setdefault(model, Counter())
     batches[model.training] += 1
@@ -86,7 +96,7 @@ def _next_checker(model: Any, boundary: ErrorBoundary) -> Any:
     return OpChecker(model.module, boundary)
 
 
-def _obstacle(model: Any) -> str:
+def _obstacle(model: Module) -> str:
     import torch
 
     if tuple(map(int, torch.__version__.split(".")[:2])) < (1, 8):

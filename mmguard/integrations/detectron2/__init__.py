@@ -3,10 +3,15 @@
 from __future__ import annotations
 
 import os
-from typing import Any
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from detectron2.engine import HookBase
 
 
-def detectron2_hook(*, output_dir: str | os.PathLike[str] | None = None, **options: Any) -> Any:
+def detectron2_hook(
+    *, output_dir: str | os.PathLike[str] | None = None, **options: object
+) -> HookBase:
     """Return a hook that survives bad data and non-finite numbers, or stops with their cause::
 
         trainer.register_hooks([mmguard.detectron2_hook()])

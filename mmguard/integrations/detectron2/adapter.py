@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any, Collection, ContextManager, Mapping, Sequence
 
 import torch
+from detectron2.config import CfgNode
 from detectron2.data import MetadataCatalog
 from detectron2.utils.events import EventStorage
 
@@ -18,11 +19,7 @@ from mmguard.training.amp import autocast_to
 
 
 class Detectron2Adapter(ModelAdapter):
-    """``config`` is a CfgNode, or None.
-
-    Attributes:
-        iteration: What the model reads from the event storage in a trial.
-    """
+    """``iteration`` is what the model reads from the event storage in a trial."""
 
     name = "detectron2"
     packages = ("detectron2", "torchvision")
@@ -30,7 +27,7 @@ class Detectron2Adapter(ModelAdapter):
     def __init__(
         self,
         model: torch.nn.Module,
-        config: Any,
+        config: CfgNode | None,
         num_classes: int | None,
         ignore_labels: Collection[int],
         names: Sequence[str] | None = None,
@@ -56,44 +53,44 @@ class Detectron2Adapter(ModelAdapter):
         if config is None:
             self.replay_needs = "the LazyConfig file that has its model"
 
-    def read_batch(self, batch: Any) -> Sequence[Sample]:
+    def read_batch(self, batch: object) -> Sequence[Sample]:
         return batches.read_batch(batch, self._is_rgb)
 
-    def select(self, batch: Any, indices: Sequence[int]) -> Any:
+    def select(self, batch: Any, indices: Sequence[int]) -> object:
         return [batch[index] for index in indices] if batches.is_batch(batch) else None
 
-    def editable(self, batch: Any) -> Any:
+    def editable(self, batch: Any) -> object:
         return [dict(record) for record in batch] if batches.is_batch(batch) else batch
 
     def isolated(self) -> EventStorage:
         """The heads write their statistics to the innermost storage, and need one."""
         return EventStorage(self.iteration)
 
-    def autocast(self, precision: str | None = None) -> ContextManager[Any]:
+    def autocast(self, precision: str | None = None) -> ContextManager[object]:
         return autocast_to(precision or self.precision, self.device)
 
     def may_use_bfloat16(self) -> bool:
         """No setting asks for it."""
         return False
 
-    def losses(self, batch: Any) -> tuple[torch.Tensor, Mapping[str, Any]]:
+    def losses(self, batch: object) -> tuple[torch.Tensor, Mapping[str, Any]]:
         terms = loss_terms(self.model(batch))
         if not terms:
             raise TypeError("the model gave neither a loss nor a dict of losses")
         return sum(terms.values()), terms
 
-    def config(self) -> Any:
+    def config(self) -> str | None:
         return self._config and self._config.dump()
 
 
-def loss_terms(outputs: Any) -> dict[str, Any]:
+def loss_terms(outputs: object) -> dict[str, Any]:
     """Return what the trainers add up, or nothing if these are no losses."""
     terms = outputs if isinstance(outputs, Mapping) else {"total_loss": outputs}
     are_losses = all(isinstance(t, torch.Tensor) and t.numel() == 1 for t in terms.values())
     return dict(terms) if are_losses else {}
 
 
-def _count_classes(model: Any) -> tuple[int | None, str, str]:
+def _count_classes(model: torch.nn.Module) -> tuple[int | None, str, str]:
     """Return the count, its attribute and its setting.
 
     Only where stock code takes the labels to the head. Other code may map them on the way.
@@ -109,7 +106,9 @@ def _count_classes(model: Any) -> tuple[int | None, str, str]:
     return count, f"{path}.num_classes", f"MODEL.{key}.NUM_CLASSES"
 
 
-def _mask_values(model: Any, config: Any, ignored: frozenset[int]) -> HeadRange | None:
+def _mask_values(
+    model: torch.nn.Module, config: CfgNode | None, ignored: frozenset[int]
+) -> HeadRange | None:
     head, key = getattr(model, "sem_seg_head", None), "MODEL.SEM_SEG_HEAD.NUM_CLASSES"
     count = getattr(getattr(head, "predictor", None), "out_channels", None)
     if not isinstance(count, int):
@@ -118,6 +117,6 @@ def _mask_values(model: Any, config: Any, ignored: frozenset[int]) -> HeadRange 
     return HeadRange(count, source, (), getattr(head, "ignore_value", None), ignored)
 
 
-def _class_names(config: Any) -> Sequence[str]:
+def _class_names(config: CfgNode | None) -> Sequence[str]:
     known = [name for name in setting(config, "DATASETS.TRAIN") or () if name in MetadataCatalog]
     return MetadataCatalog.get(known[0]).get("thing_classes", ()) if known else ()

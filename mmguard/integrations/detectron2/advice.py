@@ -6,6 +6,8 @@ import re
 from dataclasses import dataclass, field, replace
 from typing import Any, Iterator, Mapping
 
+from detectron2.config import CfgNode
+
 from mmguard.advice import Advice
 from mmguard.findings import Code, Finding, listing
 from mmguard.targets.labels import is_cast_from_nan
@@ -67,8 +69,8 @@ _WITHOUT_CONFIG = Detectron2Advice(
 )
 
 
-def advice_for(config: Any, classes_key: str) -> Advice:
-    """``config`` is a CfgNode, or None. ``classes_key`` is its count of the classes, if known."""
+def advice_for(config: CfgNode | None, classes_key: str) -> Advice:
+    """``classes_key`` is the config's count of the classes, if known."""
     if config is None:
         return _WITHOUT_CONFIG
     clips = setting(config, "SOLVER.CLIP_GRADIENTS.ENABLED")
@@ -95,13 +97,13 @@ def advice_for(config: Any, classes_key: str) -> Advice:
     )
 
 
-def setting(config: Any, key: str) -> Any:
+def setting(config: object, key: str) -> Any:
     for name in key.split("."):
         config = config.get(name) if isinstance(config, Mapping) else None
     return config
 
 
-def _sizes(node: Mapping[str, Any], path: str) -> Iterator[tuple[str, int]]:
+def _sizes(node: Mapping[str, object], path: str) -> Iterator[tuple[str, int]]:
     for name, value in node.items():
         if isinstance(value, Mapping):
             yield from _sizes(value, f"{path}.{name}")

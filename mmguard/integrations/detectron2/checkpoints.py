@@ -5,6 +5,7 @@ from __future__ import annotations
 from functools import partial
 from typing import Any, Callable
 
+from detectron2.engine.train_loop import TrainerBase
 from fvcore.common.checkpoint import Checkpointer, PeriodicCheckpointer
 from iopath.common import file_io
 
@@ -16,7 +17,7 @@ from mmguard.training.safe_saves import SafeSaves
 _KEY = "mmguard"
 
 
-def checkpointer_of(trainer: Any) -> Any:
+def checkpointer_of(trainer: TrainerBase) -> Checkpointer | None:
     """A ``SimpleTrainer`` has none but its hooks'."""
     held = (getattr(owner, "checkpointer", None) for owner in (trainer, *trainer._hooks))
     return next((item for item in held if isinstance(item, Checkpointer)), None)
@@ -29,7 +30,7 @@ def guard_checkpoints(run: GuardedRun) -> None:
     run.patches.wrap(PeriodicCheckpointer, "step", partial(_step, run))
 
 
-def resumed_state(trainer: Any) -> Any:
+def resumed_state(trainer: TrainerBase) -> dict[str, Any] | None:
     """Return the guard's state from the checkpoint that the trainer resumes, if it has one.
 
     The file is read again, as hooks are often registered only after ``resume_or_load``.
@@ -42,8 +43,12 @@ def resumed_state(trainer: Any) -> Any:
 
 
 def _save(
-    run: GuardedRun, stock: Callable[..., Any], checkpointer: Any, *args: Any, **kwargs: Any
-) -> Any:
+    run: GuardedRun,
+    stock: Callable[..., object],
+    checkpointer: Checkpointer,
+    *args: object,
+    **kwargs: object,
+) -> object:
     writes = checkpointer.save_dir and checkpointer.save_to_disk
     if not (writes and checkpointer.model is run.integration.model):
         return stock(checkpointer, *args, **kwargs)
@@ -52,8 +57,12 @@ def _save(
 
 
 def _step(
-    run: GuardedRun, stock: Callable[..., Any], periodic: Any, *args: Any, **kwargs: Any
-) -> Any:
+    run: GuardedRun,
+    stock: Callable[..., object],
+    periodic: PeriodicCheckpointer,
+    *args: object,
+    **kwargs: object,
+) -> object:
     with run.patches.scope() as patches:
         if may_have_diverged(run):
             patches.set(periodic, "max_to_keep", None)

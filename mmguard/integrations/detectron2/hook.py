@@ -8,9 +8,9 @@ import sys
 from datetime import datetime
 from functools import partial
 from pathlib import Path
-from typing import Any, Callable
+from typing import Callable
 
-from detectron2.engine.train_loop import HookBase
+from detectron2.engine.train_loop import HookBase, TrainerBase
 from detectron2.utils import comm
 
 from mmguard.boundary import ErrorBoundary, shielded, warn_to
@@ -40,7 +40,9 @@ _FOLDER = Valid(lambda value: value is None or isinstance(value, (str, os.PathLi
 class Detectron2Hook(HookBase):
     """What ``detectron2_hook`` returns."""
 
-    def __init__(self, *, output_dir: str | os.PathLike[str] | None = None, **options: Any) -> None:
+    def __init__(
+        self, *, output_dir: str | os.PathLike[str] | None = None, **options: object
+    ) -> None:
         require("detectron2_hook", "output_dir", output_dir, _FOLDER)
         self._output_dir = output_dir
         self._options = Options.parse("detectron2_hook", options, others=["output_dir"])
@@ -93,12 +95,12 @@ class Detectron2Hook(HookBase):
         if trainer.iter and not state.monitor.excursion:
             run.good_checkpoint = run.integration.last_checkpoint()
 
-    def _folder(self, trainer: Any) -> Any:
+    def _folder(self, trainer: TrainerBase) -> str | os.PathLike[str]:
         configured = setting(config_of(trainer), "OUTPUT_DIR")
         checkpointer = checkpointer_of(trainer)
         return self._output_dir or configured or (checkpointer and checkpointer.save_dir) or "."
 
-    def _resumed(self, trainer: Any) -> RunState:
+    def _resumed(self, trainer: TrainerBase) -> RunState:
         """The ranks must count alike, so all take what the first has read."""
         state, stored = RunState(), None
         if not trainer.iter:
@@ -112,7 +114,9 @@ class Detectron2Hook(HookBase):
                 state.load(stored)
         return state
 
-    def _close_on_error(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def _close_on_error(
+        self, stock: Callable[..., object], *args: object, **kwargs: object
+    ) -> object:
         """A loop of the user's may call no hook after an error, yet the ranks must be told."""
         try:
             return stock(*args, **kwargs)
@@ -138,5 +142,5 @@ class Detectron2Hook(HookBase):
             stock()
 
 
-def first_guard_hook(trainer: Any) -> Any:
+def first_guard_hook(trainer: TrainerBase) -> Detectron2Hook | None:
     return next((hook for hook in trainer._hooks if isinstance(hook, Detectron2Hook)), None)

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Any, Iterator, Sequence
+from typing import Iterator, Sequence
 
 import torch
 from detectron2.config import CfgNode
+from detectron2.engine.train_loop import TrainerBase
 from detectron2.utils import comm
 from torch.nn.parallel import DataParallel
+from torch.optim import Optimizer
 
 from mmguard.diagnosis.stock_code import is_from
 from mmguard.distributed.ddp import is_ddp, unknown_wrapper
@@ -24,13 +26,13 @@ from mmguard.training.integration import Integration
 class Detectron2Integration(Detectron2Adapter, Integration):
     """``stepper`` holds the model, the optimizer and the batches."""
 
-    def __init__(self, trainer: Any, options: Options) -> None:
+    def __init__(self, trainer: TrainerBase, options: Options) -> None:
         self._trainer = trainer
         self.stepper = stepper = stepper_of(trainer)
         labels = options.num_classes, options.ignore_labels
         super().__init__(unwrap(stepper.model), config_of(trainer), *labels)
         self.loaders = MapperWatch(self._train_loader)
-        self._annotations: tuple[Any, AnnotationIndex] | None = None
+        self._annotations: tuple[object, AnnotationIndex] | None = None
         steps = trainer.run_step, stepper.run_step, stepper.optimizer.zero_grad
         self._is_custom = not all(is_from(step, "detectron2.", "torch.") for step in steps)
         if self.scaler() and self.device.type == "cuda":
@@ -41,7 +43,7 @@ class Detectron2Integration(Detectron2Adapter, Integration):
     def wrapper(self) -> torch.nn.Module:
         return self.stepper.model
 
-    def optimizers(self) -> list[Any]:
+    def optimizers(self) -> list[Optimizer]:
         return [self.stepper.optimizer]
 
     def scaler(self) -> Scaler | None:
@@ -57,7 +59,7 @@ class Detectron2Integration(Detectron2Adapter, Integration):
     def last_step(self) -> int | None:
         return getattr(self._trainer, "max_iter", None)
 
-    def accumulating(self) -> Sequence[Any]:
+    def accumulating(self) -> Sequence[Optimizer]:
         """Only the user's own step, or own ``zero_grad``, can keep gradients."""
         return self.optimizers() if self._is_custom else []
 
@@ -72,27 +74,28 @@ class Detectron2Integration(Detectron2Adapter, Integration):
 
     def last_checkpoint(self) -> str | None:
         checkpointer = checkpointer_of(self._trainer)
-        has_one = checkpointer and checkpointer.has_checkpoint()
-        return checkpointer.get_checkpoint_file() if has_one else None
+        if checkpointer and checkpointer.has_checkpoint():
+            return checkpointer.get_checkpoint_file()
+        return None
 
     def parts_off(self) -> Iterator[str]:
         loader = torch_loader(self._train_loader())
         if loader is None or self.loaders.tolerant_dataset(loader) is None:
             yield "replacing samples that fail to load (the dataloader does not fetch by index)"
 
-    def _train_loader(self) -> Any:
+    def _train_loader(self) -> object:
         return getattr(self.stepper, "data_loader", None)
 
 
-def stepper_of(trainer: Any) -> Any:
+def stepper_of(trainer: TrainerBase) -> TrainerBase:
     """``DefaultTrainer`` hands its step to a trainer within it."""
     return getattr(trainer, "_trainer", trainer)
 
 
-def config_of(trainer: Any) -> Any:
+def config_of(trainer: TrainerBase) -> CfgNode | None:
     config = getattr(trainer, "cfg", None)
     return config if isinstance(config, CfgNode) else None
 
 
-def unwrap(model: Any) -> torch.nn.Module:
+def unwrap(model: torch.nn.Module) -> torch.nn.Module:
     return model.module if is_ddp(model) or isinstance(model, DataParallel) else model

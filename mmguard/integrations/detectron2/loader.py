@@ -35,11 +35,11 @@ _CORNERS = BoxMode.XYXY_ABS
 class MapperWatch(LoaderWatch):
     """The stock loader is iterable, but below that it fetches by index."""
 
-    def __init__(self, train_loader: Callable[[], Any]) -> None:
+    def __init__(self, train_loader: Callable[[], object]) -> None:
         super().__init__(lambda loader: loader is torch_loader(train_loader()), _describe_failure)
         self.take_failures()  # a batch that is grouped by aspect ratio takes several fetches
 
-    def tolerant_dataset(self, loader: Any) -> Any:
+    def tolerant_dataset(self, loader: DataLoader) -> object:
         if _samples_by_index(loader.dataset):
             return _TolerantStream(loader.dataset)
         return super().tolerant_dataset(loader)
@@ -51,18 +51,18 @@ class MapperWatch(LoaderWatch):
         return missing
 
 
-def as_missing(batch: Any) -> Any:
+def as_missing(batch: object) -> object:
     """Return the batch, or a ``MissingBatch`` if one stands for any of its samples."""
     samples = batch if isinstance(batch, list) else ()
     failures = [f for s in samples if isinstance(s, MissingBatch) for f in s.failures]
     return MissingBatch(failures) if failures else batch
 
 
-def torch_loader(loader: Any) -> Any:
+def torch_loader(loader: object) -> DataLoader | None:
     return next((part for part in _layers(loader) if isinstance(part, DataLoader)), None)
 
 
-def began_unwatched(iterator: Any, loader: Any) -> bool:
+def began_unwatched(iterator: object, loader: Any) -> bool:
     """Without aspect ratio grouping, a trainer starts its dataloader before it has any hook."""
     if not isinstance(iterator, _BaseDataLoaderIter) or loader is not torch_loader(loader):
         return False
@@ -75,7 +75,9 @@ def restarted(iterator: Any, loader: Any) -> Any:
     if not began_unwatched(iterator, loader) or iterator._num_yielded or loader.num_workers:
         return iterator
 
-    def with_the_same_seed(stock: Callable[..., None], new: Any, *args: Any) -> None:
+    def with_the_same_seed(
+        stock: Callable[..., None], new: _BaseDataLoaderIter, *args: object
+    ) -> None:
         stock(new, *args)
         new._base_seed = iterator._base_seed
 
@@ -85,32 +87,32 @@ def restarted(iterator: Any, loader: Any) -> Any:
         return iter(loader)
 
 
-def read_annotations(loader: Any, space: LabelSpace) -> AnnotationIndex:
+def read_annotations(loader: object, space: LabelSpace) -> AnnotationIndex:
     return AnnotationIndex.read(_annotations(torch_loader(loader)), space)
 
 
 class _TolerantStream(IterableDataset):
-    def __init__(self, dataset: Any) -> None:
+    def __init__(self, dataset: common.ToIterableDataset) -> None:
         self.dataset = dataset
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[object]:
         twin = copy.copy(self.dataset)
         twin.dataset = TolerantDataset(twin.dataset, _describe_failure)
         return read_past_failures(twin)
 
 
-def _samples_by_index(dataset: Any) -> bool:
+def _samples_by_index(dataset: object) -> bool:
     stock = getattr(common, "ToIterableDataset", None)
     return stock is not None and getattr(type(dataset), "__iter__", None) is stock.__iter__
 
 
-def _layers(part: Any) -> Iterator[Any]:
+def _layers(part: object) -> Iterator[object]:
     while part is not None:
         yield part
         part = getattr(part, "dataset", getattr(part, "_dataset", None))
 
 
-def _records(part: Any) -> Iterator[Any]:
+def _records(part: object) -> Iterator[dict[str, Any]]:
     """Go down through stock datasets only, and call none of them."""
     while type(part) is not list:
         origins = {defined_in(part, "__getitem__"), defined_in(part, "__iter__")}
@@ -123,7 +125,7 @@ def _records(part: Any) -> Iterator[Any]:
     return iter(part)
 
 
-def _annotations(loader: Any) -> Iterator[Annotation]:
+def _annotations(loader: object) -> Iterator[Annotation]:
     for record in _records(held(loader, "dataset")):
         objects = [item for item in record.get("annotations", ()) if not item.get("iscrowd")]
         if any(len(item["bbox"]) != 4 for item in objects):

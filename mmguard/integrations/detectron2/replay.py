@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Any
 
 import torch
 from detectron2 import config as configs
@@ -35,7 +34,9 @@ def rebuild(incident: Incident, folder: Path, file: Path | None) -> RebuiltModel
     return RebuiltModel(adapter, adapter.label_space, is_changed, checkpoints)
 
 
-def _build(recorded: str | None, file: Path | None) -> tuple[torch.nn.Module, Any]:
+def _build(
+    recorded: str | None, file: Path | None
+) -> tuple[torch.nn.Module, configs.CfgNode | None]:
     """A YAML file goes over the recorded config, which has the defaults of a project's own keys."""
     if file and file.suffix == ".py":
         return configs.instantiate(configs.LazyConfig.load(str(file)).model), None

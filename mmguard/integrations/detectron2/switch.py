@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable
+from typing import Callable
 
 from detectron2.engine.train_loop import TrainerBase
 
@@ -13,7 +13,7 @@ def switch_on() -> None:
     _PATCH.apply()
 
 
-def _before_train(stock: Callable[[Any], None], trainer: Any) -> None:
+def _before_train(stock: Callable[[TrainerBase], None], trainer: TrainerBase) -> None:
     """By now the user has registered all hooks, and a loop of the user's calls this too."""
     from mmguard.integrations.detectron2.hook import Detectron2Hook, first_guard_hook
 

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
+from mmcv.runner import BaseRunner, OptimizerHook
 
 from mmguard.diagnosis.stock_code import is_from
 from mmguard.patches import Patches
@@ -18,9 +17,9 @@ class Accumulation:
     shorter by the batches skipped so far.
     """
 
-    def __init__(self, runner: Any, hook: Any) -> None:
+    def __init__(self, runner: BaseRunner, hook: OptimizerHook | None) -> None:
         self._runner = runner
-        self._hook = hook
+        self._hook: OptimizerHook = hook  # used only if it accumulates
         self._size = getattr(hook, "cumulative_iters", 1)
         # A hook of the user's may accumulate too, and count with the iteration as well.
         self._has_own_plan = hook is not None and not is_from(type(hook).after_train_iter, "mmcv.")

@@ -8,6 +8,7 @@ from typing import Any, Iterator, Mapping, Sequence
 
 import torch
 from mmcv.parallel import DataContainer, scatter
+from mmcv.runner import BaseRunner
 from mmcv.utils import Config
 
 from mmguard.config.tree import walk
@@ -30,10 +31,10 @@ class Mmcv1Adapter(DetectorAdapter):
     name = "mmcv1"
     advice = ADVICE_2X
 
-    def read_batch(self, batch: Any) -> Sequence[Sample]:
+    def read_batch(self, batch: object) -> Sequence[Sample]:
         return read_batch(batch)
 
-    def select(self, batch: Any, indices: Sequence[int]) -> Any:
+    def select(self, batch: dict[str, Any], indices: Sequence[int]) -> dict[str, Any] | None:
         if not self.training or len(batch["img_metas"].data) > 1:
             return None
         return {key: _select(column, indices) for key, column in batch.items()}
@@ -54,14 +55,14 @@ class Mmcv1Adapter(DetectorAdapter):
     def may_use_bfloat16(self) -> bool:
         return False
 
-    def predict(self, batch: Any) -> Any:
+    def predict(self, batch: dict[str, Any]) -> object:
         return self.model(**self._scatter(batch))
 
-    def losses(self, batch: Any) -> tuple[torch.Tensor, Mapping[str, Any]]:
+    def losses(self, batch: dict[str, Any]) -> tuple[torch.Tensor, Mapping[str, Any]]:
         outputs = self.model.train_step(self._scatter(batch), None)
         return outputs["loss"], loss_terms(outputs.get("log_vars", {}))
 
-    def _scatter(self, batch: Any) -> Any:
+    def _scatter(self, batch: dict[str, Any]) -> Any:
         device = self.device
         return _unpack(batch) if device.type == "cpu" else scatter(batch, [device.index])[0]
 
@@ -69,13 +70,13 @@ class Mmcv1Adapter(DetectorAdapter):
 class RunnerAdapter(Mmcv1Adapter):
     """The model of a live runner."""
 
-    def __init__(self, runner: Any, training: bool) -> None:
+    def __init__(self, runner: BaseRunner, training: bool) -> None:
         model = getattr(runner.model, "module", runner.model)
         is_half = any(getattr(module, "fp16_enabled", False) for module in model.modules())
         super().__init__(model, "float16" if is_half else None, training)
         self._runner = runner
 
-    def config(self) -> Any:
+    def config(self) -> str | None:
         """Return its text, which is there if tools/train.py started the run."""
         return (self._runner.meta or {}).get("config")
 
@@ -83,20 +84,20 @@ class RunnerAdapter(Mmcv1Adapter):
         return local_file(latest_checkpoint(self._runner))
 
 
-def latest_checkpoint(runner: Any) -> str | None:
+def latest_checkpoint(runner: BaseRunner) -> str | None:
     return (runner.meta or {}).get("hook_msgs", {}).get("last_ckpt")
 
 
-def read_config(file: str) -> Any:
+def read_config(file: str) -> Config:
     return Config.fromfile(file)
 
 
-def configured_precision(config: Any, loop: str) -> str | None:
+def configured_precision(config: Config, loop: str) -> str | None:
     by_hook = "Fp16" in (config.get("optimizer_config") or {}).get("type", "")
     return "float16" if by_hook or config.get("fp16") is not None else None
 
 
-def build_adapter(config: Any, position: Position) -> Mmcv1Adapter:
+def build_adapter(config: Config | dict[str, Any], position: Position) -> Mmcv1Adapter:
     """Build the model on a CPU, with random weights."""
     older = {key: config.get(key) for key in ("train_cfg", "test_cfg")}
     settings = without_pretraining(config["model"])
@@ -110,7 +111,7 @@ def build_adapter(config: Any, position: Position) -> Mmcv1Adapter:
     return Mmcv1Adapter(revert(model) if revert else model, None, position.loop == "train")
 
 
-def _unpack(value: Any) -> Any:
+def _unpack(value: object) -> Any:
     """Do what ``scatter`` does for a CPU. That of mmcv 1.3 adds a dimension to each tensor."""
     if isinstance(value, DataContainer):
         return value.data[0] if value.cpu_only else _unpack(value.data[0])
@@ -121,7 +122,7 @@ def _unpack(value: Any) -> Any:
     return value.contiguous() if isinstance(value, torch.Tensor) else value
 
 
-def _select(column: Any, indices: Sequence[int]) -> Any:
+def _select(column: object, indices: Sequence[int]) -> object:
     if not isinstance(column, DataContainer):
         return pick(column, indices)
     settings = column.stack, column.padding_value, column.cpu_only, column.pad_dims

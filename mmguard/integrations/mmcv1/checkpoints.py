@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from functools import partial
-from typing import Any, Callable
+from typing import Callable
 
 import mmcv
 from mmcv.fileio.file_client import HardDiskBackend
-from mmcv.runner import CheckpointHook, EvalHook, checkpoint
+from mmcv.runner import BaseRunner, CheckpointHook, EvalHook, checkpoint
 
 from mmguard.integrations.mmcv1.adapter import latest_checkpoint
 from mmguard.integrations.mmdet.checkpoints import guard_runner, guard_saving
@@ -16,7 +16,7 @@ from mmguard.training.run import GuardedRun
 from mmguard.training.safe_saves import SafeSaves
 
 
-def guard_checkpoints(runner: Any, run: GuardedRun) -> None:
+def guard_checkpoints(runner: BaseRunner, run: GuardedRun) -> None:
     """Its ``CheckpointHook`` deletes only after it has saved. ``EvalHook`` deletes first."""
     backends = [HardDiskBackend] if hasattr(HardDiskBackend, "put") else []
     saves = SafeSaves(run.reporter.report_once, [checkpoint], backends, [mmcv])
@@ -29,7 +29,7 @@ def guard_checkpoints(runner: Any, run: GuardedRun) -> None:
 
 
 def _save_with_state(
-    runner: Any, run: GuardedRun, stock: Callable[..., None], *args: Any, **kwargs: Any
+    runner: BaseRunner, run: GuardedRun, stock: Callable[..., None], *args: object, **kwargs: object
 ) -> None:
     require_finite_checkpoint(run)
     with run.patches.scope() as patches:

@@ -37,35 +37,35 @@ class NanGuardHook(GuardHook, Hook):
 
     def _reset(self) -> None:
         super()._reset()
-        self._loaded_meta: Any = None
-        self._first_loader: Any = None
+        self._loaded_meta: dict[str, Any] | None = None
+        self._first_loader: object = None
         with self._boundary.optional("follow a resume", "The counters may start at 0."):
             self._early_patches.wrap(BaseRunner, "load_checkpoint", _hand_over_state)
 
-    def before_run(self, runner: Any) -> None:
+    def before_run(self, runner: BaseRunner) -> None:
         self._open(runner)
         self._wrap_runner(runner)
 
     @shielded
-    def after_run(self, runner: Any) -> None:
+    def after_run(self, runner: BaseRunner) -> None:
         if self._guard:
             self._guard.close()
 
     @shielded
-    def before_train_iter(self, runner: Any) -> None:
+    def before_train_iter(self, runner: BaseRunner) -> None:
         if self._run:
             inner = runner.inner_iter if _by_epoch(runner) else runner.iter
             self._step.begin_iteration(Position(_epoch(runner), inner + 1, runner.iter + 1))
             self._before_batch(getattr(runner, "data_batch", None))  # not there in old MMCV
 
     @shielded
-    def after_train_iter(self, runner: Any) -> None:
+    def after_train_iter(self, runner: BaseRunner) -> None:
         if self._run:
             self._step.end_iteration()
             self._after_batch(runner.iter + 1 >= runner.max_iters)
 
     @shielded
-    def _wrap_runner(self, runner: Any) -> None:
+    def _wrap_runner(self, runner: BaseRunner) -> None:
         guard = self._guard
         assert guard is not None
         epochs = runner.max_epochs
@@ -88,10 +88,10 @@ class NanGuardHook(GuardHook, Hook):
         self,
         once: Patches,
         stock: Callable[..., None],
-        endless: Any,
-        dataloader: Any,
-        *args: Any,
-        **kwargs: Any,
+        endless: IterLoader,
+        dataloader: object,
+        *args: object,
+        **kwargs: object,
     ) -> None:
         """An iteration-based run starts its workers before it names the loader that trains."""
         once.close()
@@ -101,12 +101,14 @@ class NanGuardHook(GuardHook, Hook):
         finally:
             self._first_loader = None
 
-    def _trains(self, runner: Any, loader: Any) -> bool:
+    def _trains(self, runner: BaseRunner, loader: object) -> bool:
         current = getattr(runner, "data_loader", None) if runner.mode == "train" else None
         return loader is self._first_loader or loader is unwrap_loader(current)
 
-    def _trainer(self, guard: Guard, runner: Any, loaders: LoaderWatch) -> Callable[..., Any]:
-        def train(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def _trainer(
+        self, guard: Guard, runner: BaseRunner, loaders: LoaderWatch
+    ) -> Callable[..., object]:
+        def train(stock: Callable[..., object], *args: object, **kwargs: object) -> object:
             """Run an epoch, or an iteration. Only now are the loader and every hook ready."""
             if guard.run is None:
                 loader = args[0] if args else kwargs.get("data_loader")
@@ -115,7 +117,9 @@ class NanGuardHook(GuardHook, Hook):
 
         return train
 
-    def _start_training(self, guard: Guard, runner: Any, loaders: LoaderWatch, loader: Any) -> None:
+    def _start_training(
+        self, guard: Guard, runner: BaseRunner, loaders: LoaderWatch, loader: object
+    ) -> None:
         # load_from starts at iteration 0. An epoch-based runner keeps the meta that it resumes.
         meta, self._loaded_meta = self._loaded_meta or runner.meta or {}, None
         stored = meta.get("mmguard") if runner.iter > 0 else None
@@ -128,8 +132,8 @@ class NanGuardHook(GuardHook, Hook):
             if hasattr(hook, "_do_evaluate"):
                 run.patches.wrap(hook, "_do_evaluate", self._evaluator(guard, runner, hook))
 
-    def _evaluator(self, guard: Guard, runner: Any, hook: Any) -> Callable[..., Any]:
-        def do_evaluate(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def _evaluator(self, guard: Guard, runner: BaseRunner, hook: Hook) -> Callable[..., object]:
+        def do_evaluate(stock: Callable[..., object], *args: object, **kwargs: object) -> object:
             work, evaluation = partial(stock, *args, **kwargs), None
             with guard.boundary.optional(*WATCHING):
                 if _is_due(hook, runner):
@@ -138,7 +142,7 @@ class NanGuardHook(GuardHook, Hook):
 
         return do_evaluate
 
-    def _watch_evaluation(self, guard: Guard, runner: Any, hook: Any) -> Evaluation:
+    def _watch_evaluation(self, guard: Guard, runner: BaseRunner, hook: Hook) -> Evaluation:
         adapter = RunnerAdapter(runner, training=False)
         adapter.can_rerun = not (guard.run and guard.run.policy.cannot_skip)
         dataset = getattr(getattr(hook, "dataloader", None), "dataset", None)
@@ -146,14 +150,14 @@ class NanGuardHook(GuardHook, Hook):
         position = Position(_epoch(runner), 0, runner.iter + (not _by_epoch(runner)), "validation")
         evaluation = Evaluation(guard, adapter, heads_of(adapter.model), classes, position)
 
-        def forward(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        def forward(stock: Callable[..., object], *args: object, **kwargs: object) -> object:
             evaluation.before_batch(kwargs, read_files)  # here the batch is still on the CPU
             self._compare_batch(kwargs)
             results = evaluation.predict(stock, *args, **kwargs)
             evaluation.after_batch(lambda: read_results(results))
             return results
 
-        def evaluate(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        def evaluate(stock: Callable[..., object], *args: object, **kwargs: object) -> object:
             def explain(watch: Any) -> None:
                 results = args[1] if args[1:] else kwargs.get("results")
                 watch.add(read_detections(dataset, results if isinstance(results, list) else ()))
@@ -173,23 +177,25 @@ class NanGuardHook(GuardHook, Hook):
         return evaluation
 
 
-def _is_due(hook: Any, runner: Any) -> bool:
+def _is_due(hook: Hook, runner: BaseRunner) -> bool:
     """An old MMCV calls ``_do_evaluate`` whether it is due or not. A user's rule may keep state."""
     rule = getattr(hook, "_should_evaluate", None)
     return bool(rule(runner)) if rule and is_from(rule, "mmcv.") else True
 
 
-def _by_epoch(runner: Any) -> bool:
+def _by_epoch(runner: BaseRunner) -> bool:
     return not isinstance(runner, IterBasedRunner)
 
 
-def _epoch(runner: Any) -> int | None:
+def _epoch(runner: BaseRunner) -> int | None:
     return runner.epoch + 1 if _by_epoch(runner) else None
 
 
-def _hand_over_state(stock: Callable[..., Any], runner: Any, *args: Any, **kwargs: Any) -> Any:
+def _hand_over_state(
+    stock: Callable[..., Any], runner: BaseRunner, *args: object, **kwargs: object
+) -> object:
     """A resume comes before any hook is called, and an iteration-based runner forgets its meta."""
-    hook = first_guard_hook(runner)
+    hook: Any = first_guard_hook(runner)
     if not hook:
         return stock(runner, *args, **kwargs)
     optional = partial(hook._boundary.optional, "read the checkpoint", "It is loaded all the same.")

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Any, Sequence
+from typing import Sequence
 
 import torch
-from mmcv.runner import OptimizerHook
+from mmcv.runner import BaseRunner, OptimizerHook
+from torch.optim import Optimizer
 
 from mmguard.diagnosis.stock_code import is_from
 from mmguard.distributed.ddp import unknown_wrapper
@@ -24,7 +25,7 @@ class Mmcv1Integration(RunnerAdapter, DetectorIntegration):
         sees_gradients: False under Apex, which keeps them under a scale of its own.
     """
 
-    def __init__(self, runner: Any, guard: Guard, loader: Any) -> None:
+    def __init__(self, runner: BaseRunner, guard: Guard, loader: object) -> None:
         self._patches = guard.patches
         self._loader = unwrap_loader(loader)
         RunnerAdapter.__init__(self, runner, training=True)
@@ -49,7 +50,7 @@ class Mmcv1Integration(RunnerAdapter, DetectorIntegration):
             and is_from(getattr(type(self.model), "train_step", None), "mm")
         )
 
-    def loader(self) -> Any:
+    def loader(self) -> object:
         if self._runner.mode == "train":
             self._loader = unwrap_loader(getattr(self._runner, "data_loader", self._loader))
         return self._loader
@@ -57,7 +58,7 @@ class Mmcv1Integration(RunnerAdapter, DetectorIntegration):
     def wrapper(self) -> torch.nn.Module:
         return self._runner.model
 
-    def optimizers(self) -> list[Any]:
+    def optimizers(self) -> list[Optimizer]:
         optimizer = self._runner.optimizer
         found = optimizer.values() if isinstance(optimizer, dict) else [optimizer]
         return [optimizer for optimizer in found if optimizer is not None]
@@ -73,17 +74,17 @@ class Mmcv1Integration(RunnerAdapter, DetectorIntegration):
     def last_step(self) -> int | None:
         return self._runner.max_iters
 
-    def accumulating(self) -> list[Any]:
+    def accumulating(self) -> list[Optimizer]:
         return self.optimizers() if self.accumulation.is_mid_window() else []
 
     def has_custom_step(self) -> bool:
         return self._is_custom and self.sees_gradients
 
-    def finish_skipped_step(self, stepped: Sequence[Any]) -> None:
+    def finish_skipped_step(self, stepped: Sequence[Optimizer]) -> None:
         with self._patches.scope() as patches:
             self.accumulation.shorten_plan(patches)
 
 
-def unwrap_loader(loader: Any) -> Any:
+def unwrap_loader(loader: object) -> object:
     """An iteration-based runner keeps each dataloader inside an endless iterator."""
     return getattr(loader, "_dataloader", loader)

@@ -9,19 +9,20 @@ from typing import Any
 import numpy as np
 from mmcv.runner import BaseRunner, IterBasedRunner, LrUpdaterHook
 
+from mmguard.config.dialects import Config
 from mmguard.diagnosis.stock_code import is_from
 from mmguard.integrations.mmdet.framework import Curve
 
 _POINTS = 2000
 
 
-def run_length(config: Any) -> tuple[str, int] | None:
+def run_length(config: Config) -> tuple[str, int] | None:
     runner = config.get("runner") or dict(max_epochs=config.get("total_epochs"))
     units = (unit for unit in ("epoch", "iter") if isinstance(runner.get(f"max_{unit}s"), int))
     return next(((unit, runner[f"max_{unit}s"]) for unit in units), None)
 
 
-def configured_curve(config: Any, epoch_length: int, batch: int) -> Curve | None:
+def configured_curve(config: Config, epoch_length: int, batch: int) -> Curve | None:
     length, settings, hooks = run_length(config), config.get("lr_config"), []
     lr, scaling = (config.get("optimizer") or {}).get("lr"), config.get("auto_scale_lr") or {}
     if not (length and settings and isinstance(lr, (int, float))):
@@ -35,7 +36,7 @@ def configured_curve(config: Any, epoch_length: int, batch: int) -> Curve | None
     return _sampled(hooks[0], lr, *((end * epoch_length, end) if unit == "epoch" else (end, 0)))
 
 
-def live_curve(runner: Any) -> Curve | None:
+def live_curve(runner: BaseRunner) -> Curve | None:
     hook: Any = next((hook for hook in runner.hooks if isinstance(hook, LrUpdaterHook)), None)
     is_stock = hook and is_from(type(hook), "mmcv.") and is_from(hook.get_lr, "mmcv.")
     if not (is_stock and isinstance(hook.base_lr, list)) or runner.iter:
@@ -46,7 +47,7 @@ def live_curve(runner: Any) -> Curve | None:
     return _sampled(twin, max(twin.base_lr), runner.max_iters, epochs)
 
 
-def _sampled(hook: Any, lr: float, total: int, epochs: int) -> Curve:
+def _sampled(hook: LrUpdaterHook, lr: float, total: int, epochs: int) -> Curve:
     """These hooks work from the iteration's number, so a sample of iterations is enough."""
     group, epoch_length, points = dict(lr=lr), total // epochs if epochs else total, []
     runner: Any = SimpleNamespace(optimizer=SimpleNamespace(param_groups=[group]), epoch=0, iter=0)

@@ -21,20 +21,20 @@ from mmguard.training.amp import autocast_to
 class DetectorAdapter(ModelAdapter):
     packages = "mmengine", "mmcv", "mmdet", "mmdet3d"
 
-    def __init__(self, model: Any, precision: str | None, training: bool) -> None:
-        self.model: Any = model
+    def __init__(self, model: torch.nn.Module, precision: str | None, training: bool) -> None:
+        self.model = model
         self.precision = precision
         self.training = training
         self.takes_raw_pixels = any(map(_is_caffe_style, model.modules()))
 
-    def autocast(self, precision: str | None = None) -> ContextManager[Any]:
+    def autocast(self, precision: str | None = None) -> ContextManager[object]:
         return autocast_to(precision or self.precision, self.device)
 
     def may_use_bfloat16(self) -> bool:
         return super().may_use_bfloat16() and not fused_focal_losses(self.model)
 
 
-def fused_focal_losses(model: torch.nn.Module) -> list[Any]:
+def fused_focal_losses(model: torch.nn.Module) -> list[torch.nn.Module]:
     """Return the losses that call mmcv's kernel on a GPU, and a formula of their own on a CPU."""
     return [
         module
@@ -57,7 +57,7 @@ def pick(column: Any, indices: Sequence[int]) -> Any:
     return [copy.deepcopy(column[index]) for index in indices]
 
 
-def without_pretraining(settings: Any) -> Any:
+def without_pretraining(settings: Any) -> dict[str, Any]:
     """Copy a model's config less the weights that it names, so that nothing is downloaded."""
     settings = copy.deepcopy(settings)
     for _, node in walk(settings):
@@ -79,5 +79,5 @@ def quietly() -> Iterator[None]:
         yield
 
 
-def local_file(path: Any) -> str | None:
+def local_file(path: str | None) -> str | None:
     return os.path.abspath(path) if path and os.path.isfile(path) else None

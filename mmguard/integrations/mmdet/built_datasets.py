@@ -6,7 +6,7 @@ import itertools
 import math
 from collections import Counter, defaultdict
 from contextlib import suppress
-from typing import Any, Callable, Iterator, NamedTuple
+from typing import Any, Callable, Iterator, Mapping, NamedTuple, Sized
 
 import numpy as np
 
@@ -37,7 +37,7 @@ class _Record(NamedTuple):
     is_3d: bool
 
 
-def read_loaded(source: Source, dataset: Any, whole: Any) -> tuple[Table, list[int]]:
+def read_loaded(source: Source, dataset: Sized, whole: Sized) -> tuple[Table, list[int]]:
     """Also return each category's label. ``whole`` is ``dataset`` before its filter."""
     records = [_read(whole, index) for index in range(len(whole))]
     counts = [len(record.labels) for record in records]
@@ -88,13 +88,13 @@ def _read(dataset: Any, index: int) -> _Record:
     return _Record(file, size, np.array(boxes, float), np.array(labels, int), False)
 
 
-def _file_3d(record: Any, dataset: Any) -> str | None:
+def _file_3d(record: Mapping[str, Any], dataset: object) -> str | None:
     if (getattr(dataset, "modality", None) or {}).get("use_lidar", True):
         return file_of(record)
     return record.get("img_path")  # its lidar_path is then without the folder
 
 
-def true_boxes(dataset: Any) -> Iterator[Annotation]:
+def true_boxes(dataset: object) -> Iterator[Annotation]:
     """Return the annotated boxes without calling the dataset. Parts of an unknown form are left
     out.
     """
@@ -103,19 +103,19 @@ def true_boxes(dataset: Any) -> Iterator[Annotation]:
             yield from _of_leaf(leaf)
 
 
-def holds_boxes(dataset: Any) -> bool:
+def holds_boxes(dataset: object) -> bool:
     """A dataset of 2.x parses a sample's annotations only when that is fetched."""
     return hasattr(type(dataset), "get_data_info")
 
 
-def _of_leaf(dataset: Any) -> Iterator[Annotation]:
+def _of_leaf(dataset: object) -> Iterator[Annotation]:
     if holds_boxes(dataset):
         with suppress(LookupError):  # it has its own way to read its records
             return held_annotations(dataset)
     return _from_files(dataset)
 
 
-def _from_files(dataset: Any) -> Iterator[Annotation]:
+def _from_files(dataset: object) -> Iterator[Annotation]:
     framework = installed_framework()
     source = framework.describe("val", "", type(dataset), framework.live_settings(dataset))
     if source.form is Form.OTHER:
@@ -130,11 +130,11 @@ def _from_files(dataset: Any) -> Iterator[Annotation]:
         yield Annotation(table.path(image), (width, height), boxes.tolist(), labels.tolist())
 
 
-def impatient(dataset: Any) -> Patches:
+def impatient(dataset: object) -> Patches:
     """Where a pipeline leaves nothing, datasets draw another sample: on 2.x, for ever."""
     draws = itertools.count(1)
 
-    def another(stock: Callable[..., int], *args: Any) -> int:
+    def another(stock: Callable[..., int], *args: object) -> int:
         if next(draws) > _RETRIES:
             raise ValueError(f"its pipeline left nothing of {_RETRIES} samples in a row")
         return stock(*args)

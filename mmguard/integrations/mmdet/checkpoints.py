@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable
+from typing import Callable
 
 from mmguard.distributed.heartbeat import SAVING
 from mmguard.threads import in_this_thread
@@ -11,10 +11,10 @@ from mmguard.training.run import GuardedRun
 from mmguard.training.safe_saves import SafeSaves
 
 
-def guard_runner(run: GuardedRun, runner: Any, saves: SafeSaves) -> None:
+def guard_runner(run: GuardedRun, runner: object, saves: SafeSaves) -> None:
     """Every hook saves by this method, and so does a user's own code."""
 
-    def let_the_ranks_wait(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def let_the_ranks_wait(stock: Callable[..., object], *args: object, **kwargs: object) -> object:
         with run.status.phase(SAVING):
             return stock(*args, **kwargs)
 
@@ -22,7 +22,9 @@ def guard_runner(run: GuardedRun, runner: Any, saves: SafeSaves) -> None:
     run.patches.wrap(runner, "save_checkpoint", in_this_thread(let_the_ranks_wait))
 
 
-def guard_saving(run: GuardedRun, hook: Any, method: str, latest: Callable[[], str | None]) -> None:
+def guard_saving(
+    run: GuardedRun, hook: object, method: str, latest: Callable[[], str | None]
+) -> None:
     """Check the live state before a hook that saves does anything. ``latest`` is its newest file.
 
     A check of the checkpoint itself is too late: by then the hook may have deleted the oldest
@@ -30,7 +32,7 @@ def guard_saving(run: GuardedRun, hook: Any, method: str, latest: Callable[[], s
     deleted while the weights are finite but may have diverged.
     """
 
-    def save(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def save(stock: Callable[..., object], *args: object, **kwargs: object) -> object:
         with saving(run, latest), run.patches.scope() as patches:
             if may_have_diverged(run):
                 patches.set(hook, "max_keep_ckpts", -1)

@@ -10,6 +10,7 @@ from typing import Any, Collection, Iterable, Iterator, Sequence
 
 import torch
 
+from mmguard.config.dialects import Config
 from mmguard.config.tree import entries, type_name, walk
 from mmguard.targets.labels import HeadRange, LabelSpace
 from mmguard.training.predictions import ClassList
@@ -24,9 +25,9 @@ _NEED_BOXES = {"FCAF3DHead"}  # its targets take a minimum over the boxes
 
 
 def find_label_space(
-    model: torch.nn.Module,
-    config: Any,
-    dataset: Any,
+    model: torch.nn.Module | Config,
+    config: object,
+    dataset: object,
     num_classes: int | None,
     ignore_labels: Collection[int],
 ) -> LabelSpace:
@@ -51,13 +52,13 @@ def find_label_space(
         return replace(space, num_classes=num_classes, source="NanGuardHook's num_classes")
     if not heads or hasattr(model, "language_model"):  # there, labels are positions in a prompt
         return space
-    counts = list(_counts(heads)) or list(_counts(list(_heads(config, "model"))))
+    counts = list(_counts(heads)) or list(_counts(_heads(config, "model")))
     count, source = min(counts) if counts else (len(names) or None, "the length of the class list")
     return replace(space, num_classes=count, source=source)
 
 
 def configured_label_space(
-    config: Any, names: tuple[str, ...], num_classes: int | None, ignore_labels: Collection[int]
+    config: Config, names: tuple[str, ...], num_classes: int | None, ignore_labels: Collection[int]
 ) -> LabelSpace:
     """The same before a model or a dataset is built."""
     if "language_model" in config:
@@ -66,13 +67,13 @@ def configured_label_space(
     return find_label_space(config, config, dataset, num_classes, ignore_labels)
 
 
-def configured_hook(config: Any) -> Mapping[str, Any]:
+def configured_hook(config: Config) -> Mapping[str, Any]:
     """Return the options that a config gives NanGuardHook, with its type; empty if it has none."""
     hooks = (node for _, node in walk([config.get("custom_hooks"), config.get("default_hooks")]))
     return next((node for node in hooks if type_name(node) == "NanGuardHook"), {})
 
 
-def head_counts(model: Any) -> dict[str, int]:
+def head_counts(model: object) -> dict[str, int]:
     """Return the class count of each head that is trained on the instances' labels."""
     heads = list(_heads(model, "model"))
     things = {
@@ -82,7 +83,7 @@ def head_counts(model: Any) -> dict[str, int]:
     return things or {path: count for count, path in _counts(heads)}
 
 
-def class_counts(config: Any) -> dict[str, int]:
+def class_counts(config: Config) -> dict[str, int]:
     """Return those, and every other count in a model's config that must equal them."""
     nodes = [(path, node) for path, node in walk(config, "model") if _FOLLOWS_HEADS.search(path)]
     if not list(_heads(config, "model")):
@@ -100,7 +101,7 @@ def heads_of(model: torch.nn.Module) -> dict[str, torch.nn.Module]:
     }
 
 
-def class_names(dataset: Any) -> tuple[str, ...]:
+def class_names(dataset: object) -> tuple[str, ...]:
     metainfo = getattr(dataset, "metainfo", None) or {}
     if isinstance(metainfo, list):  # a concatenation whose parts differ, perhaps only in palette
         lists = {class_names(SimpleNamespace(metainfo=part)) for part in metainfo}
@@ -110,7 +111,7 @@ def class_names(dataset: Any) -> tuple[str, ...]:
     return () if classes is None else tuple(map(str, classes))
 
 
-def class_list(model: torch.nn.Module, dataset: Any, by_file: bool) -> ClassList:
+def class_list(model: torch.nn.Module, dataset: object, by_file: bool) -> ClassList:
     """Return the labels that a dataset can be evaluated on.
 
     ``by_file`` says that the metric knows only the classes that the annotation file has.
@@ -121,7 +122,7 @@ def class_list(model: torch.nn.Module, dataset: Any, by_file: bool) -> ClassList
     return ClassList(names, len(getattr(dataset, "cat_ids", names) if by_file else names))
 
 
-def _pixel_range(model: Any, names: tuple[str, ...]) -> HeadRange | None:
+def _pixel_range(model: object, names: tuple[str, ...]) -> HeadRange | None:
     """Of MMSegmentation's heads, and of the semantic head of HTC and of panoptic models."""
     ranges = []
     for path, head in (*_parts(model, "decode_head"), *_parts(model, "auxiliary_head")):
@@ -157,7 +158,7 @@ def _pixel_range(model: Any, names: tuple[str, ...]) -> HeadRange | None:
     )
 
 
-def _image_range(model: Any, names: tuple[str, ...]) -> HeadRange | None:
+def _image_range(model: object, names: tuple[str, ...]) -> HeadRange | None:
     count, source = _get(_get(model, "head"), "num_classes"), "model.head.num_classes"
     return HeadRange(count, source, (source,), names=names) if isinstance(count, int) else None
 
@@ -168,7 +169,7 @@ def _with_options(found: HeadRange, count: int | None, ignored: Collection[int])
     return replace(found, ignored=frozenset(ignored))
 
 
-def _parts(owner: Any, name: str, path: str = "model") -> list[tuple[str, Any]]:
+def _parts(owner: object, name: str, path: str = "model") -> list[tuple[str, object]]:
     """Return an attribute that is one module or a list of them."""
     part = _get(owner, name)
     if isinstance(part, (list, tuple, torch.nn.ModuleList)):
@@ -176,7 +177,7 @@ def _parts(owner: Any, name: str, path: str = "model") -> list[tuple[str, Any]]:
     return [] if part is None else [(f"{path}.{name}", part)]
 
 
-def _heads(owner: Any, path: str) -> Iterator[tuple[str, Any]]:
+def _heads(owner: object, path: str) -> Iterator[tuple[str, object]]:
     """Walk a model or its config alike."""
     for name in _HOLDERS:
         holder = _get(owner, name)
@@ -190,7 +191,7 @@ def _heads(owner: Any, path: str) -> Iterator[tuple[str, Any]]:
             yield f"{path}.{name}", head
 
 
-def _counts(heads: list[tuple[str, Any]]) -> Iterator[tuple[int, str]]:
+def _counts(heads: Iterable[tuple[str, object]]) -> Iterator[tuple[int, str]]:
     for path, head in heads:
         count = _get(head, "num_classes")
         if isinstance(count, (list, tuple)):  # CenterHead has a count for each task
@@ -199,30 +200,30 @@ def _counts(heads: list[tuple[str, Any]]) -> Iterator[tuple[int, str]]:
             yield count, f"{path}.num_classes"
 
 
-def _ignore_indices(heads: list[tuple[str, Any]]) -> set[int]:
+def _ignore_indices(heads: list[tuple[str, object]]) -> set[int]:
     """Return the ``ignore_index`` of the classification losses, if all have the same."""
     losses = (_get(head, "loss_cls") for _, head in heads)
     indices = {_get(loss, "ignore_index") for loss in losses if loss is not None}
     return {index for index in indices if index is not None} if len(indices) == 1 else set()
 
 
-def _is_agnostic(head: Any) -> bool:
+def _is_agnostic(head: object) -> bool:
     kind = type_name(head) if isinstance(head, Mapping) else type(head).__name__
     return bool(_get(head, "class_agnostic")) or kind == "PointRCNNBboxHead"
 
 
-def _is_rpn(head: Any) -> bool:
+def _is_rpn(head: object) -> bool:
     if isinstance(head, Mapping):
         return "RPN" in type_name(head)
     return any("RPN" in base.__name__ for base in type(head).__mro__)
 
 
-def _get(owner: Any, name: str) -> Any:
+def _get(owner: object, name: str) -> Any:
     return owner.get(name) if isinstance(owner, Mapping) else getattr(owner, name, None)
 
 
 def class_changes(
-    model: Any, counts: Iterable[str], classes: int, stuff: int = 0
+    model: object, counts: Iterable[str], classes: int, stuff: int = 0
 ) -> dict[str, Any]:
     """Return the changes that set the ``counts``, which are key paths, to a number of classes."""
     changes: dict[str, Any] = dict.fromkeys(counts, classes)

@@ -13,12 +13,12 @@ from mmguard.targets.annotation_index import Annotation, AnnotationIndex
 from mmguard.targets.labels import LabelSpace
 
 
-def read_annotations(dataset: Any, space: LabelSpace) -> AnnotationIndex:
+def read_annotations(dataset: object, space: LabelSpace) -> AnnotationIndex:
     """Build the index without calling the dataset."""
     return AnnotationIndex.read(_annotations(dataset), space)
 
 
-def leaves_of(dataset: Any) -> list[Any]:
+def leaves_of(dataset: object) -> list[Any]:
     return [part for part in _unwrap(dataset) if not _parts(part)]
 
 
@@ -33,13 +33,13 @@ def copy_of(dataset: Any, edit: Callable[[Any, bool], None]) -> Any:
     return twin
 
 
-def parts_of(dataset: Any) -> list[Any]:
+def parts_of(dataset: object) -> list[Any]:
     """Return the dataset with all its wrappers, and every transform in their pipelines."""
     parts = list(_unwrap(dataset))
     return parts + [step for part in parts for step in _transforms(getattr(part, "pipeline", ()))]
 
 
-def mixes_images(dataset: Any) -> bool:
+def mixes_images(dataset: object) -> bool:
     return any(map(_mixes_images, _unwrap(dataset)))
 
 
@@ -66,31 +66,31 @@ def mask_file_of(dataset: Any, index: int) -> tuple[str | None, str | None]:
     return image, mask and os.path.join(dataset.seg_prefix, mask)
 
 
-def _parts(dataset: Any) -> list[Any]:
+def _parts(dataset: object) -> list[object]:
     inner, several = held(dataset, "dataset"), held(dataset, "datasets")
     if _is_a_dataset(inner):
         return [inner]
     return list(several) if isinstance(several, (list, tuple)) else []
 
 
-def _is_a_dataset(value: Any) -> bool:
+def _is_a_dataset(value: object) -> bool:
     return hasattr(type(value), "__getitem__") and not isinstance(value, (str, dict))
 
 
-def _unwrap(dataset: Any) -> Iterator[Any]:
+def _unwrap(dataset: object) -> Iterator[object]:
     yield dataset
     for part in _parts(dataset):
         yield from _unwrap(part)
 
 
-def _annotations(dataset: Any) -> Iterator[Annotation]:
+def _annotations(dataset: object) -> Iterator[Annotation]:
     if not all(is_stock_wrapper(part) for part in _unwrap(dataset) if _parts(part)):
         raise LookupError("a wrapper may change the records")
     for leaf in {id(leaf): leaf for leaf in leaves_of(dataset)}.values():
         yield from held_annotations(leaf)
 
 
-def _mixes_images(dataset: Any) -> bool:
+def _mixes_images(dataset: object) -> bool:
     pipeline = held(dataset, "pipeline")
     switched_off = held(dataset, "_skip_type_keys") or ()
     return any(
@@ -100,7 +100,7 @@ def _mixes_images(dataset: Any) -> bool:
     )
 
 
-def _transforms(node: Any) -> Iterator[Any]:
+def _transforms(node: object) -> Iterator[object]:
     yield node
     children = node if isinstance(node, (list, tuple)) else held(node, "transforms")
     if isinstance(children, (list, tuple)):

@@ -26,18 +26,19 @@ def describes_the_image(name: object) -> bool:
     return bool(_OF_THE_IMAGE.fullmatch(str(name)))
 
 
-def box_format(boxes: Any, array: np.ndarray) -> BoxFormat:
+def box_format(boxes: object, array: np.ndarray) -> BoxFormat:
     if hasattr(boxes, "tensor") and not any(c.__name__ in _BOX_TYPES for c in type(boxes).__mro__):
         return BoxFormat.UNKNOWN
     return _FORMAT_BY_COLUMNS.get(array.shape[-1], BoxFormat.UNKNOWN)
 
 
-def total_loss(loss: Any) -> torch.Tensor | None:
+def total_loss(loss: object) -> torch.Tensor | None:
     """Return what backward is given as one tensor. A wrapper of the user's may take several."""
     if isinstance(loss, torch.Tensor):
         return loss
-    items = loss.values() if isinstance(loss, Mapping) else loss
-    parts = list(map(total_loss, items)) if isinstance(loss, (Mapping, list, tuple)) else []
+    if not isinstance(loss, (Mapping, list, tuple)):
+        return None
+    parts = map(total_loss, loss.values() if isinstance(loss, Mapping) else loss)
     tensors = [part.detach().float().sum() for part in parts if part is not None]
     return torch.stack(tensors).sum() if tensors else None
 

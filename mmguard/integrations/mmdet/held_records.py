@@ -6,7 +6,7 @@ import inspect
 import math
 import os
 from types import SimpleNamespace
-from typing import Any, Iterator
+from typing import Any, Iterator, Mapping
 
 from mmguard.integrations.held import defined_in, held, listed, unpickled
 from mmguard.integrations.mmdet.pipeline import file_of
@@ -23,7 +23,7 @@ _SETTINGS_2X = (
 )
 
 
-def held_annotations(dataset: Any) -> Iterator[Annotation]:
+def held_annotations(dataset: object) -> Iterator[Annotation]:
     """Raises ``LookupError`` if the dataset has its own way to read records."""
     if _are_from(dataset, ["__getitem__", "get_data_info"], _BASE_3X) and _are_from(
         dataset, ["prepare_data"], _BASE_3X, "mmyolo.datasets.yolov5_coco"
@@ -34,27 +34,27 @@ def held_annotations(dataset: Any) -> Iterator[Annotation]:
     raise LookupError("the dataset reads its records in its own way")
 
 
-def is_stock_wrapper(dataset: Any) -> bool:
+def is_stock_wrapper(dataset: object) -> bool:
     """Return whether it hands on the records of its parts as they are."""
     modules = (*_WRAPPERS, *(f"{package}.datasets.dataset_wrappers" for package in _WRAPPERS_OF))
     return _are_from(dataset, ["__getitem__", "get_data_info", "get_ann_info"], *modules)
 
 
-def size_of(record: Any) -> tuple[float, float]:
+def size_of(record: Mapping[str, Any]) -> tuple[float, float]:
     return record.get("width") or math.inf, record.get("height") or math.inf
 
 
-def _are_from(dataset: Any, methods: list[str], *modules: str) -> bool:
+def _are_from(dataset: object, methods: list[str], *modules: str) -> bool:
     return all(defined_in(dataset, method) in modules for method in methods)
 
 
-def _records_3x(dataset: Any) -> Iterator[Any]:
+def _records_3x(dataset: object) -> Iterator[Mapping[str, Any]]:
     if held(dataset, "serialize_data"):
         return unpickled(vars(dataset)["data_bytes"], vars(dataset)["data_address"])
     return iter(listed(held(dataset, "data_list")))
 
 
-def _annotation_3x(record: Any) -> Annotation:
+def _annotation_3x(record: Mapping[str, Any]) -> Annotation:
     instances = [item for item in record.get("instances", ()) if not item.get("ignore_flag")]
     return Annotation(
         file_of(record) or "",
@@ -65,7 +65,7 @@ def _annotation_3x(record: Any) -> Annotation:
     )
 
 
-def _annotations_2x(dataset: Any) -> Iterator[Annotation]:
+def _annotations_2x(dataset: object) -> Iterator[Annotation]:
     """2.x holds no parsed boxes. Its stock parser is given the plain settings, not the dataset."""
     settings = SimpleNamespace(**{name: held(dataset, name) for name in _SETTINGS_2X})
     is_coco = _has_stock_coco_index(dataset)
@@ -88,7 +88,7 @@ def _annotations_2x(dataset: Any) -> Iterator[Annotation]:
         )
 
 
-def _has_stock_coco_index(dataset: Any) -> bool:
+def _has_stock_coco_index(dataset: object) -> bool:
     index_class = type(held(dataset, "coco"))
     return (
         _are_from(dataset, ["get_ann_info"], _COCO_2X)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import weakref
 from functools import partial
 from pathlib import Path
-from typing import Any, Callable, Mapping
+from typing import TYPE_CHECKING, Any, Callable, Mapping
 
 from mmguard.boundary import ErrorBoundary, shielded, warn_to
 from mmguard.integrations.mmdet.hook_checks import SetupChecks
@@ -17,6 +17,9 @@ from mmguard.training.checkpoints import require_finite_start
 from mmguard.training.guard import Guard
 from mmguard.training.run import GuardedRun
 from mmguard.training.state import RunState
+
+if TYPE_CHECKING:
+    from mmguard.integrations.mmdet.hook_checks import AnyRunner
 
 NO_TRAIN_STEP = "cannot check or skip steps: the loop does not call the model's train_step"
 
@@ -38,22 +41,22 @@ class GuardHook(SetupChecks):
         self,
         on_fault: str = Options.on_fault,
         num_classes: int | None = Options.num_classes,
-        **options: Any,
+        **options: object,
     ) -> None:
         given = dict(options, on_fault=on_fault, num_classes=num_classes)
         self._options = Options.parse("NanGuardHook", given)
         self._reset()
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         """A copy has the options, and no part in this hook's run."""
         return {k: v for k, v in vars(self).items() if k == "_options" or not k.startswith("_")}
 
-    def __setstate__(self, state: Mapping[str, Any]) -> None:
+    def __setstate__(self, state: Mapping[str, object]) -> None:
         vars(self).update(state)
         self._reset()
 
     @shielded
-    def before_train_epoch(self, runner: Any) -> None:
+    def before_train_epoch(self, runner: AnyRunner) -> None:
         if self._run:
             self._run.model.buffers.rescan()
 
@@ -70,7 +73,7 @@ class GuardHook(SetupChecks):
     def _run(self) -> GuardedRun | None:
         return self._guard.run if self._guard else None
 
-    def _open(self, runner: Any) -> Guard | None:
+    def _open(self, runner: AnyRunner) -> Guard | None:
         """Begin anew, with a guard that is switched on. A second hook of this kind gets none."""
         if self._guard:
             self._guard.patches.close()
@@ -90,7 +93,9 @@ class GuardHook(SetupChecks):
             self._boundary = self._guard.boundary
         return self._guard
 
-    def _close_on_error(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def _close_on_error(
+        self, stock: Callable[..., object], *args: object, **kwargs: object
+    ) -> object:
         """No hook is called when a runner raises, yet the patches must go and the ranks be told."""
         was_in_loop, self._is_in_loop = self._is_in_loop, True
         try:
@@ -105,9 +110,9 @@ class GuardHook(SetupChecks):
     def _start_run(
         self,
         guard: Guard,
-        runner: Any,
+        runner: AnyRunner,
         integrate: Callable[[], DetectorIntegration],
-        stored: Any,
+        stored: Mapping[str, Any] | None,
         has_ema: bool = True,
     ) -> GuardedRun:
         """``stored`` is the guard's state from the checkpoint that the run resumes, if any."""
@@ -126,19 +131,21 @@ class GuardHook(SetupChecks):
         return run
 
 
-def first_guard_hook(runner: Any) -> Any:
+def first_guard_hook(runner: AnyRunner) -> GuardHook | None:
     hooks = getattr(runner, "hooks", ())
     return next((hook for hook in hooks if isinstance(hook, GuardHook)), None)
 
 
-def add_by_switch(runner: Any, hook: GuardHook) -> None:
+def add_by_switch(runner: AnyRunner, hook: GuardHook) -> None:
     """Give a runner the hook of ``MMGUARD=1``, unless it has one."""
     if first_guard_hook(runner) is None:
         hook._is_by_switch = True
         runner.register_hook(hook)
 
 
-def prefer_the_users(stock: Callable[..., Any], runner: Any, *args: Any, **kwargs: Any) -> Any:
+def prefer_the_users(
+    stock: Callable[..., object], runner: AnyRunner, *args: object, **kwargs: object
+) -> object:
     """Stand in for ``register_hook``: a hook with the user's options replaces the switch's."""
     result = stock(runner, *args, **kwargs)
     guards = [hook for hook in runner.hooks if isinstance(hook, GuardHook)]

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from contextlib import ExitStack
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any, Callable, Mapping
+from typing import TYPE_CHECKING, Any, Callable, Mapping, Union
 
 from mmguard.boundary import ErrorBoundary
 from mmguard.patches import Patches
@@ -16,9 +16,15 @@ from mmguard.training.run import GuardedRun
 from mmguard.training.weight_loading import LoadTracker, outline_of
 
 if TYPE_CHECKING:
+    from mmcv.runner import BaseRunner
+    from mmengine.runner import Runner
+
     from mmguard.check.live.first_batches import FirstBatches
     from mmguard.check.live.low_map import LowMapWatch
     from mmguard.check.live.start import LiveCheck
+    from mmguard.integrations.mmdet.adapter import DetectorAdapter
+
+    AnyRunner = Union[BaseRunner, Runner]
 
 _CHECKING = "check the set-up", "Each batch is still checked."
 
@@ -34,10 +40,12 @@ class SetupChecks:
     _to_compare: FirstBatches | None  # the same, until the first validation has ended
     _low_map: LowMapWatch | None
 
-    def _note_checkpoint(self, file: Any, content: Mapping[str, Any], tracker: LoadTracker) -> None:
+    def _note_checkpoint(
+        self, file: object, content: Mapping[str, Any], tracker: LoadTracker
+    ) -> None:
         self._checkpoint = str(file), outline_of(content), tracker
 
-    def _check_before_training(self, guard: Guard, runner: Any, run: GuardedRun) -> None:
+    def _check_before_training(self, guard: Guard, runner: AnyRunner, run: GuardedRun) -> None:
         with guard.boundary.optional(*_CHECKING), run.status.phase("checking the set-up"):
             from mmguard.check.live.first_batches import FirstBatches
 
@@ -48,7 +56,7 @@ class SetupChecks:
             self._first_batches = self._to_compare = FirstBatches(check, guard, trains=True)
 
     def _check_before_testing(
-        self, guard: Guard, runner: Any, adapter: Any, split: str, dataset: Any
+        self, guard: Guard, runner: AnyRunner, adapter: DetectorAdapter, split: str, dataset: object
     ) -> None:
         with guard.boundary.optional(*_CHECKING):
             from mmguard.check.live.first_batches import FirstBatches
@@ -57,17 +65,17 @@ class SetupChecks:
             check.check_checkpoint()
             self._first_batches = FirstBatches(check, guard, trains=False)
 
-    def _check_finished_run(self, guard: Guard, runner: Any) -> None:
+    def _check_finished_run(self, guard: Guard, runner: AnyRunner) -> None:
         with guard.boundary.optional(*_CHECKING):
-            adapter = SimpleNamespace(model=runner.model)
+            adapter: Any = SimpleNamespace(model=runner.model)
             self._live_check(guard, runner, adapter, dict(train=None)).check_checkpoint()
 
     def _live_check(
         self,
         guard: Guard,
-        runner: Any,
-        adapter: Any,
-        datasets: Mapping[str, Any],
+        runner: AnyRunner,
+        adapter: DetectorAdapter,
+        datasets: Mapping[str, object],
         exact: bool = True,
     ) -> LiveCheck:
         """``exact`` is False if a loaded checkpoint is only a start for fine-tuning."""
@@ -81,7 +89,7 @@ class SetupChecks:
             project.loaded = Loaded(Weights(file, "load_from", exact), outline, tracker)
         return LiveCheck(guard, project)
 
-    def _before_batch(self, batch: Any) -> None:
+    def _before_batch(self, batch: object) -> None:
         if self._first_batches:
             with self._boundary.optional(*_CHECKING):
                 self._first_batches.before_batch(batch)
@@ -101,18 +109,18 @@ class SetupChecks:
             with self._boundary.optional(*_CHECKING):
                 self._to_compare.watch_validation(patches)
 
-    def _compare_batch(self, batch: Any) -> None:
+    def _compare_batch(self, batch: object) -> None:
         if self._to_compare:
             with self._boundary.optional(*_CHECKING):
                 self._to_compare.see_validation(batch)
 
-    def _end_comparing(self, dataset: Any) -> None:
+    def _end_comparing(self, dataset: object) -> None:
         watch, self._to_compare = self._to_compare, None
         if watch:
             with self._boundary.optional(*_CHECKING):
                 watch.check.report(watch.splits.compare(dataset))
 
-    def _watch_map(self, runner: Any, use: Callable[[LowMapWatch], None]) -> None:
+    def _watch_map(self, runner: AnyRunner, use: Callable[[LowMapWatch], None]) -> None:
         """Call ``use`` with the run's watch, on the rank that has the metric."""
         if self._guard and runner.rank == 0:
             with self._boundary.optional("explain a low mAP", "The metric is unaffected."):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from typing import Any, Iterator
+from typing import Iterator
 
 from mmguard.findings import Position
 from mmguard.integrations.mmdet.classes import find_label_space
@@ -19,7 +19,7 @@ from mmguard.training.integration import Integration
 class DetectorIntegration(Integration):
     sees_gradients: bool
 
-    def __init__(self, guard: Guard, model_config: Any) -> None:
+    def __init__(self, guard: Guard, model_config: object) -> None:
         options = self._options = guard.options
         self.label_space = LabelSpace(options.num_classes, ignored=frozenset(options.ignore_labels))
         with guard.boundary.optional("find out the classes", "Set NanGuardHook's num_classes."):
@@ -32,10 +32,10 @@ class DetectorIntegration(Integration):
         self._switching_epochs = {end + 1 for end in ends if isinstance(end, int)}
 
     @abstractmethod
-    def loader(self) -> Any:
+    def loader(self) -> object:
         """Return the dataloader that trains now. A hook may have replaced the first."""
 
-    def dataset(self) -> Any:
+    def dataset(self) -> object:
         return getattr(self.loader(), "dataset", None)
 
     def annotations(self) -> AnnotationIndex:
@@ -59,7 +59,7 @@ class DetectorIntegration(Integration):
         return position.iteration == 1 and position.epoch in self._switching_epochs
 
 
-def scaler_of(owner: Any) -> Scaler | None:
+def scaler_of(owner: object) -> Scaler | None:
     """Return the scaler of an optimizer wrapper or hook, if it has one that is switched on."""
     stock = getattr(owner, "loss_scaler", None)
     if stock is None or not hasattr(stock, "is_enabled") or not stock.is_enabled():

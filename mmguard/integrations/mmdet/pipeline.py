@@ -30,7 +30,7 @@ def file_of(record: Mapping[str, Any]) -> str | None:
     return None
 
 
-def _file_of_2x(record: Mapping[str, Any]) -> Any:
+def _file_of_2x(record: Mapping[str, Any]) -> object:
     info = record.get("img_info")
     if isinstance(info, dict) and isinstance(info.get("filename"), str):
         return os.path.join(record.get("img_prefix") or "", info["filename"])

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Mapping
 
 from mmguard.config.read import parse_config
 
 _USED = ("model", "data_preprocessor", "train_cfg", "test_cfg", "default_scope")
 
 
-def recorded_settings(config: Any) -> dict[str, Any]:
+def recorded_settings(config: str | Mapping[str, Any]) -> dict[str, Any]:
     """Return what builds the model, with ``custom_imports`` as a list of modules.
 
     On 2.x the config is the text of a Python file. What is code in it comes back as ``ABSENT``.

@@ -6,7 +6,7 @@ from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, Mapping
 
 import torch
 
@@ -62,7 +62,7 @@ def rebuild(incident: Incident, folder: Path, config_file: Path | None) -> Rebui
     return RebuiltModel(adapter, space, bool(config_file), checkpoints, notes)
 
 
-def _restore(recorded: Any) -> Any:
+def _restore(recorded: str | Mapping[str, Any]) -> dict[str, Any]:
     settings = recorded_settings(recorded)
     for path, _, value in entries(settings):
         if value is ABSENT:
@@ -74,7 +74,9 @@ def _restore(recorded: Any) -> Any:
     return import_module("mmcv" if is_2x else "mmengine").ConfigDict(settings)
 
 
-def _as_on_a_gpu(loss: torch.nn.Module, inputs: Any) -> Any:
+def _as_on_a_gpu(
+    loss: torch.nn.Module, inputs: tuple[torch.Tensor, ...]
+) -> tuple[torch.Tensor, ...] | None:
     """mmcv's kernel takes a negative label for background. The CPU's formula refuses it."""
     if len(inputs) < 2 or inputs[1].dim() != 1 or inputs[0].dim() != 2:
         return None

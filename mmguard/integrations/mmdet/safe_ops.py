@@ -47,7 +47,7 @@ def _wrap_constructor(cls: Any) -> None:
     construct = cls.__init__
 
     @wraps(construct)
-    def checked(self: Any, *args: Any, **kwargs: Any) -> None:
+    def checked(self: object, *args: object, **kwargs: object) -> None:
         try:
             construct(self, *args, **kwargs)
         except AssertionError as error:
@@ -102,7 +102,7 @@ class _SafeLoss(torch.nn.Module):
             )
         return override
 
-    def _weighted(self, loss: Callable[..., Tensor], *arguments: Any) -> Tensor:
+    def _weighted(self, loss: Callable[..., Tensor], *arguments: object) -> Tensor:
         """Return ``loss`` times ``loss_weight``. A kernel applies a number at no cost."""
         name, scale = type(self).__name__, self.loss_weight
         if isinstance(scale, Tensor):
@@ -116,7 +116,7 @@ class _SafeScoreLoss(_SafeLoss):
     def forward(
         self,
         pred: Tensor,
-        target: Any,
+        target: Tensor | tuple[Tensor, Tensor],
         weight: Tensor | None = None,
         avg_factor: Factor = None,
         reduction_override: str | None = None,
@@ -143,7 +143,7 @@ class _SafeBoxLoss(_SafeLoss):
         weight: Tensor | None = None,
         avg_factor: Factor = None,
         reduction_override: str | None = None,
-        **kwargs: Any,
+        **kwargs: object,
     ) -> Tensor:
         reduction, formula = self._reduction(reduction_override), self._formula(kwargs)
         if self._broadcasts and pred.dim() == target.dim() == 2 and pred.shape != target.shape:
@@ -151,7 +151,7 @@ class _SafeBoxLoss(_SafeLoss):
         arguments = formula, self._columns, pred, target, weight, reduction, avg_factor
         return self._weighted(box_loss, *arguments)
 
-    def _formula(self, options: dict[str, Any]) -> Formula:
+    def _formula(self, options: dict[str, object]) -> Formula:
         """``options`` are the further keywords of ``forward``."""
         raise NotImplementedError
 
@@ -176,7 +176,7 @@ class SafeQualityFocalLoss(_SafeScoreLoss, losses.QualityFocalLoss):
 class SafeIoULoss(_SafeBoxLoss, losses.IoULoss):
     """``IoULoss`` that is finite for any box, and pulls an inverted one back."""
 
-    def _formula(self, options: dict[str, Any]) -> Formula:
+    def _formula(self, options: dict[str, object]) -> Formula:
         mode = getattr(self, "mode", None)  # early twins have `linear` alone, or neither
         if options.get("linear") or (mode is None and getattr(self, "linear", False)):
             mode = "linear"
@@ -187,7 +187,7 @@ class SafeIoULoss(_SafeBoxLoss, losses.IoULoss):
 class SafeGIoULoss(_SafeBoxLoss, losses.GIoULoss):
     """``GIoULoss`` that stays from 0 to 2 for any box, and pulls an inverted one back."""
 
-    def _formula(self, options: dict[str, Any]) -> Formula:
+    def _formula(self, options: dict[str, object]) -> Formula:
         return box_formulas.GIOU
 
 
@@ -197,7 +197,7 @@ class SafeDIoULoss(_SafeBoxLoss, losses.DIoULoss):
 
     _broadcasts = True
 
-    def _formula(self, options: dict[str, Any]) -> Formula:
+    def _formula(self, options: dict[str, object]) -> Formula:
         return box_formulas.diou(self.eps)
 
 
@@ -207,7 +207,7 @@ class SafeCIoULoss(_SafeBoxLoss, losses.CIoULoss):
 
     _broadcasts = True
 
-    def _formula(self, options: dict[str, Any]) -> Formula:
+    def _formula(self, options: dict[str, object]) -> Formula:
         return box_formulas.ciou(self.eps)
 
 
@@ -227,5 +227,5 @@ class SafeAxisAlignedIoULoss(_SafeBoxLoss):
         self.reduction = reduction
         self.loss_weight = loss_weight
 
-    def _formula(self, options: dict[str, Any]) -> Formula:
+    def _formula(self, options: dict[str, object]) -> Formula:
         return box_formulas.iou()

@@ -16,7 +16,7 @@ _STOCK = {"mmengine", "mmcv", "mmdet", "mmdet3d", "mmyolo", "mmrotate"}
 _ALIKE = {"VOCDataset", "BatchShapePolicyDataset"}  # stock classes that add only other things
 
 
-def leaves(settings: Any, path: str) -> Iterator[tuple[str, dict[str, Any]]]:
+def leaves(settings: object, path: str) -> Iterator[tuple[str, dict[str, Any]]]:
     """Return each dataset below the wrappers, in the order in which the built ones come."""
     if isinstance(settings, (list, tuple)):
         for index, part in enumerate(settings):
@@ -35,7 +35,7 @@ def leaves(settings: Any, path: str) -> Iterator[tuple[str, dict[str, Any]]]:
         yield path, dict(settings)
 
 
-def form_of(kind: Any, ann_file: str, loading: Loading) -> Form:
+def form_of(kind: object, ann_file: str, loading: Loading) -> Form:
     """A file is read directly only if the class is known to read it in the stock way."""
     if not (ann_file and loading.local):
         return Form.OTHER
@@ -47,12 +47,12 @@ def form_of(kind: Any, ann_file: str, loading: Loading) -> Form:
     return Form.OTHER
 
 
-def is_stock(code: Any) -> bool:
+def is_stock(code: object) -> bool:
     """Return whether a class or a function ships with MMDetection or a relative."""
     return (getattr(code, "__module__", None) or "").partition(".")[0] in _STOCK
 
 
-def under(settings: Mapping[str, Any], path: Any) -> str:
+def under(settings: Mapping[str, Any], path: object) -> str:
     return os.path.join(str(settings.get("data_root") or ""), str(path or ""))
 
 
@@ -83,7 +83,7 @@ def loading_of(settings: Mapping[str, Any]) -> Loading:
     )
 
 
-def live_pipeline(dataset: Any) -> list[dict[str, Any]]:
+def live_pipeline(dataset: object) -> list[dict[str, Any]]:
     """Return a built dataset's transforms as far as ``loading_of`` reads them."""
     keys = "with_mask", "backend_args", "file_client_args"
     return [

@@ -6,23 +6,26 @@ configured, and no good batch is lost.
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 from mmguard.distributed.ddp import average_gradients
 from mmguard.training.backup import parameters_of
 
+if TYPE_CHECKING:
+    from mmengine.optim import OptimWrapper
 
-def is_mid_window(wrapper: Any) -> bool:
+
+def is_mid_window(wrapper: OptimWrapper) -> bool:
     """Return whether the wrapper holds gradients that wait for further batches."""
     return getattr(wrapper, "_accumulative_counts", 1) > 1 and not wrapper.should_update()
 
 
-def loss_divisor(wrapper: Any) -> int:
+def loss_divisor(wrapper: OptimWrapper) -> int:
     is_planned = getattr(wrapper, "_max_counts", -1) > getattr(wrapper, "_inner_count", 0)
     return _window_size(wrapper) if is_planned else 1
 
 
-def shorten_plan(wrapper: Any, several_ranks: bool) -> None:
+def shorten_plan(wrapper: OptimWrapper, several_ranks: bool) -> None:
     """Plan for one batch less, so that the last window is still averaged and applied."""
     if getattr(wrapper, "_max_counts", -1) <= 0:
         return
@@ -43,6 +46,6 @@ def shorten_plan(wrapper: Any, several_ranks: bool) -> None:
         wrapper.zero_grad()
 
 
-def _window_size(wrapper: Any) -> int:
+def _window_size(wrapper: OptimWrapper) -> int:
     full = wrapper._accumulative_counts
     return min(full, wrapper._max_counts - wrapper._inner_count // full * full)

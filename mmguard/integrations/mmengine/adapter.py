@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable, ContextManager, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Callable, ContextManager, Mapping, Sequence
 
 import torch
 from mmengine.config import Config
@@ -29,6 +29,10 @@ from mmguard.integrations.mmengine.stock_bugs import fix_ssd_heads
 from mmguard.patches import Patches
 from mmguard.targets.samples import Sample
 
+if TYPE_CHECKING:
+    from mmengine.hooks import CheckpointHook
+    from mmengine.runner import Runner
+
 _LOOP_SETTINGS = {"validation": "val_cfg", "test": "test_cfg"}
 
 
@@ -36,10 +40,10 @@ class MMEngineAdapter(DetectorAdapter):
     name = "engine"
     advice = ADVICE
 
-    def read_batch(self, batch: Any) -> Sequence[Sample]:
+    def read_batch(self, batch: object) -> Sequence[Sample]:
         return read_batch(batch)
 
-    def select(self, batch: Any, indices: Sequence[int]) -> Any:
+    def select(self, batch: dict[str, Any], indices: Sequence[int]) -> dict[str, Any] | None:
         inputs, truths = batch["inputs"], batch["data_samples"]
         if isinstance(truths, dict) and "bboxes_labels" in truths:
             if read_batch(batch)[0].other_fields():
@@ -55,21 +59,21 @@ class MMEngineAdapter(DetectorAdapter):
             inputs = pick(inputs, indices)
         return dict(inputs=inputs, data_samples=pick(truths, indices))
 
-    def isolated(self) -> ContextManager[Any]:
+    def isolated(self) -> ContextManager[object]:
         """A model may log to the message hub, or keep its state there."""
         copier, patches = Copier(), Patches()
 
-        def own_hub(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        def own_hub(stock: Callable[..., object], *args: object, **kwargs: object) -> object:
             return copier(stock(*args, **kwargs))
 
         for name in ("get_instance", "get_current_instance"):
             patches.wrap(MessageHub, name, in_sandbox(own_hub))
         return patches
 
-    def predict(self, batch: Any) -> Any:
+    def predict(self, batch: dict[str, Any]) -> object:
         return self.model.test_step(batch)
 
-    def losses(self, batch: Any) -> tuple[torch.Tensor, Mapping[str, Any]]:
+    def losses(self, batch: dict[str, Any]) -> tuple[torch.Tensor, Mapping[str, Any]]:
         model = self.model
         losses = model._run_forward(model.data_preprocessor(batch, True), "loss")
         total, logged = model.parse_losses(losses)
@@ -79,12 +83,12 @@ class MMEngineAdapter(DetectorAdapter):
 class RunnerAdapter(MMEngineAdapter):
     """The model of a live runner."""
 
-    def __init__(self, runner: Any, precision: str | None, training: bool) -> None:
+    def __init__(self, runner: Runner, precision: str | None, training: bool) -> None:
         super().__init__(bare_model(runner), precision, training)
         self.can_rerun = not has_unknown_wrapper(runner)
         self._runner = runner
 
-    def config(self) -> Any:
+    def config(self) -> dict[str, Any] | None:
         config, scope = self._runner.cfg, self._runner.default_scope
         if not isinstance(config.get("model"), dict):
             return None
@@ -96,25 +100,25 @@ class RunnerAdapter(MMEngineAdapter):
         return local_file(saved) or local_file(self._runner._load_from)
 
 
-def latest_checkpoint(runner: Any, hook: Any) -> str | None:
+def latest_checkpoint(runner: Runner, hook: CheckpointHook) -> str | None:
     """Return the file that a CheckpointHook wrote last. An early one tells only the message hub."""
     return vars(hook).get("last_ckpt") or runner.message_hub.runtime_info.get("last_ckpt")
 
 
-def bare_model(runner: Any) -> Any:
+def bare_model(runner: Runner) -> torch.nn.Module:
     return runner.model.module if is_model_wrapper(runner.model) else runner.model
 
 
-def has_unknown_wrapper(runner: Any) -> bool:
+def has_unknown_wrapper(runner: Runner) -> bool:
     """Such as FSDP or DeepSpeed, which have state and collectives of their own."""
     return is_model_wrapper(runner.model) and not is_ddp(runner.model)
 
 
-def read_config(file: str) -> Any:
+def read_config(file: str) -> Config:
     return Config.fromfile(file)
 
 
-def configured_precision(config: Any, loop: str) -> str | None:
+def configured_precision(config: Config, loop: str) -> str | None:
     if loop != "train":
         return "float16" if (config.get(_LOOP_SETTINGS[loop]) or {}).get("fp16") else None
     wrapper = config.get("optim_wrapper") or {}
@@ -122,7 +126,7 @@ def configured_precision(config: Any, loop: str) -> str | None:
     return precision if "Amp" in str(wrapper.get("type")) and precision != "float32" else None
 
 
-def build_adapter(config: Any, position: Position) -> MMEngineAdapter:
+def build_adapter(config: Config | dict[str, Any], position: Position) -> MMEngineAdapter:
     """Build the model on a CPU, with random weights."""
     init_default_scope(config.get("default_scope") or "mmengine")
     settings = without_pretraining(config["model"])

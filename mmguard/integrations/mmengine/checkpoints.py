@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from functools import partial
-from typing import Any, Callable
+from typing import Callable
 
 from mmengine.fileio import LocalBackend
 from mmengine.hooks import CheckpointHook, checkpoint_hook
@@ -19,7 +19,7 @@ from mmguard.training.safe_saves import SafeSaves
 _ROTATING = ("_save_checkpoint", "_save_checkpoint_with_step", "_save_best_checkpoint")
 
 
-def guard_checkpoints(runner: Any, run: GuardedRun) -> SafeSaves:
+def guard_checkpoints(runner: runner_module.Runner, run: GuardedRun) -> SafeSaves:
     saves = SafeSaves(run.reporter.report_once, [checkpoint_hook], [LocalBackend])
     guard_runner(run, runner, saves)
     for method in _ROTATING:
@@ -39,7 +39,7 @@ def guard_checkpoints(runner: Any, run: GuardedRun) -> SafeSaves:
 def guard_the_next_write(saves: SafeSaves) -> None:
     """For a save by hand after training, when every patch is gone. The write removes this one."""
 
-    def write_once(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def write_once(stock: Callable[..., object], *args: object, **kwargs: object) -> object:
         patches.close()
         return saves.write(stock, *args, **kwargs)
 

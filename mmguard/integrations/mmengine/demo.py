@@ -78,7 +78,7 @@ def build_config(job: dict[str, Any], run_dir: Path) -> Config:
     resize = dict(type="Resize", scale=tuple(job["size"]), keep_ratio=False)
     flip, pack = dict(type="RandomFlip", prob=0.5), dict(type="PackDetInputs")
 
-    def loader(split: str, pipeline: list[Any]) -> dict[str, Any]:
+    def loader(split: str, pipeline: list[object]) -> dict[str, object]:
         (run_dir / f"{split}.txt").write_text("\n".join(job[split]), encoding="utf-8")
         dataset = dict(
             type="XMLDataset",
@@ -126,17 +126,17 @@ class _Witness(Hook):
             iterations=0, planned=0, first_bad_loss=None, mAP=None, error=None
         )
 
-    def before_train(self, runner: Any) -> None:
+    def before_train(self, runner: Runner) -> None:
         self.result["planned"] = runner.max_iters
 
     def after_train_iter(
-        self, runner: Any, batch_idx: int, data_batch: Any = None, outputs: Any = None
+        self, runner: Runner, batch_idx: int, data_batch: object = None, outputs: Any = None
     ) -> None:
         self.result["iterations"] = runner.iter + 1
         if outputs and not self.result["first_bad_loss"] and not math.isfinite(outputs["loss"]):
             self.result["first_bad_loss"] = runner.iter + 1
 
-    def after_val_epoch(self, runner: Any, metrics: Any = None) -> None:
+    def after_val_epoch(self, runner: Runner, metrics: Any = None) -> None:
         self.result["mAP"] = float(metrics["pascal_voc/mAP"])
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from functools import partial
-from typing import Any, Callable
+from typing import TYPE_CHECKING, Any, Callable
 
 from mmengine.hooks import Hook
 from mmengine.registry import HOOKS
@@ -38,6 +38,9 @@ from mmguard.training.run import GuardedRun
 from mmguard.training.safe_saves import SafeSaves
 from mmguard.training.weight_loading import LoadTracker
 
+if TYPE_CHECKING:
+    from mmengine.runner import BaseLoop, Runner
+
 _SAVED_PARTS = ("state_dict", "ema_state_dict", "optimizer")
 _LOOPS = {"_train_loop": "train", "_val_loop": "validation", "_test_loop": "test"}
 # What a runner does between ``before_run`` and its loop.
@@ -58,33 +61,33 @@ class NanGuardHook(GuardHook, Hook):
         self._loaded_meta: dict[str, Any] = {}
         self._loaded: LoadTracker | None = None
         self._evaluation: Evaluation | None = None
-        self._evaluated: Any = None  # its dataset
+        self._evaluated: object = None  # its dataset
         self._latest_run: GuardedRun | None = None  # it outlives training, for a save by hand
         self._saves: SafeSaves | None = None
-        self._wrapped_loops: list[Any] = []
+        self._wrapped_loops: list[object] = []
         with self._boundary.optional("watch the dataloader", "Failing samples may end the run."):
             from mmengine.runner import IterBasedTrainLoop
 
             self._early_patches.wrap(IterBasedTrainLoop, "__init__", _start_tolerant_workers)
 
-    def before_run(self, runner: Any) -> None:
+    def before_run(self, runner: Runner) -> None:
         if not self._is_in_loop:  # else another hook evaluates in the middle of training
             self._wrapped_loops = []
             self._open(runner)
         self._wrap_runner(runner)
 
     @shielded
-    def after_run(self, runner: Any) -> None:
+    def after_run(self, runner: Runner) -> None:
         if self._guard and not self._is_in_loop:
             self._guard.close()
 
-    def before_train(self, runner: Any) -> None:
+    def before_train(self, runner: Runner) -> None:
         if self._guard is None and not self._boundary.is_off:  # the loop is driven by hand
             self._open(runner)
         self._start_training(runner)
 
     @shielded
-    def before_train_iter(self, runner: Any, batch_idx: int, data_batch: Any = None) -> None:
+    def before_train_iter(self, runner: Runner, batch_idx: int, data_batch: object = None) -> None:
         if self._run:
             epoch = runner.epoch + 1 if _by_epoch(runner) else None
             self._step.begin_iteration(Position(epoch, batch_idx + 1, runner.iter + 1), data_batch)
@@ -92,7 +95,7 @@ class NanGuardHook(GuardHook, Hook):
 
     @shielded
     def after_train_iter(
-        self, runner: Any, batch_idx: int, data_batch: Any = None, outputs: Any = None
+        self, runner: Runner, batch_idx: int, data_batch: object = None, outputs: object = None
     ) -> None:
         if not self._run:
             return
@@ -105,12 +108,12 @@ class NanGuardHook(GuardHook, Hook):
                 self._published[name] = value
 
     @shielded
-    def after_train(self, runner: Any) -> None:
+    def after_train(self, runner: Runner) -> None:
         if self._guard:
             self._guard.finish_run()
 
     @shielded
-    def before_save_checkpoint(self, runner: Any, checkpoint: dict[str, Any]) -> None:
+    def before_save_checkpoint(self, runner: Runner, checkpoint: dict[str, Any]) -> None:
         run = self._latest_run
         if run:
             saved = {f"checkpoint's {k}": checkpoint[k] for k in _SAVED_PARTS if k in checkpoint}
@@ -120,7 +123,7 @@ class NanGuardHook(GuardHook, Hook):
             guard_the_next_write(self._saves)
 
     @shielded
-    def after_load_checkpoint(self, runner: Any, checkpoint: dict[str, Any]) -> None:
+    def after_load_checkpoint(self, runner: Runner, checkpoint: dict[str, Any]) -> None:
         """Despite its name, this comes before the weights are loaded."""
         meta = checkpoint.get("meta") or {}
         self._loaded_meta = {key: meta[key] for key in ("iter", "mmguard") if key in meta}
@@ -134,12 +137,12 @@ class NanGuardHook(GuardHook, Hook):
                 self._note_checkpoint(file, checkpoint, self._loaded)
 
     @shielded
-    def before_val_epoch(self, runner: Any) -> None:
+    def before_val_epoch(self, runner: Runner) -> None:
         if self._evaluation:  # by now EMAHook has swapped its weights in
             self._evaluation.check_weights(self._loaded)
 
     @shielded
-    def before_val_iter(self, runner: Any, batch_idx: int, data_batch: Any = None) -> None:
+    def before_val_iter(self, runner: Runner, batch_idx: int, data_batch: object = None) -> None:
         if self._evaluation:
             self._evaluation.before_batch(data_batch, read_files)
             if self._run:
@@ -149,7 +152,7 @@ class NanGuardHook(GuardHook, Hook):
 
     @shielded
     def after_val_iter(
-        self, runner: Any, batch_idx: int, data_batch: Any = None, outputs: Any = None
+        self, runner: Runner, batch_idx: int, data_batch: object = None, outputs: Any = None
     ) -> None:
         if self._evaluation:
             self._evaluation.after_batch(lambda: read_predictions(outputs))
@@ -158,7 +161,7 @@ class NanGuardHook(GuardHook, Hook):
                 self._after_batch(False)
 
     @shielded
-    def after_val_epoch(self, runner: Any, metrics: Any = None) -> None:
+    def after_val_epoch(self, runner: Runner, metrics: dict[str, float] | None = None) -> None:
         def conclude(watch: Any) -> None:
             done = runner.iter if self._run else self._loaded_meta.get("iter", 0)
             training = Training(done, runner.max_iters if self._run else 0)
@@ -178,7 +181,7 @@ class NanGuardHook(GuardHook, Hook):
     after_test_iter = after_val_iter
 
     @shielded
-    def _wrap_runner(self, runner: Any) -> None:
+    def _wrap_runner(self, runner: Runner) -> None:
         guard = self._guard
         assert guard is not None
         for head in fix_ssd_heads(runner.model):
@@ -196,8 +199,10 @@ class NanGuardHook(GuardHook, Hook):
                 self._wrapped_loops.append(loop)
                 guard.patches.wrap(loop, "run", self._loop_runner(guard, runner, loop, name))
 
-    def _loop_runner(self, guard: Guard, runner: Any, loop: Any, name: str) -> Callable[..., Any]:
-        def run(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def _loop_runner(
+        self, guard: Guard, runner: Runner, loop: BaseLoop, name: str
+    ) -> Callable[..., object]:
+        def run(stock: Callable[..., object], *args: object, **kwargs: object) -> object:
             work = partial(stock, *args, **kwargs)
             if name != "train":
                 work = partial(self._evaluate, guard, runner, loop, name, work)
@@ -209,7 +214,7 @@ class NanGuardHook(GuardHook, Hook):
         return run
 
     @shielded
-    def _start_training(self, runner: Any) -> None:
+    def _start_training(self, runner: Runner) -> None:
         guard = self._guard
         assert guard is not None
         self._loaded = None  # fine-tuning starts from a head that does not fit
@@ -232,8 +237,8 @@ class NanGuardHook(GuardHook, Hook):
         self._saves = guard_checkpoints(runner, run)
 
     def _evaluate(
-        self, guard: Guard, runner: Any, loop: Any, name: str, stock: Callable[[], Any]
-    ) -> Any:
+        self, guard: Guard, runner: Runner, loop: BaseLoop, name: str, stock: Callable[[], object]
+    ) -> object:
         outer, self._evaluation = (self._evaluation, self._evaluated), None
         try:
             with guard.boundary.optional(*WATCHING):
@@ -243,7 +248,7 @@ class NanGuardHook(GuardHook, Hook):
         finally:
             self._evaluation, self._evaluated = outer
 
-    def _watch_loop(self, guard: Guard, runner: Any, loop: Any, name: str) -> Evaluation:
+    def _watch_loop(self, guard: Guard, runner: Runner, loop: BaseLoop, name: str) -> Evaluation:
         adapter = RunnerAdapter(runner, "float16" if getattr(loop, "fp16", False) else None, False)
         metrics = getattr(getattr(loop, "evaluator", None), "metrics", ())
         by_file = any(getattr(metric, "_coco_api", None) is not None for metric in metrics)
@@ -264,19 +269,19 @@ class NanGuardHook(GuardHook, Hook):
         return evaluation
 
 
-def _by_epoch(runner: Any) -> bool:
+def _by_epoch(runner: Runner) -> bool:
     return not hasattr(runner.train_loop, "dataloader_iterator")
 
 
 def _start_tolerant_workers(
-    stock: Callable[..., None], loop: Any, *args: Any, **kwargs: Any
+    stock: Callable[..., None], loop: BaseLoop, *args: object, **kwargs: object
 ) -> None:
     """An iteration-based loop starts its workers in its constructor, before any hook is called.
 
     Restarting them would change the order of the data. A runner without the hook is not affected.
     """
 
-    def trains(loader: Any) -> bool:
+    def trains(loader: object) -> bool:
         return loader is getattr(loop, "dataloader", None) and bool(first_guard_hook(loop.runner))
 
     with Patches() as patches:

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import re
-from typing import Any, Sequence
+from typing import TYPE_CHECKING, Callable, Sequence
 
 import torch
+from torch.optim import Optimizer
 
 from mmguard.advice import Setting
 from mmguard.config.tree import type_name, walk
@@ -16,6 +17,10 @@ from mmguard.integrations.mmengine.accumulation import is_mid_window, shorten_pl
 from mmguard.integrations.mmengine.adapter import RunnerAdapter, bare_model, has_unknown_wrapper
 from mmguard.rollback.snapshot import TrainState
 from mmguard.training.guard import Guard
+
+if TYPE_CHECKING:
+    from mmengine.optim import OptimWrapper
+    from mmengine.runner import Runner
 
 # These keep the gradients elsewhere, or under a scale of their own.
 _OPAQUE = re.compile("DeepSpeed|Apex|ColossalAI")
@@ -29,8 +34,8 @@ class MMEngineIntegration(RunnerAdapter, DetectorIntegration):
         sees_gradients: Whether those keep the gradients in the parameters.
     """
 
-    def __init__(self, runner: Any, guard: Guard) -> None:
-        self.wrappers: list[Any] = []
+    def __init__(self, runner: Runner, guard: Guard) -> None:
+        self.wrappers: list[OptimWrapper] = []
         self.sees_gradients = True
         self._has_custom_wrapper = self._has_custom_train_step = False
         self._counts: list[int] = []
@@ -42,7 +47,7 @@ class MMEngineIntegration(RunnerAdapter, DetectorIntegration):
         if runner.world_size > 1 or has_unknown_wrapper(runner):
             self.unsupported_reason = unknown_wrapper(runner.model)
 
-    def begin_step(self, train_step: Any) -> None:
+    def begin_step(self, train_step: Callable[..., object]) -> None:
         """Look at the model and the optimizers again, as a hook may have replaced them."""
         if self._runner.model is not self._whole_model:
             self._whole_model, self.model = self._runner.model, bare_model(self._runner)
@@ -58,13 +63,13 @@ class MMEngineIntegration(RunnerAdapter, DetectorIntegration):
         self._has_custom_train_step = not is_from(train_step, "mmengine.")
         self._counts = [getattr(wrapper, "_inner_count", 0) for wrapper in wrappers]
 
-    def loader(self) -> Any:
+    def loader(self) -> object:
         return self._runner.train_dataloader
 
     def wrapper(self) -> torch.nn.Module:
         return self._runner.model
 
-    def optimizers(self) -> list[Any]:
+    def optimizers(self) -> list[Optimizer]:
         return [wrapper.optimizer for wrapper in self.wrappers]
 
     def train_state(self) -> TrainState:
@@ -89,30 +94,30 @@ class MMEngineIntegration(RunnerAdapter, DetectorIntegration):
             return setting._replace(key=f"optim_wrapper.{name}.optimizer.lr")
         return setting
 
-    def accumulating(self) -> list[Any]:
+    def accumulating(self) -> list[Optimizer]:
         return self.visible([wrapper for wrapper in self.wrappers if is_mid_window(wrapper)])
 
-    def visible(self, wrappers: Sequence[Any]) -> list[Any]:
+    def visible(self, wrappers: Sequence[OptimWrapper]) -> list[Optimizer]:
         """Return their optimizers, if the guard can read the gradients."""
         return [wrapper.optimizer for wrapper in wrappers] if self.sees_gradients else []
 
     def has_custom_step(self) -> bool:
         return self.sees_gradients and (self._has_custom_train_step or self._has_custom_wrapper)
 
-    def undo_step(self, stepped: Sequence[Any]) -> None:
+    def undo_step(self, stepped: Sequence[Optimizer]) -> None:
         for wrapper, count in zip(self.wrappers, self._counts):
             if wrapper.optimizer not in stepped:
                 wrapper._inner_count = count
             if getattr(wrapper, "_global_step", 0) < 0:
                 wrapper._global_step = 0  # or the scheduler warns that it was stepped too early
 
-    def finish_skipped_step(self, stepped: Sequence[Any]) -> None:
+    def finish_skipped_step(self, stepped: Sequence[Optimizer]) -> None:
         for wrapper in self.wrappers:
             if wrapper.optimizer not in stepped:
                 shorten_plan(wrapper, several_ranks=self._runner.world_size > 1)
 
 
-def _precision(wrapper: Any) -> str | None:
+def _precision(wrapper: OptimWrapper) -> str | None:
     if not hasattr(wrapper, "loss_scaler"):
         return None
     precision = str(getattr(wrapper, "cast_dtype", None) or "float16").rpartition(".")[2]

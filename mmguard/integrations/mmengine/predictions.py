@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Any, Iterator
+from typing import Iterator, Sequence
 
+import numpy as np
 import torch
 
 from mmguard.integrations.mmdet.pipeline import file_of
@@ -11,7 +12,7 @@ from mmguard.targets.samples import as_array
 from mmguard.training.predictions import Prediction
 
 
-def read_files(batch: Any) -> list[str | None]:
+def read_files(batch: object) -> list[str | None]:
     samples = batch.get("data_samples") if isinstance(batch, dict) else None
     if not isinstance(samples, (list, tuple)):
         return []
@@ -20,12 +21,14 @@ def read_files(batch: Any) -> list[str | None]:
     return [file_of(getattr(sample, "__dict__", {})) for sample in samples]
 
 
-def read_predictions(outputs: Any) -> list[Prediction]:
+def read_predictions(outputs: Sequence[object] | None) -> list[Prediction]:
     # A validation loop may add a sample that only carries the losses.
     return [_read(sample) for sample in outputs or () if not hasattr(sample, "loss")]
 
 
-def read_detections(outputs: Any) -> Iterator[tuple[str | None, Any, Any, Any]]:
+def read_detections(
+    outputs: Sequence[object] | None,
+) -> Iterator[tuple[str | None, np.ndarray, np.ndarray, np.ndarray]]:
     """Return each image's file with its 2D boxes, scores and labels."""
     for sample in outputs or ():
         found = getattr(sample, "pred_instances", None)
@@ -35,7 +38,7 @@ def read_detections(outputs: Any) -> Iterator[tuple[str | None, Any, Any, Any]]:
             yield file_of(vars(sample)), boxes, scores, labels
 
 
-def _read(sample: Any) -> Prediction:
+def _read(sample: object) -> Prediction:
     numbers, labels = [], torch.empty(0)
     for suffix in ("", "_3d"):
         instances = getattr(sample, f"pred_instances{suffix}", None)

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import copy
 from types import SimpleNamespace
-from typing import Any, Sequence
+from typing import Any
 
 import torch
-from mmengine.optim import OptimWrapper
+from mmengine.optim import OptimWrapper, _ParamScheduler
 from mmengine.registry import PARAM_SCHEDULERS
+from mmengine.runner import Runner
 
+from mmguard.config.dialects import Config
 from mmguard.diagnosis.stock_code import is_from
 from mmguard.integrations.mmdet.framework import Curve
 
@@ -19,13 +21,13 @@ _POINTS = 2000
 _BY_GROUP = "base_values", "_last_value"
 
 
-def run_length(config: Any) -> tuple[str, int] | None:
+def run_length(config: Config) -> tuple[str, int] | None:
     loop = config.get("train_cfg") or {}
     units = (unit for unit in ("epoch", "iter") if isinstance(loop.get(f"max_{unit}s"), int))
     return next(((unit, loop[f"max_{unit}s"]) for unit in units), None)
 
 
-def configured_curve(config: Any, epoch_length: int, batch: int) -> Curve | None:
+def configured_curve(config: Config, epoch_length: int, batch: int) -> Curve | None:
     length, settings = run_length(config), config.get("param_scheduler") or []
     lr = ((config.get("optim_wrapper") or {}).get("optimizer") or {}).get("lr")
     if not (length and isinstance(lr, (int, float))):
@@ -43,7 +45,7 @@ def configured_curve(config: Any, epoch_length: int, batch: int) -> Curve | None
     return _stepped(schedulers, optimizer.param_groups[0], total, epochs, _MOST_STEPS)
 
 
-def live_curve(runner: Any) -> Curve | None:
+def live_curve(runner: Runner) -> Curve | None:
     """Step copies, which set only the highest learning rate. A resumed run was judged before."""
     originals, groups = runner.param_schedulers, getattr(runner.optim_wrapper, "param_groups", ())
     if not (isinstance(originals, list) and originals and groups) or runner.iter:
@@ -67,7 +69,9 @@ def live_curve(runner: Any) -> Curve | None:
     )
 
 
-def _stepped(schedulers: Sequence[Any], group: Any, total: int, epochs: int, budget: int) -> Curve:
+def _stepped(
+    schedulers: list[_ParamScheduler], group: dict[str, Any], total: int, epochs: int, budget: int
+) -> Curve:
     """Jump over the spans in which no scheduler is at work."""
     setting = [item for item in schedulers if getattr(item, "param_name", "lr") == "lr"]
     by_iteration = [item for item in setting if not item.by_epoch]

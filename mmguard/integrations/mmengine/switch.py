@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable
+from typing import Callable
 
 from mmengine import runner as runners
 
@@ -20,6 +20,8 @@ def switch_on() -> None:
         _PATCHES.wrap(kind, "register_hook", prefer_the_users)
 
 
-def _register_hooks(stock: Callable[..., None], runner: Any, *args: Any, **kwargs: Any) -> None:
+def _register_hooks(
+    stock: Callable[..., None], runner: runners.Runner, *args: object, **kwargs: object
+) -> None:
     stock(runner, *args, **kwargs)
     add_by_switch(runner, NanGuardHook())

@@ -83,25 +83,25 @@ class PyTorchAdapter(ModelAdapter):
         is_known = self._declared.box_format is not None or self.inputs.arrives_unchanged("boxes")
         return is_of_a_box and is_known
 
-    def read_batch(self, batch: Any) -> Sequence[Sample]:
+    def read_batch(self, batch: object) -> Sequence[Sample]:
         return batches.read_batch(batch, self._declared)
 
-    def list_samples(self, batch: Any) -> Sequence[Sample]:
+    def list_samples(self, batch: object) -> Sequence[Sample]:
         size = batches.batch_size(batch)
         plain = range(size if size <= _MAX_SAMPLES_TRIED else 0)
         return self.read_batch(batch) or [Sample(f"sample {n} of the batch") for n in plain]
 
-    def select(self, batch: Any, indices: Sequence[int]) -> Any:
+    def select(self, batch: object, indices: Sequence[int]) -> object:
         return batches.select(batch, indices) if batches.batch_size(batch) else None
 
-    def editable(self, batch: Any) -> Any:
+    def editable(self, batch: object) -> object:
         return batches.with_own_targets(batch)
 
     @contextmanager
     def autocast(self, precision: str | None = None) -> Iterator[None]:
         """``loss_fn`` has its own. The first trial notes its precision, and others override it."""
 
-        def enter(stock: Callable[[Any], Any], autocast: Any) -> Any:
+        def enter(stock: Callable[[Any], Any], autocast: Any) -> object:
             dtype = getattr(autocast, "fast_dtype", torch.float16)
             if precision == "float32":
                 autocast._enabled = False
@@ -119,5 +119,5 @@ class PyTorchAdapter(ModelAdapter):
                 stack.enter_context(before_1_10.autocast(device, dtype=dtype))
             yield
 
-    def losses(self, batch: Any) -> tuple[torch.Tensor, Mapping[str, Any]]:
+    def losses(self, batch: object) -> tuple[torch.Tensor, Mapping[str, Any]]:
         return add_up(self.loss_fn(batch))

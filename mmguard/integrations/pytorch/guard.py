@@ -114,7 +114,7 @@ class TrainGuard:
         max_grad_norm: float | None = None,
         accumulation_steps: int = 1,
         box_format: str | None = None,
-        **options: Any,
+        **options: object,
     ) -> None:
         given = model, optimizer, work_dir, scaler, max_grad_norm, accumulation_steps, box_format
         for (name, valid), value in zip(_ARGUMENTS.items(), given):
@@ -201,7 +201,7 @@ class TrainGuard:
             require_finite_start(run)
 
     def _guarded_step(
-        self, plain: Callable[..., StepOutputs], loss_fn: LossFn, batch: Any
+        self, plain: Callable[..., StepOutputs], loss_fn: LossFn, batch: object
     ) -> TrainStepResult:
         assert self._guard and self._guard.run
         run, outputs = self._guard.run, []
@@ -215,7 +215,7 @@ class TrainGuard:
             self._require_readable(integration, batch)
         transaction = StepTransaction(run, Position(None, number, number), batch)
 
-        def step(batch: Any) -> None:
+        def step(batch: object) -> None:
             with run.patches.scope() as patches:
                 is_compiled = "_orig_mod" in self._step.model._modules
                 if integration.is_torchvisions and not is_compiled:
@@ -227,7 +227,7 @@ class TrainGuard:
             return TrainStepResult(True, False, _NAN, _NoLosses(), None)
         return _read_outputs(outputs[0], result)
 
-    def _require_readable(self, integration: PyTorchIntegration, batch: Any) -> None:
+    def _require_readable(self, integration: PyTorchIntegration, batch: object) -> None:
         """Say so once if the user has described targets that the guard cannot find."""
         is_first, self._has_seen_a_batch = not self._has_seen_a_batch, True
         given = dict(box_format=self._box_format, num_classes=self._options.num_classes)

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Any, Sequence
+from typing import Sequence
 
 import torch
 import torch.distributed as dist
 from torch.nn.parallel import DataParallel
+from torch.optim import Optimizer
 
 from mmguard.distributed.ddp import is_ddp
 from mmguard.integrations.pytorch.adapter import PyTorchAdapter
@@ -28,7 +29,7 @@ class PyTorchIntegration(PyTorchAdapter, Integration):
     def wrapper(self) -> torch.nn.Module:
         return self.model if self._ddp is None else self._ddp
 
-    def optimizers(self) -> list[Any]:
+    def optimizers(self) -> list[Optimizer]:
         return [self._step.optimizer]
 
     def train_state(self) -> TrainState:
@@ -39,10 +40,10 @@ class PyTorchIntegration(PyTorchAdapter, Integration):
     def max_grad_norm(self) -> float | None:
         return self._step.max_grad_norm
 
-    def accumulating(self) -> Sequence[Any]:
+    def accumulating(self) -> Sequence[Optimizer]:
         return self.optimizers() if self._step.done else []
 
-    def _parameters_outside_the_model(self) -> list[Any]:
+    def _parameters_outside_the_model(self) -> list[torch.Tensor]:
         own = {id(parameter) for parameter in self.model.parameters()}
         return [p for p in parameters_of(self.optimizers()) if id(p) not in own]
 
@@ -57,7 +58,7 @@ def _ddp_of(model: torch.nn.Module) -> torch.nn.Module | None:
     return next(filter(is_ddp, _unwrap(model)), None)
 
 
-def _unwrap(model: Any) -> list[Any]:
+def _unwrap(model: torch.nn.Module) -> list[torch.nn.Module]:
     """Return the wrappers of ``torch.compile`` and of data parallelism, and last the model."""
     if "_orig_mod" in model._modules:
         return [model, *_unwrap(model._orig_mod)]

@@ -42,7 +42,7 @@ def _total(terms: dict[str, Any]) -> Any:
     return sum(terms.values())
 
 
-def _is_total(name: str, term: Any, others: list[Any]) -> bool:
+def _is_total(name: str, term: object, others: list[Any]) -> bool:
     """By autograd's graph where that tells, since "loss" may also be one term among others."""
     trained = [other for other in others if _is_trained(other)]
     parts = _parts_of(term)
@@ -55,13 +55,13 @@ def _is_total(name: str, term: Any, others: list[Any]) -> bool:
     return len(values) > 1 and math.isclose(value, sum(values), rel_tol=1e-5)
 
 
-def _is_trained(term: Any) -> bool:
+def _is_trained(term: object) -> bool:
     return isinstance(term, torch.Tensor) and term.grad_fn is not None
 
 
-def _parts_of(term: Any) -> set[Any]:
+def _parts_of(term: Any) -> set[object]:
     """Return the nodes that a term was made from by weighting and adding."""
-    parts: set[Any] = set()
+    parts: set[object] = set()
     waiting = [term.grad_fn] if _is_trained(term) else []
     while waiting:
         node = waiting.pop()

@@ -41,14 +41,14 @@ class PlainStep:
         self._window = accumulation_steps
 
     def run(
-        self, loss_fn: LossFn, batch: Any, checks: StepTransaction | None = None
+        self, loss_fn: LossFn, batch: object, checks: StepTransaction | None = None
     ) -> StepOutputs:
         """Without ``checks`` this is all that is left of the guard, once it is switched off."""
         optimizer, scaler, window = self.optimizer, self.scaler, self._window
         is_last = self.done + 1 == window
         if self.done == 0:
             optimizer.zero_grad()
-        no_sync: Any = getattr(self.model, "no_sync", nullcontext)
+        no_sync = getattr(self.model, "no_sync", nullcontext)
         with nullcontext() if is_last else no_sync():
             total, terms = add_up(loss_fn(batch))
             if checks:
@@ -87,7 +87,7 @@ class PlainStep:
         return [*own, *trained.values()]
 
 
-def without_autocast() -> ContextManager[Any]:
+def without_autocast() -> ContextManager[object]:
     """Leave an ``autocast`` that the user has put around the whole step."""
     stack = ExitStack()
     for device in autocast_dtypes():

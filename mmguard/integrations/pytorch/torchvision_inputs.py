@@ -6,7 +6,7 @@ Its format is then known. ``loss_fn`` may convert the boxes or map the labels on
 from __future__ import annotations
 
 from functools import partial
-from typing import Any, Callable, Sequence
+from typing import Any, Callable, Mapping, Sequence
 
 import torch
 
@@ -25,7 +25,7 @@ class TorchvisionInputs:
     def arrives_unchanged(self, key: str) -> bool:
         return self._is_same.get(key, False)
 
-    def watch(self, patches: Patches, batch: Any) -> None:
+    def watch(self, patches: Patches, batch: object) -> None:
         """Call this before a step, and close ``patches`` after it."""
         self._steps += 1
         if self._steps <= _STEPS:
@@ -33,8 +33,12 @@ class TorchvisionInputs:
             patches.wrap(self._model, "forward", partial(self._forward, given))
 
     def _forward(
-        self, given: dict[str, list[bytes]], stock: Callable[..., Any], *args: Any, **kwargs: Any
-    ) -> Any:
+        self,
+        given: dict[str, list[bytes]],
+        stock: Callable[..., object],
+        *args: object,
+        **kwargs: object,
+    ) -> object:
         targets = targets_of((None, args[1] if len(args) > 1 else kwargs.get("targets")))
         for key, values in given.items():
             if any(values):
@@ -43,6 +47,6 @@ class TorchvisionInputs:
         return stock(*args, **kwargs)
 
 
-def _values(targets: Sequence[Any], key: str) -> list[bytes]:
+def _values(targets: Sequence[Mapping[str, Any]], key: str) -> list[bytes]:
     tensors = (target[key] for target in targets if torch.is_tensor(target.get(key)))
     return [tensor.detach().float().cpu().numpy().tobytes() for tensor in tensors]

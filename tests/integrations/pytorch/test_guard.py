@@ -176,7 +176,7 @@ def test_limits_count_across_a_state_dict(loop):
     loop(max_consecutive_skips=3).guarded(batches(2), faults)
     with pytest.raises(GuardError, match=r"skip-limit.*iteration 4"):
         loop(max_consecutive_skips=3).guarded(batches(2), faults, state)
-    with pytest.raises(GuardError, match="no state_dict of a guard's"):
+    with pytest.raises(GuardError, match="not a state_dict of TrainGuard"):
         first.guard.load_state_dict(first.model.state_dict())
 
 

@@ -74,7 +74,15 @@ class NanGuardHook(GuardHook, Hook):
             self._check_finished_run(guard, runner)
         loaders = LoaderWatch(partial(self._trains, runner), describe_replaceable)
         loaders.start(guard.patches)
-        guard.patches.wrap(runner, "train", self._trainer(guard, runner, loaders))
+
+        def train(stock: Callable[..., object], *args: object, **kwargs: object) -> object:
+            """Run an epoch, or an iteration. Only now are the loader and every hook ready."""
+            if guard.run is None:
+                loader = args[0] if args else kwargs.get("data_loader")
+                self._start_training(guard, runner, loaders, loader)
+            return stock(*args, **kwargs)
+
+        guard.patches.wrap(runner, "train", train)
         for name in ("train", "val", "call_hook"):
             guard.patches.wrap(runner, name, self._close_on_error)
         for hook in runner.hooks:  # the runner is in the middle of calling these
@@ -104,18 +112,6 @@ class NanGuardHook(GuardHook, Hook):
     def _trains(self, runner: BaseRunner, loader: object) -> bool:
         current = getattr(runner, "data_loader", None) if runner.mode == "train" else None
         return loader is self._first_loader or loader is unwrap_loader(current)
-
-    def _trainer(
-        self, guard: Guard, runner: BaseRunner, loaders: LoaderWatch
-    ) -> Callable[..., object]:
-        def train(stock: Callable[..., object], *args: object, **kwargs: object) -> object:
-            """Run an epoch, or an iteration. Only now are the loader and every hook ready."""
-            if guard.run is None:
-                loader = args[0] if args else kwargs.get("data_loader")
-                self._start_training(guard, runner, loaders, loader)
-            return stock(*args, **kwargs)
-
-        return train
 
     def _start_training(
         self, guard: Guard, runner: BaseRunner, loaders: LoaderWatch, loader: object

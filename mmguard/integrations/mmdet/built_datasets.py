@@ -95,9 +95,7 @@ def _file_3d(record: Mapping[str, Any], dataset: object) -> str | None:
 
 
 def true_boxes(dataset: object) -> Iterator[Annotation]:
-    """Return the annotated boxes without calling the dataset. Parts of an unknown form are left
-    out.
-    """
+    """Return the annotated boxes without calling the dataset. Unknown parts are left out."""
     for leaf in leaves_of(dataset):
         with suppress(AttributeError, LookupError, TypeError, ValueError, Unreadable):
             yield from _of_leaf(leaf)

@@ -34,7 +34,7 @@ class Mmcv1Adapter(DetectorAdapter):
     def read_batch(self, batch: object) -> Sequence[Sample]:
         return read_batch(batch)
 
-    def select(self, batch: dict[str, Any], indices: Sequence[int]) -> dict[str, Any] | None:
+    def select(self, batch: Any, indices: Sequence[int]) -> dict[str, Any] | None:
         if not self.training or len(batch["img_metas"].data) > 1:
             return None
         return {key: _select(column, indices) for key, column in batch.items()}
@@ -55,10 +55,10 @@ class Mmcv1Adapter(DetectorAdapter):
     def may_use_bfloat16(self) -> bool:
         return False
 
-    def predict(self, batch: dict[str, Any]) -> object:
+    def predict(self, batch: Any) -> object:
         return self.model(**self._scatter(batch))
 
-    def losses(self, batch: dict[str, Any]) -> tuple[torch.Tensor, Mapping[str, Any]]:
+    def losses(self, batch: Any) -> tuple[torch.Tensor, Mapping[str, Any]]:
         outputs = self.model.train_step(self._scatter(batch), None)
         return outputs["loss"], loss_terms(outputs.get("log_vars", {}))
 

@@ -43,7 +43,7 @@ class MMEngineAdapter(DetectorAdapter):
     def read_batch(self, batch: object) -> Sequence[Sample]:
         return read_batch(batch)
 
-    def select(self, batch: dict[str, Any], indices: Sequence[int]) -> dict[str, Any] | None:
+    def select(self, batch: Any, indices: Sequence[int]) -> dict[str, Any] | None:
         inputs, truths = batch["inputs"], batch["data_samples"]
         if isinstance(truths, dict) and "bboxes_labels" in truths:
             if read_batch(batch)[0].other_fields():
@@ -70,10 +70,10 @@ class MMEngineAdapter(DetectorAdapter):
             patches.wrap(MessageHub, name, in_sandbox(own_hub))
         return patches
 
-    def predict(self, batch: dict[str, Any]) -> object:
+    def predict(self, batch: Any) -> object:
         return self.model.test_step(batch)
 
-    def losses(self, batch: dict[str, Any]) -> tuple[torch.Tensor, Mapping[str, Any]]:
+    def losses(self, batch: Any) -> tuple[torch.Tensor, Mapping[str, Any]]:
         model = self.model
         losses = model._run_forward(model.data_preprocessor(batch, True), "loss")
         total, logged = model.parse_losses(losses)

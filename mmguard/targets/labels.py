@@ -70,6 +70,12 @@ class LabelSpace:
     def accepts(self, label: float) -> bool:
         return 0 <= label < (self.num_classes or math.inf)
 
+    def is_background(self, label: object) -> bool:
+        """Most heads take ``num_classes`` for the background, and a class list may end in it."""
+        if label != self.num_classes or len(self.names) - 1 != label:
+            return False
+        return self.names[-1].strip("_").lower() in ("background", "bg")
+
     def name(self, label: float) -> str:
         return self.names[int(label)] if 0 <= label < len(self.names) else f"label {label:g}"
 

@@ -66,6 +66,10 @@ class StepBackup:
         with self._optional():
             self._moving_weights.after_forward()
 
+    def are_weights_unchanged(self) -> bool:
+        """Return False also where there is no copy to compare them with."""
+        return bool(self._weights) and all(torch.equal(*pair) for pair in self._weights)
+
     def drop_gradients_if_spoiled(self) -> bool:
         """Return whether those of the window's earlier batches had a NaN, and so are given up."""
         saved = [("", gradient) for _, gradient in self._gradients or () if gradient is not None]

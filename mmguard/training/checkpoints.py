@@ -20,6 +20,9 @@ def require_finite_start(run: GuardedRun, with_ema: bool = True) -> None:
 
 
 def require_finite_checkpoint(run: GuardedRun) -> None:
+    if run.has_open_step:  # a signal handler saves, before a step that has failed could be undone
+        with run.boundary.optional("undo all of a step", "The checkpoint is still checked."):
+            run.model.buffers.restore_nonfinite()
     run.require_finite(_live_tensors(run.integration.train_state()), NOT_WRITTEN)
 
 

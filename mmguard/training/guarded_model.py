@@ -55,6 +55,9 @@ class GuardedModel:
             yield from (*module.parameters(), *module.buffers())
 
     def _is_declared_fault(self, symptom: Symptom) -> bool:
+        space = self._run.integration.label_space
+        if symptom.code is Code.LABEL_RANGE and space.is_background(symptom.value):
+            return False
         is_given = symptom.code is Code.LABEL_RANGE and self._run.options.num_classes is not None
         return is_given or self._run.integration.is_declared_fault(symptom)
 

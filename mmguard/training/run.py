@@ -46,6 +46,7 @@ class GuardedRun(RunContext):
         )
         self.last_result: StepResult | None = None
         self.step_files: Sequence[str] = ()
+        self.has_open_step = False
         self._boundary = self.boundary
         self._summarised = self.state.summarised
 
@@ -58,6 +59,7 @@ class GuardedRun(RunContext):
 
     def before_forward(self, batch: Any, samples: Sequence[Sample]) -> None:
         self.step_files = [file for sample in samples for file in sample.files]
+        self.has_open_step = True
         for observer in self._observers:
             with observer.boundary():
                 observer.before_forward(batch, samples)
@@ -67,6 +69,7 @@ class GuardedRun(RunContext):
         """Count the step. This stops or rolls back if an observer finds the run lost."""
         counters = self.state.counters
         self.last_result, self.steps_done = result, result.position.step
+        self.has_open_step = False
         counters.iterations += 1
         counters.skipped += result.skipped
         counters.dropped += result.dropped

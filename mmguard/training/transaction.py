@@ -12,7 +12,7 @@ import torch
 
 from mmguard.boundary import blame_user_code, is_from_signal, is_own, shielded
 from mmguard.diagnosis.checker import OpChecker, OpError
-from mmguard.diagnosis.nonfinite import check_error
+from mmguard.diagnosis.nonfinite import check_buffers, check_error
 from mmguard.diagnosis.reruns import may_be_about_an_input
 from mmguard.distributed.ddp import is_ddp, rebuild_buckets
 from mmguard.distributed.rank_faults import unequal_keys
@@ -46,6 +46,10 @@ _UNSEEN = "cannot check losses and gradients: the step does not go through the o
 _PARTIAL = "cannot undo all of a skipped batch: one optimizer had stepped before the fault"
 _WINDOW_LOST = "cannot keep the earlier batches of this accumulation: their gradients had NaN"
 _BUFFER_ADVICE = "The step went on. Look for a division by 0 where the model updates that buffer."
+_OWN_SKIP_ADVICE = (
+    "Your step left this batch out, but its forward pass had already changed the buffers. Remove "
+    "your own test of the loss, and mmguard will skip such a batch and name the cause."
+)
 
 
 class StepPhase(str, Enum):
@@ -149,7 +153,7 @@ class StepTransaction:
                 self._undo(abort)
                 abort = self._leave(self._test_blame(abort))
             elif not (self._was_checked or self._boundary.is_off):
-                run.reporter.report(limited(_UNSEEN))
+                self._end_unchecked_step()
             if batch.suspicions and not (abort or self._numbers.overflowed):
                 run.model.experience.note_harmless(batch.symptoms)
 
@@ -339,18 +343,30 @@ class StepTransaction:
         if fault:
             raise SkipStep(fault)
         if reading.spoiled_buffers:
-            self._restore_buffers(reading.spoiled_buffers)
+            if self._run.options.on_fault == "raise":
+                raise SkipStep(reading.spoiled_buffers)
+            # The gradients are finite, so the batch need not be lost for a buffer.
+            self._restore_buffers(reading.spoiled_buffers, _BUFFER_ADVICE)
         self._votes.agree("the gradients")
         return reading
 
-    def _restore_buffers(self, fault: Finding) -> None:
-        """The gradients are finite, so the batch need not be lost for a buffer."""
+    def _end_unchecked_step(self) -> None:
+        """The user's step went past the optimizer, or has left this batch out by itself."""
         run = self._run
-        if run.options.on_fault == "raise":
-            raise SkipStep(fault)
+        with self._boundary.optional("check the buffers", "Checkpoints are still checked."):
+            if not self._backup.are_weights_unchanged():
+                run.reporter.report(limited(_UNSEEN))
+                return
+            run.model.buffers.exempt_new_placeholders(is_first_step=False)
+            fault = check_buffers(run.model.buffers.named())
+            if fault:
+                self._restore_buffers(fault, _OWN_SKIP_ADVICE)
+
+    def _restore_buffers(self, fault: Finding, advice: str) -> None:
+        run = self._run
         run.model.buffers.restore_nonfinite()
         subject = f"kept the earlier values of {listing(fault.facts.tensors or ())}"
-        finding = replace(fault, action=Action.NONE, subject=subject, fixes=advise(_BUFFER_ADVICE))
+        finding = replace(fault, action=Action.NONE, subject=subject, fixes=advise(advice))
         run.state.faults.add(finding)
         run.reporter.report_once(finding)
 

@@ -214,3 +214,22 @@ def test_the_good_checkpoint_is_named_on_mmengine_0_7(engine_run, clean, monkeyp
     guarded = engine_run(voc(clean, indices=2), [At(2, ruin), GUARD], epochs=2, checkpoint={})
     with pytest.raises(GuardError, match=r"start from \S+epoch_1.pth with load_from"):
         guarded.train()
+
+
+def test_a_save_in_the_middle_of_a_failing_step_is_finite(engine_run, clean):
+    """A signal handler may save and exit at any moment."""
+
+    def save_and_exit(runner, batch):
+        def handler():
+            runner.save_checkpoint(runner.work_dir, "preempted.pth")
+            sys.exit(143)
+
+        return faults.in_forward("neck", handler)(runner, batch)
+
+    def saved(guard):
+        run = engine_run(voc(clean), [At(2, faults.nan_activations), At(2, save_and_exit), *guard])
+        with pytest.raises(SystemExit):
+            run.train()
+        return torch.load(run.folder / "preempted.pth", weights_only=False)["state_dict"]
+
+    assert nonfinite(saved([])) and not nonfinite(saved([GUARD]))

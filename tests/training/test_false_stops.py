@@ -7,7 +7,7 @@ from mmguard import GuardError
 from mmguard.demo.drawn import CLASSES
 from mmguard.patches import Wrap
 from tests.support import faults
-from tests.support.common import GUARD, V2, At
+from tests.support.common import GUARD, V2, At, Hook
 from tests.support.forks import with_backbone
 from tests.support.records import differences, harm
 
@@ -132,3 +132,23 @@ def test_a_fixed_loss_scale_that_overflows_now_and_then(run):
     assert differences(guarded, run(hooks, **settings).train()) == []
     with pytest.raises(GuardError, match="stopped at a fixed loss scale"):
         run([At(ALWAYS, faults.nan_gradient), GUARD], **settings).train()
+
+
+class AddClass(Hook):
+    priority = "HIGHEST"
+
+    def __init__(self, name):
+        self.names = (*CLASSES, name)
+
+    def before_run(self, runner):
+        runner.train_dataloader.dataset._metainfo["classes"] = self.names
+
+
+@pytest.mark.skipif(V2, reason="2.x has no dataset before its first epoch")
+def test_a_class_list_may_end_in_the_background(run):
+    hard_negative = At(2, faults.set_label(len(CLASSES)))
+    guarded = run([AddClass("background"), hard_negative, GUARD]).train()
+    assert not differences(guarded, run([hard_negative]).train())
+    with pytest.raises(GuardError) as stop:
+        run([AddClass("cone"), hard_negative, GUARD]).train()
+    assert stop.value.code == "num-classes"

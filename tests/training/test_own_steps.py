@@ -1,4 +1,4 @@
-"""Steps of the user's that clean or accumulate gradients by themselves, on both generations."""
+"""Steps of the user's that clean, accumulate or skip by themselves, on both generations."""
 
 import pytest
 
@@ -20,13 +20,15 @@ def clean(parameters):
 class OwnStep(Hook):
     """Updates after each ``window`` batches, and keeps that plan to itself."""
 
-    def __init__(self, window=1, cleans=False):
-        self.window, self.cleans = window, cleans
+    def __init__(self, window=1, cleans=False, skips=False):
+        self.window, self.cleans, self.skips = window, cleans, skips
 
     def before_run(self, runner):
-        window, cleans, model = self.window, self.cleans, runner.model
+        window, cleans, skips, model = self.window, self.cleans, self.skips, runner.model
 
         def update(loss, done, backward, optimizer):
+            if skips and not loss.isfinite():
+                return
             backward(loss / window)
             if done() % window == 0:
                 clean(model.parameters() if cleans else ())
@@ -69,3 +71,11 @@ def test_a_skip_keeps_the_good_batches_of_its_window(fault, at, run):
     guarded = run([OwnStep(3), At(at, fault), GUARD], **settings).train()
     settings.update(images=without(at, images=range(10)))
     assert differences(guarded, run([OwnStep(3)], **settings).train()) == []
+
+
+def test_a_batch_that_the_step_itself_leaves_out_leaves_no_nan_in_the_buffers(run):
+    settings = dict(optimizer=SGD, images=range(8))
+    assert run([OwnStep(skips=True), At(2, faults.nan_activations)], **settings).train().poisoned
+    guarded = run([OwnStep(skips=True), At(2, faults.nan_activations), GUARD], **settings).train()
+    assert [finding["step"] for finding in guarded.findings] == [2]
+    assert "guard-limited" not in guarded.codes and not guarded.poisoned

@@ -62,7 +62,7 @@ def loss_errors(run: Run, curve: LossCurve, context: Context) -> Iterator[Findin
         details = [text, f"The learning rate was {onset.lr:.3g}."] if onset.lr else [text]
         finding = error(onset, name, *details)
         if harm is Harm.COLLAPSE and curve.collapse:
-            finding = replace(finding, code=Code.COLLAPSE, facts=_facts(curve.collapse))
+            finding = replace(finding, facts=_facts(curve.collapse))
         yield finding
     if first_nan:
         yield error(first_nan, "nan", _describe_nan(curve, first_nan))

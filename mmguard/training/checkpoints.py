@@ -19,10 +19,15 @@ def require_finite_start(run: GuardedRun, with_ema: bool = True) -> None:
     run.require_finite(_live_tensors(state), "the start", _BEFORE_THE_START)
 
 
-def require_finite_checkpoint(run: GuardedRun) -> None:
-    if run.has_open_step:  # a signal handler saves, before a step that has failed could be undone
+def restore_buffers_of_open_step(run: GuardedRun) -> None:
+    """A signal handler may save before a step that has failed could be undone."""
+    if run.has_open_step:
         with run.boundary.optional("undo all of a step", "The checkpoint is still checked."):
             run.model.buffers.restore_nonfinite()
+
+
+def require_finite_checkpoint(run: GuardedRun) -> None:
+    restore_buffers_of_open_step(run)
     run.require_finite(_live_tensors(run.integration.train_state()), NOT_WRITTEN)
 
 

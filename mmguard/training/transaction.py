@@ -241,6 +241,8 @@ class StepTransaction:
         """
         self._was_checked = True
         self._backup.save_gradients()
+        if self.pending_nan.gradients and not self.pending_nan.may_accumulate(is_own_step=True):
+            optimizers = self._run.integration.optimizers()  # the NaN may be in a later one's
         reading = self._check_gradients(optimizers, scaler, may_wait=not is_final)
         if is_final:
             self.pending_nan.reach_the_update()

@@ -96,7 +96,8 @@ class FirstBatches:
         for sample in samples:
             mask = sample.semantic_mask
             if mask and mask.values.dtype.kind in "iu":
-                self._masks.append(describe_target(mask.file or sample.name, mask.values, False))
+                seen = describe_target(mask.file or sample.name, mask.values, False)
+                self._masks.append(seen._replace(is_jpeg=is_jpeg(mask.file)))
 
     def _has_no_foreground(self) -> bool:
         return values_of(self._masks) <= {0, WHITE}
@@ -109,7 +110,7 @@ class FirstBatches:
         is_stock = has_stock_parts(dataset)  # code of the user's may clean a JPEG
         lost_zero = any(getattr(part, "reduce_zero_label", False) for part in parts_of(dataset))
         masks = [
-            mask._replace(is_jpeg=is_stock and is_jpeg(mask.file), lost_zero=lost_zero)
+            mask._replace(is_jpeg=is_stock and mask.is_jpeg, lost_zero=lost_zero)
             for mask in self._masks
         ]
         yield from check_mask_files(masks, head, trains=True)

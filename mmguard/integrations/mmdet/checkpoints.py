@@ -6,7 +6,7 @@ from typing import Callable
 
 from mmguard.distributed.heartbeat import SAVING
 from mmguard.threads import in_this_thread
-from mmguard.training.checkpoints import may_have_diverged, saving
+from mmguard.training.checkpoints import may_have_diverged, restore_buffers_of_open_step, saving
 from mmguard.training.run import GuardedRun
 from mmguard.training.safe_saves import SafeSaves
 
@@ -14,12 +14,13 @@ from mmguard.training.safe_saves import SafeSaves
 def guard_runner(run: GuardedRun, runner: object, saves: SafeSaves) -> None:
     """Every hook saves by this method, and so does a user's own code."""
 
-    def let_the_ranks_wait(stock: Callable[..., object], *args: object, **kwargs: object) -> object:
+    def save(stock: Callable[..., object], *args: object, **kwargs: object) -> object:
+        restore_buffers_of_open_step(run)
         with run.status.phase(SAVING):
             return stock(*args, **kwargs)
 
     run.patches.wrap(runner, "save_checkpoint", saves.write)
-    run.patches.wrap(runner, "save_checkpoint", in_this_thread(let_the_ranks_wait))
+    run.patches.wrap(runner, "save_checkpoint", in_this_thread(save))
 
 
 def guard_saving(

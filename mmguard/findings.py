@@ -72,7 +72,7 @@ class Blame(str, Enum):
 
 @dataclass(frozen=True)
 class Facts:
-    """A finding's evidence, for programs. What does not apply is None. See docs/formats.md."""
+    """Evidence for programs. What does not apply is None. See docs/reference/formats.md."""
 
     # Annotations and samples
     count: int | None = None

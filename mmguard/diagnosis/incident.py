@@ -34,7 +34,7 @@ _Content = TypeVar("_Content")
 
 
 class RunSetting(NamedTuple):
-    """What the run was like. The names are stored keys; docs/formats.md describes them."""
+    """What the run was like. The names are stored keys; see docs/reference/formats.md."""
 
     host: str
     device: str

@@ -1,4 +1,4 @@
-"""An explanation for programs. See docs/formats.md."""
+"""An explanation for programs. See docs/reference/formats.md."""
 
 from __future__ import annotations
 

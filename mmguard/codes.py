@@ -83,7 +83,8 @@ class Code(str, Enum):
     of such a norm overflows float32, which breaks Adam and gradient clipping."""
     BUFFER_NONFINITE = "buffer-nonfinite"
     """A buffer, such as a BatchNorm variance, became NaN or infinite in a step, although the loss
-    was finite. Values that are infinite on purpose, as in an attention mask, are fine."""
+    was finite. Values that are infinite on purpose, as in an attention mask, are fine. If the
+    buffer is no norm statistic, it gets its earlier values back, and the batch is not skipped."""
     STATE_NONFINITE = "state-nonfinite"
     """Weights, buffers, the EMA or the optimizer's state are not finite. Training stops. No
     checkpoint is written, and none is deleted. An evaluation with such weights stops at the first

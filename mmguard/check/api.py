@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Callable, Collection, Iterator, Mapping, Sequence
 
+from mmguard.config.write import as_options
 from mmguard.findings import GuardError
 
 if TYPE_CHECKING:
@@ -19,7 +20,7 @@ def check(
     config: str | os.PathLike[str] | Mapping[str, Any],
     *,
     checkpoint: str | os.PathLike[str] | None = None,
-    cfg_options: Sequence[str] = (),
+    cfg_options: Mapping[str, object] | Sequence[str] = (),
     gpus: int | None = None,
     ignore: Collection[str] = (),
     quick: bool = False,
@@ -48,6 +49,8 @@ def check(
         )
     if box_formats and not fix:
         raise GuardError("--box-format converts a copy of the annotations. Add --fix DIR.")
+    if isinstance(cfg_options, Mapping):
+        cfg_options = as_options(cfg_options)
     with _restoring_process():
         os.environ.update(HF_HUB_OFFLINE="1", TRANSFORMERS_OFFLINE="1")
         sys.path.append(os.getcwd())  # for custom_imports

@@ -83,8 +83,8 @@ def of_circumstances(monitor: LossMonitorState, lr: float) -> Cause:
     if lr <= 1.1 * _proved_lr(monitor):
         return Cause(cut=_UNPROVED_CUT)
     evidence = (
-        f"{_PROBABLY}: the run has never been healthy for long at {lr:.2g}. That is inferred, "
-        "without a trial."
+        f"{_PROBABLY}: it had reached {lr:.2g}, and the run has not trained well at that value. "
+        "This cause was not tested."
     )
     # A schedule may have jumped to far more than ten times any lr that was seen to work.
     return Cause(evidence, min(lr / 10, monitor.top_lr or lr), _untried_cut(monitor))

@@ -10,6 +10,7 @@ from mmguard.rollback.snapshot import TrainState
 from mmguard.training.run import GuardedRun
 
 _BEFORE_THE_START = "Load or resume from an earlier checkpoint, or fix the initialisation."
+_EXPLODED = 100  # times the first loss
 NOT_WRITTEN = "a checkpoint, which was not written"
 
 
@@ -42,8 +43,14 @@ def saving(run: GuardedRun, latest: Callable[[], str | None]) -> Iterator[None]:
     with run.status.phase(SAVING):
         require_finite_checkpoint(run)
         yield
-    if not (may_have_diverged(run) or run.state.monitor.excursion):
+    if not (may_have_diverged(run) or run.state.monitor.excursion or _has_exploded(run)):
         run.good_checkpoint = latest()
+
+
+def _has_exploded(run: GuardedRun) -> bool:
+    """In a run's first iterations, the loss monitor has no level yet to compare with."""
+    loss = run.last_result.numbers.loss if run.last_result else None
+    return bool(loss and run.first_loss and abs(loss) > _EXPLODED * abs(run.first_loss))
 
 
 def _live_tensors(state: TrainState) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from os.path import exists
 from typing import Any, ContextManager, NoReturn
 
@@ -27,6 +27,7 @@ class RunContext:
     Attributes:
         coordinator: The other ranks, if there are any and they share a store.
         good_checkpoint: The latest that was written while the run was healthy.
+        advised_lr: What the check at the start has advised for the learning rate, by its key.
     """
 
     integration: Integration
@@ -39,6 +40,7 @@ class RunContext:
     coordinator: RankCoordinator | None
     good_checkpoint: str | None = None
     steps_done: int = 0
+    advised_lr: dict[str, float] = field(default_factory=dict)
 
     @property
     def voters(self) -> RankCoordinator | None:

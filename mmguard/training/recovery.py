@@ -131,6 +131,8 @@ class Recovery:
         setting, lower = self._integration.lr_setting(), self._config_lr(cause.safe_lr)
         if not (setting and lower):
             return Fix(f"Keep the learning rate below {cause.safe_lr:.2g}.")
+        if not self._run.options.rollback:  # without a trial, ``lower`` may still be far too high
+            lower = min(lower, self._run.advised_lr.get(setting.key, lower))
         full, peak = self._schedule()
         advice = f"Lower {setting.key} from {setting.value:g} to {lower:.2g}"
         if peak > 1.5 * full and setting.key == self._integration.advice.lr_key:

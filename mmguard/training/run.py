@@ -47,6 +47,7 @@ class GuardedRun(RunContext):
         self.last_result: StepResult | None = None
         self.step_files: Sequence[str] = ()
         self.has_open_step = False
+        self.first_loss: float | None = None
         self._boundary = self.boundary
         self._summarised = self.state.summarised
 
@@ -70,6 +71,7 @@ class GuardedRun(RunContext):
         counters = self.state.counters
         self.last_result, self.steps_done = result, result.position.step
         self.has_open_step = False
+        self.first_loss = self.first_loss or result.numbers.loss
         counters.iterations += 1
         counters.skipped += result.skipped
         counters.dropped += result.dropped

@@ -30,6 +30,7 @@ def test_a_config_that_is_already_loaded_is_checked_and_not_changed(project):
     config.model.bbox_head.num_classes = 2
     assert not mmguard.check(config, quick=True).passed
     assert mmguard.check(config, quick=True, cfg_options="model.bbox_head.num_classes=3").passed
+    assert mmguard.check(config, quick=True, cfg_options={"model.bbox_head.num_classes": 3}).passed
     assert config.model.bbox_head.num_classes == 2
 
 

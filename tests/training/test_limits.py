@@ -122,3 +122,12 @@ def test_the_checkpoint_from_before_a_divergence_is_kept_and_named(engine_run, c
     guarded = engine_run(voc(clean), hooks, epochs=5, checkpoint=dict(max_keep_ckpts=1))
     assert f"start from {guarded.folder / 'epoch_1.pth'} with load_from" in stop_of(guarded)
     assert (guarded.folder / "epoch_1.pth").exists()
+
+
+def test_a_checkpoint_from_after_an_early_explosion_is_not_named(engine_run, clean):
+    def explode(runner, batch):
+        faults.detector(runner).bbox_head.reg_convs[0][0].bias.data.fill_(1e9)
+
+    hooks = [At(3, explode), At(range(5, 99), faults.nan_activations), GUARD]
+    guarded = engine_run(voc(clean, indices=4), hooks, epochs=20, checkpoint={})
+    assert f"start from {guarded.folder / 'epoch_1.pth'} with load_from" in stop_of(guarded)

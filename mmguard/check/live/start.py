@@ -56,6 +56,9 @@ class LiveCheck:
             project.file = parse_lineage(project.framework.live_file(runner) or "")
         only_reading = all_checks(Needs.SETTINGS, Needs.ANNOTATIONS, Needs.SCHEDULE)
         findings = self._run([*only_reading, metric_images, channel_order, loaded_weights])
+        for item in findings:
+            if item.code is Code.LEARNING_RATE and item.config_fixes and self._guard.run:
+                self._guard.run.advised_lr.update(item.config_fixes[0].changes)
         self.crowded = [item for item in findings if item.code is Code.IMAGE_CROWDED]
         lost = [item for item in findings if item.code in _OF_LOST_BOXES]
         if lost and runner.iter < runner.max_iters:

@@ -66,7 +66,7 @@ class FixResult(Result):
             f"All changes, and all cases that remain, are listed in {self.changes_file}.",
             f"Train with {config}."
             if is_done
-            else f"Then check {config} again, and train with it.",
+            else f"When you have corrected these, check {config} again and train with it.",
         ]
 
     def _file(self, done: Repair) -> Iterator[str]:

@@ -60,7 +60,10 @@ def check_rate(schedule: Schedule, recipe: Recipe | None, is_detr: bool) -> Iter
     if not isinstance(given, (int, float)) or family not in _TOO_HIGH:
         return
     lr, kind = given * schedule.scaling, type_name(schedule.optimizer)
-    if recipe and recipe.schedule.family == family and recipe.schedule.optimizer.get("lr"):
+    inherited = recipe.schedule.optimizer.get("lr") if recipe else None
+    # A base with an absurd rate, such as a failed run's saved config, is no reference for another.
+    is_reference = inherited and (inherited == given or inherited < _TOO_HIGH[family])
+    if recipe and recipe.schedule.family == family and is_reference:
         usual, batch, source = recipe.schedule.optimizer["lr"], recipe.total, f"{recipe.name} has"
     else:
         recipe, batch, source = None, 16, "Most stock configs have"

@@ -77,7 +77,7 @@ def test_the_text_says_what_was_done_and_what_is_left(recipe, monkeypatch):
         "  This changes the val and test set, so its mAP may differ"
     ) in text
     assert "[image-truncated]" in text.partition("need your decision")[2]
-    assert "Then check 'new folder/own_" in text
+    assert "check 'new folder/own_" in text
     changes = list(map(json.loads, Path("new folder/changes.jsonl").read_text().splitlines()))
     assert [item["action"] for item in changes] == ["drop", "left", "left"]
     assert changes[0]["before"] == recipe.val_content["annotations"][4]

@@ -1,9 +1,11 @@
 """The schedule as it will run, and the learning rate against its recipe."""
 
 import re
+from contextlib import suppress
 
 import pytest
 
+from mmguard import GuardError
 from mmguard.config.dialects import Schedule
 from mmguard.config.rules.learning_rate import Recipe, check_rate
 from tests.check.helpers import ERROR, HOOK, NOTE, WARNING, fixed, only_3x
@@ -163,3 +165,26 @@ def test_a_rate_that_learns_nothing(recipe):
     )
     assert "learn almost nothing" in recipe.launch(HOOK).train().said("learning-rate")
     fixed(recipe, (WARNING, "learning-rate"), says="has 0.005 for batches of 2", arguments=QUICK)
+
+
+def test_a_run_that_diverges_is_advised_no_higher_rate_than_at_its_start(recipe):
+    recipe.own = (
+        "optimizer = dict(lr=1e6)" if V2 else "optim_wrapper = dict(optimizer=dict(lr=1e6))"
+    )
+    run = recipe.launch(dict(HOOK, diagnose=True))
+    with suppress(GuardError):
+        run.train()
+    assert "lr=0.005" in run.said("learning-rate")
+    advised = {
+        value for one in run.findings for fix in one["fixes"] for value in fix["changes"].values()
+    }
+    assert advised == {0.005}
+
+
+def test_a_base_with_an_absurd_rate_is_no_reference():
+    def found(base):
+        own = Schedule("optimizer", dict(type="SGD", lr=0.29), 4, None, False)
+        recipe = Recipe("saved.py", own._replace(optimizer=dict(type="SGD", lr=base)), False)
+        return [finding.code for finding in check_rate(own, recipe, is_detr=False)]
+
+    assert found(10) == ["learning-rate"] and found(0.2) == []

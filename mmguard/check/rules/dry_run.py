@@ -10,7 +10,7 @@ from typing import Any, Iterable, Iterator, NamedTuple
 import numpy as np
 import torch
 
-from mmguard.advice import RunProgress
+from mmguard.advice import FIX_THE_SAMPLE, RunProgress
 from mmguard.check import pipelines
 from mmguard.check.failures import Failure, as_failure, failing_as
 from mmguard.check.project import Project, cached
@@ -30,7 +30,7 @@ from mmguard.integrations.mmdet.adapter import DetectorAdapter
 from mmguard.integrations.mmdet.built_datasets import impatient
 from mmguard.integrations.mmdet.datasets import mixes_images
 from mmguard.integrations.mmdet.framework import Skipped
-from mmguard.integrations.mmdet.pipeline import GENERAL_ADVICE, describe_failure
+from mmguard.integrations.mmdet.pipeline import describe_failure
 from mmguard.ops.alarms import AlarmListener, read_alarms
 from mmguard.report.problems import problem
 from mmguard.targets.annotation_index import AnnotationIndex
@@ -143,7 +143,7 @@ def _load_samples(
         return samples, [replace(found, severity=Severity.WARNING).at(splits=(split,))]
     if not samples:
         subject = f"{first.facts.transform or 'the pipeline'} fails on every sample that was tried"
-        is_general = isinstance(cause, FileNotFoundError) or first.advice == GENERAL_ADVICE
+        is_general = isinstance(cause, FileNotFoundError) or first.advice == FIX_THE_SAMPLE
         advice = (
             f"The mistake is in the config. {advice_for(cause) if is_general else first.advice}"
         )

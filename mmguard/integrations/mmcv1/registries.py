@@ -46,10 +46,8 @@ def other_parts(
     yield "data", partial(_build_loader, config, datasets["train"])
     stepping = config.get("optimizer_config")
     if stepping is not None and "Fp16" not in type_name(stepping):
-        yield (
-            "optimizer_config",
-            partial(build_from_cfg, {"type": "OptimizerHook", **stepping}, runner.HOOKS),
-        )
+        stepping = {"type": "OptimizerHook", **stepping}
+        yield "optimizer_config", partial(build_from_cfg, stepping, runner.HOOKS)
     if "val" in datasets:
         loader = torch.utils.data.DataLoader(datasets["val"])
         hook = partial(
@@ -64,7 +62,7 @@ def other_parts(
             yield f"custom_hooks[{number}]", partial(build_from_cfg, arguments, runner.HOOKS)
 
 
-def _build_runner(config: Any, model: Any) -> None:
+def _build_runner(config: ConfigDict, model: torch.nn.Module) -> None:
     epochs = config.get("total_epochs")
     if epochs not in (None, config.runner.get("max_epochs")):
         raise ValueError(
@@ -73,7 +71,7 @@ def _build_runner(config: Any, model: Any) -> None:
     runner.build_runner(config.runner, dict(model=model, logger=logging.getLogger("mmguard")))
 
 
-def _build_loader(config: Any, dataset: Any) -> None:
+def _build_loader(config: ConfigDict, dataset: object) -> None:
     """Releases from 2.24 on first move older settings to their new places, and refuse both."""
     move = getattr(sys.modules.get("mmdet.utils.compat_config"), "compat_loader_args", None)
     settings = move(config).data.train_dataloader if move else {}
@@ -81,7 +79,7 @@ def _build_loader(config: Any, dataset: Any) -> None:
     import_module("mmdet.datasets").build_dataloader(dataset, **{**usual, **settings})
 
 
-def _load_for_val_loss(config: Any) -> None:
+def _load_for_val_loss(config: ConfigDict) -> None:
     """For a 'val' step in the workflow, tools/train.py gives data.val the training pipeline."""
     train = config.data.train
     pipeline = train.get("pipeline") or train.dataset.get("pipeline")

@@ -11,6 +11,7 @@ from typing import Any, Mapping, Sequence
 import numpy as np
 from mmcv.runner import EvalHook
 
+from mmguard.config.dialects import Config
 from mmguard.diagnosis.stock_code import is_from
 from mmguard.integrations.mmdet.classes import class_names
 from mmguard.integrations.mmdet.datasets import leaves_of
@@ -23,12 +24,12 @@ _STOCK = {f"{kind}.evaluate" for kind in ("CocoDataset", "VOCDataset", "CustomDa
 class Scorer(BaseScorer):
     """``options`` go to the dataset's ``evaluate``."""
 
-    def __init__(self, options: Mapping[str, Any], dataset: Any) -> None:
+    def __init__(self, options: Mapping[str, Any], dataset: object) -> None:
         self._options = options
         self.use(dataset)
 
     @classmethod
-    def build(cls, config: Any, split: str, dataset: Any) -> Scorer:
+    def build(cls, config: Config, split: str, dataset: object) -> Scorer:
         own = {*inspect.signature(EvalHook.__init__).parameters, *_OF_THE_HOOK}
         settings = config.get("evaluation") or {}
         return cls({key: value for key, value in settings.items() if key not in own}, dataset)
@@ -37,12 +38,12 @@ class Scorer(BaseScorer):
     def scored_part(dataset: Any) -> Any:
         return leaves_of(dataset)[0]
 
-    def use(self, dataset: Any) -> None:
+    def use(self, dataset: object) -> None:
         super().use(dataset)
         evaluate, self.coco = self.dataset.evaluate, getattr(self.dataset, "coco", None)
         self.is_stock = is_from(evaluate, "mmdet.") and evaluate.__qualname__ in _STOCK
 
-    def image_id(self, index: int) -> Any:
+    def image_id(self, index: int) -> object:
         return self.dataset.data_infos[index].get("id")
 
     def score(self, predictions: Sequence[Predicted], renumber: bool, unseen: bool) -> Any:
@@ -60,7 +61,7 @@ class Scorer(BaseScorer):
             options["metric"] = "bbox"
         return self._evaluate([item.index for item in predictions], results, renumber, options)
 
-    def score_outputs(self, indices: Sequence[int], batch: Any, outputs: Any) -> Any:
+    def score_outputs(self, indices: Sequence[int], batch: object, outputs: Any) -> Any:
         from mmdet.core import encode_mask_results
 
         def encoded(result: Any) -> Any:

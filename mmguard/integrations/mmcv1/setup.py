@@ -12,7 +12,7 @@ from typing import Any, ContextManager, Iterator, Mapping, Sequence
 
 import torch
 from mmcv import Config, ConfigDict, DictAction, list_from_file, parallel
-from mmcv.runner import CheckpointLoader, load_state_dict
+from mmcv.runner import BaseRunner, CheckpointLoader, load_state_dict
 from mmcv.runner.checkpoint import get_external_models, get_torchvision_models
 
 from mmguard.config.dialects import MMDET2, Dialect
@@ -22,15 +22,9 @@ from mmguard.data.source import Filters, Form, Metric, Source
 from mmguard.integrations.mmcv1.adapter import build_adapter as build_adapter
 from mmguard.integrations.mmcv1.adapter import read_config as read_config
 from mmguard.integrations.mmcv1.batches import read_batch as read_batch
-from mmguard.integrations.mmcv1.registries import (
-    other_parts as other_parts,
-)
-from mmguard.integrations.mmcv1.registries import (
-    registered_class as registered_class,
-)
-from mmguard.integrations.mmcv1.registries import (
-    registered_names as registered_names,
-)
+from mmguard.integrations.mmcv1.registries import other_parts as other_parts
+from mmguard.integrations.mmcv1.registries import registered_class as registered_class
+from mmguard.integrations.mmcv1.registries import registered_names as registered_names
 from mmguard.integrations.mmcv1.schedulers import configured_curve as configured_curve
 from mmguard.integrations.mmcv1.schedulers import live_curve as live_curve
 from mmguard.integrations.mmcv1.schedulers import run_length as run_length
@@ -48,19 +42,19 @@ def isolated() -> ContextManager[object]:
     return nullcontext()
 
 
-def as_settings(value: Any) -> Any:
+def as_settings(value: object) -> Any:
     """Return a copy with the attribute access that the framework's classes expect."""
     return ConfigDict(value=plain(value)).value
 
 
-def merge_options(config: Any, options: Sequence[str]) -> Any:
+def merge_options(config: Config, options: Sequence[str]) -> Config:
     parsed = argparse.Namespace()
     DictAction(["--cfg-options"], "values")(None, parsed, options)
     config.merge_from_dict(parsed.values)
     return config
 
 
-def activate(config: Any) -> Any:
+def activate(config: Config) -> Config:
     """Do what tools/train.py does to a config, in the releases that do."""
     tools = import_module("mmdet.utils")
     config = getattr(tools, "replace_cfg_vals", lambda config: config)(config)
@@ -73,13 +67,11 @@ def dataset_class(settings: Mapping[str, Any]) -> Any:
     return import_module("mmdet.datasets").DATASETS.get(kind) if isinstance(kind, str) else kind
 
 
-def describe(split: str, key_path: str, kind: Any, settings: Mapping[str, Any]) -> Source:
+def describe(split: str, key_path: str, kind: object, settings: Mapping[str, Any]) -> Source:
     classes, loading = settings.get("classes"), sources.loading_of(settings)
     ann_file = sources.ann_file_of(settings)
-    form, root = (
-        sources.form_of(kind, ann_file, loading),
-        sources.under(settings, settings.get("img_prefix")),
-    )
+    form = sources.form_of(kind, ann_file, loading)
+    root = sources.under(settings, settings.get("img_prefix"))
     roots = sources.voc_roots(root, settings) if form is Form.VOC else {"image_root": root}
     filters = Filters(
         settings.get("filter_empty_gt", True), _MIN_SIZE, settings.get("min_size") or 0
@@ -106,7 +98,7 @@ def describe(split: str, key_path: str, kind: Any, settings: Mapping[str, Any]) 
     )
 
 
-def live_settings(dataset: Any) -> dict[str, Any]:
+def live_settings(dataset: object) -> dict[str, Any]:
     """Return a built dataset's settings. Its paths already hold ``data_root``."""
     keys = "ann_file", "img_prefix", "filter_empty_gt", "test_mode", "min_size"
     own = vars(dataset)
@@ -124,27 +116,27 @@ def metrics(config: Mapping[str, Any], split: str) -> Iterator[Metric]:
         yield Metric(True, True, masks, classwise=bool(options.get("classwise")))
 
 
-def live_config(runner: Any) -> Any:
+def live_config(runner: BaseRunner) -> Any:
     """Its text is there if tools/train.py started the run, until a resume replaces it."""
     return parse_config((runner.meta or {}).get("config") or "")
 
 
-def live_length(runner: Any) -> tuple[str, int]:
+def live_length(runner: BaseRunner) -> tuple[str, int]:
     return ("epoch", runner.max_epochs) if runner.max_epochs else ("iter", runner.max_iters)
 
 
-def live_file(runner: Any) -> str | None:
+def live_file(runner: BaseRunner) -> str | None:
     """The runner knows only its name, and the command line has its path."""
     name = (runner.meta or {}).get("exp_name")
     return next((word for word in sys.argv if os.path.basename(word) == name), None)
 
 
-def live_metric_images(runner: Any) -> Mapping[Any, Any] | None:
+def live_metric_images(runner: BaseRunner) -> Mapping[Any, Any] | None:
     """Here the dataset evaluates itself, so there is no second file."""
     return None
 
 
-def live_validation(runner: Any) -> Iterator[tuple[Any, Metric]]:
+def live_validation(runner: BaseRunner) -> Iterator[tuple[object, Metric]]:
     for hook in runner.hooks:
         dataset = getattr(getattr(hook, "dataloader", None), "dataset", None)
         if hasattr(hook, "_do_evaluate") and dataset is not None:
@@ -173,11 +165,11 @@ def metainfo(sample: Any) -> Mapping[str, Any]:
     return dict((metas[0] if isinstance(metas, list) else metas).data)
 
 
-def box_tensors(batch: Any) -> list[Any]:
+def box_tensors(batch: Any) -> list[torch.Tensor]:
     return list(batch["gt_bboxes"].data[0])
 
 
-def load_weights(model: Any, content: Mapping[str, Any]) -> None:
+def load_weights(model: torch.nn.Module, content: Mapping[str, Any]) -> None:
     stored = content.get("state_dict", content)
     bare = type(stored)((k[7:] if k.startswith("module.") else k, v) for k, v in stored.items())
     if hasattr(stored, "_metadata"):
@@ -185,16 +177,17 @@ def load_weights(model: Any, content: Mapping[str, Any]) -> None:
     load_state_dict(model, bare)
 
 
-def build_dataset(settings: Any, split: str) -> Any:
-    settings = as_settings(settings)
-    for part in settings if isinstance(settings, (list, tuple)) else [settings]:
-        if split != "train":
+def build_dataset(settings: object, split: str) -> Any:
+    config = as_settings(settings)
+    parts = config if isinstance(config, (list, tuple)) else [config]
+    if split != "train":
+        for part in parts:
             part.pop("samples_per_gpu", None)
     defaults = None if split == "train" else dict(test_mode=True)
-    return import_module("mmdet.datasets").build_dataset(settings, defaults)
+    return import_module("mmdet.datasets").build_dataset(config, defaults)
 
 
-def unfiltered(dataset: Any) -> Any:
+def unfiltered(dataset: Any) -> object:
     """Return a twin with all that the file holds, if the dataset leaves some of it out."""
     if dataset.test_mode:
         return dataset
@@ -203,7 +196,7 @@ def unfiltered(dataset: Any) -> Any:
     return twin
 
 
-def collate(config: Mapping[str, Any], split: str, samples: Sequence[Any]) -> Any:
+def collate(config: Mapping[str, Any], split: str, samples: Sequence[Any]) -> object:
     samples = list(samples)
     images = [sample.get("img") for sample in samples]
     if len(samples) > 1 and all(isinstance(i, list) and torch.is_tensor(i[0]) for i in images):

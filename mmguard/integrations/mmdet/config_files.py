@@ -19,7 +19,7 @@ def read_with_lineage(framework: Framework, file: str) -> tuple[Any, ConfigFile]
     bases: list[list[ConfigFile]] = [[]]
     merged: list[Any] = []
 
-    def read(stock: Callable[..., Any], filename: str, *args: Any, **kwargs: Any) -> Any:
+    def read(stock: Callable[..., Any], filename: str, *args: object, **kwargs: object) -> object:
         bases.append([])
         try:
             result = stock(filename, *args, **kwargs)
@@ -33,7 +33,7 @@ def read_with_lineage(framework: Framework, file: str) -> tuple[Any, ConfigFile]
         bases[-1].append(ConfigFile(os.path.abspath(filename), own, settings, inherited))
         return result
 
-    def merge(stock: Callable[..., Any], own: Any, *args: Any, **kwargs: Any) -> Any:
+    def merge(stock: Callable[..., object], own: object, *args: object, **kwargs: object) -> object:
         settings = plain(own)
         result = stock(own, *args, **kwargs)
         merged[:] = [settings]  # the outermost call ends last

@@ -15,8 +15,6 @@ from mmguard.advice import FIX_THE_SAMPLE
 from mmguard.findings import Finding, Location
 from mmguard.integrations.load_failure import load_failure
 
-GENERAL_ADVICE = FIX_THE_SAMPLE
-
 
 def file_of(record: Mapping[str, Any]) -> str | None:
     """Return the file that a sample's record, or the dict in its pipeline, stands for."""
@@ -62,7 +60,7 @@ def describe_failure(error: Exception, index: object) -> Finding:
     elif transform and transform.startswith("LoadImage"):
         fix = "The file could not be read as an image. Replace it or remove its annotation."
     else:
-        fix = GENERAL_ADVICE
+        fix = FIX_THE_SAMPLE
     failure = load_failure(error, index, file_of(record), transform, fix, *notes)
     if not _came_after_mixing(error):
         return failure

@@ -50,13 +50,13 @@ class BaseScorer(ABC):
 
     @classmethod
     @abstractmethod
-    def build(cls, config: Mapping[str, Any], split: str, dataset: Any) -> BaseScorer: ...
+    def build(cls, config: Mapping[str, Any], split: str, dataset: object) -> BaseScorer: ...
 
     @staticmethod
     def scored_part(dataset: Any) -> Any:
         return dataset
 
-    def use(self, dataset: Any) -> None:
+    def use(self, dataset: object) -> None:
         self.dataset = self.scored_part(dataset)
 
     @property
@@ -75,7 +75,7 @@ class BaseScorer(ABC):
         return next(([index] for index in indices if self.image_id(index) == wanted), [])
 
     @abstractmethod
-    def image_id(self, index: int) -> Any: ...
+    def image_id(self, index: int) -> object: ...
 
     @abstractmethod
     def score(self, predictions: Sequence[Predicted], renumber: bool, unseen: bool) -> Any:
@@ -83,7 +83,7 @@ class BaseScorer(ABC):
         metric's file that the dataset lacks count too, in proportion."""
 
     @abstractmethod
-    def score_outputs(self, indices: Sequence[int], batch: Any, outputs: Any) -> Any:
+    def score_outputs(self, indices: Sequence[int], batch: object, outputs: Any) -> Any:
         """Score what the model has really predicted."""
 
     def part_of(self, coco: Any, indices: Sequence[int], renumber: bool, unseen: bool) -> Any:

@@ -45,7 +45,7 @@ def registered_class(settings: Mapping[str, Any]) -> Any:
 
 
 def other_parts(
-    settings: Mapping[str, Any], model: torch.nn.Module, datasets: Mapping[str, Any]
+    settings: Mapping[str, Any], model: torch.nn.Module, datasets: Mapping[str, object]
 ) -> Iterator[tuple[str, Callable[[], object]]]:
     """Return each part's key path, and a function that builds it."""
     config = ConfigDict(plain(settings))
@@ -76,7 +76,7 @@ def other_parts(
             yield key, partial(registry.HOOKS.build, copy.deepcopy(arguments))
 
 
-def _check_loop(config: Any, split: str) -> None:
+def _check_loop(config: ConfigDict, split: str) -> None:
     """Ask what a runner would, short of building the loop, which would start the workers."""
     third = "optim_wrapper" if split == "train" else "val_evaluator"
     keys = f"{split}_dataloader", f"{split}_cfg", third
@@ -101,8 +101,8 @@ def _check_loop(config: Any, split: str) -> None:
 class _Same:
     """Stands for a built dataset in settings that are about to be copied."""
 
-    def __init__(self, dataset: Any) -> None:
+    def __init__(self, dataset: object) -> None:
         self._dataset = dataset
 
-    def __deepcopy__(self, memo: Any) -> Any:
+    def __deepcopy__(self, memo: object) -> object:
         return self._dataset

@@ -13,6 +13,7 @@ from mmengine.config import ConfigDict
 from mmengine.evaluator import Evaluator
 from mmengine.runner import Runner
 
+from mmguard.config.dialects import Config
 from mmguard.config.tree import changed, entries
 from mmguard.integrations.mmdet.framework import Skipped
 from mmguard.integrations.mmdet.scoring import BaseScorer, Predicted
@@ -22,7 +23,7 @@ _OUTPUT = re.compile(r"(outfile|pklfile|jsonfile|submission)_prefix|out_file_pat
 
 
 class Scorer(BaseScorer):
-    def __init__(self, evaluator: Any, dataset: Any) -> None:
+    def __init__(self, evaluator: Evaluator, dataset: object) -> None:
         self.use(dataset)
         metrics = list(evaluator.metrics) if type(evaluator) is Evaluator else []
         scoring = [m for m in metrics if not getattr(m, "format_only", "Dump" in type(m).__name__)]
@@ -31,14 +32,12 @@ class Scorer(BaseScorer):
         self._has_all = len(self._metrics) == len(scoring)
         files = [getattr(metric, "_coco_api", None) for metric in self._metrics]
         self.coco = next(filter(None, files), None)
-        self.has_own_file, self.reads_samples, self.is_stock = (
-            bool(self.coco),
-            not all(files),
-            bool(stock),
-        )
+        self.has_own_file = bool(self.coco)
+        self.reads_samples = not all(files)
+        self.is_stock = bool(stock)
 
     @classmethod
-    def build(cls, config: Any, split: str, dataset: Any) -> Scorer:
+    def build(cls, config: Config, split: str, dataset: object) -> Scorer:
         settings = config.get(f"{split}_evaluator")
         if not settings:
             raise Skipped(f"there is no {split}_evaluator")
@@ -53,7 +52,7 @@ class Scorer(BaseScorer):
             "" if self._metrics else "no metric of its evaluator can be tried"
         )
 
-    def image_id(self, index: int) -> Any:
+    def image_id(self, index: int) -> object:
         return self.dataset.get_data_info(index).get("img_id")
 
     def score(self, predictions: Sequence[Predicted], renumber: bool, unseen: bool) -> Any:
@@ -67,15 +66,15 @@ class Scorer(BaseScorer):
         indices = [item.index for item in predictions]
         return self._evaluate(indices, {}, samples, renumber, unseen, lacks_masks)
 
-    def score_outputs(self, indices: Sequence[int], batch: Any, outputs: Any) -> Any:
+    def score_outputs(self, indices: Sequence[int], batch: object, outputs: Any) -> Any:
         samples = [item.to_dict() if hasattr(item, "to_dict") else item for item in outputs]
         return self._evaluate(indices, batch, samples, False, False, False)
 
     def _evaluate(
         self,
         indices: Sequence[int],
-        batch: Any,
-        samples: Sequence[Any],
+        batch: object,
+        samples: Sequence[object],
         renumber: bool,
         unseen: bool,
         lacks_masks: bool,
@@ -100,5 +99,5 @@ class Scorer(BaseScorer):
         return results
 
 
-def _is_stock(metric: Any) -> bool:
+def _is_stock(metric: object) -> bool:
     return type(metric).__name__ in _STOCK and type(metric).__module__.startswith("mmdet.")

@@ -14,7 +14,7 @@ from mmengine.evaluator import Evaluator
 from mmengine.fileio import list_from_file
 from mmengine.logging import MessageHub, MMLogger
 from mmengine.registry import DATASETS, FUNCTIONS, DefaultScope, init_default_scope
-from mmengine.runner import CheckpointLoader, find_latest_checkpoint
+from mmengine.runner import CheckpointLoader, Runner, find_latest_checkpoint
 from mmengine.runner.checkpoint import (
     _load_checkpoint_to_model,
     get_external_models,
@@ -30,15 +30,9 @@ from mmguard.integrations.mmdet.framework import Skipped, Weights
 from mmguard.integrations.mmengine.adapter import build_adapter as build_adapter
 from mmguard.integrations.mmengine.adapter import read_config as read_config
 from mmguard.integrations.mmengine.batches import read_batch as read_batch
-from mmguard.integrations.mmengine.registries import (
-    other_parts as other_parts,
-)
-from mmguard.integrations.mmengine.registries import (
-    registered_class as registered_class,
-)
-from mmguard.integrations.mmengine.registries import (
-    registered_names as registered_names,
-)
+from mmguard.integrations.mmengine.registries import other_parts as other_parts
+from mmguard.integrations.mmengine.registries import registered_class as registered_class
+from mmguard.integrations.mmengine.registries import registered_names as registered_names
 from mmguard.integrations.mmengine.schedulers import configured_curve as configured_curve
 from mmguard.integrations.mmengine.schedulers import live_curve as live_curve
 from mmguard.integrations.mmengine.schedulers import run_length as run_length
@@ -61,19 +55,19 @@ def isolated() -> Iterator[None]:
             instances.update(content)
 
 
-def as_settings(value: Any) -> Any:
+def as_settings(value: object) -> Any:
     """Return a copy with the attribute access that the framework's classes expect."""
     return ConfigDict(value=plain(value)).value
 
 
-def merge_options(config: Any, options: Sequence[str]) -> Any:
+def merge_options(config: Config, options: Sequence[str]) -> Config:
     parsed = argparse.Namespace()
     DictAction(["--cfg-options"], "values")(None, parsed, options)
     config.merge_from_dict(parsed.values)
     return config
 
 
-def activate(config: Any) -> Any:
+def activate(config: Config) -> Config:
     init_default_scope(config.get("default_scope") or "mmengine")
     return config
 
@@ -84,7 +78,7 @@ def dataset_class(settings: Mapping[str, Any]) -> Any:
         return registry.get(kind) if isinstance(kind, str) else kind
 
 
-def describe(split: str, key_path: str, kind: Any, settings: Mapping[str, Any]) -> Source:
+def describe(split: str, key_path: str, kind: object, settings: Mapping[str, Any]) -> Source:
     given = settings.get("metainfo")
     given = given if isinstance(given, Mapping) else {}
     meta = {**getattr(kind, "METAINFO", {}), **given}
@@ -119,7 +113,7 @@ def describe(split: str, key_path: str, kind: Any, settings: Mapping[str, Any]) 
     )
 
 
-def live_settings(dataset: Any) -> dict[str, Any]:
+def live_settings(dataset: object) -> dict[str, Any]:
     """Return a built dataset's settings. Its paths already hold ``data_root``."""
     keys = "ann_file", "data_prefix", "filter_cfg", "test_mode", "img_subdir", "ann_subdir"
     settings = {key: vars(dataset)[key] for key in (*keys, "backend_args") if key in vars(dataset)}
@@ -138,20 +132,20 @@ def metrics(config: Mapping[str, Any], split: str) -> Iterator[Metric]:
             yield Metric(True, scores, masks, file, key_path, bool(classwise))
 
 
-def live_config(runner: Any) -> Any:
+def live_config(runner: Runner) -> Any:
     return plain(dict(runner.cfg.items()))
 
 
-def live_length(runner: Any) -> tuple[str, int]:
+def live_length(runner: Runner) -> tuple[str, int]:
     by_iteration = hasattr(runner.train_loop, "dataloader_iterator")
     return ("iter", runner.max_iters) if by_iteration else ("epoch", runner.max_epochs)
 
 
-def live_file(runner: Any) -> str | None:
+def live_file(runner: Runner) -> str | None:
     return getattr(runner.cfg, "filename", None)
 
 
-def live_metric_images(runner: Any) -> Mapping[Any, Any] | None:
+def live_metric_images(runner: Runner) -> Mapping[Any, Any] | None:
     """Return the images of the file that validation is scored against, if that is a second one."""
     evaluator = getattr(runner._val_loop, "evaluator", None)
     if type(evaluator) is not Evaluator:  # another may give each metric a part of the images
@@ -160,7 +154,7 @@ def live_metric_images(runner: Any) -> Mapping[Any, Any] | None:
     return files[0].imgs if files and files[0] is not None else None
 
 
-def live_validation(runner: Any) -> Iterator[tuple[Any, Metric]]:
+def live_validation(runner: Runner) -> Iterator[tuple[object, Metric]]:
     loop, found = runner._val_loop, Metric()
     for item in getattr(getattr(loop, "evaluator", None), "metrics", ()):
         if type(item).__name__ == "CocoMetric":
@@ -197,21 +191,21 @@ def load_weights(model: torch.nn.Module, content: Mapping[str, Any]) -> None:
     _load_checkpoint_to_model(model, content)
 
 
-def box_tensors(batch: Any) -> list[Any]:
+def box_tensors(batch: Any) -> list[torch.Tensor]:
     if isinstance(batch["data_samples"], dict):
         raise Skipped("its head assigns a whole batch at once")
     boxes = [sample.gt_instances.bboxes for sample in batch["data_samples"]]
     return [getattr(item, "tensor", item) for item in boxes]
 
 
-def build_dataset(settings: Any, split: str) -> Any:
+def build_dataset(settings: object, split: str) -> Any:
     dataset = DATASETS.build(as_settings(settings))
     if hasattr(dataset, "full_init"):
         dataset.full_init()
     return dataset
 
 
-def unfiltered(dataset: Any) -> Any:
+def unfiltered(dataset: Any) -> object:
     """Return a twin with all that the file holds, if the dataset leaves some of it out."""
     if type(dataset).filter_data.__qualname__.startswith("BaseDataset.") and not dataset._indices:
         return dataset
@@ -220,7 +214,7 @@ def unfiltered(dataset: Any) -> Any:
     return twin
 
 
-def collate(config: Mapping[str, Any], split: str, samples: Sequence[Any]) -> Any:
+def collate(config: Mapping[str, Any], split: str, samples: Sequence[Any]) -> object:
     function = (config.get(f"{split}_dataloader") or {}).get("collate_fn") or dict(
         type="pseudo_collate"
     )

@@ -15,6 +15,7 @@ from __future__ import annotations
 import inspect
 import re
 import threading
+import traceback
 from typing import Any, Callable, NamedTuple, Sequence
 
 import torch
@@ -92,7 +93,8 @@ class CollectiveLog:
             except (TypeError, AttributeError):  # arguments that this torch may know, or refuse
                 tensors = []
             if not tensors:
-                if not is_in_a_handler():  # signal handlers do not run in step on all ranks
+                # Signal handlers do not run in step on all ranks.
+                if not (is_in_a_handler() or _concerns_only_some_ranks(*args, *kwargs.values())):
                     self._gate(name)
                 return stock(*args, **kwargs)
             self._note(name, tensors)
@@ -117,6 +119,16 @@ def collectives() -> list[str]:
     """Return the names of this torch's collectives. Sends and receives involve only two ranks."""
     functions = {name: item for name, item in vars(dist).items() if callable(item)}
     return [name for name, item in functions.items() if _VERBS.match(name) or _has_async_op(item)]
+
+
+def _concerns_only_some_ranks(*arguments: object) -> bool:
+    """The ranks outside a group may never come to a vote. They do for torch's own SyncBN."""
+    is_outsider = any(item is dist.GroupMember.NON_GROUP_MEMBER for item in arguments)
+    sizes = (item.size() for item in arguments if isinstance(item, dist.ProcessGroup))
+    if not (is_outsider or any(size < dist.get_world_size() for size in sizes)):
+        return False
+    modules = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(None))
+    return "torch.nn.modules._functions" not in modules
 
 
 def _has_async_op(function: Callable[..., object]) -> bool:

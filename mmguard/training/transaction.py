@@ -42,6 +42,7 @@ from mmguard.training.suspect_batch import SuspectBatch
 # The framework's own code for a step, or for a part of one. It takes the repaired batch.
 StepPart = Callable[[Any], None]
 
+_FIRST_STEPS = 3  # that the user's step may leave out, before that is worth a warning
 _UNSEEN = "cannot check losses and gradients: the step does not go through the optimizer it knows"
 _PARTIAL = "cannot undo all of a skipped batch: one optimizer had stepped before the fault"
 _WINDOW_LOST = "cannot keep the earlier batches of this accumulation: their gradients had NaN"
@@ -356,7 +357,8 @@ class StepTransaction:
         """The user's step went past the optimizer, or has left this batch out by itself."""
         run = self._run
         with self._boundary.optional("check the buffers", "Checkpoints are still checked."):
-            if not self._backup.are_weights_unchanged():
+            never_trains = run.first_loss is None and run.state.counters.iterations >= _FIRST_STEPS
+            if never_trains or not self._backup.are_weights_unchanged():
                 run.reporter.report(limited(_UNSEEN))
                 return
             run.model.buffers.exempt_new_placeholders(is_first_step=False)

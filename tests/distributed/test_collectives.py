@@ -4,6 +4,7 @@ import inspect
 import re
 import signal
 import threading
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -69,3 +70,12 @@ def test_a_signal_handlers_barrier_is_left_alone(watched):
     finally:
         signal.signal(signal.SIGUSR1, before)
     assert votes == [None, "barrier"]
+
+
+@pytest.mark.parametrize(("world_size", "expected"), [(1, ["all_reduce"]), (2, [])])
+def test_a_subgroups_collective_waits_for_no_other_rank(world_size, expected, watched, monkeypatch):
+    _, votes = watched
+    monkeypatch.setattr(dist, "get_world_size", lambda: world_size)
+    dist.all_reduce(torch.ones(1), group=Mock(spec=dist.ProcessGroup, size=lambda: 1))
+    dist.all_reduce(torch.ones(1), group=dist.GroupMember.NON_GROUP_MEMBER)
+    assert votes == expected

@@ -92,7 +92,7 @@ def test_the_check_reads_htcs_masks(htc, tmp_path, capsys, monkeypatch):
     config = tmp_path / "config.py"
     config.write_text("".join(f"{key} = {value!r}\n" for key, value in settings.items()))
     capsys.readouterr()
-    main(["check", str(config)])
+    main(["check", "-v", str(config)])
     output = capsys.readouterr().out
     assert "warning [mask-value] train: 1 of 6 masks" in output and f"{file} has" in output
     assert "Ran 2 train samples" in output

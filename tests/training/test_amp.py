@@ -6,7 +6,6 @@ import pytest
 import torch
 
 from mmguard import GuardError
-from mmguard.training import amp
 from tests.support import faults
 from tests.support.common import GUARD, V2, At
 from tests.support.generations import without
@@ -92,7 +91,7 @@ def test_a_fixed_scale_that_keeps_overflowing_is_told(iterations, how, run):
 
 
 def test_a_fixed_scale_at_which_no_step_is_taken_any_more_stops_the_run(run, monkeypatch):
-    monkeypatch.setattr(amp, "WINDOW", 14)
+    monkeypatch.setattr("mmguard.training.observers.skip_limit.WINDOW", 14)
     with pytest.raises(GuardError, match=r"(?s)a fixed loss scale of 512.*14 iterations") as caught:
         run([At(range(3, 99), overflow), GUARD], loss_scale=512.0, epochs=3).train()
     assert caught.value.code == "loss-scale"

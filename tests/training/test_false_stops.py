@@ -73,8 +73,9 @@ def test_one_that_begins_to_later_is_put_back_and_costs_no_batch(run):
     guarded = run([At(2, begin), GUARD], model=model).train()
     assert [(f["code"], f["action"]) for f in guarded.findings] == [("buffer-nonfinite", "none")]
     stock = run([At(2, begin)], model=model).train()
-    assert differences(guarded, stock) == ["backbone.scratch"]
-    assert "backbone.scratch" in set(stock.poisoned) - set(guarded.poisoned)
+    scratch = "module.backbone.scratch" if V2 else "backbone.scratch"
+    assert differences(guarded, stock) == [scratch]
+    assert scratch in set(stock.poisoned) - set(guarded.poisoned)
 
 
 def test_a_placeholder_that_does_reach_the_loss_is_named(run):

@@ -18,9 +18,12 @@ _ARITHMETIC = "Add", "Sub", "Mul", "Div", "Sum", "Mean", "Stack", "Cat", "ToCopy
 def add_up(losses: Any) -> tuple[torch.Tensor, Mapping[str, Any]]:
     """Return the total and the terms. A total that stands beside its terms is not added to them."""
     terms = dict(losses) if isinstance(losses, Mapping) else {"loss": losses}
+    scalars = {name: term for name, term in terms.items() if _is_scalar(term)}
+    if len(scalars) < len(terms) and _is_trained(scalars.get("loss")):
+        return terms["loss"], scalars  # a model's whole output, as in Hugging Face's libraries
     for name, term in terms.items():
-        is_tensor = isinstance(term, torch.Tensor)
-        if not (term.numel() == 1 if is_tensor else isinstance(term, Real)):
+        if name not in scalars:
+            is_tensor = isinstance(term, torch.Tensor)
             found = f"a tensor of shape {tuple(term.shape)}" if is_tensor else type(term).__name__
             place = f" as {name!r}" if isinstance(losses, Mapping) else ""
             raise GuardError(
@@ -53,6 +56,10 @@ def _is_total(name: str, term: object, others: list[Any]) -> bool:
         return True
     value, *values = (float(torch.as_tensor(item).detach()) for item in (term, *others))
     return len(values) > 1 and math.isclose(value, sum(values), rel_tol=1e-5)
+
+
+def _is_scalar(term: object) -> bool:
+    return term.numel() == 1 if isinstance(term, torch.Tensor) else isinstance(term, Real)
 
 
 def _is_trained(term: object) -> bool:

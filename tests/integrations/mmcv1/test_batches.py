@@ -6,7 +6,6 @@ import torch
 from mmcv.parallel import DataContainer, collate
 from mmdet.core import BitmapMasks
 
-from mmguard import GuardError
 from mmguard.demo.drawn import CLASSES, add_box
 from mmguard.integrations.mmcv1.batches import read_batch
 from mmguard.integrations.mmdet.advice import ADVICE_2X
@@ -73,9 +72,9 @@ def test_under_mosaic_the_annotation_is_blamed_and_not_the_sample(run, data):
 
 
 def test_without_an_optimizer_hook_it_says_what_it_cannot_check(run):
-    training = run([At(2, faults.nan_pixel), GUARD])
+    training = run([At(5, faults.set_box([9, 9, 9, 9])), GUARD])
     training.config.optimizer_config = None
-    assert training.train().codes == ["guard-limited", "input-nonfinite"]
+    assert training.train().codes == ["guard-limited", "box-clipped"]
     assert training.counters["iterations"] == 6
 
 
@@ -85,7 +84,7 @@ def test_the_hooks_priority_does_not_matter(priority, run):
     assert guarded.codes == ["input-nonfinite"] and not guarded.poisoned
 
 
-def test_a_label_that_cocos_metric_would_fail_on_stops_at_once(run, coco, clean):
+def test_a_label_that_cocos_metric_would_fail_on_is_named_first(run, coco, clean):
     def train(hooks):
         training = run(hooks, images=range(4), validate=CLASSES[:1])
         prefix = str(clean / "JPEGImages")
@@ -93,9 +92,9 @@ def test_a_label_that_cocos_metric_would_fail_on_stops_at_once(run, coco, clean)
             type="CocoDataset", ann_file=coco["ann_file"], img_prefix=prefix
         )
         training.config.evaluation.metric = "bbox"
-        training.train()
+        with pytest.raises(IndexError):
+            training.train()
+        return training
 
-    with pytest.raises(IndexError):
-        train([])
-    with pytest.raises(GuardError, match="validation batch 1: stopped at label"):
-        train([GUARD])
+    train([])
+    assert "prediction-label" in train([GUARD]).codes

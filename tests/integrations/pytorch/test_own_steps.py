@@ -212,6 +212,9 @@ TOTALS = {
     "beside numbers to log": lambda a, b: dict(loss=a + 2 * b, a=a.item(), b=b.detach()),
     "that is only logged": lambda a, b: dict(a=a, b=2 * b, total_loss=(a + 2 * b).detach()),
     "of terms that were reduced again": lambda a, b: dict(loss=a + 2 * b, a=a * 1, b=b * 2),
+    "in a model's output": lambda a, b: dict(
+        loss=a + 2 * b, loss_dict=dict(a=a, b=b), logits=a.expand(3)
+    ),
     "that is none, but a term": lambda a, b: dict(loss=a, loss_aux=2 * b),
 }
 

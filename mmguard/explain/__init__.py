@@ -20,11 +20,11 @@ if TYPE_CHECKING:
 class _CallablePackage(ModuleType):
     """``mmguard.explain`` is both this package and the function that users call."""
 
-    def __call__(self, path: str | os.PathLike[str]) -> Explanation:
+    def __call__(self, path: str | os.PathLike[str], *, verbose: bool = False) -> Explanation:
         """Explain a log or a work folder. The result prints as the command does."""
         from mmguard.explain.explanation import explain
 
-        return explain(path)
+        return explain(path, verbose=verbose)
 
 
 sys.modules[__name__].__class__ = _CallablePackage

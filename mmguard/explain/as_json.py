@@ -41,7 +41,8 @@ def _finding(finding: Finding, with_file: bool) -> dict[str, object]:
         "repeats": list(facts.repeats or ()),
     }
     if facts.levels:
-        fields.update(since=facts.since, levels=facts.levels, healed_line=facts.healed_line)
+        levels = {name: list(pair) for name, pair in facts.levels.items()}
+        fields.update(since=facts.since, levels=levels, healed_line=facts.healed_line)
     if with_file:
         fields["file"] = finding.location.files[0]
     return fields

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections import Counter
-from typing import Mapping, NamedTuple, Sequence
+from dataclasses import replace
+from typing import Iterator, Mapping, NamedTuple, Sequence
 
 from mmguard.explain.records import FindingRecord, SummaryRecord
 from mmguard.explain.run import Run
-from mmguard.findings import Action, Code
+from mmguard.findings import Action, Code, Severity
 
 _COUNTERS = {
     Action.SKIP: "skipped",
@@ -24,6 +25,11 @@ class CodeCount(NamedTuple):
     times: int
     files: Sequence[str]
     records: Sequence[FindingRecord]
+
+    @property
+    def is_only_reported(self) -> bool:
+        """Whether the hook dropped and skipped nothing for it."""
+        return bool(self.records) and all(one.action is Action.NONE for one in self.records)
 
 
 class Counts(NamedTuple):
@@ -57,6 +63,20 @@ def count_findings(run: Run) -> Counts:
         files = Counter(file for record in alike for file in record.location.files)
         by_code.append(CodeCount(code, count, [file for file, _ in files.most_common()], alike))
     return Counts({name: totals[name] for name in _COUNTERS.values()}, by_code, is_exact)
+
+
+def one_of_each_kind(records: Sequence[FindingRecord], counts: Counts) -> Iterator[FindingRecord]:
+    """Return the first of those with one code, action and severity, with the files of them all."""
+    kinds: dict[tuple[str, Action, Severity], list[FindingRecord]] = {}
+    for record in records:
+        kinds.setdefault((record.code, record.action, record.severity), []).append(record)
+    for alike in kinds.values():
+        first = alike[0]
+        # Only the summary counts the repeats, and it counts them by code.
+        times = next((one.times for one in counts.by_code if one.records == alike), len(alike))
+        files = dict.fromkeys(file for one in alike for file in one.location.files)
+        location = first.location._replace(files=tuple(files))
+        yield replace(first, subject=first.lines[0], count=times, location=location)
 
 
 def _totals(records: Sequence[FindingRecord], after: int) -> Counter[str]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import os
+from dataclasses import replace
 from math import inf
 from pathlib import Path
 from typing import NamedTuple, Sequence
@@ -11,7 +12,7 @@ from typing import NamedTuple, Sequence
 from mmguard.errors.catalogue import UNKNOWN
 from mmguard.explain import folder_text, health
 from mmguard.explain.checkpoints import Checkpoints, find_checkpoints
-from mmguard.explain.counts import count_findings
+from mmguard.explain.counts import count_findings, one_of_each_kind
 from mmguard.explain.ending import UNFINISHED, Ending, find_ending
 from mmguard.explain.folder import WorkDir, read_work_dir
 from mmguard.explain.health import UnhealthySteps
@@ -22,7 +23,7 @@ from mmguard.explain.review import MAX_FINDINGS, Review, review
 from mmguard.explain.run import Run, latest_run
 from mmguard.explain.start import Start
 from mmguard.explain.text import Paragraph, Section, causes, details, render
-from mmguard.findings import Action, Code, Finding, GuardError, counted
+from mmguard.findings import Action, Code, Finding, Fix, GuardError, Severity, counted
 from mmguard.report.ending import CRASHED
 
 _TRACEBACK_FOLLOWS = range(-5, 30 * 60)  # seconds after the log's last line; a collective waits
@@ -33,6 +34,8 @@ _GIVE_CONSOLE = "If the run crashed, give its console output. A runner logs no t
 
 class Explanation:
     """What a log shows. ``run`` is the one that was trained last."""
+
+    verbose = False  # whether it prints as with -v
 
     def __init__(self, name: str, run: Run, found: Review, loss_lines: int) -> None:
         self.name, self.run, self.review, self.loss_lines = name, run, found, loss_lines
@@ -88,9 +91,15 @@ class Explanation:
         sections += [Section("", [Paragraph(line, "")]) for line in closing]
         return [section for section in sections if section.paragraphs]
 
-    def text(self, verbose: bool = False) -> str:
+    def text(self, verbose: bool | None = None) -> str:
         """Return what the command prints."""
-        return render(self.summary, self.sections(verbose))
+        return render(self.summary, self.sections(self.verbose if verbose is None else verbose))
+
+    def dump(self) -> dict[str, object]:
+        """Return what ``--json`` prints."""
+        from mmguard.explain.as_json import as_json  # it imports this module
+
+        return as_json(self)
 
     def __repr__(self) -> str:
         return self.text()
@@ -114,6 +123,7 @@ class FolderExplanation(Explanation):
     Attributes:
         harm: The first of the ``unhealthy`` steps that last to the end.
         error_output: A file that is taken for the run's standard error, only by its time.
+        setup_errors: The errors that the hook reported at the start, and went on with.
     """
 
     def __init__(self, folder: WorkDir) -> None:
@@ -128,6 +138,12 @@ class FolderExplanation(Explanation):
         self.error_output: Path | None = None
         if self.ending.how == UNFINISHED and not self.ending.process:
             self._read_error_output()
+        reported = (one for one in run.records if one.action is Action.NONE and not one.ends_run)
+        self.setup_errors = [one for one in reported if one.severity is Severity.ERROR]
+        if self.ending.is_normal:  # a crash may well have a cause of its own
+            known = tuple(map(_as_cause, self.setup_errors))
+            errors = self.review.errors
+            self.review.errors = [replace(one, fixes=known + one.fixes) for one in errors]
         self.harm = next((steps for steps in self.unhealthy if steps.end == inf), None)
         self.counts = count_findings(run)
         self.checkpoints = Checkpoints()
@@ -141,8 +157,8 @@ class FolderExplanation(Explanation):
 
     @property
     def findings(self) -> list[Finding]:
-        """Those of the logs, and then those that the hook recorded."""
-        return [*super().findings, *self.run.records]
+        """Those of the logs, and then one for each kind that the hook recorded."""
+        return [*super().findings, *one_of_each_kind(self.run.records, self.counts)]
 
     @property
     def passed(self) -> bool:
@@ -190,10 +206,15 @@ class FolderExplanation(Explanation):
                 return
 
 
-def explain(path: str | os.PathLike[str]) -> Explanation:
+def explain(path: str | os.PathLike[str], *, verbose: bool = False) -> Explanation:
     """Raise ``GuardError`` if nothing can be read."""
-    if os.path.isdir(path):
-        return FolderExplanation(read_work_dir(Path(path)))
+    is_folder = os.path.isdir(path)
+    result = FolderExplanation(read_work_dir(Path(path))) if is_folder else _explain_file(path)
+    result.verbose = verbose
+    return result
+
+
+def _explain_file(path: str | os.PathLike[str]) -> Explanation:
     try:
         with open(path, "rb") as stream:
             return explain_log(stream, Path(path))
@@ -220,6 +241,11 @@ def explain_log(stream: io.BufferedReader, log: Path) -> Explanation:
     return Explanation(log.name, latest_run(starts), found, loss_lines)
 
 
+def _as_cause(record: FindingRecord) -> Fix:
+    cause = f"At the start, mmguard reported this error: {record.subject}."
+    return Fix(record.advice, cause=cause, evidence=record.details)
+
+
 def _title(finding: Finding) -> str:
     return f"Line {finding.location.line:,}: {finding.subject}."
 
@@ -238,4 +264,5 @@ def _is_understood(start: Start) -> bool:
 
 def _unhealthy(run: Run, found: Review) -> list[UnhealthySteps]:
     steps = [*health.unhealthy_by_hook(run.records), *health.unhealthy_by_nan(run)]
+    steps += health.unhealthy_by_skips(run)
     return sorted([*steps, *found.unhealthy], key=lambda one: (one.first, one.end, one.harm.name))

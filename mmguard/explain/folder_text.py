@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from itertools import groupby
 from pathlib import Path
-from typing import TYPE_CHECKING, Iterable, Iterator
+from typing import TYPE_CHECKING, Iterable, Iterator, Sequence
 
 from mmguard.errors.catalogue import UNKNOWN
 from mmguard.explain import hook_log
@@ -13,6 +13,8 @@ from mmguard.explain.checkpoints import OTHER_RUN
 from mmguard.explain.counts import CodeCount, Counts
 from mmguard.explain.ending import RUNNING, SILENT, UNFINISHED, Ending
 from mmguard.explain.health import Harm
+from mmguard.explain.records import FindingRecord
+from mmguard.explain.scores import NO_TRUTH
 from mmguard.explain.start import Start
 from mmguard.explain.text import Paragraph, Section, causes, details
 from mmguard.findings import Action, Code, Finding, counted, listing
@@ -24,7 +26,7 @@ if TYPE_CHECKING:
 
 _SHOWN = 3  # items of a list
 _ERRORS = 2  # without -v
-_LINES = 7  # of a finding of the hook
+_LINES = 7  # of a finding of the hook, and then only its advice
 _HARM = {
     Harm.NAN: "Its loss is NaN or infinite from",
     Harm.COLLAPSE: "It collapsed near",
@@ -40,8 +42,10 @@ def summary(result: FolderExplanation) -> str:
     sentence = _how_it_ended(subject if run.last.trains else "The test", run.last, ending)
     if harm and harm.harm in _HARM and ending.how != STOPPED:
         return f"{sentence}. {_HARM[harm.harm]} {run.start_at(harm.first).position_at(harm.first)}."
-    if ending.is_normal and (result.review.errors or result.cause):
-        return f"{sentence}, but it is not healthy."
+    if ending.is_normal and (result.review.errors or result.cause or harm):
+        sentence += ", but it is not healthy"
+    if ending.how == FINISHED and run.scores and run.scores[-1].score != NO_TRUTH:
+        return f"{sentence}. The last mAP is {run.score:.3g}."
     return f"{sentence}."
 
 
@@ -49,6 +53,7 @@ def sections(result: FolderExplanation, verbose: bool) -> list[Section]:
     found = [
         _section("Why", _why(result, verbose)),
         _section("Dropped and skipped", _dropped(result, verbose)),
+        _section("Other findings", _other_findings(result, verbose)),
         _section("Last good checkpoint", _checkpoints(result, verbose)),
         _section("To go on", _going_on(result)),
         _section("Also in this folder", _other_starts(result)),
@@ -99,12 +104,12 @@ def _why(result: FolderExplanation, verbose: bool) -> Iterator[str | Paragraph]:
     if ending.error and not start.console:  # the log has only that one line of the error
         errors = [one for one in errors if one.code != UNKNOWN or not _is_at_end(one, start)]
     is_in_log = any(_is_at_end(error, start) for error in errors)
+    blamed = _blamed(result)
+    for record in blamed:
+        yield from _message(record, is_whole=True)
     # For a crash, the catalogue knows more causes than the hook's finding gives.
     if cause and not (ending.how == CRASHED and is_in_log):
-        first, *rest = hook_log.without_paths(cause.lines)[:_LINES] or [""]
-        rank = f"rank {cause.rank}, " if cause.rank else ""
-        yield f"[{cause.code}] {rank}{first}"
-        yield from rest
+        yield from _message(cause, is_whole=verbose)
         errors = errors if verbose else []
     if ending.error and not is_in_log:
         yield ending.error
@@ -113,11 +118,27 @@ def _why(result: FolderExplanation, verbose: bool) -> Iterator[str | Paragraph]:
     if result.error_output:
         name = result.error_output.name
         yield f"{name} was written just after the log, so it is probably from this run."
-    yield from _errors(errors, verbose)
+    yield from _errors(errors, verbose, is_explained=bool(blamed) and ending.is_normal)
     if cause and cause.incident:
         yield Paragraph(f"Report: {cause.incident / REPORT}", style="link")
     if ending.how == UNFINISHED:
         yield from _unknown_end(start, ending)
+
+
+def _blamed(result: FolderExplanation) -> Sequence[FindingRecord]:
+    """An error in the set-up does not explain a run that went well, or that was only killed."""
+    has_failed = result.review.errors or result.cause or result.harm or result.ending.how == CRASHED
+    return result.setup_errors if has_failed else ()
+
+
+def _message(record: FindingRecord, is_whole: bool) -> Iterator[str]:
+    first, *rest = hook_log.without_paths(record.lines) or [""]
+    rank = f"rank {record.rank}, " if record.rank else ""
+    yield f"[{record.code}] {rank}{first}"
+    advice = hook_log.without_paths(line for fix in record.fixes for line in fix.advice.split("\n"))
+    for number, line in enumerate(rest, 2):
+        if is_whole or number <= _LINES or any(part.strip() in line for part in advice):
+            yield line
 
 
 def _is_at_end(finding: Finding, start: Start) -> bool:
@@ -126,7 +147,7 @@ def _is_at_end(finding: Finding, start: Start) -> bool:
     return finding.facts.error is not None and (finding.location.line or 0) > last
 
 
-def _errors(errors: list[Finding], verbose: bool) -> Iterator[str | Paragraph]:
+def _errors(errors: list[Finding], verbose: bool, is_explained: bool) -> Iterator[str | Paragraph]:
     given: set[str] = set()
     shown = errors if verbose else errors[:_ERRORS]
     for error in shown:
@@ -135,7 +156,8 @@ def _errors(errors: list[Finding], verbose: bool) -> Iterator[str | Paragraph]:
         if verbose:
             body = [*details(error), *causes(error, given, verbose)]
         else:
-            body = [Paragraph(line) for line in _in_short(error, is_first=error is errors[0])]
+            lines = _in_short(error, error is errors[0], is_explained)
+            body = [Paragraph(line) for line in lines]
         yield from (paragraph._replace(lead=f"  {paragraph.lead}") for paragraph in body)
     if not verbose and errors[_ERRORS:]:
         yield f"-v shows {counted(len(errors) - _ERRORS, 'more problem')}, and other causes."
@@ -143,9 +165,9 @@ def _errors(errors: list[Finding], verbose: bool) -> Iterator[str | Paragraph]:
         yield "-v shows other possible causes."
 
 
-def _in_short(error: Finding, is_first: bool) -> Iterator[str]:
+def _in_short(error: Finding, is_first: bool, is_explained: bool) -> Iterator[str]:
     yield from (" ".join(detail.split("\n")) for detail in error.details[: 4 if is_first else 1])
-    if is_first and error.fixes and error.fixes[0].cause:
+    if is_first and not is_explained and error.fixes and error.fixes[0].cause:
         fix = error.fixes[0]
         yield " ".join([f"Most likely cause: {fix.cause}", *fix.evidence[:1], fix.advice])
 
@@ -188,22 +210,34 @@ def _duration(seconds: float) -> str:
 
 def _dropped(result: FolderExplanation, verbose: bool) -> Iterator[str]:
     run, counts = result.run, result.counts
-    if counts.by_code or any(counts.totals.values()):
+    acted_on = [one for one in counts.by_code if not one.is_only_reported]
+    if acted_on or any(counts.totals.values()):
         yield _totals(counts)
     elif verbose and any(start.is_guarded for start in run.starts):
         yield "Nothing."
     elif verbose and run.losses:
         hook = "detectron2_hook" if run.last.is_detectron2 else "NanGuardHook"
         yield f"Not known, because the run had no {hook}."
-    shown = len(counts.by_code) if verbose else _SHOWN
-    yield from map(_code_count, counts.by_code[:shown])
-    if counts.by_code[shown:]:
-        yield f"Also {listing((f'{c.code} ({c.times:,})' for c in counts.by_code[shown:]), 6)}."
+    yield from _code_counts(acted_on, verbose)
     if run.rollbacks:
         last = run.rollbacks[-1]
         yield f"At step {last.step:,} it went back to step {last.went_back_to:,}."
         for key, lr in last.advised_lr.items():
             yield f"For the next run, lower {key} to {lr:g}."
+
+
+def _other_findings(result: FolderExplanation, verbose: bool) -> Iterator[str]:
+    told = {one.code for one in (*_blamed(result), result.cause) if one}
+    others = [one for one in result.counts.by_code if one.is_only_reported and one.code not in told]
+    errors = {one.code for one in result.setup_errors}
+    return _code_counts(sorted(others, key=lambda one: one.code not in errors), verbose)
+
+
+def _code_counts(counts: Sequence[CodeCount], verbose: bool) -> Iterator[str]:
+    shown = len(counts) if verbose else _SHOWN
+    yield from map(_code_count, counts[:shown])
+    if counts[shown:]:
+        yield f"Also {listing((f'{c.code} ({c.times:,})' for c in counts[shown:]), 6)}."
 
 
 def _totals(counts: Counts) -> str:
@@ -223,6 +257,8 @@ def _totals(counts: Counts) -> str:
 
 
 def _code_count(count: CodeCount) -> str:
+    if count.is_only_reported and count.times == 1:
+        return f"{count.code}: {count.records[0].lines[0]}"
     line = f"{count.code}: {counted(count.times, 'time')}"
     names = [re.split(r"[/\\]", file)[-1] for file in count.files]
     if names:
@@ -245,8 +281,9 @@ def _checkpoints(result: FolderExplanation, verbose: bool) -> Iterator[str | Par
     ordered = sorted(rejected, key=lambda one: one.flaw == OTHER_RUN)
     groups = [list(alike) for _, alike in groupby(ordered, lambda one: one.flaw)]
     for *later, first in groups[:_SHOWN]:
-        others = f", like {counted(len(later), 'later one')}" if later else ""
-        yield f"{first.path.name} {first.flaw}{others}."
+        names = listing((one.path.name for one in reversed(later)), _SHOWN)
+        others = f" The same is true of {names}." if later else ""
+        yield f"{first.path.name} {first.flaw}.{others}"
     if result.next_step and any(one.path.name == latest for one in rejected):
         yield f"A resume that names no file would take {latest}."
 

@@ -8,7 +8,7 @@ from typing import Iterator, NamedTuple, Sequence
 
 from mmguard.config.tree import value_at
 from mmguard.explain.loss_curve import LossCurve
-from mmguard.explain.records import FindingRecord
+from mmguard.explain.records import FindingRecord, SummaryRecord
 from mmguard.explain.run import Run
 from mmguard.explain.start import LossLine
 from mmguard.findings import NUMERIC_CODES, Action, Blame, Code
@@ -30,10 +30,11 @@ class Harm(Enum):
     UNDONE = "is from iterations that a rollback undid"
     NO_BOXES = "was trained without any box"
     BAD_START = "is from a run whose loss was huge from the start"
+    NO_STEP = "has learned nothing new, because every batch was skipped"
 
     @property
     def is_from_the_start(self) -> bool:
-        return self in (Harm.NO_BOXES, Harm.BAD_START)
+        return self in (Harm.NO_BOXES, Harm.BAD_START, Harm.NO_STEP)
 
 
 class UnhealthySteps(NamedTuple):
@@ -125,6 +126,27 @@ def unhealthy_by_hook(records: Sequence[FindingRecord]) -> Iterator[UnhealthySte
             yield UnhealthySteps(facts.since, inf, Harm.COLLAPSE)
         elif record.ends_run and (facts.diverged or facts.blame is Blame.WEIGHTS):
             yield UnhealthySteps(_first_failure(records[: index + 1]) - 1, inf, Harm.DIVERGENCE)
+
+
+def unhealthy_by_skips(run: Run) -> Iterator[UnhealthySteps]:
+    """Find the last steps, if none has passed since the run began or was resumed."""
+    start = run.last
+    summaries = [one for one in start.records if isinstance(one, SummaryRecord) and one.rank == 0]
+    if not (summaries and start.trains and start.reached):
+        return
+    counters, last = summaries[-1].counters, start.reached.step
+    # The counters go through a checkpoint, so they may cover earlier starts too.
+    if counters["skipped"] >= counters["iterations"] > 0:
+        first = last - counters["iterations"] + 1
+    else:
+        skips = [one for one in start.findings if one.action is Action.SKIP and one.loop == "train"]
+        if len({one.step for one in skips}) < last - start.first_step:
+            return
+        first = start.first_step + 1
+    if first <= 1:
+        yield UnhealthySteps(0, inf, Harm.NO_STEP)
+    else:  # the checkpoint that it resumed is as good as before
+        yield UnhealthySteps(first, last + 1, Harm.NO_STEP)
 
 
 def _stays_high(run: Run, rollback: FindingRecord) -> bool:

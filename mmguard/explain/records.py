@@ -135,6 +135,7 @@ def _finding(record: Mapping[str, Any], folder: Path) -> FindingRecord:
     if not any(fix.changes for fix in fixes) and hook_log.advised_lr(lines):
         fixes.append(Fix(changes=hook_log.advised_lr(lines)))
     is_error = action is Action.STOP or record["code"] == Code.STEP_ERROR
+    is_error = is_error or facts.severity == Severity.ERROR.value
     # By its name alone, as the folder may have been moved, or written on another system.
     name = re.split(r"[/\\]", str(facts.incident))[-1]
     has_incident = name.startswith("incident_") and (folder / name).is_dir()

@@ -37,7 +37,7 @@ Line 45: a label is outside the range of the head's classes.
   Inside `with mmguard.checked_ops():`, the failing operation reports its value and line."""
 
 HEALTHY_FOLDER = """\
-The run finished its 3 epochs.
+The run finished its 3 epochs. The last mAP is 0.3.
 
 Last good checkpoint
   run/epoch_3.pth (epoch 3, iteration 1000)"""

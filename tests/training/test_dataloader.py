@@ -113,7 +113,7 @@ def test_wrong_folder_stops_with_what_the_failures_share(engine_run, data):
     guarded = engine_run(voc(data), epochs=5, loader=dict(num_workers=2))
     with pytest.raises(GuardError, match="11 iterations in a row") as caught:
         guarded.train()
-    assert f"They point at 12 files in {data / 'JPEGImages'}." in str(caught.value)
+    assert f"12 files in {data / 'JPEGImages'} failed." in str(caught.value)
     assert "probably in the config" in str(caught.value)
     assert "Each time, LoadImageFromFile raised FileNotFoundError." in str(caught.value)
     assert sum("[pipeline-error]" in line for line in guarded.logged()) == 10

@@ -119,10 +119,10 @@ def _numeric_cause(
 
 def _shared_folder(files: Sequence[str]) -> Iterator[str]:
     if len(files) == 1:
-        yield f"All point at {files[0]}."
+        yield f"The same file failed each time: {files[0]}."
     elif files:
         folder = os.path.dirname(os.path.commonprefix(list(files)))
-        yield f"They point at {counted(len(files), 'file')}{f' in {folder}' if folder else ''}."
+        yield f"{counted(len(files), 'file')}{f' in {folder}' if folder else ''} failed."
 
 
 def _shared_facts(faults: Sequence[Finding]) -> Iterator[str]:

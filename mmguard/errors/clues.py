@@ -6,7 +6,7 @@ import re
 from typing import Callable
 
 from mmguard.errors.context import Context, Sign
-from mmguard.findings import listing
+from mmguard.findings import counted, listing
 
 Clue = Callable[[Context], str]
 NAMED: dict[str, Clue] = {}  # by the names that the catalogue uses
@@ -143,6 +143,12 @@ def in_test(context: Context) -> str:
 @_named
 def trained_first(context: Context) -> str:
     return f"It first ran for {context.step:,} iterations." if context.step > _EARLY else ""
+
+
+@_named
+def barely_trained(context: Context) -> str:
+    is_short = 0 < context.step < _EARLY
+    return f"It had trained for only {counted(context.step, 'iteration')}." if is_short else ""
 
 
 @_named

@@ -6,7 +6,7 @@ import pytest
 
 import mmguard
 from mmguard.cli import main
-from tests.explain.logs import OOM, said, traceback
+from tests.explain.logs import OOM, header, losses, said, traceback, verdicts
 from tests.explain.test_work_dir import FIRST, NAN, SECOND, save, write_log
 
 SET_CLASSES = "Set num_classes=2 in each head."
@@ -87,6 +87,13 @@ def test_an_error_at_the_start_does_not_hide_the_cause_of_a_crash(tmp_path):
     record(tmp_path, wrong_classes())
     why = sections(tmp_path)["Why"]
     assert why.startswith("[num-classes]") and why.endswith(alone)
+
+
+@pytest.mark.parametrize("every, cause", [(5, "untrained"), (500, "class-names")])
+def test_no_detections_after_a_few_iterations_is_not_blamed_on_the_names(every, cause):
+    empty = said("The testing results of the whole dataset is empty.", 3, "ERROR")
+    log = header(3) + losses([1.8, 1.7], 3, every=every) + empty
+    assert verdicts(log) == [("no-detections", cause)]
 
 
 def test_findings_that_dropped_nothing_are_listed_apart(tmp_path):

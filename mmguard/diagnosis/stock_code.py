@@ -13,7 +13,7 @@ import torch
 from mmguard.targets.rules import POINT_CLOUD
 from mmguard.targets.suspicions import INSTANCE_CODES, Symptom
 
-_FRAMEWORKS = re.compile(r"(torch\w*|mm\w+|detectron2|fvcore|MinkowskiEngine)\.|mmguard$")
+_FRAMEWORKS = re.compile(r"(torch\w*|mm\w+|detectron2|fvcore|spconv)\.|Minkowski|mmguard$")
 SPARSE_KERNELS = r"MinkowskiEngine|spconv|torchsparse|\w+\.ops\.sparse"
 INSTALLED = re.compile(r".*[/\\](site|dist)-packages[/\\]")
 OUR_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep

@@ -22,6 +22,7 @@ from mmguard.findings import (
     Action,
     Code,
     Finding,
+    GuardError,
     Position,
     SkipStep,
     advise,
@@ -36,7 +37,7 @@ from mmguard.training.cleaning import PendingNan
 from mmguard.training.oom import is_out_of_memory, out_of_memory
 from mmguard.training.result import ScaledUpdate, StepNumbers, StepResult
 from mmguard.training.run import GuardedRun
-from mmguard.training.step_checks import GradientReading
+from mmguard.training.step_checks import GradientReading, LossReading
 from mmguard.training.suspect_batch import SuspectBatch
 
 # The framework's own code for a step, or for a part of one. It takes the repaired batch.
@@ -199,7 +200,7 @@ class StepTransaction:
             warning = run.model.memory.check_peak()
             if warning:
                 run.reporter.report(warning)
-            reading = None if loss is None else run.model.checks.read_loss(loss, terms)
+            reading = None if loss is None else self._read_loss(loss, terms)
         if reading and reading.fault:
             if not (nan_may_pass and reading.may_be_harmless) or self._suspect.has_untried_symptoms:
                 raise SkipStep(reading.fault)
@@ -272,6 +273,15 @@ class StepTransaction:
         elif mismatch:
             self._run.reporter.report_once(mismatch, agreed=True)
 
+    def _read_loss(self, loss: torch.Tensor, terms: Mapping[str, Any]) -> LossReading:
+        try:
+            return self._run.model.checks.read_loss(loss, terms)
+        except GuardError as error:  # a safe loss has refused a target
+            if not self._suspect.has_untried_symptoms:
+                raise
+            fault = Finding(Code.TARGET_RANGE, Action.SKIP, "the batch", (str(error),))
+            raise SkipStep(fault) from None
+
     def _attempt(
         self, part: StepPart, batch: CheckedBatch, checker: OpChecker | None
     ) -> _Abort | None:
@@ -286,8 +296,9 @@ class StepTransaction:
             return None
         except SkipStep as skip:
             fault = skip.finding and (self._poisoned_weights() or skip.finding)
-            is_numeric = fault and fault.code in NUMERIC_CODES
-            blamed = self._suspect.blame(" ".join(fault.details)) if fault and is_numeric else None
+            blamed = None
+            if fault and fault.code in {*NUMERIC_CODES, Code.TARGET_RANGE}:
+                blamed = self._suspect.blame(" ".join(fault.details))
         except Exception as error:
             if is_own(error) or is_from_signal(error):
                 raise

@@ -9,7 +9,7 @@ from mmdet.models import RetinaNet
 
 from tests.support import faults
 from tests.support.common import GUARD, V2, At, image
-from tests.support.detectors import small_model
+from tests.support.detectors import made_safe, small_model
 from tests.support.forks import MODELS
 from tests.support.generations import without
 from tests.support.records import differences, harm
@@ -207,3 +207,12 @@ def test_a_nan_pixel_is_named_once_it_has_failed_a_step(run, clean):
     guarded = run([At(2, faults.nan_pixel), GUARD], images=range(4)).train()
     assert actions(guarded) == [("input-nonfinite", "skip")]
     assert guarded.findings[0]["files"] == [image(clean, 3)]
+
+
+def test_a_label_that_a_safe_loss_refuses_is_skipped_and_then_dropped(run, monkeypatch):
+    monkeypatch.setattr(OwnRetinaNet, "before_loss", lambda boxes, labels, meta: None)
+    model = made_safe(dict(small_model("retinanet"), type="OwnRetinaNet"))
+    hooks = [At([2, 4], faults.set_label(7))]
+    assert "was given 7 as a target" in harm(run(hooks, model=model))
+    guarded = run([*hooks, GUARD], model=model).train()
+    assert actions(guarded) == [("label-range", "skip"), ("label-range", "drop")]

@@ -61,7 +61,7 @@ def test_a_crop_that_breaks_the_resize_in_a_worker(tmp_path, clean):
     (finding,) = guarded.findings
     assert (finding["code"], finding["files"]) == ("pipeline-error", [image(clean, 5)])
     assert "ResizeShortestEdge raised ValueError" in finding["message"]
-    assert "Make the crop before it keep at least one pixel" in finding["message"]
+    assert "keeps at least one pixel" in finding["message"]
     assert (guarded.counters["replaced"], guarded.counters["skipped"]) == (1, 0)
 
 

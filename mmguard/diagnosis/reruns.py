@@ -19,7 +19,7 @@ from mmguard.diagnosis.isolation import RandomState, sandbox
 from mmguard.diagnosis.line_tracing import LineTracer
 from mmguard.diagnosis.nan_origin import NanOrigin, NanTracer
 from mmguard.diagnosis.nan_tracing import OperationTracer
-from mmguard.findings import Action, Code, Finding, GuardError, quote
+from mmguard.findings import Action, Finding, quote
 from mmguard.old_torch.before_1_13 import HAS_MODES
 from mmguard.ops.alarms import AlarmListener, read_alarms
 from mmguard.targets.labels import is_cast_from_nan
@@ -81,8 +81,7 @@ def loss_of(adapter: ModelAdapter, rerun: Rerun) -> float | None:
 def may_be_about_an_input(error: Exception) -> bool:
     """An error of another class is a bug, or the user's own control flow."""
     is_usual = type(error) in (AssertionError, IndexError, RuntimeError, ValueError)
-    is_refused = isinstance(error, GuardError) and error.code == Code.TARGET_RANGE  # by a safe loss
-    return (is_usual or is_refused) and not (is_device_error(error) or is_from_signal(error))
+    return is_usual and not (is_device_error(error) or is_from_signal(error))
 
 
 def _trace(adapter: ModelAdapter, rerun: Rerun, by_operation: bool) -> Outcome:

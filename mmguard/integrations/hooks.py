@@ -5,6 +5,8 @@ from __future__ import annotations
 import re
 from typing import Iterable, Sequence
 
+import torch
+
 from mmguard.findings import Finding, limited
 from mmguard.patches import Patches
 from mmguard.training.dataloader import LoaderWatch
@@ -12,6 +14,13 @@ from mmguard.training.run import GuardedRun
 
 # Hooks that must not see a skipped iteration: those that average weights, and one that asserts.
 _SUSPENDED = re.compile(r"EMA(?![A-Z]{2})|Ema(?![a-z])|MeanTeacher|CheckInvalidLoss")
+
+
+class NoOutputs(dict):
+    """Gives the log nothing to average, and code that asks for a loss a NaN, not a KeyError."""
+
+    def __missing__(self, key: str) -> NoOutputs | torch.Tensor:
+        return NoOutputs() if key == "log_vars" else torch.tensor(float("nan"))
 
 
 def take_load_failures(run: GuardedRun, watch: LoaderWatch, loader: object) -> Sequence[Finding]:

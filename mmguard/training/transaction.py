@@ -6,7 +6,7 @@ import math
 from contextlib import ExitStack
 from dataclasses import replace
 from enum import Enum
-from typing import Any, Callable, Generator, Mapping, NamedTuple, Sequence
+from typing import Any, Callable, Generator, Iterator, Mapping, NamedTuple, Optional, Sequence
 
 import torch
 
@@ -41,7 +41,9 @@ from mmguard.training.step_checks import GradientReading, LossReading
 from mmguard.training.suspect_batch import SuspectBatch
 
 # The framework's own code for a step, or for a part of one. It takes the repaired batch.
-StepPart = Callable[[Any], None]
+# A part may be a generator, which pauses while that code runs further up the stack.
+StepPart = Callable[[Any], Optional[Iterator[None]]]
+Iteration = Generator[None, None, StepResult]
 
 _FIRST_STEPS = 3  # that the user's step may leave out, before that is worth a warning
 _UNSEEN = "cannot check losses and gradients: the step does not go through the optimizer it knows"
@@ -118,7 +120,7 @@ class StepTransaction:
     def run(self, step: StepPart) -> StepResult:
         return finish(self.iterate(step))
 
-    def iterate(self, *parts: StepPart) -> Generator[None, None, StepResult]:
+    def iterate(self, *parts: StepPart) -> Iteration:
         """Pauses between the parts, for a framework that runs other code between them."""
         run, votes, position = self._run, self._votes, self._position
         run.before_step(position, self._batch)
@@ -141,7 +143,7 @@ class StepTransaction:
             for number, part in enumerate(parts):
                 if number:
                     yield
-                abort = self._attempt(part, batch, checker)
+                abort = yield from self._attempt(part, batch, checker)
                 if abort:
                     break
 
@@ -284,7 +286,7 @@ class StepTransaction:
 
     def _attempt(
         self, part: StepPart, batch: CheckedBatch, checker: OpChecker | None
-    ) -> _Abort | None:
+    ) -> Generator[None, None, _Abort | None]:
         """Run the framework's code. The failed graph, and the error that holds it, end here."""
         run = self._run
         try:
@@ -292,7 +294,7 @@ class StepTransaction:
                 patches = stack.enter_context(run.recovery.capping_lr())
                 self._votes.watch_collectives(patches)
                 run.model.checks.watch(stack, patches, checker)
-                part(batch.data)
+                yield from part(batch.data) or ()
             return None
         except SkipStep as skip:
             fault = skip.finding and (self._poisoned_weights() or skip.finding)
@@ -444,7 +446,7 @@ class StepTransaction:
         return None
 
 
-def resume(iteration: Generator[None, None, StepResult]) -> StepResult | None:
+def resume(iteration: Iteration) -> StepResult | None:
     """Run an iteration's next part. Return its result if it has ended."""
     try:
         next(iteration)
@@ -453,7 +455,16 @@ def resume(iteration: Generator[None, None, StepResult]) -> StepResult | None:
     return None
 
 
-def finish(iteration: Generator[None, None, StepResult]) -> StepResult:
+def fail(iteration: Iteration, error: BaseException) -> StepResult:
+    """Raise in a paused part what its code has raised. That comes back, unless it is skipped."""
+    try:
+        iteration.throw(error)
+    except StopIteration as end:
+        return end.value
+    return finish(iteration)
+
+
+def finish(iteration: Iteration) -> StepResult:
     while True:
         result = resume(iteration)
         if result:

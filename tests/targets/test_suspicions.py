@@ -209,10 +209,11 @@ def test_a_nan_pixel_is_named_once_it_has_failed_a_step(run, clean):
     assert guarded.findings[0]["files"] == [image(clean, 3)]
 
 
-def test_a_label_that_a_safe_loss_refuses_is_skipped_and_then_dropped(run, monkeypatch):
+def test_a_label_that_a_safe_loss_refuses_costs_only_its_batch(run, monkeypatch):
     monkeypatch.setattr(OwnRetinaNet, "before_loss", lambda boxes, labels, meta: None)
     model = made_safe(dict(small_model("retinanet"), type="OwnRetinaNet"))
-    hooks = [At([2, 4], faults.set_label(7))]
+    hooks = [At(2, faults.set_label(7))]
     assert "was given 7 as a target" in harm(run(hooks, model=model))
     guarded = run([*hooks, GUARD], model=model).train()
-    assert actions(guarded) == [("label-range", "skip"), ("label-range", "drop")]
+    assert actions(guarded) == [("label-range", "skip")]
+    assert not differences(guarded, run([], model=model, images=without(2)).train())

@@ -1,21 +1,20 @@
 """Run a trainer's ``run_step`` as a transaction.
 
-That method loads the batch too. So the guard loads it first, and hands it over in the iterator's
-place. The checks hang on the model's forward, the scaler and the optimizer.
+That method loads the batch too. So the guard stands in the iterator's place, and begins the
+transaction when the step takes its batch. The checks hang on the model's forward, the scaler and
+the optimizer.
 """
 
 from __future__ import annotations
 
-import time
 from contextlib import suppress
 from functools import partial
-from itertools import chain, count
 from typing import Any, Callable, Iterator, Mapping
 
 import torch
 
-from mmguard.boundary import is_from_signal, is_own
-from mmguard.findings import Position, limited
+from mmguard.boundary import is_from_signal
+from mmguard.findings import Position, SkipStep, limited
 from mmguard.integrations.detectron2.adapter import loss_terms
 from mmguard.integrations.detectron2.integration import Detectron2Integration, stepper_of, unwrap
 from mmguard.integrations.detectron2.loader import (
@@ -26,29 +25,28 @@ from mmguard.integrations.detectron2.loader import (
 )
 from mmguard.integrations.hooks import suspend_hooks, take_load_failures
 from mmguard.patches import Patches
+from mmguard.training.result import StepResult
 from mmguard.training.run import GuardedRun
-from mmguard.training.transaction import StepTransaction
+from mmguard.training.transaction import Iteration, StepTransaction, fail, finish, resume
 
+_BATCHES = "_data_loader_iter"
+_USUAL_MISSES = 3  # steps in a row, as a step may start a new iterator or use another loader
 _NOT_CALLED = "cannot check or skip steps: the loop does not call the trainer's run_step"
+_NO_BATCH = f"cannot check or skip steps that do not take their batch from {_BATCHES} with next()"
 _RESTARTED = (
     "mmguard starts the dataloader again, so that it can replace samples that fail to load. The "
     "data begins anew, as after a resume. The error was:"
 )
-_BATCHES = "_data_loader_iter"
 _BEHIND_A_PROPERTY = "_data_loader_iter_obj"  # after release 0.6
 
 
 def unreachable_reason(trainer: Any) -> str:
-    """Say why the guard cannot take the batch before the step does, if it cannot."""
+    """Say why the guard cannot reach the step, if it cannot."""
     stepper = stepper_of(trainer)
     if not (hasattr(stepper, "model") and hasattr(stepper, "optimizer")):
         return "the trainer has no model and optimizer under those names"
     holds = {_BATCHES, _BEHIND_A_PROPERTY} & set(vars(stepper))
-    steps = (getattr(owner.run_step, "__func__", None) for owner in (trainer, stepper))
-    names = [step.__code__.co_names for step in steps if step and not hasattr(step, "__wrapped__")]
-    if not holds or any(_BATCHES not in used and "run_step" not in used for used in names):
-        return f"run_step does not take its batch from the trainer's {_BATCHES}"
-    return ""
+    return "" if holds else f"the trainer has no {_BATCHES}"
 
 
 class Detectron2Step:
@@ -62,8 +60,11 @@ class Detectron2Step:
         self._holder = holder = trainer if _BATCHES in vars(trainer) else stepper
         self._slot = _BATCHES if _BATCHES in vars(holder) else _BEHIND_A_PROPERTY
         self._was_called = False
-        self._source: Any = None
-        self._waiting: list[Any] = []  # a batch that was loaded, until a step takes it
+        self._misses = 0
+        # Only during a step.
+        self._awaits_batch = False
+        self._iteration: Iteration | None = None
+        self._result: StepResult | None = None
         self._rest_of_iteration = run.patches.scope()
         integration.loaders.start(run.patches)
         loader = getattr(stepper, "data_loader", None)
@@ -77,77 +78,86 @@ class Detectron2Step:
         stock()
 
     def _run_step(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        self._was_called = True
+        self._was_called = self._awaits_batch = True
         self._rest_of_iteration.close()
-        step, start = partial(stock, *args, **kwargs), time.perf_counter()
-        batches = getattr(self._holder, _BATCHES)
-        if batches is not self._source:
-            self._source, self._waiting = batches, []
+        batches = _Batches(getattr(self._holder, _BATCHES), self._fetch)
         try:
-            self._waiting = self._waiting or [self._load(batches)]
-            batches = self._source
-        except Exception as error:  # the step may catch it, and start the loader again
-            with self._run.patches.scope().set(self._holder, self._slot, _failing(error, batches)):
-                return step()
-        try:
-            return self._transact(step, batches, time.perf_counter() - start)
-        except Exception as error:
-            if is_own(error):  # the stock step is next, and must get this batch
-                setattr(self._holder, self._slot, chain(self._waiting, batches))
-            else:
-                self._waiting = []
-            raise
+            with self._run.patches.scope().set(self._holder, self._slot, batches):
+                output = stock(*args, **kwargs)
+        except (Exception, SkipStep) as error:
+            if isinstance(error, StopIteration) or not (self._iteration or self._result):
+                raise
+            output = None
+            if self._iteration:
+                self._result = fail(self._iteration, error)
+        else:
+            if self._iteration:
+                self._result = finish(self._iteration)
+        finally:
+            iteration, result = self._iteration, self._result
+            self._awaits_batch, self._iteration, self._result = False, None, None
+            if iteration:
+                iteration.close()
+        if result and result.skipped:
+            output = None
+            suspend_hooks(self._rest_of_iteration, self._trainer._hooks, "after_step")
+        self._misses = 0 if result else self._misses + 1
+        if self._misses == _USUAL_MISSES:
+            self._run.reporter.report(limited(_NO_BATCH))
+        with suppress(AttributeError):  # a loop of the user's may keep its storage to itself
+            self._trainer.storage.put_scalars(**self._run.state.scalars(), smoothing_hint=False)
+        return output
 
-    def _load(self, batches: Iterator[Any]) -> Any:
+    def _fetch(self, batches: Iterator[Any]) -> Any:
+        """The step's first batch begins the transaction. It may take more."""
+        if not self._awaits_batch:
+            return next(batches)
+        batch, batches = self._load(batches)
+        self._awaits_batch = False
+        with self._run.boundary.essential():
+            batch = self._begin(batch, batches)
+        return batch
+
+    def _load(self, batches: Iterator[Any]) -> tuple[Any, Iterator[Any]]:
         """Workers that began before the guard run on until they fail, as they have read ahead."""
         try:
-            return next(batches)
+            return next(batches), batches
         except Exception as error:
             is_fault = not (isinstance(error, StopIteration) or is_from_signal(error))
             if not (is_fault and self._can_restart(batches)):
                 raise
             self._run.reporter.log.note(_RESTARTED, str(error).strip().rpartition("\n")[2])
-        self._source = iter(self._stepper.data_loader)
-        setattr(self._holder, self._slot, self._source)
-        return next(self._source)
+        batches = iter(self._stepper.data_loader)
+        setattr(self._holder, self._slot, batches)
+        return next(batches), batches
 
     def _can_restart(self, batches: Iterator[Any]) -> bool:
         return began_unwatched(batches, getattr(self._stepper, "data_loader", None))
 
-    def _transact(self, step: Callable[[], Any], batches: Iterator[Any], loading: float) -> Any:
+    def _begin(self, batch: Any, batches: Iterator[Any]) -> Any:
+        """Return the repaired batch, or leave the step if the model must not see it."""
         run, integration, trainer = self._run, self._integration, self._trainer
-        batch, outputs = as_missing(self._waiting[0]), []
         integration.model, integration.iteration = unwrap(self._stepper.model), trainer.iter
         loader = torch_loader(getattr(self._stepper, "data_loader", None))
         is_watched = loader is not None and not self._can_restart(batches)
         failures = take_load_failures(run, integration.loaders, loader) if is_watched else ()
         position = Position(None, trainer.iter + 1, trainer.iter + 1)
-        transaction = StepTransaction(run, position, batch, failures)
+        transaction, repaired = StepTransaction(run, position, as_missing(batch), failures), []
 
-        def part(batch: Any) -> None:
-            self._waiting = [batch]
+        def part(batch: Any) -> Iterator[None]:
+            repaired.append(batch)
             with run.patches.scope() as patches:
-                patches.set(self._holder, self._slot, self._hand_over(batches))
-                if hasattr(self._stepper, "_write_metrics"):
-                    patches.wrap(
-                        self._stepper, "_write_metrics", partial(_write, transaction, loading)
-                    )
-                outputs.append(self._checked(transaction, patches, step))
+                yield from self._checked(transaction, patches)
 
-        if transaction.run(part).skipped:
-            self._waiting, outputs = [], [None]
-            suspend_hooks(self._rest_of_iteration, trainer._hooks, "after_step")
-        with suppress(AttributeError):  # a loop of the user's may keep its storage to itself
-            trainer.storage.put_scalars(**run.state.scalars(), smoothing_hint=False)
-        return outputs.pop()
+        iteration = transaction.iterate(part)
+        self._result = resume(iteration)
+        if self._result:
+            raise SkipStep
+        self._iteration = iteration
+        return repaired.pop()
 
-    def _hand_over(self, batches: Iterator[Any]) -> Iterator[Any]:
-        """The user's step may take more batches. Not ``yield from``, which would close them."""
-        return iter(lambda: self._waiting.pop() if self._waiting else next(batches), object())
-
-    def _checked(
-        self, transaction: StepTransaction, patches: Patches, step: Callable[[], Any]
-    ) -> Any:
+    def _checked(self, transaction: StepTransaction, patches: Patches) -> Iterator[None]:
+        """Pauses while the rest of the trainer's step runs."""
         optimizers, scaler = self._integration.optimizers(), self._integration.scaler()
         seen: set[str] = set()
 
@@ -171,12 +181,13 @@ class Detectron2Step:
         if scaler:
             patches.wrap(scaler.stock, "unscale_", first_use)
             patches.wrap(scaler.stock, "step", first_use)
-        result = step()
+        if hasattr(self._stepper, "_write_metrics"):
+            patches.wrap(self._stepper, "_write_metrics", partial(_write, transaction))
+        yield
         if "update" in seen:
             transaction.after_update(optimizers[0])
         elif seen:
             transaction.after_backward(optimizers, scaler)
-        return result
 
     def _nan_may_pass(self) -> bool:
         """Stock raises for a NaN loss, as the user's step may. So one skip comes first."""
@@ -186,27 +197,35 @@ class Detectron2Step:
 
 
 def _write(
-    transaction: StepTransaction,
-    loading: float,
-    stock: Callable[..., Any],
-    *args: Any,
-    **kwargs: Any,
+    transaction: StepTransaction, stock: Callable[..., Any], *args: Any, **kwargs: Any
 ) -> Any:
-    """Count the time that loading took. A NaN that may be harmless must not raise in here."""
-    if len(args) < 2 or not (isinstance(args[0], Mapping) and isinstance(args[1], float)):
-        return stock(*args, **kwargs)
-    terms = dict(args[0])
-    if transaction.pending_nan.loss:
-        terms = {name: term.detach().nan_to_num(0.0) for name, term in terms.items()}
-    return stock(terms, args[1] + loading, *args[2:], **kwargs)
+    """A NaN that may be harmless must not raise in here."""
+    if transaction.pending_nan.loss and args and isinstance(args[0], Mapping):
+        terms = {name: term.detach().nan_to_num(0.0) for name, term in args[0].items()}
+        args = (terms, *args[1:])
+    return stock(*args, **kwargs)
 
 
-def _failing(error: Exception, batches: Iterator[Any]) -> Iterator[Any]:
-    """Raise the error once, and then go on with the batches."""
+class _Batches:
+    """Stands for the trainer's iterator, which may be a prefetcher with members of its own."""
 
-    def fetch(number: int) -> Any:
-        if number == 0:
-            raise error
-        return next(batches)
+    def __init__(self, batches: Iterator[Any], fetch: Callable[[Iterator[Any]], Any]) -> None:
+        vars(self).update(_mmguard_batches=batches, _mmguard_fetch=fetch)
 
-    return map(fetch, count())
+    def __iter__(self) -> _Batches:
+        return self
+
+    def __next__(self) -> Any:
+        return self._mmguard_fetch(self._mmguard_batches)
+
+    def __len__(self) -> int:
+        return len(self._mmguard_batches)
+
+    def __bool__(self) -> bool:
+        return bool(self._mmguard_batches)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self).get("_mmguard_batches"), name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._mmguard_batches, name, value)

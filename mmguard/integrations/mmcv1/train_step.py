@@ -7,12 +7,12 @@ does backward and the update. The guard wraps both, and the transaction pauses b
 from __future__ import annotations
 
 from functools import partial
-from typing import Any, Callable, Generator
+from typing import Any, Callable
 
 import torch
 
 from mmguard.findings import Position, limited
-from mmguard.integrations.hooks import suspend_hooks, take_load_failures
+from mmguard.integrations.hooks import NoOutputs, suspend_hooks, take_load_failures
 from mmguard.integrations.mmcv1.integration import Mmcv1Integration
 from mmguard.integrations.mmdet.fields import loss_terms, total_loss
 from mmguard.integrations.mmdet.hook import NO_TRAIN_STEP
@@ -22,7 +22,7 @@ from mmguard.training.custom_step import watch_optimizers
 from mmguard.training.dataloader import LoaderWatch
 from mmguard.training.result import StepResult
 from mmguard.training.run import GuardedRun
-from mmguard.training.transaction import StepTransaction, finish, resume
+from mmguard.training.transaction import Iteration, StepTransaction, finish, resume
 
 
 class Mmcv1Step:
@@ -81,7 +81,7 @@ class Mmcv1Step:
         # An OptimizerHook that the guard no longer holds back must be able to call backward.
         loss = torch.tensor(float("nan"), requires_grad=self._run.boundary.is_off)
         # No log_vars: a NaN would spoil the log's means.
-        return {"loss": loss, "num_samples": _batch_size(batch)}
+        return NoOutputs(loss=loss, num_samples=_batch_size(batch))
 
     def _forward(self, transaction: StepTransaction, train_step: Callable[[], Any]) -> Any:
         model = self._integration.model
@@ -95,9 +95,7 @@ class Mmcv1Step:
             transaction.before_backward(loss, terms, nan_may_pass=can_tell)
         return outputs
 
-    def _go_on(
-        self, iteration: Generator[None, None, StepResult], stock: Callable[..., None], runner: Any
-    ) -> None:
+    def _go_on(self, iteration: Iteration, stock: Callable[..., None], runner: Any) -> None:
         self._rest_of_iteration.close()
         self._call_hook = partial(stock, runner)
         try:

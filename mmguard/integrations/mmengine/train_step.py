@@ -13,7 +13,7 @@ import torch
 
 from mmguard.diagnosis.compiled import is_compiled, not_compiled
 from mmguard.findings import Position, limited
-from mmguard.integrations.hooks import suspend_hooks, take_load_failures
+from mmguard.integrations.hooks import NoOutputs, suspend_hooks, take_load_failures
 from mmguard.integrations.mmdet.fields import loss_terms, total_loss
 from mmguard.integrations.mmdet.hook import NO_TRAIN_STEP
 from mmguard.integrations.mmdet.integration import scaler_of
@@ -25,13 +25,6 @@ from mmguard.training.custom_step import watch_optimizers
 from mmguard.training.dataloader import LoaderWatch
 from mmguard.training.run import GuardedRun
 from mmguard.training.transaction import StepTransaction
-
-
-class _NoOutputs(dict):
-    """Gives the log nothing to average, and a hook that asks for the loss a NaN, not a KeyError."""
-
-    def __missing__(self, key: str) -> torch.Tensor:
-        return torch.tensor(float("nan"))
 
 
 class MMEngineStep:
@@ -99,7 +92,7 @@ class MMEngineStep:
             "keep a skip from the EMA", "The EMA takes one step more."
         ):
             suspend_hooks(self._suspended, self._runner.hooks)
-        return _NoOutputs()
+        return NoOutputs()
 
     def _note_terms(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         result = stock(*args, **kwargs)

@@ -6,6 +6,7 @@ import time
 from functools import partial
 from itertools import islice
 
+import numpy as np
 import pytest
 import torch
 from detectron2.checkpoint import DetectionCheckpointer
@@ -229,7 +230,7 @@ def test_a_step_with_batches_of_its_own_is_left_alone(make):
 
     runs = [make(on, partial(Own, spoilt=None)).train() for on in (True, False)]
     (warning,) = runs[0].logged()
-    assert "cannot guard this run" in warning and differences(*runs) == []
+    assert "do not take their batch from" in warning and differences(*runs) == []
 
 
 def test_a_step_that_starts_its_loader_again(make):
@@ -251,6 +252,38 @@ def test_a_step_that_starts_its_loader_again(make):
 
     runs = [make(on, InEpochs).train() for on in (True, False)]
     assert differences(*runs) == [] and runs[0].logged() == []
+
+
+def test_a_step_takes_its_batch_when_and_how_it_does_without_the_guard(make):
+    class Prefetcher:
+        def __init__(self, batches):
+            self.batches, self.seen = batches, []
+
+        def __next__(self):
+            self.seen.append(self.epoch)
+            return next(self.batches)
+
+        def __len__(self):
+            return 2
+
+    class Own(Simple):
+        def __init__(self, cfg):
+            super().__init__(cfg, spoilt=None)
+            self._data_loader_iter = Prefetcher(self._data_loader_iter)
+
+        def get_batch(self):
+            self._data_loader_iter.epoch = self.iter // len(self._data_loader_iter)
+            return next(self._data_loader_iter)
+
+        def run_step(self):
+            weight = np.random.rand()
+            self.optimizer.zero_grad()
+            (weight * sum(self.model(self.get_batch()).values())).backward()
+            self.optimizer.step()
+
+    runs = [make(on, Own, steps=4).train() for on in (True, False)]
+    assert differences(*runs) == [] and runs[0].logged() == []
+    assert runs[0].runner._data_loader_iter.seen == [0, 0, 1, 1]
 
 
 def test_a_default_trainer_with_an_iterator_of_its_own(make):

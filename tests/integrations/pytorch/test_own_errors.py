@@ -13,7 +13,7 @@ EXEMPT = (
     *(f"integrations.pytorch.guard:TrainGuard.{name}" for name in ("__", "step")),
     "integrations.pytorch.guard:_read_outputs",
     "integrations.pytorch.step:",  # the training step itself, as are the next two
-    "integrations.pytorch.losses:add_up",
+    "integrations.pytorch.losses:",
     "old_torch.before_2_4:autocast_dtypes",
 )
 

@@ -38,6 +38,8 @@ class StepBackup:
         self._boundary = boundary
         self._parts: list[Any] = [buffers, plain_state]
         self._moving_weights = moving_weights
+        if self.has_weights:
+            self._parts.append(_Switches(integration.model))
         if not integration.unsupported_reason:
             self._parts.append(moving_weights)
         if is_ddp(integration.wrapper()):
@@ -50,7 +52,9 @@ class StepBackup:
         self._gradients: list[tuple[torch.Tensor, torch.Tensor | None]] | None = None
 
     def save(self) -> None:
-        """Call this before the model runs."""
+        """Call this before the model runs. Only the first call copies."""
+        if self._saved:
+            return
         for part in self._parts:
             with self._optional():
                 part.save()
@@ -118,6 +122,23 @@ class StepBackup:
 
     def _optional(self) -> Any:
         return self._boundary.optional("undo all of a step", _CONSEQUENCE)
+
+
+class _Switches:
+    """A step of the user's may freeze a part for a while, and a skip leaves before that ends."""
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        self._model = model
+        self._saved: list[tuple[object, str, bool]] = []
+
+    def save(self) -> None:
+        self._saved = [(module, "training", module.training) for module in self._model.modules()]
+        self._saved += [(p, "requires_grad", p.requires_grad) for p in self._model.parameters()]
+
+    def restore(self) -> None:
+        for owner, name, value in self._saved:
+            if getattr(owner, name) != value:
+                setattr(owner, name, value)
 
 
 def _copies(tensors: list[Any]) -> Sequence[torch.Tensor]:

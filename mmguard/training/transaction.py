@@ -79,6 +79,7 @@ class StepTransaction:
 
     Args:
         load_failures: The samples of this batch that did not load.
+        backup: One that was saved earlier, where the user's step begins before it has its batch.
     """
 
     def __init__(
@@ -87,20 +88,14 @@ class StepTransaction:
         position: Position,
         batch: Any,
         load_failures: Sequence[Finding] = (),
+        backup: StepBackup | None = None,
     ) -> None:
-        run.model.follow()
         self._run = run
         self._boundary = run.boundary
         self._position = position
         self._batch = batch
         self._load_failures = load_failures
-        self._backup = StepBackup(
-            run.integration,
-            run.model.buffers,
-            run.model.plain_state,
-            run.model.moving_weights,
-            run.boundary,
-        )
+        self._backup = backup or new_backup(run)
         self._votes = StepVotes()
         if run.voters:
             self._votes = RankVotes(run.voters, position.step, run.stop_all)
@@ -444,6 +439,14 @@ class StepTransaction:
         if may_be_about_an_input(error):
             return self._suspect.blame(quote(error)) or self._suspect.blame_drop(quote(error))
         return None
+
+
+def new_backup(run: GuardedRun) -> StepBackup:
+    model = run.model
+    model.follow()
+    return StepBackup(
+        run.integration, model.buffers, model.plain_state, model.moving_weights, run.boundary
+    )
 
 
 def resume(iteration: Iteration) -> StepResult | None:

@@ -121,7 +121,7 @@ def test_weights_that_a_hook_ruins_are_put_down_to_the_rate_only_as_an_inference
     guarded = run([At(8, ruin), QUICK], **settings)
     message = stop_of(guarded)
     assert f"start from {guarded.folder / 'epoch_1.pth'}" in message
-    assert "That is inferred" in message
+    assert "This cause was not tested" in message
     tried = run([At(8, ruin), dict(QUICK, rollback=True)], **settings).train()
     assert tried.counters["rollbacks"] == 1 and not blames_lr(tried)
 

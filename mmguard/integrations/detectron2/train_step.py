@@ -7,6 +7,7 @@ the optimizer.
 
 from __future__ import annotations
 
+import threading
 from contextlib import suppress
 from functools import partial
 from typing import Any, Callable, Iterator, Mapping
@@ -25,9 +26,17 @@ from mmguard.integrations.detectron2.loader import (
 )
 from mmguard.integrations.hooks import suspend_hooks, take_load_failures
 from mmguard.patches import Patches
+from mmguard.training.backup import StepBackup
 from mmguard.training.result import StepResult
 from mmguard.training.run import GuardedRun
-from mmguard.training.transaction import Iteration, StepTransaction, fail, finish, resume
+from mmguard.training.transaction import (
+    Iteration,
+    StepTransaction,
+    fail,
+    finish,
+    new_backup,
+    resume,
+)
 
 _BATCHES = "_data_loader_iter"
 _USUAL_MISSES = 3  # steps in a row, as a step may start a new iterator or use another loader
@@ -62,7 +71,8 @@ class Detectron2Step:
         self._was_called = False
         self._misses = 0
         # Only during a step.
-        self._awaits_batch = False
+        self._waiting_thread: int | None = None  # that of a step which has no batch yet
+        self._backup: StepBackup | None = None
         self._iteration: Iteration | None = None
         self._result: StepResult | None = None
         self._rest_of_iteration = run.patches.scope()
@@ -78,8 +88,12 @@ class Detectron2Step:
         stock()
 
     def _run_step(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        self._was_called = self._awaits_batch = True
+        self._was_called, integration = True, self._integration
         self._rest_of_iteration.close()
+        integration.model, integration.iteration = unwrap(self._stepper.model), self._trainer.iter
+        self._backup, self._waiting_thread = new_backup(self._run), threading.get_ident()
+        if integration.has_custom_step():  # it may change the model before it takes its batch
+            self._backup.save()
         batches = _Batches(getattr(self._holder, _BATCHES), self._fetch)
         try:
             with self._run.patches.scope().set(self._holder, self._slot, batches):
@@ -95,7 +109,7 @@ class Detectron2Step:
                 self._result = finish(self._iteration)
         finally:
             iteration, result = self._iteration, self._result
-            self._awaits_batch, self._iteration, self._result = False, None, None
+            self._waiting_thread = self._backup = self._iteration = self._result = None
             if iteration:
                 iteration.close()
         if result and result.skipped:
@@ -110,10 +124,10 @@ class Detectron2Step:
 
     def _fetch(self, batches: Iterator[Any]) -> Any:
         """The step's first batch begins the transaction. It may take more."""
-        if not self._awaits_batch:
+        if threading.get_ident() != self._waiting_thread:
             return next(batches)
         batch, batches = self._load(batches)
-        self._awaits_batch = False
+        self._waiting_thread = None
         with self._run.boundary.essential():
             batch = self._begin(batch, batches)
         return batch
@@ -137,12 +151,12 @@ class Detectron2Step:
     def _begin(self, batch: Any, batches: Iterator[Any]) -> Any:
         """Return the repaired batch, or leave the step if the model must not see it."""
         run, integration, trainer = self._run, self._integration, self._trainer
-        integration.model, integration.iteration = unwrap(self._stepper.model), trainer.iter
         loader = torch_loader(getattr(self._stepper, "data_loader", None))
         is_watched = loader is not None and not self._can_restart(batches)
         failures = take_load_failures(run, integration.loaders, loader) if is_watched else ()
         position = Position(None, trainer.iter + 1, trainer.iter + 1)
-        transaction, repaired = StepTransaction(run, position, as_missing(batch), failures), []
+        transaction = StepTransaction(run, position, as_missing(batch), failures, self._backup)
+        repaired = []
 
         def part(batch: Any) -> Iterator[None]:
             repaired.append(batch)

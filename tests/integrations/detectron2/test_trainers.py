@@ -286,6 +286,27 @@ def test_a_step_takes_its_batch_when_and_how_it_does_without_the_guard(make):
     assert runs[0].runner._data_loader_iter.seen == [0, 0, 1, 1]
 
 
+def test_a_skip_undoes_what_the_step_changed_before_it_took_its_batch(make):
+    class Swapping(Simple):
+        def run_step(self):
+            head = self.model.head.cls_score
+            student = head.bias.detach().clone()
+            head.bias.data.fill_(3e38 if self.iter == 1 else -4)
+            head.weight.requires_grad_(False)
+            loss = sum(self.model(next(self._data_loader_iter)).values())
+            head.bias.data.copy_(student)
+            head.weight.requires_grad_(True)
+            if loss.isfinite():
+                self.optimizer.zero_grad()
+                loss.backward()
+                self.optimizer.step()
+
+    runs = [make(on, partial(Swapping, spoilt=None), steps=2).train() for on in (True, False)]
+    assert runs[0].counters["skipped"] == 1
+    heads = [run.runner.model.head.cls_score for run in runs]
+    assert heads[0].weight.requires_grad and torch.equal(heads[0].bias, heads[1].bias)
+
+
 def test_a_default_trainer_with_an_iterator_of_its_own(make):
     class Own(Trainer):
         def __init__(self, cfg):

@@ -38,6 +38,7 @@ _TICKS_PER_BEAT = 5
 _GRACE = 7.0  # seconds for which a rank must be stuck before its process is ended
 _BEAT_WAIT = 3.0  # seconds in which a live rank beats again
 _NEWS_WAIT = 1.0  # seconds in which a cause is usually published
+_NOTICE = 1.0  # seconds for the main thread to notice a cause, before the listener tells it
 _LAST_REQUEST = 1.0  # seconds for the listener to come out of the store
 _RANKS_PER_STRIDE = 32  # all ranks together ask the store about as often as this many would
 _LONGEST_GAP = 10  # ticks between reads of the announcements; an ending rank waits longer
@@ -167,7 +168,7 @@ class Heartbeat:
         with suppress(RuntimeError):
             if self.cause and rank_faults.is_exit(self.cause):
                 self.leave(self._store)
-            elif self._is_ending() and not self._stopped.wait(0 if self._has_failed else 1):
+            elif self._is_ending() and not self._stopped.wait(0 if self._has_failed else _NOTICE):
                 if self.cause and not self._has_failed:
                     self._announce(self.cause)
                     self.leave(self._store)
@@ -227,7 +228,9 @@ class Heartbeat:
             self._is_working = (
                 waited < self._limit if is_saving else is_busy and waited < self._timeout
             )
-            is_quiet = quiet.measure(self._work_seen, _TICK) > _BEAT_WAIT + self._gap * _TICK
+            # The listeners begin to share their work only after that wait.
+            patience = _BEAT_WAIT + self._gap * _TICK + (0 if self._work_seen else _NOTICE)
+            is_quiet = quiet.measure(self._work_seen, _TICK) > patience
             stuck_for = unmoved.measure((is_stuck, activity.whereabouts(self._main)), _TICK)
             if self._is_working or not (is_quiet or self._all_are_done):
                 continue

@@ -28,6 +28,8 @@ EXEMPT = (
     *(f"training.dataloader:{name}" for name in ("_next_data", "_collate", "LoaderWatch.receive")),
     "training.dataloader:TolerantDataset.__get",
     "training.safe_saves:_File.__e",  # the framework's own `with` calls these
+    # These end that `with`. If they fail, so has the save, and the old checkpoint stays.
+    *(f"training.atomic_files:{name}" for name in ("_flush", "_rename")),
     # These are the same code on both generations, and are swept on 3.x.
     *("data", "config", "check.rules", "report", "rollback", "targets", "findings") * V2,
 )

@@ -11,10 +11,10 @@ import pytest
 from tests.conftest import ROOT
 
 PACKAGE = ROOT / "mmguard"
-LAYERS = ["cli", "demo", "replay", "check", "integrations", "explain", "errors", "training"]
-LAYERS += ["rollback", "diagnosis", "distributed", "data", "targets", "config", "report"]
-LAYERS += ["ops", "old_torch", "options", "advice", "patches", "boundary", "signals", "threads"]
-LAYERS += ["findings", "codes"]
+LAYERS = ["cli", "demo", "replay", "check", "audit", "integrations", "explain", "errors"]
+LAYERS += ["training", "rollback", "diagnosis", "distributed", "data", "targets", "config"]
+LAYERS += ["report", "ops", "old_torch", "options", "advice", "patches", "boundary", "signals"]
+LAYERS += ["threads", "findings", "codes"]
 CORE = ["training", "rollback", "diagnosis", "distributed", "targets", "report", "advice"]
 FRAMEWORK_WORDS = re.compile(
     r"NanGuardHook|TrainGuard|MMDet|MMEngine|MMCV|torchvision|clip_grad|grad_clip|load_from|"

@@ -9,8 +9,8 @@ REPEATED = not once and not sweep
 # Without cached bytecode, each of the many processes that the tests start would compile again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow test-2x test-3d test-new test-old test-detectron2 test-onedl \
-	test-sweep test-gpu lint benchmark
+.PHONY: demo test test-slow test-2x test-3d test-new test-old test-detectron2 test-audit \
+	test-onedl test-sweep test-gpu lint benchmark
 
 demo:
 	@$(RUN) python -m mmguard demo $(ARGS)
@@ -43,6 +43,11 @@ test-old:
 test-detectron2: STACK = detectron2
 test-detectron2:
 	@$(RUN) $(PYTEST) -m detectron2 $(ARGS)
+
+# Without torch, and with Firefox.
+test-audit: STACK = audit
+test-audit:
+	@$(RUN) $(PYTEST) -m audit $(ARGS)
 
 test-onedl: STACK = onedl
 test-onedl:

@@ -75,6 +75,13 @@ STACKS = {
         pip="pytest pytest-xdist hypothesis",
         pip_no_deps="",
     ),
+    # No torch: `mmguard audit` on files of predictions, its oracles, and a browser for its page.
+    "audit": Stack(
+        conda="python=3.11 numpy<2 pillow pycocotools matplotlib-base pip "
+        "firefox geckodriver gtk3 alsa-lib dbus",
+        pip="pytest pytest-xdist hypothesis selenium opencv-python-headless<4.12 seaborn appdirs",
+        pip_no_deps="tidecv==1.0.1",
+    ),
     # MinkowskiEngine does not import on Python 3.10.
     "mmdet3d": Stack(
         conda="python=3.8 mmcv=2.1.0=cpu* pytorch=2.1.*=cpu* torchvision mmdet=3.3.0 "
@@ -204,7 +211,7 @@ def ensure(name: str, cache: Path) -> Path:
     with open(cache / f"{name}.lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not complete.exists():
-            print(f"Creating {prefix} (once; about 3 GB)", file=sys.stderr)
+            print(f"Creating {prefix} (once; up to 3 GB)", file=sys.stderr)
             shutil.rmtree(prefix, ignore_errors=True)
             conda = (micromamba(cache), "create", "-qy", "--override-channels", "-c", "conda-forge")
             run(*conda, "-p", prefix, *stack.conda.split(), MAMBA_ROOT_PREFIX=str(cache / "mamba"))

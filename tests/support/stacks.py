@@ -8,7 +8,7 @@ from importlib import import_module
 from pathlib import Path
 
 TESTS = Path(__file__).parents[1]
-STACKS = "core", "oldest", "mmdet2", "mmdet3d", "torch_new", "detectron2", "onedl"
+STACKS = "core", "oldest", "mmdet2", "mmdet3d", "torch_new", "detectron2", "audit", "onedl"
 
 
 def stack_of(expression):

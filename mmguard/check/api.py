@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import logging
 import os
 import sys
-from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Callable, Collection, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Callable, Collection, Mapping, Sequence
 
+from mmguard.config.process import restoring_process
 from mmguard.config.write import as_options
 from mmguard.findings import GuardError
 
@@ -51,7 +50,7 @@ def check(
         raise GuardError("--box-format converts a copy of the annotations. Add --fix DIR.")
     if isinstance(cfg_options, Mapping):
         cfg_options = as_options(cfg_options)
-    with _restoring_process():
+    with restoring_process():
         os.environ.update(HF_HUB_OFFLINE="1", TRANSFORMERS_OFFLINE="1")
         sys.path.append(os.getcwd())  # for custom_imports
         try:
@@ -83,23 +82,3 @@ def check(
 
 def _as_list(words: Collection[str]) -> list[str]:
     return [words] if isinstance(words, str) else list(words)
-
-
-@contextmanager
-def _restoring_process() -> Iterator[None]:
-    """A config is code, and so are the modules that it imports."""
-    environment, path, folder = dict(os.environ), list(sys.path), os.getcwd()
-    root = logging.getLogger()
-    loggers: list[logging.Logger | logging.Handler] = [root, *root.handlers]
-    levels = {part: part.level for part in loggers}  # MMCV 1.x raises these
-    handlers = list(root.handlers)
-    try:
-        yield
-    finally:
-        for name in os.environ.keys() - environment.keys():
-            del os.environ[name]
-        os.environ.update(environment)
-        sys.path[:], root.handlers[:] = path, handlers
-        for part, level in levels.items():
-            part.setLevel(level)
-        os.chdir(folder)

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import io
 import itertools
 import os
 import shlex
 import traceback
-from contextlib import contextmanager, redirect_stderr
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Collection, Iterator, Mapping, NamedTuple, Sequence
@@ -21,17 +20,14 @@ from mmguard.check.result import Result, merged
 from mmguard.check.runner import Needs, all_checks, run_checks
 from mmguard.check.search.paste import with_paste
 from mmguard.check.search.trials import Trials
-from mmguard.config.dialects import MMDET2, MMDET3, Config
-from mmguard.config.files import NO_FILE
-from mmguard.config.tree import plain
+from mmguard.config.dialects import Config
 from mmguard.data.probes import ProgressCallback, no_progress
 from mmguard.data.summary import DatasetSummary, summarise
 from mmguard.diagnosis.isolation import replaying
-from mmguard.errors import advice_for
 from mmguard.findings import Finding, GuardError, Severity, counted, listing, quote
 from mmguard.integrations.mmdet.adapter import quietly
 from mmguard.integrations.mmdet.classes import configured_hook
-from mmguard.integrations.mmdet.config_files import read_with_lineage
+from mmguard.integrations.mmdet.config_files import open_config
 from mmguard.integrations.mmdet.framework import Framework, installed_framework
 from mmguard.integrations.versions import require_framework
 
@@ -87,27 +83,7 @@ def checking(request: Request) -> Iterator[Framework]:
 
 def open_project(framework: Framework, request: Request) -> Project:
     file = request.file
-    try:
-        if request.config is None:
-            read, lineage = read_with_lineage(framework, file)
-        else:
-            read, lineage = framework.config_class(plain(dict(request.config.items()))), NO_FILE
-        config = plain(
-            dict(framework.activate(framework.merge_options(read, request.overrides)).items())
-        )
-    except Exception as error:
-        lines = (
-            f"cannot read {file}: {quote(error)}",
-            vars(error).get("config_line"),
-            advice_for(error),
-        )
-        _release(error)
-        raise GuardError("\n".join(filter(None, lines))) from error
-    if not framework.dialect.datasets(config):
-        other = MMDET2 if framework.dialect is MMDET3 else MMDET3
-        is_other = any(key in config for key in other.typical_keys)
-        hint = f" It is for {other.name}, so check it where that is installed." if is_other else ""
-        raise GuardError(f"{file} has no dataset to check.{hint}")
+    config, lineage = open_config(framework, file, request.overrides, request.config)
     config.setdefault("work_dir", os.path.join("work_dirs", Path(file).stem))
     return Project(
         framework,
@@ -208,11 +184,3 @@ def _summaries(project: Project) -> list[DatasetSummary]:
         else:
             kept[index] = summary._replace(splits=tuple(dict.fromkeys(kept[index].splits + splits)))
     return kept
-
-
-def _release(error: BaseException | None) -> None:
-    """MMCV 1.x leaves a temporary file in these frames, which prints a traceback as it goes."""
-    with redirect_stderr(io.StringIO()):
-        while error:
-            traceback.clear_frames(error.__traceback__)
-            error = error.__context__

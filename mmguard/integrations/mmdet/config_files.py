@@ -2,16 +2,46 @@
 
 from __future__ import annotations
 
+import io
 import linecache
 import os
 import traceback
+from contextlib import redirect_stderr
 from typing import Any, Callable, Sequence
 
-from mmguard.config.dialects import Config
+from mmguard.config.dialects import MMDET2, MMDET3, Config
 from mmguard.config.files import NO_FILE, ConfigFile
 from mmguard.config.tree import plain
+from mmguard.errors import advice_for
+from mmguard.findings import GuardError, quote
 from mmguard.integrations.mmdet.framework import Framework
 from mmguard.patches import Patches
+
+
+def open_config(
+    framework: Framework, file: str, overrides: Sequence[str], loaded: Config | None = None
+) -> tuple[dict[str, Any], ConfigFile]:
+    """Return the settings that a run would have. ``loaded`` stands in for the file's content."""
+    try:
+        if loaded is None:
+            read, lineage = read_with_lineage(framework, file)
+        else:
+            read, lineage = framework.config_class(plain(dict(loaded.items()))), NO_FILE
+        config = plain(dict(framework.activate(framework.merge_options(read, overrides)).items()))
+    except Exception as error:
+        lines = (
+            f"cannot read {file}: {quote(error)}",
+            vars(error).get("config_line"),
+            advice_for(error),
+        )
+        _release(error)
+        raise GuardError("\n".join(filter(None, lines))) from error
+    if not framework.dialect.datasets(config):
+        other = MMDET2 if framework.dialect is MMDET3 else MMDET3
+        is_other = any(key in config for key in other.typical_keys)
+        hint = f" It is for {other.name}, so check it where that is installed." if is_other else ""
+        raise GuardError(f"{file} has no dataset to check.{hint}")
+    return config, lineage
 
 
 def read_with_lineage(framework: Framework, file: str) -> tuple[Any, ConfigFile]:
@@ -51,6 +81,14 @@ def _line_of(error: Exception, file: str) -> str:
     frames = traceback.extract_tb(error.__traceback__)
     number = next((frame.lineno for frame in frames if frame.name == "<module>"), None)
     return f"At {file}:{number}: {linecache.getline(file, number).strip()}" if number else ""
+
+
+def _release(error: BaseException | None) -> None:
+    """MMCV 1.x leaves a temporary file in these frames, which prints a traceback as it goes."""
+    with redirect_stderr(io.StringIO()):
+        while error:
+            traceback.clear_frames(error.__traceback__)
+            error = error.__context__
 
 
 def with_options(framework: Framework, config: Config, options: Sequence[str]) -> Config:

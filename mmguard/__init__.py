@@ -26,13 +26,14 @@ __all__ = [
     "SafeIoULoss",
     "SafeQualityFocalLoss",
     "TrainGuard",
+    "audit",
     "check",
     "checked_ops",
     "detectron2_hook",
     "explain",
 ]
 
-_CALLABLE_PACKAGES = "check", "explain"
+_CALLABLE_PACKAGES = "audit", "check", "explain"
 _MODULES = {
     "TrainGuard": "integrations.pytorch.guard",
     "checked_ops": "diagnosis.checker",

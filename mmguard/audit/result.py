@@ -7,11 +7,13 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from enum import Enum
-from typing import NamedTuple, Sequence, Tuple
+from typing import Mapping, NamedTuple, Sequence, Tuple
 
 from mmguard.audit.split import Id, Split
+from mmguard.explain.health import NEAR_ZERO
 
 Box = Tuple[float, float, float, float]  # x, y, width, height, as in a ``Split``
+LIKELY = 0.5  # the score from which a suspect is counted as likely
 
 
 class Kind(str, Enum):
@@ -118,6 +120,7 @@ class ClassScore(NamedTuple):
         threshold: The score from which to keep predictions, for the best F1 at an IoU of 0.5.
             It is None if no prediction is right.
         precision, recall: At that threshold.
+        losses: As in ``Evaluation``, for its own AP.
     """
 
     name: str
@@ -129,6 +132,7 @@ class ClassScore(NamedTuple):
     threshold: float | None
     precision: float | None
     recall: float | None
+    losses: Mapping[Loss, float]
 
 
 class Confusion(NamedTuple):
@@ -161,7 +165,7 @@ class Evaluation:
     """Where the mAP of one split goes.
 
     Attributes:
-        map, map50, map75: COCO's, as pycocotools computes them.
+        map, map50, map75, map95: COCO's, as pycocotools computes them.
         margin: With other images of the same kind, ``map`` would be within this, 95 times in 100.
         by_size: The mAP of "small", "medium" and "large" boxes.
         classes: In the order of ``split.categories``.
@@ -174,6 +178,7 @@ class Evaluation:
     map: float | None
     map50: float | None
     map75: float | None
+    map95: float | None
     margin: float | None
     by_size: dict[str, float | None]
     classes: Sequence[ClassScore]
@@ -190,7 +195,7 @@ class Step(NamedTuple):
         title: What is wrong, in a short sentence.
         action: What to change.
         evidence: Whole sentences.
-        gain: The most that it could add to ``Evaluation.map``.
+        gain: An estimate of what it could add to ``Evaluation.map``.
     """
 
     code: str
@@ -200,7 +205,7 @@ class Step(NamedTuple):
     gain: float
 
 
-@dataclass
+@dataclass(repr=False)
 class Audit:
     """All texts may hold the user's names, and are not escaped.
 
@@ -214,6 +219,7 @@ class Audit:
             run's own metric if that is another.
         suspects: Those of all splits, best first.
         suspect_notes: Where the model is too weak to judge the labels, in whole sentences.
+        cfg_options: The changes to the config, as on the command line.
     """
 
     inputs: dict[str, str]
@@ -223,3 +229,21 @@ class Audit:
     notes: Sequence[str]
     suspects: Sequence[Suspect]
     suspect_notes: Sequence[str]
+    cfg_options: Sequence[str] = ()
+
+    @property
+    def passed(self) -> bool:
+        """Whether the exit status is 0: it is 1 for an mAP near 0, as with ``explain``."""
+        score = self.evaluations[0].map
+        return score is None or score >= NEAR_ZERO
+
+    def dump(self) -> dict[str, object]:
+        """Return what ``--json`` prints."""
+        from mmguard.audit.as_json import as_json
+
+        return as_json(self)
+
+    def __str__(self) -> str:
+        from mmguard.audit.text import as_text
+
+        return as_text(self)

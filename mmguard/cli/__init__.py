@@ -8,7 +8,7 @@ import sys
 from typing import Sequence
 
 from mmguard import GuardError, __version__
-from mmguard.cli import check, demo, explain, replay
+from mmguard.cli import audit, check, demo, explain, replay
 from mmguard.report.text import printable
 
 
@@ -16,7 +16,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser("mmguard", description="Guards MMDetection training.")
     parser.add_argument("--version", action="version", version=f"mmguard {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for command in (check, explain, replay, demo):
+    for command in (check, explain, audit, replay, demo):
         command.add_command(commands)
     options = parser.parse_args(arguments)
     os.environ.pop("MMGUARD", None)  # the runs of a check or a demo are guarded as they say

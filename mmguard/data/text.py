@@ -54,10 +54,14 @@ def not_encoded_as(encoding: str, data: bytes, offset: int) -> Misencoded:
     return Misencoded(f"is not {encoding.upper()} at line {line:,}, byte {offset:,}")
 
 
-def read_json(path: str) -> Any:
+def read_json(path: str, as_loader: bool = True) -> Any:
+    """The loader expects the locale's encoding. Otherwise, any that JSON allows will do."""
     try:
-        # pycocotools opens it in the locale's encoding.
-        return json.loads(read_text(path, MAX_JSON_BYTES, locale.getpreferredencoding(False)))
+        if as_loader:
+            return json.loads(read_text(path, MAX_JSON_BYTES, locale.getpreferredencoding(False)))
+        return json.loads(read_bytes(path, MAX_JSON_BYTES))
+    except UnicodeDecodeError as error:
+        raise not_encoded_as(error.encoding, error.object, error.start) from None
     except json.JSONDecodeError as error:
         if error.doc.startswith(BOM):
             raise Misencoded(HAS_BOM) from None

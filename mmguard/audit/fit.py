@@ -1,0 +1,228 @@
+"""Tie a results file to the annotations, or say why it does not fit them.
+
+A model may simply be bad, so a low score proves nothing. A file is refused only for what is
+impossible, such as an unknown image, or where another reading of it fits clearly better.
+"""
+
+from __future__ import annotations
+
+import re
+import reprlib
+from collections import Counter
+from dataclasses import replace
+from typing import Any, Iterable, Mapping, NamedTuple, Sequence
+
+import numpy as np
+
+from mmguard.audit.box_readings import Sample, box_misfit, is_clear
+from mmguard.audit.split import Id, Predictions, Split
+from mmguard.findings import counted, listing
+
+_SAMPLE = 1000  # the best predictions, by which a reading is judged
+
+
+class Misfit(Exception):
+    """Its text is the cause, and then in further lines what to change and the evidence."""
+
+
+class Results(NamedTuple):
+    """The columns of a results file. Only some detectors write ``files``."""
+
+    image_ids: Sequence[Any]
+    files: Sequence[Any]
+    category_ids: Sequence[Any]
+    boxes: np.ndarray
+    scores: np.ndarray
+
+
+class _Column:
+    """Ids as text, so that 7, 7.0 and "7" are the same. ``keys`` has each only once."""
+
+    def __init__(self, ids: Sequence[Any]) -> None:
+        places: dict[str, int] = {}
+        self.places = np.array([places.setdefault(_key(each), len(places)) for each in ids])
+        self.keys = list(places)
+
+    def read(self, meaning: Mapping[str, int]) -> np.ndarray:
+        """Return what each row means, or -1."""
+        return np.array([meaning.get(key, -1) for key in self.keys])[self.places]
+
+
+def fit(split: Split, categories: Mapping[Id, int], results: Results) -> tuple[Split, list[str]]:
+    """Return the split with its predictions, and notes. ``categories`` has each id's index."""
+    notes: list[str] = []
+    best = np.argsort(-results.scores, kind="stable")[: min(len(split.annotations), _SAMPLE)]
+    image = _find_images(split, results, best, notes)
+    sample = Sample(split, image[best], results.boxes[best])
+    cause = box_misfit(sample)
+    if cause:
+        raise Misfit(cause)
+    _check_coverage(split, image, sample, notes)
+    category = _find_categories(categories, _Column(results.category_ids), best, sample, notes)
+    columns = image, category, results.boxes, results.scores
+    return replace(split, predictions=Predictions(*(c[category >= 0] for c in columns))), notes
+
+
+def _find_images(split: Split, results: Results, best: np.ndarray, notes: list[str]) -> np.ndarray:
+    def sample(image: np.ndarray) -> Sample:
+        return Sample(split, image[best], results.boxes[best])
+
+    images, column = split.images, _Column(results.image_ids)
+    ids, names = _numbered(images.ids), _by_name(images.files)
+    by_id, by_name = column.read(ids), column.read(names)
+    if by_name.min() < 0 and all(results.files):
+        by_name = _Column(results.files).read(names)
+    if by_name.min() >= 0 and (by_id.min() < 0 or sample(by_name).beats(sample(by_id))):
+        notes.append("The predictions name their images by file, so they were matched that way.")
+        return by_name
+    for cause, meaning in _renumberings(images.ids).items():
+        other = column.read(meaning)
+        if other.min() >= 0 and sample(other).beats(sample(by_id)):
+            raise Misfit(
+                f"its image ids {cause}.\nWrite the 'id' that the annotations give each image.\n"
+                f"{sample(other).compared_with(sample(by_id))}"
+            )
+    if by_id.min() < 0:
+        known = ids if (by_id >= 0).sum() >= (by_name >= 0).sum() else names
+        unknown = [key for key in column.keys if key not in known]
+        raise Misfit(
+            f"it has {counted(len(unknown), 'image id')} that no single image there has, out of "
+            f"{len(column.keys):,}.\nIt was probably made for another split, or for another "
+            "version of the dataset. Give the annotation file that the detector was tested with.\n"
+            f"The unknown ids are {_some(unknown)}. The annotations have the ids {_some(ids)}, for "
+            f"files such as {_some(images.files[:1])}."
+        )
+    return by_id
+
+
+def _check_coverage(split: Split, image: np.ndarray, sample: Sample, notes: list[str]) -> None:
+    """Splits often number their images alike, so all the ids of a smaller one may be known."""
+    annotated = np.unique(split.annotations.image)
+    without = np.setdiff1d(annotated, image)
+    if len(without) < max(3, 0.2 * len(annotated)):
+        return
+    fact = f"{len(without):,} of the {len(annotated):,} images with boxes have no prediction"
+    by_id = np.argsort(np.argsort(np.array(split.images.ids)))
+    are_the_last = (by_id[without] > by_id[image].max()).mean() >= 0.9
+    if are_the_last and len(annotated) - len(without) >= 5 and not sample.beats_chance():
+        raise Misfit(
+            "it was probably made for another split, whose images have the same ids.\n"
+            f"Give the annotation file that the detector was tested with.\n{fact}: those with the "
+            "highest ids. On the others, the predictions fit no better than chance."
+        )
+    notes.append(
+        f"{fact}, so all their objects count as missed. If the detector was tested on only a "
+        "part of these images, give the annotations of that part."
+    )
+
+
+def _find_categories(
+    categories: Mapping[Id, int],
+    column: _Column,
+    best: np.ndarray,
+    sample: Sample,
+    notes: list[str],
+) -> np.ndarray:
+    split, rows, truth = sample.split, best[sample.hits], sample.truth
+    indices = np.array([*categories.values(), -1])
+    by_id = indices[column.read(_numbered(categories))]
+    by_name = column.read(_numbered(split.categories))
+    if by_id.min() < 0 <= by_name.min():
+        notes.append("The predictions give their classes by name, so they were matched that way.")
+        return by_name
+    is_right, has_unknown = by_id[rows] == truth, by_id.min() < 0
+    facts = (
+        f"It has the category ids {_span(column.keys)}, and the annotations {_span(categories)}."
+    )
+    fix = "Write the 'id' that the annotations give each category."
+    readings = {
+        cause: indices[column.read(meaning)]
+        for cause, meaning in _renumberings(list(categories)).items()
+    }
+    order = _other_order(column.places[rows], truth, len(column.keys))
+    if order is not None and is_right.mean() < 1 / 3:
+        readings["are in another order than the annotations'"] = order[column.places]
+    classes = min(2, len(np.unique(split.annotations.category)))
+    best_first = sorted(readings.items(), key=lambda item: -(item[1][rows] == truth).sum())
+    for cause, other in best_first:
+        fits = other[rows] == truth
+        wins, losses = fits & ~is_right, is_right & ~fits
+        is_better = len(set(truth[wins])) >= classes and is_clear(
+            wins.sum(), losses.sum(), len(best)
+        )
+        if other.min() >= 0 and (is_better or (has_unknown and wins.sum() >= losses.sum())):
+            if wins.any():
+                facts += (
+                    f" Of {len(rows):,} predictions that lie on an object, {fits.sum():,} have its "
+                    f"class when read that way, and {is_right.sum():,} as they are."
+                )
+            raise Misfit(
+                f"its category ids {'' if is_better else 'probably '}{cause}.\n{fix}\n{facts}"
+            )
+    if has_unknown:
+        unknown = _some(key for key in column.keys if key not in _numbered(categories))
+        if is_right.sum() <= len(rows) / 2:
+            raise Misfit(
+                f"it has category ids that the annotations lack: {unknown}.\n"
+                f"{fix} Was the detector trained on other classes?\n{facts}"
+            )
+        notes.append(
+            f"Left out, as pycocotools does: {counted((by_id < 0).sum(), 'prediction')} with a "
+            f"category id that the annotations lack ({unknown})."
+        )
+    return by_id
+
+
+def _other_order(predicted: np.ndarray, truth: np.ndarray, count: int) -> np.ndarray | None:
+    """Return each predicted id's class, if each lies on the objects of one class of its own."""
+    pairs = Counter(zip(predicted.tolist(), truth.tolist())).most_common()
+    usual = dict(pair for pair, _ in reversed(pairs))
+    if len(set(usual.values())) < len(usual) or len(truth) < 3 * max(len(usual), 1):
+        return None
+    order = np.array([usual.get(place, 0) for place in range(count)])
+    return order if (order[predicted] == truth).mean() > 0.8 else None
+
+
+def _renumberings(ids: Sequence[Id]) -> dict[str, dict[str, int]]:
+    """Return the usual ways to get ids wrong, each with the position that an id then means."""
+    ways = {}
+    orders = {"the file's order": list(range(len(ids)))}
+    if all(type(key) is int for key in ids):
+        for step, word in ((-1, "lower"), (1, "higher")):
+            shifted = _numbered(int(key) + step for key in ids)
+            ways[f"are shifted by one: each is 1 {word} than in the annotations"] = shifted
+        orders["the order of the ids"] = np.argsort(np.array(ids)).tolist()
+    for words, order in orders.items():
+        for start in (0, 1):
+            cause = f"are contiguous positions, from {start} in {words}, and not the ids themselves"
+            ways[cause] = {str(number): row for number, row in enumerate(order, start)}
+    return ways
+
+
+def _by_name(files: Sequence[str]) -> dict[str, int]:
+    """Return the row for each name that only one file has: its path, its name or its stem."""
+    rows: dict[str, int] = {}
+    for row, file in enumerate(files):
+        name = re.split(r"[/\\]", file)[-1]
+        stem = name.rpartition(".")[0] or name
+        number = stem.lstrip("0") or "0" if stem.isdecimal() else stem  # as Ultralytics writes it
+        for key in {file, name, stem, number}:
+            rows[key] = -1 if key in rows else row
+    return {key: row for key, row in rows.items() if row >= 0}
+
+
+def _key(value: object) -> str:
+    return str(int(value) if isinstance(value, float) and value.is_integer() else value)
+
+
+def _numbered(ids: Iterable[object]) -> dict[str, int]:
+    return {_key(key): row for row, key in enumerate(ids)}
+
+
+def _some(keys: Iterable[str]) -> str:
+    return listing((key if key.isdecimal() else reprlib.repr(key) for key in keys), 3)
+
+
+def _span(ids: Iterable[object]) -> str:
+    keys = sorted(map(_key, ids), key=lambda key: (len(key), key))
+    return f"{keys[0]} to {keys[-1]} ({len(keys)} ids)" if keys[3:] else _some(keys)

@@ -12,6 +12,13 @@ from mmguard.data import box_formats as formats
 
 _HIT = 0.5  # the IoU from which a prediction lies on an object
 _WRITE = "Write each bbox as x, y, width, height, in pixels of the original image."
+_FRAME_WORDS = {
+    "factor": "They are about {0:.2f} times as wide and {1:.2f} times as high.",
+    "size": "They fit images of about {0:.0f} x {1:.0f} px.",
+    "long side": "They fit images whose long side is about {0:.0f} px.",
+    "short side": "They fit images whose short side is about {0:.0f} px.",
+    "letterbox": "They fit images padded to a square of about {0:.0f} px.",
+}
 
 
 class Sample:
@@ -41,25 +48,33 @@ class Sample:
         best = best_pairs(owner, iou, iou > 0)
         self.iou = np.zeros(len(image))
         self.iou[owner[best]] = iou[best]
-        self._hit_pairs = best[iou[best] >= _HIT]
-        self.hits, self.truth = owner[self._hit_pairs], labels.category[annotation[self._hit_pairs]]
+        best = best[iou[best] >= _HIT]
+        self.hits, self.truth = owner[best], labels.category[annotation[best]]
 
     def beats(self, other: Sample) -> bool:
         """Return whether this reading is right, and the other is wrong."""
-        if not (self._is_better_than(other) and self.beats_chance()):
+        if not (self.is_better_than(other) and self.beats_chance()):
             return False
-        # A model's own boxes may lean one way. The right reading leaves no such lean.
-        ours, theirs = self.ours[self._hit_pairs], self.theirs[self._hit_pairs]
-        offsets = (ours[:, :2] - theirs[:, :2] + (ours[:, 2:] - theirs[:, 2:]) / 2) / theirs[:, 2:]
-        return bool((np.abs(np.median(offsets, 0)) < 0.06).all())
+        return bool((np.abs(self._lean(_HIT)) < 0.06).all())  # the right reading leaves none
+
+    def _lean(self, least_iou: float) -> np.ndarray:
+        """Return how far the boxes typically are from their objects, as a share of their size."""
+        is_near = _iou(self.ours, self.theirs) >= least_iou
+        ours, theirs = self.ours[is_near], self.theirs[is_near]
+        offsets = (ours[:, :2] - theirs[:, :2] + (ours[:, 2:] - theirs[:, 2:]) / 2) / ours[:, 2:]
+        return np.median(offsets, 0) if is_near.any() else np.zeros(2)
+
+    def without_lean(self) -> Sample:
+        corner, size = np.hsplit(self.boxes, 2)
+        return Sample(self.split, self.image, np.hstack([corner - self._lean(0.1) * size, size]))
 
     def beats_chance(self) -> bool:
         """Return whether the predictions fit their own images better than they fit others."""
         images, places = np.unique(self.image, return_inverse=True)
         others = np.roll(images, len(images) // 2)[places]
-        return self._is_better_than(Sample(self.split, others, self.boxes, self._labelled))
+        return self.is_better_than(Sample(self.split, others, self.boxes, self._labelled))
 
-    def _is_better_than(self, other: Sample) -> bool:
+    def is_better_than(self, other: Sample) -> bool:
         wins = self.iou >= np.maximum(other.iou + 0.1, _HIT)
         losses = other.iou >= np.maximum(self.iou + 0.1, _HIT)
         return is_clear(wins.sum(), losses.sum(), len(wins))
@@ -82,9 +97,10 @@ def is_clear(wins: int, losses: int, total: int) -> bool:
 def box_misfit(given: Sample) -> str:
     """Return the cause, what to change and the evidence, or nothing if the boxes seem right."""
     with np.errstate(all="ignore"):
-        readings = sorted(_readings(given), key=lambda item: -item[1].iou.sum())
-        for cause, reading in readings:
-            if reading.beats(given):
+        better = [each for each in (*_formats(given), *_frames(given)) if each[1].beats(given)]
+        best = max((reading.iou.mean() for _, reading in better), default=0)
+        for cause, reading in better:
+            if reading.iou.mean() >= 0.95 * best:  # of those that fit alike, the simplest
                 return f"{cause}\n{_WRITE}\n{reading.compared_with(given)}"
         cause = _impossible(given)
     return cause and f"{cause}\n{_WRITE}\nThe best prediction has {given.boxes[0].tolist()}."
@@ -106,7 +122,7 @@ def _impossible(given: Sample) -> str:
     return ""
 
 
-def _readings(given: Sample) -> Iterator[tuple[str, Sample]]:
+def _formats(given: Sample) -> Iterator[tuple[str, Sample]]:
     split, image, labels = given.split, given.image, given.split.annotations
     sizes = split.images.sizes
     for name in formats.FORMATS:
@@ -120,25 +136,20 @@ def _readings(given: Sample) -> Iterator[tuple[str, Sample]]:
         if plain in (formats.CORNERS, formats.CENTRE) or name == formats.SIZES + formats.NORMALIZED:
             boxes = _read_as(name, labels.boxes, sizes[labels.image])
             yield f"the annotations' boxes are {words}.", Sample(split, image, given.boxes, boxes)
-    for frame in ("factor", "size", "long side", "short side", "letterbox"):
+
+
+def _frames(given: Sample) -> Iterator[tuple[str, Sample]]:
+    """A slight resize must not be blamed for a model whose boxes all lean one way."""
+    split, upright = given.split, given.without_lean()
+    for frame, words in _FRAME_WORDS.items():
         scale = _most_common_scale(given, frame)
         if scale is not None:
-            unit, padding = _resize(frame, sizes[image])
+            unit, padding = _resize(frame, split.images.sizes[given.image])
             boxes = given.boxes / np.tile(scale * unit, 2) - np.hstack([padding, 0 * padding])
-            cause = (
-                "its boxes are in the frame of a resized image, or the annotations are. "
-                + _FRAME_WORDS[frame].format(*scale)
-            )
-            yield cause, Sample(split, image, boxes)
-
-
-_FRAME_WORDS = {
-    "factor": "They are about {0:.2f} times as wide and {1:.2f} times as high.",
-    "size": "They fit images of about {0:.0f} x {1:.0f} px.",
-    "long side": "They fit images whose long side is about {0:.0f} px.",
-    "short side": "They fit images whose short side is about {0:.0f} px.",
-    "letterbox": "They fit images padded to a square of about {0:.0f} px.",
-}
+            reading = Sample(split, given.image, boxes)
+            if reading.iou.mean() > upright.iou.mean():
+                cause = "its boxes are in the frame of a resized image, or the annotations are."
+                yield f"{cause} {words.format(*scale)}", reading
 
 
 def _resize(frame: str, sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -160,7 +160,7 @@ def _find_categories(
                 f"its category ids {'' if is_better else 'probably '}{cause}.\n{fix}\n{facts}"
             )
     if has_unknown:
-        unknown = _some(key for key in column.keys if key not in _numbered(categories))
+        unknown = _some(sorted(set(column.keys) - set(_numbered(categories))))
         if is_right.sum() <= len(rows) / 2:
             raise Misfit(
                 f"it has category ids that the annotations lack: {unknown}.\n"

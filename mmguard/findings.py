@@ -117,6 +117,7 @@ class Facts:
     # Before training
     severity: str | None = None
     splits: Sequence[str] | None = None
+    pairs: Sequence[tuple[str, str]] | None = None  # a val image, and the same in train
     box_format: tuple[str, str] | None = None  # an annotation file, and the format it seems to have
     # In a log
     repeats: Sequence[int] | None = None

@@ -151,6 +151,7 @@ def _dump_summary(summary: DatasetSummary) -> dict[str, Any]:
 
 
 def _dump_finding(item: Finding) -> dict[str, Any]:
+    pairs = item.facts.pairs
     return {
         "severity": item.severity,
         "code": item.code,
@@ -164,6 +165,7 @@ def _dump_finding(item: Finding) -> dict[str, Any]:
         "paste": "\n".join(item.fixes[0].paste if item.fixes else ()),
         "files": item.location.files,
         "cases": list(map(dump_case, item.cases)),
+        **({"pairs": [dict(val=val, train=train) for val, train in pairs]} if pairs else {}),
     }
 
 

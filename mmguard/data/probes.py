@@ -7,7 +7,7 @@ import io
 import os
 from concurrent.futures import ThreadPoolExecutor
 from enum import Enum, auto
-from typing import Any, Callable, NamedTuple
+from typing import TYPE_CHECKING, Any, Callable, NamedTuple
 
 import numpy as np
 
@@ -15,11 +15,15 @@ from mmguard.data.source import Loading
 from mmguard.data.table import Table
 from mmguard.data.text import Unreadable, read_bytes
 
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
 # Takes a title, how many are done, and of how many (or 0).
 ProgressCallback = Callable[[str, int, int], None]
 
 _CHUNK = 256
 MAX_IMAGE_BYTES = 4 * 2**30
+THUMBNAIL = 24  # pixels on each side
 _ORIENTATION = 0x0112
 _COMMON = {"JPEG", "MPO", "PNG", "BMP"}  # which Pillow and OpenCV read alike
 
@@ -44,6 +48,7 @@ class Probe(NamedTuple):
     stored_size: tuple[int, int] | None = None
     orientation: int = 1  # the EXIF tag, if the pipeline follows it
     digest: bytes = b""  # of an image's bytes
+    thumbnail: bytes = b""  # in grey, if Pillow can read it
 
 
 def probe(path: str, loading: Loading) -> Probe:
@@ -76,17 +81,18 @@ def _probe_image(data: bytes, loading: Loading) -> Probe:
     """Pillow notices a cut-off file, and reads JPEG quickly. In doubt, OpenCV has the last word."""
     from PIL import Image
 
-    stored, orientation, form, failure = None, 1, None, None
+    stored, orientation, form, failure, thumbnail = None, 1, None, None, b""
     try:
         with Image.open(io.BytesIO(data)) as image:
             stored, form = image.size, image.format
-            image.draft("L", (1, 1))
+            image.draft("L", (2 * THUMBNAIL, 2 * THUMBNAIL))
             image.load()
             tag = image.getexif().get(_ORIENTATION, 1)
             orientation = tag if loading.rotates and tag in range(2, 9) else 1
+            thumbnail = _thumbnail(image)
     except Exception as error:  # each decoder has kinds of its own
         failure = error
-    found = Probe(size=stored, stored_size=stored, orientation=orientation)
+    found = Probe(size=stored, stored_size=stored, orientation=orientation, thumbnail=thumbnail)
     broken = Probe(FileState.BROKEN, "is cut off or damaged" if form else "is not an image")
     if loading.decoder == "pillow":
         turned = stored and orientation > 4 and stored[::-1]
@@ -99,6 +105,16 @@ def _probe_image(data: bytes, loading: Loading) -> Probe:
     if form in _COMMON and isinstance(failure, OSError):
         return Probe(FileState.TRUNCATED, f"is cut off or damaged, within its {len(data):,} bytes")
     return _with_values(found._replace(size=(pixels.shape[1], pixels.shape[0])), pixels)
+
+
+def _thumbnail(image: Image) -> bytes:
+    try:
+        pixels = np.asarray(image.convert("F").resize((THUMBNAIL, THUMBNAIL), reducing_gap=4))
+    except ValueError:  # a colour space that Pillow cannot convert
+        return b""
+    if not np.isfinite(pixels).all():
+        return b""
+    return ((pixels - pixels.min()) / (np.ptp(pixels) or 1) * 255).astype(np.uint8).tobytes()
 
 
 def _decode(data: bytes, loading: Loading) -> Any:
@@ -131,9 +147,10 @@ class ImageFiles:
     def __len__(self) -> int:
         return len(self._known)
 
-    def fingerprint(self, table: Table, row: int) -> bytes | None:
+    def opened(self, table: Table, row: int) -> Probe:
+        """Return what is known of a valid file. It is empty for any other, and opens nothing."""
         found = self._known.get((table.path(row), table.source.loading._replace(masks=False)))
-        return found.digest if found and found.state is FileState.VALID else None
+        return found if found and found.state is FileState.VALID else Probe()
 
     def open(
         self, table: Table, wanted: np.ndarray, progress: ProgressCallback = no_progress

@@ -3,15 +3,18 @@
 import copy
 import json
 import random
+import re
 import shutil
 from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
+from PIL import Image
 
 from mmguard.demo.drawn import add_box
 from tests.check.helpers import NOTE, WARNING
 from tests.support.fixed import Fixed
+from tests.support.pictures import scenery
 from tests.support.projects import coco_set, voc_set
 
 CELLS = ("RBC", "WBC", "Platelets")
@@ -150,3 +153,36 @@ def test_an_image_in_train_and_in_val(recipe, how):
     expected = dict(itself=["train_003"], copy=["val_001"], namesake=[])[how]
     assert [Path(case["file"]).stem for case in cases(result)] == expected
     assert ("is a copy of" in result.text("val-is-train")) == (how == "copy")
+
+
+def test_a_resized_copy_is_shown_beside_its_original(recipe, tmp_path):
+    recipe.use_voc()
+    recipe.ignore = []
+    copy, page = recipe.images / "val_001.jpg", tmp_path / "page.html"
+    with Image.open(recipe.image(3)) as image:
+        image.resize((64, 48)).resize(image.size).save(copy, quality=60)
+    assert not recipe.check("--quick").found
+    result = recipe.check("--html", str(page))
+    assert result.found == [(WARNING, "val-is-train")]
+    assert f"shows the same picture as {recipe.image(3)}" in result.text("val-is-train")
+    assert result.report["findings"][0]["pairs"] == [
+        dict(val=str(copy), train=str(recipe.image(3)))
+    ]
+    captions = re.findall(r"<b>(\w+)</b> <code title=[^>]*>(\S+)</code>", page.read_text())
+    assert captions == [("val", "val_001.jpg"), ("train", "train_003.jpg")]
+
+
+@pytest.mark.parametrize("orientation", [1, 6])
+def test_a_fixed_camera_with_other_objects_is_no_overlap(recipe, orientation):
+    recipe.use_voc()
+    recipe.ignore, exif = [], Image.Exif()
+    exif[0x0112] = orientation
+    for name, left in ("train_003", 10), ("val_001", 30):
+        pixels = scenery(0, (128, 96)).clip(0, 255).astype("uint8")
+        pixels[10:18, left : left + 8] = 255
+        image = Image.fromarray(pixels).rotate(90 if orientation == 6 else 0, expand=True)
+        image.save(recipe.images / f"{name}.jpg", exif=exif.tobytes())
+        size = "<size><width>128</width><height>96</height></size>"
+        (recipe.root / f"Annotations/{name}.xml").write_text(f"<annotation>{size}</annotation>")
+        add_box(recipe.root, name, "square", (left + 1, 11, left + 9, 19))
+    assert not recipe.check().text("val-is-train")

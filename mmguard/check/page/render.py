@@ -95,8 +95,10 @@ def _cards(findings: Sequence[Finding]) -> Iterator[_Card]:
     each = max(1, _MAX_PICTURES // max(1, sum(bool(item.figures) for item in findings)))
     room = _MAX_PICTURES
     for item in findings:
-        drawn = [(figure.file, _draw(figure)) for figure in item.figures[: min(each, room)]]
-        room -= len(drawn)
+        count = min(each, room)
+        count += count % 2 if item.facts.pairs else 0
+        drawn = [(figure.file, _draw(figure)) for figure in item.figures[:count]]
+        room = max(0, room - len(drawn))
         pictures = [(file, picture) for file, picture in drawn if picture is not None]
         yield _Card(item, details(item), _advice_blocks(item), pictures, _case_rows(item))
 

@@ -170,6 +170,9 @@ class Code(str, Enum):
     """An annotation has the same image, class, box and mask as an earlier one. A model finds the
     object once, and the metric counts the other as missed. It is a note if it affects less than one
     box in a thousand."""
+    LABEL_DECISION = "label-decision"
+    """A decision that you accepted on the audit's page was not applied, because it does not fit the
+    annotations or contradicts another. In `changes.jsonl`, the applied ones have this code too."""
     MASK_INVALID = "mask-invalid"
     """A mask is missing, has a polygon of fewer than three points, or has a different size than its
     image. It is an error if evaluation would fail, if no object has a mask, or if a semantic mask

@@ -48,11 +48,9 @@ class Checkpoints(NamedTuple):
 
 def find_checkpoints(folder: WorkDir, run: Run, unhealthy: Sequence[UnhealthySteps]) -> Checkpoints:
     """Files are opened from the newest, and only until a good one is found."""
-    found = [Checkpoint(path, _position(path, run)) for path in _files(folder.path, run.last)]
-    found.sort(key=lambda one: (one.step or 0, not one.is_of_best_score, one.path.stat().st_mtime))
     rejected, good = [], None
-    for candidate in reversed(found):
-        checkpoint = _inspect(candidate, folder, run, unhealthy)
+    for candidate in reversed(list_checkpoints(folder, run)):
+        checkpoint = inspect_checkpoint(candidate, folder, run, unhealthy)
         if checkpoint.flaw and not good:
             rejected.append(checkpoint)
         elif not checkpoint.flaw and (checkpoint.has_optimizer or not good):
@@ -61,6 +59,13 @@ def find_checkpoints(folder: WorkDir, run: Run, unhealthy: Sequence[UnhealthySte
         if good and (good.has_optimizer or not good.is_of_best_score):
             break
     return Checkpoints(good, rejected, _latest(folder.path))
+
+
+def list_checkpoints(folder: WorkDir, run: Run) -> list[Checkpoint]:
+    """Oldest first, and not yet inspected."""
+    found = [Checkpoint(path, _position(path, run)) for path in _files(folder.path, run.last)]
+    found.sort(key=lambda one: (one.step or 0, not one.is_of_best_score, one.path.stat().st_mtime))
+    return found
 
 
 def _files(folder: Path, last: Start) -> Iterator[Path]:
@@ -108,7 +113,7 @@ def _position(path: Path, run: Run) -> Position | None:
     return run.last.reached if is_final else None
 
 
-def _inspect(
+def inspect_checkpoint(
     checkpoint: Checkpoint, folder: WorkDir, run: Run, unhealthy: Sequence[UnhealthySteps]
 ) -> Checkpoint:
     step = checkpoint.step

@@ -12,7 +12,7 @@ from typing import NamedTuple, Sequence, Union
 
 import numpy as np
 
-from mmguard.data.source import Form
+from mmguard.data.source import Form, Loading
 from mmguard.data.table import Filter, Table
 
 Id = Union[int, float, str]  # as the annotation file has it
@@ -119,6 +119,7 @@ class Split:
     images: Images
     annotations: Annotations
     predictions: Predictions = NO_PREDICTIONS
+    loading: Loading = Loading()  # noqa: RUF009
     _overlaps: Overlaps | None = field(default=None, init=False, repr=False)
 
     @property
@@ -183,7 +184,7 @@ def split_of(name: str, table: Table, categories: Sequence[str]) -> Split:
         difficult=flags[Filter.DIFFICULT] | flags[Filter.BOX_SIZE],
         ignored=flags[Filter.IGNORE],
     )
-    return Split(name, categories, images, annotations)
+    return Split(name, categories, images, annotations, loading=source.loading)
 
 
 def rows_by(key: np.ndarray, count: int) -> list[np.ndarray]:

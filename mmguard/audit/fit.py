@@ -75,7 +75,7 @@ def _find_images(split: Split, results: Results, best: np.ndarray, notes: list[s
     if by_name.min() >= 0 and (by_id.min() < 0 or sample(by_name).beats(sample(by_id))):
         notes.append("The predictions name their images by file, so they were matched that way.")
         return by_name
-    for cause, meaning in _renumberings(images.ids).items():
+    for cause, meaning in _renumberings(images.ids, images.files).items():
         other = column.read(meaning)
         if other.min() >= 0 and sample(other).beats(sample(by_id)):
             raise Misfit(
@@ -84,9 +84,14 @@ def _find_images(split: Split, results: Results, best: np.ndarray, notes: list[s
             )
     if by_id.min() < 0:
         known = ids if (by_id >= 0).sum() >= (by_name >= 0).sum() else names
-        unknown = [key for key in column.keys if key not in known]
+        unknown = [key for key in column.keys if known.get(key, -1) < 0]
+        if unknown[0] in known:
+            raise Misfit(
+                f"it names an image {_some(unknown[:1])}, and several files have that name.\n"
+                "Write the 'id' that the annotations give each image."
+            )
         raise Misfit(
-            f"it has {counted(len(unknown), 'image id')} that no single image there has, out of "
+            f"it has {counted(len(unknown), 'image id')} that the annotations lack, out of "
             f"{len(column.keys):,}.\nIt was probably made for another split, or for another "
             "version of the dataset. Give the annotation file that the detector was tested with.\n"
             f"The unknown ids are {_some(unknown)}. The annotations have the ids {_some(ids)}, for "
@@ -99,21 +104,26 @@ def _check_coverage(split: Split, image: np.ndarray, sample: Sample, notes: list
     """Splits often number their images alike, so all the ids of a smaller one may be known."""
     annotated = np.unique(split.annotations.image)
     without = np.setdiff1d(annotated, image)
-    if len(without) < max(3, 0.2 * len(annotated)):
-        return
-    fact = f"{len(without):,} of the {len(annotated):,} images with boxes have no prediction"
-    by_id = np.argsort(np.argsort(np.array(split.images.ids)))
-    are_the_last = (by_id[without] > by_id[image].max()).mean() >= 0.9
-    if are_the_last and len(annotated) - len(without) >= 5 and not sample.beats_chance():
-        raise Misfit(
-            "it was probably made for another split, whose images have the same ids.\n"
-            f"Give the annotation file that the detector was tested with.\n{fact}: those with the "
-            "highest ids. On the others, the predictions fit no better than chance."
+    is_by_chance = len(annotated) - len(without) >= 5 and not sample.beats_chance()
+    is_by_chance = is_by_chance and len(sample.hits) < len(sample.iou) / 2
+    if len(without) >= max(3, 0.2 * len(annotated)):
+        fact = f"{len(without):,} of the {len(annotated):,} images with boxes have no prediction"
+        by_id = np.argsort(np.argsort(np.array(split.images.ids)))
+        if is_by_chance and (by_id[without] > by_id[image].max()).mean() >= 0.9:
+            raise Misfit(
+                "it was probably made for another split, whose images have the same ids.\n"
+                f"Give the annotation file that the detector was tested with.\n{fact}: those with "
+                "the highest ids. On the others, the predictions fit no better than chance."
+            )
+        notes.append(
+            f"{fact}, so all their objects count as missed. If the detector was tested on only a "
+            "part of these images, give the annotations of that part."
         )
-    notes.append(
-        f"{fact}, so all their objects count as missed. If the detector was tested on only a "
-        "part of these images, give the annotations of that part."
-    )
+    if is_by_chance:
+        notes.append(
+            "The predictions fit their own images no better than they fit the others. Either the "
+            "model has learned little, or they were made for another split with the same image ids."
+        )
 
 
 def _find_categories(
@@ -135,9 +145,10 @@ def _find_categories(
         f"It has the category ids {_span(column.keys)}, and the annotations {_span(categories)}."
     )
     fix = "Write the 'id' that the annotations give each category."
+    names = [split.categories[index] for index in categories.values()]
     readings = {
         cause: indices[column.read(meaning)]
-        for cause, meaning in _renumberings(list(categories)).items()
+        for cause, meaning in _renumberings(list(categories), names).items()
     }
     order = _other_order(column.places[rows], truth, len(column.keys))
     if order is not None and is_right.mean() < 1 / 3:
@@ -183,7 +194,7 @@ def _other_order(predicted: np.ndarray, truth: np.ndarray, count: int) -> np.nda
     return order if (order[predicted] == truth).mean() > 0.8 else None
 
 
-def _renumberings(ids: Sequence[Id]) -> dict[str, dict[str, int]]:
+def _renumberings(ids: Sequence[Id], names: Sequence[str]) -> dict[str, dict[str, int]]:
     """Return the usual ways to get ids wrong, each with the position that an id then means."""
     ways = {}
     orders = {"the file's order": list(range(len(ids)))}
@@ -192,6 +203,7 @@ def _renumberings(ids: Sequence[Id]) -> dict[str, dict[str, int]]:
             shifted = _numbered(int(key) + step for key in ids)
             ways[f"are shifted by one: each is 1 {word} than in the annotations"] = shifted
         orders["the order of the ids"] = np.argsort(np.array(ids)).tolist()
+    orders["the order of the names"] = sorted(range(len(ids)), key=names.__getitem__)
     for words, order in orders.items():
         for start in (0, 1):
             cause = f"are contiguous positions, from {start} in {words}, and not the ids themselves"
@@ -200,7 +212,7 @@ def _renumberings(ids: Sequence[Id]) -> dict[str, dict[str, int]]:
 
 
 def _by_name(files: Sequence[str]) -> dict[str, int]:
-    """Return the row for each name that only one file has: its path, its name or its stem."""
+    """Return the row for each file's path, name and stem, or -1 if several files have that."""
     rows: dict[str, int] = {}
     for row, file in enumerate(files):
         name = re.split(r"[/\\]", file)[-1]
@@ -208,7 +220,7 @@ def _by_name(files: Sequence[str]) -> dict[str, int]:
         number = stem.lstrip("0") or "0" if stem.isdecimal() else stem  # as Ultralytics writes it
         for key in {file, name, stem, number}:
             rows[key] = -1 if key in rows else row
-    return {key: row for key, row in rows.items() if row >= 0}
+    return rows
 
 
 def _key(value: object) -> str:

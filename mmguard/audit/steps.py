@@ -25,8 +25,8 @@ _CLASS_ACTIONS = {
     "class-too-few-examples": "Label more examples, or show their images more often "
     "(ClassBalancedDataset in MMDetection).",
     "class-too-small": "Train and test at a larger image size, or on tiles of the images.",
-    "class-confused": "Check the labels of the classes that are confused. Merge them if a person "
-    "cannot tell them apart.",
+    "class-confused": "Check the labels of the classes that are confused. If they are right, train "
+    "for longer, and show the rarer class more often (ClassBalancedDataset in MMDetection).",
     "class-poor-boxes": "Check that the boxes are drawn by the same rule in all images.",
     "class-too-few-in-val": "Add examples to val before you change the training.",
     "class-not-learned": "Train for longer. Run `mmguard check` on the config, which tests whether "
@@ -94,8 +94,9 @@ def _reasons(score: ClassScore, main: Evaluation, trained: ClassScore | None) ->
         text = f"It is probably too small: its typical box is {side:.0f} px {when}."
         yield Reason("class-too-small", text)
     taken = [each for each in main.confusions if each.labelled == score.name]
-    if sum(each.share for each in taken) >= 0.3:
-        shares = listing(f"{each.predicted} ({each.share:.0%})" for each in taken[:2])
+    if sum(each.share for each in taken) >= 0.25:
+        most = [each for each in taken[:3] if each.share >= taken[0].share / 3]
+        shares = listing(f"{each.predicted} ({each.share:.0%})" for each in most)
         yield Reason("class-confused", f"Its boxes are taken for another class: {shares}.")
     if (score.ap50 or 0) + score.losses[Loss.POOR_BOX] >= 0.4:
         yield Reason("class-poor-boxes", "It is found, but the boxes fit poorly.")
@@ -126,7 +127,7 @@ def next_steps(main: Evaluation, train: Evaluation | None, likely: Sequence[Susp
         steps += [*_class_steps(main, reasons, healthy), *_loss_steps(main, healthy, ratio)]
     else:
         steps += _loss_steps(main, main.classes, ratio)
-        if max((step.gain for step in steps), default=0) < 0.2:
+        if max(step.gain for step in steps) < 0.15:
             steps = [_not_learned(main, train, (1 - main.map50) * ratio)]
     steps.sort(key=lambda step: -step.gain)
     return [step for step in steps[:_MOST_STEPS] if step.gain >= _LEAST_GAIN]
@@ -135,9 +136,7 @@ def next_steps(main: Evaluation, train: Evaluation | None, likely: Sequence[Susp
 def _not_learned(main: Evaluation, train: Evaluation | None, gain: float) -> Step:
     evidence = [f"Every class has an AP under {NEAR_ZERO}."]
     action = "Train for longer, and run `mmguard check` on the config."
-    if train is None:
-        action = f"Make sure that the predictions are for these images. If so: {action}"
-    elif train is not main:
+    if train is not None and train is not main:
         evidence.append(f"On train, the mAP is {train.map or 0:.3f}.")
     sides = [each.resized_side for each in main.classes if each.resized_side is not None]
     if sides and max(sides) < _TINY_SIDE:
@@ -177,10 +176,11 @@ def _loss_steps(main: Evaluation, classes: Sequence[ClassScore], ratio: float) -
             evidence += [
                 f"{each.labelled} is taken for {each.predicted} in {each.share:.0%} of its boxes."
                 for each in main.confusions[:2]
+                if each.share >= 0.01
             ]
-        elif loss is Loss.POOR_BOX:
+        elif loss is Loss.POOR_BOX and main.map50:
             # Add what it would bring to raise every IoU by 0.05, one of COCO's ten steps.
-            gain += ((main.map50 or 0) - (main.map95 or 0)) / 10
+            gain += (main.map50 - (main.map95 or 0)) / 10
             evidence.append(
                 f"The mAP falls from {main.map50:.3f} at an IoU of 0.5 to {main.map75:.3f} at 0.75 "
                 f"and {main.map95:.3f} at 0.95."

@@ -20,7 +20,7 @@ def as_text(audit: Audit) -> str:
     sections = [
         Section("What to do next", list(_steps(audit))),
         Section("Notes", [Paragraph(note, "  - ") for note in audit.notes]),
-        Section("Classes", list(_classes(audit))),
+        Section(f"Classes in {main.split.name}", list(_classes(audit))),
         Section("mAP50 lost to", _losses(main)),
         Section("Confused classes", _confusions(main)),
         Section("Worst images", _worst_images(main)),
@@ -88,6 +88,7 @@ def _confusions(main: Evaluation) -> list[Paragraph]:
             f"{counted(each.boxes, 'box', 'boxes')} ({each.share:.0%})"
         )
         for each in main.confusions[:_EXAMPLES]
+        if each.share >= 0.01
     ]
 
 

@@ -57,7 +57,8 @@ BOXES = {
     "1.25 times as wide": scaled(lambda w, h: (1.25, 1.25)),
     "images of about 300 x 200": scaled(lambda w, h: (300 / w, 200 / h)),
     "long side is about 41": scaled(lambda w, h: (416 / max(w, h),) * 2),
-    "short side is about 80": scaled(lambda w, h: (min(803 / min(w, h), 1333 / max(w, h)),) * 2),
+    "short side is about 80": scaled(lambda w, h: (803 / min(w, h),) * 2),
+    "resized": scaled(lambda w, h: (min(800 / min(w, h), 1333 / max(w, h)),) * 2),
     "square of about 51": scaled(lambda w, h: (514 / max(w, h),) * 2, pads=True),
 }
 
@@ -73,9 +74,8 @@ def test_boxes_in_another_form(cause, tmp_path):
 def test_a_mediocre_models_boxes_in_another_form(cause, tmp_path):
     content = dataset()
     results = reframed(content, detect(content, jitter=0.1)[::2] + guess(content), BOXES[cause])
-    expected = "resized" if any(map(str.isdigit, cause[:1] + cause[-2:])) else cause
-    message = refusal(tmp_path, content, results)
-    assert expected in message or cause in message
+    is_frame = "about" in cause or "times" in cause  # its size is then less exact
+    assert ("resized" if is_frame else cause) in refusal(tmp_path, content, results)
 
 
 @pytest.mark.parametrize("form", ["x1, y1, x2, y2 (xyxy)", "normalised: centre"])
@@ -100,7 +100,8 @@ def test_the_annotations_may_be_at_fault(tmp_path):
         ((1, 5, 9), (0, 1, 2), "contiguous positions, from 0"),
         ((1, 2, 9), (1, 2, 3), "contiguous positions, from 1"),
         ((9, 1, 5), (2, 0, 1), "from 0 in the order of the ids"),
-        ((1, 2, 3), (2, 3, 1), "in another order"),
+        ((1, 2, 3), (1, 2, 0), "from 0 in the order of the names"),
+        ((1, 2, 3), (3, 1, 2), "in another order"),
         ((1, 2, 3), (50, 50, 70), "ids that the annotations lack: 50 and 70"),
     ],
 )
@@ -131,6 +132,18 @@ def test_other_image_ids(tmp_path):
     assert "image ids are shifted by one" in refusal(tmp_path, content, results)
     assert "another split" in refusal(tmp_path, content, detect(dataset(1, images=90)))
     assert "another split" in refusal(tmp_path, content, detect(dataset(1, images=20)))
+
+
+def test_images_that_were_numbered_anew_by_their_names(tmp_path):
+    content = dataset()
+    for image in content["images"]:
+        image["file_name"] = f"img_{41 - image['id']:03}.jpg"
+    results = changed(detect(content), "image_id", lambda key: 41 - key)
+    assert "in the order of the names" in refusal(tmp_path, content, results)
+
+
+def test_another_split_of_the_same_size_cannot_be_told_from_a_bad_model(tmp_path):
+    assert "another split" in read(tmp_path, dataset(), detect(dataset(1))).notes[0]
 
 
 def test_predictions_for_a_part_of_the_images_get_a_note(tmp_path):
@@ -175,7 +188,7 @@ def test_a_stem_that_two_files_have_is_not_guessed(tmp_path):
     content = dataset()
     content["images"][1]["file_name"] = "other/img_001.jpg"
     results = changed(detect(content), "image_id", lambda key: f"img_{key - (key == 2):03}")
-    assert "'img_001'" in refusal(tmp_path, content, results)
+    assert "'img_001', and several files" in refusal(tmp_path, content, results)
 
 
 def leaning(x, y, w, h, *_):

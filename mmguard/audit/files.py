@@ -66,7 +66,7 @@ def _read_annotations(path: str, images: str) -> tuple[Table, list[Any]]:
     # The audit knows a class by its name, and the metric scores each id alone.
     used, names = set(map(str, boxes.values("category_id"))), set()
     for entry in categories.entries:
-        entry["name"] = str(entry.get("name", entry.get("id")))
+        entry["name"] = str(entry.get("id") if entry.get("name") in (None, "") else entry["name"])
         if str(entry.get("id")) in used:
             if entry["name"] in names:
                 entry["name"] += f" (id {entry['id']})"

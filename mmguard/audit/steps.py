@@ -122,12 +122,14 @@ def next_steps(main: Evaluation, train: Evaluation | None, likely: Sequence[Susp
     ratio = main.map / main.map50 if main.map50 >= 0.1 else 0.5
     reasons = class_reasons(main, train)
     healthy = [each for each in main.classes if each.ap is not None and each.name not in reasons]
-    steps = [*_label_steps(main, train, likely), *_gap_steps(main, train)]
+    steps = list(_label_steps(main, train, likely))
     if healthy:  # a class near 0 has its own step, so its errors are not counted again
         steps += [*_class_steps(main, reasons, healthy), *_loss_steps(main, healthy, ratio)]
+        steps += _gap_steps(main, train, healthy)
     else:
+        steps += _gap_steps(main, train, main.classes)
         steps += _loss_steps(main, main.classes, ratio)
-        if max(step.gain for step in steps) < 0.15:
+        if max(step.gain for step in steps) < 0.1:
             steps = [_not_learned(main, train, (1 - main.map50) * ratio)]
     steps.sort(key=lambda step: -step.gain)
     return [step for step in steps[:_MOST_STEPS] if step.gain >= _LEAST_GAIN]
@@ -197,10 +199,15 @@ def _loss_steps(main: Evaluation, classes: Sequence[ClassScore], ratio: float) -
         yield Step(loss.value, title, action, evidence, gain)
 
 
-def _gap_steps(main: Evaluation, train: Evaluation | None) -> Iterator[Step]:
-    pairs = zip(train.classes, main.classes) if train else ()
-    gaps = {a.name: a.ap - b.ap for a, b in pairs if a.ap is not None and b.ap is not None}
-    gap = sum(gaps.values()) / max(len(gaps), 1)
+def _gap_steps(
+    main: Evaluation, train: Evaluation | None, classes: Sequence[ClassScore]
+) -> Iterator[Step]:
+    """With more data, the two scores are assumed to meet halfway."""
+    trained = {each.name: each.ap for each in train.classes if each.ap is not None} if train else {}
+    gaps = {
+        c.name: trained[c.name] - c.ap for c in classes if c.ap is not None and c.name in trained
+    }
+    gap = sum(gaps.values()) / sum(each.ap is not None for each in main.classes)
     if train and gap >= max(_WIDE_GAP, main.margin or 0):
         widest = max(gaps, key=gaps.__getitem__)
         yield Step(
@@ -211,7 +218,7 @@ def _gap_steps(main: Evaluation, train: Evaluation | None) -> Iterator[Step]:
                 f"The mAP is {train.map:.3f} on train and {main.map:.3f} on val.",
                 f"The gap is widest for {widest}: {gaps[widest]:.3f}.",
             ],
-            gap,
+            gap / 2,
         )
 
 

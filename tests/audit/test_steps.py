@@ -113,7 +113,7 @@ def test_a_class_that_is_learned_on_train_only(audit):
 
 def test_train_against_val(audit):
     val, train = dataset(), found(dataset(1))
-    assert audit((val, detect(val, jitter=0.12)), train).steps[0].code == "train-val-gap"
+    assert audit((val, detect(val, jitter=0.08)), train).steps[0].code == "train-val-gap"
     assert "train-val-gap" not in [step.code for step in audit(found(val), train).steps]
 
 

@@ -1,0 +1,154 @@
+"""Choose a work folder's config and checkpoint, and find the folder that it was trained from."""
+
+from __future__ import annotations
+
+import os
+import re
+from contextlib import suppress
+from pathlib import Path
+from typing import Iterator, NamedTuple, Sequence
+
+from mmguard.config.dialects import Config, dialect_of
+from mmguard.config.read import read_config
+from mmguard.config.tree import same
+from mmguard.explain.checkpoint_file import read_checkpoint
+from mmguard.explain.checkpoints import OTHER_RUN, Checkpoint, inspect_checkpoint, list_checkpoints
+from mmguard.explain.folder import WorkDir, own_config, read_work_dir
+from mmguard.explain.run import Run, latest_run
+from mmguard.explain.start import Start
+from mmguard.findings import GuardError, listing
+from mmguard.integrations.mmdet.sources import ann_file_of, leaves
+
+_GIVE_BOTH = "Give both files: mmguard audit CONFIG CHECKPOINT"
+_OF_A_RUN = "model", "data", "train_dataloader", "val_dataloader"
+
+
+class Choice(NamedTuple):
+    """``notes`` say why these were chosen."""
+
+    config: Path
+    checkpoint: Path
+    notes: Sequence[str] = ()
+
+
+def choose_files(path: Path, checkpoint: Path | None) -> Choice:
+    """``path`` is a work folder or a config."""
+    for given in (path, checkpoint):
+        if given and not given.exists():
+            raise GuardError(f"{given} does not exist")
+    if checkpoint and not checkpoint.is_file():
+        raise GuardError(f"{checkpoint} is not a file. Give a checkpoint, such as epoch_12.pth.")
+    if not path.is_dir():
+        if path.suffix == ".pth" or not checkpoint:
+            raise GuardError(f"{path} is not a work folder. {_GIVE_BOTH}")
+        return Choice(path, checkpoint)
+    folder = WorkDir(path, (), {}, (), None)
+    with suppress(GuardError):  # people hand on a config and its weights without the logs
+        folder = read_work_dir(path)
+    runs = list(_runs(folder))
+    if runs and runs[0].last.is_detectron2:
+        raise GuardError(f"{path} is a run of Detectron2. Give --annotations and --predictions.")
+    if checkpoint:
+        return Choice(_config(folder.path, runs[0].last if runs else None), checkpoint)
+    passed: list[str] = []
+    for run in runs or [None]:
+        for one, why in _ranked(folder, run) if run else _without_logs(path):
+            if not one.flaw:
+                notes = [f"{one.path.name} was audited because it is {why}."]
+                if run and len(runs) > 1:
+                    notes.append(f"Of the folder's runs, it is from that of {run.last.name}.")
+                config = _config(folder.path, run.last if run else None)
+                if run and run.last.config and not _is_of(config, run.last):
+                    notes.append(f"{config.name} differs from the config in that run's log.")
+                return Choice(config, one.path, notes + list(dict.fromkeys(passed)))
+            if one.flaw != OTHER_RUN or run is runs[-1]:
+                passed.append(f"{one.path.name} was passed over: it {one.flaw}.")
+    reasons = list(dict.fromkeys(passed))[:5]
+    inside = sorted({str(file.parent) for file in path.glob("*/*.pth")})
+    hint = f"These folders have checkpoints: {listing(inside, 10)}" if inside else _GIVE_BOTH
+    raise GuardError("\n".join([f"found no usable checkpoint in {path}", *reasons, hint]))
+
+
+def training_folder(settings: Config, config: Path, overrides: Sequence[str]) -> Path | None:
+    """Return a folder above the config, if the data's relative paths lead from there, not here."""
+    values = (Path(option.partition("=")[2]) for option in overrides)
+    if any(value.name and not value.is_absolute() and os.path.exists(value) for value in values):
+        return None
+    datasets = dialect_of(settings).datasets(settings)
+    parts = leaves([datasets.get("train"), datasets.get("val")], "")
+    files = [ann_file_of(part) for _, part in parts]
+    folders = Path.cwd(), *config.parents
+    best = max(folders, key=lambda up: sum(os.path.exists(up / file) for file in files))
+    return None if best == Path.cwd() else best
+
+
+def import_folders(settings: Config, config: Path) -> Iterator[Path]:
+    """Return the folders above the config that hold one of its ``custom_imports``."""
+    custom = settings.get("custom_imports")
+    modules = custom.get("imports") if isinstance(custom, dict) else None
+    for module in modules if isinstance(modules, (list, tuple)) else [modules]:
+        if isinstance(module, str):
+            path = module.replace(".", "/")
+            for up in config.parents:
+                if (up / f"{path}.py").is_file() or (up / path / "__init__.py").is_file():
+                    yield up
+
+
+def _runs(folder: WorkDir) -> Iterator[Run]:
+    """From the newest. If the user gave the folder of one start, only its run."""
+    starts = [start for start in folder.starts if start.trains]
+    if folder.asked in starts:
+        yield latest_run(starts[: starts.index(folder.asked) + 1], folder.path.resolve().name)
+        return
+    while starts:
+        run = latest_run(starts, folder.path.resolve().name)
+        yield run
+        starts = [start for start in starts if start not in run.starts]
+
+
+def _ranked(folder: WorkDir, run: Run) -> Iterator[tuple[Checkpoint, str]]:
+    """Return the run's checkpoints from the best, each with what speaks for it."""
+    scores = {run.step_of(one): one.score or 0 for one in run.scores}
+
+    def rank(one: Checkpoint) -> tuple[bool, bool, float]:
+        return one.is_of_best_score, "bbox" in one.path.name, scores.get(one.step or -1, -1)
+
+    for one in sorted(reversed(list_checkpoints(folder, run)), key=rank, reverse=True):
+        why = "the last usable one; the log has no validation of it"
+        if one.is_of_best_score:
+            why = "the one that save_best kept"
+        elif one.step in scores:
+            why = f"the usable one with the best mAP in the log ({scores[one.step]:.3f})"
+        yield inspect_checkpoint(one, folder, run, ()), why
+
+
+def _without_logs(folder: Path) -> Iterator[tuple[Checkpoint, str]]:
+    def rank(one: Checkpoint) -> tuple[bool, bool, list[int]]:
+        numbers = list(map(int, re.findall(r"\d+", one.path.name)))
+        return one.is_of_best_score, "bbox" in one.path.name, numbers
+
+    found = (Checkpoint(path, None) for path in folder.glob("*.pth") if path.is_file())
+    for one in sorted(found, key=rank, reverse=True):
+        why = "the one that save_best kept" if one.is_of_best_score else "the last usable one"
+        yield one._replace(flaw=read_checkpoint(one.path).flaw), why
+
+
+def _config(folder: Path, start: Start | None) -> Path:
+    """A later run or test overwrites the folder's copy, so compare it with the start's own."""
+    own = own_config(start) if start else None
+    files = sorted(filter(Path.is_file, folder.glob("*.py")), key=os.path.getmtime, reverse=True)
+    configs = [file for file in files if {"model", "_base_"} & set(read_config(file))]
+    for file in configs:
+        if start and start.config and _is_of(file, start):
+            return file
+    if own and own.is_file():
+        return own
+    if len(configs) != 1:
+        what = f"several configs ({listing(f.name for f in configs)})" if configs else "no config"
+        raise GuardError(f"found {what} in {folder}. {_GIVE_BOTH}")
+    return configs[0]
+
+
+def _is_of(config: Path, start: Start) -> bool:
+    settings = read_config(config)
+    return all(same(settings.get(key), start.config.get(key)) for key in _OF_A_RUN)

@@ -28,6 +28,7 @@ def check(
     html: str | os.PathLike[str] | None = None,
     fix: str | os.PathLike[str] | None = None,
     box_formats: Sequence[tuple[str, str]] = (),
+    decisions: str | os.PathLike[str] | None = None,
     progress: Callable[[str, int, int], None] | None = None,
 ) -> Result:
     """Find the mistakes in a config, its data and its checkpoint.
@@ -48,6 +49,10 @@ def check(
         )
     if box_formats and not fix:
         raise GuardError("--box-format converts a copy of the annotations. Add --fix DIR.")
+    if decisions is not None and not (decisions and fix):
+        raise GuardError(
+            "--decisions changes a copy of the annotations. Use --decisions FILE with --fix DIR."
+        )
     if isinstance(cfg_options, Mapping):
         cfg_options = as_options(cfg_options)
     with restoring_process():
@@ -71,6 +76,7 @@ def check(
             verbose=verbose,
             page=bool(html),
             box_formats=box_formats,
+            decisions=str(decisions or ""),
             config=None if isinstance(config, (str, os.PathLike)) else config,
             progress=progress or no_progress,
         )

@@ -47,6 +47,7 @@ class Request(NamedTuple):
     verbose: bool = False
     page: bool = False
     box_formats: Sequence[tuple[str, str]] = ()  # by annotation file, where "" stands for all
+    decisions: str = ""
     config: Config | None = None
     progress: ProgressCallback = no_progress
 

@@ -67,6 +67,11 @@ def add_command(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -
         help="with --fix: convert the boxes of that annotation file, or of all, from xyxy, xywh, "
         "cxcywh, yxyx or yxhw. Add -normalized for fractions of the image.",
     )
+    parser.add_argument(
+        "--decisions",
+        metavar="FILE",
+        help="with --fix: change the labels that you accepted on the page of `mmguard audit`",
+    )
     parser.set_defaults(run=_run)
 
 
@@ -131,6 +136,7 @@ def _run(options: argparse.Namespace) -> int:
             html=options.html,
             fix=options.fix,
             box_formats=options.box_format,
+            decisions=options.decisions,
             progress=progress,
         )
     text = json.dumps(result.dump(), indent=1) if options.json else str(result)

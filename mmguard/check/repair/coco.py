@@ -6,28 +6,31 @@ import json
 import math
 from collections import Counter
 from dataclasses import replace
-from typing import Any, Mapping
+from typing import Any, Mapping, Sequence
 
 import numpy as np
 
 from mmguard.check.repair import coco_categories, coco_ids
 from mmguard.check.repair.coco_categories import Classes
-from mmguard.check.repair.coco_file import ANNOTATIONS, IMAGES, CocoFile, Entry
+from mmguard.check.repair.coco_file import ANNOTATIONS, IMAGES, CocoFile, Entry, is_id
 from mmguard.check.repair.coco_references import has_own_label
 from mmguard.check.repair.coco_shapes import (
     box_area,
+    is_rectangle,
     numbers_of,
     outline_of,
     plain_box,
     plain_polygons,
     polygon_area,
     polygons,
+    rectangle,
 )
-from mmguard.check.repair.editor import Editor, are_strays
+from mmguard.check.repair.editor import Editor, NewBox, are_strays
 from mmguard.check.repair.file_names import FileNames
 from mmguard.check.repair.log import Reason
 from mmguard.check.repair.numbers import as_flag, is_plain_number, tidy_number
 from mmguard.data import masks
+from mmguard.data.box_formats import misses
 from mmguard.data.coco import needs_info, read_coco
 from mmguard.data.fields import NUMBERS, as_number
 from mmguard.data.ids import shift_of
@@ -107,6 +110,53 @@ class CocoEditor(Editor):
             self._file.set(ANNOTATIONS, entry, "bbox", box, reason)
             if is_derived and 0 < box_area(entry) != entry["area"]:
                 self._file.set(ANNOTATIONS, entry, "area", box_area(entry), Reason.AREA)
+
+    def has_class(self, name: str) -> bool:
+        return name in coco_categories.names_of(self._file.categories)
+
+    def relabel(self, names: Mapping[int, str]) -> None:
+        file, ids = self._file, coco_categories.ids_by_name(self._file)
+        for row, name in names.items():
+            file.set(
+                ANNOTATIONS, file.annotations[row], "category_id", ids[name], Reason.RELABELLED
+            )
+
+    def needs_mask(self, row: int | None, box: Sequence[float]) -> bool:
+        if not (self.source.loading.masks or self.source.metric.masks):
+            return False
+        if row is None:
+            return True
+        entry, (x, y, width, height) = self._file.annotations[row], box
+        outline, corners = outline_of(entry), np.array([[x, y, x + width, y + height]])
+        return bool(outline and not is_rectangle(entry) and misses(corners, np.array([outline]))[0])
+
+    def redraw(self, boxes: Mapping[int, Sequence[float]]) -> None:
+        """A real mask stays, and so does its area."""
+        file = self._file
+        for row, box in boxes.items():
+            entry = file.annotations[row]
+            has_rectangle = is_rectangle(entry)
+            file.set(ANNOTATIONS, entry, "bbox", list(map(tidy_number, box)), Reason.REDRAWN)
+            if has_rectangle:
+                file.set(ANNOTATIONS, entry, "segmentation", rectangle(box), Reason.FOLLOWS)
+            is_of_box = has_rectangle or not entry.get("segmentation")
+            if is_of_box and entry.get("area") != box_area(entry):
+                file.set(ANNOTATIONS, entry, "area", box_area(entry), Reason.FOLLOWS)
+
+    def add_boxes(self, boxes: Sequence[NewBox]) -> None:
+        file, categories = self._file, coco_categories.ids_by_name(self._file)
+        # Not the id of one that was dropped either, or the log would have two meanings for it.
+        ids = [entry.get("id") for entry in file.annotations]
+        ids = list(filter(is_id, ids + [change.place.annotation_id for change in self.changes]))
+        fresh = (key for key in coco_ids.fresh_ids(ids) if not file.is_referred_to(key))
+        kind = str if set(map(type, ids)) == {str} else int
+        for (image, name, box), key in zip(boxes, fresh):
+            entry = dict(id=kind(key), image_id=file.images[image]["id"], iscrowd=0)
+            entry.update(category_id=categories[name], bbox=list(map(tidy_number, box)))
+            entry.update(area=box_area(entry))
+            if "segmentation" in self._shared_keys:
+                entry.update(segmentation=[])
+            file.add_annotation(entry, Reason.ADDED)
 
     def scale_shapes(self, sizes: Mapping[int, list[float]]) -> None:
         for row, size in sizes.items():

@@ -6,7 +6,7 @@ No category that has boxes is merged or removed, and none gets another id.
 from __future__ import annotations
 
 import difflib
-from typing import Mapping, NamedTuple, Sequence
+from typing import Any, Mapping, NamedTuple, Sequence
 
 from mmguard.check.repair.coco_file import CATEGORIES, CocoFile, Entry
 from mmguard.check.repair.coco_ids import fresh_ids, link_of
@@ -29,6 +29,14 @@ class Classes(NamedTuple):
 
 def names_of(categories: Sequence[Entry]) -> list[str]:
     return [str(entry.get("name")) for entry in categories]
+
+
+def ids_by_name(file: CocoFile) -> dict[str, Any]:
+    """Of two categories with one name, take the one that has boxes."""
+    used = set(link_of(file, CATEGORIES).rows.tolist())
+    rows = sorted(range(len(file.categories)), key=used.__contains__)
+    entries = [file.categories[row] for row in rows]
+    return {name: entry.get("id") for name, entry in zip(names_of(entries), entries)}
 
 
 def adopt(file: CocoFile, listed: Sequence[str], elsewhere: Mapping[str, Entry]) -> None:

@@ -56,6 +56,12 @@ class CocoFile:
         self._changes.append(Change(Reason.SIZE, place, "width, height", before, [width, height]))
         image.update(width=width, height=height)
 
+    def add_annotation(self, entry: Entry, reason: Reason) -> None:
+        place = self._place(ANNOTATIONS, entry)
+        self._changes.append(Change(reason, place, "annotation", None, dict(entry)))
+        self.annotations.append(entry)
+        self.content[ANNOTATIONS] = self.annotations  # which a file may lack
+
     def drop(self, section: str, reasons: Mapping[int, Reason]) -> None:
         entries = getattr(self, section)
         for row, reason in reasons.items():

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import re
-from typing import Any
+from typing import Any, Sequence
 
 import numpy as np
 
@@ -78,6 +78,19 @@ def _outline_of_runs(counts: Any, size: Any) -> list[float]:
     if all(type(n) is int and n >= 0 for n in counts) and sum(counts) == size[0] * size[1]:
         return masks.toBbox(masks.frPyObjects(runs, *size)).tolist()
     return []
+
+
+def rectangle(box: Sequence[float]) -> list[list[float]]:
+    x, y, width, height = box
+    return [list(map(tidy_number, [x, y, x + width, y, x + width, y + height, x, y + height]))]
+
+
+def is_rectangle(entry: Entry) -> bool:
+    """Return whether its mask only repeats its box, as many converters write it."""
+    parts, outline = polygons(entry), outline_of(entry)
+    if len(parts) != 1 or not outline or not np.allclose(outline, entry["bbox"], atol=1):
+        return False
+    return math.isclose(polygon_area(entry), outline[2] * outline[3], rel_tol=1e-3)
 
 
 def polygon_area(entry: Entry) -> float:

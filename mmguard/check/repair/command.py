@@ -45,7 +45,7 @@ def fix_config_file(request: Request, path: str) -> FixResult:
         return images.open(table, wanted, request.progress)
 
     with checking(request) as framework, FixFolder(
-        path, open_images, request.box_formats
+        path, open_images, request.box_formats, request.decisions
     ) as folder:
         fixer = _Fixer(framework, request, folder, images)
         result = fixer.check()
@@ -58,6 +58,8 @@ def fix_config_file(request: Request, path: str) -> FixResult:
                 f.at(splits=done.splits) for done in folder.repairs for f in done.unconverted
             )
             result.findings = merged([*result.findings, *unconverted])
+        if Code.LABEL_DECISION.value not in result.ignored:
+            result.findings = merged([*result.findings, *folder.review.findings()])
         copies = {
             done.copy.ann_file: done.original.ann_file for done in folder.repairs if done.copy
         }
@@ -69,6 +71,7 @@ def fix_config_file(request: Request, path: str) -> FixResult:
             repairs=folder.repairs,
             refusals=folder.refusals,
             fixed=fixer.fixed,
+            review=folder.review,
         )
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from typing import Any, Mapping
+from typing import Any, Mapping, NamedTuple, Sequence
 
 import numpy as np
 
@@ -12,6 +12,12 @@ from mmguard.data.source import Source
 from mmguard.data.table import Table
 
 FEW, LARGE_SHARE = 3, 0.25
+
+
+class NewBox(NamedTuple):
+    image: int
+    name: str
+    box: Sequence[float]
 
 
 class Editor(ABC):
@@ -42,6 +48,20 @@ class Editor(ABC):
     def drop_images(self, images: Mapping[int, Reason]) -> None: ...
 
     @abstractmethod
+    def has_class(self, name: str) -> bool: ...
+
+    @abstractmethod
+    def relabel(self, names: Mapping[int, str]) -> None: ...
+
+    @abstractmethod
+    def redraw(self, boxes: Mapping[int, Sequence[float]]) -> None:
+        """The boxes are as in an audit: x, y, width and height, with pixels counted from 0."""
+
+    @abstractmethod
+    def add_boxes(self, boxes: Sequence[NewBox]) -> None:
+        """These are as in an audit too."""
+
+    @abstractmethod
     def fields(self, row: int) -> Any:
         """Return all that an annotation says, but for its id."""
 
@@ -55,6 +75,14 @@ class Editor(ABC):
     def uncertain_images(self, table: Table) -> np.ndarray:
         """Return which images may not be the ones that their boxes belong to."""
         return np.zeros(len(table.files), bool)
+
+    def original_id(self, table: Table, row: int) -> Any:
+        """Return what the user's file calls an annotation."""
+        return table.ids[row]
+
+    def needs_mask(self, row: int | None, box: Sequence[float]) -> bool:
+        """Return whether this box needs a new mask. For a new annotation, ``row`` is None."""
+        return False
 
     def outline(self, row: int) -> list[float] | None:
         """Return the box around an annotation's mask."""

@@ -10,10 +10,12 @@ from itertools import count
 from pathlib import Path
 from typing import Any, Iterable, Sequence
 
+from mmguard.audit.decisions import Decision
 from mmguard.check.repair.coco import CocoEditor
 from mmguard.check.repair.coco_categories import Classes, names_of
 from mmguard.check.repair.editor import Editor
 from mmguard.check.repair.log import Repair, lines_left
+from mmguard.check.repair.review import Review
 from mmguard.check.repair.state import Opener
 from mmguard.check.repair.steps import repair
 from mmguard.check.repair.voc import VocEditor
@@ -30,6 +32,7 @@ class FixFolder:
 
     Args:
         box_formats: The user's word on the format of each annotation file. "" stands for all files.
+        decisions: The path of the user's decisions on labels, if any.
 
     Attributes:
         repairs: One for each file that could be read.
@@ -37,8 +40,13 @@ class FixFolder:
     """
 
     def __init__(
-        self, path: str, opener: Opener, box_formats: Sequence[tuple[str, str]] = ()
+        self,
+        path: str,
+        opener: Opener,
+        box_formats: Sequence[tuple[str, str]] = (),
+        decisions: str = "",
     ) -> None:
+        self.review = Review(decisions)
         self._box_formats = {file and os.path.realpath(file): name for file, name in box_formats}
         self.path, self._opener = path, opener
         self._is_new = not os.path.isdir(path)
@@ -90,19 +98,22 @@ class FixFolder:
         for key in self._done.keys() - groups.keys():
             _remove(self._targets[key])
             del self._done[key]
-        for key, group in groups.items():  # first learn each file's categories
+        united = {key: _united(group) for key, group in groups.items()}
+        shares = dict(zip(united, self.review.share_out(list(united.values()))))
+        for key in groups:  # first learn each file's categories
             with suppress(Unreadable):
-                self._repair(key, _united(group), classes)
+                self._repair(key, united[key], classes, shares[key])
         self.refusals, self.repairs, by_setting = {}, [], {}
         for key, group in groups.items():
             try:
-                done = self._repair(key, _united(group), classes)
+                done = self._repair(key, united[key], classes, shares[key])
             except Unreadable as error:
                 self.refusals[group[0].title] = f"it {error}"
                 continue
             done.splits = tuple(dict.fromkeys(source.split for source in group))
             self.repairs.append(done)
             by_setting.update({source.setting: done for source in group})
+        self.review.conclude(self.repairs, self.refusals)
         return by_setting
 
     def write_changes(self, left: Sequence[Finding]) -> str:
@@ -114,12 +125,14 @@ class FixFolder:
 
         return self.write(CHANGES, lines())
 
-    def _repair(self, key: Any, source: Source, classes: Sequence[str]) -> Repair:
+    def _repair(
+        self, key: Any, source: Source, classes: Sequence[str], decisions: Sequence[Decision]
+    ) -> Repair:
         if source.form is Form.OTHER:
             raise Unreadable(f"is read by {source.kind}, whose format mmguard does not know")
         is_coco = source.form is Form.COCO
         wanted = Classes(classes, self._elsewhere(key, source))
-        use = source.loading, source.metric, source.names, wanted
+        use = source.loading, source.metric, source.names, wanted, decisions
         if key not in self._done or self._done[key][0] != use:
             target = self._targets.get(key) or self._new_target(source, ".json" if is_coco else "")
             self._targets[key] = target
@@ -133,8 +146,9 @@ class FixFolder:
                 else:
                     editor = VocEditor(source, target)
                 named = self._box_formats.get(key[0], self._box_formats.get("", ""))
-                left = repair(editor, self._opener, named)
-                self._done[key] = use, Repair(source, (), editor.changes, editor.finish(), left)
+                left, decided = repair(editor, self._opener, named, decisions)
+                copy = editor.finish()
+                self._done[key] = use, Repair(source, (), editor.changes, copy, left, decided)
         return self._done[key][1]
 
     def _elsewhere(self, key: Any, source: Source) -> dict[str, Any]:

@@ -6,7 +6,7 @@ import json
 from collections import Counter
 from dataclasses import dataclass, field
 from enum import Enum
-from typing import Any, NamedTuple, Sequence
+from typing import Any, Mapping, NamedTuple, Sequence
 
 from mmguard.data.source import Source
 from mmguard.findings import Case, Code, Finding
@@ -39,6 +39,10 @@ class Reason(Enum):
     INVERTED = REPAIR, Code.BOX_INVERTED, "inverted box"
     OUTLINED = REPAIR, Code.BOX_DEGENERATE, "unusable box, taken from its polygon"
     POLYGON = REPAIR, Code.MASK_INVALID, "polygon in another form, or with a part that has no area"
+    RELABELLED = REPAIR, Code.LABEL_DECISION, "wrong class, as you decided"
+    REDRAWN = REPAIR, Code.LABEL_DECISION, "wrong box, as you decided"
+    ADDED = REPAIR, Code.LABEL_DECISION, "missing box, as you decided"
+    FOLLOWS = REPAIR, Code.LABEL_DECISION, "area or rectangular mask that follows its new box"
     MALFORMED = DROP, Code.BOX_NONFINITE, "box that is not four finite numbers"
     FLAT = DROP, Code.BOX_DEGENERATE, "box without width or height"
     OUTSIDE = DROP, Code.BOX_OUTSIDE, "box outside its image"
@@ -77,6 +81,7 @@ class Repair:
     Attributes:
         copy: The same source with the paths of its copy. None if nothing was changed.
         unconverted: The finding on boxes that speak against the format that the user has named.
+        decided: What has come of the decisions on its images, by their numbers.
     """
 
     original: Source
@@ -84,6 +89,7 @@ class Repair:
     changes: list[Change] = field(default_factory=list)
     copy: Source | None = None
     unconverted: Sequence[Finding] = ()
+    decided: Mapping[int, str] = field(default_factory=dict)
 
     @property
     def counts(self) -> dict[Reason, int]:

@@ -9,9 +9,10 @@ from dataclasses import dataclass, field
 from typing import Any, Iterator, Mapping, Sequence
 
 from mmguard.check.repair.log import DROP, Reason, Repair
+from mmguard.check.repair.review import Review
 from mmguard.check.result import Result
 from mmguard.config.write import as_source
-from mmguard.findings import Finding, Severity, listing
+from mmguard.findings import Finding, Severity, counted, listing
 
 _MOVES = "This changes the {} set, so its mAP may differ from that of earlier runs."
 _CONVERTED = "Look at the converted boxes with --html: only a picture shows if x and y are swapped."
@@ -25,6 +26,7 @@ class FixResult(Result):
     repairs: Sequence[Repair] = ()
     refusals: Mapping[str, str] = field(default_factory=dict)
     fixed: Sequence[Finding] = ()
+    review: Review = field(default_factory=Review)
 
     def dump(self) -> dict[str, Any]:
         files = [
@@ -48,7 +50,11 @@ class FixResult(Result):
             )
             for item in self.fixed
         ]
-        done = dict(changes_file=self.changes_file, files=files, settings=settings)
+        done: dict[str, Any] = dict(changes_file=self.changes_file, files=files, settings=settings)
+        if self.review.path:
+            done["decisions"] = dict(
+                accepted=len(self.review.accepted), applied=self.review.applied
+            )
         return {**super().dump(), "fix": {**done, "not_repaired": dict(self.refusals)}}
 
     def blocks(self) -> Iterator[list[str]]:
@@ -56,6 +62,9 @@ class FixResult(Result):
         is_done = all(item.severity is Severity.NOTE for item in self.findings)
         yield from (list(self._file(done)) for done in self.repairs)
         yield [f"{file}: not repaired, because {why}" for file, why in self.refusals.items()]
+        if self.review.path:
+            accepted = counted(len(self.review.accepted), "accepted decision")
+            yield [f"Applied {self.review.applied:,} of {accepted} in {self.review.path}."]
         if self.fixed:
             lines = (f"  {line}" for item in self.fixed for line in remarks(item))
             yield ["The new config has these fixes, which follow from your files:", *lines]

@@ -9,14 +9,14 @@ from collections import defaultdict
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Iterator, Mapping
+from typing import Any, Iterator, Mapping, Sequence
 from xml.dom.minidom import Element
 from xml.parsers.expat import ExpatError
 
 import numpy as np
 from defusedxml import minidom
 
-from mmguard.check.repair.editor import LARGE_SHARE, Editor, are_strays
+from mmguard.check.repair.editor import LARGE_SHARE, Editor, NewBox, are_strays
 from mmguard.check.repair.log import Change, Reason
 from mmguard.check.repair.numbers import as_flag, is_plain_number, tidy_number
 from mmguard.data.fields import as_number
@@ -93,6 +93,36 @@ class VocEditor(Editor):
             for key, value in zip(CORNERS, box):
                 _write(node, key, value)
 
+    def has_class(self, name: str) -> bool:
+        return name in self.source.names or name in self._table.categories
+
+    def original_id(self, table: Table, row: int) -> Any:
+        return self._place(self._stems[table.image[row]], table.ids[row]).annotation_id
+
+    def relabel(self, names: Mapping[int, str]) -> None:
+        for stem, number, item, name in self._objects(names):
+            place = self._place(stem, number)
+            self.changes.append(Change(Reason.RELABELLED, place, "name", _text(item, "name"), name))
+            _write(item, "name", name)
+
+    def redraw(self, boxes: Mapping[int, Sequence[float]]) -> None:
+        corners = {row: self._corners(self._table.image[row], box) for row, box in boxes.items()}
+        self.set_boxes(corners, Reason.REDRAWN)
+
+    def add_boxes(self, boxes: Sequence[NewBox]) -> None:
+        for image, name, box in boxes:
+            stem = self._stems[image]
+            with self._editing(stem) as root:
+                item = root.appendChild(root.ownerDocument.createElement("object"))
+                fields = dict(name=name, pose="Unspecified", truncated=0, difficult=0)
+                for key, text in fields.items():
+                    _write(item, key, text)
+                node = item.appendChild(root.ownerDocument.createElement("bndbox"))
+                for key, value in zip(CORNERS, self._corners(image, box)):
+                    _write(node, key, value)
+                place = self._place(stem, len(_children(root, "object")))
+                self.changes.append(Change(Reason.ADDED, place, "object", None, item.toxml()))
+
     def drop_boxes(self, reasons: Mapping[int, Reason]) -> None:
         notes = []
         for stem, number, item, reason in self._objects(reasons):
@@ -124,6 +154,14 @@ class VocEditor(Editor):
 
     def finish(self) -> Source | None:
         return self._current if self.changes else None
+
+    def _corners(self, image: int, box: Sequence[float]) -> list[float]:
+        """VOC counts whole pixels from 1, so a box that ends at the border would pass it by one."""
+        x, y, width, height = box
+        starts, ends = [round(x) + 1, round(y) + 1], []
+        for start, end, size in zip(starts, (x + width, y + height), self._table.sizes[image]):
+            ends.append(max(start + 1, round(end) if round(end) == size else round(end) + 1))
+        return [*starts, *ends]
 
     def _failing(self, code: Code) -> list[str]:
         self.table()

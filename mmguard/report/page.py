@@ -1,4 +1,4 @@
-"""Render a template as one HTML file that loads nothing and runs nothing."""
+"""Render a template as one HTML file that loads nothing. Only the audit's runs a script."""
 
 from __future__ import annotations
 

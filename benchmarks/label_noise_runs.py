@@ -120,9 +120,13 @@ def _loader(labels: Path, images: Path, training: bool) -> dict:
         ann_file=str(labels),
         data_prefix=dict(img=str(images)),
         test_mode=not training,
-        pipeline=[load, annotate, resize, flip, pack] if training else [load, resize, annotate, pack],
+        pipeline=[load, annotate, resize, flip, pack]
+        if training
+        else [load, resize, annotate, pack],
     )
-    return dict(batch_size=2, sampler=dict(type="DefaultSampler", shuffle=training), dataset=dataset)
+    return dict(
+        batch_size=2, sampler=dict(type="DefaultSampler", shuffle=training), dataset=dataset
+    )
 
 
 def _weights(file: Path) -> Path:
@@ -191,5 +195,6 @@ def train(bccd: Path, labels: Path, run: Path, detector: str, epochs: int, seed:
     backbone.forward = lambda batch: tuple(level.float().contiguous() for level in half(batch))
     runner.train()
     del backbone.forward
+    backbone.to(memory_format=torch.contiguous_format)  # as MMCV's RoIAlign assumes
     _predict(runner, _loader(labels, images, training=False), run / "train.results.json")
     _predict(runner, config["val_dataloader"], run / "val.results.json")

@@ -1,7 +1,7 @@
 """How well ``mmguard audit`` ranks planted label errors on BCCD, beside cleanlab's ObjectLab.
 
-Needs ``pip install cleanlab`` (2.9.0 was measured). See benchmarks/label_noise_runs.py for the noise
-and the runs. Finished runs are kept in FOLDER, and a second call only scores them again.
+Needs ``pip install cleanlab`` (2.9.0 was measured). See benchmarks/label_noise_runs.py for the
+noise and the runs. Finished runs are kept in FOLDER, and a second call only scores them again.
 
 A suspect is right if it has the kind of a planted error and names its annotation, or for a missing
 box overlaps it by an IoU of 0.5. It must also propose the true class. BCCD's own faults count as

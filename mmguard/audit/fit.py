@@ -153,14 +153,14 @@ def _find_categories(
     order = _other_order(column.places[rows], truth, len(column.keys))
     if order is not None and is_right.mean() < 1 / 3:
         readings["are in another order than the annotations'"] = order[column.places]
-    classes = min(2, len(np.unique(split.annotations.category)))
     best_first = sorted(readings.items(), key=lambda item: -(item[1][rows] == truth).sum())
     for cause, other in best_first:
         fits = other[rows] == truth
         wins, losses = fits & ~is_right, is_right & ~fits
-        is_better = len(set(truth[wins])) >= classes and is_clear(
-            wins.sum(), losses.sum(), len(best)
-        )
+        # A bad model may take one class for another, so several must gain, or all that there are.
+        gaining = (np.bincount(truth[wins]) >= 4).sum()
+        is_general = gaining >= min(2, len(np.unique(split.annotations.category)))
+        is_better = is_general and is_clear(wins.sum(), losses.sum(), len(best))
         if other.min() >= 0 and (is_better or (has_unknown and wins.sum() >= losses.sum())):
             if wins.any():
                 facts += (
@@ -186,12 +186,14 @@ def _find_categories(
 
 def _other_order(predicted: np.ndarray, truth: np.ndarray, count: int) -> np.ndarray | None:
     """Return each predicted id's class, if each lies on the objects of one class of its own."""
-    pairs = Counter(zip(predicted.tolist(), truth.tolist())).most_common()
-    usual = dict(pair for pair, _ in reversed(pairs))
-    if len(set(usual.values())) < len(usual) or len(truth) < 3 * max(len(usual), 1):
+    usual: dict[int, int] = {}
+    for (place, index), _ in Counter(zip(predicted.tolist(), truth.tolist())).most_common():
+        if index not in usual.values():
+            usual.setdefault(place, index)
+    if not usual:
         return None
     order = np.array([usual.get(place, 0) for place in range(count)])
-    return order if (order[predicted] == truth).mean() > 0.8 else None
+    return order if (order[predicted] == truth).mean() > 0.75 else None
 
 
 def _renumberings(ids: Sequence[Id], names: Sequence[str]) -> dict[str, dict[str, int]]:

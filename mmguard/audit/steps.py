@@ -97,7 +97,10 @@ def _reasons(score: ClassScore, main: Evaluation, trained: ClassScore | None) ->
     if sum(each.share for each in taken) >= 0.25:
         most = [each for each in taken[:3] if each.share >= taken[0].share / 3]
         shares = listing(f"{each.predicted} ({each.share:.0%})" for each in most)
-        yield Reason("class-confused", f"Its boxes are taken for another class: {shares}.")
+        text = f"Its boxes are taken for another class: {shares}."
+        if taken[0].share >= 0.6 and score.boxes >= max(each.boxes for each in main.classes):
+            text += " That is rare for the largest class, so check the order of the classes."
+        yield Reason("class-confused", text)
     if (score.ap50 or 0) + score.losses[Loss.POOR_BOX] >= 0.4:
         yield Reason("class-poor-boxes", "It is found, but the boxes fit poorly.")
     if is_untold:

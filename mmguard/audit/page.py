@@ -188,7 +188,8 @@ def _command(audit: Audit) -> str:
     """Return the command that applies the decisions, up to the name of their file."""
     names = (f"reviewed_{number}" if number > 1 else "reviewed" for number in itertools.count(1))
     folder = next(name for name in names if not os.path.lexists(name))
-    words = ["mmguard", "check", shell_word(audit.inputs.get("config", "CONFIG"))]
+    config = audit.inputs.get("config")  # The audit may have run in another folder than training.
+    words = ["mmguard", "check", shell_word(os.path.abspath(config)) if config else "CONFIG"]
     if audit.cfg_options:
         words += ["--cfg-options", *map(shell_word, audit.cfg_options)]
     return " ".join([*words, "--fix", folder, "--decisions"])

@@ -168,7 +168,7 @@ def test_names_stay_text_and_ids_stay_exact(firefox, tmp_path):
     for label in content["annotations"]:
         label["id"] += 2**60  # which JavaScript would round
     audit = audit_of(tmp_path, content)
-    audit.inputs = dict(config="my $(configs)/<b>.py")
+    audit.inputs = dict(config="/my $(configs)/<b>.py")
     firefox.open(page_of(tmp_path, audit))
     assert all(name in firefox.text(".by-class") for name in ODD_NAMES)
     first = audit.suspects[0]

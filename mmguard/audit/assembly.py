@@ -43,12 +43,7 @@ def assemble(parts: Sequence[Part], root: str) -> tuple[list[Split], list[str]]:
             images, annotations, found = _gather(name, own, categories, root)
             predictions = _predictions(found, [categories.index(label) for label in labels])
             splits.append(Split(name, categories, images, annotations, predictions))
-            lost = sum(len(one.rows) for one in found) - len(predictions.scores)
-            if lost:
-                notes.append(
-                    f"On {name}, {counted(lost, 'prediction')} with NaN, infinity or a label "
-                    f"beyond the {counted(len(labels), 'class', 'classes')} had to be left out."
-                )
+            notes += _unusable(name, found, len(labels))
     if not splits:
         raise GuardError(f"{taught.source.title} has no image to audit")
     return splits, notes
@@ -86,6 +81,17 @@ def _failures(name: str, parts: Sequence[Part]) -> Iterator[str]:
     if failed:
         count = counted(len(failed), f"{name} image")
         yield f"The audit leaves out {count} that could not be loaded: {listing(failed, 20)}."
+
+
+def _unusable(name: str, found: Sequence[Detections], classes: int) -> Iterator[str]:
+    beyond = f"with a label beyond the dataset's {classes} (num_classes is too large)"
+    counts = {
+        "with NaN or infinity": sum((~np.isfinite(one.rows).all(1)).sum() for one in found),
+        beyond: sum((one.rows[:, 5] >= classes).sum() for one in found),
+    }
+    for what, count in counts.items():
+        if count:
+            yield f"The audit leaves out {counted(count, f'{name} prediction')} {what}."
 
 
 def _gather(

@@ -151,6 +151,13 @@ def test_labels_mean_what_they_meant_in_training(recipe):
     assert "the run logged a wrong mAP" in after.notes[0] and not before.notes
 
 
+def test_labels_of_spare_outputs_are_left_out_and_counted(recipe):
+    recipe.set_all("num_classes", 5)
+    found = audit(recipe)
+    assert found.splits[0].predictions.category.max() <= 2
+    assert "val predictions with a label beyond the dataset's 3" in found.notes[0]
+
+
 def test_voc_has_its_offset_its_flags_and_its_class_list(recipe):
     xml = recipe.root / "Annotations/train_000.xml"
     xml.write_text(xml.read_text().replace("</name>", "</name><difficult>1</difficult>", 1))

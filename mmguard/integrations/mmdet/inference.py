@@ -94,10 +94,12 @@ class Detector:
     def load(self, checkpoint: Path) -> list[str]:
         """Build the model. Return what the user should know about its weights."""
         framework, train = self._framework, max(self.sources, key=lambda source: source.trains)
+        dataset = self._datasets.get(self.sources.index(train))
+        goes_by_file = train.form is Form.COCO or hasattr(dataset, "cat_ids")
         with self._failing("build the model"):
             settings = framework.as_settings(self.config)
             adapter = framework.build_adapter(settings, Position(1, 1, 1, "test"))
-        ordered = train.names if train.form is Form.VOC else ()
+        ordered = () if goes_by_file else train.names
         with self._failing(f"load {checkpoint}"):
             notes = load_trained(framework, self.config, adapter.model, checkpoint, ordered)
             adapter.model.to("cuda" if torch.cuda.is_available() else "cpu").eval()

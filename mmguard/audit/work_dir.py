@@ -108,17 +108,23 @@ def _runs(folder: WorkDir) -> Iterator[Run]:
 
 def _ranked(folder: WorkDir, run: Run) -> Iterator[tuple[Checkpoint, str]]:
     """Return the run's checkpoints from the best, each with what speaks for it."""
-    scores = {run.step_of(one): one.score or 0 for one in run.scores}
+    by_step = {run.step_of(one): one.score for one in run.scores}
+    by_name = {f"epoch_{one.epoch}.pth": one.score for one in run.scores}
+
+    def score_of(one: Checkpoint) -> float | None:
+        return by_step.get(one.step or -1) if run.losses else by_name.get(one.path.name)
 
     def rank(one: Checkpoint) -> tuple[bool, bool, float]:
-        return one.is_of_best_score, "bbox" in one.path.name, scores.get(one.step or -1, -1)
+        return one.is_of_best_score, "bbox" in one.path.name, score_of(one) or 0
 
     for one in sorted(reversed(list_checkpoints(folder, run)), key=rank, reverse=True):
         why = "the last usable one; the log has no validation of it"
         if one.is_of_best_score:
             why = "the one that save_best kept"
-        elif one.step in scores:
-            why = f"the usable one with the best mAP in the log ({scores[one.step]:.3f})"
+        elif score_of(one) is not None:
+            why = f"the usable one with the best mAP in the log ({score_of(one):.3f})"
+        if not run.losses:  # 2.x logs none in short epochs, so the log tells no iteration
+            one = one._replace(position=None)
         yield inspect_checkpoint(one, folder, run, ()), why
 
 

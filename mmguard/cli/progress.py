@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from contextlib import contextmanager
 from typing import Callable, Iterator
 
@@ -10,11 +11,14 @@ from rich.progress import BarColumn, Progress, TextColumn
 
 
 @contextmanager
-def progress_line() -> Iterator[Callable[[str, int, int], None]]:
-    """Give a callback for a title, how many are done, and of how many (or 0)."""
+def progress_line(logs: bool = False) -> Iterator[Callable[[str, int, int], None]]:
+    """Give a callback for a title, how many are done, and of how many (or 0).
+
+    With ``logs``, what is no terminal gets a line for each tenth of the work that has a total.
+    """
     console = Console(stderr=True)
     if not console.is_interactive:  # with rich 13, even a disabled display leaves an empty line
-        yield lambda title, done, total: None
+        yield _print_tenths() if logs else lambda title, done, total: None
         return
     columns = TextColumn("{task.description}"), BarColumn(), TextColumn("{task.fields[count]}")
     with Progress(
@@ -32,3 +36,14 @@ def progress_line() -> Iterator[Callable[[str, int, int], None]]:
             progress.add_task(title, total=total or None, completed=done, count=count)
 
         yield show
+
+
+def _print_tenths() -> Callable[[str, int, int], None]:
+    shown: set[tuple[str, int]] = set()
+
+    def show(title: str, done: int, total: int) -> None:
+        if total and (title, 10 * done // total) not in shown:
+            shown.add((title, 10 * done // total))
+            print(f"{title}: {done:,} of {total:,}", file=sys.stderr, flush=True)
+
+    return show

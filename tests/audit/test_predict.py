@@ -15,6 +15,7 @@ from PIL import Image
 from mmguard.audit.evaluation import evaluate
 from mmguard.audit.kept import FOLDER, Kept
 from mmguard.audit.predict import predict
+from mmguard.cli.progress import progress_line
 from mmguard.demo.drawn import CLASSES
 from mmguard.findings import GuardError
 from mmguard.integrations.mmdet.inference import Detector
@@ -211,6 +212,15 @@ def test_a_users_dataset_gives_its_labels_and_its_code_counts(recipe, work, monk
     module.write_text(f"{OWN_DATASET}\n")
     audit(recipe, weights)
     assert work.models == 3
+
+
+def test_progress_reaches_a_log_and_nothing_is_printed(recipe, capsys):
+    weights = recipe.checkpoint()
+    capsys.readouterr()
+    with progress_line(logs=True) as progress:
+        audit(recipe, weights, progress=progress)
+    output = capsys.readouterr()
+    assert not output.out and "Predicting on the train images: 12 of 12\n" in output.err
 
 
 def test_without_a_val_set_it_takes_the_test_pipeline(recipe):

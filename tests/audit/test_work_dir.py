@@ -55,6 +55,15 @@ def test_the_best_usable_checkpoint_is_chosen_also_in_a_moved_folder(tmp_path, s
     assert "epoch_2.pth was passed over: it has NaN" in notes
 
 
+def test_epochs_that_are_too_short_for_a_loss_line(tmp_path):
+    train(tmp_path, FIRST, [0.1, 0.4, 0.3], style=2)
+    log = tmp_path / f"{FIRST}.log"
+    log.write_text("\n".join(line for line in log.read_text().split("\n") if "loss" not in line))
+    for epoch in (1, 2, 3):
+        save(tmp_path / f"epoch_{epoch}.pth", more=dict(iter=4 * epoch))
+    assert chosen(tmp_path)[1] == "epoch_2.pth"
+
+
 def test_without_scores_or_without_logs_it_is_the_last(tmp_path):
     train(tmp_path, FIRST, [None] * 10)
     assert chosen(tmp_path)[1] == "epoch_10.pth"

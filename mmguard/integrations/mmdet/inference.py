@@ -112,8 +112,9 @@ class Detector:
         """Predict for each batch of the table's rows, after ``load``."""
         dataset = self._dataset(part)
         if table.source.form is not Form.OTHER:  # the loader may have other rows than the table
-            places = {Path(file_at(dataset, index)): index for index in range(len(dataset))}
-            batches = [[places[Path(table.path(row))] for row in rows] for rows in batches]
+            with self._failing(f"find the images of {table.source.title} in its dataset"):
+                places = {Path(file_at(dataset, index)): index for index in range(len(dataset))}
+                batches = [[places[Path(table.path(row))] for row in rows] for rows in batches]
         dataset.test_mode = True  # or it would replace an image that it cannot load
         loader = torch.utils.data.DataLoader(
             _Samples(dataset), batch_sampler=batches, num_workers=self._workers, collate_fn=list
@@ -130,8 +131,9 @@ class Detector:
             return []
         factors = [self._framework.metainfo(one).get("scale_factor", 1) for one in samples]
         scales = [math.sqrt(np.prod(np.resize(factor, 2))) for factor in factors]
+        batch = self._framework.collate(self.config, "val", samples)
         with torch.no_grad():
-            outputs: Any = self._adapter.predict(self._framework.collate({}, "val", samples))
+            outputs: Any = self._adapter.predict(batch)
         return [Detections(_rows_of(one), scale) for one, scale in zip(outputs, scales)]
 
     def _find_parts(self) -> Iterator[_Part]:

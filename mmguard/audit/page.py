@@ -18,7 +18,7 @@ import numpy as np
 
 from mmguard.audit.crops import Crop, Wanted, cut_out
 from mmguard.audit.decisions import FORMAT_VERSION
-from mmguard.audit.result import Audit, Box, Evaluation, ImageScore, Suspect
+from mmguard.audit.result import LIKELY, Audit, Box, Evaluation, ImageScore, Suspect
 from mmguard.audit.split import Split, rows_by
 from mmguard.data.probes import ProgressCallback, no_progress
 from mmguard.findings import counted
@@ -63,6 +63,7 @@ def write_page(audit: Audit, path: Path, progress: ProgressCallback = no_progres
     data = dict(
         format=FORMAT_VERSION,
         key=hashlib.sha256("".join(records).encode()).hexdigest(),
+        likely=LIKELY,
         command=_command(audit),
         worst=drawings[: len(worst)],
         suspects=[
@@ -77,6 +78,7 @@ def write_page(audit: Audit, path: Path, progress: ProgressCallback = no_progres
         class_order=_class_order(first),
         greatest_loss=max([0, *(n for each in audit.evaluations for n in each.losses.values())]),
         worst=worst,
+        likely=sum(suspect.score >= LIKELY for suspect in audit.suspects),
         shown=len(suspects),
         picture_note=_picture_note(scenes, crops),
         unwritable=sum(not suspect.annotation_file for suspect in suspects),

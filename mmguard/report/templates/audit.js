@@ -99,9 +99,11 @@ function showStage(suspect, place) {
   const sizes = { label: 0.055, proposal: 0.055, other: 0.035 };
   byId("before").replaceChildren(draw(scene, [...scene.shapes, ...label], sizes));
   byId("after").replaceChildren(draw(scene, [...scene.shapes, ...proposal], sizes));
+  byId("now").textContent = label.length ? "The label now" : "No label now";
   byId("position").textContent = `${thousands(place + 1)} of ${thousands(listed.length)}`;
   byId("ask").textContent = question(suspect);
-  const facts = [KINDS[suspect.kind], suspect.split, `score ${suspect.score.toFixed(2)}`].filter(Boolean).join(", ");
+  const score = `score ${suspect.score.toFixed(2)} (${suspect.score >= data.likely ? "likely" : "less likely"})`;
+  const facts = [KINDS[suspect.kind], suspect.split, score].filter(Boolean).join(", ");
   const others = scene.shapes.length ? "The thin white boxes are the other labels." : "";
   byId("place").textContent = [facts, suspect.place, others, scene.note].filter(Boolean).join("\n");
   Object.assign(byId("verdict"), { textContent: VERDICTS[state] ?? "", hidden: state === UNDECIDED });

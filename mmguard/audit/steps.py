@@ -6,12 +6,12 @@ by the model's own ratio of mAP to mAP50: what is newly found is assumed to be b
 
 from __future__ import annotations
 
-from collections import Counter
 from typing import Iterator, NamedTuple, Sequence
 
 import numpy as np
 
-from mmguard.audit.result import ClassScore, Evaluation, Kind, Loss, Step, Suspect
+from mmguard.audit.correction import corrected_map
+from mmguard.audit.result import ClassScore, Evaluation, Loss, Step, Suspect
 from mmguard.findings import counted, listing
 
 NEAR_ZERO = 0.05  # a class's AP
@@ -88,11 +88,8 @@ def _reasons(score: ClassScore, main: Evaluation, trained: ClassScore | None) ->
     elif not trained and score.boxes < 0.05 * max(each.boxes for each in main.classes):
         share = f"{score.boxes:,} of the {sum(each.boxes for each in main.classes):,} boxes"
         yield Reason("class-too-few-examples", f"It probably has too few examples: {share} here.")
-    side = score.resized_side or score.side or 0
-    if side < _TINY_SIDE and not is_learned:
-        when = "after resizing" if score.resized_side else "before any resizing"
-        text = f"It is probably too small: its typical box is {side:.0f} px {when}."
-        yield Reason("class-too-small", text)
+    if not is_learned:
+        yield from _size_reasons(score, main)
     taken = [each for each in main.confusions if each.labelled == score.name]
     if sum(each.share for each in taken) >= 0.25:
         most = [each for each in taken[:3] if each.share >= taken[0].share / 3]
@@ -116,6 +113,17 @@ def _reasons(score: ClassScore, main: Evaluation, trained: ClassScore | None) ->
         yield Reason("class-not-learned", "The model never predicts it.")
     elif split == "train":
         yield Reason("class-not-learned", "It was not learned, though these are training images.")
+
+
+def _size_reasons(score: ClassScore, main: Evaluation) -> Iterator[Reason]:
+    side, when = score.resized_side or score.side or 0, "after" if score.resized_side else "before"
+    fact = f"its typical box is {side:.0f} px {when} resizing"
+    learned = [each.side for each in main.classes if each.side and (each.ap or 0) >= NEAR_ZERO]
+    if side < _TINY_SIDE:
+        yield Reason("class-too-small", f"It is probably too small: {fact}.")
+    elif not score.resized_side and learned and side < min(*learned, 128) / 2:
+        others = f"Each class that was learned has at least {min(learned):.0f} px."
+        yield Reason("class-too-small", f"It may be too small: {fact}. {others}")
 
 
 def next_steps(main: Evaluation, train: Evaluation | None, likely: Sequence[Suspect]) -> list[Step]:
@@ -177,6 +185,9 @@ def _loss_steps(main: Evaluation, classes: Sequence[ClassScore], ratio: float) -
         if worst.losses[loss] >= _LEAST_GAIN:
             most = f", most of all in {worst.name}" if classes[1:] else ""
             evidence.append(f"This costs {main.losses[loss]:.3f} of mAP50{most}.")
+            if worst.resized_side and worst.resized_side < _TINY_SIDE:
+                side = f"{worst.resized_side:.0f} px"
+                evidence.append(f"The typical box of {worst.name} is only {side} after resizing.")
         if loss is Loss.WRONG_CLASS:
             evidence += [
                 f"{each.labelled} is taken for {each.predicted} in {each.share:.0%} of its boxes."
@@ -228,19 +239,23 @@ def _gap_steps(
 def _label_steps(
     main: Evaluation, train: Evaluation | None, likely: Sequence[Suspect]
 ) -> Iterator[Step]:
-    """A wrong label is assumed to cost its share of the mAP."""
-    if likely:
-        boxes = {e.split.name: len(e.split.annotations) for e in (main, train) if e is not None}
-        by_split, by_kind = Counter(s.split for s in likely), Counter(s.kind for s in likely)
-        kinds = listing(f"{by_kind[kind]:,} {kind.value}" for kind in Kind if by_kind[kind])
-        places = listing(f"{n:,} for the {boxes[s]:,} boxes of {s}" for s, n in by_split.items())
-        share = max(count / max(boxes[name], count) for name, count in by_split.items())
+    gains, evidence = [], []
+    for each in [main] if train is None or train is main else [main, train]:
+        own = [suspect for suspect in likely if suspect.split == each.split.name]
+        if each.map is not None and own:
+            after = corrected_map(each.split, own)
+            gains.append(after - each.map)
+            evidence.append(
+                f"With its {counted(len(own), 'proposal')} applied, {each.split.name} would have "
+                f"mAP {after:.3f} in place of {each.map:.3f}."
+            )
+    if gains:
         yield Step(
             "suspect-labels",
             f"{counted(len(likely), 'label is', 'labels are')} probably wrong or missing.",
             "Review them on the page that --html writes, apply your decisions, and train again.",
-            [f"By kind: {kinds}.", f"That is {places}."],
-            share * (main.map or 0),
+            evidence,
+            max(gains),
         )
 
 

@@ -109,8 +109,8 @@ def _suspects(audit: Audit) -> Iterator[Paragraph]:
     if audit.suspects:
         counts = {kind.value: sum(each.kind is kind for each in likely) for kind in Kind}
         kinds = listing(f"{count:,} {kind}" for kind, count in counts.items() if count)
-        first = f"{len(likely):,} likely: {kinds}" if likely else "None is likely"
-        yield Paragraph(f"{first}. With the less likely ones, there are {len(audit.suspects):,}.")
+        first = f"{len(likely):,} likely ({kinds})" if likely else "None likely"
+        yield Paragraph(f"{first}, of {len(audit.suspects):,} in all.")
         for each in likely[:_EXAMPLES]:
             place = f"{each.split}, {each.file or each.image_id}"
             yield Paragraph(f"{each.score:.2f}  {place}: {_proposal(each)}", style="path")

@@ -59,8 +59,21 @@ def test_the_first_step_is_the_planted_fault(fault, audit):
     for each in detect(content):
         results += FAULTS[fault](each, rng) if rng.random() < 0.4 else [each]
     steps = audit((content, results)).steps
+    steps = [step for step in steps if step.code != "suspect-labels"]  # they would look the same
     assert steps[0].code == fault and "This costs 0." in steps[0].evidence[0]
     assert len(steps) <= 3 and [s.gain for s in steps] == sorted(s.gain for s in steps)[::-1]
+
+
+def test_the_gain_of_wrong_labels_is_the_map_with_the_right_ones(audit):
+    content = dataset(images=80)
+    results, labels = detect(content, jitter=0), content["annotations"]
+    for label in labels[:40:10]:
+        label["category_id"] = label["category_id"] % 3 + 1
+    del labels[100]
+    result = audit((content, [dict(each, score=0.8) for each in results]))
+    step = next(step for step in result.steps if step.code == "suspect-labels")
+    assert step.title == "5 labels are probably wrong or missing."
+    assert step.gain == pytest.approx(1 - result.evaluations[0].map)
 
 
 def test_a_perfect_model_has_nothing_to_do(audit):
@@ -95,6 +108,15 @@ def test_a_class_that_is_too_small_only_after_resizing(audit):
     assert "7 px after resizing" in small.class_reasons["bird"]
     assert large.steps[0].code == "class-not-learned"
     assert large.class_reasons["bird"] == "It was not learned on train either (AP 0.000)."
+
+
+def test_without_the_resize_a_class_is_small_only_beside_the_others(audit):
+    content, results = without_birds(dataset())
+    assert audit((content, results)).class_reasons == {"bird": "The model never predicts it."}
+    for label in content["annotations"]:
+        if label["category_id"] == BIRD:
+            label["bbox"][2:] = 25, 25
+    assert "may be too small" in audit((content, results)).class_reasons["bird"]
 
 
 def test_a_class_that_is_taken_for_another(audit):

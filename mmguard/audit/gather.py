@@ -16,6 +16,7 @@ def gather(
     predicted: Predicted, cfg_options: Sequence[str], progress: Callable[[str, int, int], None]
 ) -> Audit:
     evaluations, suspects, suspect_notes = [], [], []
+    weak: dict[str, list[str]] = {}  # for some classes, the splits in which they are weak
     for split in predicted.splits:
         progress(f"Scoring {split.name}", 0, 0)
         evaluations.append(evaluate(split))
@@ -24,8 +25,9 @@ def gather(
         if review.too_weak:
             suspect_notes.append(review.too_weak)
         elif review.weak_classes:
-            names = listing(review.weak_classes, 6)
-            suspect_notes.append(f"The model is too weak to judge {names} in {split.name}.")
+            weak.setdefault(listing(review.weak_classes, 6), []).append(split.name)
+    for names, splits in weak.items():
+        suspect_notes.append(f"The model is too weak to judge {names} in {listing(splits)}.")
     suspects.sort(key=lambda suspect: -suspect.score)
     main = evaluations[0]
     train = next((each for each in evaluations if each.split.name == "train"), None)

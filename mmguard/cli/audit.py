@@ -52,7 +52,7 @@ def add_command(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -
 
 
 def _run(options: argparse.Namespace) -> int:
-    with progress_line() as progress:
+    with progress_line(logs=bool(options.path)) as progress:
         result = audit(
             options.path,
             options.checkpoint,

@@ -14,8 +14,9 @@ from mmguard.audit.split import Annotations, Split
 
 def corrected_map(split: Split, suspects: Sequence[Suspect]) -> float:
     images, labels = split.images, split.annotations
-    image_rows = {key: row for row, key in enumerate(zip(images.annotation_files, images.ids))}
-    image = [image_rows[each.annotation_file, each.image_id] for each in suspects]
+    keys = zip(images.annotation_files, images.files, images.ids)
+    image_rows = {key: row for row, key in enumerate(keys)}
+    image = [image_rows[each.annotation_file, each.file, each.image_id] for each in suspects]
     replaced = set(zip(image, (each.annotation_id for each in suspects)))
     stays = [key not in replaced for key in zip(labels.image.tolist(), labels.ids)]
     boxes, unflagged = np.array([each.bbox for each in suspects]), np.zeros(len(suspects), bool)

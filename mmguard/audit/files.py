@@ -71,9 +71,8 @@ def _read_annotations(path: str, images: str) -> tuple[Table, list[Any]]:
             if entry["name"] in names:
                 entry["name"] += f" (id {entry['id']})"
             names.add(entry["name"])
-    is_train = (
-        re.search(r"train(?!val)", Path(path).name.lower()) or Path(path).parent.name == "train"
-    )
+    words = {*re.findall("[a-z]+", Path(path).name.lower()), Path(path).parent.name}
+    is_train = "train" in words and not words & {"val", "valid", "test"}
     source = Source("train" if is_train else "val", "", "", Form.COCO, path, (), images)
     table, problems = read_coco(source, content)
     for problem in problems:

@@ -31,7 +31,7 @@ def gather(
     suspects.sort(key=lambda suspect: -suspect.score)
     main = evaluations[0]
     train = next((each for each in evaluations if each.split.name == "train"), None)
-    notes = [*predicted.notes, *size_notes(main)]
+    notes = [*predicted.notes, *size_notes(main, train)]
     if predicted.own_metric:
         notes.append(
             f"These figures are COCO's, but the run's own metric is {predicted.own_metric}. So "

@@ -11,6 +11,7 @@ from typing import Iterator, NamedTuple, Sequence
 import numpy as np
 
 from mmguard.audit.correction import corrected_map
+from mmguard.audit.metric import MAX_PREDICTIONS
 from mmguard.audit.result import ClassScore, Evaluation, Loss, Step, Suspect
 from mmguard.findings import counted, listing
 
@@ -259,8 +260,8 @@ def _label_steps(
         )
 
 
-def size_notes(main: Evaluation) -> Iterator[str]:
-    """Say when the split is too small for its figures to mean much."""
+def size_notes(main: Evaluation, train: Evaluation | None) -> Iterator[str]:
+    """Say when the split is too small, or too crowded, for its figures to mean much."""
     name, images = main.split.name, len(main.split.images)
     if main.map is None:
         yield f"The {name} set has no box to find, so it has no mAP."
@@ -270,6 +271,18 @@ def size_notes(main: Evaluation) -> Iterator[str]:
         if main.margin:
             text += f" Other images of the same kind could change its mAP by {main.margin:.2f}."
         yield text
-    rare = [f"{c.name} ({c.boxes})" for c in main.classes if 0 < c.boxes < _FEW_TO_TELL]
+    rare = [
+        f"{each.name} ({each.boxes})"
+        for each, trained in zip(main.classes, (train or main).classes)
+        if each.boxes < _FEW_TO_TELL and (each.boxes or trained.boxes)
+    ]
     if rare:
         yield f"The {name} set has too few boxes to tell the AP of {listing(rare)}."
+    labels = main.split.annotations
+    crowded = (np.bincount(labels.image[labels.counted]) > MAX_PREDICTIONS).sum()
+    if crowded:
+        yield (
+            f"{counted(crowded, 'image has', 'images have')} over {MAX_PREDICTIONS} boxes. COCO's "
+            f"metric scores only {MAX_PREDICTIONS} predictions of a class in an image, and most "
+            "detectors give no more in all. So objects can count as missed for that reason alone."
+        )

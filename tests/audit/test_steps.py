@@ -144,6 +144,14 @@ def test_a_small_val_set(audit):
     assert "too small to tell much: it has 4 images" in notes and "too few boxes" in notes
 
 
+def test_a_class_that_only_train_has_and_a_crowded_image(audit):
+    val = dataset()
+    labels = [label for label in val["annotations"] if label["category_id"] != BIRD]
+    val["annotations"] = labels + [dict(labels[0], id=1000 + n) for n in range(100)]
+    notes = " ".join(audit(found(val), found(dataset(1))).notes)
+    assert "to tell the AP of bird (0)" in notes and "1 image has over 100 boxes" in notes
+
+
 def test_the_margin_is_about_twice_the_spread_between_val_sets(audit):
     contents = [dataset(seed, images=30) for seed in range(12)]
     runs = [audit((each, detect(each, n, 0.1))).evaluations[0] for n, each in enumerate(contents)]

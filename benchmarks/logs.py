@@ -18,6 +18,7 @@ from mmguard.explain.loss_findings import why_failed
 from mmguard.explain.reader import read_starts
 from mmguard.explain.run import Run, latest_run
 from mmguard.explain.start import Start
+from mmguard.explain.verdicts import verdicts
 from mmguard.rollback.loss_monitor import LossMonitorState, collapse, collapse_at_end, observe
 
 JUMP = 2.5 / 1.5  # as in the first founding case
@@ -93,6 +94,11 @@ def main() -> None:
     print(f"Cut off at any line: a huge loss at {sum(huge)} of {len(huge):,} lines")
     failed = [alarm for start in starts for alarm in failed_scores(start)]
     print(f"Cut off at any evaluation: a failed mAP at {sum(failed)} of {len(failed):,}")
+    judged = {name: list(verdicts(latest_run(log), True, False)) for name, log in logs.items()}
+    print(f"Verdicts: on {sum(map(bool, judged.values()))} of {len(logs)} healthy runs")
+    for name, found in judged.items():
+        for verdict in found:
+            print(f"  {name}: {verdict.subject}")
     delays = [delay(run, share) for run in runs.values() for share in (0.1, 0.5)]
     found = [one for one in delays if one and one <= 2500]
     middle = statistics.median(found)

@@ -61,6 +61,7 @@ class Settings:
         mismatch: A classifier that did not load: its name, and its outputs in the checkpoint and in
             the model.
         blocking: The command had CUDA_LAUNCH_BLOCKING=1.
+        eval_period: The iterations between two validations of Detectron2.
         scales_lr: The framework scales the learning rate to the batch size.
         no_box_weight: The config gives the box loss a weight of 0.
         switch_epoch: The last epoch of TOOD's first assigner. The loss changes after it.
@@ -99,6 +100,7 @@ class Settings:
         self.blocking = has(_BLOCKING)
         self.max_epochs = whole(r"max: (\d{1,6}) epochs", r"\b(?:max|total)_epochs ?= ?(\d{1,6})")
         self.max_iters = whole(r"max: (\d{1,9}) iters", r"\b(?:max_iters ?= ?|MAX_ITER: )(\d{1,9})")
+        self.eval_period = whole(r"EVAL_PERIOD: (\d{1,9})")
         self.scales_lr = has(r"auto_scale_lr ?= ?dict\([^()]{0,50}enable=True|--auto-scale-lr")
         self.no_box_weight = has(r"loss_bbox=dict\([^()]{0,200}loss_weight=0(?:\.0*)?\s*[,)]")
         self.switch_epoch = whole(r"initial_epoch=(\d{1,6})")

@@ -14,13 +14,15 @@ def as_json(result: Explanation) -> dict[str, object]:
     review, is_folder = result.review, isinstance(result, FolderExplanation)
     told = [(error.code, error.location) for error in review.errors]
     collapses = [one for one in review.collapses if (one.code, one.location) not in told]
-    findings = sorted([*review.errors, *collapses, *review.notes], key=result.run.order_of)
+    notes = [*review.notes, *result.outcome.verdicts]
+    findings = sorted([*review.errors, *collapses, *notes], key=result.run.order_of)
     fields: dict[str, object] = {
         "format": FORMAT_VERSION,
         "passed": result.passed,
         "setting": review.setting,
         "loss_lines": result.loss_lines,
         "findings": [_finding(one, with_file=is_folder) for one in findings],
+        "result": result.outcome.dump(),
     }
     return {**fields, **_folder(result)} if isinstance(result, FolderExplanation) else fields
 
@@ -33,6 +35,7 @@ def _finding(finding: Finding, with_file: bool) -> dict[str, object]:
         "line": finding.location.line,
         "subject": finding.subject,
         "details": list(finding.details),
+        "advice": finding.advice,
         "causes": [
             {"cause": fix.cause, "seen": list(fix.evidence), "next": fix.advice}
             for fix in finding.fixes

@@ -45,7 +45,7 @@ class Ending(NamedTuple):
 
 
 def find_ending(start: Start) -> Ending:
-    position, is_trained = start.reached, _is_trained(start)
+    position, is_trained = start.reached, has_trained(start)
     if position and start.is_mid_evaluation:
         end = start.end_of(Duration("epoch", position.epoch)) if position.epoch else None
         position = (end or position)._replace(iteration=0, loop="validation")
@@ -85,7 +85,7 @@ def _told_by_hook(start: Start) -> RunEnding | None:
     return records[-1].ending or (None if start.log else RunEnding(FINISHED, None))
 
 
-def _is_trained(start: Start) -> bool:
+def has_trained(start: Start) -> bool:
     if not start.trains:
         return bool(start.loop)
     goal, reached, resumed = start.goal, start.reached, start.resumed

@@ -13,10 +13,11 @@ from mmguard.errors.catalogue import UNKNOWN
 from mmguard.explain import folder_text, health
 from mmguard.explain.checkpoints import Checkpoints, find_checkpoints
 from mmguard.explain.counts import count_findings, one_of_each_kind
-from mmguard.explain.ending import UNFINISHED, Ending, find_ending
-from mmguard.explain.folder import WorkDir, read_work_dir
+from mmguard.explain.ending import UNFINISHED, Ending, find_ending, has_trained
+from mmguard.explain.folder import WorkDir, folder_around, read_work_dir
 from mmguard.explain.health import UnhealthySteps
 from mmguard.explain.next_step import next_step
+from mmguard.explain.outcome import Outcome
 from mmguard.explain.reader import read_starts
 from mmguard.explain.records import FindingRecord
 from mmguard.explain.review import MAX_FINDINGS, Review, review
@@ -24,7 +25,7 @@ from mmguard.explain.run import Run, latest_run
 from mmguard.explain.start import Start
 from mmguard.explain.text import Paragraph, Section, causes, details, render
 from mmguard.findings import Action, Code, Finding, Fix, GuardError, Severity, counted
-from mmguard.report.ending import CRASHED
+from mmguard.report.ending import CRASHED, FINISHED
 
 _TRACEBACK_FOLLOWS = range(-5, 30 * 60)  # seconds after the log's last line; a collective waits
 _MAX_LATER_STARTS = 3
@@ -36,6 +37,7 @@ class Explanation:
     """What a log shows. ``run`` is the one that was trained last."""
 
     verbose = False  # whether it prints as with -v
+    outcome: Outcome
 
     def __init__(self, name: str, run: Run, found: Review, loss_lines: int) -> None:
         self.name, self.run, self.review, self.loss_lines = name, run, found, loss_lines
@@ -43,7 +45,7 @@ class Explanation:
     @property
     def findings(self) -> list[Finding]:
         """The errors in the order of the log, and then the notes."""
-        return [*self.review.errors, *self.review.notes]
+        return [*self.review.errors, *self.review.notes, *self.outcome.verdicts]
 
     @property
     def passed(self) -> bool:
@@ -61,6 +63,8 @@ class Explanation:
         if count:
             more = " or more" if count == MAX_FINDINGS else ""
             return f"Found {counted(count, 'problem')}{more}."
+        if self.outcome.caveat:
+            return f"Found no error, but {self.outcome.caveat}."
         if self.loss_lines:
             end = f", up to {run.losses[-1].position}" if run.losses else ""
             return f"Found nothing wrong in {counted(self.loss_lines, 'loss line')}{end}."
@@ -80,6 +84,7 @@ class Explanation:
         if errors[in_full + _IN_BRIEF :]:
             brief.append(f"-v shows {len(errors) - in_full - _IN_BRIEF} more.")
         sections.append(Section("Other problems", [Paragraph(line) for line in brief]))
+        sections.append(self.outcome.section())
         shown = notes if verbose else notes[:_NOTES]
         closing = [f"Note: {note.subject}" for note in shown]
         if len(notes) > len(closing):
@@ -153,6 +158,9 @@ class FolderExplanation(Explanation):
             LaterStart(start, find_ending(start), review(Run([start]).comparable_parts()).errors)
             for start in starts[starts.index(run.last) + 1 :][-_MAX_LATER_STARTS:]
         ]
+        has_failed = bool(self.review.errors or self.harm or self.cause)
+        is_over, good = self.ending.how == FINISHED, self.checkpoints.good
+        self.outcome = Outcome(run, folder, is_over, has_failed, good)
         self.next_step = next_step(self)
 
     @property
@@ -238,7 +246,12 @@ def explain_log(stream: io.BufferedReader, log: Path) -> Explanation:
                 starts[-1].header.add(line)
     found = review(Run([start]) for start in starts)
     loss_lines = sum(start.loss_count for start in starts)
-    return Explanation(log.name, latest_run(starts), found, loss_lines)
+    result = Explanation(log.name, latest_run(starts), found, loss_lines)
+    run, end = result.run, result.run.last
+    # A JSON log does not say how long the run was to be, so its last validation counts as the end.
+    is_over = has_trained(end) or not end.trains or (".json" in log.name and end.loop == "val")
+    result.outcome = Outcome(run, folder_around(log, run.starts), is_over, bool(found.errors))
+    return result
 
 
 def _as_cause(record: FindingRecord) -> Fix:

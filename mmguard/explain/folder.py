@@ -97,6 +97,20 @@ def read_work_dir(given: Path) -> WorkDir:
     return WorkDir(path, starts, outputs, unread, asked)
 
 
+def folder_around(log: Path, starts: Sequence[Start]) -> WorkDir | None:
+    """Return the work folder that a log is in, without reading its other logs."""
+    inner = log.parent.parent if log.parent.name == "vis_data" else log.parent
+    path, _ = _locate(inner)
+    if not (log.is_file() and (time_of(f"{inner.name}/{log.name}") or starts[-1].is_detectron2)):
+        return None
+    if not any(path.glob("*.pth")):
+        return None
+    # Any other start may have overwritten the checkpoints of these.
+    names = (name for name in _logs(path) if time_of(name) and name not in str(log))
+    others = [Start(name, saved=starts[-1].saved, began_training=True) for name in names]
+    return WorkDir(path, sorted([*starts, *others], key=_began), {}, (), None)
+
+
 def _locate(given: Path) -> tuple[Path, str]:
     """Return the work folder, and the name of the one start whose folder was given, if one was."""
     whole = given.resolve()

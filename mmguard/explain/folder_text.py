@@ -44,6 +44,8 @@ def summary(result: FolderExplanation) -> str:
         return f"{sentence}. {_HARM[harm.harm]} {run.start_at(harm.first).position_at(harm.first)}."
     if ending.is_normal and (result.review.errors or result.cause or harm):
         sentence += ", but it is not healthy"
+    elif result.outcome.caveat:
+        sentence += f", but {result.outcome.caveat}"
     if ending.how == FINISHED and run.scores and run.scores[-1].score != NO_TRUTH:
         return f"{sentence}. The last mAP is {run.score:.3g}."
     return f"{sentence}."
@@ -52,6 +54,7 @@ def summary(result: FolderExplanation) -> str:
 def sections(result: FolderExplanation, verbose: bool) -> list[Section]:
     found = [
         _section("Why", _why(result, verbose)),
+        result.outcome.section(),
         _section("Dropped and skipped", _dropped(result, verbose)),
         _section("Other findings", _other_findings(result, verbose)),
         _section("Last good checkpoint", _checkpoints(result, verbose)),

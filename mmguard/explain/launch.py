@@ -37,22 +37,22 @@ class Launcher:
             self.generation = 2
 
     def check(self, checkpoint: Path | None = None) -> str:
-        weights = f" --checkpoint {_word(checkpoint)}" if checkpoint else ""
-        return f"mmguard check {_word(self.config_file)}{weights}"
+        weights = f" --checkpoint {path_word(checkpoint)}" if checkpoint else ""
+        return f"mmguard check {path_word(self.config_file)}{weights}"
 
     def test(self, checkpoint: Path) -> str:
-        words = [_word(self.config_file), _word(checkpoint)]
+        words = [path_word(self.config_file), path_word(checkpoint)]
         if self.generation == 3:
-            return self._command("test.py", [*words, "--work-dir", _word(self.folder)], 1)
+            return self._command("test.py", [*words, "--work-dir", path_word(self.folder)], 1)
         metric = value_at(self.config, "evaluation.metric")
         metric = "bbox" if metric is ABSENT or not metric else metric
         metrics = metric if isinstance(metric, (list, tuple)) else [metric]
         return self._command("test.py", [*words, "--eval", *map(shell_word, metrics)], 1)
 
     def train(self, config: Path | None, work_dir: Path, resume: Path | None) -> str:
-        words = [_word(config), "--work-dir", _word(work_dir)]
+        words = [path_word(config), "--work-dir", path_word(work_dir)]
         if resume:
-            words += ["--resume" if self.generation == 3 else "--resume-from", _word(resume)]
+            words += ["--resume" if self.generation == 3 else "--resume-from", path_word(resume)]
         return self._command("train.py", words, self.run.last.ranks)
 
     def _command(self, script: str, words: Sequence[str], ranks: int) -> str:
@@ -78,7 +78,7 @@ class Launcher:
         return Path("tools")
 
 
-def _word(path: Path | None) -> str:
+def path_word(path: Path | None) -> str:
     if path is None:
         return "CONFIG"
     whole = Path(os.path.abspath(path))

@@ -11,7 +11,7 @@ from urllib.parse import quote
 
 from mmguard.explain import hook_log
 from mmguard.explain.explanation import Explanation, FolderExplanation
-from mmguard.explain.health import Harm, UnhealthySteps
+from mmguard.explain.health import NEAR_ZERO, Harm, UnhealthySteps
 from mmguard.explain.records import FindingRecord, incident_histories
 from mmguard.explain.run import Run
 from mmguard.explain.start import LossLine
@@ -55,7 +55,9 @@ def as_page(result: Explanation, page: Path) -> str:
     return render_page(
         "run.html",
         name=printable(result.name),
-        passed=result.passed,
+        tag="" if not result.passed else "warning" if result.outcome.caveat else "good",
+        classes=[(printable(name), ap) for name, ap in result.outcome.classes],
+        near_zero=NEAR_ZERO,
         heading=result.summary,
         sections=[(title, _blocks(parts)) for title, parts in result.sections(verbose=True)],
         charts=_charts(result.run, result.unhealthy, good.step if good else None),
@@ -90,11 +92,11 @@ def _charts(run: Run, unhealthy: Sequence[UnhealthySteps], good: int | None) -> 
     terms = _series([(line.step, line.terms) for line in run.losses])
     norms = _series([(line.step, _norms(line)) for line in run.losses])
     charts = {
+        "mAP": _series(list(_main_scores(run))),
         "Loss": [Series("loss", _totals(run.losses)), *_undone_by_resumes(run)],
         "Loss terms": terms if terms[1:] else [],
         "Gradient norm": norms or [_norms_of_incidents(run)],
         "Learning rate": list(_learning_rates(run.losses)),
-        "mAP": _series(list(_main_scores(run))),
     }
     from_incidents = set() if run.last.log else set(charts)
     if not norms:
@@ -195,5 +197,7 @@ def _main_scores(run: Run) -> Iterator[tuple[int, dict[str, float]]]:
     for evaluation in run.evaluations:
         step, metrics = run.step_of(evaluation), evaluation.metrics
         main = {name: value for name, value in metrics.items() if name.endswith(("mAP", "mAP_50"))}
+        if not main and evaluation.score is not None and evaluation.score >= 0:
+            main = {"mAP": evaluation.score}
         if step:
             yield step, main or dict(metrics)

@@ -20,7 +20,10 @@ _PAIR = re.compile(rf'(?<![\w./@-])([A-Za-z][\w./@-]{{0,60}})"?: ?({_NUMBER})')
 _PAIRS = re.compile(
     r'(?:[ ,{}]*"?[\w./@-]{1,60}"?: ?(?:\d+ days?, )?(?:[-+]?\d[\w.:+-]*|"\w*"|-?(?i:nan|inf)\w*))*'
 )
-_USED = re.compile(r"loss|AP|^grad_norm|^guard/|^(?:lr|base_lr|epoch|iter|iteration|step)$")
+_USED = re.compile(
+    r"loss|AP|_precision$|^grad_norm|^guard/"
+    r"|^(?:(?:base_)?lr|(?:data_)?time|epoch|iter(?:ation)?|step)$"
+)
 _TOTALS = ("loss", "total_loss")
 _ETA = re.compile(r"eta: (?:(\d{1,5}) days?, )?(\d{1,2}):(\d\d):(\d\d)")
 _SOON = 600  # seconds; a run's first estimates may halve from one line to the next
@@ -145,7 +148,7 @@ def _unmarked(text: str, values: Values, rest: str) -> Progress | None:
     if iteration is None and "lr" in values:  # MMEngine 0.7 has only the step
         iteration = step
     if iteration is None or not any("loss" in name for name in values):
-        return None
+        return Progress("val", values, rest=rest) if "bbox/AP" in values else None
     if epoch is None:
         step = iteration + 1 if "total_loss" in values else iteration  # Detectron2 counts from 0
     return Progress("train", values, epoch, iteration, None, step, rest)

@@ -15,11 +15,12 @@ from mmguard.explain.lines import LogLine, read_lines
 from mmguard.explain.progress import (
     PROGRESS_STARTS,
     Progress,
+    Values,
     eta_runs_out,
     loss_terms,
     read_progress,
 )
-from mmguard.explain.scores import TABLE_STARTS, ScoreTables, overall_score
+from mmguard.explain.scores import TABLE_STARTS, ScoreTables, class_scores, overall_score
 from mmguard.explain.start import Duration, Evaluation, LossLine, Resume, Start
 from mmguard.findings import Position
 from mmguard.report.ending import RunEnding
@@ -37,6 +38,7 @@ _RUNNER_LINE = re.compile(
     r"|Saving checkpoint at (?P<saved>\d{1,9}) (?P<saved_unit>epoch|iter)"
     r"|workflow: .*, max: (?P<goal>\d{1,9}) (?P<goal_unit>epoch|iter)"
     r"|Starting training from iteration (?P<detectron2>\d{1,9})"
+    r"|(?:The best checkpoint with .* is saved to|Now best checkpoint is saved as) (?P<best>.+)\.$"
     r"|(?P<began_training>Start running, host)"
     r"|(?P<found_no_checkpoint>Auto resumed from the latest checkpoint None)"
     r"|(?P<has_eval_hook>\(\w+ *\) (?:Dist)?EvalHook)"
@@ -112,6 +114,8 @@ class _StartReader:
             self._add_evaluation_line(progress, line)
         elif "loss" in progress.values or loss_terms(progress.values):
             self._add_loss_line(progress, line)
+            if "bbox/AP" in progress.values:  # Detectron2's JSON has both in one line
+                self._add_evaluation_line(progress._replace(loop="val"), line)
 
     def add_text(self, line: LogLine) -> None:
         start, text = self._start, line.text
@@ -145,7 +149,9 @@ class _StartReader:
         self._errors.finish()
         self._add_failures(survived=False)
         start.eta_ran_out = eta_runs_out(*self._loss_texts)
-        start.mask_score = self._tables.mask_score
+        start.mask_score, classes = self._tables.mask_score, self._tables.take_classes()
+        if classes and start.evaluations and not start.evaluations[-1].classes:
+            start.evaluations[-1] = start.evaluations[-1]._replace(classes=classes)
         if start.losses:
             last = start.losses[-1]
             start.is_detectron2 |= "total_loss" in last.values and not last.position.epoch
@@ -226,8 +232,7 @@ class _StartReader:
                 self._tables.mask_score = value
         score = overall_score(values)
         if is_result or score is not None:
-            metrics = {name: value for name, value in values.items() if "mAP" in name}
-            self._add_evaluation(line, score, metrics, progress.epoch)
+            self._add_evaluation(line, score, values, progress.epoch)
 
     def _epoch_without_loss_lines(self) -> int | None:
         """On 2.x, an epoch that is shorter than the log interval shows only by its checkpoint."""
@@ -237,22 +242,26 @@ class _StartReader:
         return start.saved[-1].number
 
     def _add_evaluation(
-        self, line: LogLine, score: float | None, metrics: dict[str, float], epoch: int | None
+        self, line: LogLine, score: float | None, values: Values, epoch: int | None
     ) -> None:
         """An evaluation prints its mAP several times. The last is the framework's, and counts."""
         evaluations, after = self._start.evaluations, self._last_position()
         epoch = epoch or (after.epoch if after else None)
         is_last = eta_runs_out(*self._loss_texts)
-        new = Evaluation(line.number, self._start.log, score, metrics, epoch, after, is_last)
+        metrics = {name: value for name, value in values.items() if "mAP" in name}
+        classes = self._tables.take_classes()
+        new = Evaluation(line.number, self._start.log, score, metrics, epoch, after, is_last, {})
         old = evaluations[-1] if evaluations else None
         if old and old.after == after and old.epoch in (epoch, None):
             evaluations.pop()
             new = new._replace(metrics=metrics or old.metrics)
+            classes = classes or dict(old.classes)
             if score is None:
                 new = new._replace(score=old.score, line=old.line)
             elif score == 0 and (old.score or 0) < 0:  # VOC's metric gives 0 if there is no box
                 new = new._replace(score=old.score)
-        evaluations.append(new)
+        # In the line of metrics, the masks' APs replace those of the boxes.
+        evaluations.append(new._replace(classes=classes or class_scores(values)))
 
     def _add_failures(self, survived: bool) -> None:
         """An error that training survives again and again is kept once."""
@@ -280,6 +289,8 @@ class _StartReader:
             start.is_detectron2 = start.began_training = True
         elif match["saved"]:
             start.saved.append(Duration(match["saved_unit"], int(match["saved"])))
+        elif match["best"]:
+            start.best_saves.append(match["best"])
         elif match["goal"]:
             start.logged_goal = Duration(match["goal_unit"], int(match["goal"]))
         start.loaded = match["loaded"] or start.loaded

@@ -70,6 +70,7 @@ class Evaluation(NamedTuple):
         metrics: Each kind of mAP, by the name that the log gives it.
         after: The position of the last loss line before it.
         is_last_by_eta: That loss line expected the run to end before the next one.
+        classes: The AP of each class, from 0 to 1. NaN if there was no box to find.
     """
 
     line: int
@@ -79,6 +80,7 @@ class Evaluation(NamedTuple):
     epoch: int | None
     after: Position | None
     is_last_by_eta: bool
+    classes: Values
 
 
 class Duration(NamedTuple):
@@ -129,6 +131,7 @@ class Start:
         loaded: The checkpoint that it loaded last.
         out_dir: The folder that it said it would save checkpoints to.
         saved: The checkpoints that it began to write.
+        best_saves: The names of the checkpoints that it wrote for ``save_best``.
         mismatch_line: The first line about a weight that did not load.
         hook_line: The first line with a finding of mmguard's hook.
         hook_ranks: The ranks that the hook guarded. 0 if the log does not show the hook.
@@ -159,6 +162,7 @@ class Start:
     loaded: str = ""
     out_dir: str = ""
     saved: list[Duration] = field(default_factory=list)
+    best_saves: list[str] = field(default_factory=list)
     mismatch_line: int = 0
     is_detectron2: bool = False
     began_training: bool = False
@@ -256,6 +260,10 @@ class Start:
     def evaluated_at(self, evaluation: Evaluation) -> Position | None:
         """The last loss line of an epoch may be a little before the epoch's end."""
         after = evaluation.after
+        period = self.settings.eval_period if self.is_detectron2 else None
+        if after and period and after.step < (self.settings.max_iters or 0):
+            # Detectron2 validates before it logs the loss of that iteration.
+            return self.position_at((after.step // period + 1) * period)
         if not (after and after.epoch):
             return after and self.position_at(after.step)
         end = self.end_of(Duration("epoch", evaluation.epoch or after.epoch))

@@ -100,7 +100,8 @@ def test_findings_that_dropped_nothing_are_listed_apart(tmp_path):
     write_log(tmp_path, FIRST, [2, 1.5, 1])
     warning = finding("learning-rate", "none", severity="warning")
     record(tmp_path, warning, wrong_classes())
-    assert list(sections(tmp_path)) == ["Other findings"] and mmguard.explain(tmp_path).passed
+    assert list(sections(tmp_path)) == ["Result", "Other findings"]
+    assert mmguard.explain(tmp_path).passed
     record(tmp_path, warning, finding("input-nonfinite", "skip", 5))
     told = sections(tmp_path)
     assert "input-nonfinite" in told["Dropped and skipped"]

@@ -39,6 +39,12 @@ Line 45: a label is outside the range of the head's classes.
 HEALTHY_FOLDER = """\
 The run finished its 3 epochs. The last mAP is 0.3.
 
+Result
+  The best mAP is 0.3, after epoch 3. That is the last validation.
+  The log has no AP for each class. To get it, use classwise=True in val_evaluator.
+  To see where the mAP is lost, and which labels may be wrong, give `mmguard audit` the run's config
+    and a checkpoint.
+
 Last good checkpoint
   run/epoch_3.pth (epoch 3, iteration 1000)"""
 

@@ -328,7 +328,7 @@ def test_3000_findings_fit_a_screen_and_names_stay_text(tmp_path, explain):
     assert "<img src=x" not in content and "<i>run" not in content and len(content) < 1 << 20
     assert html.escape("<img src=x>") in content and "2,950 more" in content
     charts = charts_of(content)
-    assert list(charts) == ["Loss", "Loss terms", "Gradient norm", "Learning rate", "mAP"]
+    assert list(charts) == ["mAP", "Loss", "Loss terms", "Gradient norm", "Learning rate"]
     assert all(
         ">3,000<" in svg and {"skipped", "resume"} <= set(key) for svg, key in charts.values()
     )

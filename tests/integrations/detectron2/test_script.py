@@ -1,12 +1,14 @@
 """A training script in a process of its own: the switch, and ``mmguard explain`` on its folder."""
 
 import os
+import shlex
 import subprocess
 import sys
 
 import pytest
 import torch
 
+import mmguard
 from mmguard.cli import main
 from tests.conftest import ROOT
 from tests.support.records import load
@@ -82,3 +84,15 @@ def test_a_stop_before_any_loss_line(train, explain, tmp_path):
     status, told = explain(tmp_path)
     assert status == 1 and "stopped by mmguard at iteration 1" in told
     assert "start your script again" in told
+
+
+def test_a_finished_run_is_judged_from_its_log(train, tmp_path):
+    assert train(tmp_path, NEVER, VALIDATE="1")[0] == 0
+    for path in tmp_path / "metrics.json", tmp_path / "log.txt", tmp_path:
+        result = mmguard.explain(path)
+        found = result.dump()["result"]
+        assert found["classes"] == dict(disc=1, square=0, triangle=0)
+        assert found["best"] == dict(map=pytest.approx(2 / 3), epoch=None, step=40, exists=True)
+        assert found["best_checkpoint"]["path"].endswith("model_0000039.pth")
+        assert "the AP of 'square' and 'triangle' is 0" in result.summary
+    assert main(shlex.split(found["audit"])[1:]) == 0

@@ -165,9 +165,11 @@ class Outcome:
         folder, start = self._folder, self._run.last
         if folder and start.is_detectron2:
             results = folder.path / "inference/coco_instances_results.json"
-            files = list(dict.fromkeys(_ANNOTATIONS.findall(start.settings.text)))
-            if len(files) == 1 + start.trains and results.is_file():
-                given = f"--annotations {shell_word(files[-1])} --predictions {path_word(results)}"
+            files = set(_ANNOTATIONS.findall(start.settings.text.split("Starting training")[-1]))
+            if len(files) == 1 and results.is_file():
+                given = (
+                    f"--annotations {shell_word(files.pop())} --predictions {path_word(results)}"
+                )
                 return f"mmguard audit {given}"
         if not (folder and checkpoint):
             return ""

@@ -55,7 +55,8 @@ class ScoreTables:
         self._boxes: int | None = None  # in the VOC table so far
         self._classes: dict[str, float] = {}
         self._columns: list[str] = []  # of the table of classes that is being read
-        self._unit = 1
+        self._unit = 1  # 100 if the table has percentages
+        self._is_ap_next = False
 
     def take_classes(self) -> dict[str, float]:
         """Return the AP of each class in the tables since the last call."""
@@ -72,7 +73,8 @@ class ScoreTables:
             self._begin_task(task[1])
             self._unit = 100 if text.startswith(_DETECTRON2_STARTS) else 1
         percent = _DETECTRON2_SUMMARY.match(text)
-        if percent and not self._is_of_masks:
+        is_ap, self._is_ap_next = self._is_ap_next, text.startswith("copypaste: AP,")
+        if percent and is_ap and not self._is_of_masks:
             return round(float(percent[1]) / 100, 6)
         if text.startswith("Evaluate annotation type"):
             self._begin_task(text)

@@ -120,8 +120,10 @@ def _ends_in_warmup(lines: Sequence[LossLine]) -> bool:
         if levels and lr < levels[-1][0]:
             return False
         levels.append((lr, len(list(alike))))
+    if len(lines) == 2:
+        levels.insert(0, (0.0, 1))
     if len(levels) < 3:
-        return len(levels) == len(lines) == 2
+        return False
     (first, _), (second, before), (third, held) = levels[-3:]
     return held <= before + (before > 1) and third - second > (second - first) / 2
 

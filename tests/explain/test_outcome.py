@@ -155,3 +155,15 @@ def test_the_page_begins_with_the_map_and_the_classes(tmp_path, ap, tag):
     parts = f'class="tag {tag}', "<b>mAP</b>", "<td>&lt;i&gt;</td>", "<b>Result</b>", "<b>Loss</b>"
     places = [page.index(part) for part in parts]
     assert places == sorted(places)
+
+
+@pytest.mark.parametrize(
+    ("tasks", "score"), [(["bbox", "segm", "sem_seg"], 0.1), (["sem_seg"], None)]
+)
+def test_detectron2s_summary_counts_only_for_the_boxes(tasks, score):
+    log = loss_line(20, dict(loss_box_reg=1), "d2")
+    for number, task in enumerate(tasks, 1):
+        names = "mIoU,fwIoU" if task == "sem_seg" else "AP,AP50"
+        for line in f"Task: {task}", names, f"{10 * number}.0000,50.0000":
+            log += said(f"copypaste: {line}", "d2")
+    assert answer(log).run.score == score

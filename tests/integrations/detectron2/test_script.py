@@ -86,6 +86,7 @@ def test_a_stop_before_any_loss_line(train, explain, tmp_path):
     assert "start your script again" in told
 
 
+@pytest.mark.usefixtures("coco")
 def test_a_finished_run_is_judged_from_its_log(train, tmp_path):
     assert train(tmp_path, NEVER, VALIDATE="1")[0] == 0
     for path in tmp_path / "metrics.json", tmp_path / "log.txt", tmp_path:

@@ -25,7 +25,8 @@ def predict_all_but_the_triangles(evaluator, inputs, outputs):
         boxes = [
             box for box in evaluator._coco_api.imgToAnns[image] if box["category_id"] < classes
         ]
-        found = [dict(box, score=1.0) for box in boxes]
+        keys = "image_id", "category_id", "bbox"
+        found = [dict({key: box[key] for key in keys}, score=1.0) for box in boxes]
         evaluator._predictions.append(dict(image_id=image, instances=found))
 
 

@@ -105,7 +105,8 @@ function showStage(suspect, place) {
   const score = `score ${suspect.score.toFixed(2)} (${suspect.score >= data.likely ? "likely" : "less likely"})`;
   const facts = [KINDS[suspect.kind], suspect.split, score].filter(Boolean).join(", ");
   const others = scene.shapes.length ? "The thin white boxes are the other labels." : "";
-  byId("place").textContent = [facts, suspect.place, others, scene.note].filter(Boolean).join("\n");
+  const numbers = scene.image ? [] : [...label, ...proposal].map(([role, , box]) => `The ${role}: ${box.join(", ")}`);
+  byId("place").textContent = [facts, suspect.place, ...numbers, others, scene.note].filter(Boolean).join("\n");
   Object.assign(byId("verdict"), { textContent: VERDICTS[state] ?? "", hidden: state === UNDECIDED });
   byId("verdict").dataset.state = state;
 }

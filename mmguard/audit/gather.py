@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Callable, Sequence
 
 from mmguard.audit.evaluation import evaluate
-from mmguard.audit.result import LIKELY, Audit
+from mmguard.audit.result import LIKELY, Audit, Suspect
 from mmguard.audit.split import Predicted
 from mmguard.audit.steps import class_reasons, next_steps, size_notes
 from mmguard.audit.suspects import review_labels
@@ -15,7 +15,8 @@ from mmguard.findings import listing
 def gather(
     predicted: Predicted, cfg_options: Sequence[str], progress: Callable[[str, int, int], None]
 ) -> Audit:
-    evaluations, suspects, suspect_notes = [], [], []
+    evaluations, suspect_notes = [], []
+    suspects: list[Suspect] = []
     weak: dict[str, list[str]] = {}  # for some classes, the splits in which they are weak
     for split in predicted.splits:
         progress(f"Scoring {split.name}", 0, 0)

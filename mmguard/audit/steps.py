@@ -43,11 +43,12 @@ _LOSS_STEPS = {
     ),
     Loss.POOR_BOX: (
         "The boxes do not fit the objects closely.",
-        "Train for longer or at a larger image size. Check that the labelled boxes are tight.",
+        "Train at a larger image size, or for longer if the mAP was still rising. Check that the "
+        "labelled boxes are tight.",
     ),
     Loss.BOTH: (
         "Predictions near objects have both the wrong class and a poor box.",
-        "Train for longer.",
+        "Train for longer if the mAP was still rising, or at a larger image size.",
     ),
     Loss.DUPLICATE: (
         "Objects are found more than once.",

@@ -7,8 +7,8 @@ import json
 import sys
 
 from mmguard.audit.api import audit
-from mmguard.cli.check import _assignment, _page
 from mmguard.cli.progress import progress_line
+from mmguard.cli.shared import assignment, page_file, print_answer
 
 
 def add_command(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
@@ -35,7 +35,7 @@ def add_command(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -
         nargs="+",
         action="append",
         default=[],
-        type=_assignment,
+        type=assignment,
         metavar="KEY=VALUE",
         help="change the config, as with tools/test.py",
     )
@@ -46,7 +46,7 @@ def add_command(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -
     parser.add_argument("--images", metavar="DIR", help="its images, for the pictures on the page")
     parser.add_argument("--json", action="store_true", help="print JSON instead of text")
     parser.add_argument(
-        "--html", type=_page, metavar="FILE", help="write a page on which to review the labels"
+        "--html", type=page_file, metavar="FILE", help="write a page on which to review the labels"
     )
     parser.set_defaults(run=_run)
 
@@ -63,9 +63,7 @@ def _run(options: argparse.Namespace) -> int:
             html=options.html,
             progress=progress,
         )
-    text = json.dumps(result.dump(), indent=1) if options.json else str(result)
-    encoding = sys.stdout.encoding or "utf-8"
-    print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
+    print_answer(json.dumps(result.dump(), indent=1) if options.json else str(result))
     if options.html:
         print(f"The report is in {options.html}", file=sys.stderr)
     elif not options.json:

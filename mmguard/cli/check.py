@@ -5,11 +5,11 @@ from __future__ import annotations
 import argparse
 import json
 import sys
-from pathlib import Path
 
 from mmguard.check.api import check
 from mmguard.cli.cpu import run_on_the_cpu
 from mmguard.cli.progress import progress_line
+from mmguard.cli.shared import assignment, page_file, print_answer
 from mmguard.findings import Code
 from mmguard.options import suggest
 
@@ -31,7 +31,7 @@ def add_command(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -
         nargs="+",
         action="append",
         default=[],
-        type=_assignment,
+        type=assignment,
         metavar="KEY=VALUE",
         help="change the config, as with tools/train.py",
     )
@@ -51,7 +51,9 @@ def add_command(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -
     parser.add_argument("--strict", action="store_true", help="fail on warnings too")
     parser.add_argument("-v", "--verbose", action="store_true", help="also print what was measured")
     parser.add_argument("--json", action="store_true", help="print JSON instead of text")
-    parser.add_argument("--html", type=_page, metavar="FILE", help="write a report with pictures")
+    parser.add_argument(
+        "--html", type=page_file, metavar="FILE", help="write a report with pictures"
+    )
     parser.add_argument(
         "--fix",
         type=_folder,
@@ -73,12 +75,6 @@ def add_command(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -
         help="with --fix: change the labels that you accepted on the page of `mmguard audit`",
     )
     parser.set_defaults(run=_run)
-
-
-def _assignment(text: str) -> str:
-    if "=" not in text:
-        raise argparse.ArgumentTypeError(f"expected KEY=VALUE, found {text!r}")
-    return text
 
 
 def _count(text: str) -> int:
@@ -111,16 +107,6 @@ def _folder(text: str) -> str:
     return text
 
 
-def _page(text: str) -> Path:
-    """Refuse at once what would fail after the check, or would overwrite something else."""
-    path = Path(text)
-    if path.suffix.lower() not in (".html", ".htm"):
-        raise argparse.ArgumentTypeError(f"expected a name that ends in .html, found {text!r}")
-    if not path.parent.is_dir():
-        raise argparse.ArgumentTypeError(f"there is no folder {path.parent}")
-    return path
-
-
 def _run(options: argparse.Namespace) -> int:
     run_on_the_cpu()
     with progress_line() as progress:
@@ -139,9 +125,7 @@ def _run(options: argparse.Namespace) -> int:
             decisions=options.decisions,
             progress=progress,
         )
-    text = json.dumps(result.dump(), indent=1) if options.json else str(result)
-    encoding = sys.stdout.encoding or "utf-8"
-    print(text.encode(encoding, "backslashreplace").decode(encoding))
+    print_answer(json.dumps(result.dump(), indent=1) if options.json else str(result))
     if options.html:
         print(f"The report is in {options.html}", file=sys.stderr)
     return 0 if result.passed else 1

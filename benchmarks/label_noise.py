@@ -27,6 +27,7 @@ from benchmarks.label_noise_runs import (
     EPOCHS,
     KINDS,
     SPLITS,
+    plant,
     train,
     write_data,
     write_labels,
@@ -37,6 +38,7 @@ from mmguard.audit.result import Suspect
 from mmguard.audit.suspects import review_labels
 
 FIGURES = (*KINDS, "images")
+SPARSE, DRAWS = 0.005, 4
 LOW = (0.1, 0.3, 0.5, 0.7)  # ObjectLab's least scores for a badly placed box,
 HIGH = (0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95)  # and for the other two kinds
 TEMPERATURES = (0.01, 0.1, 1)
@@ -165,20 +167,32 @@ def score_objectlab(results: list[dict], labels: dict, planted: list[dict]) -> l
     return [*figures, max(images)]
 
 
-def report(data: Path, split: str) -> None:
-    print(f"\n{data.name}, {split}. AP of the audit (and of ObjectLab)")
+def report(title: str, data: Path, split: str, cases: list[tuple[dict, list[dict]]]) -> None:
+    """Print the mean over ``cases``, each of which is the labels and their planted errors."""
+    chance = np.mean([image_ap([0] * len(case[0]["images"]), *case) for case in cases])
+    print(f"\n{data.name}, {title}. AP of the audit (and of ObjectLab). Chance: {chance:.2f}")
     print(f"| Run | {' | '.join(FIGURES)} |")
-    labels, planted = read(data / f"{split}.json"), read(data / f"planted-{split}.json")
     rows = {}
     for schedule, detector in itertools.product(EPOCHS, DETECTORS):
-        results = data / f"{detector}-{schedule}/{split}.results.json"
-        ours = score_audit(suspects_of(data / f"{split}.json", results), labels, planted)
-        rows[f"{detector}, {schedule}"] = ours, score_objectlab(read(results), labels, planted)
+        results, figures = data / f"{detector}-{schedule}/{split}.results.json", []
+        for labels, planted in cases:
+            write_labels(labels, data / "scored.json")
+            ours = score_audit(suspects_of(data / "scored.json", results), labels, planted)
+            figures.append((ours, score_objectlab(read(results), labels, planted)))
+        rows[f"{detector}, {schedule}"] = np.mean(figures, axis=0)
     rows["mean"] = np.mean(list(rows.values()), axis=0)
     for name, (ours, theirs) in rows.items():
         print(f"| {name} | {' | '.join(f'{a:.2f} ({b:.2f})' for a, b in zip(ours, theirs))} |")
-    chance = image_ap([0] * len(labels["images"]), labels, planted)
-    print(f"For images, chance gives {chance:.2f}")
+
+
+def report_all(data: Path, seed: int) -> None:
+    for split in SPLITS:
+        case = read(data / f"{split}.json"), read(data / f"planted-{split}.json")
+        report(split, data, split, [case])
+    # The predictions on val do not depend on its labels, so other noise needs no training.
+    clean = read(data / "clean-val.json")
+    draws = [plant(clean, 100 * (seed + 1) + draw, SPARSE) for draw in range(DRAWS)]
+    report("val with sparse noise", data, "val", draws)
 
 
 def write_corrected(data: Path, run: Path, file: Path) -> None:
@@ -227,8 +241,7 @@ def main() -> None:
             train(
                 bccd, data / "train.json", data / f"{detector}-{schedule}", detector, epochs, seed
             )
-        for split in SPLITS:
-            report(data, split)
+        report_all(data, seed)
     for detector in options.retrain:  # with the last seed
         noisy, corrected, clean = retrain(bccd, data, detector, seed)
         print(f"{detector}: mAP {noisy:.3f}, corrected {corrected:.3f}, without noise {clean:.3f}")

@@ -3,25 +3,27 @@
 A prediction can suggest another class for a label, another box for it, or a label that is missing.
 Each suggestion's score is the trust in the prediction, times the doubt in the labels as they are.
 The best suggestions come first, and none uses a label or an object that a better one has used.
+
+The constants were chosen on the first seed of benchmarks/label_noise.py, and on made-up data.
 """
 
 from __future__ import annotations
 
 from collections import defaultdict
-from typing import NamedTuple
+from typing import NamedTuple, Sequence
 
 import numpy as np
 
 from mmguard.audit.metric import best_pairs
 from mmguard.audit.result import Kind, LabelReview, Suspect
 from mmguard.audit.split import Overlaps, Split
-from mmguard.audit.suspects_trust import group_means, log_odds, sigmoid
+from mmguard.audit.suspects_trust import group_means, precision_at
 
 _LISTED = 0.1  # the least score of a suspect
 _SAME = 0.5  # the IoU from which two boxes are taken for the same object
 _WEAK = 0.2  # the least skill with which a class is judged
-_PRIOR = 0.15  # the odds of a wrong label where the model is right one time in two
-_CLOSE = 0.08  # 1 - IoU; no labels are expected to be more exact
+_UNLABELLED = 0.05  # how many objects are assumed to lack a label, for each that has one
+_LEAST_GAP = 0.13  # 1 - IoU; labels are not expected to be more exact than this
 
 
 class _Suggestions(NamedTuple):
@@ -34,38 +36,39 @@ class _Suggestions(NamedTuple):
 
 
 def review_labels(split: Split) -> LabelReview:
-    labels = split.annotations
-    if not labels.ordinary.any():
+    if not split.annotations.ordinary.any():
         return LabelReview([])
     evidence = _Evidence(split)
-    skill, has_labels = evidence.skill(), evidence.totals > 0
+    skill = evidence.skill()
     if skill.max() < _WEAK:
         return LabelReview(
             [],
             f"The model is too weak to judge the labels of {split.name}: it finds no class "
-            "reliably. Train it for longer, and run the audit again.",
+            "reliably. Run the audit again when you have a better model.",
         )
+    is_weak = (evidence.totals > 0) & (skill < _WEAK)
     suggestions = evidence.wrong_classes(), evidence.wrong_boxes(), evidence.missing_boxes()
-    weak = [split.categories[index] for index in np.flatnonzero(has_labels & (skill < _WEAK))]
-    return LabelReview(_choose(split, suggestions, skill >= _WEAK), weak_classes=weak)
+    names = [split.categories[index] for index in np.flatnonzero(is_weak)]
+    return LabelReview(_choose(split, suggestions, is_weak), weak_classes=names)
 
 
 class _Evidence:
     """Which predictions confirm a label, and how far to trust each of the others.
 
     Attributes:
+        totals: How many ordinary labels each class has.
         pairs: The overlaps of predictions and ordinary labels.
-        found: The pairs in which a label meets its prediction: the best of its class on it.
+        agrees: In which pairs the classes are the same.
+        is_nearest: In which pairs the label is the prediction's nearest of its class.
+        found: The pairs in which a prediction confirms a label: it is the best of its class on it.
         is_free: Which predictions confirm no label, and lie in no ignored region of their class.
         is_covered: Which predictions lie in an ignored region of any class.
-        precision: For each prediction, the chance that a label confirms one like it.
-        trust: The chance that it shows an object of its class, given that no label confirms it.
+        precision: For each prediction, the chance that one like it confirms a label.
     """
 
     def __init__(self, split: Split) -> None:
         self.labels, self.predictions = labels, predictions = split.annotations, split.predictions
-        self.classes = len(split.categories)
-        self.totals = np.bincount(labels.category[labels.ordinary], minlength=self.classes)
+        self.totals = np.bincount(labels.category[labels.ordinary], minlength=len(split.categories))
         ours, theirs, iou, inside = split.overlaps
         agrees = predictions.category[ours] == labels.category[theirs]
         is_ordinary = labels.ordinary[theirs]
@@ -73,74 +76,78 @@ class _Evidence:
         self.is_covered = self._flags(ours[is_in_region])
         is_excused = self._flags(ours[is_in_region & agrees])
 
-        kept = is_ordinary & ((iou >= 0.1) | (inside >= 0.5))
-        self.pairs = Overlaps(*(column[kept] for column in split.overlaps))
-        self.agrees = agrees[kept]
+        matters = is_ordinary & ((iou >= 0.1) | (inside >= 0.5))
+        self.pairs = Overlaps(*(column[matters] for column in split.overlaps))
+        self.agrees = agrees[matters]
         ours, theirs, iou, _ = self.pairs
         self.is_nearest = np.zeros(len(ours), bool)
         self.is_nearest[best_pairs(ours, iou, self.agrees)] = True
         self.found = best_pairs(theirs, predictions.scores[ours], self.is_nearest & (iou >= _SAME))
         is_right = self._flags(ours[self.found])
         self.is_free = ~is_right & ~is_excused
-
-        odds = np.full(len(is_right), -np.inf)
-        if is_right.any():
-            counts = is_right | self.is_free
-            odds = log_odds(predictions.scores, predictions.category, is_right, counts)
-        self.precision, self.trust = sigmoid(odds), sigmoid(odds + np.log(_PRIOR))
+        self.precision = precision_at(predictions, is_right, self.is_free)
 
     def _flags(self, rows: np.ndarray) -> np.ndarray:
         return np.bincount(rows, minlength=len(self.predictions.scores)) > 0
 
     def skill(self) -> np.ndarray:
         """Return, for each class, about its AP at an IoU of 0.5."""
-        rows = self.pairs.prediction[self.found]
-        sums = np.bincount(self.predictions.category[rows], self.precision[rows], self.classes)
+        rows, classes = self.pairs.prediction[self.found], len(self.totals)
+        sums = np.bincount(self.predictions.category[rows], self.precision[rows], classes)
         return sums / self.totals.clip(1)
 
     def wrong_classes(self) -> _Suggestions:
         """A free prediction of another class lies on the label, and beats that of its own class."""
         ours, theirs, iou, _ = self.pairs
-        own = np.zeros(len(self.labels))
-        own[theirs[self.found]] = self.precision[ours[self.found]]
-        rival = self.precision[ours]
-        scores = self.trust[ours] * _above(rival / (own[theirs] + 1e-6), 1) * _above(iou, 0.55, 8)
+        own, rival = np.zeros(len(self.labels)), self.precision[ours]
+        own[theirs[self.found]] = rival[self.found]
+        # The label already says that there is an object, so even an unsure rival counts.
+        scores = (
+            np.sqrt(rival) * _above(rival / (own[theirs] + 0.02), 1.5, 3) * _above(iou, 0.45, 8)
+        )
         rows = best_pairs(theirs, scores, ~self.agrees & self.is_free[ours])
         ours, theirs, scores = ours[rows], theirs[rows], scores[rows]
         # If most labels of a class are taken for one other class, the model is more likely wrong.
         labelled = self.labels.category[theirs]
-        confusion = labelled * self.classes + self.predictions.category[ours]
-        confusion = np.unique(confusion, return_inverse=True)[1]
+        both = labelled * len(self.totals) + self.predictions.category[ours]
+        confusion = np.unique(both, return_inverse=True)[1]
         share = np.bincount(confusion, scores >= _LISTED)[confusion] / self.totals[labelled]
         return _Suggestions(Kind.WRONG_CLASS, scores * (1 - _above(share, 0.5, 6)), ours, theirs)
 
     def wrong_boxes(self) -> _Suggestions:
         """The label is much farther from its prediction than is usual for its class and size."""
         ours, theirs, iou, _ = self.pairs
+        trust = self.precision[ours]
+        misfit = _above((1 - iou) / self._usual_gaps()[ours], 2.5, 6)
+        # A prediction that fits the label speaks for it. One that hardly touches it says little.
+        support = _maxima(theirs, self.is_nearest * trust * (1 - misfit), len(self.labels))
+        doubt = 1 - _above(support[theirs] / (trust + 1e-6), 0.7)
+        scores = trust * misfit * doubt * _above(iou, 0.12)
         is_available = self.is_nearest & self.is_free[ours]
         is_available[self.found] = True
-        misfit = _above((1 - iou) / self._usual_gaps()[ours], 2.5, 5)
-        fit = _maxima(theirs, self.is_nearest * self.precision[ours] * (1 - misfit), self.labels)
-        doubt = 1 - _above(fit[theirs] / (self.precision[ours] + 1e-6), 0.7)
-        scores = self.trust[ours] * misfit * doubt * _above(iou, 0.15)
         rows = best_pairs(theirs, scores, is_available)
         return _Suggestions(Kind.WRONG_BOX, scores[rows], ours[rows], theirs[rows])
 
     def _usual_gaps(self) -> np.ndarray:
         """Return, for each prediction, the usual 1 - IoU of such a box with its label."""
         rows = self.pairs.prediction[self.found]
-        gaps = np.log((1 - self.pairs.iou[self.found]).clip(_CLOSE))
-        sizes = np.log2(self.predictions.boxes[:, 2:].clip(1).prod(1)).astype(int) // 2
-        usual = np.full(len(sizes), gaps.mean())
-        for group in (sizes, self.predictions.category):
+        gaps = np.log((1 - self.pairs.iou[self.found]).clip(0.05))
+        octave = np.log2(self.predictions.boxes[:, 2:].clip(1)).mean(1).astype(int)
+        usual = np.full(len(octave), gaps.mean())
+        for group in (octave, self.predictions.category):
             usual += group_means(gaps - usual[rows], group[rows], group.max() + 1)[group]
-        return np.exp(usual)
+        return np.exp(usual).clip(_LEAST_GAP)
 
     def missing_boxes(self) -> _Suggestions:
         """A free prediction is neither a second box on a labelled object, nor a part of one."""
         ours, _, iou, inside = self.pairs
-        taken = np.maximum(_above(iou, 0.4), self.agrees * _above(inside, 0.8, 8))
-        scores = self.trust * (1 - _maxima(ours, taken, self.trust))
+        odds = self.precision / (1 - self.precision + 1e-6)
+        # Where many labels are missing, even the best predictions are often unconfirmed.
+        # So a prediction like the typical confirmed one gets odds of at least 1 to 4.
+        unlabelled = max(_UNLABELLED, 0.25 / np.median(odds[ours[self.found]]))
+        is_real = _above(odds * unlabelled, 1, 1)  # by Bayes' rule
+        is_labelled = np.maximum(_above(iou, 0.4), self.agrees * _above(inside, 0.8, 8))
+        scores = is_real * (1 - _maxima(ours, is_labelled, len(odds)))
         rows = np.flatnonzero(self.is_free & ~self.is_covered)
         return _Suggestions(Kind.MISSING_BOX, scores[rows], rows, np.full(len(rows), -1))
 
@@ -151,42 +158,39 @@ def _above(values: np.ndarray, middle: float, steepness: int = 4) -> np.ndarray:
     return power / (1 + power)
 
 
-def _maxima(owner: np.ndarray, values: np.ndarray, owners) -> np.ndarray:
-    maxima = np.zeros(len(owners))
+def _maxima(owner: np.ndarray, values: np.ndarray, count: int) -> np.ndarray:
+    maxima = np.zeros(count)
     np.maximum.at(maxima, owner, values)
     return maxima
 
 
 def _choose(
-    split: Split, suggestions: tuple[_Suggestions, ...], is_judged: np.ndarray
+    split: Split, suggestions: Sequence[_Suggestions], is_weak: np.ndarray
 ) -> list[Suspect]:
-    predictions, listed = split.predictions, []
-    for kind, scores, ours, theirs in suggestions:
-        rows = (scores >= _LISTED) & is_judged[predictions.category[ours]]
-        for score, *pair in zip(*(column[rows].tolist() for column in (scores, ours, theirs))):
-            listed.append((score, kind, *pair))
+    """A weak class is never proposed. Its labels may still be shown to be of another class."""
+    predictions = split.predictions
+    is_usable = ~is_weak[predictions.category] & (predictions.boxes[:, 2:] > 0).all(1)
+    listed = [
+        (scores[row], kind, ours[row], theirs[row] if theirs[row] >= 0 else None)
+        for kind, scores, ours, theirs in suggestions
+        for row in np.flatnonzero((scores >= _LISTED) & is_usable[ours])
+    ]
     suspects, used_labels = [], set()
     used_boxes: dict[int, list[list[float]]] = defaultdict(list)
     for score, kind, prediction, annotation in sorted(listed, key=lambda each: -each[0]):
-        box, others = (
-            predictions.boxes[prediction].tolist(),
-            used_boxes[predictions.image[prediction]],
-        )
+        box = predictions.boxes[prediction].tolist()
+        others = used_boxes[predictions.image[prediction]]
         if annotation in used_labels or any(_iou(box, other) >= _SAME for other in others):
             continue
         others.append(box)
-        if annotation >= 0:
+        if annotation is not None:
             used_labels.add(annotation)
-        suspects.append(
-            Suspect.at(split, kind, score, prediction, annotation if annotation >= 0 else None)
-        )
+        suspects.append(Suspect.at(split, kind, score, prediction, annotation))
     return suspects
 
 
-def _iou(one: list[float], other: list[float]) -> float:
-    width, height = (
-        max(min(one[i] + one[i + 2], other[i] + other[i + 2]) - max(one[i], other[i]), 0)
-        for i in (0, 1)
-    )
-    shared = width * height
-    return shared and shared / (one[2] * one[3] + other[2] * other[3] - shared)
+def _iou(one: Sequence[float], other: Sequence[float]) -> float:
+    width = min(one[0] + one[2], other[0] + other[2]) - max(one[0], other[0])
+    height = min(one[1] + one[3], other[1] + other[3]) - max(one[1], other[1])
+    shared = max(width, 0) * max(height, 0)
+    return shared / (one[2] * one[3] + other[2] * other[3] - shared)

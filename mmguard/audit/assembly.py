@@ -42,7 +42,8 @@ def assemble(parts: Sequence[Part], root: str) -> tuple[list[Split], list[str]]:
         if any(part.found for part in own):
             images, annotations, found = _gather(name, own, categories, root)
             predictions = _predictions(found, [categories.index(label) for label in labels])
-            splits.append(Split(name, categories, images, annotations, predictions))
+            loading = own[0].table.source.loading
+            splits.append(Split(name, categories, images, annotations, predictions, loading))
             notes += _unusable(name, found, len(labels))
     if not splits:
         raise GuardError(f"{taught.source.title} has no image to audit")

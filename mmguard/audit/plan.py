@@ -61,8 +61,9 @@ class Plan(NamedTuple):
 
 def _parse_source(fields: dict[str, Any]) -> Source:
     """JSON has turned each tuple into a list."""
-    plain = {k: tuple(value) if isinstance(value, list) else value for k, value in fields.items()}
-    source = Source(**plain)
+    lists = {key: value for key, value in fields.items() if isinstance(value, list)}
+    fields = {**fields, **{key: tuple(value) for key, value in lists.items()}}
+    source = Source(**fields)
     filters, loading = Filters(*source.filters), Loading(*source.loading)
     return replace(
         source,

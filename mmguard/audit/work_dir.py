@@ -51,7 +51,8 @@ def choose_files(path: Path, checkpoint: Path | None) -> Choice:
     if checkpoint:
         return Choice(_config(folder.path, runs[0].last if runs else None), checkpoint)
     passed: list[str] = []
-    for run in runs or [None]:
+    tried: list[Run | None] = [*runs] or [None]
+    for run in tried:
         for one, why in _ranked(folder, run) if run else _without_logs(path):
             if not one.flaw:
                 notes = [f"{one.path.name} was audited because it is {why}."]

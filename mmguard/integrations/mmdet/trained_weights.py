@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from importlib import import_module
 from pathlib import Path
 from typing import Any, Iterator, Mapping, Sequence
 
@@ -62,6 +63,8 @@ def _has_ema_aside(config: Config, file: Path) -> bool:
     """On 2.x, an EMA hook that comes after the checkpoint's has not yet swapped its weights in."""
     hooks = [hook for hook in config.get("custom_hooks") or () if "EMA" in type_name(hook)]
     if not (hooks and file.resolve().name.startswith("epoch_")):
+        return False
+    if import_module("mmdet.version").version_info < (2, 16):  # which validates before it too
         return False
     priority = hooks[0].get("priority", _NORMAL_PRIORITY)
     if isinstance(priority, str):

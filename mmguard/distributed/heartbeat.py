@@ -228,8 +228,8 @@ class Heartbeat:
             self._is_working = (
                 waited < self._limit if is_saving else is_busy and waited < self._timeout
             )
-            # The listeners begin to share their work only after that wait.
-            patience = _BEAT_WAIT + self._gap * _TICK + (0 if self._work_seen else _NOTICE)
+            # A rank that has not failed itself begins to share its work only after the notice.
+            patience = _NOTICE + _BEAT_WAIT + self._gap * _TICK
             is_quiet = quiet.measure(self._work_seen, _TICK) > patience
             stuck_for = unmoved.measure((is_stuck, activity.whereabouts(self._main)), _TICK)
             if self._is_working or not (is_quiet or self._all_are_done):

@@ -23,8 +23,8 @@ class Preempted(RuntimeError):
 
 
 def train(folder, is_guarded, after_step, in_backward=lambda step: None):
-    """The guard's waits are shortened, so that a write of three seconds outlasts them all."""
-    heartbeat._GRACE, heartbeat._BEAT_WAIT = 0.4, 1.0
+    """The guard's longest wait is shortened, so that a write of six seconds outlasts them all."""
+    heartbeat._GRACE = 0.4
     model = DistributedDataParallel(torch.nn.Linear(2, 1))
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
 
@@ -41,7 +41,7 @@ def train(folder, is_guarded, after_step, in_backward=lambda step: None):
 
 
 def write_slowly(folder):
-    time.sleep(3)
+    time.sleep(6)
     (folder / "checkpoint").touch()
 
 

@@ -24,6 +24,7 @@ class Ballot(NamedTuple):
         keys: The names of its losses.
         findings: What the check of its batch found, with ``dropped`` and ``cost``.
         figures: What a vote outside the step is about, in JSON types.
+        holds: It has a fault, but goes on to the end of the step, as all others then do.
     """
 
     step: int
@@ -35,6 +36,7 @@ class Ballot(NamedTuple):
     dropped: int = 0
     cost: float = 0.0
     figures: Sequence[Any] = ()
+    holds: bool = False
 
     @property
     def failed(self) -> bool:

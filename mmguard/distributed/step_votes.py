@@ -54,8 +54,12 @@ class StepVotes:
         """Whether this rank may have computed with the zeros of one that has left."""
         return False
 
-    def agree(self, point: str, loss_names: Sequence[str] = ()) -> None:
-        """Vote to go on. Raises ``SkipStep`` if another rank has left the step."""
+    def agree(self, point: str, loss_names: Sequence[str] = (), holds: bool = False) -> bool:
+        """Vote to go on, and return whether any rank ``holds`` the step.
+
+        Raises ``SkipStep`` if another rank has left it.
+        """
+        return holds
 
     def leave(self, fault: Finding | None, is_own: bool) -> None:
         """Leave the step, for a reason of this rank's own or because another rank has."""
@@ -100,14 +104,15 @@ class RankVotes(StepVotes):
     def has_bogus_inputs(self) -> bool:
         return self._collectives.is_open and self._collectives.frozen
 
-    def agree(self, point: str, loss_names: Sequence[str] = ()) -> None:
-        ballots = self._vote(point, keys=loss_names)
+    def agree(self, point: str, loss_names: Sequence[str] = (), holds: bool = False) -> bool:
+        ballots = self._vote(point, keys=loss_names, holds=holds)
         if any(ballot.failed for ballot in _distinct(ballots)):
             self._is_outvoted = True
             raise SkipStep
         if loss_names:
             are_alike = len(_distinct(ballots)) == 1
             self.loss_names = () if are_alike else [ballot.keys for ballot in ballots]
+        return any(ballot.holds for ballot in _distinct(ballots))
 
     def leave(self, fault: Finding | None, is_own: bool) -> None:
         if not self._is_outvoted:
@@ -117,10 +122,14 @@ class RankVotes(StepVotes):
         self.end_forward()
 
     def _vote(
-        self, point: str, keys: Sequence[str] = (), fault: Finding | None = None
+        self,
+        point: str,
+        keys: Sequence[str] = (),
+        fault: Finding | None = None,
+        holds: bool = False,
     ) -> list[Ballot]:
         found = self.found
-        ballot = Ballot(self._step, point, len(self._collectives.entries), keys, fault)
+        ballot = Ballot(self._step, point, len(self._collectives.entries), keys, fault, holds=holds)
         if not found.agreed:
             ballot = ballot._replace(
                 findings=found.findings, dropped=found.dropped, cost=found.cost

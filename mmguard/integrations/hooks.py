@@ -7,6 +7,7 @@ from typing import Iterable, Sequence
 
 import torch
 
+from mmguard.diagnosis.stock_code import is_from
 from mmguard.findings import Finding, limited
 from mmguard.patches import Patches
 from mmguard.training.dataloader import LoaderWatch
@@ -29,10 +30,13 @@ def take_load_failures(run: GuardedRun, watch: LoaderWatch, loader: object) -> S
     return watch.take_failures()
 
 
-def suspend_hooks(
-    patches: Patches, hooks: Iterable[object], method: str = "after_train_iter"
-) -> None:
-    """Keep the hooks that must not see a skipped iteration from it, until ``patches`` closes."""
+def suspend_hooks(patches: Patches, hooks: Iterable[object], moment: str = "train_iter") -> None:
+    """Keep the hooks that must not see a skipped iteration from it, until ``patches`` closes.
+
+    One that has begun something before the iteration must be able to end it.
+    """
     for hook in hooks:
-        if any(_SUSPENDED.search(base.__name__) for base in type(hook).__mro__):
-            patches.wrap(hook, method, lambda *args, **kwargs: None)
+        before = getattr(hook, f"before_{moment}", None)
+        has_begun = before and not is_from(before, "mmengine.", "mmcv.", "detectron2.")
+        if not has_begun and any(_SUSPENDED.search(base.__name__) for base in type(hook).__mro__):
+            patches.wrap(hook, f"after_{moment}", lambda *args, **kwargs: None)

@@ -11,11 +11,12 @@ from mmguard.diagnosis.nonfinite import nonfinite_names
 from mmguard.distributed.ddp import DdpState, is_ddp
 from mmguard.old_torch.before_1_9 import is_lazy
 from mmguard.training.buffers import Buffers
+from mmguard.training.held_step import WeightsAfterStep
 from mmguard.training.integration import Integration
 from mmguard.training.moving_weights import MovingWeights
 from mmguard.training.plain_state import PlainState
 
-_CONSEQUENCE = "A skipped batch may leave a trace in the model."
+UNDOING = "undo all of a step", "A skipped batch may leave a trace in the model."
 
 
 class StepBackup:
@@ -38,8 +39,9 @@ class StepBackup:
         self._boundary = boundary
         self._parts: list[Any] = [buffers, plain_state]
         self._moving_weights = moving_weights
+        self._switches = _Switches(integration.model)
         if self.has_weights:
-            self._parts.append(_Switches(integration.model))
+            self._parts.append(self._switches)
         if not integration.unsupported_reason:
             self._parts.append(moving_weights)
         if is_ddp(integration.wrapper()):
@@ -61,10 +63,29 @@ class StepBackup:
                 self._saved.append(part)
         if self.has_weights:
             self.save_gradients()  # its backward may go past the guard
-            with self._optional():
-                weights = parameters_of(self._integration.optimizers())
-                trained = [p for p in weights if p.requires_grad and not is_lazy(p)]
-                self._weights = list(zip(trained, _copies(trained)))
+            self._save_weights()
+
+    def settle(self, before: WeightsAfterStep, has_ended: bool) -> bool:
+        """Call this before ``restore``. Return whether the weights will then be the right ones.
+
+        The copies may hold what a hook has changed for this step only. A step that ``has_ended``
+        has put that back, so what it has left is kept.
+        """
+        was_changed = False
+        with self._optional():
+            was_changed = before.differ_from({id(p): values for p, values in self._weights})
+            if has_ended:
+                self._switches.save()
+            if has_ended and was_changed:
+                self._save_weights()
+        return has_ended or not was_changed
+
+    def _save_weights(self) -> None:
+        self._weights = []
+        with self._optional():
+            weights = parameters_of(self._integration.optimizers())
+            trained = [p for p in weights if p.requires_grad and not is_lazy(p)]
+            self._weights = list(zip(trained, _copies(trained)))
 
     def after_forward(self) -> None:
         with self._optional():
@@ -121,7 +142,7 @@ class StepBackup:
                 parameter.grad = gradient
 
     def _optional(self) -> Any:
-        return self._boundary.optional("undo all of a step", _CONSEQUENCE)
+        return self._boundary.optional(*UNDOING)
 
 
 class _Switches:

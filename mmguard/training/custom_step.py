@@ -7,6 +7,7 @@ from typing import Any, Callable, Iterable, Iterator
 
 import torch
 
+from mmguard.findings import SkipStep
 from mmguard.patches import Patches
 from mmguard.training.transaction import StepTransaction
 
@@ -35,19 +36,25 @@ def _step(
     *args: Any,
     **kwargs: Any,
 ) -> Any:
+    hold = transaction.hold
     if hasattr(optimizer, "found_inf") or "grad_scaler" in kwargs:  # it handles overflows itself
-        return stock(*args, **kwargs)
+        return None if hold.is_on else stock(*args, **kwargs)
 
     def checked(closure: Callable[[], Any]) -> Any:
         loss = closure()
         transaction.before_update([outer])
+        if hold.is_on:  # the optimizer is in the middle of its update
+            raise SkipStep(hold.fault)
         return loss
 
-    if args and callable(args[0]):
-        args = (partial(checked, args[0]), *args[1:])
-    elif callable(kwargs.get("closure")):
-        kwargs["closure"] = partial(checked, kwargs["closure"])
     transaction.before_update([outer])
+    closure = args[0] if args else kwargs.get("closure")
+    if hold.is_on:
+        return closure() if callable(closure) else None
+    if callable(closure) and args:
+        args = (partial(checked, closure), *args[1:])
+    elif callable(closure):
+        kwargs["closure"] = partial(checked, closure)
     result = stock(*args, **kwargs)
     transaction.after_update(outer)
     return result

@@ -9,9 +9,11 @@ import torch
 from mmguard.diagnosis.nonfinite import check_state
 from mmguard.findings import Code, Finding
 from mmguard.targets.suspicions import Experience, Symptom
+from mmguard.training.backup import UNDOING, parameters_of
 from mmguard.training.buffers import Buffers
 from mmguard.training.cleaning import Cleaning
 from mmguard.training.context import RunContext
+from mmguard.training.held_step import WeightsAfterStep
 from mmguard.training.memory import MemoryMonitor
 from mmguard.training.moving_weights import MovingWeights
 from mmguard.training.plain_state import PlainState
@@ -36,6 +38,13 @@ class GuardedModel:
         fix = fix or run.integration.advice.for_nonfinite_state(run.progress())
         return check_state(parts, subject, fix, exempt=self.buffers.users_own())
 
+    def note_weights(self) -> None:
+        """Call this last in a step. Only a step of the user's needs it."""
+        integration = self._run.integration
+        if integration.has_custom_step() and not integration.unsupported_reason:
+            with self._run.boundary.optional(*UNDOING):
+                self.weights_after_step.note(parameters_of(integration.optimizers()))
+
     def _begin(self) -> None:
         run = self._run
         model = self._model = run.integration.model
@@ -48,6 +57,8 @@ class GuardedModel:
         self.memory = MemoryMonitor(model)
         self.cleaning = Cleaning()
         self.experience = Experience(self._is_declared_fault)
+        self.weights_after_step = WeightsAfterStep()
+        self.note_weights()
 
     def _all_weights(self) -> Iterator[torch.Tensor]:
         yield from self._model.parameters()

@@ -78,6 +78,11 @@ def screen(
     return Screened(norm, math.isfinite(sum(numbers[len(squares) :])), value)
 
 
+def sums_of_squares(tensors: list[Tensor]) -> list[Tensor]:
+    """Return a few numbers that change with the tensors' values. They stay on the device."""
+    return [vector.dot(vector) for vector in _joined(tensors, few_values=False)]
+
+
 def _joined(tensors: list[Tensor], few_values: bool) -> Iterator[Tensor]:
     """Return their values in a few vectors, each small enough to be no load on the memory."""
     start = size = 0

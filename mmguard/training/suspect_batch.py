@@ -5,14 +5,16 @@ from __future__ import annotations
 import copy
 import math
 from dataclasses import replace
-from typing import Collection
+from typing import Collection, NamedTuple
 
+from mmguard.diagnosis.checker import OpError
 from mmguard.diagnosis.evidence import FailedStep, SeenBatch
-from mmguard.diagnosis.reruns import Rerun, loss_of
-from mmguard.findings import Action, Finding
+from mmguard.diagnosis.reruns import Rerun, loss_of, may_be_about_an_input
+from mmguard.findings import NUMERIC_CODES, Action, Code, Finding, quote
 from mmguard.targets.batch_check import reverse_instances
 from mmguard.targets.suspicions import BOX_CODES, Symptom, is_among
 from mmguard.training.checked_batch import CheckedBatch, report_on
+from mmguard.training.oom import is_out_of_memory
 from mmguard.training.run import GuardedRun
 
 _PROBABLY = "That probably made the step fail."
@@ -22,11 +24,19 @@ _NEEDS_ITS_BOXES = (
 )
 
 
+class Abort(NamedTuple):
+    """Why this rank left the step. A fault of the batch is among the batch's findings."""
+
+    fault: Finding | None
+    is_own: bool
+    symptom: Finding | None = None  # how the step failed, where ``fault`` blames its batch
+
+
 class SuspectBatch:
     """One step's batch.
 
     Attributes:
-        finding: What the failure is put down to, once ``blame`` has found something.
+        finding: What the failure is put down to, if the batch is blamed.
     """
 
     def __init__(self, run: GuardedRun, batch: CheckedBatch) -> None:
@@ -41,7 +51,39 @@ class SuspectBatch:
     def has_untried_symptoms(self) -> bool:
         return any(map(self._experience.is_untried, self._batch.symptoms))
 
-    def blame(self, failure: str, refused: Collection[float] = ()) -> Finding | None:
+    def abort_for(self, fault: Finding | None) -> Abort:
+        """``fault`` is what a check of the step found. It is None for another rank's."""
+        if fault and fault.code in {*NUMERIC_CODES, Code.TARGET_RANGE}:
+            return self._abort(fault, self._blame(" ".join(fault.details)))
+        return self._abort(fault, None)
+
+    def abort_for_error(self, error: Exception, fault: Finding | None, can_undo: bool) -> Abort:
+        """``fault`` is what the error was recognised as, if anything."""
+        blamed = None
+        if can_undo and not is_out_of_memory(error):
+            if fault:
+                refused = error.values if isinstance(error, OpError) else ()
+                blamed = self._blame(" ".join(fault.details), refused)
+            elif may_be_about_an_input(error):
+                blamed = self._blame(quote(error)) or self._blame_drop(quote(error))
+        return self._abort(fault, blamed)
+
+    def test_blame(self, abort: Abort) -> Abort:
+        """Go back to the step's own fault, if reruns show that the batch was blamed wrongly."""
+        boundary = self._run.boundary
+        with boundary.optional("try a repair", "Such batches are skipped.", any_error=True):
+            if self._is_cleared_by_reruns() and abort.symptom:
+                return abort._replace(fault=abort.symptom)
+        return abort
+
+    def _abort(self, fault: Finding | None, blamed: Finding | None) -> Abort:
+        files = self._batch.files
+        fault = fault and self._run.integration.advice.complete(fault.at(batch=files))
+        if blamed:
+            return Abort(blamed.at(batch=files), is_own=True, symptom=fault)
+        return Abort(fault, is_own=fault is not None)
+
+    def _blame(self, failure: str, refused: Collection[float] = ()) -> Finding | None:
         """``refused`` has the values that the operation checker found out of range."""
         with self._run.boundary.optional("name a batch's fault", "The step's failure is reported."):
             blamed = self._experience.blame(self._batch.suspicions, refused)
@@ -57,7 +99,7 @@ class SuspectBatch:
                 self.finding = replace(found, evidence=(*found.evidence, failure))
         return self.finding
 
-    def blame_drop(self, failure: str) -> Finding | None:
+    def _blame_drop(self, failure: str) -> Finding | None:
         """For an error: the model may stack its boxes, and so need equally many for each image."""
         drop = next((f for f in self._batch.findings if f.action is Action.DROP), None)
         if not (drop and self._batch.dropped):
@@ -68,7 +110,7 @@ class SuspectBatch:
             drop, action=Action.SKIP, subject=subject, details=details, evidence=(failure,)
         )
 
-    def is_cleared_by_reruns(self) -> bool:
+    def _is_cleared_by_reruns(self) -> bool:
         """Run the batch again, as it was and with each repair. The step must be undone.
 
         A repair that makes it pass is made in later batches too.

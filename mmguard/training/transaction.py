@@ -6,53 +6,48 @@ import math
 from contextlib import ExitStack
 from dataclasses import replace
 from enum import Enum
-from typing import Any, Callable, Generator, Iterator, Mapping, NamedTuple, Optional, Sequence
+from typing import Any, Callable, Generator, Iterator, Mapping, Optional, Sequence
 
 import torch
 
 from mmguard.boundary import blame_user_code, is_from_signal, is_own, shielded
 from mmguard.diagnosis.checker import OpChecker, OpError
-from mmguard.diagnosis.nonfinite import check_buffers, check_error
-from mmguard.diagnosis.reruns import may_be_about_an_input
+from mmguard.diagnosis.nonfinite import check_error
 from mmguard.distributed.ddp import is_ddp, rebuild_buckets
 from mmguard.distributed.rank_faults import unequal_keys
 from mmguard.distributed.step_votes import RankVotes, StepFindings, StepVotes
 from mmguard.findings import (
-    NUMERIC_CODES,
     Action,
     Code,
     Finding,
     GuardError,
     Position,
     SkipStep,
-    advise,
+    as_stop,
     limited,
-    listing,
-    quote,
 )
 from mmguard.training.amp import Scaler
 from mmguard.training.backup import StepBackup, parameters_of
 from mmguard.training.checked_batch import CheckedBatch, check_and_repair
 from mmguard.training.cleaning import PendingNan
+from mmguard.training.held_step import StepHold
 from mmguard.training.oom import is_out_of_memory, out_of_memory
 from mmguard.training.result import ScaledUpdate, StepNumbers, StepResult
 from mmguard.training.run import GuardedRun
+from mmguard.training.spoiled_buffers import end_unchecked_step, restore_buffers
 from mmguard.training.step_checks import GradientReading, LossReading
-from mmguard.training.suspect_batch import SuspectBatch
+from mmguard.training.suspect_batch import Abort, SuspectBatch
 
 # The framework's own code for a step, or for a part of one. It takes the repaired batch.
 # A part may be a generator, which pauses while that code runs further up the stack.
 StepPart = Callable[[Any], Optional[Iterator[None]]]
 Iteration = Generator[None, None, StepResult]
 
-_FIRST_STEPS = 3  # that the user's step may leave out, before that is worth a warning
-_UNSEEN = "cannot check losses and gradients: the step does not go through the optimizer it knows"
 _PARTIAL = "cannot undo all of a skipped batch: one optimizer had stepped before the fault"
 _WINDOW_LOST = "cannot keep the earlier batches of this accumulation: their gradients had NaN"
-_BUFFER_ADVICE = "The step went on. Look for a division by 0 where the model updates that buffer."
-_OWN_SKIP_ADVICE = (
-    "Your step left this batch out, but its forward pass had already changed the buffers. Remove "
-    "your own test of the loss, and mmguard will skip such a batch and name the cause."
+_CUT_SHORT = (
+    "a hook had changed the weights, and your step could not run to its end, where it may put "
+    "them back"
 )
 
 
@@ -62,20 +57,12 @@ class StepPhase(str, Enum):
     UPDATE = "the optimizer's step"
 
 
-class _Abort(NamedTuple):
-    """Why this rank left the step. A fault of the batch is among the batch's findings."""
-
-    fault: Finding | None
-    is_own: bool
-    symptom: Finding | None = None  # how the step failed, where ``fault`` blames its batch
-
-
 class StepTransaction:
     """``iterate`` is the whole iteration.
 
     The framework's code runs forward, backward and the optimizer, and on its way calls
     ``before_backward``, ``after_backward``, ``before_update`` and ``after_update``. A fault leaves
-    that code as a ``SkipStep``.
+    that code as a ``SkipStep``. If the code is the user's, it runs to its end under ``hold``.
 
     Args:
         load_failures: The samples of this batch that did not load.
@@ -106,7 +93,9 @@ class StepTransaction:
         self._stepped: list[Any] = []
         self._was_checked = False
         self._has_unchecked_gradients = False
+        self._is_undone = True
         self.pending_nan = PendingNan(run.model.cleaning, run.state)
+        self.hold = StepHold()
 
     @property
     def has_updated(self) -> bool:
@@ -123,7 +112,7 @@ class StepTransaction:
         # Check the batch, and drop its invalid instances.
         batch = check_and_repair(run, position, self._batch, self._load_failures)
         self._suspect = SuspectBatch(run, batch)
-        abort = _Abort(None, is_own=True) if any(map(run.policy.skips, batch.findings)) else None
+        abort = Abort(None, is_own=True) if any(map(run.policy.skips, batch.findings)) else None
         found, handled = StepFindings(batch.findings, batch.dropped, batch.cost), []
         if not run.voters:  # there is nobody to wait for, and the model may crash the process
             handled, found = run.handler.handle(found), found._replace(findings=())
@@ -135,29 +124,33 @@ class StepTransaction:
             self._backup.save()
             run.before_forward(batch.data, batch.samples)
             checker = run.diagnosis.new_checker(is_suspect=bool(batch.suspicions))
-            for number, part in enumerate(parts):
-                if number:
+            try:
+                for part in parts:
+                    abort = yield from self._attempt(part, batch, checker, part is parts[-1])
+                    if abort or part is parts[-1]:
+                        break
                     yield
-                abort = yield from self._attempt(part, batch, checker)
-                if abort:
-                    break
+            finally:
+                self.hold.release()
 
         with self._boundary.essential():
             # Let the other ranks leave too, and undo.
             if abort and run.voters:
                 abort = self._leave(abort)
                 self._undo(abort)
-                self._test_blame(abort)
+                self._suspect.test_blame(abort)
             elif abort:
                 self._undo(abort)
-                abort = self._leave(self._test_blame(abort))
+                abort = self._leave(self._suspect.test_blame(abort))
             elif not (self._was_checked or self._boundary.is_off):
-                self._end_unchecked_step()
+                end_unchecked_step(run, self._backup)
             if batch.suspicions and not (abort or self._numbers.overflowed):
                 run.model.experience.note_harmless(batch.symptoms)
 
             # Diagnose and report. This may roll back, or stop.
             handled += run.handler.handle(votes.found, abort.fault if abort else None)
+            if not self._is_undone:
+                self._stop_for_cut_step(handled)
             if abort:
                 with run.recovery.capping_lr():
                     run.integration.finish_skipped_step(self._stepped)
@@ -175,6 +168,7 @@ class StepTransaction:
             tuple(self._scaled_updates),
         )
         run.after_step(result)
+        run.model.note_weights()
         return result
 
     @shielded
@@ -192,20 +186,23 @@ class StepTransaction:
         run, self._was_checked = self._run, True
         self._votes.end_forward()
         self._backup.after_forward()
-        reading = None
+        reading = fault = None
         with self._boundary.optional("check the loss", "The gradients are still checked."):
             warning = run.model.memory.check_peak()
             if warning:
                 run.reporter.report(warning)
-            reading = None if loss is None else self._read_loss(loss, terms)
+            if loss is not None and not self.hold.is_on:
+                reading = self._read_loss(loss, terms)
         if reading and reading.fault:
             if not (nan_may_pass and reading.may_be_harmless) or self._suspect.has_untried_symptoms:
-                raise SkipStep(reading.fault)
-            self.pending_nan.loss = reading.fault
+                fault = reading.fault
+            else:
+                self.pending_nan.loss = reading.fault
         if reading and math.isfinite(reading.value):
             value = divisor * reading.value
             self._numbers = StepNumbers(value, reading.terms or {"total": value})
-        self.agree_on_losses("the loss", list(terms))
+        self._vote("the loss", fault, list(terms))
+        self._compare_loss_names(must_match=False)
         self._backup.save_gradients()
         self._stage = StepPhase.BACKWARD
 
@@ -243,6 +240,8 @@ class StepTransaction:
         if self.pending_nan.gradients and not self.pending_nan.may_accumulate(is_own_step=True):
             optimizers = self._run.integration.optimizers()  # the NaN may be in a later one's
         reading = self._check_gradients(optimizers, scaler, may_wait=not is_final)
+        if self.hold.is_on:
+            return
         if is_final:
             self.pending_nan.reach_the_update()
         if optimizers and self._stage is not StepPhase.UPDATE:
@@ -255,15 +254,28 @@ class StepTransaction:
 
     @shielded
     def after_update(self, optimizer: Any) -> None:
+        if self.hold.is_on:
+            return
         if self.pending_nan.gradients and self._poisoned_weights():  # they went past the optimizer
             raise SkipStep(self.pending_nan.gradients)
         self._stepped.append(optimizer)
         self._stage = StepPhase.FORWARD
 
     @shielded
-    def agree_on_losses(self, point: str, names: Sequence[str], must_match: bool = False) -> None:
-        """Vote. With ``must_match``, the framework cannot go on if the ranks' losses differ."""
-        self._votes.agree(point, names)
+    def require_equal_losses(self, names: Sequence[str]) -> None:
+        """Vote, where the framework cannot go on if the ranks' losses differ."""
+        self._vote("the names of the losses", None, names)
+        self._compare_loss_names(must_match=True)
+
+    def _vote(self, point: str, fault: Finding | None, loss_names: Sequence[str] = ()) -> None:
+        """Go on, leave or hold the step, alike on all ranks."""
+        if fault and not (self._backup.has_weights and self._poisoned_weights() is None):
+            raise SkipStep(fault)
+        is_held = self._votes.agree(point, loss_names, holds=fault is not None)
+        if is_held and not self.hold.is_on:
+            self.hold.begin(fault, parameters_of(self._run.integration.optimizers()))
+
+    def _compare_loss_names(self, must_match: bool) -> None:
         mismatch = unequal_keys(self._votes.loss_names, must_match)
         if mismatch and must_match:
             self._run.stop_all(mismatch)
@@ -277,11 +289,11 @@ class StepTransaction:
             if not self._suspect.has_untried_symptoms:
                 raise
             fault = Finding(Code.TARGET_RANGE, Action.SKIP, "the batch", (str(error),))
-            raise SkipStep(fault) from None
+            return LossReading(math.nan, {}, fault)
 
     def _attempt(
-        self, part: StepPart, batch: CheckedBatch, checker: OpChecker | None
-    ) -> Generator[None, None, _Abort | None]:
+        self, part: StepPart, batch: CheckedBatch, checker: OpChecker | None, is_last: bool
+    ) -> Generator[None, None, Abort | None]:
         """Run the framework's code. The failed graph, and the error that holds it, end here."""
         run = self._run
         try:
@@ -290,27 +302,29 @@ class StepTransaction:
                 self._votes.watch_collectives(patches)
                 run.model.checks.watch(stack, patches, checker)
                 yield from part(batch.data) or ()
-            return None
+            if not (is_last and self.hold.is_on):
+                return None
+            self._votes.end_forward()
+            self.hold.has_ended = True
         except SkipStep as skip:
-            fault = skip.finding and (self._poisoned_weights() or skip.finding)
-            blamed = None
-            if fault and fault.code in {*NUMERIC_CODES, Code.TARGET_RANGE}:
-                blamed = self._suspect.blame(" ".join(fault.details))
+            if not self.hold.is_on:
+                return self._suspect.abort_for(
+                    skip.finding and (self._poisoned_weights() or skip.finding)
+                )
         except Exception as error:
             if is_own(error) or is_from_signal(error):
                 raise
-            fault = self._recognise(error, batch)
-            blamed = self._blame_batch_for(error, fault)
-            # After another rank has left, an error may come from its zeros. A bug will show again.
-            if not (fault or blamed or self._votes.has_bogus_inputs):
-                run.report_error(error, self._votes.found.findings, batch.files)
-                raise
-        fault = fault and run.integration.advice.complete(fault.at(batch=batch.files))
-        if blamed:
-            return _Abort(blamed.at(batch=batch.files), is_own=True, symptom=fault)
-        return _Abort(fault, is_own=fault is not None)
+            if not self.hold.is_on:
+                fault = self._recognise(error, batch)
+                abort = self._suspect.abort_for_error(error, fault, self._can_undo())
+                # An error may come from the zeros of a rank that has left. A bug will show again.
+                if not (abort.fault or self._votes.has_bogus_inputs):
+                    run.report_error(error, self._votes.found.findings, batch.files)
+                    raise
+                return abort
+        return self._suspect.abort_for(self.hold.fault)
 
-    def _leave(self, abort: _Abort) -> _Abort:
+    def _leave(self, abort: Abort) -> Abort:
         run = self._run
         if abort.fault and self._suspect.finding and abort.fault is not abort.symptom:
             recorder = run.diagnosis.recorder
@@ -319,14 +333,7 @@ class StepTransaction:
         self._votes.leave(abort.fault, abort.is_own)
         return abort
 
-    def _test_blame(self, abort: _Abort) -> _Abort:
-        """Go back to the step's own fault, if reruns show that the batch was blamed wrongly."""
-        with self._boundary.optional("try a repair", "Such batches are skipped.", any_error=True):
-            if self._suspect.is_cleared_by_reruns() and abort.symptom:
-                return abort._replace(fault=abort.symptom)
-        return abort
-
-    def _undo(self, abort: _Abort) -> None:
+    def _undo(self, abort: Abort) -> None:
         run = self._run
         if abort.fault and abort.fault.code is Code.OUT_OF_MEMORY:
             run.model.memory.release()
@@ -336,9 +343,16 @@ class StepTransaction:
             if run.model.cleaning.cleans_gradients and self._backup.drop_gradients_if_spoiled():
                 run.model.cleaning.cleans_gradients = False
                 run.reporter.report(limited(_WINDOW_LOST))
+            has_ended = self.hold.has_ended and not self._poisoned_weights()
+            self._is_undone = self._backup.settle(run.model.weights_after_step, has_ended)
             self._backup.restore(self._stepped)
         if self._stepped:
             run.reporter.report(limited(_PARTIAL))
+
+    def _stop_for_cut_step(self, findings: Sequence[Finding]) -> None:
+        for finding in findings:
+            if finding.action is Action.SKIP:
+                self._run.reporter.stop(as_stop(finding, _CUT_SHORT))
 
     def _check_gradients(
         self, optimizers: Sequence[Any], scaler: Scaler | None, may_wait: bool
@@ -347,40 +361,20 @@ class StepTransaction:
         self._votes.end_forward()
         self._rebuild_buckets()
         reading, is_first = GradientReading(), self.pending_nan.is_first_finite_loss
+        if self.hold.is_on:
+            self._vote("the gradients", None)
+            return reading
         with self._boundary.optional("check the gradients", "The loss is still checked."):
             checks = self._run.model.checks
             reading = checks.read_gradients(parameters_of(optimizers), scaler, is_first)
         fault = self.pending_nan.judge(reading, optimizers, may_wait) or self._poisoned_weights()
-        if fault:
-            raise SkipStep(fault)
-        if reading.spoiled_buffers:
+        if reading.spoiled_buffers and not fault:
             if self._run.options.on_fault == "raise":
                 raise SkipStep(reading.spoiled_buffers)
             # The gradients are finite, so the batch need not be lost for a buffer.
-            self._restore_buffers(reading.spoiled_buffers, _BUFFER_ADVICE)
-        self._votes.agree("the gradients")
+            restore_buffers(self._run, reading.spoiled_buffers)
+        self._vote("the gradients", fault)
         return reading
-
-    def _end_unchecked_step(self) -> None:
-        """The user's step went past the optimizer, or has left this batch out by itself."""
-        run = self._run
-        with self._boundary.optional("check the buffers", "Checkpoints are still checked."):
-            never_trains = run.first_loss is None and run.state.counters.iterations >= _FIRST_STEPS
-            if never_trains or not self._backup.are_weights_unchanged():
-                run.reporter.report(limited(_UNSEEN))
-                return
-            run.model.buffers.exempt_new_placeholders(is_first_step=False)
-            fault = check_buffers(run.model.buffers.named())
-            if fault:
-                self._restore_buffers(fault, _OWN_SKIP_ADVICE)
-
-    def _restore_buffers(self, fault: Finding, advice: str) -> None:
-        run = self._run
-        run.model.buffers.restore_nonfinite()
-        subject = f"kept the earlier values of {listing(fault.facts.tensors or ())}"
-        finding = replace(fault, action=Action.NONE, subject=subject, fixes=advise(advice))
-        run.state.faults.add(finding)
-        run.reporter.report_once(finding)
 
     def _rebuild_buckets(self) -> None:
         wrapper = self._run.integration.wrapper()
@@ -429,16 +423,6 @@ class StepTransaction:
         hint = memory.hint(error) if isinstance(error, OpError) else ()
         fix = " ".join([*hint[-1:], fault.advice]).strip()
         return replace(fault, details=(*fault.details, *hint[:-1])).with_advice(fix)
-
-    def _blame_batch_for(self, error: Exception, fault: Finding | None) -> Finding | None:
-        if not self._can_undo() or is_out_of_memory(error):
-            return None
-        if fault:
-            refused = error.values if isinstance(error, OpError) else ()
-            return self._suspect.blame(" ".join(fault.details), refused)
-        if may_be_about_an_input(error):
-            return self._suspect.blame(quote(error)) or self._suspect.blame_drop(quote(error))
-        return None
 
 
 def new_backup(run: GuardedRun) -> StepBackup:

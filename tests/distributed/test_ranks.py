@@ -16,6 +16,7 @@ from tests.support.detectors import small_model
 from tests.support.generations import make_run, without
 from tests.support.ranks import launch
 from tests.support.records import differences
+from tests.training.test_own_steps import OwnStep
 
 pytestmark = pytest.mark.mmdet2
 FAULTS = {
@@ -40,6 +41,7 @@ def compare(rank, folder, root, plan, settings):
     size, settings = dist.get_world_size(), dict(settings)
     images = [number % 12 for number in range(2 * size * settings.pop("batches", 8))]
     common = [At(1, settings.pop("prepare"))] if "prepare" in settings else []
+    common += settings.pop("hooks", [])
     hooks = [At(iteration, FAULTS[name][0]) for iteration, at, name in plan if at == rank]
     guard = dict(GUARD, rank_timeout=60)
     guarded = make_run(folder, root, [*common, *hooks, guard], images=images, **settings).train()
@@ -90,6 +92,14 @@ EVERY_KIND += [(7, 1, "gradient"), (8, 0, "buffer")]
 )
 def test_two_ranks(model, ddp, tmp_path, clean):
     result = skip_together(2, tmp_path, clean, EVERY_KIND, model=model, ddp=ddp, batches=9)
+    assert_told(result, EVERY_KIND, 2, clean)
+
+
+@pytest.mark.slow
+def test_two_ranks_with_a_step_of_the_users(tmp_path, clean):
+    """Only on 2.x does the guard see the loss before the step's own test, which stalls stock."""
+    hooks = [OwnStep(skips=V2)]
+    result = skip_together(2, tmp_path, clean, EVERY_KIND, model="tood", hooks=hooks, batches=9)
     assert_told(result, EVERY_KIND, 2, clean)
 
 

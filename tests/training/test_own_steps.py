@@ -1,7 +1,9 @@
 """Steps of the user's that clean, accumulate or skip by themselves, on both generations."""
 
 import pytest
+import torch
 
+from mmguard import GuardError
 from tests.support import faults
 from tests.support.common import GUARD, SGD, V2, At, Hook
 from tests.support.generations import without
@@ -79,3 +81,82 @@ def test_a_batch_that_the_step_itself_leaves_out_leaves_no_nan_in_the_buffers(ru
     guarded = run([OwnStep(skips=True), At(2, faults.nan_activations), GUARD], **settings).train()
     assert [finding["step"] for finding in guarded.findings] == [2]
     assert "guard-limited" not in guarded.codes and not guarded.poisoned
+
+
+class BinaryConnect(Hook):
+    """Binarises and freezes a layer before each step. The step puts both back, and sets a value."""
+
+    def __init__(self, tests_the_loss):
+        self.tests_the_loss = tests_the_loss
+
+    def before_run(self, runner):
+        runner.norms = []
+        self.weight = next(p for p in faults.detector(runner).bbox_head.parameters() if p.dim() > 1)
+        self.frozen = list(faults.detector(runner).bbox_head.parameters())[-1]
+
+        def update(loss, backward, optimizer):
+            backward(loss)
+            self.weight.data.copy_(self.real)
+            self.frozen.requires_grad_(True)
+            self.norm = float(self.weight.grad.norm())
+            if not self.tests_the_loss or loss.isfinite():
+                optimizer.step()
+            optimizer.zero_grad()
+
+        def after_train_iter(self, runner):
+            update(runner.outputs["loss"], torch.Tensor.backward, runner.optimizer)
+
+        def update_params(self, loss):
+            update(loss, self.backward, self)
+
+        if V2:
+            owner = next(hook for hook in runner.hooks if hasattr(hook, "grad_clip"))
+        else:
+            owner = runner.optim_wrapper
+        methods = dict(after_train_iter=after_train_iter, update_params=update_params)
+        owner.__class__ = type("OwnStep", (type(owner),), methods)
+
+    def before_train_iter(self, runner, *args, **kwargs):
+        self.real = self.weight.data.clone()
+        self.weight.data.copy_(self.real.sign() * 0.01)
+        self.frozen.requires_grad_(False)
+
+    def after_train_iter(self, runner, *args, **kwargs):
+        runner.norms.append(vars(self).pop("norm"))
+        assert self.frozen.requires_grad
+
+
+@pytest.mark.parametrize("at", [1, 3])
+@pytest.mark.parametrize("tests_the_loss", [False, True])
+def test_a_skip_lets_the_step_put_back_what_a_hook_has_changed(tests_the_loss, at, run):
+    settings, fault = dict(optimizer=SGD, images=range(8)), At(at, faults.nan_activations)
+    assert harm(run([BinaryConnect(tests_the_loss), fault], **settings))
+    guarded = run([BinaryConnect(tests_the_loss), fault, GUARD], **settings).train()
+    assert guarded.counters["skipped"] == 1 and guarded.runner.norms[at - 1] == 0
+    settings.update(images=without(at, images=range(8)))
+    assert differences(guarded, run([BinaryConnect(False)], **settings).train()) == []
+
+
+def test_an_error_that_leaves_a_hooks_weights_in_the_model_stops_the_run(run):
+    fault = At(2, faults.in_forward("neck", faults.exhaust_memory))
+    assert run([OwnStep(), fault, GUARD], images=range(6)).train().counters["skipped"] == 1
+    with pytest.raises(GuardError, match="a hook had changed the weights"):
+        run([BinaryConnect(False), fault, GUARD], images=range(6)).train()
+
+
+class FreezingEMAHook(Hook):
+    def before_train_iter(self, runner, *args, **kwargs):
+        faults.first_conv(runner).requires_grad_(False)
+
+    def after_train_iter(self, runner, *args, **kwargs):
+        faults.first_conv(runner).requires_grad_(True)
+
+    def after_train_epoch(self, runner):
+        runner.is_trainable = faults.first_conv(runner).weight.requires_grad
+
+
+def test_an_ema_hook_can_end_what_it_began_before_a_skipped_step(run):
+    guarded = run(
+        [FreezingEMAHook(), At(2, faults.nan_activations), GUARD], images=range(4)
+    ).train()
+    assert guarded.counters["skipped"] == 1 and guarded.runner.is_trainable

@@ -114,7 +114,7 @@ class Detectron2Step:
                 iteration.close()
         if result and result.skipped:
             output = None
-            suspend_hooks(self._rest_of_iteration, self._trainer._hooks, "after_step")
+            suspend_hooks(self._rest_of_iteration, self._trainer._hooks, "step")
         self._misses = 0 if result else self._misses + 1
         if self._misses == _USUAL_MISSES:
             self._run.reporter.report(limited(_NO_BATCH))
@@ -190,7 +190,11 @@ class Detectron2Step:
                 transaction.before_update(optimizers, scaler)
             return stock(*args, **kwargs)
 
+        def update(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            return None if transaction.hold.is_on else stock(*args, **kwargs)
+
         patches.wrap(self._stepper.model, "forward", forward)
+        patches.wrap(optimizers[0], "step", update)
         patches.wrap(optimizers[0], "step", first_use)
         if scaler:
             patches.wrap(scaler.stock, "unscale_", first_use)
@@ -213,7 +217,9 @@ class Detectron2Step:
 def _write(
     transaction: StepTransaction, stock: Callable[..., Any], *args: Any, **kwargs: Any
 ) -> Any:
-    """A NaN that may be harmless must not raise in here."""
+    """A NaN must not raise in here, if it may be harmless or the step is to be undone."""
+    if transaction.hold.is_on:
+        return None
     if transaction.pending_nan.loss and args and isinstance(args[0], Mapping):
         terms = {name: term.detach().nan_to_num(0.0) for name, term in args[0].items()}
         args = (terms, *args[1:])

@@ -93,6 +93,10 @@ class Mmcv1Step:
             terms = loss_terms(outputs.get("log_vars", {}))
             loss, can_tell = total_loss(outputs.get("loss")), self._integration.sees_gradients
             transaction.before_backward(loss, terms, nan_may_pass=can_tell)
+            if transaction.hold.is_on and loss is not None:
+                # The hook may test the loss, and must then do the same on all ranks.
+                outputs = NoOutputs(outputs, loss=loss + float("nan"))
+                outputs.pop("log_vars", None)
         return outputs
 
     def _go_on(self, iteration: Iteration, stock: Callable[..., None], runner: Any) -> None:
@@ -154,7 +158,7 @@ def _agree_on_losses(
     transaction: StepTransaction, stock: Callable[..., Any], losses: Any, *args: Any, **kwargs: Any
 ) -> Any:
     """The stock method averages each loss over the ranks, by its position and not its name."""
-    transaction.agree_on_losses("the names of the losses", list(losses), must_match=True)
+    transaction.require_equal_losses(list(losses))
     return stock(losses, *args, **kwargs)
 
 

@@ -52,13 +52,13 @@ class CollectiveLog:
         self.is_open = False
         self.frozen = False
         self._device = device
-        self._gate: Callable[[str], None] = lambda name: None
+        self._gate: Callable[[str], object] = lambda name: None
         self._lock = threading.Lock()
         self._thread: int | None = None
         names = collectives()
         self._wraps = [Wrap(dist, name, self._stand_in(name)) for name in names]
 
-    def watch(self, patches: Patches, gate: Callable[[str], None]) -> None:
+    def watch(self, patches: Patches, gate: Callable[[str], object]) -> None:
         """Watch this thread until ``patches`` closes. ``gate`` votes before a named collective."""
         self._gate, self._thread = gate, threading.get_ident()
         patches.add(*self._wraps)

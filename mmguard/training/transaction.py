@@ -308,9 +308,8 @@ class StepTransaction:
             self.hold.has_ended = True
         except SkipStep as skip:
             if not self.hold.is_on:
-                return self._suspect.abort_for(
-                    skip.finding and (self._poisoned_weights() or skip.finding)
-                )
+                fault = skip.finding and (self._poisoned_weights() or skip.finding)
+                return self._suspect.abort_for(fault)
         except Exception as error:
             if is_own(error) or is_from_signal(error):
                 raise

@@ -7,7 +7,7 @@ from typing import Iterable, Sequence
 
 import torch
 
-from mmguard.diagnosis.stock_code import is_from
+from mmguard.diagnosis.stock_code import is_from, is_users_own
 from mmguard.findings import Finding, limited
 from mmguard.patches import Patches
 from mmguard.training.dataloader import LoaderWatch
@@ -31,12 +31,16 @@ def take_load_failures(run: GuardedRun, watch: LoaderWatch, loader: object) -> S
 
 
 def suspend_hooks(patches: Patches, hooks: Iterable[object], moment: str = "train_iter") -> None:
-    """Keep the hooks that must not see a skipped iteration from it, until ``patches`` closes.
-
-    One that has begun something before the iteration must be able to end it.
-    """
+    """Keep the hooks that must not see a skipped iteration from it, until ``patches`` closes."""
     for hook in hooks:
-        before = getattr(hook, f"before_{moment}", None)
-        has_begun = before and not is_from(before, "mmengine.", "mmcv.", "detectron2.")
-        if not has_begun and any(_SUSPENDED.search(base.__name__) for base in type(hook).__mro__):
+        names = " ".join(base.__name__ for base in type(hook).__mro__)
+        if _SUSPENDED.search(names) and not _may_do_more(hook, names, moment):
             patches.wrap(hook, f"after_{moment}", lambda *args, **kwargs: None)
+
+
+def _may_do_more(hook: object, names: str, moment: str) -> bool:
+    """It may end what it began before the iteration, or start its teacher at this very one."""
+    if "MeanTeacher" in names and is_users_own(getattr(type(hook), f"after_{moment}")):
+        return True
+    before = getattr(hook, f"before_{moment}", None)
+    return before is not None and not is_from(before, "mmengine.", "mmcv.", "detectron2.")

@@ -26,10 +26,13 @@ class Cleaning:
         has_harmless_nan_loss: A NaN loss has come with finite gradients, as a mean of nothing does.
         cleans_gradients: The step is taken to clean its gradients before the update, so a NaN may
             stay in them while they accumulate.
+        spoiled_in_a_row: Batches whose gradients had NaN while they waited for an update. The
+            updates between them do not count, as those may have cleaned theirs.
     """
 
     def __init__(self) -> None:
         self.has_finite_loss = self.has_harmless_nan_loss = self.cleans_gradients = False
+        self.spoiled_in_a_row = 0
         self._cleaning_optimizers: dict[int, bool] = {}
 
     def is_done_by(self, optimizers: Sequence[Any]) -> bool:
@@ -61,7 +64,8 @@ class PendingNan:
 
     def may_accumulate(self, is_own_step: bool) -> bool:
         """Return whether NaN may stay in gradients that wait for further batches."""
-        if is_own_step and self._state.budget.in_a_row >= _PERSISTENT:
+        in_a_row = max(self._state.budget.in_a_row, self._cleaning.spoiled_in_a_row)
+        if is_own_step and in_a_row >= _PERSISTENT:
             self._cleaning.cleans_gradients = True  # the next update will show
         return self._cleaning.cleans_gradients
 

@@ -38,8 +38,13 @@ class GuardedModel:
         fix = fix or run.integration.advice.for_nonfinite_state(run.progress())
         return check_state(parts, subject, fix, exempt=self.buffers.users_own())
 
-    def note_weights(self) -> None:
-        """Call this last in a step. Only a step of the user's needs it."""
+    def end_step(self) -> None:
+        """Call this last in a step, before the hooks run."""
+        with self._run.boundary.optional(*UNDOING):
+            self.plain_state.lend_notes()
+        self._note_weights()
+
+    def _note_weights(self) -> None:
         integration = self._run.integration
         if integration.has_custom_step() and not integration.unsupported_reason:
             with self._run.boundary.optional(*UNDOING):
@@ -58,7 +63,7 @@ class GuardedModel:
         self.cleaning = Cleaning()
         self.experience = Experience(self._is_declared_fault)
         self.weights_after_step = WeightsAfterStep()
-        self.note_weights()
+        self._note_weights()
 
     def _all_weights(self) -> Iterator[torch.Tensor]:
         yield from self._model.parameters()

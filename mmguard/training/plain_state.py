@@ -10,7 +10,7 @@ from argparse import Namespace
 from collections import Counter, OrderedDict, defaultdict, deque
 from itertools import chain
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -37,6 +37,7 @@ class PlainState:
 
     def __init__(self, model: torch.nn.Module) -> None:
         self._model = model
+        self._notes: list[_Note] = []
         self.rescan()
 
     def rescan(self) -> None:
@@ -58,6 +59,8 @@ class PlainState:
         self._saved_arrays: list[np.ndarray] = []
 
     def save(self) -> None:
+        while self._notes:
+            self._notes.pop().take_back()
         if self._has_new_parts() or not self._copies.save():
             self.rescan()
             self._copies.save()
@@ -67,14 +70,19 @@ class PlainState:
 
     def restore(self) -> None:
         for container, saved in zip(self._containers, self._saved):
+            self._notes += _notes_in(container, saved)
             if isinstance(container, dict):
                 _restore_dict(container, saved)
             else:
-                container.clear()
-                (container.update if isinstance(container, set) else container.extend)(saved)
+                _refill(container, saved)
         for array, saved in zip(self._arrays, self._saved_arrays):
             array[...] = saved
         self._copies.restore()
+
+    def lend_notes(self) -> None:
+        """Call this after ``restore``. Until the next step, hooks can read what forward left."""
+        for note in self._notes:
+            note.lend()
 
     def _has_new_parts(self) -> bool:
         held, self._held = self._held, list(chain(*self._views))
@@ -116,6 +124,67 @@ class PlainState:
         return not any(isinstance(item, torch.utils.data.DataLoader) for item in held) and not any(
             isinstance(item, torch.nn.Module) and self._model in item.modules() for item in held
         )
+
+
+class _Note(NamedTuple):
+    """What forward put into an empty place, or an activation. A hook may read it, and clear it.
+
+    For a list or a set, ``value`` has its items, and ``key`` is ``_ABSENT``.
+    """
+
+    container: Any
+    key: Any
+    value: Any
+    before: Any
+
+    def lend(self) -> None:
+        if self.key is _ABSENT:
+            _refill(self.container, self.value)
+        else:
+            self.container[self.key] = self.value
+
+    def take_back(self) -> None:
+        """It may be the first value of a lasting state, which a NaN would spoil for ever."""
+        container = self.container
+        if self.key is _ABSENT:
+            if list(map(id, container)) == list(map(id, self.value)):
+                container.clear()
+        elif container.get(self.key, _ABSENT) is self.value:
+            del container[self.key]
+            if self.before is not _ABSENT:
+                container[self.key] = self.before
+
+
+def _notes_in(container: Any, saved: Any) -> list[_Note]:
+    if not isinstance(container, dict):
+        return (
+            [_Note(container, _ABSENT, container.copy(), saved)] if container and not saved else []
+        )
+    slots = (_Note(container, key, new, saved.get(key, _ABSENT)) for key, new in container.items())
+    return [
+        slot
+        for slot in slots
+        if slot.value is not slot.before
+        and not callable(slot.value)
+        and (_is_empty(slot.before) or _is_activation(slot.before))
+    ]
+
+
+def _is_empty(value: Any) -> bool:
+    is_container = type(value) in (*_DICTS, *_COLLECTIONS, tuple)
+    return value is None or value is _ABSENT or (is_container and not value)
+
+
+def _is_activation(value: Any) -> bool:
+    """Look also at the first item of a container, such as of a neck's outputs."""
+    if type(value) in (*_DICTS, list, tuple):
+        value = next(iter(value.values() if isinstance(value, dict) else value), None)
+    return isinstance(value, torch.Tensor) and value.grad_fn is not None
+
+
+def _refill(collection: Any, items: Any) -> None:
+    collection.clear()
+    (collection.update if isinstance(collection, set) else collection.extend)(items)
 
 
 def _restore_dict(slots: dict[Any, Any], saved: dict[Any, Any]) -> None:

@@ -168,7 +168,7 @@ class StepTransaction:
             tuple(self._scaled_updates),
         )
         run.after_step(result)
-        run.model.note_weights()
+        run.model.end_step()
         return result
 
     @shielded
@@ -214,7 +214,9 @@ class StepTransaction:
         self._has_unchecked_gradients = True
         if accumulating is not None:
             may_wait = self.pending_nan.may_accumulate(is_own_step=self._backup.has_weights)
-            self._check_gradients(accumulating, scaler, may_wait)
+            reading = self._check_gradients(accumulating, scaler, may_wait)
+            cleaning = self._run.model.cleaning
+            cleaning.spoiled_in_a_row = cleaning.spoiled_in_a_row + 1 if reading.fault else 0
         self._stage = StepPhase.FORWARD
         if self._backup.has_weights:  # such a step may run the model again
             self._votes.begin_forward()

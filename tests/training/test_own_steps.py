@@ -1,5 +1,7 @@
 """Steps of the user's that clean, accumulate or skip by themselves, on both generations."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 
@@ -25,6 +27,9 @@ class OwnStep(Hook):
     def __init__(self, window=1, cleans=False, skips=False):
         self.window, self.cleans, self.skips = window, cleans, skips
 
+    def is_due(self, done):
+        return done % self.window == 0
+
     def before_run(self, runner):
         window, cleans, skips, model = self.window, self.cleans, self.skips, runner.model
 
@@ -32,7 +37,7 @@ class OwnStep(Hook):
             if skips and not loss.isfinite():
                 return
             backward(loss / window)
-            if done() % window == 0:
+            if self.is_due(done()):
                 clean(model.parameters() if cleans else ())
                 optimizer.step()
                 optimizer.zero_grad()
@@ -59,20 +64,50 @@ def test_a_step_that_cleans_its_gradients_gets_them(run):
     assert differences(guarded, run(hooks, optimizer=SGD, images=range(6)).train()) == []
 
 
-def test_one_that_also_accumulates_trains_on(run):
-    hooks = [OwnStep(window=3, cleans=True), At(ALWAYS, faults.nan_gradient)]
+@pytest.mark.parametrize("window", [2, 3])
+def test_one_that_also_accumulates_trains_on(window, run):
+    hooks = [OwnStep(window, cleans=True), At(ALWAYS, faults.nan_gradient)]
     guarded = run([*hooks, GUARD], optimizer=SGD, epochs=2).train()
     assert guarded.counters["skipped"] == 2 and not guarded.poisoned
 
 
 @pytest.mark.parametrize("fault", [faults.nan_gradient, faults.nan_activations])
 @pytest.mark.parametrize("at", [2, 3])
+@pytest.mark.skipif(V2, reason="there the plan counts with the runner's iteration")
 def test_a_skip_keeps_the_good_batches_of_its_window(fault, at, run):
     settings = dict(optimizer=SGD, images=range(10))
     assert harm(run([OwnStep(3), At(at, fault)], **settings))
     guarded = run([OwnStep(3), At(at, fault), GUARD], **settings).train()
     settings.update(images=without(at, images=range(10)))
     assert differences(guarded, run([OwnStep(3)], **settings).train()) == []
+
+
+@pytest.mark.skipif(not V2, reason="3.x counts the batches of a window by itself")
+@pytest.mark.parametrize("fault", [faults.nan_gradient, faults.nan_activations])
+@pytest.mark.parametrize(("at", "updates"), [(2, [3, 6]), (3, [6])])
+def test_a_skip_keeps_the_good_batches_and_the_plan_of_a_hook(fault, at, updates, run):
+    """The control gives the batch a gradient of 0, and updates at the same iterations."""
+
+    class Control(OwnStep):
+        def is_due(self, done):
+            return done in updates
+
+    def no_trace(runner, batch):
+        handles = [p.register_hook(torch.zeros_like) for p in runner.model.parameters()]
+        buffers = [(buffer, buffer.clone()) for buffer in runner.model.buffers()]
+
+        def remove():
+            for handle in handles:
+                handle.remove()
+            for buffer, values in buffers:
+                buffer.copy_(values)
+
+        return SimpleNamespace(remove=remove)
+
+    assert harm(run([OwnStep(3), At(at, fault)], optimizer=SGD))
+    guarded = run([OwnStep(3), At(at, fault), GUARD], optimizer=SGD).train()
+    assert "guard-limited" in guarded.codes
+    assert differences(guarded, run([Control(3), At(at, no_trace)], optimizer=SGD).train()) == []
 
 
 def test_a_batch_that_the_step_itself_leaves_out_leaves_no_nan_in_the_buffers(run):
@@ -160,3 +195,47 @@ def test_an_ema_hook_can_end_what_it_began_before_a_skipped_step(run):
         [FreezingEMAHook(), At(2, faults.nan_activations), GUARD], images=range(4)
     ).train()
     assert guarded.counters["skipped"] == 1 and guarded.runner.is_trainable
+
+
+class ReadsNotes(Hook):
+    """Forward leaves three notes for it, and begins a running mean that no hook clears."""
+
+    def before_run(self, runner):
+        runner.notes, self.model = [], faults.detector(runner)
+        self.model.mean, self.model.picture, self.model.sums = None, None, []
+
+        def note(output):
+            model, mean = self.model, output.detach().mean()
+            model.picture, model.features = output.detach(), output
+            model.sums.append(mean)
+            model.mean = mean if model.mean is None else (model.mean + mean) / 2
+
+        self.model.backbone.register_forward_hook(lambda m, i, outputs: note(outputs[-1]))
+
+    def after_train_iter(self, runner, *args, **kwargs):
+        model = self.model
+        runner.notes.append(
+            [bool(x.isnan().any()) for x in (model.picture, model.sums.pop(), model.features)]
+        )
+        model.picture = None
+
+
+@pytest.mark.parametrize("at", [1, 2])
+def test_a_hook_can_read_what_a_skipped_forward_pass_left_for_it(at, run):
+    hooks = [ReadsNotes(), At(at, faults.nan_activations)]
+    assert faults.detector(run(hooks, images=range(6)).train().runner).mean.isnan()
+    runner = run([*hooks, GUARD], images=range(6)).train().runner
+    assert runner.notes == [[step == at] * 3 for step in (1, 2, 3)]
+    assert faults.detector(runner).mean.isfinite()
+
+
+class MeanTeacherWithBurnIn(Hook):
+    def after_train_iter(self, runner, *args, **kwargs):
+        if runner.iter == 1:
+            runner.teacher = faults.first_conv(runner).weight.detach().clone()
+
+
+def test_a_teacher_that_starts_at_the_skipped_iteration_still_starts(run):
+    hooks = [MeanTeacherWithBurnIn(), At(2, faults.nan_activations)]
+    assert run(hooks, images=range(4)).train().runner.teacher.isnan().any()
+    assert run([*hooks, GUARD], images=range(4)).train().runner.teacher.isfinite().all()

@@ -5,7 +5,6 @@ from __future__ import annotations
 import torch
 from mmcv.runner import BaseRunner, OptimizerHook
 
-from mmguard.diagnosis.stock_code import is_from
 from mmguard.patches import Patches
 from mmguard.training.backup import parameters_of
 
@@ -14,15 +13,14 @@ class Accumulation:
     """As under MMEngine, a skipped batch takes no place in its window: the next batch does.
 
     The cumulative hooks count with the runner's iteration. So they are shown a run that is
-    shorter by the batches skipped so far.
+    shorter by the batches skipped so far. Any other hook sees the real iteration, as it may count
+    other things with it, together with other hooks.
     """
 
     def __init__(self, runner: BaseRunner, hook: OptimizerHook | None) -> None:
         self._runner = runner
         self._hook: OptimizerHook = hook  # used only if it accumulates
         self._size = getattr(hook, "cumulative_iters", 1)
-        # A hook of the user's may accumulate too, and count with the iteration as well.
-        self._has_own_plan = hook is not None and not is_from(type(hook).after_train_iter, "mmcv.")
         self._skipped = 0
 
     def is_mid_window(self) -> bool:
@@ -37,7 +35,6 @@ class Accumulation:
     def shorten_plan(self, patches: Patches) -> None:
         """Plan for one batch less, so that the last window is still averaged and applied."""
         if self._size == 1:
-            self._skipped += self._has_own_plan
             return
         runner, hook, size = self._runner, self._hook, self._size
         done, total = runner.iter - self._skipped, runner.max_iters - self._skipped - 1

@@ -24,6 +24,12 @@ from mmguard.training.result import StepResult
 from mmguard.training.run import GuardedRun
 from mmguard.training.transaction import Iteration, StepTransaction, finish, resume
 
+_OWN_PLAN = (
+    "cannot move the updates of an optimizer hook that accumulates by its own plan",
+    "If a skipped batch was due for an update, the gradients of the earlier batches wait for the "
+    "next one, unless your hook clears them first.",
+)
+
 
 class Mmcv1Step:
     """Takes over one iteration after each ``begin_iteration``."""
@@ -39,6 +45,7 @@ class Mmcv1Step:
         self._forward_entry = run.patches.scope()
         self._rest_of_iteration = run.patches.scope()
         self._was_called = False
+        self._has_open_window = False  # by a plan that the hook does not declare
         self._call_hook: Any = None  # only during the second part
         if not integration.sees_gradients:
             run.reporter.report(limited("cannot check gradients under Apex"), agreed=True)
@@ -136,6 +143,8 @@ class Mmcv1Step:
             transaction.after_update(optimizer)
         elif not transaction.has_updated:
             transaction.after_backward(visible, scaler)
+        if visible and not (transaction.hold.is_on or hasattr(hook, "cumulative_iters")):
+            self._has_open_window = not transaction.has_updated
 
     def _scope(self, transaction: StepTransaction) -> Patches:
         patches = self._run.patches.scope()
@@ -152,6 +161,8 @@ class Mmcv1Step:
             runner.log_buffer.output.update(self._run.state.scalars())
             if result.skipped:
                 suspend_hooks(patches, runner.hooks)
+            if result.skipped and self._has_open_window:
+                self._run.reporter.report(limited(*_OWN_PLAN), agreed=True)
 
 
 def _agree_on_losses(

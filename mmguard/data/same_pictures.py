@@ -17,6 +17,7 @@ from PIL import Image
 from mmguard.data.probes import THUMBNAIL, ProgressCallback, no_progress
 
 _CHUNK = 256
+_BILINEAR = 2  # its name depends on the version of Pillow
 _GRID = np.linspace(-0.7, 0.7, 8)  # where a thumbnail is sampled; it reaches from -1 to 1
 _MARGIN = 0.8  # beyond this, a copy may have a border or a caption
 _CANDIDATES = 3  # for each image
@@ -122,7 +123,8 @@ def _is_same(one: Photo, other: Photo, view: _View) -> bool:
         return False
     own = both.on_objects(one.boxes(), _to_pixels(*first_size))
     others = both.on_objects(other.boxes(), _to_pixels(*second_size) @ warp)
-    limit = _MISMATCH_IF_PLAIN if both.is_plain else _MISMATCH
+    # The better the rest agrees, the smaller is a change of an object that counts.
+    limit = _MISMATCH_IF_PLAIN if both.is_plain else min(_MISMATCH, 0.1 + 2 * both.mismatch())
     if both.is_plain and np.abs(warp[:2, :2]).min(1).max() > 0.02:
         return False  # only a shear made them fit
     if both.is_plain and max(len(own), len(others)) < 2:
@@ -185,7 +187,7 @@ def _load(path: str) -> tuple[np.ndarray, tuple[int, int]]:
 
 
 def _resized(pixels: np.ndarray, side: int) -> np.ndarray:
-    return np.asarray(Image.fromarray(pixels).resize((side, side), Image.BILINEAR))
+    return np.asarray(Image.fromarray(pixels).resize((side, side), _BILINEAR))
 
 
 def _to_pixels(width: int, height: int) -> np.ndarray:

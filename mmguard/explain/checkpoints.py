@@ -131,7 +131,7 @@ def inspect_checkpoint(
 
 def _is_beyond(run: Run, step: int) -> bool:
     last = run.last
-    if not last.log:
+    if not last.log or (last.saved and not last.losses):  # epochs shorter than the log interval
         return False
     starts = [last] if last.resumed or last.losses else run.starts
     reached = max(start.reached.step if start.reached else start.first_step for start in starts)

@@ -11,6 +11,7 @@ from xml.etree import ElementTree
 import pytest
 from PIL import Image
 
+from mmguard.data import same_pictures
 from mmguard.demo.drawn import add_box
 from tests.check.helpers import NOTE, WARNING
 from tests.support.fixed import Fixed
@@ -186,3 +187,15 @@ def test_a_fixed_camera_with_other_objects_is_no_overlap(recipe, orientation):
         (recipe.root / f"Annotations/{name}.xml").write_text(f"<annotation>{size}</annotation>")
         add_box(recipe.root, name, "square", (left + 1, 11, left + 9, 19))
     assert not recipe.check().text("val-is-train")
+
+
+def test_the_hook_compares_no_pictures(recipe, monkeypatch):
+    compared = []
+    monkeypatch.setattr(same_pictures, "find_same", lambda *given: compared.append(given) or {})
+    recipe.use_voc()
+    recipe.hooks = [dict(type="NanGuardHook")]
+    with (recipe.root / "ImageSets/Main/val.txt").open("a") as names:
+        names.write("train_003\n")
+    assert "is also in" in recipe.launch().train().said("val-is-train") and not compared
+    recipe.check()
+    assert len(compared) == 1

@@ -167,3 +167,13 @@ def test_detectron2s_summary_counts_only_for_the_boxes(tasks, score):
         for line in f"Task: {task}", names, f"{10 * number}.0000,50.0000":
             log += said(f"copypaste: {line}", "d2")
     assert answer(log).run.score == score
+
+
+def test_epochs_that_are_too_short_for_a_loss_line(tmp_path):
+    log = run([0.2, 0.4, 0.39])
+    work_dir(tmp_path, "".join(line for line in log.splitlines(True) if "loss: " not in line))
+    for epoch in 1, 2, 3:
+        save(tmp_path / f"epoch_{epoch}.pth", more=dict(iter=6 * epoch))
+    found = mmguard.explain(tmp_path).dump()
+    assert found["checkpoint"] == dict(path=str(tmp_path / "epoch_3.pth"), step=18)
+    assert found["result"]["best_checkpoint"]["path"] == str(tmp_path / "epoch_2.pth")

@@ -81,6 +81,13 @@ def _fixed_camera(path, seed, gain=1.0):
     return saved(path, gain * pixels + noise, [x, y, x + side, y + side])
 
 
+def _thin_object(path, seed):
+    """Most of its box is the scene."""
+    pixels, (x, y) = scenery(0), np.random.default_rng(seed).integers(0, 350, 2).tolist()
+    cv2.line(pixels, (x, y), (x + 90, y + 90), (250, 250, 250), 3)
+    return saved(path, pixels, [x, y, x + 90, y + 90])
+
+
 def _document(path, seed):
     """The same head and the same lines, with other words."""
     chance, pixels = np.random.default_rng(seed), np.full((800, 600, 3), 250, np.uint8)
@@ -102,6 +109,7 @@ def _blank(path, seed):
 LOOK_ALIKES = {
     "fixed camera": _fixed_camera,
     "fixed camera at night": lambda path, seed: _fixed_camera(path, seed, 0.15),
+    "fixed camera, thin objects": _thin_object,
     "documents": _document,
     "blank": _blank,
 }

@@ -16,9 +16,10 @@ from mmguard.data.probes import Probe
 from mmguard.data.source import Source
 from mmguard.data.table import Table
 from mmguard.findings import Code, Facts, Finding, Severity, counted
-from mmguard.report.problems import MAX_FIGURES, problem
+from mmguard.report.problems import problem
 from mmguard.targets.boxes import corners
 
+_SHOWN_PAIRS = 12
 _EFFECT = "The mAP then shows how well the model remembers images, not how it does on new ones."
 
 
@@ -141,7 +142,7 @@ def _report(table: Table, twins: dict[int, _Image], edited: dict[int, _Image]) -
     copies = [(row, other) for row, other in pairs.items() if other.path != table.path(row)]
     figures = [
         figure
-        for row, other in copies[:MAX_FIGURES]
+        for row, other in copies[:_SHOWN_PAIRS]
         for figure in (table.figure(row), other.table.figure(other.row))
     ]
     return [replace(one, figures=tuple(figures)) for one in found]

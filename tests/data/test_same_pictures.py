@@ -1,8 +1,5 @@
 """The same picture in train and val, and different pictures that only look alike."""
 
-import os
-from pathlib import Path
-
 import numpy as np
 import pytest
 from PIL import Image
@@ -59,8 +56,7 @@ def test_thousands_of_equal_images_give_one_pair(train):
     assert list(find_same([train[1], train[0]], [train[0]] * 5000)) == [1]
 
 
-@pytest.mark.skipif("MMGUARD_BCCD" not in os.environ, reason="needs BCCD")
-def test_bccd_has_one_field_of_cells_in_both_splits():
-    val, train = (voc_photos(Path(os.environ["MMGUARD_BCCD"]), s) for s in ("val", "train"))
+def test_bccd_has_one_field_of_cells_in_both_splits(bccd):
+    val, train = (voc_photos(bccd, split) for split in ("val", "train"))
     pairs = [(val[index].path, train[n].path) for index, n in find_same(val, train).items()]
     assert [[path[-7:-4] for path in pair] for pair in pairs] == [["230", "257"]]

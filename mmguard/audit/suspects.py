@@ -23,7 +23,7 @@ _LISTED = 0.1  # the least score of a suspect
 _SAME = 0.5  # the IoU from which two boxes are taken for the same object
 _WEAK = 0.2  # the least skill with which a class is judged
 _UNLABELLED = 0.05  # how many objects are assumed to lack a label, for each that has one
-_LEAST_GAP = 0.13  # 1 - IoU; labels are not expected to be more exact than this
+_LEAST_GAP = 0.14  # 1 - IoU; labels are not expected to be more exact than this
 
 
 class _Suggestions(NamedTuple):
@@ -64,6 +64,8 @@ class _Evidence:
         is_free: Which predictions confirm no label, and lie in no ignored region of their class.
         is_covered: Which predictions lie in an ignored region of any class.
         precision: For each prediction, the chance that one like it confirms a label.
+        trust: For each pair, the weight of its prediction. It is higher than the precision, as the
+            label already says that there is an object.
     """
 
     def __init__(self, split: Split) -> None:
@@ -86,6 +88,7 @@ class _Evidence:
         is_right = self._flags(ours[self.found])
         self.is_free = ~is_right & ~is_excused
         self.precision = precision_at(predictions, is_right, self.is_free)
+        self.trust = np.cbrt(self.precision[ours])
 
     def _flags(self, rows: np.ndarray) -> np.ndarray:
         return np.bincount(rows, minlength=len(self.predictions.scores)) > 0
@@ -97,15 +100,20 @@ class _Evidence:
         return sums / self.totals.clip(1)
 
     def wrong_classes(self) -> _Suggestions:
-        """A free prediction of another class lies on the label, and beats that of its own class."""
+        """A free prediction of another class lies on the label, and competes with its own."""
         ours, theirs, iou, _ = self.pairs
-        own, rival = np.zeros(len(self.labels)), self.precision[ours]
-        own[theirs[self.found]] = rival[self.found]
-        # The label already says that there is an object, so even an unsure rival counts.
-        scores = (
-            np.sqrt(rival) * _above(rival / (own[theirs] + 0.02), 1.5, 3) * _above(iou, 0.45, 8)
-        )
-        rows = best_pairs(theirs, scores, ~self.agrees & self.is_free[ours])
+        is_rival = ~self.agrees & self.is_free[ours]
+        own, precision = np.zeros(len(self.labels)), self.precision[ours]
+        own[theirs[self.found]] = precision[self.found]
+        wins = _above(precision / (own[theirs] + 0.02), 1.5, 3) * _above(iou, 0.45, 8)
+        # A model that has memorised a wrong class still gives the true one an unusual score.
+        raw, is_on_it = self.predictions.scores[ours], is_rival & (iou >= _SAME)
+        raw = raw - min(raw.min(), 0)
+        runners_up = _maxima(theirs[is_on_it], raw[is_on_it], len(own))
+        usual = max(np.quantile(runners_up, 0.95), 0.12 * np.median(raw[self.found]), 1e-6)
+        stands_out = _above(raw / usual, 1.6) * _above(iou, 0.7, 8)
+        scores = np.maximum(self.trust * wins, 0.4 * stands_out)
+        rows = best_pairs(theirs, scores, is_rival)
         ours, theirs, scores = ours[rows], theirs[rows], scores[rows]
         # If most labels of a class are taken for one other class, the model is more likely wrong.
         labelled = self.labels.category[theirs]
@@ -117,12 +125,11 @@ class _Evidence:
     def wrong_boxes(self) -> _Suggestions:
         """The label is much farther from its prediction than is usual for its class and size."""
         ours, theirs, iou, _ = self.pairs
-        trust = self.precision[ours]
-        misfit = _above((1 - iou) / self._usual_gaps()[ours], 2.5, 6)
+        misfit = _above((1 - iou) / self._usual_gaps()[ours], 2.7, 6)
         # A prediction that fits the label speaks for it. One that hardly touches it says little.
-        support = _maxima(theirs, self.is_nearest * trust * (1 - misfit), len(self.labels))
-        doubt = 1 - _above(support[theirs] / (trust + 1e-6), 0.7)
-        scores = trust * misfit * doubt * _above(iou, 0.12)
+        support = _maxima(theirs, self.is_nearest * self.trust * (1 - misfit), len(self.labels))
+        doubt = 1 - _above(support[theirs] / (self.trust + 1e-6), 0.7)
+        scores = self.trust * misfit * doubt * _above(iou, 0.12)
         is_available = self.is_nearest & self.is_free[ours]
         is_available[self.found] = True
         rows = best_pairs(theirs, scores, is_available)

@@ -114,13 +114,16 @@ def test_missing_boxes_are_listed_when_four_in_ten_are_missing(review):
     assert len(missing) == pytest.approx(count - len(content["annotations"]), rel=0.25)
 
 
-def test_a_wrong_class_that_the_model_has_half_learned_is_still_listed(review):
+def test_a_memorised_wrong_class_stands_out_from_the_usual_second_guesses(review):
     content = dataset()
-    results = detect(content) + clutter(content)
-    label = plant(content)[0]
-    results.append(dict(results[10], category_id=content["annotations"][10]["category_id"]))
-    suspects = review(content, results).suspects
-    assert [s.kind for s in suspects if s.annotation_id == label["id"]] == ["wrong-class"]
+    results = detect(content, jitter=0.01)
+    results += [dict(r, category_id=r["category_id"] % 3 + 1, score=0.15) for r in results]
+    assert not review(content, results).suspects
+    label = content["annotations"][10]
+    results[len(content["annotations"]) + 10]["score"] = 0.35
+    (suspect,) = review(content, results).suspects
+    assert (suspect.kind, suspect.annotation_id) == ("wrong-class", label["id"])
+    assert suspect.category == NAMES[label["category_id"] % 3]
 
 
 def test_objects_that_overlap_are_not_taken_for_each_other(review):

@@ -11,6 +11,8 @@ from mmguard.audit.steps import class_reasons, next_steps, size_notes
 from mmguard.audit.suspects import review_labels
 from mmguard.findings import listing
 
+_MEMORISED = 0.2  # the mAP's lead on train from which wrong labels there are hard to find
+
 
 def gather(
     predicted: Predicted, cfg_options: Sequence[str], progress: Callable[[str, int, int], None]
@@ -32,6 +34,12 @@ def gather(
     suspects.sort(key=lambda suspect: -suspect.score)
     main = evaluations[0]
     train = next((each for each in evaluations if each.split.name == "train"), None)
+    if train and main.map is not None and (train.map or 0) > main.map + _MEMORISED:
+        suspect_notes.append(
+            f"The mAP is {train.map:.3f} on train and {main.map:.3f} on {main.split.name}, so the "
+            "model has probably memorised train, wrong labels included. To find more of those, "
+            "audit an earlier checkpoint too."
+        )
     notes = [*predicted.notes, *size_notes(main, train)]
     if predicted.own_metric:
         notes.append(

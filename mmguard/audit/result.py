@@ -218,7 +218,7 @@ class Audit:
         notes: What limits the figures, in whole sentences: a val set that is too small, or the
             run's own metric if that is another.
         suspects: Those of all splits, best first.
-        suspect_notes: Where the model is too weak to judge the labels, in whole sentences.
+        suspect_notes: Where the model cannot judge the labels, in whole sentences.
         cfg_options: The changes to the config, as on the command line.
     """
 

@@ -8,8 +8,9 @@ import numpy as np
 import pytest
 
 from mmguard.audit.files import read_files
+from mmguard.audit.gather import gather
 from mmguard.audit.result import LIKELY
-from mmguard.audit.split import NO_PREDICTIONS
+from mmguard.audit.split import NO_PREDICTIONS, Predicted
 from mmguard.audit.suspects import review_labels
 from tests.audit.made_up import NAMES, dataset, detect, guess, write
 
@@ -201,3 +202,12 @@ def test_a_box_without_area_is_never_proposed(read):
     split.predictions.boxes[:2, 2] = 0, -5
     with np.errstate(all="raise", under="ignore"):
         assert not review_labels(split).suspects
+
+
+@pytest.mark.parametrize("jitter_on_train, is_memorised", [(0.01, True), (0.05, False)])
+def test_a_note_says_when_train_is_memorised(read, jitter_on_train, is_memorised):
+    content = dataset()
+    val = read(content, detect(content, jitter=0.06))
+    train = replace(read(content, detect(content, jitter=jitter_on_train)), name="train")
+    notes = gather(Predicted([val, train], {}), (), lambda *_: None).suspect_notes
+    assert ("audit an earlier checkpoint" in " ".join(notes)) == is_memorised

@@ -192,10 +192,7 @@ def test_a_fixed_camera_with_other_objects_is_no_overlap(recipe, orientation):
 def test_the_hook_compares_no_pictures(recipe, monkeypatch):
     compared = []
     monkeypatch.setattr(same_pictures, "find_same", lambda *given: compared.append(given) or {})
-    recipe.use_voc()
     recipe.hooks = [dict(type="NanGuardHook")]
-    with (recipe.root / "ImageSets/Main/val.txt").open("a") as names:
-        names.write("train_003\n")
     assert "is also in" in recipe.launch().train().said("val-is-train") and not compared
     recipe.check()
     assert len(compared) == 1

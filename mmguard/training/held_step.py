@@ -1,4 +1,4 @@
-"""Let a step that the user wrote run to its end after a fault, with nothing to apply.
+"""Let a step that the user wrote run to its end after a fault, without an update.
 
 Such a step may have more to do: put back weights that a hook has changed for one forward pass,
 unfreeze a part, or set a value that a hook reads. Leaving it early would cut those pairs in half.
@@ -6,10 +6,12 @@ unfreeze a part, or set a value that a hook reads. Leaving it early would cut th
 
 from __future__ import annotations
 
-from typing import Iterable, Mapping
+import math
+from collections import deque
+from numbers import Real
+from typing import Any, Iterable, Mapping
 
 import torch
-from torch.utils.hooks import RemovableHandle
 
 from mmguard.findings import Finding
 from mmguard.old_torch.before_1_9 import is_lazy
@@ -17,7 +19,7 @@ from mmguard.training.screen import sums_of_squares
 
 
 class StepHold:
-    """From ``begin`` to ``release`` all gradients are 0, so no NaN reaches the step's own state.
+    """The step sees its loss and gradients as they are, so its own tests work as without the guard.
 
     Attributes:
         is_on: The step will be undone, and no optimizer may step any more.
@@ -28,19 +30,41 @@ class StepHold:
     def __init__(self) -> None:
         self.is_on = self.has_ended = False
         self.fault: Finding | None = None
-        self._handles: list[RemovableHandle] = []
+        self._numbers: list[tuple[object, str, Any]] = []
+        self._scales: list[tuple[object, str, Any]] = []
 
-    def begin(self, fault: Finding | None, weights: Iterable[torch.Tensor]) -> None:
-        self.is_on, self.fault = True, fault
-        for weight in weights:
-            if weight.grad is not None:
-                weight.grad.detach().zero_()
-            if weight.requires_grad and not is_lazy(weight):
-                self._handles.append(weight.register_hook(torch.zeros_like))
+    def save(self, owners: Iterable[object], scalers: Iterable[object]) -> None:
+        """Copy the numbers that the step keeps for itself, such as a history of gradient norms."""
+        self._numbers = _copy_numbers(owners)
+        self._scales = [slot for slot in _copy_numbers(scalers) if torch.is_tensor(slot[2])]
 
-    def release(self) -> None:
-        while self._handles:
-            self._handles.pop().remove()
+    def restore(self) -> None:
+        """Only numbers that got NaN go back: the others may be the end of a pair."""
+        spoiled = [
+            (owner, name, saved)
+            for owner, name, saved in self._numbers
+            if _is_finite(saved) and not _is_finite(vars(owner).get(name))
+        ]
+        for owner, name, saved in (*spoiled, *self._scales):
+            vars(owner)[name] = saved
+
+
+def _copy_numbers(owners: Iterable[object]) -> list[tuple[object, str, Any]]:
+    return [(owner, name, _copy(value)) for owner in owners for name, value in vars(owner).items()]
+
+
+def _copy(value: Any) -> Any:
+    if type(value) is torch.Tensor:
+        return value.detach().clone()
+    return value.copy() if type(value) in (list, deque, dict) else value
+
+
+def _is_finite(value: Any) -> bool:
+    if type(value) in (list, deque, dict):
+        return all(map(_is_finite, value.values() if isinstance(value, dict) else value))
+    if type(value) is torch.Tensor:
+        return value.is_sparse or bool(value.isfinite().all())
+    return not isinstance(value, Real) or math.isfinite(value)
 
 
 class WeightsAfterStep:

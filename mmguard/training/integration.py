@@ -47,6 +47,10 @@ class Integration(Trainable, Protocol):
         """
         return False
 
+    def step_owners(self) -> Sequence[object]:
+        """Return the objects, other than the model, whose methods make up such a step."""
+        return ()
+
     def changes_objective(self, position: Position) -> bool:
         """Return whether the loss has another meaning from this step on."""
         return False

@@ -27,7 +27,7 @@ from mmguard.findings import (
     limited,
 )
 from mmguard.training.amp import Scaler
-from mmguard.training.backup import StepBackup, parameters_of
+from mmguard.training.backup import UNDOING, StepBackup, parameters_of
 from mmguard.training.checked_batch import CheckedBatch, check_and_repair
 from mmguard.training.cleaning import PendingNan
 from mmguard.training.held_step import StepHold
@@ -124,14 +124,11 @@ class StepTransaction:
             self._backup.save()
             run.before_forward(batch.data, batch.samples)
             checker = run.diagnosis.new_checker(is_suspect=bool(batch.suspicions))
-            try:
-                for part in parts:
-                    abort = yield from self._attempt(part, batch, checker, part is parts[-1])
-                    if abort or part is parts[-1]:
-                        break
-                    yield
-            finally:
-                self.hold.release()
+            for part in parts:
+                abort = yield from self._attempt(part, batch, checker, part is parts[-1])
+                if abort or part is parts[-1]:
+                    break
+                yield
 
         with self._boundary.essential():
             # Let the other ranks leave too, and undo.
@@ -275,7 +272,10 @@ class StepTransaction:
             raise SkipStep(fault)
         is_held = self._votes.agree(point, loss_names, holds=fault is not None)
         if is_held and not self.hold.is_on:
-            self.hold.begin(fault, parameters_of(self._run.integration.optimizers()))
+            self.hold.is_on, self.hold.fault = True, fault
+            integration = self._run.integration
+            with self._boundary.optional(*UNDOING):
+                self.hold.save(integration.step_owners(), integration.train_state().scalers)
 
     def _compare_loss_names(self, must_match: bool) -> None:
         mismatch = unequal_keys(self._votes.loss_names, must_match)
@@ -346,6 +346,8 @@ class StepTransaction:
                 run.reporter.report(limited(_WINDOW_LOST))
             has_ended = self.hold.has_ended and not self._poisoned_weights()
             self._is_undone = self._backup.settle(run.model.weights_after_step, has_ended)
+            with self._boundary.optional(*UNDOING):
+                self.hold.restore()
             self._backup.restore(self._stepped)
         if self._stepped:
             run.reporter.report(limited(_PARTIAL))

@@ -1,5 +1,6 @@
 """Steps of the user's that clean, accumulate or skip by themselves, on both generations."""
 
+import math
 from types import SimpleNamespace
 
 import pytest
@@ -19,6 +20,17 @@ def clean(parameters):
     for weight in parameters:
         if weight.grad is not None:
             weight.grad.copy_(weight.grad.nan_to_num(0, 0, 0))
+
+
+def own(runner, after_train_iter, update_params):
+    """Give the optimizer hook of 2.x, or the wrapper of 3.x, a method of the user's."""
+    if V2:
+        owner = next(hook for hook in runner.hooks if hasattr(hook, "grad_clip"))
+    else:
+        owner = runner.optim_wrapper
+    methods = dict(after_train_iter=after_train_iter, update_params=update_params)
+    owner.__class__ = type("OwnStep", (type(owner),), methods)
+    return owner
 
 
 class OwnStep(Hook):
@@ -49,12 +61,7 @@ class OwnStep(Hook):
         def update_params(self, loss):
             update(loss, lambda: self._inner_count, self.backward, self)
 
-        if V2:
-            owner = next(hook for hook in runner.hooks if hasattr(hook, "grad_clip"))
-        else:
-            owner = runner.optim_wrapper
-        methods = dict(after_train_iter=after_train_iter, update_params=update_params)
-        owner.__class__ = type("OwnStep", (type(owner),), methods)
+        own(runner, after_train_iter, update_params)
 
 
 def test_a_step_that_cleans_its_gradients_gets_them(run):
@@ -144,12 +151,7 @@ class BinaryConnect(Hook):
         def update_params(self, loss):
             update(loss, self.backward, self)
 
-        if V2:
-            owner = next(hook for hook in runner.hooks if hasattr(hook, "grad_clip"))
-        else:
-            owner = runner.optim_wrapper
-        methods = dict(after_train_iter=after_train_iter, update_params=update_params)
-        owner.__class__ = type("OwnStep", (type(owner),), methods)
+        own(runner, after_train_iter, update_params)
 
     def before_train_iter(self, runner, *args, **kwargs):
         self.real = self.weight.data.clone()
@@ -167,7 +169,7 @@ def test_a_skip_lets_the_step_put_back_what_a_hook_has_changed(tests_the_loss, a
     settings, fault = dict(optimizer=SGD, images=range(8)), At(at, faults.nan_activations)
     assert harm(run([BinaryConnect(tests_the_loss), fault], **settings))
     guarded = run([BinaryConnect(tests_the_loss), fault, GUARD], **settings).train()
-    assert guarded.counters["skipped"] == 1 and guarded.runner.norms[at - 1] == 0
+    assert guarded.counters["skipped"] == 1 and math.isnan(guarded.runner.norms[at - 1])
     settings.update(images=without(at, images=range(8)))
     assert differences(guarded, run([BinaryConnect(False)], **settings).train()) == []
 
@@ -239,3 +241,57 @@ def test_a_teacher_that_starts_at_the_skipped_iteration_still_starts(run):
     hooks = [MeanTeacherWithBurnIn(), At(2, faults.nan_activations)]
     assert run(hooks, images=range(4)).train().runner.teacher.isnan().any()
     assert run([*hooks, GUARD], images=range(4)).train().runner.teacher.isfinite().all()
+
+
+class ClipsByHistory(Hook):
+    """The step clips to the mean of the earlier gradient norms, and may leave out a NaN."""
+
+    def __init__(self, tests_the_norm):
+        self.tests_the_norm = tests_the_norm
+
+    def before_run(self, runner):
+        def update(owner, optimizer):
+            weights = [p for p in runner.model.parameters() if p.grad is not None]
+            norm = float(torch.stack([p.grad.norm() for p in weights]).norm())
+            if math.isfinite(norm) or not self.tests_the_norm:
+                owner.norms.append(norm)
+                torch.nn.utils.clip_grad_norm_(weights, sum(owner.norms) / len(owner.norms))
+                optimizer.step()
+            optimizer.zero_grad()
+
+        def after_train_iter(self, runner):
+            runner.outputs["loss"].backward()
+            update(self, runner.optimizer)
+
+        def update_params(self, loss):
+            self.backward(loss)
+            update(self, self)
+
+        own(runner, after_train_iter, update_params).norms = []
+
+
+@pytest.mark.parametrize("tests_the_norm", [False, True])
+def test_a_skip_leaves_no_trace_in_the_history_that_a_step_keeps(tests_the_norm, run):
+    settings = dict(optimizer=SGD, images=range(8))
+    hooks = [ClipsByHistory(tests_the_norm), At(2, faults.nan_activations)]
+    assert harm(run(hooks, **settings))
+    guarded = run([*hooks, GUARD], **settings).train()
+    settings.update(images=without(2, images=range(8)))
+    assert differences(guarded, run(hooks[:1], **settings).train()) == []
+
+
+@pytest.mark.torch_new
+@pytest.mark.skipif(not (V2 or hasattr(torch.amp, "GradScaler")), reason="needs torch 2.3")
+def test_a_nan_loss_does_not_lower_the_scale_of_a_step_that_runs_to_its_end(run):
+    class Subclassed(Hook):
+        def before_run(self, runner):
+            model = faults.detector(runner)
+            stock = type(model).train_step
+            methods = dict(train_step=lambda *args, **kwargs: stock(*args, **kwargs))
+            model.__class__ = type("Own", (type(model),), methods)
+
+    settings = dict(loss_scale=dict(init_scale=8.0), images=range(8))
+    hooks = [Subclassed(), At(2, faults.nan_activations)]
+    assert run(hooks, **settings).train().scaler.get_scale() < 8
+    guarded = run([*hooks, GUARD], **settings).train()
+    assert guarded.counters["skipped"] == 1 and guarded.scaler.get_scale() == 8

@@ -19,6 +19,7 @@ from mmguard.integrations.detectron2.loader import MapperWatch, read_annotations
 from mmguard.options import Options
 from mmguard.rollback.snapshot import TrainState
 from mmguard.targets.annotation_index import AnnotationIndex
+from mmguard.targets.suspicions import Symptom
 from mmguard.training.amp import Scaler
 from mmguard.training.integration import Integration
 
@@ -33,8 +34,10 @@ class Detectron2Integration(Detectron2Adapter, Integration):
         super().__init__(unwrap(stepper.model), config_of(trainer), *labels)
         self.loaders = MapperWatch(self._train_loader)
         self._annotations: tuple[object, AnnotationIndex] | None = None
-        steps = trainer.run_step, stepper.run_step, stepper.optimizer.zero_grad
-        self._is_custom = not all(is_from(step, "detectron2.", "torch.") for step in steps)
+        steps = trainer.run_step, stepper.run_step
+        self._has_own_run_step = not all(is_from(step, "detectron2.") for step in steps)
+        has_own_zero_grad = not is_from(stepper.optimizer.zero_grad, "detectron2.", "torch.")
+        self._is_custom = self._has_own_run_step or has_own_zero_grad
         if self.scaler() and self.device.type == "cuda":
             self.precision = str(getattr(stepper, "precision", torch.float16)).rpartition(".")[2]
         if comm.get_world_size() > 1:
@@ -56,6 +59,9 @@ class Detectron2Integration(Detectron2Adapter, Integration):
         scaler = self.scaler()
         return TrainState([self.model], self.optimizers(), [scaler.stock] if scaler else [])
 
+    def step_owners(self) -> Sequence[object]:
+        return self._trainer, self.stepper
+
     def last_step(self) -> int | None:
         return getattr(self._trainer, "max_iter", None)
 
@@ -65,6 +71,10 @@ class Detectron2Integration(Detectron2Adapter, Integration):
 
     def has_custom_step(self) -> bool:
         return self._is_custom
+
+    def is_declared_fault(self, symptom: Symptom) -> bool:
+        """A step of the user's may convert the boxes and labels before the model sees them."""
+        return not self._has_own_run_step and super().is_declared_fault(symptom)
 
     def annotations(self) -> AnnotationIndex:
         loader = self._train_loader()

@@ -80,6 +80,9 @@ class Mmcv1Integration(RunnerAdapter, DetectorIntegration):
     def has_custom_step(self) -> bool:
         return self._is_custom and self.sees_gradients
 
+    def step_owners(self) -> Sequence[object]:
+        return [self.optimizer_hook] if self.optimizer_hook else []
+
     def finish_skipped_step(self, stepped: Sequence[Optimizer]) -> None:
         with self._patches.scope() as patches:
             self.accumulation.shorten_plan(patches)

@@ -104,6 +104,9 @@ class MMEngineIntegration(RunnerAdapter, DetectorIntegration):
     def has_custom_step(self) -> bool:
         return self.sees_gradients and (self._has_custom_train_step or self._has_custom_wrapper)
 
+    def step_owners(self) -> Sequence[object]:
+        return self.wrappers
+
     def undo_step(self, stepped: Sequence[Optimizer]) -> None:
         for wrapper, count in zip(self.wrappers, self._counts):
             if wrapper.optimizer not in stepped:

@@ -220,6 +220,29 @@ def test_simple_trainers_and_steps_of_the_users(kind, make):
     assert guarded.codes == ["grad-nonfinite"] and not guarded.poisoned
 
 
+def test_a_step_may_convert_the_targets_of_its_batch(make):
+    class Converting(Simple):
+        """Its loader gives labels from 100, and boxes as x, y, width and height."""
+
+        def __init__(self, cfg):
+            super().__init__(cfg, spoilt=None)
+            self._data_loader_iter = (convert(batch, 1) for batch in self._data_loader_iter)
+
+        def run_step(self):
+            self.optimizer.zero_grad()
+            sum(self.model(convert(next(self._data_loader_iter), -1)).values()).backward()
+            self.optimizer.step()
+
+    def convert(batch, sign):
+        for instances in (sample["instances"] for sample in batch):
+            instances.gt_classes += sign * 100
+            instances.gt_boxes.tensor[:, 2:] -= sign * instances.gt_boxes.tensor[:, :2]
+        return batch
+
+    runs = [make(on, Converting).train() for on in (True, False)]
+    assert differences(*runs) == [] and runs[0].logged() == []
+
+
 def test_a_step_with_batches_of_its_own_is_left_alone(make):
     class Own(Simple):
         def run_step(self):

@@ -14,6 +14,8 @@ from mmguard.audit.split import NO_PREDICTIONS, Predicted
 from mmguard.audit.suspects import review_labels
 from tests.audit.made_up import NAMES, dataset, detect, guess, write
 
+pytestmark = [pytest.mark.audit, pytest.mark.core]
+
 
 @pytest.fixture
 def read(tmp_path):

@@ -3,18 +3,31 @@
 from __future__ import annotations
 
 import re
-from typing import Iterable, Sequence
+from functools import partial
+from typing import Callable, Iterable, Sequence
 
 import torch
 
+from mmguard.boundary import is_from_signal
 from mmguard.diagnosis.stock_code import is_from, is_users_own
-from mmguard.findings import Finding, limited
+from mmguard.findings import Finding, limited, quote
 from mmguard.patches import Patches
 from mmguard.training.dataloader import LoaderWatch
 from mmguard.training.run import GuardedRun
 
 # Hooks that must not see a skipped iteration: those that average weights, and one that asserts.
 _SUSPENDED = re.compile(r"EMA(?![A-Z]{2})|Ema(?![a-z])|MeanTeacher|CheckInvalidLoss")
+# What code raises that reads a value which is absent, empty or NaN.
+_MISSING_VALUE_ERRORS = (
+    KeyError,
+    IndexError,
+    AttributeError,
+    TypeError,
+    ValueError,
+    ZeroDivisionError,
+    AssertionError,
+    RuntimeError,
+)
 
 
 class NoOutputs(dict):
@@ -30,17 +43,35 @@ def take_load_failures(run: GuardedRun, watch: LoaderWatch, loader: object) -> S
     return watch.take_failures()
 
 
-def suspend_hooks(patches: Patches, hooks: Iterable[object], moment: str = "train_iter") -> None:
-    """Keep the hooks that must not see a skipped iteration from it, until ``patches`` closes."""
+def prepare_hooks_for_a_skip(
+    run: GuardedRun, patches: Patches, hooks: Iterable[object], moment: str = "train_iter"
+) -> None:
+    """Until ``patches`` closes, leave out some hooks, and let the user's miss their values.
+
+    A hook that has acted before the iteration is left alone: it must end what it has begun.
+    """
+    method = f"after_{moment}"
     for hook in hooks:
+        before = getattr(hook, f"before_{moment}", None)
+        if before is not None and not is_from(before, "mmengine.", "mmcv.", "detectron2."):
+            continue
         names = " ".join(base.__name__ for base in type(hook).__mro__)
-        if _SUSPENDED.search(names) and not _may_do_more(hook, names, moment):
-            patches.wrap(hook, f"after_{moment}", lambda *args, **kwargs: None)
+        is_own = is_users_own(getattr(type(hook), method, None))
+        # A teacher of the user's may start at this very iteration.
+        if _SUSPENDED.search(names) and not (is_own and "MeanTeacher" in names):
+            patches.wrap(hook, method, lambda *args, **kwargs: None)
+        elif is_own:
+            patches.wrap(hook, method, partial(_call_after_a_skip, run, type(hook).__name__))
 
 
-def _may_do_more(hook: object, names: str, moment: str) -> bool:
-    """It may end what it began before the iteration, or start its teacher at this very one."""
-    if "MeanTeacher" in names and is_users_own(getattr(type(hook), f"after_{moment}")):
-        return True
-    before = getattr(hook, f"before_{moment}", None)
-    return before is not None and not is_from(before, "mmengine.", "mmcv.", "detectron2.")
+def _call_after_a_skip(
+    run: GuardedRun, name: str, stock: Callable[..., object], *args: object, **kwargs: object
+) -> None:
+    try:
+        stock(*args, **kwargs)
+    except Exception as error:
+        if type(error) not in _MISSING_VALUE_ERRORS or is_from_signal(error):
+            raise
+        subject = f"cannot give {name} the values of a skipped iteration"
+        consequence = "Training goes on. The hook runs as usual after the other iterations."
+        run.reporter.report_once(limited(subject, f"It raised {quote(error)}", consequence))

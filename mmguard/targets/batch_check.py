@@ -94,10 +94,13 @@ def check_batch(
     return check.conclude()
 
 
-def reverse_instances(samples: Sequence[Sample]) -> bool:
-    """Reverse the order of each sample's boxes, with their fields. Return whether any has moved."""
+def reorder_instances(samples: Sequence[Sample]) -> bool:
+    """Move each box to the next row, with its fields. Return whether any has moved.
+
+    No box keeps its row, so each index that pointed at a box now points at another.
+    """
     cuts = [
-        _Cut(index, count, np.arange(count)[::-1].copy())
+        _Cut(index, count, np.roll(np.arange(count), 1))
         for index, sample in enumerate(samples)
         for count in {len(instances) for instances in sample.instances}
         if count > 1 and not sort_other_fields(samples, index).unknown

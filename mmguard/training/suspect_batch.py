@@ -11,7 +11,7 @@ from mmguard.diagnosis.checker import OpError
 from mmguard.diagnosis.evidence import FailedStep, SeenBatch
 from mmguard.diagnosis.reruns import Rerun, loss_of, may_be_about_an_input
 from mmguard.findings import NUMERIC_CODES, Action, Code, Finding, quote
-from mmguard.targets.batch_check import reverse_instances
+from mmguard.targets.batch_check import reorder_instances
 from mmguard.targets.suspicions import BOX_CODES, Symptom, is_among
 from mmguard.training.checked_batch import CheckedBatch, report_on
 from mmguard.training.oom import is_out_of_memory
@@ -153,7 +153,7 @@ class SuspectBatch:
         A drop would give it the wrong rows. Return None if no sample has boxes to reorder.
         """
         turned = seen._replace(batch=copy.deepcopy(seen.batch))
-        if not reverse_instances(self._run.integration.read_batch(turned.batch)):
+        if not reorder_instances(self._run.integration.read_batch(turned.batch)):
             return None
         loss, other = self._loss(seen), self._loss(turned)
         return loss is not None and other is not None and math.isclose(loss, other, rel_tol=1e-5)

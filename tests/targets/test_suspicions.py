@@ -126,6 +126,32 @@ def test_no_box_is_dropped_for_a_model_that_keeps_a_row_for_each_outside_the_bat
     assert (guarded.counters["skipped"], guarded.counters["dropped"]) == (2, 0)
 
 
+def test_no_box_is_dropped_for_a_model_that_reads_only_the_middle_one(own):
+    def four_boxes(runner, batch):
+        """The first is flat. Of the three others, a mirror image would keep the second in place."""
+        boxes = torch.tensor([[40.0, 30, 40, 50], [4, 4, 40, 40], [9, 9, 90, 80], [60, 8, 99, 50]])
+        labels = torch.tensor([0, 0, 1, 0])
+        for number in range(2):
+            if V2:
+                batch["gt_bboxes"].data[0][number] = boxes.clone()
+                batch["gt_labels"].data[0][number] = labels.clone()
+            else:
+                sample = batch["data_samples"][number]
+                kind = type(sample.gt_instances)
+                box_kind = type(sample.gt_instances.bboxes)
+                sample.gt_instances = kind(bboxes=box_kind(boxes.clone()), labels=labels.clone())
+
+    def take_the_label_of_row_1(boxes, labels, meta):
+        if not (boxes[:, 2] > boxes[:, 0]).all():
+            raise RuntimeError("a box has no width")
+        if len(labels) > 1:
+            labels.fill_(labels[1].item())
+
+    hooks = [At([1, 2], four_boxes), GUARD]
+    guarded = own(hooks, take_the_label_of_row_1, images=range(10)).train()
+    assert (guarded.counters["skipped"], guarded.counters["dropped"]) == (2, 0)
+
+
 def test_a_method_that_the_user_has_replaced_is_no_stock_code(run, monkeypatch):
     name = "forward_train" if V2 else "loss"
     stock = getattr(RetinaNet, name)

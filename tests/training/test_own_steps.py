@@ -295,3 +295,25 @@ def test_a_nan_loss_does_not_lower_the_scale_of_a_step_that_runs_to_its_end(run)
     assert run(hooks, **settings).train().scaler.get_scale() < 8
     guarded = run([*hooks, GUARD], **settings).train()
     assert guarded.counters["skipped"] == 1 and guarded.scaler.get_scale() == 8
+
+
+class LogsAWholeNumber(Hook):
+    def after_train_iter(self, runner, batch_idx=None, data_batch=None, outputs=None):
+        loss = int((runner.outputs if V2 else outputs)["loss"])
+        runner.logged = [*getattr(runner, "logged", []), loss]
+
+
+class HasABug(Hook):
+    def after_train_iter(self, runner, *args, **kwargs):
+        if runner.iter == 2:
+            raise KeyError("a bug")
+
+
+def test_a_hook_that_misses_the_values_of_a_skipped_iteration_costs_one_warning(run):
+    hooks = [LogsAWholeNumber(), At([1, 2], faults.nan_activations)]
+    with pytest.raises(ValueError, match="NaN"):
+        run(hooks, images=range(8)).train()
+    guarded = run([*hooks, GUARD], images=range(8)).train()
+    assert guarded.codes.count("guard-limited") == 1 and len(guarded.runner.logged) == 2
+    with pytest.raises(KeyError, match="a bug"):
+        run([*hooks, HasABug(), GUARD], images=range(8)).train()

@@ -24,7 +24,7 @@ from mmguard.integrations.detectron2.loader import (
     restarted,
     torch_loader,
 )
-from mmguard.integrations.hooks import suspend_hooks, take_load_failures
+from mmguard.integrations.hooks import prepare_hooks_for_a_skip, take_load_failures
 from mmguard.patches import Patches
 from mmguard.training.backup import StepBackup
 from mmguard.training.result import StepResult
@@ -114,7 +114,9 @@ class Detectron2Step:
                 iteration.close()
         if result and result.skipped:
             output = None
-            suspend_hooks(self._rest_of_iteration, self._trainer._hooks, "step")
+            prepare_hooks_for_a_skip(
+                self._run, self._rest_of_iteration, self._trainer._hooks, "step"
+            )
         self._misses = 0 if result else self._misses + 1
         if self._misses == _USUAL_MISSES:
             self._run.reporter.report(limited(_NO_BATCH))

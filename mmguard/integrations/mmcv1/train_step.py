@@ -12,7 +12,7 @@ from typing import Any, Callable
 import torch
 
 from mmguard.findings import Position, limited
-from mmguard.integrations.hooks import NoOutputs, suspend_hooks, take_load_failures
+from mmguard.integrations.hooks import NoOutputs, prepare_hooks_for_a_skip, take_load_failures
 from mmguard.integrations.mmcv1.integration import Mmcv1Integration
 from mmguard.integrations.mmdet.fields import loss_terms, total_loss
 from mmguard.integrations.mmdet.hook import NO_TRAIN_STEP
@@ -160,7 +160,7 @@ class Mmcv1Step:
         with self._run.boundary.optional("end an iteration", "The EMA and the log may be wrong."):
             runner.log_buffer.output.update(self._run.state.scalars())
             if result.skipped:
-                suspend_hooks(patches, runner.hooks)
+                prepare_hooks_for_a_skip(self._run, patches, runner.hooks)
             if result.skipped and self._has_open_window:
                 self._run.reporter.report(limited(*_OWN_PLAN), agreed=True)
 

@@ -13,7 +13,7 @@ import torch
 
 from mmguard.diagnosis.compiled import is_compiled, not_compiled
 from mmguard.findings import Position, limited
-from mmguard.integrations.hooks import NoOutputs, suspend_hooks, take_load_failures
+from mmguard.integrations.hooks import NoOutputs, prepare_hooks_for_a_skip, take_load_failures
 from mmguard.integrations.mmdet.fields import loss_terms, total_loss
 from mmguard.integrations.mmdet.hook import NO_TRAIN_STEP
 from mmguard.integrations.mmdet.integration import scaler_of
@@ -91,7 +91,7 @@ class MMEngineStep:
         with self._run.boundary.optional(
             "keep a skip from the EMA", "The EMA takes one step more."
         ):
-            suspend_hooks(self._suspended, self._runner.hooks)
+            prepare_hooks_for_a_skip(self._run, self._suspended, self._runner.hooks)
         return NoOutputs()
 
     def _note_terms(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

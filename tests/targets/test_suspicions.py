@@ -141,14 +141,14 @@ def test_no_box_is_dropped_for_a_model_that_reads_only_the_middle_one(own):
                 box_kind = type(sample.gt_instances.bboxes)
                 sample.gt_instances = kind(bboxes=box_kind(boxes.clone()), labels=labels.clone())
 
-    def take_the_label_of_row_1(boxes, labels, meta):
+    def shift_by_the_label_of_row_1(boxes, labels, meta):
         if not (boxes[:, 2] > boxes[:, 0]).all():
             raise RuntimeError("a box has no width")
         if len(labels) > 1:
-            labels.fill_(labels[1].item())
+            boxes.add_(9 * labels[1])
 
     hooks = [At([1, 2], four_boxes), GUARD]
-    guarded = own(hooks, take_the_label_of_row_1, images=range(10)).train()
+    guarded = own(hooks, shift_by_the_label_of_row_1, images=range(10)).train()
     assert (guarded.counters["skipped"], guarded.counters["dropped"]) == (2, 0)
 
 

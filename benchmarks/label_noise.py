@@ -24,6 +24,7 @@ from pycocotools import mask
 from benchmarks.label_noise_runs import (
     CLASSES,
     DETECTORS,
+    EARLY,
     EPOCHS,
     KINDS,
     SPLITS,
@@ -193,6 +194,10 @@ def report_all(data: Path, seed: int) -> None:
     clean = read(data / "clean-val.json")
     draws = [plant(clean, 100 * (seed + 1) + draw, SPARSE) for draw in range(DRAWS)]
     report("val with sparse noise", data, "val", draws)
+    case = read(data / "train.json"), read(data / "planted-train.json")
+    for results in sorted(data.glob("*/early.results.json")):
+        figures = score_audit(suspects_of(data / "train.json", results), *case)
+        print(f"{results.parent.name} at epoch {EARLY}, train: {np.round(figures, 2)}")
 
 
 def write_corrected(data: Path, run: Path, file: Path) -> None:

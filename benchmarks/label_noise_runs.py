@@ -18,6 +18,7 @@ SPLITS = ("train", "val")
 KINDS = ("wrong-class", "wrong-box", "missing-box")
 DETECTORS = ("gfl", "faster_rcnn", "retinanet")
 EPOCHS = {"short": 5, "long": 24}
+EARLY = 5  # a long run also predicts with its checkpoint of this epoch
 SHARE = 0.03  # of the boxes, for each kind
 WIDTH, HEIGHT = 640, 480
 
@@ -175,7 +176,7 @@ def train(bccd: Path, labels: Path, run: Path, detector: str, epochs: int, seed:
         train_dataloader=_loader(labels, images, training=True),
         val_dataloader=_loader(val, images, training=False),
         val_evaluator=dict(type="CocoMetric", ann_file=str(val), classwise=True),
-        train_cfg=dict(type="EpochBasedTrainLoop", max_epochs=epochs, val_interval=4),
+        train_cfg=dict(type="EpochBasedTrainLoop", max_epochs=epochs, val_interval=12),
         val_cfg=dict(type="ValLoop"),
         optim_wrapper=dict(optimizer=dict(type="AdamW", lr=1e-3, weight_decay=0.01, foreach=True)),
         param_scheduler=[
@@ -183,7 +184,7 @@ def train(bccd: Path, labels: Path, run: Path, detector: str, epochs: int, seed:
             dict(type="CosineAnnealingLR", T_max=epochs, convert_to_iter_based=True),
         ],
         default_hooks=dict(
-            checkpoint=dict(type="CheckpointHook", interval=epochs, save_optimizer=False),
+            checkpoint=dict(type="CheckpointHook", interval=EARLY, save_optimizer=False),
             logger=dict(type="LoggerHook", interval=25),
         ),
         randomness=dict(seed=seed),
@@ -198,3 +199,6 @@ def train(bccd: Path, labels: Path, run: Path, detector: str, epochs: int, seed:
     backbone.to(memory_format=torch.contiguous_format)  # as MMCV's RoIAlign assumes
     _predict(runner, _loader(labels, images, training=False), run / "train.results.json")
     _predict(runner, config["val_dataloader"], run / "val.results.json")
+    if epochs > EARLY:
+        runner.load_checkpoint(str(run / f"epoch_{EARLY}.pth"))
+        _predict(runner, _loader(labels, images, training=False), run / "early.results.json")

@@ -1,8 +1,8 @@
 """Say where a detector's mAP goes, and which labels are probably wrong.
 
 ``predict`` or ``files`` gives the ``Split``s with their predictions. ``evaluation`` scores each,
-``suspects`` judges its labels, and ``steps`` says what to do next. ``api`` gathers these into an
-``Audit``, for ``text``, ``as_json`` and ``page``. Only ``predict`` needs torch.
+``suspects`` judges its labels, and ``steps`` says what to do next. ``gather`` makes an
+``Audit`` of these, for ``text`` and ``page``. Only ``predict`` needs torch.
 """
 
 import sys

@@ -7,7 +7,7 @@ from typing import Iterator
 import numpy as np
 
 from mmguard.audit.metric import best_pairs
-from mmguard.audit.split import Split, rows_by
+from mmguard.audit.split import Split, paired_iou, rows_by
 from mmguard.data import box_formats as formats
 
 _HIT = 0.5  # the IoU from which a prediction lies on an object
@@ -44,7 +44,7 @@ class Sample:
         annotation = np.concatenate([by_image[row] for row in image])
         self.ours, self.theirs = boxes[owner], self._labelled[annotation]
         self.sizes = split.images.sizes[image[owner]]
-        iou = _iou(self.ours, self.theirs)
+        iou = paired_iou(self.ours, self.theirs)
         best = best_pairs(owner, iou, iou > 0)
         self.iou = np.zeros(len(image))
         self.iou[owner[best]] = iou[best]
@@ -59,7 +59,7 @@ class Sample:
 
     def _lean(self, least_iou: float) -> np.ndarray:
         """Return how far the boxes typically are from their objects, as a share of their size."""
-        is_near = _iou(self.ours, self.theirs) >= least_iou
+        is_near = paired_iou(self.ours, self.theirs) >= least_iou
         ours, theirs = self.ours[is_near], self.theirs[is_near]
         offsets = (ours[:, :2] - theirs[:, :2] + (ours[:, 2:] - theirs[:, 2:]) / 2) / ours[:, 2:]
         return np.median(offsets, 0) if is_near.any() else np.zeros(2)
@@ -165,7 +165,7 @@ def _most_common_scale(given: Sample, frame: str) -> np.ndarray | None:
     unit, padding = _resize(frame, given.sizes)
     theirs = given.theirs + np.hstack([padding, 0 * padding])
     ratios = (given.ours[:, :2] + given.ours[:, 2:]) / (theirs[:, :2] + theirs[:, 2:])
-    are_alike = (_iou(given.ours, theirs * np.tile(ratios, 2)) > 0.7) & (ratios > 0).all(1)
+    are_alike = (paired_iou(given.ours, theirs * np.tile(ratios, 2)) > 0.7) & (ratios > 0).all(1)
     votes = np.log(ratios / unit)[are_alike][:1000]
     if not len(votes):
         return None
@@ -176,11 +176,3 @@ def _most_common_scale(given: Sample, frame: str) -> np.ndarray | None:
 def _read_as(name: str, boxes: np.ndarray, sizes: np.ndarray) -> np.ndarray:
     corners = formats.as_corners(boxes, name, sizes)
     return np.hstack([corners[:, :2], formats.sides_of(corners)])
-
-
-def _iou(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    """Row by row. It is 0 for a box that is empty or unknown."""
-    far = np.minimum(first[:, :2] + first[:, 2:], second[:, :2] + second[:, 2:])
-    shared = (far - np.maximum(first[:, :2], second[:, :2])).clip(0).prod(1)
-    union = first[:, 2:].prod(1) + second[:, 2:].prod(1) - shared
-    return np.divide(shared, union, out=np.zeros(len(first)), where=shared > 0)

@@ -19,7 +19,7 @@ from mmguard.data.source import Loading
 if TYPE_CHECKING:
     from PIL.Image import Image
 
-_CHUNK, _QUALITY, _ORIENTATION = 64, 75, 0x0112
+_QUALITY, _ORIENTATION = 75, 0x0112
 
 
 class Wanted(NamedTuple):
@@ -47,15 +47,12 @@ def cut_out(wanted: Sequence[Wanted], progress: ProgressCallback) -> list[Crop |
             by_image[item.path, item.loading].append(index)
     groups = list(by_image.values())
     crops: dict[int, Crop] = {}
-    # Pillow releases the GIL. In chunks, so that an interrupt need not wait.
+    # Pillow releases the GIL. After an interrupt, ``map`` cancels the images that are left.
     with ThreadPoolExecutor(4) as pool, warnings.catch_warnings():
         warnings.simplefilter("ignore")  # of large images and odd EXIF data
-        for start in range(0, len(groups), _CHUNK):
-            chunk = groups[start : start + _CHUNK]
-            parts = pool.map(lambda group: _crops([wanted[index] for index in group]), chunk)
-            for group, part in zip(chunk, parts):
-                crops.update(zip(group, part))
-            progress("Drawing the pictures", start + len(chunk), len(groups))
+        for done, part in enumerate(pool.map(_crops, ([wanted[n] for n in g] for g in groups))):
+            crops.update(zip(groups[done], part))
+            progress("Drawing the pictures", done + 1, len(groups))
     return [crops.get(index) for index in range(len(wanted))]
 
 

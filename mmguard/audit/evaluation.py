@@ -44,21 +44,23 @@ def evaluate(split: Split) -> Evaluation:
     thresholds = np.array([each.threshold for each in classes], float)
     thresholds[np.isnan(thresholds)] = _median(thresholds) or _median(predictions.scores) or 0
     least = thresholds[predictions.category]
+    kept = scored[(predictions.scores >= least)[scored]]
     return Evaluation(
         split,
         map=mean(precisions),
         map50=mean(precisions[0]),
         map75=mean(precisions[5]),
-        map95=mean(precisions[9]),
         margin=_margin(split, metric, outcomes, precisions),
         by_size={
             name: mean(metric.precisions(metric.outcomes(size), metric.expected(size)))
             for name, size in SIZES.items()
         },
+        boxes_by_size={name: int(metric.expected(size).sum()) for name, size in SIZES.items()},
         classes=classes,
         losses=losses,
         confusions=_confusions(split, match, predictions.scores >= least / 2),
-        worst_images=_worst_images(split, match, scored[(predictions.scores >= least)[scored]]),
+        worst_images=_worst_images(split, match, kept),
+        strays=np.setdiff1d(kept, split.overlaps.prediction[split.overlaps.iou >= IOUS[0]]),
     )
 
 
@@ -103,7 +105,7 @@ def _margin(
 
 
 def _confusions(split: Split, match: np.ndarray, is_serious: np.ndarray) -> list[Confusion]:
-    """An object is taken for the class of the best prediction on it that found nothing else."""
+    """An object counts for the class of the best prediction on it that found nothing else."""
     predictions, labels, names = split.predictions, split.annotations, split.categories
     ours, theirs, iou, _ = split.overlaps
     is_on_it = (iou >= IOUS[0]) & labels.counted[theirs] & is_serious[ours]

@@ -79,6 +79,9 @@ def _read_annotations(path: str, images: str) -> tuple[Table, list[Any]]:
         is_about_ids = problem.code in (Code.ID_DUPLICATE, Code.ID_TYPE, Code.ID_DANGLING)
         if problem.severity is Severity.ERROR and is_about_ids:
             lines = [problem.subject, *problem.details[:1], problem.advice]
+            lines.append(
+                "With MMDetection, `mmguard check CONFIG --fix DIR` writes a repaired copy."
+            )
             raise GuardError("\n".join(lines))
     for noun, ids in (("an annotation", table.ids), ("an image", table.image_ids)):
         if None in ids:

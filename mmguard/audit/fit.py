@@ -15,10 +15,12 @@ from typing import Any, Iterable, Mapping, NamedTuple, Sequence
 import numpy as np
 
 from mmguard.audit.box_readings import Sample, box_misfit, is_clear
-from mmguard.audit.split import Id, Predictions, Split
+from mmguard.audit.split import Id, Predictions, Split, id_text
 from mmguard.findings import counted, listing
 
 _SAMPLE = 1000  # the best predictions, by which a reading is judged
+_BY_FILE = "The predictions name their images by file, so they were matched that way."
+_OTHER_ORDER = "are in another order than the annotations'"
 
 
 class Misfit(Exception):
@@ -36,11 +38,11 @@ class Results(NamedTuple):
 
 
 class _Column:
-    """Ids as text, so that 7, 7.0 and "7" are the same. ``keys`` has each only once."""
+    """Ids as text. ``keys`` has each only once."""
 
     def __init__(self, ids: Sequence[Any]) -> None:
         places: dict[str, int] = {}
-        self.places = np.array([places.setdefault(_key(each), len(places)) for each in ids])
+        self.places = np.array([places.setdefault(id_text(each), len(places)) for each in ids])
         self.keys = list(places)
 
     def read(self, meaning: Mapping[str, int]) -> np.ndarray:
@@ -53,12 +55,14 @@ def fit(split: Split, categories: Mapping[Id, int], results: Results) -> tuple[S
     notes: list[str] = []
     best = np.argsort(-results.scores, kind="stable")[: min(len(split.annotations), _SAMPLE)]
     image = _find_images(split, results, best, notes)
+    is_by_file = _BY_FILE in notes
     sample = Sample(split, image[best], results.boxes[best])
     cause = box_misfit(sample)
     if cause:
         raise Misfit(cause)
     _check_coverage(split, image, sample, notes)
-    category = _find_categories(categories, _Column(results.category_ids), best, sample, notes)
+    column = _Column(results.category_ids)
+    category = _find_categories(categories, column, best, sample, is_by_file, notes)
     columns = image, category, results.boxes, results.scores
     return replace(split, predictions=Predictions(*(c[category >= 0] for c in columns))), notes
 
@@ -73,7 +77,7 @@ def _find_images(split: Split, results: Results, best: np.ndarray, notes: list[s
     if by_name.min() < 0 and all(results.files):
         by_name = _Column(results.files).read(names)
     if by_name.min() >= 0 and (by_id.min() < 0 or sample(by_name).beats(sample(by_id))):
-        notes.append("The predictions name their images by file, so they were matched that way.")
+        notes.append(_BY_FILE)
         return by_name
     for cause, meaning in _renumberings(images.ids, images.files).items():
         other = column.read(meaning)
@@ -131,8 +135,14 @@ def _find_categories(
     column: _Column,
     best: np.ndarray,
     sample: Sample,
+    is_by_file: bool,
     notes: list[str],
 ) -> np.ndarray:
+    """Take another numbering if the objects prove it.
+
+    The same ids in a free order are more probably a mistake in the labels, so they are refused.
+    But a detector that names images by file, as Ultralytics does, has never seen these ids.
+    """
     split, rows, truth = sample.split, best[sample.hits], sample.truth
     indices = np.array([*categories.values(), -1])
     by_id = indices[column.read(_numbered(categories))]
@@ -140,42 +150,55 @@ def _find_categories(
     if by_id.min() < 0 <= by_name.min():
         notes.append("The predictions give their classes by name, so they were matched that way.")
         return by_name
-    is_right, has_unknown = by_id[rows] == truth, by_id.min() < 0
-    facts = (
-        f"It has the category ids {_span(column.keys)}, and the annotations {_span(categories)}."
-    )
-    fix = "Write the 'id' that the annotations give each category."
-    names = [split.categories[index] for index in categories.values()]
-    readings = {
-        cause: indices[column.read(meaning)]
-        for cause, meaning in _renumberings(list(categories), names).items()
-    }
-    order = _other_order(column.places[rows], truth, len(column.keys))
-    if order is not None and is_right.mean() < 1 / 3:
-        readings["are in another order than the annotations'"] = order[column.places]
-    best_first = sorted(readings.items(), key=lambda item: -(item[1][rows] == truth).sum())
-    for cause, other in best_first:
-        fits = other[rows] == truth
-        wins, losses = fits & ~is_right, is_right & ~fits
-        # A bad model may take one class for another, so several must gain, or all that there are.
-        gaining = (np.bincount(truth[wins]) >= 4).sum()
-        is_general = gaining >= min(2, len(np.unique(split.annotations.category)))
-        is_better = is_general and is_clear(wins.sum(), losses.sum(), len(best))
-        if other.min() >= 0 and (is_better or (has_unknown and wins.sum() >= losses.sum())):
-            if wins.any():
-                facts += (
-                    f" Of {len(rows):,} predictions that lie on an object, {fits.sum():,} have its "
-                    f"class when read that way, and {is_right.sum():,} as they are."
-                )
+    labelled = np.unique(split.annotations.category)
+
+    def right(reading: np.ndarray) -> int:
+        return int((reading[rows] == truth).sum())
+
+    def beats(one: np.ndarray, other: np.ndarray) -> bool:
+        """A bad model may mistake one class. So two must gain, unless an id is unknown."""
+        fits, fitted = one[rows] == truth, other[rows] == truth
+        gaining = (np.bincount(truth[fits & ~fitted]) >= 4).sum()
+        is_general = gaining >= (1 if other.min() < 0 else min(2, len(labelled)))
+        return is_general and is_clear((fits & ~fitted).sum(), (fitted & ~fits).sum(), len(best))
+
+    ways = _renumberings(list(categories), [split.categories[index] for index in indices[:-1]])
+    readings = {cause: indices[column.read(meaning)] for cause, meaning in ways.items()}
+    readings = {cause: reading for cause, reading in readings.items() if reading.min() >= 0}
+    order = _usual_classes(column, rows, truth, by_id)
+    is_best = all(beats(order, reading) for reading in [by_id, *readings.values()])
+    if is_best and right(order) > 0.75 * len(rows):
+        readings = {_OTHER_ORDER: order}
+    fix = "Give each class the same id in both files."
+    if readings:
+        cause, other = max(readings.items(), key=lambda item: right(item[1]))
+        meant = dict(zip(column.places.tolist(), zip(other.tolist(), by_id.tolist())))
+        pairs = (
+            f"{column.keys[place]} is {split.categories[new]}"
+            for place, (new, old) in sorted(meant.items(), key=lambda item: column.keys[item[0]])
+            if old != new >= 0
+        )
+        facts = (
+            f"Of {len(rows):,} predictions that lie on an object, {right(other):,} have its class "
+            f"if {listing(pairs)}. With the annotations' ids, {right(by_id):,} have."
+        )
+        rivals = (reading for reading in readings.values() if right(reading) == right(other))
+        is_certain = other.min() >= 0 and all((reading == other).all() for reading in rivals)
+        is_better = beats(other, by_id)
+        if is_better and is_certain and (is_by_file or cause != _OTHER_ORDER):
+            notes.append(f"The predictions' category ids {cause}. They were read that way. {facts}")
+            return other
+        if is_better or (by_id.min() < 0 and right(other) >= right(by_id)):
             raise Misfit(
                 f"its category ids {'' if is_better else 'probably '}{cause}.\n{fix}\n{facts}"
             )
-    if has_unknown:
+    if by_id.min() < 0:
         unknown = _some(sorted(set(column.keys) - set(_numbered(categories))))
-        if is_right.sum() <= len(rows) / 2:
+        if right(by_id) <= len(rows) / 2:
             raise Misfit(
                 f"it has category ids that the annotations lack: {unknown}.\n"
-                f"{fix} Was the detector trained on other classes?\n{facts}"
+                f"{fix} Was the detector trained on other classes?\n"
+                f"The annotations have the ids {_some(_numbered(categories))}."
             )
         notes.append(
             f"Left out, as pycocotools does: {counted((by_id < 0).sum(), 'prediction')} with a "
@@ -184,16 +207,17 @@ def _find_categories(
     return by_id
 
 
-def _other_order(predicted: np.ndarray, truth: np.ndarray, count: int) -> np.ndarray | None:
-    """Return each predicted id's class, if each lies on the objects of one class of its own."""
+def _usual_classes(
+    column: _Column, rows: np.ndarray, truth: np.ndarray, by_id: np.ndarray
+) -> np.ndarray:
+    """Give each id the class on whose objects it lies most, or else its own if that is free."""
     usual: dict[int, int] = {}
-    for (place, index), _ in Counter(zip(predicted.tolist(), truth.tolist())).most_common():
+    counts = Counter(zip(column.places[rows].tolist(), truth.tolist()))
+    own = dict(zip(column.places.tolist(), by_id.tolist()))
+    for place, index in [*(pair for pair, _ in counts.most_common()), *own.items()]:
         if index not in usual.values():
             usual.setdefault(place, index)
-    if not usual:
-        return None
-    order = np.array([usual.get(place, 0) for place in range(count)])
-    return order if (order[predicted] == truth).mean() > 0.75 else None
+    return np.array([usual.get(place, -1) for place in range(len(column.keys))])[column.places]
 
 
 def _renumberings(ids: Sequence[Id], names: Sequence[str]) -> dict[str, dict[str, int]]:
@@ -205,10 +229,10 @@ def _renumberings(ids: Sequence[Id], names: Sequence[str]) -> dict[str, dict[str
             shifted = _numbered(int(key) + step for key in ids)
             ways[f"are shifted by one: each is 1 {word} than in the annotations"] = shifted
         orders["the order of the ids"] = np.argsort(np.array(ids)).tolist()
-    orders["the order of the names"] = sorted(range(len(ids)), key=names.__getitem__)
+    orders["the alphabetical order of the names"] = sorted(range(len(ids)), key=names.__getitem__)
     for words, order in orders.items():
         for start in (0, 1):
-            cause = f"are contiguous positions, from {start} in {words}, and not the ids themselves"
+            cause = f"count from {start} in {words}, and are not the annotations' ids"
             ways[cause] = {str(number): row for number, row in enumerate(order, start)}
     return ways
 
@@ -225,18 +249,9 @@ def _by_name(files: Sequence[str]) -> dict[str, int]:
     return rows
 
 
-def _key(value: object) -> str:
-    return str(int(value) if isinstance(value, float) and value.is_integer() else value)
-
-
 def _numbered(ids: Iterable[object]) -> dict[str, int]:
-    return {_key(key): row for row, key in enumerate(ids)}
+    return {id_text(key): row for row, key in enumerate(ids)}
 
 
 def _some(keys: Iterable[str]) -> str:
     return listing((key if key.isdecimal() else reprlib.repr(key) for key in keys), 3)
-
-
-def _span(ids: Iterable[object]) -> str:
-    keys = sorted(map(_key, ids), key=lambda key: (len(key), key))
-    return f"{keys[0]} to {keys[-1]} ({len(keys)} ids)" if keys[3:] else _some(keys)

@@ -8,7 +8,7 @@ import os
 import time
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Iterable, Mapping
+from typing import Iterable, Mapping
 
 import numpy as np
 
@@ -32,44 +32,34 @@ def stamps(paths: Iterable[str]) -> dict[str, str]:
     return {path: stamp(path) for path in paths}
 
 
-def are_current(known: Mapping[str, str]) -> bool:
-    return stamps(known) == known
-
-
 def digest(*values: object) -> str:
     return hashlib.blake2b(ascii(values).encode(), digest_size=12).hexdigest()
 
 
 class Kept:
-    """A file that is damaged or out of date counts as empty.
+    """A file that is damaged, or of another checkpoint, ``recipe`` or code, counts as empty.
 
     Attributes:
-        plan: What the config said, for a call that need not read it again.
         code: The stamp of each module that was loaded when the model ran.
         notes: What there was to say when the weights were loaded.
-        images: The predictions, by a key that changes with all that they depend on, but the code.
+        images: The predictions, by a key that changes with the images of their batch.
         failure: Why the file could not be written, if so.
     """
 
-    def __init__(self, checkpoint: Path) -> None:
+    def __init__(self, checkpoint: Path, recipe: object) -> None:
         self.path = checkpoint.parent / FOLDER / f"{checkpoint.name}.npz"
-        self.plan: dict[str, Any] = {}
+        self._key = digest(__version__, recipe, stamp(checkpoint))
         self.code: dict[str, str] = {}
-        self.notes: dict[str, list[str]] = {}
+        self.notes: list[str] = []
         self.images: dict[str, Detections] = {}
         self.failure = ""
-        self._saved_at, self._has_news = time.monotonic(), False
+        self._saved_at = time.monotonic()
         with suppress(Exception):  # NumPy, zipfile and json each have kinds of their own
             self._read()
-
-    def remember(self, plan: dict[str, Any]) -> None:
-        self._has_news |= plan != self.plan
-        self.plan = plan
 
     def add(self, images: Mapping[str, Detections]) -> None:
         """Saves now and then, for a job that is killed."""
         self.images.update(images)
-        self._has_news = True
         if time.monotonic() - self._saved_at > _SECONDS_BETWEEN_SAVES:
             self.save()
 
@@ -77,10 +67,10 @@ class Kept:
         self.images = {key: self.images[key] for key in keys if key in self.images}
 
     def save(self) -> None:
-        if not (self._has_news and self.images):
+        if not self.images:
             return
         index = {key: [len(one.rows), one.scale, one.failure] for key, one in self.images.items()}
-        header = json.dumps([__version__, self.plan, self.code, self.notes, index]).encode()
+        header = json.dumps([self._key, self.code, self.notes, index]).encode()
         rows = np.concatenate([one.rows for one in self.images.values()])
         partial = self.path.with_suffix(f".{os.getpid()}.part")
         try:
@@ -94,13 +84,13 @@ class Kept:
         finally:
             with suppress(OSError):
                 partial.unlink()
-        self._saved_at, self._has_news = time.monotonic(), bool(self.failure)
+        self._saved_at = time.monotonic()
 
     def _read(self) -> None:
         with open(self.path, "rb") as file, np.load(file) as content:
-            version, plan, code, notes, index = json.loads(content["header"].tobytes())
-            if version != __version__ or not are_current(code):
+            model, code, notes, index = json.loads(content["header"].tobytes())
+            if model != self._key or stamps(code) != code:
                 return
             parts = np.split(content["rows"], np.cumsum([count for count, *_ in index.values()]))
         self.images = {key: Detections(rows, *index[key][1:]) for key, rows in zip(index, parts)}
-        self.plan, self.code, self.notes = plan, code, notes
+        self.code, self.notes = code, notes

@@ -6,7 +6,6 @@ audit.html has the figures. audit.js draws the pictures, and keeps and saves the
 from __future__ import annotations
 
 import hashlib
-import itertools
 import json
 import math
 import os
@@ -18,9 +17,10 @@ import numpy as np
 
 from mmguard.audit.crops import Crop, Wanted, cut_out
 from mmguard.audit.decisions import FORMAT_VERSION
-from mmguard.audit.result import LIKELY, Audit, Box, Evaluation, ImageScore, Suspect
+from mmguard.audit.result import LIKELY, Audit, Box, ImageScore, Suspect
 from mmguard.audit.split import Split, rows_by
 from mmguard.data.probes import ProgressCallback, no_progress
+from mmguard.data.text import unused
 from mmguard.findings import counted
 from mmguard.report.page import render_page
 from mmguard.report.text import printable, shell_word
@@ -75,7 +75,6 @@ def write_page(audit: Audit, path: Path, progress: ProgressCallback = no_progres
         "audit.html",
         audit=audit,
         first=first,
-        class_order=_class_order(first),
         greatest_loss=max([0, *(n for each in audit.evaluations for n in each.losses.values())]),
         worst=worst,
         likely=sum(suspect.score >= LIKELY for suspect in audit.suspects),
@@ -93,8 +92,8 @@ class _Images:
     def __init__(self, splits: Sequence[Split]) -> None:
         self._known = {}
         for split in splits:
-            images, labels = split.images, rows_by(split.annotations.image, len(split.images))
-            for row, place in enumerate(zip(images.annotation_files, images.ids, images.files)):
+            labels = rows_by(split.annotations.image, len(split.images))
+            for place, row in split.images.rows().items():
                 self._known[(split.name, *place)] = split, row, labels[row]
 
     def record(self, suspect: Suspect) -> dict[str, Any]:
@@ -165,14 +164,8 @@ def _drawing(scene: _Scene, crop: Crop | None) -> dict[str, Any]:
 
 
 def _place(suspect: Suspect) -> str:
-    label = "" if suspect.annotation_id is None else f", annotation {suspect.annotation_id}"
+    label = "" if suspect.annotation_id is None else f", {suspect.label_name}"
     return printable(f"{suspect.file or f'image {suspect.image_id}'}{label}")
-
-
-def _class_order(evaluation: Evaluation) -> list[int]:
-    """The worst first, and those without boxes last."""
-    aps = [math.inf if score.ap is None else score.ap for score in evaluation.classes]
-    return sorted(range(len(aps)), key=aps.__getitem__)
 
 
 def _picture_note(scenes: Sequence[_Scene], crops: Sequence[Crop | None]) -> str:
@@ -188,10 +181,8 @@ def _picture_note(scenes: Sequence[_Scene], crops: Sequence[Crop | None]) -> str
 
 def _command(audit: Audit) -> str:
     """Return the command that applies the decisions, up to the name of their file."""
-    names = (f"reviewed_{number}" if number > 1 else "reviewed" for number in itertools.count(1))
-    folder = next(name for name in names if not os.path.lexists(name))
     config = audit.inputs.get("config")  # The audit may have run in another folder than training.
     words = ["mmguard", "check", shell_word(os.path.abspath(config)) if config else "CONFIG"]
     if audit.cfg_options:
         words += ["--cfg-options", *map(shell_word, audit.cfg_options)]
-    return " ".join([*words, "--fix", folder, "--decisions"])
+    return " ".join([*words, "--fix", unused("reviewed"), "--decisions"])

@@ -1,4 +1,4 @@
-"""Predict on a config's train and val images. With kept predictions, torch is not imported."""
+"""Predict on a config's train and val images."""
 
 from __future__ import annotations
 
@@ -10,12 +10,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Iterator, Sequence
 
 from mmguard.audit.assembly import Part, assemble
-from mmguard.audit.kept import Kept, are_current, digest, stamp, stamps
-from mmguard.audit.plan import Plan
+from mmguard.audit.kept import Kept, digest, stamp, stamps
 from mmguard.audit.split import Predicted
 from mmguard.audit.work_dir import choose_files, import_folders, training_folder
 from mmguard.config.files import parse_lineage
 from mmguard.config.process import restoring_process
+from mmguard.config.tree import entries
 from mmguard.data.probes import ProgressCallback, no_progress, probe
 from mmguard.data.source import Form, Source
 from mmguard.data.summary import read_source
@@ -51,40 +51,43 @@ def predict(
             os.chdir(root)
             sys.path.append(str(root))
             notes.append(f"The config's relative paths were read from {root}.")
-        predictor = _Predictor(config, weights, cfg_options, progress, stack)
-        parts = predictor.run()
-        splits, more = assemble(parts, str(root or ""))
+        progress("Reading the config", 0, 0)
+        os.environ.setdefault("OPENCV_FOR_OPENMP_DYNAMIC_DISABLE", "1")  # see cli/cpu.py
+        try:
+            from mmguard.integrations.mmdet.inference import open_detector
+
+            detector = stack.enter_context(open_detector(config, cfg_options))
+        except ImportError as error:
+            raise GuardError(
+                f"predicting needs MMDetection's environment: {error}\n"
+                "Without it, give --annotations and --predictions."
+            ) from error
+        predictor = _Predictor(detector, weights, progress)
+        splits, more = assemble(predictor.run(), str(root or ""))
     inputs = dict(config=str(choice.config), checkpoint=str(choice.checkpoint))
-    return Predicted(splits, inputs, notes + predictor.notes + more, predictor.plan.own_metric)
+    notes += predictor.notes + more
+    if detector.own_metric:
+        notes.append(
+            f"These figures are COCO's, but the run's own metric is {detector.own_metric}. So they "
+            "differ from those in its log."
+            + (" VOC's mAP is closest to mAP50." if "VOC" in detector.own_metric.upper() else "")
+        )
+    return Predicted(splits, inputs, notes, choice.trend)
 
 
 class _Predictor:
     """Reads the labels afresh, and runs the model on the batches that are not kept."""
 
-    def __init__(
-        self,
-        config: Path,
-        checkpoint: Path,
-        overrides: Sequence[str],
-        progress: ProgressCallback,
-        stack: ExitStack,
-    ) -> None:
-        self._config, self._checkpoint, self._overrides = config, checkpoint, overrides
-        self._progress, self._stack = progress, stack
-        self._opened: Detector | None = None
+    def __init__(self, detector: Detector, checkpoint: Path, progress: ProgressCallback) -> None:
+        self._detector, self._checkpoint, self._progress = detector, checkpoint, progress
         self._has_model = False
-        self._kept = kept = Kept(checkpoint)
-        request = digest(str(config), list(overrides), os.getcwd(), os.getenv("MMDET_DATASETS"))
-        if kept.plan.get("request") == request and are_current(kept.plan["files"]):
-            self.plan = Plan.parse(kept.plan)
-        else:
-            self.plan = Plan.of(self._detector(), request)
-            kept.remember(self.plan.dump())
-        self._model_key = digest(self.plan.recipe, stamp(checkpoint))
+        values = (value for _, _, value in entries(detector.recipe) if isinstance(value, str))
+        named_files = stamps(filter(os.path.isfile, values))  # such as a class list
+        self._kept = Kept(checkpoint, (detector.recipe, named_files))
 
     @property
     def notes(self) -> list[str]:
-        notes, failure = self._kept.notes.get(self._model_key, []), self._kept.failure
+        notes, failure = self._kept.notes, self._kept.failure
         lost = f"The predictions could not be kept in {self._kept.path.parent}: {failure}."
         return [*notes, lost] if failure else notes
 
@@ -94,32 +97,17 @@ class _Predictor:
             parts = [self._predict(number, *item) for number, item in enumerate(labels)]
             self._kept.keep_only(key for _, keys in parts for key in keys)
         finally:
-            self._kept.save()
+            if self._has_model:
+                self._kept.save()
         return [part for part, _ in parts]
-
-    def _detector(self) -> Detector:
-        if not self._opened:
-            self._progress("Reading the config", 0, 0)
-            os.environ.setdefault("OPENCV_FOR_OPENMP_DYNAMIC_DISABLE", "1")  # see cli/cpu.py
-            try:
-                from mmguard.integrations.mmdet.inference import open_detector
-
-                opening = open_detector(self._config, self._overrides)
-                self._opened = self._stack.enter_context(opening)
-            except ImportError as error:
-                raise GuardError(
-                    f"predicting needs MMDetection's environment: {error}\n"
-                    "Without it, give --annotations and --predictions."
-                ) from error
-        return self._opened
 
     def _labels(self) -> Iterator[tuple[Table, dict[int, str]]]:
         """Return each dataset's table, and what identifies each image to predict on, by row."""
         earlier: set[tuple[str, str]] = set()
-        for number, source in enumerate(self.plan.sources):
+        for number, source in enumerate(self._detector.sources):
             self._progress(f"Reading the {source.split} annotations", 0, 0)
             if source.form is Form.OTHER:
-                table, records = self._detector().read_labels(number)
+                table, records = self._detector.read_labels(number)
             else:
                 table = _read_table(source)
                 records = list(map(table.path, range(len(table.files))))
@@ -136,11 +124,11 @@ class _Predictor:
         self, number: int, table: Table, records: dict[int, str]
     ) -> tuple[Part, list[str]]:
         """Also return the keys under which the predictions are kept."""
-        rows, size, kept = list(records), self.plan.batch_size, self._kept
+        rows, size, kept = list(records), self._detector.batch_size, self._kept
         batches = [rows[start : start + size] for start in range(0, len(rows), size)]
         stamped, keys = {row: stamp(table.path(row)) for row in rows}, {}
         for batch in batches:
-            key = digest(self._model_key, number, [(records[row], stamped[row]) for row in batch])
+            key = digest(number, [(records[row], stamped[row]) for row in batch])
             keys.update({row: f"{key}.{place}" for place, row in enumerate(batch)})
         found = {row: kept.images[key] for row, key in keys.items() if key in kept.images}
         batches = [batch for batch in batches if batch[0] not in found]
@@ -162,13 +150,12 @@ class _Predictor:
         return Part(table, {row: found[row] for row in rows}), list(keys.values())
 
     def _model(self) -> Detector:
-        detector = self._detector()
         if not self._has_model:
             self._progress("Building the model", 0, 0)
-            self._kept.notes = {self._model_key: detector.load(self._checkpoint)}
+            self._kept.notes = self._detector.load(self._checkpoint)
             self._kept.code = {**stamps(_code_files()), **self._kept.code}
             self._has_model = True
-        return detector
+        return self._detector
 
 
 def _read_table(source: Source) -> Table:

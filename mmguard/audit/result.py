@@ -1,6 +1,7 @@
 """What an audit finds: all that the terminal, the JSON and the page show.
 
-An AP is a fraction from 0 to 1, and None where there is no box to find.
+docs/reference/formats.md describes the fields that are also in the JSON. An AP is a fraction from 0
+to 1, and None where there is no box to find.
 """
 
 from __future__ import annotations
@@ -9,9 +10,13 @@ from dataclasses import dataclass
 from enum import Enum
 from typing import Mapping, NamedTuple, Sequence, Tuple
 
+import numpy as np
+
 from mmguard.audit.split import Id, Split
 from mmguard.explain.health import NEAR_ZERO
+from mmguard.findings import counted
 
+FORMAT = 1  # of the JSON
 Box = Tuple[float, float, float, float]  # x, y, width, height, as in a ``Split``
 LIKELY = 0.5  # the score from which a suspect is counted as likely
 
@@ -23,18 +28,7 @@ class Kind(str, Enum):
 
 
 class Suspect(NamedTuple):
-    """A label that is probably wrong, or missing. Make one with ``Suspect.at``.
-
-    Its fields are plain Python values, and are the keys of a suspect in the JSON.
-
-    Attributes:
-        split: The name of its split.
-        file, image_id, annotation_file: Those of its image in ``Images``.
-        annotation_id: As in ``Annotations``, and None for a missing box.
-        score: From 0 to 1. The higher it is, the more probably the label is wrong.
-        bbox, category: The proposal: what the object's label would be after the correction.
-        label_bbox, label_category: The label as it is now, and None for a missing box.
-    """
+    """A label that is probably wrong, or missing. All fields are plain values."""
 
     kind: Kind
     split: str
@@ -47,6 +41,12 @@ class Suspect(NamedTuple):
     label_bbox: Box | None
     label_category: str | None
     annotation_file: str
+
+    @property
+    def label_name(self) -> str:
+        """Only COCO has ids. Elsewhere, the objects of an image are counted."""
+        noun = "annotation" if self.annotation_file.lower().endswith(".json") else "object"
+        return f"{noun} {self.annotation_id}"
 
     @classmethod
     def at(
@@ -95,33 +95,9 @@ class Loss(str, Enum):
     BACKGROUND = "background"
     MISSED = "missed"
 
-    @property
-    def words(self) -> str:
-        return _LOSS_WORDS[self]
-
-
-_LOSS_WORDS = {
-    Loss.WRONG_CLASS: "wrong classes",
-    Loss.POOR_BOX: "poor boxes",
-    Loss.BOTH: "wrong class and poor box",
-    Loss.DUPLICATE: "duplicates",
-    Loss.BACKGROUND: "background",
-    Loss.MISSED: "missed objects",
-}
-
 
 class ClassScore(NamedTuple):
-    """How well one class is found in one split.
-
-    Attributes:
-        boxes: How many the metric counts.
-        side: The square root of its median box's area, in pixels of the original image.
-        resized_side: The same after the test pipeline's resize, if that is known.
-        threshold: The score from which to keep predictions, for the best F1 at an IoU of 0.5.
-            It is None if no prediction is right.
-        precision, recall: At that threshold.
-        losses: As in ``Evaluation``, for its own AP.
-    """
+    """How well one class is found in one split. ``threshold`` is None if nothing is right."""
 
     name: str
     boxes: int
@@ -136,22 +112,27 @@ class ClassScore(NamedTuple):
 
 
 class Confusion(NamedTuple):
-    """``boxes`` of the class ``labelled``, which is ``share`` of them, are taken for another."""
+    """``boxes`` of the class ``labelled``, which is ``share`` of them, are predicted as another.
+
+    For ``suspects`` of those, it is probably the label that is wrong.
+    """
 
     labelled: str
     predicted: str
     boxes: int
     share: float
+    suspects: int = 0
+
+    def __str__(self) -> str:
+        boxes = f"{counted(self.boxes, 'box', 'boxes')} ({self.share:.0%})"
+        suspects = f", of which {self.suspects:,} may have a wrong label" if self.suspects else ""
+        return f"{self.labelled} is predicted as {self.predicted} in {boxes}{suspects}"
 
 
 class ImageScore(NamedTuple):
     """An image's errors, with each class at its best threshold.
 
-    Attributes:
-        row: In the split's ``Images``.
-        missed: The rows of the annotations that were not found.
-        false: The rows of the predictions that are wrong.
-        found: The rows of the predictions that are right.
+    All are rows: of the image, of the ``missed`` annotations, and of its predictions.
     """
 
     row: int
@@ -165,44 +146,63 @@ class Evaluation:
     """Where the mAP of one split goes.
 
     Attributes:
-        map, map50, map75, map95: COCO's, as pycocotools computes them.
-        margin: With other images of the same kind, ``map`` would be within this, 95 times in 100.
-        by_size: The mAP of "small", "medium" and "large" boxes.
         classes: In the order of ``split.categories``.
-        losses: How much the mAP at an IoU of 0.5 would rise without each kind of error (TIDE).
-        confusions: The most frequent first.
-        worst_images: The worst first; at most 20.
+        confusions, worst_images: The most frequent first, and the worst first.
+        strays: The rows of the predictions that reach their threshold, and lie on no label.
     """
 
     split: Split
     map: float | None
     map50: float | None
     map75: float | None
-    map95: float | None
     margin: float | None
     by_size: dict[str, float | None]
+    boxes_by_size: dict[str, int]
     classes: Sequence[ClassScore]
     losses: dict[Loss, float]
     confusions: Sequence[Confusion]
     worst_images: Sequence[ImageScore]
+    strays: np.ndarray
+
+    @property
+    def scored(self) -> list[ClassScore]:
+        """The classes that have boxes, the worst first."""
+        return sorted((c for c in self.classes if c.ap is not None), key=lambda c: c.ap or 0)
+
+    def dump(self) -> dict[str, object]:
+        images = self.split.images
+        return {
+            "images": len(images),
+            "boxes": sum(each.boxes for each in self.classes),
+            "predictions": len(self.split.predictions.scores),
+            **{key: getattr(self, key) for key in ("map", "map50", "map75", "margin", "by_size")},
+            "losses": {loss.value: gain for loss, gain in self.losses.items()},
+            "classes": [
+                {**each._asdict(), "losses": {k.value: gain for k, gain in each.losses.items()}}
+                for each in self.classes
+            ],
+            "confusions": [each._asdict() for each in self.confusions],
+            "worst_images": [
+                {
+                    "file": images.files[each.row],
+                    "image_id": images.ids[each.row],
+                    "missed": len(each.missed),
+                    "false": len(each.false),
+                    "found": len(each.found),
+                }
+                for each in self.worst_images
+            ],
+        }
 
 
 class Step(NamedTuple):
-    """A thing to do next.
-
-    Attributes:
-        code: Its kind, for programs.
-        title: What is wrong, in a short sentence.
-        action: What to change.
-        evidence: Whole sentences.
-        gain: An estimate of what it could add to ``Evaluation.map``.
-    """
+    """A thing to do next. ``title`` says what is wrong, and ``action`` what to change."""
 
     code: str
     title: str
     action: str
     evidence: Sequence[str]
-    gain: float
+    gain: float | None = None
 
 
 @dataclass(repr=False)
@@ -210,15 +210,9 @@ class Audit:
     """All texts may hold the user's names, and are not escaped.
 
     Attributes:
-        inputs: The paths that it was made from, by their role: "config" and "checkpoint", or
-            "annotations" and "predictions".
         evaluations: Val first, if there is one, and then train. ``steps`` are about the first.
-        steps: At most three, the greatest gain first.
-        class_reasons: For each class whose AP is near 0, by its name, a sentence that says why.
-        notes: What limits the figures, in whole sentences: a val set that is too small, or the
-            run's own metric if that is another.
-        suspects: Those of all splits, best first.
-        suspect_notes: Where the model cannot judge the labels, in whole sentences.
+        suspect_notes: Where the model cannot judge the labels, in whole sentences. A second line
+            is a command.
         cfg_options: The changes to the config, as on the command line.
     """
 
@@ -239,9 +233,16 @@ class Audit:
 
     def dump(self) -> dict[str, object]:
         """Return what ``--json`` prints."""
-        from mmguard.audit.as_json import as_json
-
-        return as_json(self)
+        return {
+            "format": FORMAT,
+            "passed": self.passed,
+            "inputs": self.inputs,
+            "steps": [step._asdict() for step in self.steps],
+            "class_reasons": self.class_reasons,
+            "notes": [*self.notes, *self.suspect_notes],
+            "splits": {each.split.name: each.dump() for each in self.evaluations},
+            "suspects": [{**each._asdict(), "kind": each.kind.value} for each in self.suspects],
+        }
 
     def __str__(self) -> str:
         from mmguard.audit.text import as_text

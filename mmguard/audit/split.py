@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import os
 from dataclasses import dataclass, field
+from enum import Enum
 from typing import NamedTuple, Sequence, Union
 
 import numpy as np
@@ -41,6 +42,12 @@ class Images:
 
     def __len__(self) -> int:
         return len(self.ids)
+
+    def rows(self) -> dict[tuple[str, Id, str], int]:
+        """Return the row of each image, by its annotation file, its id and its file."""
+        return {
+            key: row for row, key in enumerate(zip(self.annotation_files, self.ids, self.files))
+        }
 
 
 @dataclass
@@ -130,20 +137,21 @@ class Split:
         return self._overlaps
 
 
-class Predicted(NamedTuple):
-    """The splits with their predictions, and where those came from.
+class Trend(Enum):
+    """What the run's log shows of its mAP at the end. The value says that."""
 
-    Attributes:
-        splits: Val first, if there is one, and then train.
-        inputs: As in ``Audit``.
-        notes: Whole sentences for the user, such as how many images could not be read.
-        own_metric: The name of the run's metric if it is not COCO's, such as "VOC".
-    """
+    RISING = "In the log, the mAP was still rising at the end."
+    FLAT = "In the log, the mAP had stopped rising, so a longer run will hardly help."
+    UNKNOWN = ""
+
+
+class Predicted(NamedTuple):
+    """The splits with their predictions, val first. ``notes`` are whole sentences for the user."""
 
     splits: Sequence[Split]
     inputs: dict[str, str]
     notes: Sequence[str] = ()
-    own_metric: str = ""
+    trend: Trend = Trend.UNKNOWN
 
 
 def split_of(name: str, table: Table, categories: Sequence[str]) -> Split:
@@ -185,6 +193,19 @@ def split_of(name: str, table: Table, categories: Sequence[str]) -> Split:
         ignored=flags[Filter.IGNORE],
     )
     return Split(name, categories, images, annotations, loading=source.loading)
+
+
+def id_text(key: object) -> str:
+    """So that 7, 7.0 and "7" are the same."""
+    return str(int(key) if isinstance(key, float) and key.is_integer() else key)
+
+
+def paired_iou(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """Row by row, or one row with all. It is 0 for a box that is empty or unknown."""
+    far = np.minimum(first[:, :2] + first[:, 2:], second[:, :2] + second[:, 2:])
+    shared = (far - np.maximum(first[:, :2], second[:, :2])).clip(0).prod(1)
+    union = first[:, 2:].prod(1) + second[:, 2:].prod(1) - shared
+    return np.divide(shared, union, out=np.zeros(len(shared)), where=shared > 0)
 
 
 def rows_by(key: np.ndarray, count: int) -> list[np.ndarray]:

@@ -8,6 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Iterator, NamedTuple, Sequence
 
+from mmguard.audit.split import Trend
 from mmguard.config.dialects import Config, dialect_of
 from mmguard.config.read import read_config
 from mmguard.config.tree import same
@@ -16,10 +17,13 @@ from mmguard.explain.checkpoints import OTHER_RUN, Checkpoint, inspect_checkpoin
 from mmguard.explain.folder import WorkDir, own_config, read_work_dir
 from mmguard.explain.run import Run, latest_run
 from mmguard.explain.start import Start
+from mmguard.explain.verdicts import IN_WARMUP, verdicts
 from mmguard.findings import GuardError, listing
 from mmguard.integrations.mmdet.sources import ann_file_of, leaves
+from mmguard.report.text import shell_word
 
 _GIVE_BOTH = "Give both files: mmguard audit CONFIG CHECKPOINT"
+_RESULTS = "coco_instances_results.json", "predictions.json"  # of Detectron2 and of Ultralytics
 _OF_A_RUN = "model", "data", "train_dataloader", "val_dataloader"
 
 
@@ -29,6 +33,7 @@ class Choice(NamedTuple):
     config: Path
     checkpoint: Path
     notes: Sequence[str] = ()
+    trend: Trend = Trend.UNKNOWN
 
 
 def choose_files(path: Path, checkpoint: Path | None) -> Choice:
@@ -46,14 +51,19 @@ def choose_files(path: Path, checkpoint: Path | None) -> Choice:
     with suppress(GuardError):  # people hand on a config and its weights without the logs
         folder = read_work_dir(path)
     runs = list(_runs(folder))
-    if runs and runs[0].last.is_detectron2:
-        raise GuardError(f"{path} is a run of Detectron2. Give --annotations and --predictions.")
+    results = [file for name in _RESULTS for up in ("", "*/") for file in path.glob(up + name)]
+    if runs[0].last.is_detectron2 if runs else results:
+        raise GuardError(
+            f"{path} is not a run of MMDetection, so give its annotations and its results:\n"
+            "mmguard audit --annotations FILE --predictions "
+            + (shell_word(results[0]) if results else _RESULTS[0])
+        )
     if checkpoint:
         return Choice(_config(folder.path, runs[0].last if runs else None), checkpoint)
     passed: list[str] = []
     tried: list[Run | None] = [*runs] or [None]
     for run in tried:
-        for one, why in _ranked(folder, run) if run else _without_logs(path):
+        for one, why in _ranked(folder, run):
             if not one.flaw:
                 notes = [f"{one.path.name} was audited because it is {why}."]
                 if run and len(runs) > 1:
@@ -61,13 +71,26 @@ def choose_files(path: Path, checkpoint: Path | None) -> Choice:
                 config = _config(folder.path, run.last if run else None)
                 if run and run.last.config and not _is_of(config, run.last):
                     notes.append(f"{config.name} differs from the config in that run's log.")
-                return Choice(config, one.path, notes + list(dict.fromkeys(passed)))
+                notes += dict.fromkeys(passed)
+                return Choice(config, one.path, notes, _trend(run) if run else Trend.UNKNOWN)
             if one.flaw != OTHER_RUN or run is runs[-1]:
                 passed.append(f"{one.path.name} was passed over: it {one.flaw}.")
     reasons = list(dict.fromkeys(passed))[:5]
     inside = sorted({str(file.parent) for file in path.glob("*/*.pth")})
     hint = f"These folders have checkpoints: {listing(inside, 10)}" if inside else _GIVE_BOTH
     raise GuardError("\n".join([f"found no usable checkpoint in {path}", *reasons, hint]))
+
+
+def earlier_checkpoint(checkpoint: Path) -> Path | None:
+    """Of those beside it with at most half its training, return the nearest to a quarter."""
+    found = re.search(r"(epoch|iter)_(\d+)", checkpoint.resolve().name)
+    if not found:
+        return None
+    files, length = checkpoint.parent.glob(f"{found[1]}_*.pth"), int(found[2])
+    numbers = {file: file.stem.partition("_")[2] for file in files}
+    shares = {file: int(n) / length for file, n in numbers.items() if n.isdecimal() and length}
+    early = (file for file, share in shares.items() if share <= 0.5)
+    return min(early, key=lambda file: abs(shares[file] - 0.25), default=None)
 
 
 def training_folder(settings: Config, config: Path, overrides: Sequence[str]) -> Path | None:
@@ -107,37 +130,39 @@ def _runs(folder: WorkDir) -> Iterator[Run]:
         starts = [start for start in starts if start not in run.starts]
 
 
-def _ranked(folder: WorkDir, run: Run) -> Iterator[tuple[Checkpoint, str]]:
-    """Return the run's checkpoints from the best, each with what speaks for it."""
-    by_step = {run.step_of(one): one.score for one in run.scores}
-    by_name = {f"epoch_{one.epoch}.pth": one.score for one in run.scores}
+def _trend(run: Run) -> Trend:
+    """It is flat if the last third of the validations brought nothing."""
+    if {IN_WARMUP, "still-improving"} & {found.code for found in verdicts(run, True, False)}:
+        return Trend.RISING
+    scores = [one.score or 0 for one in run.scores]
+    is_flat = len(scores) >= 4 and max(scores) <= 1.01 * max(scores[: 2 * len(scores) // 3])
+    return Trend.FLAT if is_flat else Trend.UNKNOWN
+
+
+def _ranked(folder: WorkDir, run: Run | None) -> Iterator[tuple[Checkpoint, str]]:
+    """Return the checkpoints from the best, each with what speaks for it."""
+    by_step = {run.step_of(one): one.score for one in run.scores} if run else {}
+    by_name = {f"epoch_{one.epoch}.pth": one.score for one in run.scores} if run else {}
 
     def score_of(one: Checkpoint) -> float | None:
-        return by_step.get(one.step or -1) if run.losses else by_name.get(one.path.name)
+        return by_step.get(one.step or -1, by_name.get(one.path.name))
 
-    def rank(one: Checkpoint) -> tuple[bool, bool, float]:
-        return one.is_of_best_score, "bbox" in one.path.name, score_of(one) or 0
+    def rank(one: Checkpoint) -> tuple[bool, bool, float, list[int]]:
+        numbers = [one.step] if one.step else list(map(int, re.findall(r"\d+", one.path.name)))
+        return one.is_of_best_score, "bbox" in one.path.name, score_of(one) or 0, numbers
 
-    for one in sorted(reversed(list_checkpoints(folder, run)), key=rank, reverse=True):
-        why = "the last usable one; the log has no validation of it"
-        if one.is_of_best_score:
+    files = (Checkpoint(path, None) for path in folder.path.glob("*.pth") if path.is_file())
+    found = list_checkpoints(folder, run) if run else list(files)
+    for one in sorted(reversed(found), key=rank, reverse=True):
+        why = "the last usable one"
+        if len(found) == 1:
+            why = "the only checkpoint"
+        elif one.is_of_best_score:
             why = "the one that save_best kept"
         elif score_of(one) is not None:
             why = f"the usable one with the best mAP in the log ({score_of(one):.3f})"
-        if not run.losses:  # 2.x logs none in short epochs, so the log tells no iteration
-            one = one._replace(position=None)
-        yield inspect_checkpoint(one, folder, run, ()), why
-
-
-def _without_logs(folder: Path) -> Iterator[tuple[Checkpoint, str]]:
-    def rank(one: Checkpoint) -> tuple[bool, bool, list[int]]:
-        numbers = list(map(int, re.findall(r"\d+", one.path.name)))
-        return one.is_of_best_score, "bbox" in one.path.name, numbers
-
-    found = (Checkpoint(path, None) for path in folder.glob("*.pth") if path.is_file())
-    for one in sorted(found, key=rank, reverse=True):
-        why = "the one that save_best kept" if one.is_of_best_score else "the last usable one"
-        yield one._replace(flaw=read_checkpoint(one.path).flaw), why
+        flaw = (inspect_checkpoint(one, folder, run, ()) if run else read_checkpoint(one.path)).flaw
+        yield one._replace(flaw=flaw), why
 
 
 def _config(folder: Path, start: Start | None) -> Path:

@@ -22,6 +22,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     os.environ.pop("MMGUARD", None)  # the runs of a check or a demo are guarded as they say
     try:
         return int(options.run(options))
+    except BrokenPipeError:  # as with `| head`. Python would flush the output again at its exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
     except (GuardError, OSError) as error:
         lines = map(printable, str(error).split("\n"))
         print("mmguard:", "\n  ".join(lines), file=sys.stderr)

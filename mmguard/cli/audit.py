@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import argparse
-import json
 import sys
 
 from mmguard.audit.api import audit
 from mmguard.cli.progress import progress_line
-from mmguard.cli.shared import assignment, page_file, print_answer
+from mmguard.cli.shared import add_options, print_answer
 
 
 def add_command(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
@@ -30,24 +29,12 @@ def add_command(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -
     parser.add_argument(
         "checkpoint", nargs="?", metavar="CHECKPOINT", help="default: the work folder's best one"
     )
-    parser.add_argument(
-        "--cfg-options",
-        nargs="+",
-        action="append",
-        default=[],
-        type=assignment,
-        metavar="KEY=VALUE",
-        help="change the config, as with tools/test.py",
-    )
     parser.add_argument("--annotations", metavar="FILE", help="a COCO annotation file")
     parser.add_argument(
         "--predictions", metavar="FILE", help="any detector's results for it, in COCO's format"
     )
     parser.add_argument("--images", metavar="DIR", help="its images, for the pictures on the page")
-    parser.add_argument("--json", action="store_true", help="print JSON instead of text")
-    parser.add_argument(
-        "--html", type=page_file, metavar="FILE", help="write a page on which to review the labels"
-    )
+    add_options(parser, "a page on which to review the labels")
     parser.set_defaults(run=_run)
 
 
@@ -63,9 +50,7 @@ def _run(options: argparse.Namespace) -> int:
             html=options.html,
             progress=progress,
         )
-    print_answer(json.dumps(result.dump(), indent=1) if options.json else str(result))
-    if options.html:
-        print(f"The report is in {options.html}", file=sys.stderr)
-    elif not options.json:
+    print_answer(options, result, result.dump)
+    if not (options.html or options.json):
         print("\nTo see the pictures and review the labels, add --html audit.html", file=sys.stderr)
     return 0 if result.passed else 1

@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import argparse
-import json
-import sys
 
 from mmguard.check.api import check
 from mmguard.cli.cpu import run_on_the_cpu
 from mmguard.cli.progress import progress_line
-from mmguard.cli.shared import assignment, page_file, print_answer
+from mmguard.cli.shared import add_options, print_answer
 from mmguard.findings import Code
 from mmguard.options import suggest
 
@@ -26,15 +24,7 @@ def add_command(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -
     )
     parser.add_argument("config", metavar="CONFIG")
     parser.add_argument("--checkpoint", metavar="FILE", help="weights that you want to test")
-    parser.add_argument(
-        "--cfg-options",
-        nargs="+",
-        action="append",
-        default=[],
-        type=assignment,
-        metavar="KEY=VALUE",
-        help="change the config, as with tools/train.py",
-    )
+    add_options(parser, "a report with pictures")
     parser.add_argument(
         "--gpus", type=_count, metavar="N", help="how many GPUs you will train on (default: 1)"
     )
@@ -50,10 +40,6 @@ def add_command(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -
     parser.add_argument("--quick", action="store_true", help="open no image and run no batch")
     parser.add_argument("--strict", action="store_true", help="fail on warnings too")
     parser.add_argument("-v", "--verbose", action="store_true", help="also print what was measured")
-    parser.add_argument("--json", action="store_true", help="print JSON instead of text")
-    parser.add_argument(
-        "--html", type=page_file, metavar="FILE", help="write a report with pictures"
-    )
     parser.add_argument(
         "--fix",
         type=_folder,
@@ -125,7 +111,5 @@ def _run(options: argparse.Namespace) -> int:
             decisions=options.decisions,
             progress=progress,
         )
-    print_answer(json.dumps(result.dump(), indent=1) if options.json else str(result))
-    if options.html:
-        print(f"The report is in {options.html}", file=sys.stderr)
+    print_answer(options, result, result.dump)
     return 0 if result.passed else 1

@@ -7,7 +7,8 @@ import json
 import locale
 import os
 import stat
-from typing import Any
+from itertools import count
+from typing import Any, Callable
 
 from mmguard.findings import Code, Finding, Severity
 from mmguard.report.problems import problem
@@ -96,3 +97,9 @@ def _not_json(error: json.JSONDecodeError) -> str:
     near = " ".join(text[max(0, index - 30) : index + 20].split())
     what = error.msg[0].lower() + error.msg[1:]
     return f"is not JSON at line {error.lineno:,}, column {error.colno:,}, near `{near}`: {what}"
+
+
+def unused(stem: str, is_taken: Callable[[str], bool] = os.path.lexists) -> str:
+    """Return the first of ``stem``, ``stem_2`` and so on that is free."""
+    names = (f"{stem}_{number}" if number > 1 else stem for number in count(1))
+    return next(name for name in names if not is_taken(name))

@@ -133,7 +133,7 @@ class Outcome:
         if self.is_best_kept:
             text += " Its checkpoint is:"
         elif self._folder:
-            text += " The folder has no usable checkpoint of it."
+            text += " The folder has no usable checkpoint of the best one."
             text += "" if is_last else f" To keep it next time, use {setting(run, 'best')}."
             text += f" The best that is left has {self.kept_score:.3g}:" if self.kept else ""
         elif self._saved_as(best):

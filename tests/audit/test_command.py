@@ -1,6 +1,7 @@
 """``mmguard audit`` on two files, and ``mmguard.audit``."""
 
 import json
+import os
 import subprocess
 import sys
 
@@ -39,6 +40,14 @@ def test_json_without_torch(paths):
     expected.update(annotation_id=1, bbox=label["bbox"])
     expected.update(category=dataset()["categories"][label["category_id"] - 1]["name"])
     assert {key: answer["suspects"][0][key] for key in expected} == expected
+
+
+def test_a_closed_pipe_is_no_error(paths):
+    reader, writer = os.pipe()
+    os.close(reader)
+    with open(writer, "wb") as pipe:
+        command = [sys.executable, "-m", "mmguard", *arguments(paths)]
+        assert not subprocess.run(command, stdout=pipe, stderr=subprocess.PIPE, cwd=ROOT).stderr
 
 
 def test_the_reference_names_every_field(paths):

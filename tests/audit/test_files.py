@@ -1,5 +1,6 @@
 """Predictions that do not fit are refused with the cause, and those of a bad model are not."""
 
+import itertools
 import json
 import pickle
 import random
@@ -97,25 +98,58 @@ def test_the_annotations_may_be_at_fault(tmp_path):
     [
         ((1, 2, 3), (0, 1, 2), "shifted by one: each is 1 lower"),
         ((0, 1, 2), (1, 2, 3), "shifted by one: each is 1 higher"),
-        ((1, 5, 9), (0, 1, 2), "contiguous positions, from 0"),
-        ((1, 2, 9), (1, 2, 3), "contiguous positions, from 1"),
+        ((1, 5, 9), (0, 1, 2), "count from 0"),
+        ((1, 2, 9), (1, 2, 3), "count from 1"),
         ((9, 1, 5), (2, 0, 1), "from 0 in the order of the ids"),
-        ((1, 2, 3), (1, 2, 0), "from 0 in the order of the names"),
-        ((1, 2, 3), (3, 1, 2), "in another order"),
-        ((1, 2, 3), (50, 50, 70), "ids that the annotations lack: 50 and 70"),
+        ((1, 2, 3), (1, 2, 0), "if 0 is bird."),
     ],
 )
-def test_other_category_ids(ids, written, cause, tmp_path):
+def test_a_proved_numbering_of_the_classes_is_taken(ids, written, cause, tmp_path):
     content = dataset(category_ids=ids)
+    clean = read(tmp_path, content, detect(content)).splits[0].predictions
     results = changed(detect(content), "category_id", dict(zip(ids, written)).get)
-    assert cause in refusal(tmp_path, content, results)
+    other = read(tmp_path, content, results)
+    assert all(map(np.array_equal, clean, other.splits[0].predictions)) and cause in other.notes[0]
+
+
+@pytest.mark.parametrize(
+    ("written", "cause"),
+    [
+        ((3, 1, 2), "in another order"),
+        ((1, 3, 2), "if 2 is bird and 3 is dog"),
+        ((50, 50, 70), "ids that the annotations lack: 50 and 70"),
+    ],
+)
+def test_other_category_ids(written, cause, tmp_path):
+    results = changed(detect(dataset()), "category_id", lambda key: written[key - 1])
+    assert cause in refusal(tmp_path, dataset(), results)
+
+
+@pytest.mark.parametrize("first", [0, 1])
+@pytest.mark.parametrize("order", list(itertools.permutations(range(3))))
+def test_ultralytics_has_stems_and_the_class_order_of_its_own_yaml(first, order, tmp_path):
+    """Its older releases count from 0, and the newer ones from 1."""
+    content = dataset()
+    clean = read(tmp_path, content, detect(content)).splits[0].predictions
+    results = changed(detect(content), "category_id", lambda key: first + order[key - 1])
+    other = read(tmp_path, content, changed(results, "image_id", "img_{:03}".format))
+    assert all(map(np.array_equal, clean, other.splits[0].predictions))
+
+
+def test_a_numbering_is_not_guessed_for_a_class_that_nothing_proves(tmp_path):
+    """The cat is 1 by either of two orders, which disagree on the 2."""
+    content = dataset(category_ids=(5, 9, 7))
+    content["annotations"] = [each for each in content["annotations"] if each["category_id"] == 5]
+    results = changed(detect(content), "category_id", lambda key: 1)
+    results.append(dict(results[0], category_id=2, score=0.01))
+    assert "count from 1" in refusal(tmp_path, content, results)
 
 
 def test_a_shift_onto_an_unused_category_as_in_roboflows_exports(tmp_path):
     content = dataset()
     content["categories"].insert(0, dict(id=0, name="animals"))
     results = changed(detect(content), "category_id", lambda key: key - 1)
-    assert "shifted by one" in refusal(tmp_path, content, results)
+    assert "shifted by one" in read(tmp_path, content, results).notes[0]
 
 
 def test_classes_that_the_annotations_lack_are_left_out_if_the_others_fit(tmp_path):
@@ -139,7 +173,7 @@ def test_images_that_were_numbered_anew_by_their_names(tmp_path):
     for image in content["images"]:
         image["file_name"] = f"img_{41 - image['id']:03}.jpg"
     results = changed(detect(content), "image_id", lambda key: 41 - key)
-    assert "in the order of the names" in refusal(tmp_path, content, results)
+    assert "order of the names" in refusal(tmp_path, content, results)
 
 
 def test_another_split_of_the_same_size_cannot_be_told_from_a_bad_model(tmp_path):
@@ -263,7 +297,8 @@ def test_faulty_annotations(tmp_path):
     content["annotations"][0]["bbox"] = None
     assert "Left out: 1 annotation" in read(tmp_path, content, results).notes[0]
     content["annotations"][1]["id"] = 1
-    assert "1 annotation id used more than once" in refusal(tmp_path, content, results)
+    message = refusal(tmp_path, content, results)
+    assert "1 annotation id used more than once" in message and "--fix" in message
 
 
 def test_two_categories_of_one_name_stay_apart(tmp_path):

@@ -141,6 +141,24 @@ def test_keys_decide_and_undo_and_a_reload_keeps_that(firefox, tmp_path):
     assert firefox.text("#counts") == "1 accepted, 1 rejected, 6 left"
 
 
+def test_only_a_rejection_holds_for_another_models_nearly_equal_box(firefox, tmp_path):
+    audit = audit_of(tmp_path, dataset())
+    firefox.open(page_of(tmp_path, audit))
+    assert "needs MMDetection" in firefox.text("body").partition("Save decisions")[0]
+    audit.inputs = dict(config="c.py")
+    firefox.open(page_of(tmp_path, audit))
+    firefox.press("rar")
+    file = firefox.save()
+    moved = [each._replace(bbox=(each.bbox[0] + 1, *each.bbox[1:])) for each in audit.suspects]
+    moved = [each._replace(annotation_file="") for each in moved]  # as of a user's dataset class
+    audit.evaluations[0].split.images.annotation_files = [""] * 40
+    firefox.open(page_of(tmp_path, replace(audit, suspects=moved)))
+    firefox.find("#file").send_keys(str(file))
+    firefox.wait(lambda: "Loaded 2 of 3" in firefox.text("#message"))
+    assert firefox.text("#counts") == "0 accepted, 2 rejected, 7 left"
+    assert "mmguard check" not in firefox.text("body")
+
+
 def test_filters_with_5000_suspects(firefox, tmp_path):
     audit = audit_of(tmp_path, dataset(images=1400), count=5000)
     firefox.open(page_of(tmp_path, audit))

@@ -3,7 +3,6 @@
 import json
 import os
 import shutil
-import subprocess
 import sys
 from types import SimpleNamespace
 
@@ -13,13 +12,12 @@ import torch
 from PIL import Image
 
 from mmguard.audit.evaluation import evaluate
-from mmguard.audit.kept import FOLDER, Kept
+from mmguard.audit.kept import FOLDER
 from mmguard.audit.predict import predict
 from mmguard.cli.progress import progress_line
 from mmguard.demo.drawn import CLASSES
 from mmguard.findings import GuardError
 from mmguard.integrations.mmdet.inference import Detector
-from tests.conftest import ROOT
 from tests.support.common import V2
 from tests.support.detectors import small_model, tiny_ssd
 from tests.support.projects import coco_set, voc_set
@@ -167,7 +165,8 @@ def test_voc_has_its_offset_its_flags_and_its_class_list(recipe):
     weights = recipe.checkpoint()
     found = audit(recipe, weights)
     val, train = found.splits
-    assert (len(val.images), found.own_metric, tuple(val.categories)) == (4, "VOC", CLASSES[::-1])
+    assert (len(val.images), tuple(val.categories)) == (4, CLASSES[::-1])
+    assert "the run's own metric is VOC" in found.notes[-1] and "mAP50" in found.notes[-1]
     assert train.annotations.boxes.tolist() == [box["bbox"] for box in recipe.boxes]
     assert train.annotations.category.tolist() == [2 - b["category_id"] for b in recipe.boxes]
     assert list(train.annotations.ids[:3]) == [1, 2, 1]
@@ -319,7 +318,7 @@ def test_an_interrupted_damaged_or_unwritable_file_does_no_harm(recipe, work):
         audit(recipe, weights, progress=interrupt)
     whole = audit(recipe, weights)
     assert work.images == 24
-    file = Kept(weights).path
+    (file,) = (recipe.root / FOLDER).iterdir()
     file.write_bytes(file.read_bytes()[:-300])
     assert_same(whole, audit(recipe, weights))
     shutil.rmtree(file.parent)
@@ -329,25 +328,15 @@ def test_an_interrupted_damaged_or_unwritable_file_does_no_harm(recipe, work):
     assert "could not be kept" in found.notes[0] and work.images == 72
 
 
-@pytest.mark.slow
 @pytest.mark.oldest
-def test_relative_paths_are_found_and_a_second_call_imports_no_torch(recipe, monkeypatch):
+def test_relative_paths_are_found(recipe, monkeypatch):
     weights = recipe.checkpoint()
     recipe.use(coco_set("coco.json", "JPEGImages"), voc_set(".", "val"))
     config = recipe.root / "work_dirs/run/config.py"
     config.parent.mkdir(parents=True)
     config.write_text("".join(f"{key} = {value!r}\n" for key, value in recipe.settings().items()))
     monkeypatch.chdir(recipe.root.parent)
-    code = "import sys, mmguard.cli as c; c.main(sys.argv[1:]); print('torch' in sys.modules)"
-    command = [sys.executable, "-c", code, "audit", str(config.parent), "--json"]
-    paths = os.pathsep.join([str(ROOT), os.environ.get("PYTHONPATH", "")])
     shutil.copy(weights, config.parent)
-    first, second = (
-        subprocess.check_output(command, env=dict(os.environ, PYTHONPATH=paths), text=True)
-        for _ in range(2)
-    )
-    assert json.loads(first[: -len("True\n")]) == json.loads(second[: -len("False\n")])
-    assert second.endswith("False\n")
     found = predict(str(config.parent))
     assert all(os.path.isfile(path) for split in found.splits for path in split.images.paths)
     assert os.getcwd() == str(recipe.root.parent)

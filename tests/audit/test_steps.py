@@ -8,7 +8,7 @@ import pytest
 
 from mmguard.audit.files import read_files
 from mmguard.audit.gather import gather
-from mmguard.audit.split import Predicted
+from mmguard.audit.split import Predicted, Trend
 from mmguard.data.probes import no_progress
 from tests.audit.made_up import dataset, detect, guess, write
 
@@ -18,7 +18,7 @@ BIRD = 3
 
 @pytest.fixture
 def audit(tmp_path):
-    def audit(val, train=None, scale=np.nan, own_metric=""):
+    def audit(val, train=None, scale=np.nan, trend=Trend.UNKNOWN, inputs=()):
         """Each split is its annotations and its results."""
         splits = []
         for name, files in dict(val=val, train=train).items():
@@ -26,7 +26,7 @@ def audit(tmp_path):
                 split = read_files(**write(tmp_path, *files, name), images=None).splits[0]
                 split.images = replace(split.images, scales=np.full(len(split.images), scale))
                 splits.append(split)
-        return gather(Predicted(splits, {}, own_metric=own_metric), (), no_progress)
+        return gather(Predicted(splits, dict(inputs), (), trend), (), no_progress)
 
     return audit
 
@@ -107,7 +107,7 @@ def test_a_class_that_is_too_small_only_after_resizing(audit):
     assert small.steps[0].code == "class-too-small"
     assert "7 px after resizing" in small.class_reasons["bird"]
     assert large.steps[0].code == "class-not-learned"
-    assert large.class_reasons["bird"] == "It was not learned on train either (AP 0.000)."
+    assert large.class_reasons["bird"] == "It was not learned on train (AP 0.000)."
 
 
 def test_without_the_resize_a_class_is_small_only_beside_the_others(audit):
@@ -124,7 +124,7 @@ def test_a_class_that_is_taken_for_another(audit):
     results = [dict(each, category_id=min(each["category_id"], 2)) for each in detect(content)]
     result = audit((content, results))
     birds = sum(label["category_id"] == BIRD for label in content["annotations"])
-    assert result.evaluations[0].confusions == [("bird", "dog", birds, 1)]
+    assert result.evaluations[0].confusions == [("bird", "dog", birds, 1, 0)]
     assert result.steps[0].code == "class-confused" and "dog (100%)" in result.class_reasons["bird"]
 
 
@@ -139,9 +139,82 @@ def test_train_against_val(audit):
     assert "train-val-gap" not in [step.code for step in audit(found(val), train).steps]
 
 
+def codes(result):
+    return [step.code for step in result.steps]
+
+
+def test_a_large_measured_gain_outranks_a_guess(audit):
+    val = dataset()
+    results = detect(val, jitter=0.05)
+    for label in val["annotations"][::10]:
+        label["category_id"] = label["category_id"] % 3 + 1
+    result = audit((val, results), found(dataset(1)))
+    by_code = {step.code: step for step in result.steps}
+    assert codes(result).index("suspect-labels") < codes(result).index("train-val-gap")
+    assert by_code["train-val-gap"].gain is None and "too high" in by_code["suspect-labels"].action
+    assert "may have a wrong label" in str(result.evaluations[0].confusions[0])
+
+
+def test_only_unusually_loose_boxes_are_a_step(audit):
+    content = dataset()
+    assert "poor-box" not in codes(audit((content, detect(content, jitter=0.05))))
+    assert codes(audit((content, detect(content, jitter=0.1))))[0] == "poor-box"
+
+
+def test_swapped_classes_come_before_their_size(tmp_path):
+    split = read_files(**write(tmp_path, *found(dataset())), images=None).splits[0]
+    split.images.scales[:] = 0.1
+    split.annotations.category = np.array([0, 2, 1])[split.annotations.category]
+    result = gather(Predicted([split], {}), (), no_progress)
+    assert codes(result) == ["classes-swapped"] and "small" not in result.class_reasons["bird"]
+
+
+@pytest.mark.parametrize("trend", Trend)
+def test_the_log_decides_whether_to_train_for_longer(audit, trend):
+    def weak(content):
+        return content, without_birds(content)[1][::2]
+
+    result = audit(weak(dataset()), weak(dataset(1, images=60)), scale=0.1, trend=trend)
+    assert (codes(result)[0] == "undertrained") == (trend is not Trend.FLAT)
+    assert ("for longer" in str(result)) == (trend is not Trend.FLAT)
+    decent = audit(found(dataset()), found(dataset(1)), trend=trend)
+    assert codes(decent) == (["still-improving"] if trend is Trend.RISING else [])
+
+
+@pytest.mark.parametrize(
+    ("key", "values", "code"),
+    [("image_id", range(10), "unlabelled-images"), ("category_id", [BIRD], "unlabelled-classes")],
+)
+def test_what_has_no_labels_is_named_unless_it_is_really_empty(audit, key, values, code):
+    content = dataset()
+    results = detect(content)
+    content["annotations"] = [each for each in content["annotations"] if each[key] not in values]
+    assert codes(audit((content, results)))[0] == code
+    assert code not in codes(audit((content, detect(content) + guess(content, each=1)[::4])))
+
+
+def test_a_score_threshold_and_the_annotation_id_0_are_named(audit):
+    content = dataset()
+    content["annotations"][0]["id"] = 0
+    result = audit((content, [each for each in detect(content) if each["score"] > 0.6]))
+    assert "score threshold" in result.steps[0].action and "the id 0" in " ".join(result.notes)
+
+
+def test_a_memorised_train_set_gets_the_command_for_an_earlier_checkpoint(audit, tmp_path):
+    val, inputs = dataset(), dict(config="my net.py", checkpoint=f"{tmp_path}/best_epoch_24.pth")
+    splits = (val, detect(val, jitter=0.08)), found(dataset(1))
+    (tmp_path / "epoch_23.pth").touch()
+    assert "train again for a quarter" in audit(*splits, inputs=inputs).suspect_notes[0]
+    for epoch in (1, 5, 12):
+        (tmp_path / f"epoch_{epoch}.pth").touch()
+    lines = str(audit(*splits, inputs=inputs)).splitlines()
+    assert f"    mmguard audit 'my net.py' {tmp_path}/epoch_5.pth" in lines
+    assert "memorised" in audit(None, found(dataset())).suspect_notes[0]
+
+
 def test_a_small_val_set(audit):
     notes = " ".join(audit(found(dataset(images=4))).notes)
-    assert "too small to tell much: it has 4 images" in notes and "too few boxes" in notes
+    assert "val set is too small" in notes and "in 4 images" in notes and "too few boxes" in notes
 
 
 def test_a_class_that_only_train_has_and_a_crowded_image(audit):
@@ -157,11 +230,6 @@ def test_the_margin_is_about_twice_the_spread_between_val_sets(audit):
     runs = [audit((each, detect(each, n, 0.1))).evaluations[0] for n, each in enumerate(contents)]
     spread = np.std([each.map for each in runs], ddof=1)
     assert 1.3 < np.mean([each.margin for each in runs]) / spread < 3.2
-
-
-def test_another_metric_is_named(audit):
-    (note,) = audit(found(dataset()), own_metric="VOC").notes
-    assert "COCO's, but the run's own metric is VOC" in note and "mAP50" in note
 
 
 def test_the_best_threshold_and_the_worst_image(audit):

@@ -4,6 +4,7 @@ import shutil
 
 import pytest
 
+from mmguard.audit.split import Trend
 from mmguard.audit.work_dir import choose_files
 from mmguard.findings import GuardError
 from tests.explain.logs import header, losses, said
@@ -33,7 +34,7 @@ def train(folder, name, scores, style=3, model="RetinaNet"):
 
 
 def chosen(folder):
-    config, checkpoint, notes = choose_files(folder, None)
+    config, checkpoint, notes, _ = choose_files(folder, None)
     return config.name, checkpoint.name, " ".join(notes)
 
 
@@ -90,6 +91,28 @@ def test_after_a_start_that_saved_nothing_the_earlier_run_is_audited(tmp_path, s
     config, name, notes = chosen(tmp_path)
     assert name == "epoch_2.pth" and FIRST in notes
     assert config == "config.py" if style == 3 else "net.py differs from the config" in notes
+
+
+@pytest.mark.parametrize(
+    ("scores", "trend"),
+    [
+        ([0.1, 0.2, 0.3, 0.4], Trend.RISING),
+        ([0.3, 0.42, 0.425, 0.42, 0.423, 0.422], Trend.FLAT),
+        ([0.2], Trend.UNKNOWN),
+    ],
+)
+def test_the_log_tells_whether_the_map_still_rose(tmp_path, scores, trend):
+    train(tmp_path, FIRST, scores)
+    assert choose_files(tmp_path, None).trend is trend
+    assert ("the only checkpoint" in chosen(tmp_path)[2]) == (len(scores) == 1)
+
+
+@pytest.mark.parametrize("name", ["inference/coco_instances_results.json", "predictions.json"])
+def test_another_frameworks_folder_gets_the_command_for_its_results(tmp_path, name):
+    (tmp_path / "inference").mkdir()
+    (tmp_path / name).touch()
+    with pytest.raises(GuardError, match=f"--predictions .*{name}"):
+        choose_files(tmp_path, None)
 
 
 def test_what_cannot_be_audited_is_named(tmp_path):

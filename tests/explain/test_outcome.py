@@ -122,7 +122,7 @@ def test_the_best_checkpoint_and_whether_it_is_still_there(tmp_path, is_file):
 
     (tmp_path / "epoch_2.pth").unlink()
     text = " ".join(str(mmguard.explain(path)).split())
-    assert "no usable checkpoint of it" in text and "save_best='auto' in evaluation" in text
+    assert "no usable checkpoint of the best" in text and "save_best='auto' in evaluation" in text
     assert f"The best that is left has 0.39: {tmp_path}/epoch_3.pth" in text
 
     best = save(tmp_path / "best_bbox_mAP_epoch_2.pth")

@@ -27,7 +27,7 @@ from mmguard.data.coco import read_coco
 from mmguard.data.probes import ImageFiles, Probe
 from mmguard.data.source import Form, Source
 from mmguard.data.table import Table
-from mmguard.data.text import Unreadable
+from mmguard.data.text import Unreadable, unused
 from mmguard.diagnosis.incident import load
 from mmguard.findings import Code, Finding, GuardError, Severity, listing
 from mmguard.integrations.mmdet import sources
@@ -92,8 +92,13 @@ class _Fixer:
         self._has_learned = resumes or bool(request.checkpoint)
         if weights and not self._has_learned:
             self._has_learned = _may_know(weights.file, _sources(Project(framework, self._config)))
-        if resumes:  # from its work folder, which would by default be named after the new config
-            self._base = {key: item for key, item in own.config.items() if key != "work_dir"}
+        # The new config always names its work folder. By default, it would be named after the file.
+        self._base = {key: item for key, item in own.config.items() if key != "work_dir"}
+        work_dir = self._config["work_dir"]
+        if work_dir == own.config["work_dir"] and (request.decisions or not resumes):
+            # Training must not overwrite the checkpoints of an earlier run.
+            name = f"{os.path.normpath(work_dir or 'run')}_{Path(folder.path).resolve().name}"
+            self._config = {**self._config, "work_dir": unused(name)}
 
     def check(self) -> Result:
         """Write the copies and the config, and check that as anyone would."""

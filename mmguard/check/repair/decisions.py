@@ -14,7 +14,7 @@ import numpy as np
 
 from mmguard.audit.decisions import Decision
 from mmguard.audit.result import Kind
-from mmguard.audit.split import rows_by
+from mmguard.audit.split import id_text, paired_iou, rows_by
 from mmguard.check.repair.editor import NewBox
 from mmguard.check.repair.state import State
 from mmguard.data.source import Form
@@ -76,18 +76,18 @@ class _Labels:
         self._listed = table.listed
         self._rows = rows_by(table.image + 1, len(table.files) + 1)[1:]
         self._images = {
-            (_plain_id(key), _plain_name(file)): image
+            (id_text(key), _plain_name(file)): image
             for image, (key, file) in enumerate(zip(table.image_ids, table.files))
         }
         self._repaired = {
-            (_plain_id(change.place.image_id), _plain_id(change.place.annotation_id)): change.reason
+            (id_text(change.place.image_id), id_text(change.place.annotation_id)): change.reason
             for change in self._editor.changes
             if change.field in ("", "bbox", "bndbox")
         }
 
     def find(self, decision: Decision) -> Iterator[_Target]:
         """Yield what it is about, if its image is here. Raises ``_Misfit``."""
-        image = self._images.get((_plain_id(decision.image_id), _plain_name(decision.file)))
+        image = self._images.get((id_text(decision.image_id), _plain_name(decision.file)))
         if image is None:
             self._refuse_if_repaired(decision.image_id, None, "its image")
             return
@@ -105,8 +105,8 @@ class _Labels:
         yield _Target(decision, image, row)
 
     def _find_label(self, decision: Decision, image: int) -> int:
-        key, rows = _plain_id(decision.annotation_id), self._rows[image].tolist()
-        rows = [row for row in rows if _plain_id(self._editor.original_id(self._table, row)) == key]
+        key, rows = id_text(decision.annotation_id), self._rows[image].tolist()
+        rows = [row for row in rows if id_text(self._editor.original_id(self._table, row)) == key]
         for row in rows:
             is_there = _is_among(decision.label_bbox, self._boxes[[row]])
             if is_there and self._table.name(row) == decision.label_category:
@@ -125,7 +125,7 @@ class _Labels:
 
     def _check_image(self, decision: Decision, image: int) -> None:
         rows = self._rows[image]
-        near = rows[_ious(decision.bbox, self._boxes[rows]) >= _SAME_OBJECT]
+        near = rows[paired_iou(np.array([decision.bbox]), self._boxes[rows]) >= _SAME_OBJECT]
         if len(near):
             raise _Misfit(f"the object already has a label, as {self._table.name(near[0])!r}")
         if decision.image_boxes:
@@ -146,7 +146,7 @@ class _Labels:
             raise _Misfit("the config uses masks, and the proposal has none. Draw it yourself")
 
     def _refuse_if_repaired(self, image: Any, annotation: Any, what: str) -> None:
-        reason = self._repaired.get((_plain_id(image), _plain_id(annotation)))
+        reason = self._repaired.get((id_text(image), id_text(annotation)))
         if reason:
             raise _Misfit(f"--fix has just changed or dropped {what} ({reason.words})")
 
@@ -155,7 +155,7 @@ def _contradictions(targets: Sequence[_Target]) -> Iterator[tuple[int, str]]:
     """Take those of one image. A label may get both another class and another box."""
     boxes = np.array([target.decision.bbox for target in targets], float)
     for one, _, row in targets:
-        are_near = _ious(one.bbox, boxes) >= _SAME_OBJECT
+        are_near = paired_iou(np.array([one.bbox]), boxes) >= _SAME_OBJECT
         for (other, _, other_row), is_near in zip(targets, are_near.tolist()):
             is_same_question = (one.kind, row) == (other.kind, other_row)
             if is_same_question and (one.bbox, one.category) == (other.bbox, other.category):
@@ -169,18 +169,6 @@ def _contradictions(targets: Sequence[_Target]) -> Iterator[tuple[int, str]]:
 
 def _is_among(box: Any, boxes: np.ndarray, within: float = _SAME_NUMBER) -> bool:
     return bool((np.abs(boxes - box) <= within).all(1).any())
-
-
-def _ious(box: Sequence[float], boxes: np.ndarray) -> np.ndarray:
-    start, size = np.array(box, float).reshape(2, 2)
-    ends = np.minimum(start + size, boxes[:, :2] + boxes[:, 2:])
-    shared = (ends - np.maximum(start, boxes[:, :2])).clip(0).prod(1)
-    return shared / (size.prod() + boxes[:, 2:].prod(1) - shared)
-
-
-def _plain_id(key: Any) -> str:
-    """A repair may have made "7" into 7."""
-    return str(int(key) if type(key) is float and key.is_integer() else key)
 
 
 def _plain_name(file: str) -> str:

@@ -6,7 +6,6 @@ import os
 import shutil
 from contextlib import suppress
 from dataclasses import replace
-from itertools import count
 from pathlib import Path
 from typing import Any, Iterable, Sequence
 
@@ -21,7 +20,7 @@ from mmguard.check.repair.steps import repair
 from mmguard.check.repair.voc import VocEditor
 from mmguard.data.source import Form, Metric, Source
 from mmguard.data.summary import without_collections
-from mmguard.data.text import Unreadable
+from mmguard.data.text import Unreadable, unused
 from mmguard.findings import Finding, GuardError, listing
 
 CHANGES = "changes.jsonl"
@@ -160,9 +159,7 @@ class FixFolder:
     def _new_target(self, source: Source, ending: str) -> str:
         """Exports give the file of every split one name, so a copy goes by its split."""
         taken = {Path(target).stem for target in self._targets.values()}
-        names = (f"{source.split}_{number}" if number > 1 else source.split for number in count(1))
-        name = next(name for name in names if name not in taken)
-        return os.path.abspath(self.file(name + ending))
+        return os.path.abspath(self.file(unused(source.split, taken.__contains__) + ending))
 
 
 def voc_root(copy: Source) -> str:

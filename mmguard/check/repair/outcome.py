@@ -92,7 +92,9 @@ class FixResult(Result):
             yield f"{title} -> {os.path.join(folder, copy)}"
         for reason, count in done.counts.items():
             verb = "dropped" if reason.action == DROP else "repaired"
-            yield f"{count:>9,}  {verb:8}  {reason.words}"
+            verb = "added" if reason is Reason.ADDED else verb
+            if reason is not Reason.FOLLOWS:  # which would count a box twice
+                yield f"{count:>9,}  {verb:8}  {reason.words}"
         if Reason.NAMED_FORMAT in done.counts:
             yield f"  {_CONVERTED}"
         if done.moves_the_metric:

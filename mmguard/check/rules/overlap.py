@@ -131,7 +131,7 @@ def _report(table: Table, twins: dict[int, _Image], edited: dict[int, _Image]) -
         Severity.NOTE if is_meant else Severity.WARNING,
         Code.VAL_IS_TRAIN,
         list(pairs),
-        "also trained on",
+        "both in train and",
         say,
         _EFFECT if is_meant else "The mAP is higher for those than it would be on new images.",
         fix="Remove each image from one of the two splits.",

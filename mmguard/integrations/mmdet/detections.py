@@ -1,4 +1,4 @@
-"""What a detector finds in one image. Needs no torch."""
+"""What a detector finds in one image."""
 
 from __future__ import annotations
 

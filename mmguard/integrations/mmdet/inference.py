@@ -55,7 +55,7 @@ class Detector:
 
     def __init__(self, framework: Framework, config: Path, overrides: Sequence[str]) -> None:
         self._framework, self._file = framework, config
-        self.config, self.lineage = open_config(framework, str(config), overrides)
+        self.config, _ = open_config(framework, str(config), overrides)
         with self._failing("read the datasets' settings"):
             self._parts = list(self._find_parts())
         if not self._parts:

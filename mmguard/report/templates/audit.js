@@ -206,15 +206,19 @@ function save() {
   update();
 }
 
+// A rejection also holds for the nearly equal box that another model proposes.
 async function load(file) {
-  const identity = item => JSON.stringify(
-    [item.kind, item.split, item.file, item.image_id, item.annotation_id, item.bbox, item.category]);
-  const indices = new Map(suspects.map(suspect => [identity(suspect), suspect.index]));
+  const identity = item => JSON.stringify([item.kind, item.split, item.file, item.image_id, item.annotation_id, item.category]);
+  const alike = new Map(suspects.map(suspect => [identity(suspect), []]));
+  for (const suspect of suspects) alike.get(identity(suspect)).push(suspect);
+  const isNear = (box, { bbox, decision }) =>
+    box.every((value, n) => Math.abs(value - bbox[n]) <= (decision === "reject" ? 0.15 * bbox[2 + n % 2] : 0));
+  const indexOf = item => alike.get(identity(item))?.find(({ bbox }) => isNear(bbox, item))?.index;
   let decisions, known;
   try {
     const content = JSON.parse(await file.text());
     if (content.format !== data.format) throw new Error("another format");
-    decisions = content.decisions.map(item => [indices.get(identity(item)), item.decision]);
+    decisions = content.decisions.map(item => [indexOf(item), item.decision]);
     known = decisions.filter(([index, word]) => index >= 0 && Object.values(IN_FILE).includes(word));
   } catch {
     return say(`${file.name} is not a file of decisions that this page can read.`);

@@ -58,7 +58,10 @@ def test_from_a_failing_set_up_to_a_perfect_score(recipe, capsys):
     assert capsys.readouterr().out.count("nothing to repair") == 2
     assert (recipe.root / "again/changes.jsonl").read_text() == ""
     (config,) = (recipe.root / "again").glob("*.py")
-    assert config.read_text().splitlines()[1:] == [f"_base_ = '../fixed/{fixed.config.name}'"]
+    assert config.read_text().splitlines()[1:] == [
+        f"_base_ = '../fixed/{fixed.config.name}'",
+        f"work_dir = 'work_dirs/{fixed.config.stem}_again'",
+    ]
 
 
 def test_the_text_says_what_was_done_and_what_is_left(recipe, monkeypatch):
@@ -238,6 +241,17 @@ def test_a_resume_keeps_its_work_folder(recipe, monkeypatch):
     run.train()
     main(["check", "mine.py", "--quick", "--fix", "fixed"])
     assert SETUP.read_config("fixed/mine_fixed.py").work_dir == "work_dirs/mine"
+
+
+def test_training_with_the_fixed_config_overwrites_no_earlier_run(recipe, monkeypatch):
+    monkeypatch.chdir(recipe.root)
+    Path("mine.py").write_text(f"_base_ = {recipe.save().name!r}\nwork_dir = 'runs/first/'")
+    for name in ("first", "first_fixed"):
+        Path("runs", name).mkdir(parents=True)
+    main(["check", "mine.py", "--quick", "--fix", "fixed"])
+    assert SETUP.read_config("fixed/mine_fixed.py").work_dir == "runs/first_fixed_2"
+    main(["check", "mine.py", "--quick", "--fix", "named", "--cfg-options", "work_dir=own"])
+    assert SETUP.read_config("named/mine_fixed.py").work_dir == "own"
 
 
 def test_category_ids_stay_as_other_files_may_use_them(recipe):

@@ -165,6 +165,7 @@ def test_a_resized_copy_is_shown_beside_its_original(recipe, tmp_path):
     assert not recipe.check("--quick").found
     result = recipe.check("--html", str(page))
     assert result.found == [(WARNING, "val-is-train")]
+    assert "images both in train and in " in result.text("val-is-train")
     assert f"shows the same picture as {recipe.image(3)}" in result.text("val-is-train")
     assert result.report["findings"][0]["pairs"] == [
         dict(val=str(copy), train=str(recipe.image(3)))

@@ -101,6 +101,9 @@ def test_the_command_changes_what_was_accepted_and_logs_it(recipe, capsys):
     assert fixed.done["decisions"] == dict(accepted=4, applied=3)
     assert "no longer has this annotation" in fixed.result.text("label-decision")
 
+    text = recipe.run("--quick", "--fix", str(recipe.root / "text"), "--decisions", str(file))[1]
+    assert "1  added     missing box" in text and "follows its new box" not in text
+
     assert fixed.status("--quick", "--fix", recipe.root / "again", "--decisions", file) == 2
     assert "already as proposed" in capsys.readouterr().err
     assert not (recipe.root / "again").exists()

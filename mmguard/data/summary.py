@@ -10,6 +10,7 @@ from typing import Any, Iterator, NamedTuple
 import numpy as np
 
 from mmguard.data.coco import read_coco
+from mmguard.data.layouts import other_folders, other_format
 from mmguard.data.source import Form, Source
 from mmguard.data.table import Filter, Table, lookup
 from mmguard.data.text import Misencoded, Unreadable, misencoded
@@ -53,7 +54,11 @@ def read_source(source: Source, content: Any = None) -> tuple[Table | None, list
     except Misencoded as why:
         return None, [misencoded(source.ann_file, str(why))]
     except Unreadable as why:
-        return None, [_unreadable(source, why)]
+        return None, [other_format(source) or _unreadable(source, why)]
+    if source.form is Form.VOC:
+        misplaced = other_folders(source, table.image_ids) or other_format(source)
+        if misplaced:
+            return None, [misplaced]
     _apply_filters(table)
     return table, findings
 

@@ -32,6 +32,22 @@ class OwnCocoDataset(CocoDataset):
 
 
 @DATASETS.register_module()
+class SizesDataset(CocoDataset):
+    """Hands COCO's x, y, width and height on, where corners are needed."""
+
+    def parse_data_info(self, raw):
+        record = super().parse_data_info(raw)
+        for item, annotation in zip(record["instances"], raw["raw_ann_info"]):
+            item["bbox"] = annotation["bbox"]
+        return record
+
+    def get_ann_info(self, place):
+        truth = super().get_ann_info(place)
+        truth["bboxes"][:, 2:] -= truth["bboxes"][:, :2]
+        return truth
+
+
+@DATASETS.register_module()
 class ShapesDataset(CocoDataset):
     CLASSES = ("disc", "square", "triangle")
     METAINFO = dict(classes=CLASSES)  # noqa: RUF012

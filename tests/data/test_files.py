@@ -65,7 +65,7 @@ def test_the_fix_names_a_locale_that_is_not_utf_8(project, encoding, monkeypatch
             'column 18, near `{"file_name": "C:\\images"}`: invalid \\escape',
         ),
         (b'[{"bbox": []}]', "holds a list, but COCO needs an object"),
-        (b'{"shapes": []}', "has no 'images', so it is not COCO. It has 'shapes'"),
+        (b'{"frames": []}', "has no 'images', so it is not COCO. It has 'frames'"),
         (b'{"images": [{}, 3], "categories": []}', "has a number as images[1]"),
         (b"[" * 200_000, "is nested too deeply"),
     ],

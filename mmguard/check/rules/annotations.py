@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from typing import Iterable, Iterator
 
 from mmguard.check.project import Annotations, Project
@@ -10,6 +11,7 @@ from mmguard.config.dialects import SPLITS
 from mmguard.data.source import Form, Source
 from mmguard.data.summary import summarise
 from mmguard.data.table import Filter, Table
+from mmguard.data.text import Unreadable, read_json
 from mmguard.findings import Code, Finding, Fix, Severity, counted
 from mmguard.report.problems import problem
 
@@ -27,9 +29,34 @@ _REMEDIES = {
 @for_each_dataset
 def readable_files(project: Project, part: Annotations) -> Iterable[Finding]:
     """An annotation file or a checkpoint is missing, malformed or [too
-    large](check.md#files). The message says where the problem is.
+    large](check.md#files). The message says where the problem is. It recognises the formats of YOLO
+    and labelme, and VOC files in folders with other names.
     """
     return part.findings
+
+
+@check("the metric's kind", Needs.ANNOTATIONS)
+@for_each_table
+def metric_fits_dataset(project: Project, table: Table) -> Iterator[Finding]:
+    """A COCO file can score a VOC dataset only if it has that dataset's names as image ids."""
+    source = table.source
+    for metric in project.framework.metrics(project.config, source.split):
+        if source.form is not Form.VOC or not (metric.coco and metric.ann_file):
+            continue
+        with suppress(Unreadable, LookupError, TypeError):
+            if {image["id"] for image in read_json(metric.ann_file)["images"]} >= {
+                *table.image_ids
+            }:
+                continue
+        yield problem(
+            Severity.ERROR,
+            Code.METRIC_FILE,
+            f"CocoMetric cannot score {source.kind}",
+            f"It needs a COCO file with the dataset's images, and {metric.ann_file} is not one.",
+            fix="Use VOCMetric, which takes the boxes from the dataset.",
+            fixes=[Fix(changes={metric.setting: dict(type="VOCMetric", metric="mAP")})],
+            settings=(metric.setting,),
+        )
 
 
 @check("the annotation counts", Needs.ANNOTATIONS, Code.DATA_EMPTY)

@@ -19,6 +19,7 @@ from mmguard.data.box_formats import (
     CORNERS,
     NORMALIZED,
     SIZES,
+    SLACK,
     WORDS,
     Y_CORNERS,
     are_fractions,
@@ -54,7 +55,8 @@ def find_mismatch(table: Table, image_sizes: np.ndarray) -> Finding | None:
         return None
     judged = np.isfinite(table.given).all(1) & np.isfinite(image_sizes).all(1)
     by_shape = _by_polygons if len(table.extents) >= 3 else _by_borders
-    return _fractions(table, image_sizes, judged) or by_shape(table, image_sizes, judged)
+    found = (find(table, image_sizes, judged) for find in (_fractions, _percents, by_shape))
+    return next(filter(None, found), None)
 
 
 def _formula(meant: str, read: str) -> str:
@@ -83,6 +85,26 @@ def _fractions(table: Table, sizes: np.ndarray, judged: np.ndarray) -> Finding |
         f"Multiply by the image's width and height. {kind}",
     )
     return _with_format(found, table, meant)
+
+
+def _percents(table: Table, sizes: np.ndarray, judged: np.ndarray) -> Finding | None:
+    """All boxes end before 100, which is less than half of their images, and some get near it."""
+    in_large = judged & (sizes >= 200).all(1)
+    if in_large.sum() < _PEERS or (table.given[in_large] % 1).any(1).mean() < 0.5:
+        return None
+    reach = as_corners(table.given, format_of(table), sizes)[judged, 2:].max(0)
+    if reach.min() < 60 or reach.max() > 100 + SLACK:
+        return None
+    found = _report(
+        table,
+        sizes,
+        judged,
+        "probably in percent of the image, not in pixels,",
+        "Read as pixels, they all lie in the top left 100 x 100 pixels of their images.",
+        "Look at them with --html. If they are in percent, as Label Studio keeps them, "
+        "multiply by the image's width and height, and divide by 100.",
+    )
+    return found if reach.min() >= 90 else replace(found, severity=Severity.WARNING)
 
 
 def _by_borders(table: Table, sizes: np.ndarray, judged: np.ndarray) -> Finding | None:
@@ -167,8 +189,14 @@ def _miss_polygons(table: Table, sizes: np.ndarray, name: str) -> np.ndarray:
 
 
 def _with_format(found: Finding, table: Table, meant: str) -> Finding:
-    if table.source.form is Form.OTHER:  # which --fix cannot write
-        return found
+    source = table.source
+    if source.form is Form.OTHER:  # its boxes are what the class has made of the file
+        what = found.subject[: -len(f" in {source.title}")].rstrip(",")
+        return replace(
+            found,
+            subject=f"{source.kind} gives {what}",
+            details=(*found.details, "These are the boxes that the class returns, not the file's."),
+        ).with_advice(f"{found.advice} Do that where {source.kind} reads the annotations.")
     return found.with_facts(box_format=(table.source.ann_file, meant or "FORMAT"))
 
 

@@ -30,7 +30,8 @@ _BYTES_PER_PAIR = 9 * 4
 def invalid_boxes(project: Project, table: Table) -> Iterator[Finding]:
     """The boxes are in a different format than the loader expects: corners (also with y first) or
     centres in COCO, sizes or centres in VOC, or fractions of the image. The finding prints the
-    command that [converts them](fix.md#boxes-in-another-format).
+    command that [converts them](fix.md#boxes-in-another-format). Boxes in percent of the image, and
+    those that a dataset class of your own gives, are only reported.
 
     COCO boxes are compared with their polygons. Without polygons, several boxes must leave their
     image and fit when read in the other format, so a small file may pass. It is only a warning if

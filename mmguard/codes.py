@@ -215,6 +215,13 @@ class Code(str, Enum):
     """Resuming would not do what you expect. The checkpoint is already at the last epoch, or has no
     training state, or its optimizer overwrites your new `lr`."""
     LR_SCHEDULE = "lr-schedule"
+    SCHEDULE_CUT = "schedule-cut"
+    """The run is shorter than its schedule. A hook's switch, such as the end of Mosaic, lies
+    outside the run. Or the warmup takes over a quarter of the run, and the decay never comes. The
+    fix scales the warmup, the decay and the switches to the run. A run of less than 200 iterations
+    is not judged."""
+    EPOCH_ENDLESS = "epoch-endless"
+    SAVE_BEST = "save-best"
     LOW_MAP = "low-map"
     """The mAP is 0.01 or less, or -1. The hook compares some predictions with the annotations, and
     says [what they show](reference/guard.md#validation-and-test)."""

@@ -67,7 +67,7 @@ def other_folders(source: Source, stems: Sequence[str]) -> Finding | None:
     return problem(
         Severity.ERROR,
         Code.FILE_UNREADABLE,
-        f"the dataset's files are in {listing(found.values())}",
+        f"the dataset's files are in {listing(dict.fromkeys(found.values()))}",
         f"The loader looks in {listing(wanted[key][0] for key in found)}.",
         fix=f"Set {listing(found)}.",
         fixes=[Fix(changes=changes)],

@@ -83,7 +83,18 @@ class TurnOver:
 
 
 if not V2:
-    from mmdet.registry import MODELS
+    from mmdet.registry import DATA_SAMPLERS, MODELS
+    from mmengine.dataset import DefaultSampler
+
+    @DATA_SAMPLERS.register_module()
+    class RepeatingSampler(DefaultSampler):
+        def __init__(self, times, **settings):
+            super().__init__(**settings)
+            self.times = times
+
+        def __iter__(self):
+            for _ in range(self.times):
+                yield from super().__iter__()
 
     @MODELS.register_module()
     class OneOutput(torch.nn.Linear):

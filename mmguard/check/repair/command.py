@@ -127,7 +127,8 @@ class _Fixer:
             if not (item.is_tested and item.config_fixes) or item.severity is Severity.NOTE:
                 continue
             changes = dict(item.config_fixes[0].changes)
-            if not are_proved(changes, self._config, self._has_learned):
+            fits_the_run = item.code is Code.SCHEDULE_CUT and not self._has_learned
+            if not (fits_the_run or are_proved(changes, self._config, self._has_learned)):
                 continue
             is_known = any(same(changes, dict(old.config_fixes[0].changes)) for old in self.fixed)
             if not (is_known or _collide(changes, taken)):

@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Iterator
 
 from mmguard.config.dialects import Config, dialect_of
-from mmguard.config.rules import hooks, inheritance, learning_rate, model, voxels
+from mmguard.config.rules import hooks, inheritance, learning_rate, model, run_plan, voxels
 from mmguard.config.rules.base import RULES, Settings
 from mmguard.findings import Finding
 
@@ -18,6 +18,7 @@ __all__ = [
     "inheritance",
     "learning_rate",
     "model",
+    "run_plan",
     "voxels",
 ]
 

@@ -26,6 +26,7 @@ def test_a_dataset_class_that_gives_sizes_for_corners(recipe):
 @pytest.mark.parametrize("images", ["images", "JPEGImages", "annotations"])
 def test_voc_files_in_other_folders(recipe, images):
     recipe.use_voc()
+    recipe.val["type"] = "XMLDataset"
     (recipe.root / "Annotations").rename(recipe.root / "annotations")
     (recipe.root / images).mkdir(exist_ok=True)
     for file in list(recipe.images.iterdir()):

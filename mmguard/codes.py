@@ -208,6 +208,7 @@ class Code(str, Enum):
     INPUT_SCALE = "input-scale"
     INPUT_MISMATCH = "input-mismatch"
     OBJECT_SCALE = "object-scale"
+    LOADING_SLOW = "loading-slow"
     CHECKPOINT_CONFIG = "checkpoint-config"
     """The checkpoint was trained with a different normalisation, channel order, anchors or box
     coder, or with its classes in a different order. The weights load, but the results are wrong."""
@@ -224,7 +225,8 @@ class Code(str, Enum):
     SAVE_BEST = "save-best"
     LOW_MAP = "low-map"
     """The mAP is 0.01 or less, or -1. The hook compares some predictions with the annotations, and
-    says [what they show](reference/guard.md#validation-and-test)."""
+    says [what they show](reference/guard.md#validation-and-test). If the mAP has fallen to a tenth
+    of an earlier one, it says what has changed since."""
 
     def __str__(self) -> str:
         return self.value

@@ -18,12 +18,14 @@ from typing import Any, Callable, Sequence
 import numpy as np
 import torch
 
+from mmguard.check.measures import Effect, Measure, is_image, masks_leave_boxes, pixel_grid
 from mmguard.check.project import Project, cached
 from mmguard.config.tree import type_name, value_at, walk
 from mmguard.diagnosis.isolation import replaying
 from mmguard.integrations.mmdet.built_datasets import impatient
 from mmguard.integrations.mmdet.datasets import copy_of
 from mmguard.integrations.mmdet.framework import Skipped
+from mmguard.integrations.mmdet.pipeline import file_of
 from mmguard.targets.samples import as_array
 
 _IMAGES, _PAINTED = 24, 12
@@ -36,32 +38,36 @@ Marks = Callable[[Any, int, int], Sequence[Sequence[float]]]
 
 @dataclass
 class Draw:
-    """``image`` has its channels first. ``boxes`` is None where the sample has no plain ones."""
+    """``image`` has its channels first. ``boxes`` is None where the sample has no plain ones.
+
+    ``masks_parted_by`` is the transform since which the masks are outside their boxes, if any.
+    """
 
     index: int
     sample: Any
     image: np.ndarray
     boxes: np.ndarray | None
-
-
-@dataclass
-class Effect:
-    """What one kind of transform did in all draws. Boxes under 2 pixels are not counted."""
-
-    boxes_in: int = 0
-    boxes_out: int = 0
-    changes_image: bool = False
-    moves_boxes: bool = False
-    precedes_boxes: bool = False
+    masks_parted_by: str = ""
 
 
 @dataclass
 class Drawn:
-    """``files`` has images as they were loaded, and ``loader`` loaded the first from ``record``."""
+    """What the draws from one pipeline have shown.
+
+    Attributes:
+        files: Grids of the images as they were loaded, with their ``paths`` and ``areas``.
+        loader: It loaded the first from ``record``.
+        seconds: The CPU time of each kind of transform.
+        masks_parted_by: That of the sample that is being drawn.
+    """
 
     draws: list[Draw] = field(default_factory=list)
     effects: dict[str, Effect] = field(default_factory=lambda: defaultdict(Effect))
     files: list[np.ndarray] = field(default_factory=list)
+    paths: list[str] = field(default_factory=list)
+    areas: list[int] = field(default_factory=list)
+    seconds: dict[str, float] = field(default_factory=lambda: defaultdict(float))
+    masks_parted_by: str = ""
     loader: Any = None
     record: Any = None
 
@@ -130,15 +136,15 @@ def draw(
             if time.monotonic() > deadline:
                 break
             project.progress(f"Drawing {split} samples", done, len(indices))
+            found.masks_parted_by = ""
             with suppress(Exception):
                 sample = seeded_sample(dataset, index)
                 (view,) = project.framework.read_batch(project.collate(split, [sample]))
                 (image,), boxes = view.images, view.instances[0].boxes if view.instances else None
                 is_plain = boxes is not None and boxes.shape[1:] == (4,)
                 if image.dim() == 3:
-                    found.draws.append(
-                        Draw(index, sample, as_array(image), boxes if is_plain else None)
-                    )
+                    plain, parted_by = boxes if is_plain else None, found.masks_parted_by
+                    found.draws.append(Draw(index, sample, as_array(image), plain, parted_by))
     return found
 
 
@@ -204,42 +210,33 @@ class _Watched:
     def __call__(self, given: Any) -> Any:
         if self._is_off:
             return given
-        record, image, boxes = dict(given), given.get("img"), _boxes(given)
+        record, before, found = dict(given), Measure.of(given), self._found
+        name, began = type(self._transform).__name__, time.process_time()
         result = self._transform(given)
-        after = result if isinstance(result, dict) else {}
-        if image is None and isinstance(after.get("img"), np.ndarray):
-            self._load(record, after)
-        elif isinstance(after.get("img"), np.ndarray) or result is None:
-            effect, left = self._found.effects[type(self._transform).__name__], _boxes(after)
-            is_new = result is not None and after["img"] is not image
-            effect.changes_image |= is_new
-            effect.precedes_boxes |= is_new and boxes is None
-            if boxes is not None and (left is not None or result is None):
-                effect.boxes_in += _count(boxes)
-                effect.boxes_out += 0 if left is None else _count(left)
-                effect.moves_boxes |= left is not None and not np.array_equal(boxes, left)
+        found.seconds[name] += time.process_time() - began
+        if result is None:
+            found.effects[name].add(before, None)
+        elif isinstance(result, dict) and is_image(result.get("img")):
+            if before.image is None:
+                self._load(record, result)
+                return result
+            after = Measure.of(result)
+            found.effects[name].add(before, after)
+            are_apart = None if self._marks else masks_leave_boxes(result, after)
+            if are_apart is not None:
+                found.masks_parted_by = (found.masks_parted_by or name) if are_apart else ""
         return result
 
     def _load(self, record: Any, result: dict[str, Any]) -> None:
         image, found = result["img"], self._found
         if found.loader is None:
             found.loader, found.record = self._transform, record
-        step = max(1, max(image.shape[:2]) // 128)
-        found.files.append(np.atleast_3d(image[::step, ::step]).transpose(2, 0, 1).copy())
+        found.files.append(pixel_grid(image).copy())
+        found.areas.append(image.shape[0] * image.shape[1])
+        found.paths.append(file_of(record) or "")
         if self._marks:
             canvas = result["img"] = np.empty_like(image)
             canvas[:] = np.resize(BLANK, image.shape[2:])
             for box in self._marks(result, image.shape[1], image.shape[0]):
                 left, top, right, bottom = (max(0, round(float(value))) for value in box)
                 canvas[top:bottom, left:right] = np.resize(MARK, image.shape[2:])
-
-
-def _boxes(results: Any) -> np.ndarray | None:
-    boxes = results.get("gt_bboxes")
-    boxes = getattr(boxes, "tensor", boxes)
-    is_plain = isinstance(boxes, (np.ndarray, torch.Tensor)) and boxes.shape[1:] == (4,)
-    return as_array(boxes).copy() if is_plain else None
-
-
-def _count(boxes: np.ndarray) -> int:
-    return int((boxes[:, 2:] - boxes[:, :2] >= 2).all(1).sum())

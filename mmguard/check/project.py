@@ -109,7 +109,7 @@ class Project:
     priors: int = field(default=0, init=False)
     held_back: set[str] = field(default_factory=set, init=False)
     scored: set[str] = field(default_factory=set, init=False)
-    cache: dict[object, Any] = field(default_factory=dict, init=False)
+    cache: dict[tuple[object, tuple[Any, ...]], Any] = field(default_factory=dict, init=False)
     built_datasets: dict[str, Any] = field(default_factory=dict, init=False)
 
     def changed(self, changes: Mapping[str, Any]) -> Project:

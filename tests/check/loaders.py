@@ -82,6 +82,24 @@ class TurnOver:
         return dict(results, img=results["img"][::-1, ::-1].copy())
 
 
+@TRANSFORMS.register_module()
+class Mirror:
+    """Mirrors the image and its boxes, and its masks only if it is told to."""
+
+    def __init__(self, masks):
+        self.masks = masks
+
+    def __call__(self, results):
+        boxes, width = (
+            getattr(results["gt_bboxes"], "tensor", results["gt_bboxes"]),
+            results["img"].shape[1],
+        )
+        boxes[:, [0, 2]] = width - boxes[:, [2, 0]]
+        if self.masks:
+            results["gt_masks"] = results["gt_masks"].flip("horizontal")
+        return dict(results, img=results["img"][:, ::-1].copy())
+
+
 if not V2:
     from mmdet.registry import DATA_SAMPLERS, MODELS
     from mmengine.dataset import DefaultSampler

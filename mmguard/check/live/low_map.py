@@ -11,15 +11,17 @@ import numpy as np
 from mmguard.check.live.start import log_finding
 from mmguard.config.tree import entries
 from mmguard.findings import Code, Finding, Severity, counted, listing
+from mmguard.integrations.held import held
 from mmguard.integrations.mmdet.built_datasets import true_boxes
 from mmguard.integrations.mmdet.classes import class_names, label_name
-from mmguard.integrations.mmdet.datasets import leaves_of
+from mmguard.integrations.mmdet.datasets import leaves_of, parts_of
 from mmguard.integrations.mmdet.scoring import NEAR_ZERO, Training, headlines, iou
 from mmguard.report.problems import problem
 from mmguard.training.guard import Guard
 
 _FOUND, _FEW = 0.4, 6  # the share and the number of boxes that are more than chance
 _NEARLY_ALL = 0.8  # early in training, boxes are often a little off, all in the same way
+_GOOD, _FALLEN = 0.05, 0.1  # a score beyond chance, and the share of it that is left after a fall
 IMAGES = 48
 _BOXES = 200
 
@@ -33,6 +35,15 @@ class Detections(NamedTuple):
     true_labels: np.ndarray
 
 
+class Validation(NamedTuple):
+    """A score, and the state of the training that led to it. ``pipeline`` has the transforms."""
+
+    score: float
+    iteration: int
+    lr: float | None
+    pipeline: Sequence[object]
+
+
 class LowMapWatch:
     """One for a run, so that each cause is told once."""
 
@@ -40,6 +51,7 @@ class LowMapWatch:
         self._guard = guard
         self._images: dict[str, tuple[np.ndarray, np.ndarray]] = {}
         self._told: set[tuple[Severity, str]] = set()
+        self._last_good: dict[int, tuple[str, Validation]] = {}  # by the validated dataset
 
     def add(self, images: Iterable[tuple[str | None, Any, Any, Any]]) -> None:
         """Each is a file with its predicted boxes, scores and labels. Only a few are read."""
@@ -59,6 +71,15 @@ class LowMapWatch:
         scores = {name: value for name, value in headlines(metrics).items() if "segm" not in name}
         # CocoMetric gives no result at all where there is no prediction.
         is_empty = not headlines(metrics) and not any(len(boxes) for boxes, _ in images.values())
+        run, best = self._guard.run, max(scores.values(), default=0)
+        if run and training.total and (scores or (is_empty and images)):
+            now = Validation(best, training.done, run.lr(), _transforms_in_use(run.integration))
+            name, earlier = self._last_good.get(id(dataset), ("", None))
+            if earlier and best <= _FALLEN * earlier.score:
+                self._tell(name, best, explain_fall(earlier, now))
+                return
+            if best >= _GOOD:
+                self._last_good[id(dataset)] = max(scores, key=scores.__getitem__), now
         if not images or not (is_empty or max(scores.values(), default=1) <= NEAR_ZERO):
             return
         seen = list(_with_truth(images, dataset))
@@ -69,12 +90,41 @@ class LowMapWatch:
         thresholds = [(path, v) for path, key, v in settings if key == "score_thr"]
         names = class_names(leaves_of(dataset)[0])
         found = explain_low_map(value, seen, names, next(iter(thresholds), None), training)
+        self._tell(name, value, found)
+
+    def _tell(self, name: str, value: float, found: Finding) -> None:
         is_silenced = found.code in self._guard.options.silence
         if (found.severity, found.subject) not in self._told and not is_silenced:
             self._told.add((found.severity, found.subject))
             log_finding(
                 self._guard, replace(found, subject=f"{name} is {value:.3f}: {found.subject}")
             )
+
+
+def _transforms_in_use(integration: Any) -> list[object]:
+    dataset = integration.dataset()
+    skipped = held(dataset, "_skip_type_keys") or ()
+    steps = (part for part in parts_of(dataset) if callable(part))
+    return [step for step in steps if type(step).__name__ not in (*skipped, "Compose")]
+
+
+def explain_fall(earlier: Validation, now: Validation) -> Finding:
+    """The earlier score rules out the metric, the classes and the validation pipeline."""
+    changes, fix = [], "Look at the losses since then, and go back to a checkpoint from before."
+    if list(map(id, earlier.pipeline)) != list(map(id, now.pipeline)):
+        steps = listing((type(step).__name__ for step in now.pipeline), 12)
+        changes.append(f"Since then, the training pipeline was switched. It is now {steps}.")
+        fix = "Probably that pipeline differs from validation, as in its image size. Run mmguard "
+        fix += "check on the config, which measures it."
+    if earlier.lr and now.lr and now.lr >= 2 * earlier.lr:
+        changes.append(f"The learning rate has risen from {earlier.lr:.3g} to {now.lr:.3g}.")
+    return problem(
+        Severity.WARNING,
+        Code.LOW_MAP,
+        f"it fell from {earlier.score:.3f} at iteration {earlier.iteration:,}",
+        *(changes or ["The training pipeline is the same, and the learning rate has not doubled."]),
+        fix=fix,
+    )
 
 
 def _with_truth(images: dict[str, Any], dataset: Any) -> Iterator[Detections]:
@@ -117,18 +167,16 @@ def explain_low_map(
             fix=f"Probably proposal_nums lacks 100, or its file has other classes. {run_check}",
         )
     if not any(len(image.boxes) for image in images):
-        key, value = threshold or ("the score threshold", 0)
-        is_high, fix = value >= 0.3, ""
-        if is_high:
-            fix = f"Probably {key} is too high. The mAP needs weak predictions too, so use 0.05."
-        elif not training.is_early:
-            fix = f"The model has learned to see only background. {run_check}"
+        key, value = threshold or ("", 0)
+        doubt = f"{key} is {value:g}. If the head filters by it, try 0.05, as the mAP needs weak "
+        doubt += "predictions too. mmguard cannot see the scores below it."
         return found(
-            "no prediction is above the score threshold",
-            f"There is none in {seen}" + (f", with {key}={value:g}." if threshold else "."),
-            "" if is_high else patience,
-            fix=fix,
-            is_alarm=is_high or not training.is_early,
+            "the model predicts no box",
+            f"There is none in {seen}.",
+            doubt if value >= 0.3 else "",
+            patience,
+            fix="" if training.is_early else f"Look at the losses. {run_check}",
+            is_alarm=not training.is_early,
         )
     pairs = [pair for image in images for pair in _matches(image, image.boxes)]
     right = sum(label == true for label, true in pairs)

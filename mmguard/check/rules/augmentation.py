@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from typing import Iterator
 
 import numpy as np
@@ -22,7 +23,8 @@ _FILTERED, _CROPPED = 0.3, 0.9  # shares of the boxes. A crop keeps others in th
 @check("the augmentation", Needs.SAMPLES, Code.BOX_MISALIGNED, splits=["train"], after=[batch_runs])
 def augmentation(project: Project, split: str) -> Iterator[Finding]:
     """After the training pipeline, the boxes are no longer on their objects. A transform moves the
-    pixels but not the boxes, or it comes before `LoadAnnotations`.
+    pixels but not the boxes, or it comes before `LoadAnnotations`. Or it moves only one of the
+    boxes and the masks.
     """
     found = pipelines.drawn(project, "train")
     if all(item.boxes is None for item in found.draws):
@@ -47,7 +49,29 @@ def augmentation(project: Project, split: str) -> Iterator[Finding]:
                 splits=("train",),
                 settings=tuple(paths),
             )
-    yield from _check_alignment(project)
+    yield from list(_check_alignment(project)) or _check_masks(project)
+
+
+def _check_masks(project: Project) -> Iterator[Finding]:
+    """A model without a mask head may load masks for an augmentation, and then do without them."""
+    draws = pipelines.drawn(project, "train").draws
+    if "mask" not in str(project.model_config).lower():
+        return
+    for name, count in Counter(item.masks_parted_by for item in draws).items():
+        # What a loader gives is the file's, which has a check of its own.
+        if name and not name.startswith("Load") and count >= max(3, len(draws) / 5):
+            paths = pipelines.steps_named(project, "train", name)
+            shorter = (pipelines.without_step(project, path) for path in paths)
+            yield problem(
+                Severity.ERROR,
+                Code.BOX_MISALIGNED,
+                f"after {name}, the masks are outside their boxes",
+                f"That is so in {count} of {len(draws)} samples.",
+                fix="Make it move the masks with the boxes, or remove it.",
+                fixes=[Fix(changes={holder: steps}) for holder, steps, _ in shorter],
+                splits=("train",),
+                settings=tuple(paths),
+            )
 
 
 def _check_alignment(project: Project) -> Iterator[Finding]:

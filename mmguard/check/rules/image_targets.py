@@ -73,6 +73,22 @@ def check_mask_files(
         )
 
 
+def _check_last_class(seen: Sequence[SeenTarget], head: HeadRange) -> Iterator[Finding]:
+    """Every class has pixels but the last, after a loader that has lowered each value by one."""
+    is_shifted = head.count > 2 and values_of(seen) == {*range(head.count - 1), WHITE}
+    if is_shifted and all(item.lost_zero for item in seen):
+        name = repr(head.names[-1]) if head.names else head.count - 1
+        yield problem(
+            Severity.WARNING,
+            Code.CLASS_EMPTY,
+            f"the last class, {name}, has no pixel in the {counted(len(seen), 'mask')} read",
+            "reduce_zero_label=True ignores the value 0, and lowers the others by 1. So "
+            "probably each class is learned under the name of the one before it.",
+            fix="If 0 is the first class of your list, set reduce_zero_label=False. "
+            "Otherwise take that class out of the list and of num_classes.",
+        )
+
+
 def _check_loading(seen: Sequence[SeenTarget], trains: bool) -> Iterator[Finding]:
     broken = [Case(item.file, text=f"{item.file}: {item.error}") for item in seen if item.error]
     if broken:
@@ -176,6 +192,7 @@ def image_targets(project: Project, split: str) -> Iterator[Finding]:
     seen = read_targets(project.original or project, split, kind)
     findings = list(check_mask_files(seen, head, trains)) if is_mask else []
     findings += _check_loading(seen, trains)
+    findings += _check_last_class(seen, head) if trains else ()
     stray = sorted(value for value in values_of(seen) if not head.accepts(value))
     if not trains:  # the metric goes by the class list
         bad = [value for value in stray if value != WHITE and not 0 <= value < len(head.names)]

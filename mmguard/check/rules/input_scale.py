@@ -11,12 +11,13 @@ import torch
 
 from mmguard.check import pipelines
 from mmguard.check.input_watch import WATCHED_IMAGES, InputWatch, Pixels
+from mmguard.check.measures import describe_gains, is_image, pixel_grid
 from mmguard.check.project import Project
 from mmguard.check.rules.dry_run import batch_runs
 from mmguard.check.runner import Needs, check
 from mmguard.config.dialects import SPLITS
 from mmguard.config.read import ABSENT
-from mmguard.config.tree import value_at, walk
+from mmguard.config.tree import type_name, value_at, walk
 from mmguard.diagnosis.isolation import sandbox
 from mmguard.findings import Code, Finding, Fix, Severity
 from mmguard.integrations.mmdet.framework import Skipped
@@ -25,6 +26,7 @@ from mmguard.report.problems import problem
 
 IMAGENET = dict(mean=[123.675, 116.28, 103.53], std=[58.395, 57.12, 57.375])
 _RAW = 300  # no 8-bit image, less its mean or not, has a wider range or a larger value
+_LOADER, _FEW_LEVELS = "LoadImageFromFile", 64
 _FLAT = 0.02  # a standard deviation
 _OFF_SCALE = 20  # times the spread that the weights were trained on
 
@@ -38,11 +40,18 @@ def input_scale(project: Project, split: str) -> Iterator[Finding]:
     """The network gets pixel values above 300, almost flat images, or values that vary over 20
     times as much as its frozen, pretrained layers expect. The usual causes are a `mean` and `std`
     for pixels from 0 to 1, normalising twice or not at all, and 16-bit images.
+
+    The default loader keeps only the upper 8 bits of a 16-bit file. That is an error if it leaves
+    16 levels or fewer, as of 10-bit and 12-bit cameras, and a warning up to 64.
     """
     first = next(filter((project.original or project).can_use, SPLITS))
     if split != first:  # the other splits are compared with that one
         return
     found = pipelines.drawn(project, split)
+    cut = _cut_to_8_bits(project, found)
+    if cut:
+        yield cut
+        return
 
     def end(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
         raise _EndOfWatch
@@ -64,7 +73,42 @@ def input_scale(project: Project, split: str) -> Iterator[Finding]:
         raise Skipped("no image reaches the backbone")
     project.note(f"In {split}, the network gets {Pixels.of(images)}.")
     gains = gains or [max(1, image.std()) for image in images if _from_torchvision(project)]
-    yield from judge_inputs(project, images, gains, files)
+    cause = f"In the pipeline, {describe_gains(found.effects)}."
+    yield from judge_inputs(project, images, gains, files, cause)
+
+
+def _cut_to_8_bits(project: Project, found: pipelines.Drawn) -> Finding | None:
+    """Compare what the stock loader gives with what the files hold."""
+    import cv2
+
+    is_stock = type(found.loader).__name__ == _LOADER and found.files
+    top = max(image.max() for image in found.files) if is_stock else np.inf
+    if not top < _FEW_LEVELS:
+        return None
+    stored = (cv2.imread(path, cv2.IMREAD_UNCHANGED) for path in found.paths[:WATCHED_IMAGES])
+    deep = [pixel_grid(image) for image in stored if is_image(image) and image.dtype == np.uint16]
+    if not deep or Pixels.of(deep).high.max() <= top:
+        return None
+    files, channels = Pixels.of(deep), len(found.files[0])
+    # 'unchanged' would also keep the file's number of channels, which the model may not take.
+    flags = cv2.IMREAD_ANYDEPTH | (cv2.IMREAD_COLOR if channels == 3 else 0)
+    loading = dict(color_type="unchanged" if len(deep[0]) == channels else flags, to_float32=True)
+    keys = *project.dataset_keys, "custom_hooks"
+    nodes = (item for key in keys for item in walk(value_at(project.config, key), key))
+    loaders = [path for path, node in nodes if type_name(node) == _LOADER]
+    changes = {f"{path}.{key}": value for path in loaders for key, value in loading.items()}
+    normalisers = _normalisers(project.config, keys)
+    changes.update(_renormalised(normalisers, files, project.config)[1][-1].changes)
+    return problem(
+        Severity.ERROR if top < 16 else Severity.WARNING,
+        Code.INPUT_SCALE,
+        f"{_LOADER} cuts 16-bit files to 8 bits, which leaves values from 0 to {top:g}",
+        f"The files have {files}.",
+        fix=f"Load them with color_type={loading['color_type']!r} and to_float32=True, and set "
+        "mean and std to those of the files. Remove colour augmentations that expect 8 bits.",
+        fixes=[Fix(changes=changes)],
+        settings=tuple(loaders),
+    )
 
 
 def _normalisers(config: Mapping[str, Any], datasets: Sequence[str]) -> dict[str, dict[str, Any]]:
@@ -79,6 +123,7 @@ def judge_inputs(
     images: Sequence[np.ndarray],
     gains: Sequence[float],
     files: Pixels | None = None,
+    cause: str = "",
 ) -> Iterator[Finding]:
     """A gain is an image's spread over that which frozen, pretrained layers expect.
 
@@ -94,6 +139,8 @@ def judge_inputs(
     subject, effect = fault
     found = _normalisers(project.config, project.dataset_keys)
     advice, fixes = _renormalised(found, files, project.config)
+    if files is None and seen.spread < _FLAT:
+        advice += " If they have 16 bits, the loader may cut them to 8: run mmguard check."
     is_certain = seen.reach > _RAW or (gain or 0) > 1 or any(map(_is_fractional, found.values()))
     yield problem(
         Severity.ERROR if is_certain else Severity.WARNING,
@@ -101,6 +148,7 @@ def judge_inputs(
         subject,
         f"It gets {seen}.",
         f"The files have {files}." if files else "",
+        cause,
         *(
             f"{path} has mean={n['mean']} and std={n['std']}."
             for path, n in list(found.items())[:2]

@@ -140,7 +140,8 @@ def _compare_heads(source: Source, counts: Mapping[str, int], model: Config) -> 
 )
 def empty_classes(project: Project) -> Iterator[Finding]:
     """A class has boxes in the training set but none in the validation set, or the reverse. This is
-    a note.
+    a note. It is a warning if `reduce_zero_label=True` leaves the last class of the semantic masks
+    without a pixel.
     """
     tables = {t.source.split: t for t in project.tables() if is_whole_split(project, t.source)}
     has_faults = any(

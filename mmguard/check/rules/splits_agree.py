@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from contextlib import suppress
-from typing import Any, Iterator, Mapping, Sequence
+from typing import Any, Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 
 from mmguard.check import pipelines
+from mmguard.check.measures import Effect, describe_gains, describe_zooms
 from mmguard.check.project import Project
 from mmguard.check.rules.dry_run import batch_runs
 from mmguard.check.runner import Needs, check
@@ -45,6 +46,7 @@ def same_colours(project: Project, split: str) -> Iterator[Finding]:
             Code.INPUT_MISMATCH,
             f"the same image reaches the network with different values in {split} than in training",
             mismatch,
+            _where_they_part(project, split, describe_gains),
             f"The pipelines differ in {listing(changes)}." if changes else "",
             fix="Load and normalise the images in the same way in every pipeline.",
             fixes=[Fix(changes=changes), *_missing_steps(project, split)],
@@ -57,15 +59,29 @@ def same_colours(project: Project, split: str) -> Iterator[Finding]:
 )
 def same_object_size(project: Project, split: str) -> Iterator[Finding]:
     """Objects are at least 2.5 times as large or as small in validation or test as in training. For
-    a checkpoint, the scale is compared with the one that it was validated at.
+    a checkpoint, the scale is compared with the one that it was validated at. The message names the
+    transforms that scale them. A pipeline that a hook switches to is measured too.
     """
     if project.can_use("train"):
         trained = [d.boxes for d in pipelines.drawn(project, "train").draws if d.boxes is not None]
-        yield from compare_sizes(project, split, trained, list(_scaled_boxes(project, split)))
+        evaluated = list(_scaled_boxes(project, split))
+        cause = _where_they_part(project, split, describe_zooms)
+        yield from compare_sizes(project, split, trained, evaluated, cause)
+
+
+def _where_they_part(
+    project: Project, split: str, describe: Callable[[Mapping[str, Effect]], str]
+) -> str:
+    train, other = (describe(pipelines.drawn(project, name).effects) for name in ("train", split))
+    return "" if train == other else f"In training, {train}. In {split}, {other}."
 
 
 def compare_sizes(
-    project: Project, split: str, trained: Sequence[np.ndarray], evaluated: Sequence[np.ndarray]
+    project: Project,
+    split: str,
+    trained: Sequence[np.ndarray],
+    evaluated: Sequence[np.ndarray],
+    cause: str = "",
 ) -> Iterator[Finding]:
     """Each array has the boxes of one image, in the network's pixels."""
     train, other = _box_sizes(trained), _box_sizes(evaluated)
@@ -83,6 +99,7 @@ def compare_sizes(
         f"objects are {ratio:.2g} times as large in {split} as in training",
         f"The typical box is {size:.0f} px there. In training, "
         f"most are {low:.0f} to {high:.0f} px.",
+        cause,
         fix="Resize both in the same way. If you train on crops or tiles, evaluate on them too.",
         fixes=[Fix(changes=dict.fromkeys(own, scales[-1]))] if scales else [],
         splits=(split,),

@@ -36,7 +36,8 @@ def copy_of(dataset: Any, edit: Callable[[Any, bool], None]) -> Any:
 def parts_of(dataset: object) -> list[Any]:
     """Return the dataset with all its wrappers, and every transform in their pipelines."""
     parts = list(_unwrap(dataset))
-    return parts + [step for part in parts for step in _transforms(getattr(part, "pipeline", ()))]
+    pipelines = (held(part, "pipeline") for part in parts)
+    return parts + [step for item in pipelines if item is not None for step in _transforms(item)]
 
 
 def mixes_images(dataset: object) -> bool:

@@ -1,5 +1,6 @@
 """Why a validation scored next to nothing."""
 
+import copy
 import logging
 
 import numpy as np
@@ -8,6 +9,7 @@ import pytest
 from mmguard.check.live import low_map
 from mmguard.integrations.mmdet import scoring
 from tests.check.helpers import HOOK, only_3x
+from tests.support.common import V2, Hook
 from tests.support.detectors import small_model
 from tests.support.recipes import Oracle
 
@@ -61,7 +63,7 @@ def test_a_good_score_is_not_explained(recipe):
 
 @pytest.mark.parametrize("change", [elsewhere, lambda boxes, labels: (boxes[:0], labels[:0])])
 def test_a_model_that_has_not_learned_is_an_alarm_only_late(recipe, monkeypatch, change):
-    says = "has not learned" if change is elsewhere else "no prediction is above"
+    says = "has not learned" if change is elsewhere else "predicts no box"
     early = validate(recipe, change)
     assert says in early.said("low-map") and "usual after 6 iterations" in early.said("low-map")
     assert early.logged(logging.WARNING) == [] == early.codes
@@ -74,9 +76,32 @@ def test_a_threshold_that_nothing_passes(recipe):
     recipe.config["model"] = small_model("retinanet")
     recipe.own = "model = dict(test_cfg=dict(score_thr=0.9))"
     run = recipe.launch(HOOK).train()
-    assert run.codes == ["low-map"] and "model.test_cfg.score_thr is too high" in run.said(
-        "low-map"
-    )
+    said = run.said("low-map")
+    assert run.codes == [] and "model.test_cfg.score_thr is 0.9. If the head filters" in said
+    assert "too high" not in said
+
+
+@pytest.mark.parametrize("switches", [False, True])
+@pytest.mark.parametrize("change", [elsewhere, lambda boxes, labels: (boxes[:0], labels[:0])])
+def test_a_score_that_falls_is_told_with_what_changed_before(recipe, change, switches):
+    class SecondEpoch(Hook):
+        has_begun = False
+
+        def before_train_epoch(self, runner):
+            SecondEpoch.has_begun = runner.epoch > 0
+            dataset = (runner.data_loader if V2 else runner.train_dataloader).dataset
+            if runner.epoch and switches:
+                dataset.pipeline = copy.deepcopy(dataset.pipeline)
+
+    def answer(file):
+        boxes, labels = change(*recipe.truth(file)) if SecondEpoch.has_begun else recipe.truth(file)
+        return boxes.astype(np.float32), labels
+
+    recipe.set_epochs(3)
+    run = recipe.launch(HOOK, Oracle(answer), SecondEpoch()).train()
+    said = run.said("low-map")
+    assert run.codes == ["low-map"] and "it fell from 1.000 at iteration 6" in said
+    assert ("pipeline was switched" in said) == switches and "not learned" not in said
 
 
 @only_3x

@@ -182,6 +182,12 @@ def test_reduce_zero_label_on_two_classes(segmenter):
     assert "reduce_zero_label=False" in project.check()["warning", "mask-foreground"]["fix"]
 
 
+def test_reduce_zero_label_with_a_background_class(segmenter):
+    project = segmenter(3)
+    project.changes = in_each(DATASETS, reduce_zero_label=True)
+    assert "reduce_zero_label=False" in project.check()["warning", "class-empty"]["fix"]
+
+
 def test_masks_with_colours_or_missing(segmenter):
     project = segmenter()
     project.edit(lambda mask: np.dstack([mask * 100] * 3), "train_masks/3.png")

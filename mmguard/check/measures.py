@@ -25,7 +25,8 @@ class Measure(NamedTuple):
 
     @classmethod
     def of(cls, results: Mapping[str, Any]) -> Measure:
-        image, boxes = results.get("img"), results.get("gt_bboxes")
+        image: Any = results.get("img")
+        boxes = results.get("gt_bboxes")
         boxes = getattr(boxes, "tensor", boxes)
         is_plain = isinstance(boxes, (np.ndarray, torch.Tensor)) and boxes.shape[1:] == (4,)
         spread = float(pixel_grid(image).std((1, 2)).max()) if is_image(image) else 0

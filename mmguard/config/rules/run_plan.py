@@ -15,7 +15,7 @@ _ENDLESS = "InfiniteSampler", "MultiSourceSampler", "GroupMultiSourceSampler"
 
 def whole_passes(config: Config) -> dict[str, Config]:
     """Return the dataloaders that a stock loop reads to their end, by split."""
-    found = {}
+    found: dict[str, Config] = {}
     for split, kind in ("train", "EpochBasedTrainLoop"), ("val", "ValLoop"), ("test", "TestLoop"):
         loop, loader = config.get(f"{split}_cfg"), config.get(f"{split}_dataloader")
         if isinstance(loop, dict) and isinstance(loader, dict):

@@ -131,6 +131,17 @@ def head_not_loaded(context: Context) -> str:
 
 
 @_named
+def id_beyond_table(context: Context) -> str:
+    """Compare the size of a vocabulary with the whole numbers in a printed tensor or array."""
+    size = re.search(r"(?i)\b(voc(?:ab)?_size|num_embeddings)\W{1,5}(\d{1,9})", context.log)
+    printed = re.findall(r"(?:tensor|array)\(\[((?:[-\d\s,\[\]]|\.\.\.)+)\]", context.log)
+    largest = max(map(int, re.findall(r"(?<![-\d])\d{1,9}", " ".join(printed))), default=0)
+    if not size or largest <= int(size[2]):
+        return ""
+    return f"{size[1]} is {size[2]}, but the log prints ids up to {largest}."
+
+
+@_named
 def in_evaluation(context: Context) -> str:
     return "It happened during evaluation." if context.loop in ("val", "test") else ""
 

@@ -204,3 +204,43 @@ def test_scope_is_no_suspect_before_mmengine():
 def test_notebooks_cell_is_the_users_own_code():
     log = f"{SITE}/mmcv/a.py in f(x)\n<ipython-input-2-7b> in g(x)\n--> 6 h()\nKeyError: 'x'"
     assert "At <ipython-input-2-7b>:6, in g: h()" in told(log)
+
+
+LOADING = (f"{SITE}/mmengine/runner/checkpoint.py", 347, "load_from_local", "torch.load(filename)")
+MAGIC = (f"{SITE}/torch/serialization.py", 1246, "_legacy_load", "magic_number = pickle.load(f)")
+SAFETENSORS = said("Loads checkpoint by local backend from path: weights/r50.safetensors", 3)
+OTHER = said("Loads checkpoint by local backend from path: epoch_1.pth", 3)
+
+
+@pytest.mark.parametrize(
+    ("before", "message", "cause"),
+    [
+        # What the unpickler says depends on the length of the file's header.
+        (SAFETENSORS, "_pickle.UnpicklingError: invalid load key, '@'.", "safetensors"),
+        (SAFETENSORS, "_pickle.UnpicklingError: unpickling stack underflow", "safetensors"),
+        (SAFETENSORS, "ValueError: unsupported pickle protocol: 12", "safetensors"),
+        (SAFETENSORS, "_pickle.UnpicklingError: Weights only load failed.", "safetensors"),
+        (SAFETENSORS + OTHER, "_pickle.UnpicklingError: invalid load key, '<'.", "not-from-torch"),
+        ("", "_pickle.UnpicklingError: invalid load key, 'v'.", "not-from-torch"),
+        (OTHER, "EOFError: Ran out of input", "broken-checkpoint"),
+    ],
+)
+def test_weights_of_another_format_are_not_called_incomplete(before, message, cause):
+    log = before + traceback(message, LOADING, MAGIC)
+    assert verdicts(log) == [("checkpoint-file", cause)]
+    assert ("incomplete" in told(log)) == (cause == "broken-checkpoint")
+
+
+@pytest.mark.parametrize(
+    ("message", "file", "source", "cause"),
+    [
+        ("'NoneType' object has no attribute 'text'", "mine.py", "w = width.text", "missing-tag"),
+        ("'NoneType' object has no attribute 'find'", "voc.py", "box.find('xmin')", "missing-tag"),
+        ("'height'", "mmdet/datasets/coco.py", "h = info['height']", "missing-field"),
+        ("'images'", "mmdet3d/datasets/kitti_dataset.py", "info['images']", "wrong-dataset-type"),
+    ],
+)
+def test_a_missing_field_is_told_in_the_terms_of_its_format(message, file, source, cause):
+    kind = "AttributeError" if "NoneType" in message else "KeyError"
+    log = traceback(f"{kind}: {message}", (f"{SITE}/{file}", 9, "parse_data_info", source))
+    assert causes(errors(log)[0]) == [cause]

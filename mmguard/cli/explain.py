@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from mmguard.cli.shared import print_answer
 from mmguard.findings import GuardError
 from mmguard.report.charts import require_matplotlib
 
@@ -49,8 +50,7 @@ def _run(options: argparse.Namespace) -> int:
         require_matplotlib()
     result = _explain(options.log)
     text = json.dumps(as_json(result), indent=1) if options.json else result.text(options.verbose)
-    encoding = sys.stdout.encoding or "utf-8"  # a console may lack a path's letters
-    sys.stdout.write(f"{text}\n".encode(encoding, "backslashreplace").decode(encoding))
+    print_answer(text)
     if page:
         page.write_bytes(as_page(result, page).encode("utf-8", "backslashreplace"))
     return 0 if result.passed else 1

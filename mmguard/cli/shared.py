@@ -1,4 +1,4 @@
-"""The arguments and the output that ``check`` and ``audit`` share."""
+"""The arguments and the output that the commands share."""
 
 from __future__ import annotations
 

@@ -71,6 +71,7 @@ def _folder(result: FolderExplanation) -> dict[str, object]:
             for start in result.folder.starts
         ],
         "unread": list(result.folder.unread),
+        "unused": list(map(str, result.unused)),
         "counters": {**result.counts.totals, "exact": result.counts.is_exact},
         "faults": [
             {

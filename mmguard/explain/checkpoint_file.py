@@ -17,13 +17,15 @@ from typing import IO, Iterator, NamedTuple
 
 _CHUNK = 1 << 22
 _LONGEST_PICKLE = 1 << 28
-_OLD_FORMAT = b"\x80\x02\x8a\x0al\xfc\x9cF\xf9 j\xa8P\x19."  # before torch 1.6
+_OLD_FORMAT = b"\x8a\x0al\xfc\x9cF\xf9 j\xa8P\x19."  # before torch 1.6
+_HEAD = 32  # bytes that tell the format
 # For each type of float: its bytes, and the exponent's bits in the last and the last but one.
 _FLOATS = {"Float": (4, 0x7F, 0x80), "Half": (2, 0x7C, 0), "BFloat16": (2, 0x7F, 0x80)}
 _FLOATS["Double"] = 8, 0x7F, 0xF0
 _SIZES = {"Long": 8, "Int": 4, "Short": 2, **{name: size for name, (size, _, _) in _FLOATS.items()}}
 # Other buffers, such as masks and running minima, may rightly hold an infinity.
 _LEARNED = re.compile(r"(?:weight|bias|running_(?:mean|var)|momentum_buffer|exp_avg(?:_sq)?)$")
+_TENSOR_FUNCTIONS = "torch._utils _rebuild", "torch._tensor _rebuild", "torch Tensor"
 _NOT_FINITE = "has NaN or infinity in"
 _KEYS = {"epoch", "iter", "iterations", "time", "experiment_name"}
 
@@ -52,9 +54,12 @@ class _Storage(NamedTuple):
 def read_checkpoint(path: Path, check_tensors: bool = True) -> Contents:
     try:
         with open(path, "rb") as file:
-            is_old = file.read(len(_OLD_FORMAT)) == _OLD_FORMAT
-            read = _read_old if is_old else _read_zip
-            return read(file, check_tensors)
+            head = _read_exactly(file, _HEAD)
+            if head.startswith(b"PK"):
+                return _read_zip(file, check_tensors)
+            if _OLD_FORMAT in head:
+                return _read_old(file, check_tensors)
+            return Contents("is not in the format of torch.save")
     except OSError as error:
         return Contents(f"cannot be read ({error.strerror or error})")
     except (zipfile.BadZipFile, zlib.error, EOFError, KeyError, ValueError, RuntimeError):
@@ -64,6 +69,9 @@ def read_checkpoint(path: Path, check_tensors: bool = True) -> Contents:
 def _read_zip(file: IO[bytes], check_tensors: bool) -> Contents:
     """Reading each entry to its end checks its CRC too."""
     with zipfile.ZipFile(file) as archive:
+        for item in archive.infolist():
+            if not item.CRC:  # torch can be told to write none
+                del item.CRC
         (index,) = (item for item in archive.infolist() if item.filename.endswith("/data.pkl"))
         if index.file_size > _LONGEST_PICKLE:
             return Contents("has over 256 MiB beside its tensors, and was not checked")
@@ -78,8 +86,9 @@ def _read_zip(file: IO[bytes], check_tensors: bool) -> Contents:
 
 
 def _read_old(file: IO[bytes], check_tensors: bool) -> Contents:
-    """Two pickles on the format, the content, the storages' order, and each with its length."""
-    for _ in range(2):
+    """Three pickles on the format, the content, the storages' order, and each with its length."""
+    file.seek(0)
+    for _ in range(3):
         list(_values(file))
     contents, storages = _scan(file)
     if not check_tensors:
@@ -102,27 +111,34 @@ def _read_exactly(file: IO[bytes], size: int) -> bytes:
 
 def _values(pickle: IO[bytes]) -> Iterator[str | int]:
     """Return the strings, whole numbers and names of classes, in the order of their use."""
-    memo: dict[object, str | int | None] = {}
-    value = None
+    memo: dict[object, object] = {}
+    held: list[str | int] = []  # from protocol 4, the last two may turn out to be a class's name
+    value: object = None
     for instruction, argument, _ in pickletools.genops(pickle):
         name = instruction.name
         if name.endswith("PUT") or name == "MEMOIZE":
             memo[len(memo) if argument is None else argument] = value
             continue
         value = memo.get(argument) if name.endswith("GET") else argument
-        value = value if isinstance(value, (str, int)) and name not in ("PROTO", "FRAME") else None
-        if value is not None:
-            yield value
+        if name == "STACK_GLOBAL":
+            value, held = " ".join(map(str, held)), []
+        if isinstance(value, (str, int)) and name not in ("PROTO", "FRAME"):
+            held.append(value)
+        if len(held) > 2:
+            yield held.pop(0)
+    yield from held
 
 
 def _scan(pickle: IO[bytes]) -> tuple[Contents, dict[str, _Storage]]:
-    """A tensor is stored as its name, a function, "storage", a class, and a key."""
+    """A tensor is stored as its name, functions, "storage", a class, and a key."""
     facts: dict[object, str | int] = {}
     storages: dict[str, _Storage] = {}
-    recent: list[str | int | None] = [None] * 5
+    recent: list[str | int | None] = [None] * 4
     has_optimizer = False
     for value in _values(pickle):
-        name, _, mark, kind, before = recent
+        if isinstance(value, str) and value.startswith(_TENSOR_FUNCTIONS):
+            continue
+        name, mark, kind, before = recent
         recent = [*recent[1:], value]
         if before in _KEYS:
             facts.setdefault(before, value)

@@ -60,6 +60,8 @@ def failure_finding(failure: Failure, run: Run, curve: LossCurve, context: Conte
     entry = first.kind or match_stage(first.text, failure.frames)
     if entry and not first.kind:
         details.append(entry.meaning)
+    if first.name == "library":  # it says only that CUDA failed, and the next error may say how
+        entry = next((one.kind for one in following if one.name == "illegal-access"), entry)
     return Finding(
         code=first.kind.code if first.kind else UNKNOWN,
         action=Action.NONE,

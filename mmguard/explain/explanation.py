@@ -14,8 +14,9 @@ from mmguard.explain import folder_text, health
 from mmguard.explain.checkpoints import Checkpoints, find_checkpoints
 from mmguard.explain.counts import count_findings, one_of_each_kind
 from mmguard.explain.ending import UNFINISHED, Ending, find_ending, has_trained
-from mmguard.explain.folder import WorkDir, folder_around, read_work_dir
+from mmguard.explain.folder import WorkDir, folder_around, home_of, read_work_dir
 from mmguard.explain.health import UnhealthySteps
+from mmguard.explain.launch import Launcher
 from mmguard.explain.next_step import next_step
 from mmguard.explain.outcome import Outcome
 from mmguard.explain.reader import read_starts
@@ -143,12 +144,15 @@ class FolderExplanation(Explanation):
         self.error_output: Path | None = None
         if self.ending.how == UNFINISHED and not self.ending.process:
             self._read_error_output()
+        self.unused = [path for path in folder.unused if path != self.error_output]
         reported = (one for one in run.records if one.action is Action.NONE and not one.ends_run)
         self.setup_errors = [one for one in reported if one.severity is Severity.ERROR]
         if self.ending.is_normal:  # a crash may well have a cause of its own
             known = tuple(map(_as_cause, self.setup_errors))
             errors = self.review.errors
             self.review.errors = [replace(one, fixes=known + one.fixes) for one in errors]
+        self.launcher = Launcher(folder.path, run)
+        self.review.errors = list(map(self.launcher.with_check, self.review.errors))
         self.harm = next((steps for steps in self.unhealthy if steps.end == inf), None)
         self.counts = count_findings(run)
         self.checkpoints = Checkpoints()
@@ -248,10 +252,21 @@ def explain_log(stream: io.BufferedReader, log: Path) -> Explanation:
     loss_lines = sum(start.loss_count for start in starts)
     result = Explanation(log.name, latest_run(starts), found, loss_lines)
     run, end = result.run, result.run.last
+    if found.errors and end.config:
+        launcher = Launcher(home_of(log, end), run)
+        found.errors = [
+            launcher.with_check(one) if _is_of(run, one, starts) else one for one in found.errors
+        ]
     # A JSON log does not say how long the run was to be, so its last validation counts as the end.
     is_over = has_trained(end) or not end.trains or (".json" in log.name and end.loop == "val")
     result.outcome = Outcome(run, folder_around(log, run.starts), is_over, bool(found.errors))
     return result
+
+
+def _is_of(run: Run, error: Finding, starts: Sequence[Start]) -> bool:
+    """Return whether the config that the log printed last before an error is this run's."""
+    before = [one.config for one in starts if 0 < one.config_line < (error.location.line or 0)]
+    return bool(before) and before[-1] == run.last.config
 
 
 def _as_cause(record: FindingRecord) -> Fix:

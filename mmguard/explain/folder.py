@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from contextlib import suppress
 from datetime import datetime
@@ -27,6 +28,8 @@ _HOOKS_FOLDER = "mmguard"
 _LOG = re.compile(
     r"(?:\.(?:log|out|err|log\.json)|^(?:log.*\.txt|(?:scalars|metrics)\.json))(?:\.gz)?$"
 )
+_MAY_BE_LOG = re.compile(r"\.(?:log|out|err|txt)\b")
+_LOGS_WITHIN = "*.log*", "log.txt", "*/*.log", "*/scalars.json*", f"{_HOOKS_FOLDER}/findings*"
 _RANKS_APART = 60  # seconds by which the ranks' names for one run may differ
 _HISTORY = 1000  # iterations that an incident keeps
 
@@ -38,6 +41,7 @@ class WorkDir(NamedTuple):
         starts: Oldest first.
         outputs: Logs that have no loss line and are not a runner's, such as a job's standard error.
         unread: What was left out, and why.
+        unused: The logs, and the folders with logs, that belong to none of the starts.
         asked: The start whose own folder the user gave.
     """
 
@@ -46,6 +50,7 @@ class WorkDir(NamedTuple):
     outputs: dict[Path, list[Start]]
     unread: Sequence[str]
     asked: Start | None
+    unused: Sequence[Path] = ()
 
 
 def time_of(name: str) -> datetime | None:
@@ -94,7 +99,7 @@ def read_work_dir(given: Path) -> WorkDir:
     asked = next((start for start in reversed(starts) if start.name == asked_name), None)
     if not starts or (asked_name and not asked):
         raise GuardError(_nothing_in(given, unread, list(outputs)))
-    return WorkDir(path, starts, outputs, unread, asked)
+    return WorkDir(path, starts, outputs, unread, asked, list(_unused(path, starts)))
 
 
 def folder_around(log: Path, starts: Sequence[Start]) -> WorkDir | None:
@@ -109,6 +114,30 @@ def folder_around(log: Path, starts: Sequence[Start]) -> WorkDir | None:
     names = (name for name in _logs(path) if time_of(name) and name not in str(log))
     others = [Start(name, saved=starts[-1].saved, began_training=True) for name in names]
     return WorkDir(path, sorted([*starts, *others], key=_began), {}, (), None)
+
+
+def home_of(log: Path, start: Start) -> Path:
+    """Return where a log's config may be saved. Console output is often kept somewhere else."""
+    named = str(start.config.get("work_dir"))
+    is_elsewhere = not time_of(log.name) and named.isprintable() and os.path.isdir(named)
+    return Path(named) if is_elsewhere else _locate(log.parent)[0]
+
+
+def _unused(path: Path, starts: Sequence[Start]) -> Iterator[Path]:
+    names = {start.name for start in starts}
+    read = {file for start in starts for file in (start.log, start.console) if file}
+    read.update(file for name, file in _files(path) if name in names)
+    read_within = {folder for file in read for folder in file.parents}
+    for entry in sorted(set(path.iterdir()) - read - read_within):
+        if entry.is_file() and _MAY_BE_LOG.search(entry.name):
+            if entry.stat().st_size or time_of(entry.name):
+                yield entry
+        elif entry.name != _HOOKS_FOLDER and _has_logs(entry):
+            yield entry
+
+
+def _has_logs(folder: Path) -> bool:
+    return folder.is_dir() and any(any(folder.glob(pattern)) for pattern in _LOGS_WITHIN)
 
 
 def _locate(given: Path) -> tuple[Path, str]:
@@ -257,14 +286,13 @@ def _fill_from_incidents(start: Start) -> None:
 def _nothing_in(path: Path, unread: Sequence[str], outputs: Sequence[Path]) -> str:
     if (path / "incident.json").exists():
         return f"{path} is an incident. For its run: {explain_command(path / '..' / '..')}"
-    lines = [f"found no training log and no findings of mmguard in {path}", *unread[:3]]
-    patterns = "*/[0-9]*_[0-9]*", "*/*.log.json", f"*/{_HOOKS_FOLDER}/findings.jsonl"
-    inside = {path / p.relative_to(path).parts[0] for g in patterns for p in path.glob(g)}
+    lines = [f"found no training log and no findings of mmguard in {path}", *unread]
+    inside = sorted(filter(_has_logs, path.iterdir()))
     if inside:
-        lines += ["These look like work folders:", *map(explain_command, sorted(inside)[:10])]
+        lines += ["These look like work folders:", *map(explain_command, inside)]
     elif outputs:
         lines += ["These files have no loss line, but may have an error:"]
-        lines += map(explain_command, outputs[:10])
+        lines += map(explain_command, outputs)
     elif not unread:
         lines += ["Give the work_dir of the run. TrainGuard writes into it only after a fault."]
     return "\n".join(lines)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import sys
 from itertools import groupby
 from pathlib import Path
 from typing import TYPE_CHECKING, Iterable, Iterator, Sequence
@@ -13,10 +14,11 @@ from mmguard.explain.checkpoints import OTHER_RUN
 from mmguard.explain.counts import CodeCount, Counts
 from mmguard.explain.ending import RUNNING, SILENT, UNFINISHED, Ending
 from mmguard.explain.health import Harm
+from mmguard.explain.launch import RUN_CHECK
 from mmguard.explain.records import FindingRecord
 from mmguard.explain.scores import NO_TRUTH
 from mmguard.explain.start import Start
-from mmguard.explain.text import Paragraph, Section, causes, details
+from mmguard.explain.text import Paragraph, Section, causes, details, with_code
 from mmguard.findings import Action, Code, Finding, counted, listing
 from mmguard.report.ending import CRASHED, FINISHED, INTERRUPTED, STOPPED
 from mmguard.report.text import REPORT, shell_word
@@ -59,7 +61,7 @@ def sections(result: FolderExplanation, verbose: bool) -> list[Section]:
         _section("Other findings", _other_findings(result, verbose)),
         _section("Last good checkpoint", _checkpoints(result, verbose)),
         _section("To go on", _going_on(result)),
-        _section("Also in this folder", _other_starts(result)),
+        _section("Also in this folder", _other_starts(result, verbose)),
     ]
     if verbose:
         found.append(_section("Statistics", _statistics(result)))
@@ -126,6 +128,10 @@ def _why(result: FolderExplanation, verbose: bool) -> Iterator[str | Paragraph]:
         yield Paragraph(f"Report: {cause.incident / REPORT}", style="link")
     if ending.how == UNFINISHED:
         yield from _unknown_end(start, ending)
+    checks = [fix.advice for one in errors for fix in one.fixes if fix.advice.startswith(RUN_CHECK)]
+    is_next = result.next_step and result.next_step.command.startswith("mmguard check")
+    if checks and not (verbose or is_next):
+        yield from with_code(checks[0])
 
 
 def _blamed(result: FolderExplanation) -> Sequence[FindingRecord]:
@@ -283,7 +289,7 @@ def _checkpoints(result: FolderExplanation, verbose: bool) -> Iterator[str | Par
         yield "None: the folder has no checkpoint."
     ordered = sorted(rejected, key=lambda one: one.flaw == OTHER_RUN)
     groups = [list(alike) for _, alike in groupby(ordered, lambda one: one.flaw)]
-    for *later, first in groups[:_SHOWN]:
+    for *later, first in groups:
         names = listing((one.path.name for one in reversed(later)), _SHOWN)
         others = f" The same is true of {names}." if later else ""
         yield f"{first.path.name} {first.flaw}.{others}"
@@ -305,18 +311,28 @@ def _going_on(result: FolderExplanation) -> Iterator[str | Paragraph]:
         yield Paragraph(step.command, "      ", "code")
 
 
-def _other_starts(result: FolderExplanation) -> Iterator[str]:
+def _other_starts(result: FolderExplanation, verbose: bool) -> Iterator[str]:
     for start, ending, errors in result.later:
         kind = "test" if start.loop or start.findings else "start"
         cause = ending.record.lines[0] if ending.record else ending.error
         cause = cause or (f"{errors[0].subject}." if errors else "")
         ended = _how_it_ended(f"A later {kind}, {start.name},", start, ending)
         yield f"{ended}. {cause[:1].upper()}{cause[1:]}"
-    others = [one for one in result.folder.starts if one.trains and one not in result.run.starts]
-    if others:
-        names = listing((start.name for start in reversed(others)), _SHOWN)
-        yield f"{counted(len(others), 'other start')} that this run did not resume: {names}."
-    yield from (f"Left out: {reason}." for reason in result.folder.unread[:_SHOWN])
+    most = sys.maxsize if verbose else _SHOWN
+    told = {*result.run.starts, *(later.start for later in result.later)}
+    others = [one for one in reversed(result.folder.starts) if one not in told]
+    trainings = [one.name for one in others if one.trains]
+    tests = [one.name for one in others if not one.trains]
+    if trainings:
+        names = listing(trainings, most)
+        yield f"{counted(len(trainings), 'other start')} that this run did not resume: {names}."
+    if tests:
+        yield f"{counted(len(tests), 'other test')}: {listing(tests, most)}."
+    if result.unused:
+        names = listing((path.name for path in result.unused), most)
+        yield f"Not used for this answer: {names}. To read one, give it to `mmguard explain`."
+    if result.folder.unread:
+        yield f"Left out: {listing(result.folder.unread, most)}."
 
 
 def _statistics(result: FolderExplanation) -> Iterator[str]:

@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import os
+import re
+import sys
+from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Mapping, Sequence
@@ -12,11 +15,15 @@ from mmguard.config.tree import value_at
 from mmguard.explain.folder import own_config
 from mmguard.explain.run import Run
 from mmguard.explain.start import Start
+from mmguard.findings import Finding, Fix
 from mmguard.report.text import shell_word
 
 HOOK = "NanGuardHook"
+RUN_CHECK = "To look for the cause, run this in the folder that you train from"
 # What the scripts set, and so may differ between two dumps of one config.
 _SET_BY_SCRIPTS = {"resume", "resume_from", "auto_resume", "load_from", "work_dir", "launcher"}
+_RESUME_SWITCH = re.compile(rb"""['"]--resume['"],[^)]*store_true""")
+_SCOPES_WITH_RESUME_SWITCH = "mmseg", "mmrotate"  # for where the script is not at hand
 
 
 class Launcher:
@@ -36,44 +43,85 @@ class Launcher:
         elif "data" in self.config:
             self.generation = 2
 
-    def check(self, checkpoint: Path | None = None) -> str:
-        weights = f" --checkpoint {path_word(checkpoint)}" if checkpoint else ""
-        return f"mmguard check {path_word(self.config_file)}{weights}"
+    @property
+    def resume_takes_a_file(self) -> bool:
+        """Whether ``train`` can name a checkpoint. If not, the config's ``load_from`` must."""
+        script = self._tools() / "train.py"
+        if script.is_file():
+            return not _RESUME_SWITCH.search(script.read_bytes())
+        return self.config.get("default_scope") not in _SCOPES_WITH_RESUME_SWITCH
+
+    def check(self, checkpoint: str = "") -> str:
+        """``checkpoint`` is a word for the shell."""
+        words = ["mmguard check", path_word(self.config_file)]
+        if checkpoint:
+            words += ["--checkpoint", checkpoint]
+        if self.run.last.ranks > 1:
+            words += ["--gpus", str(self.run.last.ranks)]
+        return " ".join(words)
+
+    def with_check(self, error: Finding) -> Finding:
+        """Put this run's files into the ``mmguard check`` that the catalogue advises."""
+        line, weights = self.run.last.config_line, self.config.get("load_from")
+        if not (self.generation and (self.config_file or line)):
+            return error
+        advice = RUN_CHECK
+        if not self.config_file:
+            advice += f". CONFIG is your config, or its copy from line {line:,} of the log"
+        checkpoint = shell_word(weights) if isinstance(weights, str) else "FILE"
+        fixes = list(error.fixes)
+        for index, fix in enumerate(fixes):
+            if fix.advice.startswith("Run `mmguard check CONFIG"):
+                command = self.check(checkpoint if "--checkpoint" in fix.advice else "")
+                fixes[index] = Fix(f"{advice}:\n{command}")
+        return replace(error, fixes=tuple(fixes))
 
     def test(self, checkpoint: Path) -> str:
-        words = [path_word(self.config_file), path_word(checkpoint)]
+        script = shell_word(self._tools() / "test.py")
+        words = [script, path_word(self.config_file), path_word(checkpoint)]
         if self.generation == 3:
-            return self._command("test.py", [*words, "--work-dir", path_word(self.folder)], 1)
+            return self._python([*words, "--work-dir", path_word(self.folder)], loads=True)
         metric = value_at(self.config, "evaluation.metric")
         metric = "bbox" if metric is ABSENT or not metric else metric
         metrics = metric if isinstance(metric, (list, tuple)) else [metric]
-        return self._command("test.py", [*words, "--eval", *map(shell_word, metrics)], 1)
+        return self._python([*words, "--eval", *map(shell_word, metrics)], loads=True)
 
-    def train(self, config: Path | None, work_dir: Path, resume: Path | None) -> str:
-        words = [path_word(config), "--work-dir", path_word(work_dir)]
-        if resume:
-            words += ["--resume" if self.generation == 3 else "--resume-from", path_word(resume)]
-        return self._command("train.py", words, self.run.last.ranks)
-
-    def _command(self, script: str, words: Sequence[str], ranks: int) -> str:
+    def train(self, config: Path | None, work_dir: Path, resume: Path | None, loads: bool) -> str:
         """tools/dist_train.sh would split a path at its spaces."""
-        path = shell_word(self._tools() / script)
+        start = self.run.last
+        words = [shell_word(self._tools() / "train.py"), path_word(config)]
+        words += ["--work-dir", path_word(work_dir)]
+        if resume:
+            words.append("--resume" if self.generation == 3 else "--resume-from")
+            words += [path_word(resume)] if self.resume_takes_a_file else []
+        had_launcher = self.config.get("launcher", "none") != "none"
+        if start.ranks > 1 or had_launcher or "Distributed training: True" in start.settings.text:
+            # Without --use_env, torch 2 adds --local-rank, which many scripts do not know.
+            launch = f"-m torch.distributed.launch --use_env --nproc_per_node={start.ranks}"
+            words = [launch, *words, "--launcher pytorch"]
+        return self._python(words, loads)
+
+    def _python(self, words: Sequence[str], loads: bool) -> str:
+        """``loads``: the script loads a checkpoint of the run, which is more than weights."""
+        start, switches = self.run.last, []
         has_hook = HOOK in repr([self.config.get("custom_hooks"), self.config.get("default_hooks")])
-        python = "MMGUARD=1 python" if self.run.last.is_guarded and not has_hook else "python"
-        if ranks == 1:
-            return " ".join([python, path, *words])
-        launcher = f"{python} -m torch.distributed.launch --nproc_per_node={ranks}"
-        return " ".join([launcher, path, *words, "--launcher pytorch"])
+        if start.is_guarded and not has_hook:
+            switches.append("MMGUARD=1")
+        if loads and start.settings.version("torch") >= (2, 6):
+            switches.append("TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD=1")
+        if sys.platform == "win32":
+            switches = [f'set "{switch}" &&' for switch in switches]
+        return " ".join([*switches, "python", *words])
 
     def _tools(self) -> Path:
-        """A checkout has them in tools/, and an installed MMDetection within its package."""
-        package = None if Path("tools/train.py").is_file() else find_spec("mmdet")
-        if package and package.origin and self.config.get("default_scope", "mmdet") == "mmdet":
+        """A checkout has them in tools/, and an installed toolbox within its package."""
+        scope = str(self.config.get("default_scope", "mmdet"))
+        has_own = any((p / "tools/train.py").is_file() for p in (Path(), *self.folder.parents))
+        package = find_spec(scope) if scope.isidentifier() and not has_own else None
+        if package and package.origin:
             root = Path(package.origin).parent
-            is_same_generation = (root / "registry.py").exists() == (self.generation == 3)
-            is_in_checkout = any((p / "tools/train.py").is_file() for p in self.folder.parents)
-            has_tools = (root / ".mim/tools/train.py").is_file()
-            if is_same_generation and has_tools and not is_in_checkout:
+            is_same_generation = any(root.glob("registry*")) == (self.generation == 3)
+            if is_same_generation and (root / ".mim/tools/train.py").is_file():
                 return root / ".mim/tools"
         return Path("tools")
 
@@ -92,7 +140,8 @@ def _find_config(folder: Path, start: Start) -> tuple[Path | None, Mapping[str, 
     if not own:
         return None, {}
     own = Path(os.path.abspath(own))
-    configs = {path: read_config(path) for path in [*sorted(folder.glob("*.py")), own]}
+    files = [*sorted(folder.glob("*.py")), own]
+    configs = {path: read_config(path) for path in files if os.access(path, os.R_OK)}
     dumps = {path: one for path, one in configs.items() if "model" in one and "_base_" not in one}
     for path, dump in dumps.items():
         keys = {*dump, *start.config} - _SET_BY_SCRIPTS

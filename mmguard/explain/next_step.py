@@ -12,7 +12,7 @@ from mmguard.config.tree import is_known
 from mmguard.config.write import as_python, as_source
 from mmguard.explain.checkpoints import Checkpoint
 from mmguard.explain.ending import UNFINISHED, Ending
-from mmguard.explain.launch import HOOK, Launcher
+from mmguard.explain.launch import HOOK, Launcher, path_word
 from mmguard.explain.start import Start
 from mmguard.findings import Code, counted
 from mmguard.report.ending import INTERRUPTED
@@ -45,7 +45,7 @@ def next_step(result: FolderExplanation) -> NextStep | None:
 
 def _on_openmmlab(result: FolderExplanation) -> NextStep:
     ending, harm, good = result.ending, result.harm, result.checkpoints.good
-    launcher = Launcher(result.folder.path, result.run)
+    launcher = result.launcher
     failed_starts = _starts_without_progress(result)
     if failed_starts > 1 and "model" in launcher.config and not ending.process:
         advice = f"The last {counted(failed_starts, 'start')} ended before their first loss line."
@@ -53,7 +53,7 @@ def _on_openmmlab(result: FolderExplanation) -> NextStep:
     if not launcher.generation:
         return _in_words(ending, good)
     if not harm and ending.is_normal:
-        weights = good.path if good else None
+        weights = path_word(good.path) if good else ""
         return NextStep("Check the config and the data:", launcher.check(weights))
     if harm and harm.harm.is_from_the_start:
         advice = "The run was wrong from its start. Find the cause, and then train again:"
@@ -119,11 +119,15 @@ def _start_again(
         if (launcher.config.get(key) or None) != (value or None)
     ]
     begin = f"start from the weights of {good.path.name}" if good else "start again"
-    return _train(launcher, f"{first}{begin}{how}", [*changed, *lines])
+    return _train(launcher, f"{first}{begin}{how}", [*changed, *lines], loads=bool(good))
 
 
 def _train(
-    launcher: Launcher, advice: str, lines: Sequence[str] = (), resume: Path | None = None
+    launcher: Launcher,
+    advice: str,
+    lines: Sequence[str] = (),
+    resume: Path | None = None,
+    loads: bool = True,
 ) -> NextStep:
     """A new start gets a folder of its own if it would overwrite checkpoints."""
     folder, config, file = launcher.folder, launcher.config_file, None
@@ -133,6 +137,8 @@ def _train(
     ranks = launcher.run.last.ranks
     if ranks > _ON_ONE_MACHINE or launcher.config.get("launcher") in ("slurm", "mpi"):
         advice += f" It ran on {ranks} GPUs: give the same arguments to your own launcher."
+    if resume and not launcher.resume_takes_a_file:
+        lines = [*lines, f"load_from = {as_source(os.path.abspath(resume))}"]
     if lines:
         lines = [f"_base_ = {as_source(str(config or 'CONFIG'))}", *lines]
         lines = [re.sub(r"\n *", " ", line) for line in lines]  # an indent would look like advice
@@ -141,7 +147,7 @@ def _train(
     work_dir = folder
     if not resume and any(folder.glob("*.pth")):
         work_dir = _unused(folder.with_name(f"{folder.name}_{number}") for number in count(2))
-    return NextStep(advice, launcher.train(config, work_dir, resume), file, lines)
+    return NextStep(advice, launcher.train(config, work_dir, resume, loads), file, lines)
 
 
 def _in_words(ending: Ending, good: Checkpoint | None) -> NextStep:

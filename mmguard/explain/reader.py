@@ -103,7 +103,7 @@ class _StartReader:
     def successor(self, is_new_program: bool = False) -> _StartReader:
         """Settings carry over, unless a new program follows one that got as far as a result."""
         before = self._start
-        start = Start(before.name, before.log, config=before.config)
+        start = Start(before.name, before.log, config=before.config, config_line=before.config_line)
         if not (is_new_program and (before.loop or before.failures)):
             start.header = before.header
         return _StartReader(start)
@@ -322,7 +322,7 @@ class _StartReader:
     def _add_config_line(self, line: LogLine) -> None:
         """The config is the lines after "Config:" that have no logger's prefix."""
         if line.text == "Config:":
-            self._config = io.StringIO()
+            self._config, self._start.config_line = io.StringIO(), line.number + 1
         elif self._config and not (line.level or line.text.startswith("Traceback (most")):
             if self._config.tell() < MAX_SIZE:
                 self._config.write(f"{line.text}\n")

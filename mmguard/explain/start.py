@@ -124,6 +124,7 @@ class Start:
         name: The runner's timestamp, or else the name of the log.
         log: None if only the findings file knows this start, as under ``TrainGuard``.
         console: The file with its console output. If set, line numbers refer to it.
+        config_line: The line of its log at which the config begins.
         loss_count: The loss lines that were read. In a very long log, ``losses`` has fewer.
         loop: What the last progress line was of: "train", "val", "test", or "" before any.
         is_mid_evaluation: That line was not yet the evaluation's result.
@@ -146,6 +147,7 @@ class Start:
     console: Path | None = None
     header: Header = field(default_factory=Header)
     config: Mapping[str, Any] = field(default_factory=dict)
+    config_line: int = 0
 
     losses: list[LossLine] = field(default_factory=list)
     loss_count: int = 0

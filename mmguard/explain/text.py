@@ -42,11 +42,16 @@ def render(summary: str, sections: Sequence[Section]) -> str:
     return "\n".join(lines)
 
 
+def with_code(text: str) -> Iterator[Paragraph]:
+    """The lines after the first are code."""
+    sentence, *code = text.split("\n")
+    yield Paragraph(sentence)
+    yield from (Paragraph(line, "      ", "code") for line in code)
+
+
 def details(finding: Finding) -> Iterator[Paragraph]:
     for detail in finding.details:
-        sentence, *source = detail.split("\n")
-        yield Paragraph(sentence)
-        yield from (Paragraph(line, "      ", "code") for line in source)
+        yield from with_code(detail)
     repeats = [f"{line:,}" for line in finding.facts.repeats or ()]
     if repeats:
         noun = "lines" if repeats[1:] else "line"
@@ -70,7 +75,7 @@ def causes(finding: Finding, given: set[str], verbose: bool) -> Iterator[Paragra
         given.add(fix.advice)
     for fix in finding.fixes:
         if not fix.cause and fix.advice not in given:
-            yield Paragraph(fix.advice)
+            yield from with_code(fix.advice)
             given.add(fix.advice)
 
 

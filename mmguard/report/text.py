@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 import shlex
+import sys
 from pathlib import Path
 from typing import Iterable
 
@@ -73,6 +74,8 @@ def shell_word(path: Path | str) -> str:
     """Quote a path so that it can be pasted into a shell, on one printable line."""
     text = str(path)
     text = f".{os.sep}{text}" if text.startswith("-") else text
+    if sys.platform == "win32":  # cmd.exe has only double quotes
+        return text if re.fullmatch(r"[\w.:/\\-]+", text) else f'"{printable(text)}"'
     if not _UNPRINTABLE.search(text):
         return shlex.quote(text)
     quoted = re.sub(r"([\\'])", r"\\\1", text)

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.explain import founding
-from tests.explain.logs import answer, told, verdicts
+from tests.explain.logs import answer, causes, errors, told, traceback, verdicts
 
 
 def setting(log):
@@ -57,6 +57,18 @@ def test_abcnet_has_three_faults_in_turn():
     text = told(founding.ABCNET)
     assert "VOC_SIZE: 96" in text and "Follow-on error: KeyboardInterrupt" in text
     assert "NanGuardHook" not in text and "mmguard check" not in text
+
+
+def test_abcnet_ids_outweigh_a_cudnn_error_and_a_word_on_memory():
+    batch = "'text': tensor([[6830, 412,   96,\n  ...,  96]]), 'box': tensor([[9000.5, 2.0]])\n"
+    cudnn = traceback("RuntimeError: cuDNN error: CUDNN_STATUS_EXECUTION_FAILED")
+    illegal = "what():  CUDA error: an illegal memory access was encountered\n"
+    config = "VOC_SIZE: 96\nIt never runs out of memory.\n"
+    log = config + batch + cudnn + illegal
+    assert verdicts(log) == [("library", "small-embedding")]
+    assert "VOC_SIZE is 96, but the log prints ids up to 6830." in told(log)
+    assert "prints ids" not in told(log.replace("6830, 412", "68, 41"))
+    assert "small-embedding" not in causes(*errors(config + cudnn))
 
 
 def test_fcaf3d_ran_out_of_memory():

@@ -33,7 +33,9 @@ Line 45: a label is outside the range of the head's classes.
   3. The dataset does not get your class list, so it uses its default names.
      Next: Give the list to the train, val and test datasets: metainfo=dict(classes=...) in
            MMDetection 3.x, or classes=... in 2.x.
-  Run `mmguard check CONFIG` to look for such mistakes in the config and the data.
+  To look for the cause, run this in the folder that you train from. CONFIG is your config, or its
+    copy from line 14 of the log:
+      mmguard check CONFIG
   Inside `with mmguard.checked_ops():`, the failing operation reports its value and line."""
 
 HEALTHY_FOLDER = """\
@@ -69,6 +71,9 @@ Why
   -v shows other possible causes.
   No Python error was logged. The job was probably killed (time limit or out of memory), or it
     crashed in compiled code.
+  To look for the cause, run this in the folder that you train from. CONFIG is your config, or its
+    copy from line 14 of the log:
+      mmguard check CONFIG
 
 Dropped and skipped
   mmguard skipped 2 batches, at least.

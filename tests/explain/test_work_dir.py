@@ -141,6 +141,30 @@ def test_a_work_folder_within_another_is_no_start_of_it(tmp_path, report):
     assert [start["name"] for start in report(tmp_path)["starts"]] == [FIRST]
 
 
+def test_nothing_in_a_folder_is_left_out_in_silence(tmp_path, explain, report):
+    log = write_log(tmp_path, SECOND, [1, 1, 1])
+    shutil.copy(log, tmp_path / "its console.out")
+    (tmp_path / "empty.err").touch()
+    (tmp_path / "pictures").mkdir()
+    assert report(tmp_path)["unused"] == [] and "Also in" not in explain(tmp_path)[1]
+
+    write_log(tmp_path / "inner", FIRST, [NAN])
+    write_log(tmp_path, FIRST, [NAN]).parent.rename(tmp_path / "renamed")
+    write_log(tmp_path, "20240103_100000", []).write_text("")
+    (tmp_path / "another run.log").write_text(losses([2, NAN], 3))
+    (tmp_path / "job.err").write_text(traceback(OOM))
+    (tmp_path / "console.txt").write_text(traceback(OOM))
+    tests = [f"2024010{day}_120000" for day in (1, 4, 5, 6, 7)]
+    for name in tests:
+        test = said("Epoch(test) [50/50]  coco/bbox_mAP: 0.3000", 3)
+        write_log(tmp_path, name, []).write_text(header(3) + test)
+    unused = ["20240103_100000", "another run.log", "console.txt", "inner", "job.err", "renamed"]
+    assert report(tmp_path)["unused"] == [str(tmp_path / name) for name in unused]
+    assert "console.txt and 3 more" in " ".join(explain(tmp_path)[1].split())
+    text = " ".join(explain(tmp_path, "-v")[1].split())
+    assert [name for name in (*unused, *tests) if name not in text] == []
+
+
 def test_starts_that_never_get_to_a_loss_line_are_sent_to_the_check(tmp_path, report):
     write_log(tmp_path, FIRST, [])
     assert "train.py" in report(tmp_path)["next"]["command"]
@@ -260,6 +284,35 @@ def test_a_checkpoint_is_judged_by_its_bytes(tmp_path, dtype, is_zip):
     for end in range(0, len(whole), 13):
         path.write_bytes(whole[:end])
         assert read_checkpoint(path).flaw == "is cut off or damaged", end
+
+
+@pytest.mark.torch_new
+@pytest.mark.parametrize("is_zip", [True, False])
+@pytest.mark.parametrize("protocol", [2, 3, 4])
+@pytest.mark.parametrize("kind", [torch.clone, torch.nn.Parameter])
+def test_a_checkpoint_is_read_however_torch_saved_it(tmp_path, kind, protocol, is_zip):
+    path = tmp_path / "a.pth"
+    for value, flaw in [(1.0, ""), (NAN, "has NaN or infinity in b.weight")]:
+        weights = {"a.weight": kind(torch.ones(2)), "b.weight": kind(torch.tensor([value]))}
+        content = dict(state_dict=weights, meta=dict(iter=7))
+        torch.save(content, path, pickle_protocol=protocol, _use_new_zipfile_serialization=is_zip)
+        assert read_checkpoint(path)[:2] == (flaw, 7)
+
+
+@pytest.mark.torch_new
+@pytest.mark.skipif(not hasattr(torch.serialization, "set_crc32_options"), reason="needs torch 2.6")
+def test_a_checkpoint_without_crcs_is_not_damaged(tmp_path):
+    torch.serialization.set_crc32_options(False)
+    try:
+        good, bad = save(tmp_path / "a.pth"), save(tmp_path / "b.pth", NAN)
+    finally:
+        torch.serialization.set_crc32_options(True)
+    assert read_checkpoint(good).flaw == "" and "NaN" in read_checkpoint(bad).flaw
+
+
+def test_a_file_of_another_format_is_not_called_damaged(tmp_path):
+    (tmp_path / "a.pth").write_bytes(pickle.dumps(list(range(99))))
+    assert read_checkpoint(tmp_path / "a.pth").flaw == "is not in the format of torch.save"
 
 
 def test_nothing_in_a_folder_is_run(tmp_path, report):

@@ -14,6 +14,7 @@ import traceback
 import types
 from contextlib import redirect_stderr, redirect_stdout
 from functools import partialmethod
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -51,7 +52,7 @@ FAULTS = {
 }
 
 
-def execute(arguments, output, planted):
+def execute(arguments, output, planted, switches):
     """Run a script in a process of its own. A config's ``Planted`` hook makes the given faults."""
     from mmdet.models.dense_heads import SSDHead
 
@@ -74,6 +75,9 @@ def execute(arguments, output, planted):
 
         SSDHead.loss_cls = None  # mmdet 3.3.0 cannot predict without it
     assert mmguard.NanGuardHook
+    if switches is not None:  # a printed command must bring what it needs
+        del os.environ["TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD"]
+        os.environ.update(switch.split("=") for switch in switches)
     HOOKS.register_module(module=Planted)
     os.dup2(os.open(output, os.O_WRONLY | os.O_CREAT | os.O_TRUNC), 1)
     os.dup2(1, 2)
@@ -116,16 +120,18 @@ class Job:
                 recipe.config["param_scheduler"] = [jump]
         self.config = recipe.save()
 
-    def start(self, script, *arguments, planted=()):
+    def start(self, script, *arguments, planted=(), switches=None):
         while any(self.folder.glob(f"{time.strftime('%Y%m%d_%H%M%S')}*")):
             time.sleep(0.1)  # a runner names its log by the second
         words = [script, *arguments, *["--seed", "0"] * (V2 and script.name == "train.py")]
-        process = CONTEXT.Process(target=execute, args=(words, self.console, dict(planted)))
+        process = CONTEXT.Process(
+            target=execute, args=(words, self.console, dict(planted), switches)
+        )
         process.start()
         return process
 
-    def run(self, *arguments, planted=()):
-        process = self.start(*arguments, planted=planted)
+    def run(self, *arguments, **settings):
+        process = self.start(*arguments, **settings)
         process.join()
         return process.exitcode
 
@@ -139,9 +145,11 @@ class Job:
         for line in (line for line in lines if line.startswith("  Save as ")):
             (file,) = as_bash_reads(line[len("  Save as ") : -1])
             Path(file).write_text("\n".join(config))
-        python, script, *arguments = as_bash_reads(command)
-        assert python == "python"
-        assert self.run(Path(script), *arguments) == 0, self.console.read_text()
+        switches, _, rest = command.partition("python ")
+        script, *arguments = as_bash_reads(rest)
+        assert self.run(Path(script), *arguments, switches=switches.split()) == 0, (
+            self.console.read_text()
+        )
         return Path(dict(zip(arguments, arguments[1:])).get("--work-dir", self.folder))
 
 
@@ -274,6 +282,20 @@ def test_with_the_hook_a_crash_and_a_kill_are_told_apart(tmp_path, clean):
     assert (killed["counters"]["skipped"], killed["counters"]["exact"]) == (2, False)
     (other,) = set(job.folder.glob("mmguard/incident_*/report.html")) - {page}
     assert "its process was killed" in other.read_text() and "crashed" in page.read_text()
+
+
+@pytest.mark.torch_new
+@pytest.mark.parametrize("toolbox", ["mmdet", "mmseg"])
+def test_the_printed_resume_goes_on_from_the_good_checkpoint(tmp_path, clean, monkeypatch, toolbox):
+    """MMSegmentation's script, which can train any model, resumes in another way."""
+    package = find_spec(toolbox) or pytest.skip(f"needs {toolbox}")
+    shutil.copytree(Path(package.origin).parent / ".mim/tools", tmp_path / "tools")
+    monkeypatch.chdir(tmp_path)
+    job = Job(tmp_path, clean, epochs=3)
+    job.train({9: "statistics", 15: "kill"})
+    job.follow(explain(job.folder)[1])
+    after = report(job.folder)
+    assert after["passed"] and [start["resumed_at"] for start in after["starts"]] == [None, 6]
 
 
 def test_a_checkpoint_is_judged_by_its_weights_where_no_log_shows_the_fault(tmp_path, clean):

@@ -33,24 +33,15 @@ def loading_time(project: Project, split: str) -> Iterator[Finding]:
     slowest = sorted(found.seconds, key=found.seconds.__getitem__, reverse=True)[:3]
     shares = listing(f"{found.seconds[name] / total:.0%} in {name}" for name in slowest)
     seconds = total / len(found.draws)
-    cost = f"A sample takes {seconds * 1000:,.0f} ms of CPU time here: {shares}."
     loaded, given = np.median(found.areas), np.median([d.image[0].size for d in found.draws])
+    severity, subject = Severity.NOTE, f"loading is slow, most of all in {slowest[0]}"
+    advice = "Do that work once before training."
     if loaded >= max(_LARGE, _WASTEFUL * given):
-        yield problem(
-            Severity.WARNING if loaded >= _VERY_WASTEFUL * given else Severity.NOTE,
-            Code.LOADING_SLOW,
-            f"files of {loaded / 1e6:.0f} megapixels are decoded for inputs of {given / 1e6:.2g}",
-            cost,
-            fix="Save smaller copies of the images once, with their annotations scaled to them. "
-            "If you train on crops, save tiles. Or use more dataloader workers.",
-            splits=(split,),
-        )
-    elif seconds >= _SLOW:
-        yield problem(
-            Severity.NOTE,
-            Code.LOADING_SLOW,
-            f"loading is slow, most of all in {slowest[0]}",
-            cost,
-            fix="Do that work once before training, or use more dataloader workers.",
-            splits=(split,),
-        )
+        severity = Severity.WARNING if loaded >= _VERY_WASTEFUL * given else Severity.NOTE
+        subject = f"files of {loaded / 1e6:.0f} megapixels become inputs of {given / 1e6:.2g}"
+        advice = "Save smaller copies of the images, or tiles, and scale the annotations to them."
+    elif seconds < _SLOW:
+        return
+    cost = f"A sample takes {seconds * 1000:,.0f} ms of CPU time here: {shares}."
+    advice += " Or use more dataloader workers."
+    yield problem(severity, Code.LOADING_SLOW, subject, cost, fix=advice, splits=(split,))

@@ -53,31 +53,22 @@ def endless_samplers(settings: Settings) -> Iterator[Finding]:
 
 @rule(Code.SAVE_BEST)
 def best_checkpoint(settings: Settings) -> Iterator[Finding]:
-    """`save_best` keeps another checkpoint than the one with the best mAP. `'auto'` takes the
-    metric's first key, which with `classwise=True` is the AP of the first class on 3.x. With
-    `rule='less'`, the lowest mAP counts as the best.
+    """`save_best='auto'` takes the metric's first key. On 3.x with `classwise=True`, that is the AP
+    of the first class, and not the mAP.
     """
+    path = "default_hooks.checkpoint.save_best"
     metric = next((node for _, node in walk(settings.config.get("val_evaluator"))), {})
     kinds = metric.get("metric", "bbox")
     kind = kinds if isinstance(kinds, str) else next(iter(kinds), "")
     is_classwise = type_name(metric) == "CocoMetric" and metric.get("classwise") is True
-    for path in ("default_hooks.checkpoint", "evaluation"):
-        key, order = (value_at(settings.config, f"{path}.{name}") for name in ("save_best", "rule"))
-        if key == "auto" and is_classwise and kind in ("bbox", "segm"):
-            subject = "save_best='auto' keeps the best checkpoint for the first class only"
-            why = "It takes the metric's first key. With classwise=True, that is one class's AP."
-            setting, value = f"{path}.save_best", f"{metric.get('prefix') or 'coco'}/{kind}_mAP"
-        elif isinstance(key, str) and "mAP" in key and order == "less":
-            subject = f"save_best keeps the checkpoint with the lowest {key}"
-            why, setting, value = "Its rule is 'less'.", f"{path}.rule", "greater"
-        else:
-            continue
+    if value_at(settings.config, path) == "auto" and is_classwise and kind in ("bbox", "segm"):
+        key = f"{metric.get('prefix') or 'coco'}/{kind}_mAP"
         yield problem(
             Severity.WARNING,
             Code.SAVE_BEST,
-            subject,
-            why,
-            fix=f"Set {setting}={value!r}.",
-            fixes=[Fix(changes={setting: value})],
-            settings=(setting,),
+            "save_best='auto' keeps the best checkpoint for the first class only",
+            "It takes the metric's first key. With classwise=True, that is one class's AP.",
+            fix=f"Set save_best={key!r}.",
+            fixes=[Fix(changes={path: key})],
+            settings=(path,),
         )

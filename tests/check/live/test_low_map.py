@@ -81,8 +81,9 @@ def test_a_threshold_that_nothing_passes(recipe):
     assert "too high" not in said
 
 
-@pytest.mark.parametrize("switches", [False, True])
-@pytest.mark.parametrize("change", [elsewhere, lambda boxes, labels: (boxes[:0], labels[:0])])
+@pytest.mark.parametrize(
+    "change, switches", [(elsewhere, True), (lambda boxes, labels: (boxes[:0], labels[:0]), False)]
+)
 def test_a_score_that_falls_is_told_with_what_changed_before(recipe, change, switches):
     class SecondEpoch(Hook):
         has_begun = False

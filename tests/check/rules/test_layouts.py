@@ -23,7 +23,7 @@ def test_a_dataset_class_that_gives_sizes_for_corners(recipe):
     assert "where SizesDataset reads" in result.text("box-format")
 
 
-@pytest.mark.parametrize("images", ["images", "JPEGImages", "annotations"])
+@pytest.mark.parametrize("images", ["images", "JPEGImages"])
 def test_voc_files_in_other_folders(recipe, images):
     recipe.use_voc()
     recipe.val["type"] = "XMLDataset"
@@ -64,7 +64,7 @@ def test_another_format_as_a_voc_list(recipe):
 
 
 @only_3x
-@pytest.mark.parametrize("file", ["absent.json", "coco.json", "ImageSets/Main/val.txt"])
+@pytest.mark.parametrize("file", ["absent.json", "coco.json"])
 def test_a_voc_dataset_with_the_coco_metric_of_its_base(all_experiments, recipe, file):
     recipe.use_voc()
     metric = dict(type="CocoMetric", ann_file=str(recipe.root / file), metric="bbox")

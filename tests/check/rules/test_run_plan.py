@@ -96,12 +96,3 @@ def test_save_best_auto_with_a_score_for_each_class(recipe):
     assert saver.key_indicators == ["coco/disc_precision"] and run.codes == ["save-best"]
     assert "coco/bbox_mAP" in run.scores
     fixed(recipe, (WARNING, "save-best"), says="'coco/bbox_mAP'", arguments=QUICK)
-
-
-def test_save_best_with_the_rule_for_a_loss(recipe):
-    recipe.own = (
-        "evaluation = dict(save_best='bbox_mAP', rule='less')"
-        if V2
-        else "default_hooks = dict(checkpoint=dict(save_best='coco/bbox_mAP', rule='less'))"
-    )
-    fixed(recipe, (WARNING, "save-best"), says="with the lowest", arguments=QUICK)

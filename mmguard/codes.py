@@ -192,6 +192,14 @@ class Code(str, Enum):
     LEARNING_RATE = "learning-rate"
     VOXEL_GRID = "voxel-grid"
     BUILD_ERROR = "build-error"
+    PARAMETER_UNTRAINED = "parameter-untrained"
+    """After real optimizer steps, some weights have not been trained: no gradient reaches them, the
+    optimizer lacks them, or they are not registered in the model. It is an error if every parameter
+    is frozen. Unused parts of stock modules are not reported, nor are any with
+    `find_unused_parameters=True`."""
+    LOSS_UNUSED = "loss-unused"
+    """A term of the model's loss dict trains nothing. MMDetection sums only the keys with `loss` in
+    their name, and a term that was detached has no gradient. It is an error if no key is summed."""
     HOOK_OPTION = "hook-option"
     HOOKS_LOST = "hooks-lost"
     SETTING_UNUSED = "setting-unused"

@@ -56,7 +56,7 @@ def check(
     if isinstance(cfg_options, Mapping):
         cfg_options = as_options(cfg_options)
     with restoring_process():
-        os.environ.update(HF_HUB_OFFLINE="1", TRANSFORMERS_OFFLINE="1")
+        os.environ.update(HF_HUB_OFFLINE="1", TRANSFORMERS_OFFLINE="1", WANDB_MODE="disabled")
         sys.path.append(os.getcwd())  # for custom_imports
         try:
             from mmguard.check.command import Request, check_config_file

@@ -6,13 +6,13 @@ import io
 import os
 import re
 from collections import Counter
-from contextlib import redirect_stderr
+from contextlib import redirect_stderr, suppress
 from pathlib import Path
 from typing import Any, Collection, Iterator, Mapping, NoReturn
 
 import torch
 
-from mmguard.diagnosis.incident import load
+from mmguard.diagnosis.incident import read_with
 from mmguard.findings import GuardError, listing, one_line, quote
 from mmguard.integrations.mmdet.framework import Framework, Skipped, Weights
 from mmguard.patches import Patches
@@ -27,8 +27,16 @@ def without_downloads() -> Patches:
     return Patches().set(torch.hub, "download_url_to_file", refuse)
 
 
+def is_on_this_machine(framework: Framework, file: str) -> bool:
+    if "://" not in file:
+        return os.path.exists(os.path.expanduser(file))
+    with suppress(Skipped, GuardError):
+        return bool(read_weights(framework, Weights(file, "", False)))
+    return False
+
+
 def read_weights(framework: Framework, weights: Weights) -> Mapping[str, Any]:
-    """Raises ``Skipped`` for a file that has not been downloaded yet."""
+    """Use the run's own loader. Raises ``Skipped`` for a file that has not been downloaded yet."""
     file = weights.file
     if "://" in file:
         cache = os.path.join(torch.hub.get_dir(), "checkpoints")  # which a loader would make
@@ -41,7 +49,9 @@ def read_weights(framework: Framework, weights: Weights) -> Mapping[str, Any]:
             raise Skipped(quote(error)) from error
     else:
         try:
-            content = load(Path(file).expanduser())
+            content = read_with(
+                lambda path: framework.read_cached(str(path)), Path(file).expanduser()
+            )
         except GuardError as error:
             raise GuardError(
                 one_line(error) if os.path.exists(file) else f"{file} is missing"

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import re
+import traceback
 from contextlib import contextmanager
 from typing import Iterator
 
 import torch
 
+from mmguard.boundary import ignoring_errors
+from mmguard.diagnosis.error_context import describe_call
 from mmguard.diagnosis.isolation import CopyError
-from mmguard.diagnosis.sites import error_site
+from mmguard.diagnosis.sites import error_site, is_ours
 from mmguard.errors import advice_for
 from mmguard.findings import Code, Finding, Severity, one_line, quote
 from mmguard.integrations.mmdet.framework import Skipped
@@ -44,6 +47,7 @@ def as_failure(
     split: str = "",
     depth: tuple[int, ...] = (),
     model: torch.nn.Module | None = None,
+    runs_model: bool = False,
 ) -> Exception:
     """Return ``Failure`` for a mistake in the set-up, and ``Skipped`` for a limit of the CPU."""
     if _NEEDS_NETWORK.search(str(error)):
@@ -54,11 +58,19 @@ def as_failure(
         return Skipped(str(error))
     if "process group has not been initialized" in str(error):
         return Skipped("it needs a launcher")
-    if scope == "model" and (is_out_of_memory(error) or _NEEDS_GPU.search(str(error))):
+    frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
+    if code is Code.STEP_ERROR and all(map(is_ours, frames)):
+        return Skipped(f"mmguard cannot make or run such a batch ({one_line(error)})")
+    if (runs_model or scope == "model") and (
+        is_out_of_memory(error) or _NEEDS_GPU.search(str(error))
+    ):
         return Skipped(f"it does not run on this CPU ({one_line(error)})")
     site = error_site(error)
     is_inner = site.modules and type(site.modules[0]) is not type(model)  # it may be a copy
     module = site.module_name(model) if model and is_inner else ""
+    context: list[str] = []
+    with ignoring_errors():  # it looks at objects of the user's
+        context += describe_call(error)
     finding = problem(
         Severity.ERROR,
         code,
@@ -66,6 +78,8 @@ def as_failure(
         quote(error),
         f"In the module {module}." if module else "",
         *site.describe(),
+        *context,
+        *vars(error).get("forward_lines", ()),
         fix=advice_for(error),
         splits=(split,) if split else (),
         settings=() if model else (scope,),

@@ -10,6 +10,7 @@ from typing import Any, Callable, Collection, Iterable, Mapping, NamedTuple, Seq
 
 import torch
 
+from mmguard.check.checkpoints import is_on_this_machine
 from mmguard.check.failures import Failure, failing_as
 from mmguard.config.dialects import Config, Dialect
 from mmguard.config.files import NO_FILE, ConfigFile
@@ -86,6 +87,7 @@ class Project:
         original: The user's own project, if this one tries a change to its config.
         shares_model: Whether the original's model stands for this one's.
         findings: What the checks have found so far.
+        init_error: What ``init_weights`` raised, if the model builds only without its files.
         held_back: The splits with errors that would make their experiments meaningless.
         scored: The splits on which the metric has been tried.
         notes: What they have done and measured, a sentence each.
@@ -107,6 +109,7 @@ class Project:
     notes: list[str] = field(default_factory=list, init=False)
     unchecked: dict[str, list[str]] = field(default_factory=dict, init=False)
     priors: int = field(default=0, init=False)
+    init_error: Exception | None = field(default=None, init=False)
     held_back: set[str] = field(default_factory=set, init=False)
     scored: set[str] = field(default_factory=set, init=False)
     cache: dict[tuple[object, tuple[Any, ...]], Any] = field(default_factory=dict, init=False)
@@ -396,4 +399,12 @@ class Project:
         torch.default_generator.manual_seed(20_171)  # the user's checkpoint may have begun with 0
         with failing_as(Code.BUILD_ERROR, "the model cannot be built", "model"):
             config = self.framework.as_settings(self.config)
+            named = () if self.checkpoint else configured_inits(self.model_config)
+            files = {item.file for item in named if is_on_this_machine(self.framework, item.file)}
+            try:
+                return self.framework.build_adapter(config, Position(1, 1, 1), files)
+            except Exception as error:
+                if not files:
+                    raise
+                self.init_error = error
             return self.framework.build_adapter(config, Position(1, 1, 1))

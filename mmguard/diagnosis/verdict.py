@@ -176,6 +176,8 @@ def _weigh(
     if stands_out and not signs:
         fix = f"Inspect that sample and its annotation. If they are right, {_FIX_OPERATION}."
         return _data(evidence, failing, fix)
+    if not evidence.alone:
+        return Verdict(Blame.UNKNOWN, "The cause is unknown. The samples could not be run alone.")
     tried = f"{len(failing)} of {counted(len(evidence.alone), 'sample')} failed"
     return Verdict(Blame.UNKNOWN, f"The cause is unknown. When run alone, {tried}.")
 

@@ -46,7 +46,8 @@ def _assign(project: Project) -> tuple[list[Matches], dict[str, list[int]]]:
         raise Skipped("the samples hold no plain boxes")
     with sandbox(project.adapter(), None) as adapter, TiledConvolutions() as patches:
         adapter.training, watch, matches = True, AssignerWatch(adapter.model), []
-        normalise_random_layers(adapter.model.train())
+        adapter.model.train()  # some return None
+        normalise_random_layers(adapter.model)
         size = np.max([item.image.shape[1:] for item in draws], 0).tolist()
         widths = reuse_features(patches, adapter.model, size)
         watch.start(patches)

@@ -11,15 +11,18 @@ import numpy as np
 import torch
 
 from mmguard.advice import FIX_THE_SAMPLE, RunProgress
+from mmguard.boundary import ignoring_errors
 from mmguard.check import pipelines
-from mmguard.check.failures import Failure, as_failure, failing_as
+from mmguard.check.failures import Failure, as_failure
 from mmguard.check.project import Project, cached
+from mmguard.check.real_steps import take_steps
 from mmguard.check.runner import Needs, check
 from mmguard.check.shortcuts import TiledConvolutions, normalise_random_layers
 from mmguard.config.dialects import SPLITS
 from mmguard.config.tree import entries
 from mmguard.diagnosis import nonfinite
 from mmguard.diagnosis.checker import OpChecker, OpError
+from mmguard.diagnosis.error_context import describe_overwritten
 from mmguard.diagnosis.evidence import FailedStep, SeenBatch, gather
 from mmguard.diagnosis.isolation import RandomState, sandbox
 from mmguard.diagnosis.reruns import Rerun, passes
@@ -43,6 +46,15 @@ _SPARE_TRIES = 6
 _WITH_BACKWARD, _FORWARD_ONLY = 0.3e6, 7e6
 
 
+class Batches(NamedTuple):
+    """The first of ``batches`` is small enough for backward. The last has the ``indices``."""
+
+    findings: list[Finding]
+    batches: list[Any]
+    indices: list[int]
+    loaded: int
+
+
 class Prediction(NamedTuple):
     indices: list[int]
     batch: Any
@@ -52,19 +64,6 @@ class Prediction(NamedTuple):
 @check("a {} batch", Needs.SAMPLES, splits=SPLITS)
 def batch_runs(project: Project, split: str) -> Iterable[Finding]:
     return run_batch(project, split)[0]
-
-
-@check("the optimizer and the hooks", Needs.SAMPLES, splits=["train"], after=[batch_runs])
-def other_parts_build(project: Project, split: str) -> Iterable[Finding]:
-    datasets = {
-        s: project.dataset(s) for s in ("train", "val") if s == "train" or project.has_dataset(s)
-    }
-    for key, build in project.framework.other_parts(
-        project.config, project.adapter().model, datasets
-    ):
-        with failing_as(Code.BUILD_ERROR, f"the run fails on {key}", key):
-            build()
-    return ()
 
 
 @check("the pipeline of the last epochs", Needs.SAMPLES, splits=["train"], requires=batch_runs)
@@ -85,6 +84,39 @@ def later_pipeline(project: Project, split: str) -> Iterator[Finding]:
 
 @cached
 def run_batch(project: Project, split: str) -> tuple[list[Finding], Prediction | None]:
+    findings, batches, indices, loaded = first_batches(project, split)
+    if not batches:
+        return findings, None
+    adapter = project.adapter()
+    adapter.training = split == "train"
+    for batch in batches:
+        is_first = batch is batches[0]
+        try:
+            with _failing(adapter, split):
+                outputs = _step(project, split, adapter, batch, backward=is_first)
+        except Failure as failure:
+            may_differ = is_first and adapter.training and failure.finding.code is Code.STEP_ERROR
+            if may_differ and not project.original and _is_otherwise_in_the_runner(project, batch):
+                raise Skipped("mmguard cannot run this model outside its runner") from failure
+            raise
+    part = "" if len(indices) == loaded else f"{len(indices)} of "
+    project.note(f"Ran {part}{counted(loaded, f'{split} sample')} through the model.")
+    return findings, Prediction(indices, batch, outputs) if outputs else None
+
+
+def _is_otherwise_in_the_runner(project: Project, batch: object) -> bool:
+    """A model may need its hooks, or its own ``train_step``. The runner may also know the cause."""
+    try:
+        accounts = take_steps(project, batch)
+    except Failure as failure:
+        return failure.finding.code in (Code.LOSS_UNUSED, Code.PARAMETER_UNTRAINED)
+    except Skipped:
+        return False
+    return bool(accounts and accounts.updates)
+
+
+@cached
+def first_batches(project: Project, split: str) -> Batches:
     dataset = project.sample_pool(split)
     if not len(dataset):
         raise Skipped("it is empty")
@@ -103,15 +135,13 @@ def run_batch(project: Project, split: str) -> tuple[list[Finding], Prediction |
             min(len(samples), max(2, int(n / pixels))) for n in (_FORWARD_ONLY, _WITH_BACKWARD)
         )
         whole = most if project.original else whole
-        for count in sorted({most, whole}) if adapter.training else [whole]:
-            batch = project.collate(split, samples[:count])
+        counts = sorted({most, whole}) if adapter.training else [whole]
+        batches = [project.collate(split, samples[:count]) for count in counts]
+        for batch in batches:
             unfit = _repair(project, adapter, batch) if adapter.training else None
             if unfit:
-                return [*findings, unfit], None
-            outputs = _step(project, split, adapter, batch, backward=count == most)
-    part = "" if whole == len(samples) else f"{whole} of "
-    project.note(f"Ran {part}{counted(len(samples), f'{split} sample')} through the model.")
-    return findings, Prediction(list(loaded)[:whole], batch, outputs) if outputs else None
+                return Batches([*findings, unfit], [], [], 0)
+    return Batches(findings, batches, list(loaded)[:whole], len(samples))
 
 
 def _load_samples(
@@ -182,7 +212,8 @@ def _step(
 ) -> Any:
     """Return the predictions. Only a fault is run again in full, to be sure of it and trace it."""
     state, listener = RandomState.read(), AlarmListener()
-    normalise_random_layers(adapter.model.train(adapter.training))
+    adapter.model.train(adapter.training)  # some return None
+    normalise_random_layers(adapter.model)
     with sandbox(adapter, state) as twin, TiledConvolutions(), listener:
         model = twin.model
         try:
@@ -197,6 +228,10 @@ def _step(
                 gradients = ((n, p.grad) for n, p in model.named_parameters() if p.grad is not None)
                 is_sound = not nonfinite.check_gradients(gradients)
         except Exception as error:
+            if "modified by an inplace operation" in str(error) and not project.original:
+                with ignoring_errors(), torch.autograd.set_detect_anomaly(True):
+                    loss = twin.losses(copy.deepcopy(batch))[0]
+                    vars(error)["forward_lines"] = list(describe_overwritten(loss, model))
             if not (isinstance(error, OpError) or nonfinite.check_error(error)):
                 raise
             is_sound = False

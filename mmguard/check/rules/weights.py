@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections import Counter
 from dataclasses import replace
@@ -17,7 +18,6 @@ from mmguard.check.checkpoints import (
     read_weights,
     tensors_of,
     weights_of,
-    without_downloads,
 )
 from mmguard.check.project import Project
 from mmguard.check.rules.stored_config import check_stored
@@ -59,7 +59,9 @@ def weights_load(project: Project) -> Iterator[Finding]:
         start = start._replace(exact=True)
     tested = Weights(project.checkpoint, "--checkpoint", True) if project.checkpoint else None
     inits = [] if tested else list(configured_inits(project.model_config))
-    is_replaced = bool(start)
+    if inits:
+        project.shares_model = False
+        project.model_if_built()  # whose init_weights loads them
     for weights in filter(None, (*inits, start, tested)):
         try:
             content = read_weights(project.framework, weights)
@@ -67,12 +69,30 @@ def weights_load(project: Project) -> Iterator[Finding]:
             project.omit(weights.setting, "it would have to be downloaded")
             continue
         except GuardError as error:
-            fix = f"Set {weights.setting} to a checkpoint file. If it is one, copy it again."
-            found = problem(Severity.ERROR, Code.FILE_UNREADABLE, str(error), fix=fix)
-            yield found.at(files=(weights.file,), settings=(weights.setting,))
+            has_own_reader = weights.is_init and not (project.init_error or weights.is_of_torch)
+            if has_own_reader and os.path.exists(weights.file):
+                project.omit(weights.setting, "the framework's loader was not used for it")
+            else:
+                yield _unreadable(weights, error)
             continue
-        if not (weights.is_init and is_replaced):
+        # Weights that are loaded later, or into a larger part, replace these.
+        is_inner = any(o.part != weights.part and weights.part.startswith(o.part) for o in inits)
+        if project.init_error or not (weights.is_init and (start or is_inner)):
             yield from _load(project, weights, content)
+
+
+def _unreadable(weights: Weights, error: GuardError) -> Finding:
+    subject = str(error)
+    fix = f"Set {weights.setting} to a checkpoint file. If it is one, copy it again."
+    if weights.file.endswith(".safetensors") and os.path.exists(weights.file):
+        subject = f"the framework's loader cannot read {weights.file}, which is no file of torch's"
+        fix = "Convert it, with torch.save(safetensors.torch.load_file(FILE), 'weights.pth'), "
+        fix += f"and give that file to {weights.setting}."
+    elif "Weights only load failed" in subject:
+        subject = f"torch.load refuses the Python objects in {weights.file}, as it does since 2.6"
+        fix = "If you trust the file, set TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD=1 for the run and here."
+    found = problem(Severity.ERROR, Code.FILE_UNREADABLE, subject, fix=fix)
+    return found.at(files=(weights.file,), settings=(weights.setting,))
 
 
 def judge_start(
@@ -110,18 +130,17 @@ def _load(project: Project, weights: Weights, content: Mapping[str, Any]) -> Ite
         yield from check_stored(project, weights, content, split)
     if model is None or spoiled:
         return
+    if weights.is_init:
+        yield from _judge_init(project, weights, content)
+        return
     project.shares_model = False  # a trial must leave the original's weights as they are
     model = project.adapter().model
+    watch = LoadTracker(model)
+    watch.expect(content.get("state_dict", content))
     try:
-        watch = _put(project, model, weights, content)
+        project.framework.load_weights(model, content)
     except Exception as error:
-        subject = f"{weights.file} does not load"
-        found = problem(Severity.ERROR, Code.CHECKPOINT_MISMATCH, subject, quote(error))
-        advice = next(judge_start(project, weights, content), found) if weights.is_init else found
-        yield replace(advice, severity=Severity.ERROR, details=found.details, subject=subject)
-        return
-    if watch is None:
-        yield from judge_start(project, weights, content)
+        yield _does_not_load(weights, error)
         return
     shapes, missing, own = watch.wrong_shapes(), list(watch.missing()), weights_of(model)
     if weights.exact:
@@ -131,25 +150,52 @@ def _load(project: Project, weights: Weights, content: Mapping[str, Any]) -> Ite
         yield from judge_start(project, weights, content, {*shapes, *missing})
 
 
-def _put(
-    project: Project, model: Any, weights: Weights, content: Mapping[str, Any]
-) -> LoadTracker | None:
-    """Load by the code that the run will use."""
-    if not weights.is_init:
-        watch = LoadTracker(model)
-        watch.expect(content.get("state_dict", content))
-        project.framework.load_weights(model, content)
-        return watch
-    module = dict(model.named_modules()).get(weights.part)
-    if hasattr(module, "init_cfg"):
-        prefix = dict(prefix=weights.prefix) if weights.prefix else {}
-        start = project.framework.as_settings(
-            dict(type="Pretrained", checkpoint=weights.file, **prefix)
-        )
-        with without_downloads() as patches:
-            patches.set(module, "init_cfg", start).set(module, "_is_init", False)
-            module.init_weights()  # type: ignore[union-attr]
-    return None
+def _does_not_load(weights: Weights, error: Exception) -> Finding:
+    subject = f"{weights.file} does not load"
+    return problem(Severity.ERROR, Code.CHECKPOINT_MISMATCH, subject, quote(error))
+
+
+def _judge_init(
+    project: Project, weights: Weights, content: Mapping[str, Any]
+) -> Iterator[Finding]:
+    """Compare the file with what the model's own ``init_weights`` has left."""
+    module = dict(project.adapter().model.named_modules()).get(weights.part)
+    if project.init_error:
+        notes, found = list(project.notes), _does_not_load(weights, project.init_error)
+        advice = next(judge_start(project, weights, content), found)
+        project.notes[:] = notes  # nothing was loaded
+        found = replace(found, subject="the model fails to load its pretrained weights")
+        yield replace(advice, severity=Severity.ERROR, details=found.details, subject=found.subject)
+        return
+    if module is None:
+        project.omit(weights.setting, "the model has no part of that name to compare")
+        return
+    own, stored = weights_of(module), tensors_of(content, weights.prefix)
+    fits = fitting(own, stored)
+    differ = {n for n in fits if not torch.equal(own[n], stored[n].to(own[n].dtype))}
+    kernels = {name for name in fits if own[name].dim() > 1}  # others may be equal by default
+    lost, kind = sorted(kernels & differ), type(module).__name__
+    if len(lost) <= _NOTHING * len(kernels):
+        unloaded = (set(own) - fits) | differ if differ else None
+        yield from judge_start(project, weights, content, unloaded)
+        return
+    fix = f"Probably an init_weights of {kind} or of a module around it skips the loading, or "
+    fix += "overwrites the weights afterwards. Have it call super().init_weights() last."
+    if not hasattr(module, "init_weights"):
+        fix = f"{kind} has no init_weights. Derive it from BaseModule, and give that init_cfg."
+    elif not getattr(module, "init_cfg", None) and "init_cfg" in weights.setting:
+        fix = f"{kind} has not kept its init_cfg. Call super().__init__(init_cfg=init_cfg)."
+    is_all, where = len(lost) == len(kernels), weights.part or "the model"
+    yield problem(
+        Severity.ERROR if is_all else Severity.WARNING,
+        Code.CHECKPOINT_MISMATCH,
+        f"{'no' if is_all else 'not every'} weight of {where} equals {weights.file} after "
+        "init_weights",
+        f"The file has tensors of the right name and shape, but {listing(lost, 3)} differ.",
+        fix=fix,
+        files=(weights.file,),
+        settings=(weights.setting,),
+    )
 
 
 def _renames(module: torch.nn.Module, weights: Weights) -> bool:

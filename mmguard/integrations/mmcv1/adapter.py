@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from contextlib import contextmanager
 from importlib import import_module
-from typing import Any, Iterator, Mapping, Sequence
+from typing import Any, Collection, Iterator, Mapping, Sequence
 
 import torch
 from mmcv.parallel import DataContainer, scatter
@@ -64,7 +64,7 @@ class Mmcv1Adapter(DetectorAdapter):
 
     def _scatter(self, batch: dict[str, Any]) -> Any:
         device = self.device
-        return _unpack(batch) if device.type == "cpu" else scatter(batch, [device.index])[0]
+        return unpack(batch) if device.type == "cpu" else scatter(batch, [device.index])[0]
 
 
 class RunnerAdapter(Mmcv1Adapter):
@@ -97,10 +97,12 @@ def configured_precision(config: Config, loop: str) -> str | None:
     return "float16" if by_hook or config.get("fp16") is not None else None
 
 
-def build_adapter(config: Config | dict[str, Any], position: Position) -> Mmcv1Adapter:
-    """Build the model on a CPU, with random weights."""
+def build_adapter(
+    config: Config | dict[str, Any], position: Position, files: Collection[str] = ()
+) -> Mmcv1Adapter:
+    """Build the model on a CPU, with random weights except for those in ``files``."""
     older = {key: config.get(key) for key in ("train_cfg", "test_cfg")}
-    settings = without_pretraining(config["model"])
+    settings = without_pretraining(config["model"], files)
     revert = getattr(import_module("mmcv.cnn.utils"), "revert_sync_batchnorm", None)
     for _, node in walk(settings):  # mmcv's own asks for the other ranks when it is built
         if node.get("type") == "MMSyncBN" or (node.get("type") == "SyncBN" and not revert):
@@ -111,14 +113,14 @@ def build_adapter(config: Config | dict[str, Any], position: Position) -> Mmcv1A
     return Mmcv1Adapter(revert(model) if revert else model, None, position.loop == "train")
 
 
-def _unpack(value: object) -> Any:
+def unpack(value: object) -> Any:
     """Do what ``scatter`` does for a CPU. That of mmcv 1.3 adds a dimension to each tensor."""
     if isinstance(value, DataContainer):
-        return value.data[0] if value.cpu_only else _unpack(value.data[0])
+        return value.data[0] if value.cpu_only else unpack(value.data[0])
     if isinstance(value, dict):
-        return type(value)([(key, _unpack(item)) for key, item in value.items()])
+        return type(value)([(key, unpack(item)) for key, item in value.items()])
     if isinstance(value, (list, tuple)):
-        return (list if isinstance(value, list) else tuple)(map(_unpack, value))
+        return (list if isinstance(value, list) else tuple)(map(unpack, value))
     return value.contiguous() if isinstance(value, torch.Tensor) else value
 
 

@@ -15,10 +15,16 @@ from mmguard.config.dialects import Config
 from mmguard.diagnosis.stock_code import is_from
 from mmguard.integrations.mmdet.classes import class_names
 from mmguard.integrations.mmdet.datasets import leaves_of
+from mmguard.integrations.mmdet.framework import Skipped
 from mmguard.integrations.mmdet.scoring import BaseScorer, Predicted
 
 _OF_THE_HOOK = {"dynamic_intervals", "tmpdir", "gpu_collect", "broadcast_bn_buffer"}
 _STOCK = {f"{kind}.evaluate" for kind in ("CocoDataset", "VOCDataset", "CustomDataset")}
+
+
+def require_stock_script(config: Config) -> None:
+    if "type" in (config.get("evaluation") or {}):
+        raise Skipped("evaluation has a type, which only a training script of your own can use")
 
 
 class Scorer(BaseScorer):
@@ -30,6 +36,7 @@ class Scorer(BaseScorer):
 
     @classmethod
     def build(cls, config: Config, split: str, dataset: object) -> Scorer:
+        require_stock_script(config)
         own = {*inspect.signature(EvalHook.__init__).parameters, *_OF_THE_HOOK}
         settings = config.get("evaluation") or {}
         return cls({key: value for key, value in settings.items() if key not in own}, dataset)

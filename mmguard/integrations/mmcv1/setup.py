@@ -22,13 +22,13 @@ from mmguard.data.source import Filters, Form, Metric, Source
 from mmguard.integrations.mmcv1.adapter import build_adapter as build_adapter
 from mmguard.integrations.mmcv1.adapter import read_config as read_config
 from mmguard.integrations.mmcv1.batches import read_batch as read_batch
-from mmguard.integrations.mmcv1.registries import other_parts as other_parts
 from mmguard.integrations.mmcv1.registries import registered_class as registered_class
 from mmguard.integrations.mmcv1.registries import registered_names as registered_names
 from mmguard.integrations.mmcv1.schedulers import configured_curve as configured_curve
 from mmguard.integrations.mmcv1.schedulers import live_curve as live_curve
 from mmguard.integrations.mmcv1.schedulers import run_length as run_length
 from mmguard.integrations.mmcv1.scoring import Scorer
+from mmguard.integrations.mmcv1.scratch_run import scratch_run as scratch_run
 from mmguard.integrations.mmdet import sources
 from mmguard.integrations.mmdet.framework import Weights
 

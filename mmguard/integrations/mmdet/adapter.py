@@ -8,7 +8,7 @@ import logging
 import os
 import warnings
 from contextlib import contextmanager, redirect_stdout
-from typing import Any, ContextManager, Iterator, Sequence
+from typing import Any, Collection, ContextManager, Iterator, Sequence
 
 import torch
 
@@ -57,15 +57,16 @@ def pick(column: Any, indices: Sequence[int]) -> Any:
     return [copy.deepcopy(column[index]) for index in indices]
 
 
-def without_pretraining(settings: Any) -> dict[str, Any]:
+def without_pretraining(settings: Any, keep: Collection[str] = ()) -> dict[str, Any]:
     """Copy a model's config less the weights that it names, so that nothing is downloaded."""
     settings = copy.deepcopy(settings)
     for _, node in walk(settings):
-        starts = node.get("init_cfg")
-        starts = starts if isinstance(starts, (list, tuple)) else [starts]
-        if any(isinstance(start, dict) and "checkpoint" in start for start in starts):
+        starts = (start for _, start in walk(node.get("init_cfg")) if "checkpoint" in start)
+        if any(str(start["checkpoint"]) not in keep for start in starts):
             node["init_cfg"] = None
-        node.update({key: None for key in ("pretrained", "teacher_ckpt") if node.get(key)})
+        for key in ("pretrained", "teacher_ckpt"):
+            if node.get(key) and str(node[key]) not in keep:
+                node[key] = None
     return settings
 
 

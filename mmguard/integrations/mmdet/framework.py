@@ -5,11 +5,11 @@
 
 from __future__ import annotations
 
-import os
 from typing import (
     TYPE_CHECKING,
     Any,
     Callable,
+    Collection,
     ContextManager,
     Iterator,
     Mapping,
@@ -27,6 +27,7 @@ from mmguard.findings import Position, counted
 from mmguard.integrations import installed_generation
 from mmguard.integrations.mmdet.adapter import DetectorAdapter
 from mmguard.integrations.mmdet.scoring import BaseScorer
+from mmguard.patches import Patches
 from mmguard.targets.samples import Sample
 
 if TYPE_CHECKING:
@@ -57,6 +58,10 @@ class Weights(NamedTuple):
     @property
     def is_init(self) -> bool:
         return self.setting.startswith("model.")
+
+    @property
+    def is_of_torch(self) -> bool:
+        return self.file.endswith(_OF_TORCH)
 
 
 class Curve(NamedTuple):
@@ -89,6 +94,15 @@ class Curve(NamedTuple):
         if self.known < self.iterations:
             end = f"is {last:.3g} at {self.when(self.known - 1)}, where the simulation stopped"
         return f"The learning rate peaks at {peak:.3g} at {self.when(step)}, and {end}."
+
+
+class ScratchRun(NamedTuple):
+    """A real runner that has not started yet. ``hooks`` is its own list."""
+
+    train: Callable[[], object]
+    loader: object
+    hooks: list[object]
+    optimizers: Sequence[torch.optim.Optimizer]
 
 
 class Framework(Protocol):
@@ -126,16 +140,18 @@ class Framework(Protocol):
     def box_tensors(self, batch: Any) -> list[torch.Tensor]: ...
 
     # The model, its weights and its schedule
-    def build_adapter(self, config: Any, position: Position) -> DetectorAdapter: ...
+    def build_adapter(
+        self, config: Any, position: Position, files: Collection[str] = ()
+    ) -> DetectorAdapter: ...
     def starting_weights(self, config: Config) -> Weights | None: ...
     def download_url(self, source: str) -> str: ...
     def read_cached(self, url: str) -> Any: ...
     def load_weights(self, model: torch.nn.Module, content: Mapping[str, Any]) -> None: ...
     def run_length(self, config: Config) -> tuple[str, int] | None: ...
     def configured_curve(self, config: Config, epoch_length: int, batch: int) -> Curve | None: ...
-    def other_parts(
-        self, settings: Config, model: torch.nn.Module, datasets: Mapping[str, Any]
-    ) -> Iterator[tuple[str, Callable[[], object]]]: ...
+    def scratch_run(
+        self, settings: Config, model: torch.nn.Module, datasets: Config, patches: Patches
+    ) -> ScratchRun: ...
 
     # A runner that is about to start. These only read.
     def live_config(self, runner: AnyRunner) -> Config: ...
@@ -165,6 +181,7 @@ def configured_inits(model: Config) -> Iterator[Weights]:
             target = f"{part}.backbone".lstrip(".") if "backbone" in node else part
             yield Weights(node["pretrained"], f"{path}.pretrained", False, target)
         for key, start in walk(node.get("init_cfg"), f"{path}.init_cfg"):
-            file = start.get("checkpoint")
-            if isinstance(file, str) and (file.endswith(_OF_TORCH) or not os.path.exists(file)):
-                yield Weights(file, key, False, part, start.get("prefix") or "")
+            if isinstance(start.get("checkpoint"), str):
+                yield Weights(start["checkpoint"], key, False, part, start.get("prefix") or "")
+        if isinstance(node.get("teacher_ckpt"), str):
+            yield Weights(node["teacher_ckpt"], f"{path}.teacher_ckpt", False, "teacher_model")

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, Callable, ContextManager, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Callable, Collection, ContextManager, Mapping, Sequence
 
 import torch
 from mmengine.config import Config
 from mmengine.logging import MessageHub
 from mmengine.model import is_model_wrapper, revert_sync_batchnorm
-from mmengine.registry import MODELS, init_default_scope
+from mmengine.registry import MODELS, DefaultScope, init_default_scope
 
 from mmguard.config.tree import walk
 from mmguard.diagnosis.copies import Copier
@@ -126,10 +126,21 @@ def configured_precision(config: Config, loop: str) -> str | None:
     return precision if "Amp" in str(wrapper.get("type")) and precision != "float32" else None
 
 
-def build_adapter(config: Config | dict[str, Any], position: Position) -> MMEngineAdapter:
-    """Build the model on a CPU, with random weights."""
-    init_default_scope(config.get("default_scope") or "mmengine")
-    settings = without_pretraining(config["model"])
+def set_scope(config: Config | dict[str, Any]) -> None:
+    """A config in pure Python has no scope, and each registry then looks in its own."""
+    scope = config.get("default_scope", "mmengine")
+    if scope:
+        init_default_scope(scope)
+    else:
+        DefaultScope._instance_dict.clear()
+
+
+def build_adapter(
+    config: Config | dict[str, Any], position: Position, files: Collection[str] = ()
+) -> MMEngineAdapter:
+    """Build the model on a CPU, with random weights except for those in ``files``."""
+    set_scope(config)
+    settings = without_pretraining(config["model"], files)
     for _, node in walk(settings):  # whose constructor asks for the other ranks
         if node.get("type") == "MMSyncBN":
             node["type"] = "BN"

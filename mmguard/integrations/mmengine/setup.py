@@ -13,7 +13,7 @@ from mmengine.config import Config, ConfigDict, DictAction
 from mmengine.evaluator import Evaluator
 from mmengine.fileio import list_from_file
 from mmengine.logging import MessageHub, MMLogger
-from mmengine.registry import DATASETS, FUNCTIONS, DefaultScope, init_default_scope
+from mmengine.registry import DATASETS, FUNCTIONS, DefaultScope
 from mmengine.runner import CheckpointLoader, Runner, find_latest_checkpoint
 from mmengine.runner.checkpoint import (
     _load_checkpoint_to_model,
@@ -29,14 +29,15 @@ from mmguard.integrations.mmdet import sources
 from mmguard.integrations.mmdet.framework import Skipped, Weights
 from mmguard.integrations.mmengine.adapter import build_adapter as build_adapter
 from mmguard.integrations.mmengine.adapter import read_config as read_config
+from mmguard.integrations.mmengine.adapter import set_scope
 from mmguard.integrations.mmengine.batches import read_batch as read_batch
-from mmguard.integrations.mmengine.registries import other_parts as other_parts
 from mmguard.integrations.mmengine.registries import registered_class as registered_class
 from mmguard.integrations.mmengine.registries import registered_names as registered_names
 from mmguard.integrations.mmengine.schedulers import configured_curve as configured_curve
 from mmguard.integrations.mmengine.schedulers import live_curve as live_curve
 from mmguard.integrations.mmengine.schedulers import run_length as run_length
 from mmguard.integrations.mmengine.scoring import Scorer
+from mmguard.integrations.mmengine.scratch_run import scratch_run as scratch_run
 
 config_class, scorer_class = Config, Scorer
 dialect: Dialect = MMDET3
@@ -68,7 +69,7 @@ def merge_options(config: Config, options: Sequence[str]) -> Config:
 
 
 def activate(config: Config) -> Config:
-    init_default_scope(config.get("default_scope") or "mmengine")
+    set_scope(config)
     return config
 
 

@@ -14,7 +14,7 @@ from tests.support.common import V2
 from tests.support.detectors import nodes, small_model, stock
 from tests.support.projects import coco_set
 
-EXPERIMENTS = "dry_run", "metric"
+EXPERIMENTS = "dry_run", "real_run", "metric"
 STEP, BUILD = (ERROR, "step-error"), (ERROR, "build-error")
 
 

@@ -1,0 +1,130 @@
+"""Account for every parameter and loss term, after the first steps of the real runner."""
+
+from __future__ import annotations
+
+import re
+from contextlib import suppress
+from typing import Collection, Iterator
+
+import torch
+
+from mmguard.check.failures import Failure
+from mmguard.check.project import Project
+from mmguard.check.real_steps import take_steps
+from mmguard.check.rules.dry_run import batch_runs, first_batches, run_batch
+from mmguard.check.runner import ERRORS_FIRST, Needs, check
+from mmguard.diagnosis.accounts import Accounts
+from mmguard.diagnosis.stock_code import is_library_layer, is_users_own
+from mmguard.findings import Code, Finding, Severity, counted, listing
+from mmguard.integrations.mmdet.framework import Skipped
+from mmguard.report.problems import problem
+
+_STATISTIC = re.compile(r"(?i)acc|mean|avg|num|ratio|rate|recall|scale|score|temp|weight|iou")
+
+
+@check("the optimizer's steps", Needs.SAMPLES, splits=["train"], after=[batch_runs])
+def run_starts(project: Project, split: str) -> Iterator[Finding]:
+    batch, has_errors = None, bool((project.original or project).errors(split))
+    with suppress(Failure, Skipped, IndexError):  # the check of the batch says why there is none
+        batch = None if has_errors else first_batches(project, split).batches[0]
+    try:
+        accounts = take_steps(project, batch)
+    except Failure as failure:
+        if failure.finding.code is Code.STEP_ERROR:
+            run_batch(project, split)  # which raises if the model cannot run here at all
+        raise
+    if not (accounts and accounts.updates):
+        reason = "there is no batch" if batch is None else "the first iterations take none"
+        raise Skipped(ERRORS_FIRST if has_errors else reason)
+    project.note(
+        f"Took {counted(accounts.updates, 'optimizer step')}. Of {len(accounts.parameters)} "
+        f"parameters, {len(accounts.trainable)} are trainable, {len(accounts.with_gradient)} had a "
+        f"gradient, {len(accounts.optimized)} are in the optimizer and {len(accounts.changed)} "
+        "changed."
+    )
+    model = project.adapter().model
+    yield from _parameters(accounts, model, "find_unused_parameters': True" in str(project.config))
+    if any(map(is_users_own, model.modules())):
+        yield from _loss_terms(accounts)
+
+
+def _parameters(accounts: Accounts, model: torch.nn.Module, is_meant: bool) -> Iterator[Finding]:
+    """``is_meant`` says that the config expects parameters without a gradient."""
+    # On a batch without positives, a box loss is 0 or constant, and a head may skip a branch.
+    is_idle = any(not any(part.any() for part in parts) for parts in accounts.terms.values())
+    unused = [
+        name
+        for name in accounts.trainable
+        if name not in accounts.with_gradient and _is_users(model, name)
+        if not (is_meant or (is_idle and "head" in name))
+    ]
+    if unused:
+        yield _untrained(
+            f"no gradient reaches {counted(len(unused), 'trainable parameter')}",
+            f"That is in {_modules(unused)}. Such weights never change, and on several GPUs the "
+            "run fails.",
+            "Check that forward calls each of these modules, and uses its result. If they are "
+            "unused on purpose, freeze them or set find_unused_parameters=True.",
+        )
+    left_out = sorted(accounts.with_gradient.difference(accounts.optimized))
+    if left_out:
+        yield _untrained(
+            f"the optimizer lacks {counted(len(left_out), 'parameter')} with a gradient",
+            f"That is in {_modules(left_out)}. Such weights never change.",
+            "Have the optimizer's constructor include them, or freeze them if that is meant.",
+        )
+    if accounts.unregistered:
+        yield _untrained(
+            f"the loss uses {counted(len(accounts.unregistered), 'parameter')} outside the model",
+            f"The shapes are {listing(map(str, accounts.unregistered))}. Such weights are neither "
+            "trained nor saved.",
+            "Create layers in __init__, and keep them in nn.ModuleList, not in a list or a dict.",
+        )
+    if accounts.highest_lr > 0 and accounts.updates > 1 and not accounts.changed:
+        yield _untrained(
+            "the optimizer's steps change no parameter",
+            f"{len(accounts.with_gradient)} had a gradient, at lr={accounts.highest_lr:.3g}.",
+            "Check that the loss is not multiplied by 0, and that step() writes to the parameters.",
+        )
+
+
+def _loss_terms(accounts: Accounts) -> Iterator[Finding]:
+    unsummed = sorted(key for key in accounts.unsummed if not _STATISTIC.search(key))
+    if unsummed:
+        yield problem(
+            Severity.WARNING,
+            Code.LOSS_UNUSED,
+            f"the total loss leaves out {listing(map(repr, unsummed))}",
+            "Only keys with 'loss' in their name are summed. The others are only logged.",
+            fix="Put 'loss' in the name. If the value is only for the log, detach it.",
+        )
+    constant = [
+        key
+        for key, parts in accounts.terms.items()
+        if "loss" in key and key not in accounts.summed | accounts.unsummed
+        if any(part.any() for part in parts)
+    ]
+    frozen = set(accounts.parameters).difference(accounts.trainable)
+    if constant and not any("head" in name for name in frozen):  # whose loss has no gradient
+        yield problem(
+            Severity.WARNING,
+            Code.LOSS_UNUSED,
+            f"no gradient comes from {listing(map(repr, constant))}",
+            "Such a term is added to the logged loss, but it trains nothing.",
+            fix="Look for detach(), item(), numpy() or torch.tensor() in its computation. If the "
+            "value is only for the log, take 'loss' out of its name.",
+        )
+
+
+def _untrained(subject: str, detail: str, fix: str) -> Finding:
+    return problem(Severity.WARNING, Code.PARAMETER_UNTRAINED, subject, detail, fix=fix)
+
+
+def _is_users(model: torch.nn.Module, parameter: str) -> bool:
+    """Return whether the nearest module around it that is more than a layer is the user's."""
+    around = [m for name, m in model.named_modules() if parameter.startswith(f"{name}.")]
+    return is_users_own([model, *(m for m in around if not is_library_layer(m))][-1])
+
+
+def _modules(parameters: Collection[str]) -> str:
+    return listing(dict.fromkeys(name.rpartition(".")[0] or name for name in parameters), 4)

@@ -1,0 +1,73 @@
+"""Build MMEngine's own runner for a config, around a model and datasets that already exist."""
+
+from __future__ import annotations
+
+import os
+from typing import Any, Mapping
+
+import torch
+from mmengine.config import Config
+from mmengine.evaluator import Evaluator
+from mmengine.logging import MMLogger
+from mmengine.optim import OptimWrapperDict
+from mmengine.runner import Runner
+from mmengine.runner import runner as runner_module
+
+from mmguard.config.tree import plain, type_name, walk
+from mmguard.integrations.mmdet.framework import ScratchRun, Skipped
+from mmguard.patches import Patches
+
+
+def scratch_run(
+    settings: Mapping[str, Any],
+    model: torch.nn.Module,
+    datasets: Mapping[str, object],
+    patches: Patches,
+) -> ScratchRun:
+    if type_name({"type": settings.get("runner_type")}) not in ("", "Runner"):
+        raise Skipped("it has a runner of another type")
+    patches.set(runner_module, "set_multi_processing", lambda **_: None)
+    patches.set(Config, "pretty_text", "")  # which takes seconds
+    patches.set(Runner, "build_model", lambda *_: model).set(Runner, "wrap_model", lambda *_: model)
+    patches.set(Runner, "build_logger", lambda *_, **__: MMLogger.get_current_instance())
+    patches.set(Runner, "build_evaluator", lambda *_: Evaluator([]))  # other checks run it
+    for done in ("_init_model_weights", "_log_env", "dump_config"):
+        patches.set(Runner, done, lambda *_: None)
+    runner = Runner.from_cfg(Config(_on_a_cpu(settings, datasets)))
+    for split, dataset in datasets.items():
+        if getattr(runner, f"_{split}_dataloader"):
+            getattr(runner, f"_{split}_dataloader")["dataset"] = _Same(dataset)
+    if runner._train_loop is None:
+        raise Skipped("the config does not train")
+    loader, _ = runner.train_dataloader, runner.val_loop  # these properties build the loops
+    wrapper = runner.optim_wrapper = runner.build_optim_wrapper(runner.optim_wrapper)
+    wrappers = wrapper.values() if isinstance(wrapper, OptimWrapperDict) else [wrapper]
+    return ScratchRun(runner.train, loader, runner.hooks, [item.optimizer for item in wrappers])
+
+
+def _on_a_cpu(settings: Mapping[str, Any], datasets: Mapping[str, object]) -> dict[str, Any]:
+    config = plain(dict(settings))
+    config.setdefault("train_cfg", dict(by_epoch=True, max_epochs=1))
+    for split in ("val", "test"):
+        config.setdefault(f"{split}_cfg", {} if config.get(f"{split}_dataloader") else None)
+    if config.get("val_dataloader") and "val" not in datasets:  # another check says why
+        config.update(val_dataloader=None, val_cfg=None, val_evaluator=None)
+    for _, node in walk(config.get("optim_wrapper")):
+        node.pop("accumulative_counts", None)
+        if type_name(node) == "AmpOptimWrapper":  # which insists on a GPU
+            for key in ("type", "loss_scale", "dtype", "use_fsdp"):
+                node.pop(key, None)
+    config.update(load_from=None, resume=False, launcher="none", compile=None, env_cfg={})
+    config.update(randomness=dict(seed=0), experiment_name=os.path.basename(config["work_dir"]))
+    config.update(visualizer=dict(type="Visualizer"))  # it has no backend
+    return config
+
+
+class _Same:
+    """Stands for a built dataset in settings that are about to be copied."""
+
+    def __init__(self, dataset: object) -> None:
+        self._dataset = dataset
+
+    def __deepcopy__(self, memo: object) -> object:
+        return self._dataset

@@ -1,0 +1,294 @@
+"""A user's own code, in the framework's own runner. Each mistake has a correct neighbour."""
+
+import os
+from importlib import import_module
+
+import pytest
+import torch
+from torch import nn
+
+from tests.check.helpers import ERROR, WARNING, only_2x, only_3x
+from tests.support.common import V2, Hook
+from tests.support.detectors import small_model, tiny_ssd
+
+if V2:
+    from mmcv.runner import HOOKS, BaseModule
+    from mmcv.runner import OPTIMIZER_BUILDERS as CONSTRUCTORS
+    from mmdet.datasets import PIPELINES as TRANSFORMS
+    from mmdet.models.builder import MODELS
+else:
+    from mmdet.registry import HOOKS, MODELS, TRANSFORMS
+    from mmdet.registry import OPTIM_WRAPPER_CONSTRUCTORS as CONSTRUCTORS
+    from mmengine.model import BaseModule
+
+EXPERIMENTS = "dry_run", "real_run"
+UNTRAINED, UNUSED, MISMATCH = "parameter-untrained", "loss-unused", "checkpoint-mismatch"
+DETECTOR = import_module("mmdet.models").SingleStageDetector
+LOSS = "forward_train" if V2 else "loss"
+
+
+@MODELS.register_module()
+class OwnBackbone(BaseModule):
+    def __init__(self, mistake="", init_cfg=None):
+        super().__init__(None if mistake == "drops init_cfg" else init_cfg)
+        self.mistake = mistake
+        self.stem, self.block = nn.Conv2d(3, 4, 8, 8), nn.Conv2d(4, 4, 1)
+        self.listed = [nn.Conv2d(4, 4, 1)]
+
+    def init_weights(self):
+        super().init_weights()
+        if self.mistake == "overwrites":
+            self.stem.reset_parameters()
+            self.block.reset_parameters()
+
+    def forward(self, images):
+        x = torch.relu(self.stem(images))
+        if self.mistake == "in place":
+            x += 1
+        if self.mistake == "list":
+            x = self.listed[0](x)
+        result = self.block(torch.cat([x, x], 1) if self.mistake == "channels" else x)
+        return (x if self.mistake == "dropped" else result,)
+
+
+@HOOKS.register_module()
+class OwnHook(Hook):
+    def __init__(self, file=None):
+        self.file = file
+
+    def before_train_epoch(self, runner):
+        model = getattr(runner.model, "module", runner.model)
+        model.requires_grad_(True)
+        model.epoch = runner.epoch
+        if self.file:
+            torch.save({}, self.file)
+
+
+@HOOKS.register_module()
+class OtherSignatureHook(Hook):
+    def after_train_iter(self, runner, losses):
+        pass
+
+
+@CONSTRUCTORS.register_module()
+class HeadOnlyConstructor(
+    CONSTRUCTORS.get(f"DefaultOptim{'izer' if V2 else 'Wrapper'}Constructor")
+):
+    def __call__(self, model):
+        return super().__call__(getattr(model, "module", model).bbox_head)
+
+
+@TRANSFORMS.register_module()
+class TwoViews:
+    def __call__(self, results):
+        return [results, results]
+
+
+@pytest.fixture
+def own(recipe):
+    """A detector with the user's backbone, whose settings are returned."""
+    recipe.config["model"] = dict(tiny_ssd(), backbone=dict(type="OwnBackbone"))
+    return recipe.config["model"]["backbone"]
+
+
+def change_losses(monkeypatch, change):
+    stock = getattr(DETECTOR, LOSS)
+    monkeypatch.setattr(DETECTOR, LOSS, lambda m, *a, **k: change(m, stock(m, *a, **k)))
+
+
+def steps(result):
+    return "\n".join(result.report["steps"])
+
+
+def test_correct_code_is_trained_and_nothing_is_written(recipe, own):
+    recipe.config.update(work_dir=str(recipe.root / "work"))
+    backend = dict(type="TensorboardVisBackend", save_dir=str(recipe.root / "work"))
+    recipe.config.update({} if V2 else dict(visualizer=dict(vis_backends=[backend])))
+    result = recipe.check()
+    assert result.found == [] and not (recipe.root / "work").exists()
+    assert "Took 2 optimizer steps. Of 8 parameters, 8 are trainable, 8 had a" in steps(result)
+    assert "8 are in the optimizer and 8 changed." in steps(result)
+
+
+@pytest.mark.parametrize(
+    "mistake, says", [("drops init_cfg", "not kept its init_cfg"), ("overwrites", "overwrites")]
+)
+def test_weights_that_do_not_equal_the_file(recipe, own, mistake, says):
+    torch.save(OwnBackbone().state_dict(), recipe.root / "start.pth")
+    own["init_cfg"] = dict(type="Pretrained", checkpoint=str(recipe.root / "start.pth"))
+    assert "into backbone: 4 of 4 tensors" in steps(recipe.check("--quick"))
+    own["mistake"] = mistake
+    result = recipe.check("--quick")
+    assert result.found == [(ERROR, MISMATCH)] and says in result.text(MISMATCH)
+    assert "Loaded" not in steps(result)
+
+
+def test_a_file_that_the_loader_cannot_read(recipe, own, monkeypatch):
+    (recipe.root / "start.safetensors").write_bytes(b"\x02\0\0\0\0\0\0\0{}")
+    own["init_cfg"] = dict(type="Pretrained", checkpoint=str(recipe.root / "start.safetensors"))
+    result = recipe.check("--quick")
+    assert result.found == [(ERROR, "file-unreadable")]
+    assert "safetensors.torch.load_file" in result.text("file-unreadable")
+    monkeypatch.setattr(OwnBackbone, "init_weights", lambda module: None)  # as with its own reader
+    result = recipe.check("--quick")
+    assert result.found == [] and "Not checked: model.backbone.init_cfg" in steps(result)
+
+
+@only_3x
+def test_a_checkpoint_that_a_new_torch_refuses(recipe, own, monkeypatch):
+    content = dict(torch.load(recipe.checkpoint()), meta=dict(folder=recipe.root))
+    torch.save(content, recipe.root / "start.pth")
+    recipe.config["load_from"] = str(recipe.root / "start.pth")
+    assert recipe.check("--quick").found == []
+    monkeypatch.delenv("TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD")
+    monkeypatch.setenv("TORCH_FORCE_WEIGHTS_ONLY_LOAD", "1")  # the default from torch 2.6 on
+    assert "TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD=1" in recipe.check("--quick").text("file-unreadable")
+
+
+def test_a_frozen_model_unless_a_hook_unfreezes_it(recipe, own, monkeypatch):
+    monkeypatch.setattr(DETECTOR, "init_weights", lambda model: model.requires_grad_(False))
+    result = recipe.check()
+    assert result.found == [(ERROR, UNTRAINED)] and "nothing is trainable" in result.text(UNTRAINED)
+    recipe.hooks = [dict(type="OwnHook")]
+    assert recipe.check().found == []
+
+
+def test_a_result_that_is_dropped(recipe, own):
+    own["mistake"] = "dropped"
+    result = recipe.check()
+    assert result.found == [(WARNING, UNTRAINED)] and "backbone.block" in result.text(UNTRAINED)
+    recipe.config["find_unused_parameters"] = True
+    assert recipe.check().found == []
+
+
+def test_stages_of_a_stock_backbone_that_are_not_used(recipe):
+    model = recipe.config["model"] = tiny_ssd()
+    model["backbone"].update(num_stages=3, strides=(1, 2, 2), dilations=(1, 1, 1))
+    result = recipe.check()
+    assert result.found == [] and "49 are trainable, 34 had a gradient" in steps(result)
+
+
+def test_a_branch_of_a_head_that_waits_for_positives(recipe, own, monkeypatch):
+    def add_branch(model):
+        model.extra_head = OwnBackbone()
+
+    monkeypatch.setattr(DETECTOR, "init_weights", add_branch)
+    assert recipe.check().found == [(WARNING, UNTRAINED)]
+    change_losses(monkeypatch, lambda model, losses: dict(losses, loss_extra=torch.zeros(())))
+    assert recipe.check().found == []
+
+
+def test_layers_in_a_plain_list(recipe, own):
+    own["mistake"] = "list"
+    assert "2 parameters outside the model" in recipe.check().text(UNTRAINED)
+
+
+def test_a_constructor_that_leaves_parameters_out(recipe, own):
+    recipe.own = (
+        f"{'optimizer' if V2 else 'optim_wrapper'} = dict(constructor='HeadOnlyConstructor')"
+    )
+    result = recipe.check()
+    assert result.found == [(WARNING, UNTRAINED)] and "lacks 4 parameters" in result.text(UNTRAINED)
+
+
+def test_an_optimizer_that_changes_nothing(recipe, own, monkeypatch):
+    monkeypatch.setattr(torch.optim.SGD, "step", lambda optimizer: None)
+    assert "change no parameter" in recipe.check().text(UNTRAINED)
+
+
+@pytest.mark.parametrize(
+    "change, found, says",
+    [
+        (lambda x: dict(cls=x), [(ERROR, UNUSED)], "The keys are 'cls'"),
+        (lambda x: dict(loss_cls=x, dice=x * 2), [(WARNING, UNUSED)], "leaves out 'dice'"),
+        (lambda x: dict(loss_a=x, loss_b=x.detach()), [(WARNING, UNUSED)], "from 'loss_b'"),
+        (lambda x: dict(loss_all=x * 2, part=x, mean_iou=x * 3, logged=x.detach()), [], ""),
+    ],
+    ids=["none summed", "one left out", "detached", "only logged"],
+)
+def test_loss_terms(recipe, own, monkeypatch, change, found, says):
+    change_losses(monkeypatch, lambda _, terms: change(sum(map(sum, terms.values())).sum()))
+    result = recipe.check()
+    assert result.found == found and says in result.text(UNUSED)
+
+
+def test_a_model_that_needs_its_hook(recipe, own, monkeypatch):
+    change_losses(monkeypatch, lambda model, losses: losses if model.epoch == 0 else {})
+    assert recipe.check().found == [(ERROR, "step-error")]
+    recipe.hooks = [dict(type="OwnHook")]
+    result = recipe.check()
+    assert result.found == [] and "Took 2 optimizer steps" in steps(result)
+
+
+def test_a_graph_that_is_kept_for_the_second_step(recipe, own, monkeypatch):
+    def add_the_first(model, losses):
+        return dict(losses, loss_first=vars(model).setdefault("first", losses["loss_cls"][0]))
+
+    change_losses(monkeypatch, add_the_first)
+    assert "a second time" in recipe.check().text("step-error")
+
+
+def test_a_hook_may_not_write_the_users_files(recipe, own):
+    (recipe.root / "best.pth").write_text("trained")
+    recipe.hooks = [dict(type="OwnHook", file=str(recipe.root / "best.pth"))]
+    result = recipe.check()
+    assert result.found == [] and "because it would write to" in steps(result)
+    assert (recipe.root / "best.pth").read_text() == "trained"
+
+
+def test_a_hook_with_another_signature(recipe, own):
+    recipe.hooks = [dict(type="OtherSignatureHook")]
+    said = recipe.check().text("build-error")
+    assert "OtherSignatureHook.after_train_iter takes (self, runner, losses)." in said
+    assert "Hook.after_train_iter, which it overrides, takes (self, runner" in said
+
+
+def test_a_module_and_its_inputs(recipe, own):
+    own["mistake"] = "channels"
+    said = recipe.check().text("step-error")
+    assert "Conv2d, built with in_channels=4 and out_channels=4, was given a tensor (2, 8, " in said
+
+
+def test_the_line_behind_a_failed_backward(recipe, own):
+    own["mistake"] = "in place"
+    lines = recipe.check().text("step-error").splitlines()
+    (line,) = (line for line in lines if "changed by backbone (OwnBackbone)" in line)
+    assert os.path.basename(__file__) in line and line.endswith("x += 1")
+
+
+def test_a_distillation_whose_train_returns_none(all_experiments, recipe):
+    model = small_model("gfl")
+    model["bbox_head"].update(type="LDHead", loss_ld=dict(type="KnowledgeDistillationKLDivLoss"))
+    teacher = dict(teacher_config=dict(model=small_model("gfl")))
+    recipe.config["model"] = dict(model, type="KnowledgeDistillationSingleStageDetector", **teacher)
+    result = recipe.check()
+    assert result.found == [] and "Not checked" not in steps(result)
+
+
+@only_3x
+def test_a_config_without_a_scope(recipe):
+    from mmdet.datasets import CocoDataset, transforms
+    from mmdet.evaluation import CocoMetric
+    from mmdet.models import RetinaNet
+
+    import mmguard
+
+    recipe.config["model"] = dict(small_model("retinanet"), type=RetinaNet)
+    for dataset in (recipe.train, recipe.val):
+        dataset["type"] = CocoDataset
+        for step in dataset["pipeline"]:
+            step["type"] = getattr(transforms, step["type"], step["type"])
+    recipe.config["model"]["data_preprocessor"]["type"] = MODELS.get("DetDataPreprocessor")
+    config = dict(recipe.settings(), default_scope=None)
+    config["val_evaluator"]["type"] = CocoMetric
+    recipe.save()
+    result = mmguard.check(config, verbose=True, ignore=["val-is-train"])
+    assert not result.findings and "Took 2 optimizer steps" in str(result)
+
+
+@only_2x
+def test_a_config_for_another_training_script(all_experiments, recipe):
+    recipe.train["pipeline"].append(dict(type="TwoViews"))
+    recipe.own = "evaluation = dict(type='SubModulesDistEvalHook')"
+    result = recipe.check()
+    assert result.found == [] and "a training script of your own" in steps(result)

@@ -207,6 +207,7 @@ class Code(str, Enum):
     PROMPT_LENGTH = "prompt-length"
     VAL_IS_TRAIN = "val-is-train"
     METRIC_ERROR = "metric-error"
+    METRIC_MEMORY = "metric-memory"
     METRIC_CEILING = "metric-ceiling"
     BOX_FILTERED = "box-filtered"
     BOX_MISALIGNED = "box-misaligned"

@@ -78,7 +78,7 @@ def describe_overwritten(loss: torch.Tensor, model: torch.nn.Module) -> Iterator
     makers = {spoiled, *(earlier for earlier, _ in spoiled.next_functions)} - {None}
     for node in nodes:
         follows = node is not spoiled and any(n in makers for n, _ in node.next_functions[:1])
-        if follows and _IN_PLACE.search("".join(node.metadata.get("traceback_", ())[-1:])):
+        if follows and any(_IN_PLACE.search(str(line)) for line in _lines(node)[:1]):
             yield f"It is probably changed by {_place(node, model)}"
             return
 
@@ -93,10 +93,15 @@ def _has_lost_a_value(node: object) -> bool:
     return False
 
 
-def _place(node: Any, model: torch.nn.Module) -> str:
+def _lines(node: Any) -> list[SourceLine]:
+    """Return the call stack that anomaly mode has recorded, from the innermost line."""
     entries = filter(None, map(_ENTRY.search, reversed(node.metadata.get("traceback_", ()))))
     lines = (SourceLine(entry[1], int(entry[2]), entry[3]) for entry in entries)
-    line = next((line for line in lines if not line.file.startswith(_NOT_MODEL_CODE)), None)
+    return [line for line in lines if line.function != "format_stack"]
+
+
+def _place(node: Any, model: torch.nn.Module) -> str:
+    line = next((line for line in _lines(node) if not line.file.startswith(_NOT_MODEL_CODE)), None)
     if line is None:
         return f"{node.name()}."
     for name, module in model.named_modules():

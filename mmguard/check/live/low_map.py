@@ -16,6 +16,7 @@ from mmguard.integrations.mmdet.built_datasets import true_boxes
 from mmguard.integrations.mmdet.classes import class_names, label_name
 from mmguard.integrations.mmdet.datasets import leaves_of, parts_of
 from mmguard.integrations.mmdet.scoring import NEAR_ZERO, Training, headlines, iou
+from mmguard.integrations.mmdet.sources import is_stock
 from mmguard.report.problems import problem
 from mmguard.training.guard import Guard
 
@@ -88,6 +89,8 @@ class LowMapWatch:
         name, value = next(iter(scores.items()), ("the mAP", 0.0))
         settings = entries(dict(test_cfg=getattr(model, "test_cfg", None)), "model")
         thresholds = [(path, v) for path, key, v in settings if key == "score_thr"]
+        if not all(is_stock(type(part)) for part in model.modules() if hasattr(part, "test_cfg")):
+            thresholds = []  # the user's code may give score_thr another use
         names = class_names(leaves_of(dataset)[0])
         found = explain_low_map(value, seen, names, next(iter(thresholds), None), training)
         self._tell(name, value, found)

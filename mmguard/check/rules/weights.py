@@ -48,7 +48,8 @@ def weights_load(project: Project) -> Iterator[Finding]:
 
     For `init_cfg` and `load_from`, the message says how many tensors load, and with which `prefix`
     or setting more would load. It is an error if less than a tenth of the backbone loads, a warning
-    if a part of the backbone is missing, and a note for a different head.
+    if a part of the backbone is missing, and a note for a different head. `mmguard check` also
+    compares the weights with the file of an `init_cfg` after the model's own `init_weights`.
 
     In a test, the hook stops only if a head predicts with a layer that still has its initial random
     values. Otherwise it warns.
@@ -62,23 +63,47 @@ def weights_load(project: Project) -> Iterator[Finding]:
     if inits:
         project.shares_model = False
         project.model_if_built()  # whose init_weights loads them
+    is_explained = False
+    readable = []
     for weights in filter(None, (*inits, start, tested)):
         try:
-            content = read_weights(project.framework, weights)
+            readable.append((weights, read_weights(project.framework, weights)))
         except Skipped:
             project.omit(weights.setting, "it would have to be downloaded")
-            continue
         except GuardError as error:
             has_own_reader = weights.is_init and not (project.init_error or weights.is_of_torch)
             if has_own_reader and os.path.exists(weights.file):
                 project.omit(weights.setting, "the framework's loader was not used for it")
             else:
+                is_explained |= weights.is_init
                 yield _unreadable(weights, error)
-            continue
-        # Weights that are loaded later, or into a larger part, replace these.
-        is_inner = any(o.part != weights.part and weights.part.startswith(o.part) for o in inits)
-        if project.init_error or not (weights.is_init and (start or is_inner)):
+    for weights, content in readable:
+        # Weights that are loaded later, or into a larger part, replace those of an init_cfg.
+        is_inner = any(
+            weights.part.startswith(f"{o.part}.".lstrip("."))
+            for o in inits
+            if o.part != weights.part
+        )
+        if weights.is_init and project.init_error:
+            if not is_explained:
+                yield _fails_to_load(project, weights, content, project.init_error)
+        elif not (weights.is_init and (start or is_inner)):
             yield from _load(project, weights, content)
+
+
+def _fails_to_load(
+    project: Project, weights: Weights, content: Mapping[str, Any], error: Exception
+) -> Finding:
+    if isinstance(error, Skipped):
+        raise error
+    subject = "the model fails to load its pretrained weights"
+    found = problem(Severity.ERROR, Code.CHECKPOINT_MISMATCH, subject, quote(error))
+    module = dict(project.adapter().model.named_modules()).get(weights.part)
+    if module is not None:
+        filled = fitting(weights_of(module), tensors_of(content, weights.prefix))
+        advice = next(_check_start(weights, module, content, filled), found)
+        found = replace(advice, severity=Severity.ERROR, details=found.details, subject=subject)
+    return found
 
 
 def _unreadable(weights: Weights, error: GuardError) -> Finding:
@@ -140,7 +165,8 @@ def _load(project: Project, weights: Weights, content: Mapping[str, Any]) -> Ite
     try:
         project.framework.load_weights(model, content)
     except Exception as error:
-        yield _does_not_load(weights, error)
+        subject = f"{weights.file} does not load"
+        yield problem(Severity.ERROR, Code.CHECKPOINT_MISMATCH, subject, quote(error))
         return
     shapes, missing, own = watch.wrong_shapes(), list(watch.missing()), weights_of(model)
     if weights.exact:
@@ -150,23 +176,11 @@ def _load(project: Project, weights: Weights, content: Mapping[str, Any]) -> Ite
         yield from judge_start(project, weights, content, {*shapes, *missing})
 
 
-def _does_not_load(weights: Weights, error: Exception) -> Finding:
-    subject = f"{weights.file} does not load"
-    return problem(Severity.ERROR, Code.CHECKPOINT_MISMATCH, subject, quote(error))
-
-
 def _judge_init(
     project: Project, weights: Weights, content: Mapping[str, Any]
 ) -> Iterator[Finding]:
     """Compare the file with what the model's own ``init_weights`` has left."""
     module = dict(project.adapter().model.named_modules()).get(weights.part)
-    if project.init_error:
-        notes, found = list(project.notes), _does_not_load(weights, project.init_error)
-        advice = next(judge_start(project, weights, content), found)
-        project.notes[:] = notes  # nothing was loaded
-        found = replace(found, subject="the model fails to load its pretrained weights")
-        yield replace(advice, severity=Severity.ERROR, details=found.details, subject=found.subject)
-        return
     if module is None:
         project.omit(weights.setting, "the model has no part of that name to compare")
         return

@@ -86,6 +86,10 @@ class BaseScorer(ABC):
     def score_outputs(self, indices: Sequence[int], batch: object, outputs: Any) -> Any:
         """Score what the model has really predicted."""
 
+    def kept_bytes(self, batch: object, outputs: Any) -> dict[str, int]:
+        """Have each metric of the user's process a batch. Return what it keeps, by its name."""
+        return {}
+
     def part_of(self, coco: Any, indices: Sequence[int], renumber: bool, unseen: bool) -> Any:
         """Return a copy of a pycocotools file with only these images."""
         ids = [self.image_id(index) for index in indices]

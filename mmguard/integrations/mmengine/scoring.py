@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import copy
 import os
+import pickle
 import re
 import tempfile
+from contextlib import suppress
 from typing import Any, Sequence
 
 import torch
@@ -17,6 +19,7 @@ from mmguard.config.dialects import Config
 from mmguard.config.tree import changed, entries
 from mmguard.integrations.mmdet.framework import Skipped
 from mmguard.integrations.mmdet.scoring import BaseScorer, Predicted
+from mmguard.integrations.mmdet.sources import is_stock
 
 _STOCK = {"CocoMetric", "VOCMetric"}
 _OUTPUT = re.compile(r"(outfile|pklfile|jsonfile|submission)_prefix|out_file_path|output_dir")
@@ -29,6 +32,7 @@ class Scorer(BaseScorer):
         scoring = [m for m in metrics if not getattr(m, "format_only", "Dump" in type(m).__name__)]
         stock = list(filter(_is_stock, scoring))
         self._metrics = stock or scoring
+        self._own = [metric for metric in scoring if not is_stock(type(metric))]
         self._has_all = len(self._metrics) == len(scoring)
         files = [getattr(metric, "_coco_api", None) for metric in self._metrics]
         self.coco = next(filter(None, files), None)
@@ -70,6 +74,26 @@ class Scorer(BaseScorer):
         samples = [item.to_dict() if hasattr(item, "to_dict") else item for item in outputs]
         return self._evaluate(indices, batch, samples, False, False, False)
 
+    def kept_bytes(self, batch: object, outputs: Any) -> dict[str, int]:
+        samples = [item.to_dict() if hasattr(item, "to_dict") else item for item in outputs]
+        kept = {}
+        for original in self._own:
+            with tempfile.TemporaryDirectory() as folder:
+                metric = self._fresh(original, folder)
+                metric.process(batch, samples)
+            with suppress(pickle.PicklingError, AttributeError, TypeError):
+                kept[type(metric).__name__] = len(pickle.dumps(metric.results))
+        return kept
+
+    def _fresh(self, original: Any, folder: str) -> Any:
+        metric = copy.copy(original)
+        metric.results, metric.collect_dir = [], None
+        metric.dataset_meta = metric.dataset_meta or getattr(self.dataset, "metainfo", None)
+        for name, value in vars(original).items():
+            if _OUTPUT.fullmatch(name) and value:
+                setattr(metric, name, os.path.join(folder, "results"))
+        return metric
+
     def _evaluate(
         self,
         indices: Sequence[int],
@@ -83,12 +107,7 @@ class Scorer(BaseScorer):
         self.is_complete = self._has_all and not lacks_masks
         for original in self._metrics:
             with tempfile.TemporaryDirectory() as folder:
-                metric = copy.copy(original)
-                metric.results, metric.collect_dir = [], None
-                metric.dataset_meta = metric.dataset_meta or getattr(self.dataset, "metainfo", None)
-                for name, value in vars(original).items():
-                    if _OUTPUT.fullmatch(name) and value:
-                        setattr(metric, name, os.path.join(folder, "results"))
+                metric = self._fresh(original, folder)
                 if getattr(metric, "_coco_api", None) is not None:
                     metric._coco_api = self.part_of(metric._coco_api, indices, renumber, unseen)
                     metric.img_ids = None

@@ -105,6 +105,14 @@ def test_a_score_that_falls_is_told_with_what_changed_before(recipe, change, swi
     assert ("pipeline was switched" in said) == switches and "not learned" not in said
 
 
+def test_a_threshold_is_not_blamed_in_a_head_of_the_users(recipe, monkeypatch):
+    monkeypatch.setattr("mmdet.models.RetinaHead.__module__", "my_heads")
+    recipe.config["model"] = small_model("retinanet")
+    recipe.own = "model = dict(test_cfg=dict(score_thr=0.9))"
+    run = recipe.launch(HOOK).train()
+    assert run.codes == [] and run.said("low-map") and "score_thr" not in run.said("low-map")
+
+
 @only_3x
 def test_at_test_time(recipe):
     doubled = Oracle(lambda file: (recipe.truth(file)[0] * 2, recipe.truth(file)[1]))

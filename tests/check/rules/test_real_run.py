@@ -286,6 +286,27 @@ def test_a_config_without_a_scope(recipe):
     assert not result.findings and "Took 2 optimizer steps" in str(result)
 
 
+@only_3x
+def test_the_memory_that_a_metric_keeps(all_experiments, recipe, own, monkeypatch):
+    from mmdet.registry import METRICS
+    from mmengine.evaluator import BaseMetric
+
+    @METRICS.register_module(force=True)
+    class KeepsArrays(BaseMetric):
+        def process(self, batch, samples):
+            self.results += [torch.zeros(10**6, dtype=torch.uint8) for _ in samples]
+
+        def compute_metrics(self, results):
+            return {}
+
+    recipe.config["val_evaluator"] = [recipe.settings()["val_evaluator"], dict(type="KeepsArrays")]
+    assert recipe.check().found == []
+    monkeypatch.setattr("mmguard.check.rules.metric_memory._MUCH", 1e7)
+    result = recipe.check()
+    assert result.found == [(WARNING, "metric-memory")]
+    assert "1.0 MB for each image" in result.text("metric-memory")
+
+
 @only_2x
 def test_a_config_for_another_training_script(all_experiments, recipe):
     recipe.train["pipeline"].append(dict(type="TwoViews"))

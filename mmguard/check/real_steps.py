@@ -151,10 +151,12 @@ def _confine(patches: Patches, folder: str) -> None:
         if is_path and not os.path.abspath(str(path)).startswith(folder):
             raise Skipped(f"it would write to {path}")
 
-    def open_file(stock: Callable[..., object], file: object, mode: str = "r", *a: Any, **k: Any):
+    def open_file(
+        stock: Callable[..., object], file: object, mode: str = "r", *args: object, **kwargs: object
+    ) -> object:
         if set(mode) & set("wax+"):
             allow(file)
-        return stock(file, mode, *a, **k)
+        return stock(file, mode, *args, **kwargs)
 
     def change(stock: Callable[..., object], path: Any, *args: object, **kwargs: object) -> object:
         if not os.path.isdir(path) and kwargs.get("dir_fd") is None:

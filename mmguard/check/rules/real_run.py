@@ -33,6 +33,8 @@ def run_starts(project: Project, split: str) -> Iterator[Finding]:
         if failure.finding.code is Code.STEP_ERROR:
             run_batch(project, split)  # which raises if the model cannot run here at all
         raise
+    if has_errors and project.original:
+        return  # a trial of a fix for the runner's parts, which have been built
     if not (accounts and accounts.updates):
         reason = "there is no batch" if batch is None else "the first iterations take none"
         raise Skipped(ERRORS_FIRST if has_errors else reason)

@@ -295,9 +295,9 @@ def test_a_correct_set_up_passes_every_stage(project, masks):
         f"Loaded {project.root}/weights.pth into the model.",
         "Ran 2 train samples through the model.",
         f"Ran {'1 val sample' if V2 else '2 val samples'} through the model.",
-        "Took 2 optimizer steps.",
         "In train, the network gets values from -2.1",
         "A perfect model scores",
+        "Took 2 optimizer steps.",
         "The typical box is 35 px after augmentation",
         "Ignored 1 finding: val-is-train.",
     ]

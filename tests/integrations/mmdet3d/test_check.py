@@ -26,7 +26,8 @@ def check(tmp_path, capsys, monkeypatch):
     dataset.update(data_root=str(tmp_path), ann_file="scenes.pkl")
     next(step for step in dataset["pipeline"] if "num_points" in step)["num_points"] = 2000
     config["train_dataloader"]["dataset"]["dataset"]["datasets"] = [dataset]
-    config.update(val_dataloader=None, val_cfg=None, val_evaluator=None, test_dataloader=None)
+    config.update(val_dataloader=None, val_cfg=None, val_evaluator=None)
+    config.update(test_dataloader=None, test_cfg=None, test_evaluator=None)
     (tmp_path / "config.py").write_text("".join(f"{k} = {v!r}\n" for k, v in config.items()))
 
     def run(*arguments):

@@ -29,7 +29,7 @@ def metric_memory(project: Project, split: str) -> Iterator[Finding]:
     untrained model may predict more or fewer objects than a trained one.
     """
     prediction, key = run_batch(project, split)[1], project.metric_key(split)
-    if not (prediction and project.config.get(key)):
+    if project.errors(split) or not (prediction and project.config.get(key)):
         return
     scorer, images = project.scorer(split), len(project.dataset(split))
     with failing_as(Code.METRIC_ERROR, "the metric fails on the model's predictions", key, split):

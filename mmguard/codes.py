@@ -192,6 +192,14 @@ class Code(str, Enum):
     LEARNING_RATE = "learning-rate"
     VOXEL_GRID = "voxel-grid"
     BUILD_ERROR = "build-error"
+    PARAMETER_UNTRAINED = "parameter-untrained"
+    """After real optimizer steps, some weights have not been trained: no gradient reaches them, the
+    optimizer lacks them, or they are not registered in the model. It is an error if every parameter
+    is frozen. Unused parts of stock modules are not reported, nor are any with
+    `find_unused_parameters=True`."""
+    LOSS_UNUSED = "loss-unused"
+    """A term of the model's loss dict trains nothing. MMDetection sums only the keys with `loss` in
+    their name, and a term that was detached has no gradient. It is an error if no key is summed."""
     HOOK_OPTION = "hook-option"
     HOOKS_LOST = "hooks-lost"
     SETTING_UNUSED = "setting-unused"
@@ -199,6 +207,7 @@ class Code(str, Enum):
     PROMPT_LENGTH = "prompt-length"
     VAL_IS_TRAIN = "val-is-train"
     METRIC_ERROR = "metric-error"
+    METRIC_MEMORY = "metric-memory"
     METRIC_CEILING = "metric-ceiling"
     BOX_FILTERED = "box-filtered"
     BOX_MISALIGNED = "box-misaligned"
@@ -208,6 +217,7 @@ class Code(str, Enum):
     INPUT_SCALE = "input-scale"
     INPUT_MISMATCH = "input-mismatch"
     OBJECT_SCALE = "object-scale"
+    LOADING_SLOW = "loading-slow"
     CHECKPOINT_CONFIG = "checkpoint-config"
     """The checkpoint was trained with a different normalisation, channel order, anchors or box
     coder, or with its classes in a different order. The weights load, but the results are wrong."""
@@ -215,9 +225,17 @@ class Code(str, Enum):
     """Resuming would not do what you expect. The checkpoint is already at the last epoch, or has no
     training state, or its optimizer overwrites your new `lr`."""
     LR_SCHEDULE = "lr-schedule"
+    SCHEDULE_CUT = "schedule-cut"
+    """The run is shorter than its schedule. A hook's switch, such as the end of Mosaic, lies
+    outside the run. Or the warmup takes over a quarter of the run, and the decay never comes. The
+    fix scales the warmup, the decay and the switches to the run. A run of less than 200 iterations
+    is not judged."""
+    EPOCH_ENDLESS = "epoch-endless"
+    SAVE_BEST = "save-best"
     LOW_MAP = "low-map"
     """The mAP is 0.01 or less, or -1. The hook compares some predictions with the annotations, and
-    says [what they show](reference/guard.md#validation-and-test)."""
+    says [what they show](reference/guard.md#validation-and-test). If the mAP has fallen to a tenth
+    of an earlier one, it says what has changed since."""
 
     def __str__(self) -> str:
         return self.value

@@ -32,6 +32,22 @@ class OwnCocoDataset(CocoDataset):
 
 
 @DATASETS.register_module()
+class SizesDataset(CocoDataset):
+    """Hands COCO's x, y, width and height on, where corners are needed."""
+
+    def parse_data_info(self, raw):
+        record = super().parse_data_info(raw)
+        for item, annotation in zip(record["instances"], raw["raw_ann_info"]):
+            item["bbox"] = annotation["bbox"]
+        return record
+
+    def get_ann_info(self, place):
+        truth = super().get_ann_info(place)
+        truth["bboxes"][:, 2:] -= truth["bboxes"][:, :2]
+        return truth
+
+
+@DATASETS.register_module()
 class ShapesDataset(CocoDataset):
     CLASSES = ("disc", "square", "triangle")
     METAINFO = dict(classes=CLASSES)  # noqa: RUF012
@@ -66,8 +82,37 @@ class TurnOver:
         return dict(results, img=results["img"][::-1, ::-1].copy())
 
 
+@TRANSFORMS.register_module()
+class Mirror:
+    """Mirrors the image and its boxes, and its masks only if it is told to."""
+
+    def __init__(self, masks):
+        self.masks = masks
+
+    def __call__(self, results):
+        boxes, width = (
+            getattr(results["gt_bboxes"], "tensor", results["gt_bboxes"]),
+            results["img"].shape[1],
+        )
+        boxes[:, [0, 2]] = width - boxes[:, [2, 0]]
+        if self.masks:
+            results["gt_masks"] = results["gt_masks"].flip("horizontal")
+        return dict(results, img=results["img"][:, ::-1].copy())
+
+
 if not V2:
-    from mmdet.registry import MODELS
+    from mmdet.registry import DATA_SAMPLERS, MODELS
+    from mmengine.dataset import DefaultSampler
+
+    @DATA_SAMPLERS.register_module()
+    class RepeatingSampler(DefaultSampler):
+        def __init__(self, times, **settings):
+            super().__init__(**settings)
+            self.times = times
+
+        def __iter__(self):
+            for _ in range(self.times):
+                yield from super().__iter__()
 
     @MODELS.register_module()
     class OneOutput(torch.nn.Linear):

@@ -297,6 +297,7 @@ def test_a_correct_set_up_passes_every_stage(project, masks):
         f"Ran {'1 val sample' if V2 else '2 val samples'} through the model.",
         "In train, the network gets values from -2.1",
         "A perfect model scores",
+        "Took 2 optimizer steps.",
         "The typical box is 35 px after augmentation",
         "Ignored 1 finding: val-is-train.",
     ]

@@ -15,8 +15,7 @@ from mmguard.patches import Patches
 from mmguard.training.dataloader import LoaderWatch
 from mmguard.training.run import GuardedRun
 
-# Hooks that must not see a skipped iteration: those that average weights, and one that asserts.
-_SUSPENDED = re.compile(r"EMA(?![A-Z]{2})|Ema(?![a-z])|MeanTeacher|CheckInvalidLoss")
+_AVERAGES = re.compile(r"EMA(?![A-Z]{2})|Ema(?![a-z])|MeanTeacher")
 # What code raises that reads a value which is absent, empty or NaN.
 _MISSING_VALUE_ERRORS = (
     KeyError,
@@ -46,21 +45,19 @@ def take_load_failures(run: GuardedRun, watch: LoaderWatch, loader: object) -> S
 def prepare_hooks_for_a_skip(
     run: GuardedRun, patches: Patches, hooks: Iterable[object], moment: str = "train_iter"
 ) -> None:
-    """Until ``patches`` closes, leave out some hooks, and let the user's miss their values.
+    """Until ``patches`` closes, leave out some stock hooks, and let the user's miss their values.
 
-    A hook that has acted before the iteration is left alone: it must end what it has begun.
+    An EMA of the user's runs: it may start at this very iteration, and a step more does no harm.
     """
     method = f"after_{moment}"
     for hook in hooks:
-        before = getattr(hook, f"before_{moment}", None)
-        if before is not None and not is_from(before, "mmengine.", "mmcv.", "detectron2."):
-            continue
         names = " ".join(base.__name__ for base in type(hook).__mro__)
         is_own = is_users_own(getattr(type(hook), method, None))
-        # A teacher of the user's may start at this very iteration.
-        if _SUSPENDED.search(names) and not (is_own and "MeanTeacher" in names):
+        before = getattr(hook, f"before_{moment}", None)
+        has_begun = before is not None and not is_from(before, "mmengine.", "mmcv.", "detectron2.")
+        if "CheckInvalidLoss" in names or (_AVERAGES.search(names) and not is_own):
             patches.wrap(hook, method, lambda *args, **kwargs: None)
-        elif is_own:
+        elif is_own and not has_begun:  # else it must be able to end what it has begun
             patches.wrap(hook, method, partial(_call_after_a_skip, run, type(hook).__name__))
 
 

@@ -10,6 +10,9 @@ import torch
 from mmguard.findings import Action, Code, Facts, Finding, advise, counted
 from mmguard.old_torch.before_1_10 import autocast
 
+_LARGE_LOSS = 1000  # above it, healthy gradients may be beyond float16
+_DIVERGED_LOSS = 1e8
+
 
 class Scaler(NamedTuple):
     """A GradScaler that is switched on. ``fixed``: its scale is reset after every step."""
@@ -20,9 +23,10 @@ class Scaler(NamedTuple):
     def scale(self) -> float:
         return self.stock.get_scale()  # host sync
 
-    def has_collapsed(self, scale: float) -> bool:
-        """At a scale of 1, the scale is not the cause of an overflow."""
-        return not self.fixed and scale <= min(1, self._first_scale / 256)
+    def has_collapsed(self, scale: float, loss: float) -> bool:
+        """At a scale of 1, the scale is not the cause of an overflow, unless the loss is large."""
+        is_low = scale <= min(1, self._first_scale / 256)
+        return not self.fixed and is_low and scale * min(abs(loss), _DIVERGED_LOSS) <= _LARGE_LOSS
 
     @property
     def _first_scale(self) -> float:

@@ -7,6 +7,7 @@ from typing import Any, Callable, Iterable, Sequence
 import torch
 
 from mmguard.boundary import ErrorBoundary, is_from_signal
+from mmguard.diagnosis.accounts import graph_of
 from mmguard.diagnosis.nonfinite import nonfinite_names
 from mmguard.distributed.ddp import DdpState, is_ddp
 from mmguard.old_torch.before_1_9 import is_lazy
@@ -24,6 +25,7 @@ class StepBackup:
 
     Attributes:
         has_weights: Whether the weights are among them, as the step is the user's own.
+        losses: Those that have gone into backward. Their graphs lead to all that got a gradient.
     """
 
     def __init__(
@@ -49,6 +51,7 @@ class StepBackup:
         # A step of the user's may accumulate gradients by a plan of its own.
         is_custom = integration.has_custom_step()
         self._accumulating = integration.optimizers() if is_custom else integration.accumulating()
+        self.losses: list[torch.Tensor] = []
         self._saved: list[Any] = []
         self._weights: list[tuple[torch.Tensor, torch.Tensor]] = []
         self._gradients: list[tuple[torch.Tensor, torch.Tensor | None]] | None = None
@@ -119,6 +122,7 @@ class StepBackup:
         undo: list[Callable[[], None]] = [part.restore for part in parts]
         undo.append(lambda: self._restore_weights(updated))
         undo.append(lambda: self._restore_gradients(updated))
+        undo.append(self._drop_other_gradients)
         undo.append(lambda: self._integration.undo_step(stepped))
         for action in undo:
             with self._optional():
@@ -140,6 +144,15 @@ class StepBackup:
         for parameter, gradient in self._gradients:
             if id(parameter) not in updated:
                 parameter.grad = gradient
+
+    def _drop_other_gradients(self) -> None:
+        """The user may step further parameters, with an optimizer that the guard does not know."""
+        known = set(map(id, parameters_of(self._integration.optimizers())))
+        for node in graph_of(self.losses):
+            leaf: Any = getattr(node, "variable", None)
+            is_other = torch.is_tensor(leaf) and id(leaf) not in known and leaf.grad is not None
+            if is_other and nonfinite_names([("", leaf.grad)]):
+                leaf.grad.detach().zero_()
 
     def _optional(self) -> Any:
         return self._boundary.optional(*UNDOING)

@@ -58,6 +58,7 @@ class StepChecks:
         self.needs_fence = any(parameter.is_cuda for parameter in model.parameters())
         self._model = model
         self._buffers = buffers
+        self._latest_loss = 0.0  # that was finite
         self._listener = AlarmListener()
         self._fence = BceFence(boundary)
         self._is_small = sum(map(_size, model.parameters())) < FEW_VALUES
@@ -78,6 +79,7 @@ class StepChecks:
             total = total.detach() + nan_where(torch.stack([a.values[0] for a in alarms]).any())
         value, numbers = read_losses(total, terms)
         if math.isfinite(value):
+            self._latest_loss = value
             return LossReading(value, numbers)
         heard = read_alarms(alarms)
         if heard:
@@ -112,13 +114,14 @@ class StepChecks:
         if seen and math.isfinite(seen.norm):
             return GradientReading(seen.norm)
         value = 1.0 if scaler is None else seen.scale if seen else scaler.scale()
-        if scaler and seen and math.isnan(seen.norm) and not scaler.has_collapsed(value):
+        has_collapsed = scaler is not None and scaler.has_collapsed(value, self._latest_loss)
+        if scaler and seen and math.isnan(seen.norm) and not has_collapsed:
             return GradientReading(overflowed=True)
         named = [(name, p.grad) for name, p in self._named(parameters) if p.grad is not None]
         overflowed = nonfinite.nonfinite_names(named) if scaler else ()
         if scaler is None or not overflowed:
             return GradientReading(fault=nonfinite.check_gradients(named, value))
-        if not scaler.has_collapsed(value):
+        if not has_collapsed:
             return GradientReading(overflowed=True)
         fault = scaler.collapse(value, overflowed, self._has_bfloat16())
         return GradientReading(overflowed=True, fault=fault)

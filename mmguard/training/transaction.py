@@ -141,6 +141,7 @@ class StepTransaction:
                 abort = self._leave(self._suspect.test_blame(abort))
             elif not (self._was_checked or self._boundary.is_off):
                 end_unchecked_step(run, self._backup)
+            self._backup.losses.clear()
             if batch.suspicions and not (abort or self._numbers.overflowed):
                 run.model.experience.note_harmless(batch.symptoms)
 
@@ -201,6 +202,8 @@ class StepTransaction:
         self._vote("the loss", fault, list(terms))
         self._compare_loss_names(must_match=False)
         self._backup.save_gradients()
+        if loss is not None:
+            self._backup.losses.append(loss)
         self._stage = StepPhase.BACKWARD
 
     @shielded
@@ -349,6 +352,7 @@ class StepTransaction:
             with self._boundary.optional(*UNDOING):
                 self.hold.restore()
             self._backup.restore(self._stepped)
+            self._backup.losses.clear()  # a diagnosis needs their memory
         if self._stepped:
             run.reporter.report(limited(_PARTIAL))
 

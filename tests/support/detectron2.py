@@ -138,7 +138,9 @@ class Planting:
 
 
 class EMAHook(HookBase):
-    """Keeps its averages among the model's buffers."""
+    """Keeps its averages among the model's buffers, and leaves out the skipped iterations."""
+
+    skipped = 0
 
     def __init__(self, model):
         self.model, self.weights = model, list(model.parameters())[-4:]
@@ -146,6 +148,12 @@ class EMAHook(HookBase):
             model.register_buffer(f"ema_{number}", weight.detach().clone())
 
     def after_step(self):
+        before, self.skipped = (
+            self.skipped,
+            self.trainer.storage.latest().get("guard/skipped", [0])[0],
+        )
+        if self.skipped > before:
+            return
         for number, weight in enumerate(self.weights):
             getattr(self.model, f"ema_{number}").lerp_(weight.detach(), 0.1)
 

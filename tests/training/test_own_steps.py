@@ -231,14 +231,14 @@ def test_a_hook_can_read_what_a_skipped_forward_pass_left_for_it(at, run):
     assert faults.detector(runner).mean.isfinite()
 
 
-class MeanTeacherWithBurnIn(Hook):
+class EMAWithBurnIn(Hook):
     def after_train_iter(self, runner, *args, **kwargs):
         if runner.iter == 1:
             runner.teacher = faults.first_conv(runner).weight.detach().clone()
 
 
 def test_a_teacher_that_starts_at_the_skipped_iteration_still_starts(run):
-    hooks = [MeanTeacherWithBurnIn(), At(2, faults.nan_activations)]
+    hooks = [EMAWithBurnIn(), At(2, faults.nan_activations)]
     assert run(hooks, images=range(4)).train().runner.teacher.isnan().any()
     assert run([*hooks, GUARD], images=range(4)).train().runner.teacher.isfinite().all()
 

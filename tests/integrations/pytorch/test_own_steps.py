@@ -9,6 +9,7 @@ import pytest
 import torch
 from torch import nn
 
+from mmguard import TrainGuard
 from mmguard.training import tensor_copies
 from tests.support.loops import NAN, Loop, harm, nan_gradient, without
 from tests.support.records import differences
@@ -263,3 +264,38 @@ def test_hugging_faces_batches(loop):
         assert not guard.step(guarded.loss_fn, batch).skipped
     assert seen == [[dict(boxes=1, class_labels=1, area=1, size=2, image_id=1)] * 2]
     assert set(guarded.codes) == {"label-range", "box-inverted"} and len(target["boxes"]) == 3
+
+
+def test_a_skip_leaves_no_nan_for_an_optimizer_that_the_guard_does_not_know(tmp_path):
+    model, centre = nn.Linear(2, 1), nn.Parameter(torch.zeros(1))
+    other = torch.optim.SGD([centre], 0.1)
+
+    def loss_fn(batch):
+        return (model(batch) - centre).square().mean()
+
+    with TrainGuard(model, torch.optim.SGD(model.parameters(), 0.1), tmp_path) as guard:
+        for value in (1.0, NAN, 1.0):
+            if guard.step(loss_fn, torch.full((4, 2), value)).stepped:
+                other.step()
+                other.zero_grad()
+    assert centre.isfinite().all() and centre.abs().item() > 0
+    loss_fn(torch.full((4, 2), NAN)).backward()  # what the skipped backward pass had left
+    assert centre.grad.isnan().all()
+
+
+@pytest.mark.torch_new
+@pytest.mark.skipif(
+    not hasattr(getattr(torch, "amp", None), "GradScaler"), reason="needs torch 2.3: make test-new"
+)
+def test_a_large_loss_gets_the_scale_under_1_that_it_needs(tmp_path):
+    torch.manual_seed(0)
+    model, scaler = nn.Linear(2, 1), torch.amp.GradScaler("cpu")
+
+    def loss_fn(batch):
+        with torch.autocast("cpu", torch.float16):
+            return nn.functional.mse_loss(model(batch), torch.full((4, 1), 6e4))
+
+    optimizer = torch.optim.Adam(model.parameters())
+    with TrainGuard(model, optimizer, tmp_path, scaler=scaler) as guard:
+        results = [guard.step(loss_fn, torch.full((4, 2), 30.0)) for _ in range(40)]
+    assert scaler.get_scale() < 0.1 and not any(result.skipped for result in results)

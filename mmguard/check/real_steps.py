@@ -2,20 +2,17 @@
 
 from __future__ import annotations
 
-import builtins
 import copy
-import io
-import os
 import re
-import socket
 import tempfile
 import traceback
 from contextlib import ExitStack, suppress
-from typing import Any, Callable, Iterator, NoReturn
+from typing import Any, Callable, Iterator
 
 import torch
 from torch.utils.data import DataLoader
 
+from mmguard.check.confinement import confine
 from mmguard.check.failures import Failure, as_failure
 from mmguard.check.project import Project
 from mmguard.check.shortcuts import TiledConvolutions, normalise_random_layers
@@ -67,7 +64,7 @@ def take_steps(project: Project, batch: object | None) -> Accounts | None:
         stack.enter_context(framework.isolated())
         model = stack.enter_context(sandbox(project.adapter(), None)).model
         patches = stack.enter_context(TiledConvolutions())
-        _confine(patches, folder)
+        confine(patches, folder)
         steps = _Steps(model, batch, patches)
         try:
             run = framework.scratch_run({**config, "work_dir": folder}, model, datasets, patches)
@@ -141,38 +138,6 @@ def _config(project: Project) -> Config:
     except Exception:  # the check of the schedule reports it
         config[project.dialect.scheduler_key] = None
     return config
-
-
-def _confine(patches: Patches, folder: str) -> None:
-    """The user's hooks run too. End the steps before they write a file or open a connection."""
-
-    def allow(path: object) -> None:
-        is_path = isinstance(path, (str, os.PathLike)) and path != os.devnull
-        if is_path and not os.path.abspath(str(path)).startswith(folder):
-            raise Skipped(f"it would write to {path}")
-
-    def open_file(
-        stock: Callable[..., object], file: object, mode: str = "r", *args: object, **kwargs: object
-    ) -> object:
-        if set(mode) & set("wax+"):
-            allow(file)
-        return stock(file, mode, *args, **kwargs)
-
-    def change(stock: Callable[..., object], path: Any, *args: object, **kwargs: object) -> object:
-        if not os.path.isdir(path) and kwargs.get("dir_fd") is None:
-            allow(path)
-        return stock(path, *args, **kwargs)
-
-    def save(stock: Callable[..., object], obj: object, f: object, *a: Any, **k: Any) -> object:
-        allow(f)
-        return stock(obj, f, *a, **k)
-
-    def connect(*args: object) -> NoReturn:
-        raise Skipped("it would use the network")
-
-    patches.wrap(builtins, "open", open_file).wrap(io, "open", open_file).wrap(torch, "save", save)
-    patches.wrap(os, "mkdir", change).wrap(os, "remove", change).set(tempfile, "tempdir", folder)
-    patches.set(socket.socket, "connect", connect)
 
 
 def _failure(error: Exception, steps: _Steps) -> Exception:

@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from mmguard.cli.shared import print_answer
+from mmguard.cli.shared import print_text
 from mmguard.findings import GuardError
 from mmguard.report.charts import require_matplotlib
 
@@ -50,7 +50,7 @@ def _run(options: argparse.Namespace) -> int:
         require_matplotlib()
     result = _explain(options.log)
     text = json.dumps(as_json(result), indent=1) if options.json else result.text(options.verbose)
-    print_answer(text)
+    print_text(text)
     if page:
         page.write_bytes(as_page(result, page).encode("utf-8", "backslashreplace"))
     return 0 if result.passed else 1

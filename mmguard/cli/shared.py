@@ -41,8 +41,11 @@ def _page_file(text: str) -> Path:
 
 
 def print_answer(options: argparse.Namespace, result: object, dump: Callable[[], object]) -> None:
-    text = json.dumps(dump(), indent=1) if options.json else str(result)
-    encoding = sys.stdout.encoding or "utf-8"  # a console may lack the letters of a name
-    print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
+    print_text(json.dumps(dump(), indent=1) if options.json else str(result))
     if options.html:
         print(f"The report is in {options.html}", file=sys.stderr)
+
+
+def print_text(text: str) -> None:
+    encoding = sys.stdout.encoding or "utf-8"  # a console may lack the letters of a name
+    print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)

@@ -1,12 +1,20 @@
 """A user's own code, in the framework's own runner. Each mistake has a correct neighbour."""
 
 import os
+import shutil
+import subprocess
+from contextlib import suppress
 from importlib import import_module
 
+import cv2
+import numpy as np
 import pytest
 import torch
 from torch import nn
 
+from mmguard.check.confinement import confine
+from mmguard.integrations.mmdet.framework import Skipped
+from mmguard.patches import Patches
 from tests.check.helpers import ERROR, WARNING, only_2x, only_3x
 from tests.support.common import V2, Hook
 from tests.support.detectors import small_model, tiny_ssd
@@ -234,6 +242,31 @@ def test_a_hook_may_not_write_the_users_files(recipe, own):
     result = recipe.check()
     assert result.found == [] and "because it would write to" in steps(result)
     assert (recipe.root / "best.pth").read_text() == "trained"
+
+
+CHANGES = {
+    "rmtree": lambda file: shutil.rmtree(file.parent),
+    "replace": lambda file: os.replace(file, file.with_name("old.png")),
+    "unlink": lambda file: os.unlink(file),
+    "imwrite": lambda file: cv2.imwrite(str(file), np.zeros((2, 2), np.uint8)),
+    "program": lambda file: subprocess.run(["rm", str(file)]),
+}
+
+
+def test_nor_change_them_in_another_way(tmp_path):
+    file = tmp_path / "labels" / "1.png"
+    file.parent.mkdir()
+    for change in CHANGES.values():
+        file.write_text("kept")
+        with Patches() as patches, pytest.raises(Skipped):
+            confine(patches, str(tmp_path / "scratch"))
+            change(file)
+        assert file.read_text() == "kept"
+        with Patches() as patches, suppress(Skipped):
+            confine(patches, str(tmp_path))
+            change(file)
+        assert change is CHANGES["program"] or not file.exists() or file.read_bytes() != b"kept"
+        file.parent.mkdir(exist_ok=True)
 
 
 def test_a_hook_with_another_signature(recipe, own):

@@ -222,12 +222,11 @@ def clean_map(run: Path) -> float:
 
 
 def retrain(bccd: Path, data: Path, detector: str, seed: int) -> list[float]:
-    """Return the short schedule's mAP on BCCD's val labels: noisy, corrected and without noise."""
-    runs = [data / f"{detector}-{name}" for name in ("short", "corrected", "clean")]
+    """Return the short schedule's mAP on BCCD's val labels: with noise, and corrected."""
+    runs = [data / f"{detector}-{name}" for name in ("short", "corrected")]
     corrected = data / f"corrected-{detector}-train.json"
     write_corrected(data, runs[0], corrected)
     train(bccd, corrected, runs[1], detector, EPOCHS["short"], seed)
-    train(bccd, data / "clean-train.json", runs[2], detector, EPOCHS["short"], seed)
     return [clean_map(run) for run in runs]
 
 
@@ -248,8 +247,8 @@ def main() -> None:
             )
         report_all(data, seed)
     for detector in options.retrain:  # with the last seed
-        noisy, corrected, clean = retrain(bccd, data, detector, seed)
-        print(f"{detector}: mAP {noisy:.3f}, corrected {corrected:.3f}, without noise {clean:.3f}")
+        noisy, corrected = retrain(bccd, data, detector, seed)
+        print(f"{detector}: mAP {noisy:.3f}, corrected {corrected:.3f}")
 
 
 if __name__ == "__main__":

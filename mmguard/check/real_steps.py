@@ -7,7 +7,7 @@ import re
 import tempfile
 import traceback
 from contextlib import ExitStack, suppress
-from typing import Any, Callable, Iterator
+from typing import Iterator
 
 import torch
 from torch.utils.data import DataLoader
@@ -93,7 +93,7 @@ class _Steps:
     def _batches(self, loader: object) -> Iterator[object]:
         if loader is self._run.loader:
             accounts = self.accounts = Accounts(self.model, self._run.optimizers)
-            self._watch(accounts)
+            accounts.watch(self._patches)
             for _ in range(_STEPS):
                 normalise_random_layers(self.model)
                 yield copy.deepcopy(self._batch)
@@ -102,27 +102,6 @@ class _Steps:
                 for name, value in accounts.first_values.items():
                     accounts.parameters[name].data = value.clone()
         raise _Enough
-
-    def _watch(self, accounts: Accounts) -> None:
-        def add_up(stock: Callable[..., Any], losses: Any, *args: Any, **kwargs: Any) -> Any:
-            total = None
-            try:
-                total = stock(losses, *args, **kwargs)
-                return total
-            finally:
-                if isinstance(losses, dict):
-                    accounts.see_losses(losses, total)
-
-        def step(stock: Callable[..., object], *args: object, **kwargs: object) -> object:
-            result = stock(*args, **kwargs)  # which may call a closure that does the backward
-            accounts.see_gradients()
-            return result
-
-        for name in ("parse_losses", "_parse_losses"):
-            if hasattr(self.model, name):
-                self._patches.wrap(self.model, name, add_up)
-        for optimizer in self._run.optimizers:
-            self._patches.wrap(optimizer, "step", step)
 
 
 def _config(project: Project) -> Config:

@@ -2,16 +2,23 @@
 
 from __future__ import annotations
 
-from typing import Any, Iterable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
+from typing import Any, Callable, ContextManager, Iterable, Iterator, Mapping, Sequence
 
 import torch
 
+from mmguard.patches import Patches
+
 
 class Accounts:
-    """Make it before the first step, and show it each step's losses, gradients and result.
+    """Make it before the steps, ``watch`` them, and then call ``see_values``.
+
+    Args:
+        keep: Copies those values of a parameter by which a change is told.
 
     Attributes:
         parameters: The model's, by name.
+        trainable: The names of those that required a gradient in any step.
         with_gradient: The names of those that had a gradient in any step.
         changed: The names of those that any step has changed.
         unregistered: The shapes of parameters that have a gradient, and are neither in the model
@@ -21,10 +28,16 @@ class Accounts:
         unsummed: The keys that have a gradient, which backward does not reach.
     """
 
-    def __init__(self, model: torch.nn.Module, optimizers: Sequence[torch.optim.Optimizer]) -> None:
+    def __init__(
+        self,
+        model: torch.nn.Module,
+        optimizers: Sequence[torch.optim.Optimizer],
+        keep: Callable[[torch.Tensor], torch.Tensor] = torch.clone,
+    ) -> None:
+        self._model, self._optimizers, self._keep = model, optimizers, keep
         self.parameters = dict(model.named_parameters())
-        self.first_values = {n: p.detach().clone() for n, p in self.parameters.items()}
-        self._optimizers = optimizers
+        self.first_values = {n: keep(p.detach()) for n, p in self.parameters.items()}
+        self.trainable: set[str] = set()
         self.with_gradient: set[str] = set()
         self.changed: set[str] = set()
         self.unregistered: list[tuple[int, ...]] = []
@@ -34,13 +47,34 @@ class Accounts:
         self.updates, self.highest_lr = 0, 0.0
 
     @property
-    def trainable(self) -> list[str]:
-        return [name for name, value in self.parameters.items() if value.requires_grad]
-
-    @property
     def optimized(self) -> list[str]:
         held = self._held()
         return [name for name, value in self.parameters.items() if id(value) in held]
+
+    def watch(
+        self, patches: Patches, optional: Callable[[], ContextManager[None]] = nullcontext
+    ) -> None:
+        def add_up(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            total = None
+            try:
+                total = stock(*args, **kwargs)
+                return total
+            finally:
+                with optional():
+                    if args and isinstance(args[0], dict):
+                        self.see_losses(args[0], total)
+
+        def step(stock: Callable[..., object], *args: object, **kwargs: object) -> object:
+            result = stock(*args, **kwargs)  # which may call a closure that does the backward
+            with optional():
+                self.see_gradients()
+            return result
+
+        for name in ("parse_losses", "_parse_losses"):
+            if hasattr(self._model, name):
+                patches.wrap(self._model, name, add_up)
+        for optimizer in self._optimizers:
+            patches.wrap(optimizer, "step", step)
 
     def see_losses(self, losses: Mapping[str, object], total: object) -> None:
         """Call it before backward. ``total`` is the sum that the model has made of ``losses``."""
@@ -58,13 +92,15 @@ class Accounts:
     def see_gradients(self) -> None:
         """Call it at an optimizer's step, before the gradients are cleared."""
         self.updates += 1
+        self.trainable.update(n for n, p in self.parameters.items() if p.requires_grad)
         self.with_gradient.update(n for n, p in self.parameters.items() if p.grad is not None)
         rates = (float(group.get("lr") or 0) for group in self._groups())
         self.highest_lr = max([self.highest_lr, *rates])
 
     def see_values(self) -> None:
-        pairs = self.parameters.items()
-        self.changed.update(n for n, p in pairs if not torch.equal(p, self.first_values[n]))
+        for name, value in self.parameters.items():
+            if not torch.equal(self._keep(value.detach()), self.first_values[name]):
+                self.changed.add(name)
 
     def _groups(self) -> list[dict[str, Any]]:
         return [group for optimizer in self._optimizers for group in optimizer.param_groups]

@@ -1,4 +1,4 @@
-"""What a run's own first batches show at no cost: its inputs, its targets and its assigners."""
+"""What a run's own first batches show at no cost: its inputs, targets, assigners and steps."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from mmguard.check.assigner_watch import AssignerWatch, by_stage
 from mmguard.check.input_watch import InputWatch
 from mmguard.check.live.split_watch import SplitWatch
 from mmguard.check.live.start import LiveCheck
+from mmguard.check.live.step_watch import StepWatch
 from mmguard.check.rules.assignment import judge_matches
 from mmguard.check.rules.boxes import at_priors
 from mmguard.check.rules.image_targets import check_mask_files, values_of
@@ -26,7 +27,7 @@ from mmguard.targets.samples import Sample
 from mmguard.training.guard import Guard
 
 _MOST_BATCHES = 10  # in which the model is watched
-_READ_BATCHES = 20  # whose targets are read, which needs no device
+_READ_BATCHES = 20  # whose targets and gradients are read, which needs no device
 _ENOUGH_MASKS = 200  # without a foreground, to say that there is none
 
 
@@ -44,6 +45,7 @@ class FirstBatches:
         self.splits = SplitWatch(check.project, optional)
         self._inputs: InputWatch | None = InputWatch(model, optional)
         self._assigners = AssignerWatch(model if trains else torch.nn.Module(), optional)
+        self._steps = StepWatch(check.project, guard) if trains else None
         self._patches = guard.patches.scope()
         self._trains, self._batches, self._watches_model = trains, 0, True
         checked = guard.options.checked_iterations
@@ -56,8 +58,12 @@ class FirstBatches:
         self.close()
         if self._trains:
             self._see(self._read(batch))
-        if self._watches_model and self._can_watch_model():
-            before_compiled_code(self._patches, self.close)
+        if not self._can_watch_model():
+            return
+        before_compiled_code(self._patches, self.close)
+        if self._steps and self._batches:  # the first batch may still make parameters
+            self._steps.watch(self._patches)
+        if self._watches_model:
             self._assigners.start(self._patches)
             self.splits.watch(self._patches, "train")
             if self._inputs:
@@ -69,6 +75,9 @@ class FirstBatches:
         if self._watches_model:
             self._judge_inputs()
             self._judge_assigners(is_last)
+        if self._steps and (self._batches == _READ_BATCHES or is_last):
+            steps, self._steps = self._steps, None
+            self.check.report(steps.judge(self._batches))
         wants_masks = 0 < len(self._masks) < _ENOUGH_MASKS and self._has_no_foreground()
         if (self._batches < _READ_BATCHES or wants_masks) and not is_last:
             return True

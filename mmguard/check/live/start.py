@@ -28,6 +28,7 @@ from mmguard.training.guard import Guard
 from mmguard.training.policy import Policy
 
 _LOGGED_NOTES = {Code.LEARNING_RATE, Code.LR_SCHEDULE, Code.VAL_IS_TRAIN, Code.LOW_MAP}
+_LOGGED_NOTES |= {Code.PARAMETER_UNTRAINED, Code.LOSS_UNUSED}
 _GOES_ON = "Each batch is still checked."
 # Findings that say that the loader leaves boxes out.
 _OF_LOST_BOXES = {Code.DATA_EMPTY, Code.BOX_FILTERED, Code.BOX_FORMAT, Code.BOX_DEGENERATE}

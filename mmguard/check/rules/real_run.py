@@ -44,6 +44,10 @@ def run_starts(project: Project, split: str) -> Iterator[Finding]:
         f"gradient, {len(accounts.optimized)} are in the optimizer and {len(accounts.changed)} "
         "changed."
     )
+    yield from judge_accounts(project, accounts)
+
+
+def judge_accounts(project: Project, accounts: Accounts) -> Iterator[Finding]:
     model = project.adapter().model
     yield from _parameters(accounts, model, "find_unused_parameters': True" in str(project.config))
     if any(map(is_users_own, model.modules())):
@@ -56,8 +60,9 @@ def _parameters(accounts: Accounts, model: torch.nn.Module, is_meant: bool) -> I
     is_idle = any(not any(part.any() for part in parts) for parts in accounts.terms.values())
     unused = [
         name
-        for name in accounts.trainable
-        if name not in accounts.with_gradient and _is_users(model, name)
+        for name in accounts.parameters
+        if name in accounts.trainable and name not in accounts.with_gradient
+        if name not in accounts.changed and _is_users(model, name)  # a teacher's EMA changes
         if not (is_meant or (is_idle and "head" in name))
     ]
     if unused:
@@ -68,7 +73,7 @@ def _parameters(accounts: Accounts, model: torch.nn.Module, is_meant: bool) -> I
             "Check that forward calls each of these modules, and uses its result. If they are "
             "unused on purpose, freeze them or set find_unused_parameters=True.",
         )
-    left_out = sorted(accounts.with_gradient.difference(accounts.optimized))
+    left_out = sorted(accounts.with_gradient.difference(accounts.optimized, accounts.changed))
     if left_out:
         yield _untrained(
             f"the optimizer lacks {counted(len(left_out), 'parameter')} with a gradient",

@@ -137,6 +137,7 @@ def survives_a_later_nan(recipe):
         "mmguard.check.input_watch.pixel_grids",
         "mmguard.check.live.split_watch.pixel_grids",
         "mmguard.check.live.low_map.headlines",
+        "mmguard.diagnosis.accounts.graph_of",
         f"mmguard.integrations.{'mmcv1' if V2 else 'mmengine'}.hook.class_list",
     ],
     ids=lambda part: ".".join(part.split(".")[-2:]),

@@ -62,6 +62,7 @@ class Settings:
             the model.
         blocking: The command had CUDA_LAUNCH_BLOCKING=1.
         eval_period: The iterations between two validations of Detectron2.
+        has_test_set: Detectron2's full config names a dataset to validate on.
         scales_lr: The framework scales the learning rate to the batch size.
         no_box_weight: The config gives the box loss a weight of 0.
         switch_epoch: The last epoch of TOOD's first assigner. The loss changes after it.
@@ -80,7 +81,9 @@ class Settings:
             return bool(re.search(pattern, text))
 
         versions = {name: first(one + _VERSION, one + _IN_PATH) for name, one in _PACKAGES.items()}
-        counts = re.findall(r"\b(?:num_classes|n_classes)['\"]? ?[=:] ?(\d{1,6})", text)
+        used = _without_unused_variables(text)
+        counts = re.findall(r"\b(?:num_classes|n_classes)['\"]? ?[=:] ?(\d{1,6})", used)
+        is_coco = bool(re.search(r"['\"]CocoDataset['\"]", used))
         names, python = _CLASSES.search(text), re.search(r"\bPython:? +(\d)\.(\d{1,2})\.", text)
         total, lr = whole(r"IMS_PER_BATCH: (\d{1,6})"), first(*_LEARNING_RATES)
         self.text = text
@@ -89,7 +92,7 @@ class Settings:
         self.model = _model_type(text) or first(r"META_ARCHITECTURE: ['\"]?(\w{1,50})")
         self.num_classes = tuple(dict.fromkeys(map(int, counts)))
         self.class_count = len(re.findall(r"'[^']*'|\"[^\"]*\"", names[1])) if names else None
-        self.default_names = has(r"['\"]CocoDataset['\"]") and not has(r"\bclasses ?=|metainfo")
+        self.default_names = is_coco and not has(r"\bclasses ?=|metainfo")
         self.gpus = whole(*_PROCESSES) or _gpus_of_mmcv(text)
         self.batch_size = whole(*_BATCH_SIZES) or (total and total // (self.gpus or 1))
         self.optimizer = first(r"type=['\"](SGD|AdamW?)['\"]")
@@ -101,6 +104,7 @@ class Settings:
         self.max_epochs = whole(r"max: (\d{1,6}) epochs", r"\b(?:max|total)_epochs ?= ?(\d{1,6})")
         self.max_iters = whole(r"max: (\d{1,9}) iters", r"\b(?:max_iters ?= ?|MAX_ITER: )(\d{1,9})")
         self.eval_period = whole(r"EVAL_PERIOD: (\d{1,9})")
+        self.has_test_set = has(r"PROPOSAL_FILES_TRAIN: \S+\s+TEST:\s+(?:- |\(')")
         self.scales_lr = has(r"auto_scale_lr ?= ?dict\([^()]{0,50}enable=True|--auto-scale-lr")
         self.no_box_weight = has(r"loss_bbox=dict\([^()]{0,200}loss_weight=0(?:\.0*)?\s*[,)]")
         self.switch_epoch = whole(r"initial_epoch=(\d{1,6})")
@@ -122,6 +126,14 @@ class Settings:
             parts.append("mixed precision")
         versions = [f"{name} {version}" for name, version in self.versions.items()]
         return "; ".join(", ".join(group) for group in (versions, parts) if group)
+
+
+def _without_unused_variables(text: str) -> str:
+    """A printed config keeps the variables of its base, though no setting refers to them."""
+    for name in ("dataset_type", "num_classes"):
+        if _model_type(text) and not re.search(rf"[=:] ?{name}\b", text):
+            text = re.sub(rf"(?m)^{name} = [^\s,]+$", "", text)
+    return text
 
 
 def _gpus_of_mmcv(text: str) -> int | None:

@@ -110,6 +110,8 @@ def _has_evaluated(start: Start) -> bool:
     goal, config = start.goal, start.config
     if start.is_mid_evaluation:
         return False
+    if start.saved_final_model:
+        return start.evaluated_final_model or not start.settings.has_test_set
     if not (goal and start.losses) or start.stopped_early or start.loop == "val":
         return True
     if start.has_eval_hook:

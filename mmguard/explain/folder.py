@@ -6,6 +6,7 @@ import os
 import re
 from contextlib import suppress
 from datetime import datetime
+from itertools import islice
 from math import inf
 from pathlib import Path
 from typing import Iterator, NamedTuple, Sequence
@@ -28,8 +29,8 @@ _HOOKS_FOLDER = "mmguard"
 _LOG = re.compile(
     r"(?:\.(?:log|out|err|log\.json)|^(?:log.*\.txt|(?:scalars|metrics)\.json))(?:\.gz)?$"
 )
-_MAY_BE_LOG = re.compile(r"\.(?:log|out|err|txt)\b")
-_LOGS_WITHIN = "*.log*", "log.txt", "*/*.log", "*/scalars.json*", f"{_HOOKS_FOLDER}/findings*"
+_MAY_BE_LOG = re.compile(r"\.(?:log|out|err|txt)\b|^scalars\.json")
+_SEARCHED = 200  # folders within one, as that may be a dataset
 _RANKS_APART = 60  # seconds by which the ranks' names for one run may differ
 _HISTORY = 1000  # iterations that an incident keeps
 
@@ -137,7 +138,8 @@ def _unused(path: Path, starts: Sequence[Start]) -> Iterator[Path]:
 
 
 def _has_logs(folder: Path) -> bool:
-    return folder.is_dir() and any(any(folder.glob(pattern)) for pattern in _LOGS_WITHIN)
+    names = (name for _, _, files in islice(os.walk(folder), _SEARCHED) for name in files)
+    return any(_LOG.search(name) or name.startswith("findings") for name in names)
 
 
 def _locate(given: Path) -> tuple[Path, str]:

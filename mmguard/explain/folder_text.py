@@ -95,10 +95,10 @@ def _how_it_ended(subject: str, start: Start, ending: Ending) -> str:
         return f"{subject} crashed{at if ending.record else after}"
     if ending.how == INTERRUPTED:
         return f"{subject} was interrupted{after}"
+    if start.log and ending.is_trained and start.trains:
+        return f"{subject} did not finish its last validation"
     if not start.log or (start.losses and not goal):
         return f"{subject} has no record{after}"
-    if ending.is_trained and start.trains:
-        return f"{subject} did not finish its last validation. Its log ends{after}"
     end = f". Its log ends{after}" if after else ""
     return f"{subject} did not finish{end}"
 

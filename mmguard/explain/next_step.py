@@ -168,10 +168,13 @@ def _on_detectron2(result: FolderExplanation) -> NextStep:
     how = f", with {advised[0]} {advised[1]:g}" if advised else ""
     if not good:
         return NextStep(f"{first}start your script again{how}.")
+    weights = shell_word(os.path.abspath(good.path))
+    if result.run.last.saved_final_model and not (ending.is_normal or result.harm or advised):
+        options = f"--eval-only MODEL.WEIGHTS {weights}"
+        return NextStep(f"{first}start your script with {options}. Training is complete.")
     changes_head = ending.record and ending.record.code in (*_CHANGE_THE_HEAD, Code.TARGET_RANGE)
     if latest == good.path.name and not (result.harm or advised or changes_head):
         return NextStep(f"{first}start your script with --resume, to go on from {good.path.name}.")
-    weights = shell_word(os.path.abspath(good.path))
     return NextStep(
         f"{first}start your script with MODEL.WEIGHTS {weights} and another OUTPUT_DIR{how}."
     )

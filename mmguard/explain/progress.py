@@ -9,11 +9,11 @@ from typing import Mapping, NamedTuple
 
 from mmguard.explain.lines import CACHED_LENGTH, shape_of
 
-PROGRESS_STARTS = ("Epoch", "Iter", "[", "Inference done", "{", "eta: ", "iter: ")
+PROGRESS_STARTS = ("Epoch", "Iter", "[", "Inference done", "Start infer", "{", "eta: ", "iter: ")
 _MARK = re.compile(
     r"(?:Epoch|Iter) ?(?:\((train|val|test)\))? *(?:\[(\d{1,9})\])?\[ *(\d{1,9})(?:/(\d{1,9}))?\]"
 )
-_BAR = re.compile(r"\[[> ]*\] \d+/\d+, |Inference done \d+/\d+")
+_BAR = re.compile(r"\[[> ]*\] \d+/\d+, |Inference done \d+/\d+|Start inference on \d+ \w+")
 _UNMARKED = re.compile(r'\{ ?"|eta: \d|iter: \d')
 _NUMBER = r"[-+]?(?:\d+\.?\d*(?:[eE][-+]?\d+)?|nan|NaN|inf|Infinity)"
 _PAIR = re.compile(rf'(?<![\w./@-])([A-Za-z][\w./@-]{{0,60}})"?: ?({_NUMBER})')

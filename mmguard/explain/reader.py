@@ -44,6 +44,7 @@ _RUNNER_LINE = re.compile(
     r"|(?P<has_eval_hook>\(\w+ *\) (?:Dist)?EvalHook)"
     r"|(?P<stopped_early>the monitored metric did not improve|Stop training now)"
     r"|(?P<saved_final_model>Saving checkpoint to .*_final\.pth$)"
+    r"|(?P<evaluated>Evaluation results for .* in csv format|copypaste: Task|No evaluator found)"
 )
 
 
@@ -291,6 +292,8 @@ class _StartReader:
             start.saved.append(Duration(match["saved_unit"], int(match["saved"])))
         elif match["best"]:
             start.best_saves.append(match["best"])
+        elif match["evaluated"]:
+            start.is_mid_evaluation, start.evaluated_final_model = False, start.saved_final_model
         elif match["goal"]:
             start.logged_goal = Duration(match["goal_unit"], int(match["goal"]))
         start.loaded = match["loaded"] or start.loaded

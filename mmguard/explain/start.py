@@ -172,6 +172,7 @@ class Start:
     has_eval_hook: bool = False
     stopped_early: bool = False
     saved_final_model: bool = False
+    evaluated_final_model: bool = False
 
     hook_line: int = 0
     hook_ranks: int = 0

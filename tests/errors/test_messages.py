@@ -16,6 +16,7 @@ from tests.explain.logs import (
     header,
     losses,
     said,
+    told,
     traceback,
     verdicts,
 )
@@ -158,6 +159,23 @@ def test_correct_settings_are_no_evidence():
     (finding,) = errors(header(2, batch=2, gpus=8, lr=0.02) + NAN)
     assert causes(finding) == ["diverged", "bad-box"]
     assert not any(fix.evidence for fix in finding.fixes)
+
+
+@pytest.mark.parametrize(
+    ("variable", "use", "evidence"),
+    [
+        ("dataset_type = 'CocoDataset'", "type=dataset_type", "a CocoDataset with no class list"),
+        ("num_classes = 1", "num_classes=num_classes", "num_classes=1 and 3 class names"),
+    ],
+)
+def test_a_variable_is_evidence_only_if_a_setting_uses_it(variable, use, evidence):
+    def seen(more):
+        log = header(3, classes=3 * ("num" in use), more=more).replace("(type='Coco", "(type='VOC")
+        error = traceback("IndexError: list index out of range", ("a.py", 1, "f", "cat_ids[label]"))
+        return told(log + error + traceback("IndexError: Target 4 is out of bounds."))
+
+    assert evidence not in seen(variable)
+    assert evidence in seen(f"{variable}\nother = dict({use})")
 
 
 def test_head_that_did_not_load_matters_only_in_a_test():

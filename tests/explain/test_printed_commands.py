@@ -145,6 +145,16 @@ def test_check_and_audit_get_the_runs_files(tmp_path):
     assert options.checkpoint == str(folder / "epoch_3.pth")
     folder, _ = work_dir(tmp_path / "b", [2, 1.5, 1])
     assert parse(*commands(folder)).path == str(folder)
+    write_log(folder, "20230101_100000", [1], style=STYLE)  # so the folder has two runs
+    options = parse(*commands(folder))
+    assert (options.path, options.checkpoint) == (f"{folder}/ssd.py", f"{folder}/epoch_3.pth")
+
+
+def test_a_folder_of_runs_gets_the_command_for_each(tmp_path):
+    folder, _ = work_dir(tmp_path, [1])
+    with pytest.raises(mmguard.GuardError) as refusal:
+        mmguard.explain(tmp_path)
+    assert parse(str(refusal.value).splitlines()[-1]).log == str(folder)
 
 
 def test_an_error_with_several_causes_gets_the_check_of_its_config(tmp_path):
@@ -160,6 +170,10 @@ def test_an_error_with_several_causes_gets_the_check_of_its_config(tmp_path):
     assert commands(console) == ["mmguard check CONFIG"]
     line = int(re.search(r"its copy from line (\d+)", told(console.read_text()))[1])
     assert console.read_text().splitlines()[line - 1].startswith("work_dir = ")
+
+
+def test_a_collapse_gets_the_check_too():
+    assert "mmguard check CONFIG" in told(header(3) + losses([1] * 20 + [9] * 20, 3))
 
 
 def test_an_error_of_the_weights_gets_the_check_of_its_checkpoint(tmp_path):

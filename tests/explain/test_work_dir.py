@@ -154,13 +154,17 @@ def test_nothing_in_a_folder_is_left_out_in_silence(tmp_path, explain, report):
     (tmp_path / "another run.log").write_text(losses([2, NAN], 3))
     (tmp_path / "job.err").write_text(traceback(OOM))
     (tmp_path / "console.txt").write_text(traceback(OOM))
+    write_log(tmp_path / "old" / "2023" / "ssd", FIRST, [NAN])
+    (tmp_path / "slurm").mkdir()
+    (tmp_path / "slurm" / "17.out").write_text(traceback(OOM))
     tests = [f"2024010{day}_120000" for day in (1, 4, 5, 6, 7)]
     for name in tests:
         test = said("Epoch(test) [50/50]  coco/bbox_mAP: 0.3000", 3)
         write_log(tmp_path, name, []).write_text(header(3) + test)
-    unused = ["20240103_100000", "another run.log", "console.txt", "inner", "job.err", "renamed"]
+    unused = ["20240103_100000", "another run.log", "console.txt", "inner", "job.err"]
+    unused += ["old", "renamed", "slurm"]
     assert report(tmp_path)["unused"] == [str(tmp_path / name) for name in unused]
-    assert "console.txt and 3 more" in " ".join(explain(tmp_path)[1].split())
+    assert "console.txt and 5 more" in " ".join(explain(tmp_path)[1].split())
     text = " ".join(explain(tmp_path, "-v")[1].split())
     assert [name for name in (*unused, *tests) if name not in text] == []
 

@@ -1,12 +1,15 @@
 """A training script in a process of its own: the switch, and ``mmguard explain`` on its folder."""
 
 import os
+import re
 import shlex
 import subprocess
 import sys
 
 import pytest
 import torch
+from detectron2.config import get_cfg
+from detectron2.engine import default_argument_parser
 
 import mmguard
 from mmguard.cli import main
@@ -97,3 +100,21 @@ def test_a_finished_run_is_judged_from_its_log(train, tmp_path):
         assert found["best_checkpoint"]["path"].endswith("model_0000039.pth")
         assert "the AP of 'square' and 'triangle' is 0" in result.summary
     assert main(shlex.split(found["audit"])[1:]) == 0
+    log = tmp_path / "log.txt"  # a longer validation also logs its progress
+    log.write_text(log.read_text().replace("on 12 batches", "on 12 batches\nInference done 11/12."))
+    assert mmguard.explain(tmp_path).passed
+
+
+@pytest.mark.usefixtures("coco")
+def test_a_crash_in_the_last_validation_is_no_finished_run(train, explain, tmp_path):
+    assert train(tmp_path, NEVER, VALIDATE="fails")[0] == 1
+    status, told = explain(tmp_path)
+    assert status == 1 and "did not finish its last validation" in told
+    words = shlex.split(re.search(r"--eval-only \S+ \S+\.pth", told)[0])
+    options, config = default_argument_parser().parse_args(words), get_cfg()
+    config.merge_from_list(options.opts)
+    assert options.eval_only and str(tmp_path / "model_final.pth") == config.MODEL.WEIGHTS
+    # Nor is it if the dataset cannot be loaded, so that no inference starts.
+    log = tmp_path / "log.txt"
+    log.write_text(log.read_text().rpartition("Start inference")[0])
+    assert "did not finish its last validation" in explain(tmp_path)[1]

@@ -1,7 +1,8 @@
 """A user's script, which knows nothing of the guard: ``FOLDER IMAGES FAULT [--resume]``.
 
 ``FAULT`` is the iteration from which the gradients are NaN. ``OPTIONS`` in the environment has it
-register the hook. ``VALIDATE`` has it validate twice.
+register the hook. ``VALIDATE`` has it validate twice. If that is "fails", the
+second validation raises.
 """
 
 import json
@@ -20,6 +21,8 @@ from tests.support.detectron2 import Trainer, records, small_config
 
 def predict_all_but_the_triangles(evaluator, inputs, outputs):
     """From the second validation on, it also misses the squares."""
+    if trainer.iter >= 40 and os.environ["VALIDATE"] == "fails":
+        raise KeyError("instances")
     for image in (one["image_id"] for one in inputs):
         classes = 2 if trainer.iter < 40 else 1
         boxes = [

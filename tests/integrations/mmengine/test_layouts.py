@@ -1,5 +1,6 @@
 """The batch layouts of MMDetection's relatives, built by their own code."""
 
+import re
 from pathlib import Path
 
 import pytest
@@ -210,6 +211,10 @@ def test_semi_supervised_branches_and_the_mean_teacher(engine_run, clean):
         ("input-nonfinite", [image(clean, 7)])
     ]
     assert differences(guarded, engine_run(dataset(0, 2), [teacher], model=model).train()) == []
+    # Such a batch cannot be taken apart, so the verdict must not say that samples were tried.
+    hooks = [At(2, faults.nan_activations), teacher, GUARD]
+    (finding,) = engine_run(dataset(0, 1), hooks, model=model).train().findings
+    assert finding["facts"]["birth"] and not re.search(r"\d+ of \d+ samples", finding["message"])
 
 
 class Regression(BaseModel):

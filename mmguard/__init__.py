@@ -6,7 +6,8 @@ imports neither torch nor any ``mm*`` package by itself.
 
 import sys
 from importlib import import_module
-from typing import Any
+from types import ModuleType
+from typing import Any, Callable
 
 import _mmguard_boot
 from mmguard import options
@@ -39,6 +40,12 @@ _MODULES = {
     "checked_ops": "diagnosis.checker",
     "detectron2_hook": "integrations.detectron2",
 }
+
+
+def _make_callable(package: str, function: Callable[..., object]) -> None:
+    """``mmguard.check`` is the name of both a package and a function, and so are two others."""
+    members = dict(__call__=staticmethod(function))
+    sys.modules[package].__class__ = type("CallablePackage", (ModuleType,), members)
 
 
 def __getattr__(name: str) -> Any:

@@ -5,16 +5,7 @@
 ``Audit`` of these, for ``text`` and ``page``. Only ``predict`` needs torch.
 """
 
-import sys
-from types import ModuleType
-
+from mmguard import _make_callable
 from mmguard.audit.api import audit
 
-
-class _CallablePackage(ModuleType):
-    """``mmguard.audit`` is the name of both this package and the function."""
-
-    __call__ = staticmethod(audit)
-
-
-sys.modules[__name__].__class__ = _CallablePackage
+_make_callable(__name__, audit)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import math
 import reprlib
 from typing import Any, NamedTuple, Sequence
@@ -10,7 +9,7 @@ from typing import Any, NamedTuple, Sequence
 from mmguard.audit.result import Box, Kind
 from mmguard.audit.split import Id
 from mmguard.data.fields import NUMBERS, as_number
-from mmguard.data.text import MAX_JSON_BYTES, Unreadable, read_bytes
+from mmguard.data.text import Unreadable, read_json
 from mmguard.findings import GuardError
 from mmguard.report.text import printable
 
@@ -49,11 +48,9 @@ class Decision(NamedTuple):
 def read_decisions(path: str) -> list[Decision]:
     """Raises ``GuardError``."""
     try:
-        content = json.loads(read_bytes(path, MAX_JSON_BYTES))
+        content = read_json(path, as_loader=False)
     except Unreadable as error:
         raise GuardError(f"{path} {error}") from None
-    except (ValueError, RecursionError) as error:
-        raise GuardError(f"{path} is not JSON: {error}") from None
     if not isinstance(content, dict) or not isinstance(content.get("decisions"), list):
         raise GuardError(
             f"{path} has no list of 'decisions'. "

@@ -16,7 +16,7 @@ import numpy as np
 
 from mmguard.audit.metric import best_pairs
 from mmguard.audit.result import Kind, LabelReview, Suspect
-from mmguard.audit.split import Overlaps, Split
+from mmguard.audit.split import Overlaps, Split, paired_iou
 from mmguard.audit.suspects_trust import group_means, precision_at
 
 _LISTED = 0.1  # the least score of a suspect
@@ -183,21 +183,14 @@ def _choose(
         for row in np.flatnonzero((scores >= _LISTED) & is_usable[ours])
     ]
     suspects, used_labels = [], set()
-    used_boxes: dict[int, list[list[float]]] = defaultdict(list)
+    used: dict[int, list[int]] = defaultdict(list)
     for score, kind, prediction, annotation in sorted(listed, key=lambda each: -each[0]):
-        box = predictions.boxes[prediction].tolist()
-        others = used_boxes[predictions.image[prediction]]
-        if annotation in used_labels or any(_iou(box, other) >= _SAME for other in others):
+        others = used[predictions.image[prediction]]  # the rows of predictions
+        iou = paired_iou(predictions.boxes[[prediction]], predictions.boxes[others])
+        if annotation in used_labels or (iou >= _SAME).any():
             continue
-        others.append(box)
+        others.append(prediction)
         if annotation is not None:
             used_labels.add(annotation)
         suspects.append(Suspect.at(split, kind, score, prediction, annotation))
     return suspects
-
-
-def _iou(one: Sequence[float], other: Sequence[float]) -> float:
-    width = min(one[0] + one[2], other[0] + other[2]) - max(one[0], other[0])
-    height = min(one[1] + one[3], other[1] + other[3]) - max(one[1], other[1])
-    shared = max(width, 0) * max(height, 0)
-    return shared / (one[2] * one[3] + other[2] * other[3] - shared)

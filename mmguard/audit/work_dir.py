@@ -11,12 +11,17 @@ from typing import Iterator, NamedTuple, Sequence
 from mmguard.audit.split import Trend
 from mmguard.config.dialects import Config, dialect_of
 from mmguard.config.read import read_config
-from mmguard.config.tree import same
 from mmguard.explain.checkpoint_file import read_checkpoint
-from mmguard.explain.checkpoints import OTHER_RUN, Checkpoint, inspect_checkpoint, list_checkpoints
-from mmguard.explain.folder import WorkDir, own_config, read_work_dir
+from mmguard.explain.checkpoints import (
+    OTHER_RUN,
+    Checkpoint,
+    inspect_checkpoint,
+    list_checkpoints,
+    score_of,
+)
+from mmguard.explain.folder import WorkDir, read_work_dir
+from mmguard.explain.launch import find_config
 from mmguard.explain.run import Run, latest_run
-from mmguard.explain.start import Start
 from mmguard.explain.verdicts import IN_WARMUP, verdicts
 from mmguard.findings import GuardError, listing
 from mmguard.integrations.mmdet.sources import ann_file_of, leaves
@@ -24,7 +29,6 @@ from mmguard.report.text import shell_word
 
 _GIVE_BOTH = "Give both files: mmguard audit CONFIG CHECKPOINT"
 _RESULTS = "coco_instances_results.json", "predictions.json"  # of Detectron2 and of Ultralytics
-_OF_A_RUN = "model", "data", "train_dataloader", "val_dataloader"
 
 
 class Choice(NamedTuple):
@@ -59,7 +63,7 @@ def choose_files(path: Path, checkpoint: Path | None) -> Choice:
             + (shell_word(results[0]) if results else _RESULTS[0])
         )
     if checkpoint:
-        return Choice(_config(folder.path, runs[0].last if runs else None), checkpoint)
+        return Choice(_config(folder.path, runs[0] if runs else None), checkpoint)
     passed: list[str] = []
     tried: list[Run | None] = [*runs] or [None]
     for run in tried:
@@ -68,8 +72,8 @@ def choose_files(path: Path, checkpoint: Path | None) -> Choice:
                 notes = [f"{one.path.name} was audited because it is {why}."]
                 if run and len(runs) > 1:
                     notes.append(f"Of the folder's runs, it is from that of {run.last.name}.")
-                config = _config(folder.path, run.last if run else None)
-                if run and run.last.config and not _is_of(config, run.last):
+                config = _config(folder.path, run)
+                if run and run.last.config and not find_config(folder.path, run.last)[0]:
                     notes.append(f"{config.name} differs from the config in that run's log.")
                 notes += dict.fromkeys(passed)
                 return Choice(config, one.path, notes, _trend(run) if run else Trend.UNKNOWN)
@@ -141,46 +145,31 @@ def _trend(run: Run) -> Trend:
 
 def _ranked(folder: WorkDir, run: Run | None) -> Iterator[tuple[Checkpoint, str]]:
     """Return the checkpoints from the best, each with what speaks for it."""
-    by_step = {run.step_of(one): one.score for one in run.scores} if run else {}
-    by_name = {f"epoch_{one.epoch}.pth": one.score for one in run.scores} if run else {}
-
-    def score_of(one: Checkpoint) -> float | None:
-        return by_step.get(one.step or -1, by_name.get(one.path.name))
+    files = (Checkpoint(path, None) for path in folder.path.glob("*.pth") if path.is_file())
+    found = list_checkpoints(folder, run) if run else list(files)
+    scores = {one: score_of(one, run) if run else None for one in found}
 
     def rank(one: Checkpoint) -> tuple[bool, bool, float, list[int]]:
         numbers = [one.step] if one.step else list(map(int, re.findall(r"\d+", one.path.name)))
-        return one.is_of_best_score, "bbox" in one.path.name, score_of(one) or 0, numbers
+        return one.is_of_best_score, "bbox" in one.path.name, scores[one] or 0, numbers
 
-    files = (Checkpoint(path, None) for path in folder.path.glob("*.pth") if path.is_file())
-    found = list_checkpoints(folder, run) if run else list(files)
     for one in sorted(reversed(found), key=rank, reverse=True):
         why = "the last usable one"
         if len(found) == 1:
             why = "the only checkpoint"
         elif one.is_of_best_score:
             why = "the one that save_best kept"
-        elif score_of(one) is not None:
-            why = f"the usable one with the best mAP in the log ({score_of(one):.3f})"
+        elif scores[one] is not None:
+            why = f"the usable one with the best mAP in the log ({scores[one]:.3f})"
         flaw = (inspect_checkpoint(one, folder, run, ()) if run else read_checkpoint(one.path)).flaw
         yield one._replace(flaw=flaw), why
 
 
-def _config(folder: Path, start: Start | None) -> Path:
-    """A later run or test overwrites the folder's copy, so compare it with the start's own."""
-    own = own_config(start) if start else None
-    files = sorted(filter(Path.is_file, folder.glob("*.py")), key=os.path.getmtime, reverse=True)
-    configs = [file for file in files if {"model", "_base_"} & set(read_config(file))]
-    for file in configs:
-        if start and start.config and _is_of(file, start):
-            return file
-    if own and own.is_file():
-        return own
-    if len(configs) != 1:
+def _config(folder: Path, run: Run | None) -> Path:
+    """Where the run's own config is gone, the folder's only one is the best guess."""
+    own = find_config(folder, run.last)[0] if run else None
+    configs = [file for file in folder.glob("*.py") if {"model", "_base_"} & set(read_config(file))]
+    if not own and len(configs) != 1:
         what = f"several configs ({listing(f.name for f in configs)})" if configs else "no config"
         raise GuardError(f"found {what} in {folder}. {_GIVE_BOTH}")
-    return configs[0]
-
-
-def _is_of(config: Path, start: Start) -> bool:
-    settings = read_config(config)
-    return all(same(settings.get(key), start.config.get(key)) for key in _OF_A_RUN)
+    return own or configs[0]

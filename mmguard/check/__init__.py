@@ -4,16 +4,7 @@
 ``search/`` tries fixes, ``repair/`` is ``--fix``, and ``live/`` is what the hook runs.
 """
 
-import sys
-from types import ModuleType
-
+from mmguard import _make_callable
 from mmguard.check.api import check
 
-
-class _CallablePackage(ModuleType):
-    """``mmguard.check`` is the name of both this package and the function."""
-
-    __call__ = staticmethod(check)
-
-
-sys.modules[__name__].__class__ = _CallablePackage
+_make_callable(__name__, check)

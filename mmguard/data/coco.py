@@ -89,16 +89,11 @@ def _gist(entry: dict[str, Any]) -> Any:
 
 def _check_names(categories: Section) -> None:
     """The loader needs the key. With a null there, it only finds no such class."""
-    has_keys = all("name" in entry for entry in categories.entries)
-    effect = (
-        {}
-        if not has_keys
-        else dict(effect="A class list cannot contain it, so its boxes are dropped.")
-    )
-    severity = Severity.WARNING if has_keys else Severity.ERROR
-    categories.reject(
-        "name", _NAME[1], lambda v: type(v) in (str, int), severity=severity, **effect
-    )
+    effect, severity = "The loader fails on this.", Severity.ERROR
+    if all("name" in entry for entry in categories.entries):
+        effect = "A class list cannot contain it, so its boxes are dropped."
+        severity = Severity.WARNING
+    categories.reject("name", _NAME[1], lambda v: type(v) in (str, int), effect, severity)
 
 
 def lists_of(content: Any) -> list[tuple[str, Any]]:

@@ -16,7 +16,7 @@ import numpy as np
 from mmguard.data.text import Unreadable
 from mmguard.findings import Case, Code, Finding, Severity, counted
 from mmguard.report.cases import Cases
-from mmguard.report.problems import first_cases, problem
+from mmguard.report.problems import problem_in
 
 NUMBERS = frozenset({int, float})
 _KINDS = {dict: "an object", list: "a list", str: "a string", type(None): "null"}
@@ -99,21 +99,12 @@ class Section:
             return self.case(index, f"{self.name}[{index}] {found}.")
 
         if indices:
-            cases = Cases(indices, case)
             entries = counted(len(indices), "entry", "entries")
-            self._problems.append(
-                problem(
-                    severity,
-                    Code.ANNOTATION_FORM,
-                    f"{entries} of {self.name!r} without a usable {key!r} in {self._path}",
-                    *first_cases(cases),
-                    effect,
-                    fix=f"Set {key!r} to {expected}.",
-                    count=len(indices),
-                    cases=cases,
-                    files=(self._path,),
-                )
-            )
+            subject = f"{entries} of {self.name!r} without a usable {key!r} in {self._path}"
+            code, fix, files = Code.ANNOTATION_FORM, f"Set {key!r} to {expected}.", (self._path,)
+            cases = Cases(indices, case)
+            found = problem_in(cases, severity, code, subject, effect, fix=fix, files=files)
+            self._problems.append(found)
 
 
 def kind_of(value: Any) -> str:

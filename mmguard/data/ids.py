@@ -13,7 +13,7 @@ from mmguard.data.fields import as_number
 from mmguard.data.table import Table
 from mmguard.findings import Case, Code, Finding, Severity, counted, listing
 from mmguard.report.cases import Cases
-from mmguard.report.problems import first_cases, problem
+from mmguard.report.problems import problem, problem_in
 
 _RENUMBER = "Give each a unique whole number, starting at 1."
 
@@ -76,16 +76,13 @@ def _duplicates(table: Table, noun: str, ids: Sequence[Any], effect: str) -> Ite
         )
 
     if shared:
-        cases = Cases(shared, case)
-        yield problem(
+        yield problem_in(
+            Cases(shared, case),
             Severity.ERROR,
             Code.ID_DUPLICATE,
             f"{counted(len(shared), f'{noun} id')} used more than once in {table.source.title}",
-            *first_cases(cases),
             effect,
             fix=f"{_RENUMBER} Were several files merged?",
-            count=len(shared),
-            cases=cases,
             files=(table.source.ann_file,),
         )
 

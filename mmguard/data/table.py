@@ -12,7 +12,7 @@ import numpy as np
 from mmguard.data.source import Form, Source
 from mmguard.findings import Case, Code, Figure, Finding, Outline, Severity, counted
 from mmguard.report.cases import Cases
-from mmguard.report.problems import MAX_FIGURES, MAX_FILES, first_cases, problem
+from mmguard.report.problems import MAX_FIGURES, MAX_FILES, problem_in
 from mmguard.targets.boxes import BoxFormat, corners, show_box
 
 _MAX_OUTLINES = 200
@@ -152,20 +152,10 @@ class Table:
         cases = Cases(
             rows, lambda row: self.case(self.image[row], row, f"{self.describe(row)} {say(row)}.")
         )
-        return [
-            problem(
-                severity,
-                code,
-                f"{counted(len(rows), 'box', 'boxes')} {what} in {self.source.title}",
-                *first_cases(cases),
-                *details,
-                cases=cases,
-                count=len(rows),
-                files=tuple(map(self.path, images[:MAX_FILES])),
-                figures=tuple(self.figure(image, hit) for image in images[:MAX_FIGURES]),
-                **more,
-            )
-        ]
+        subject = f"{counted(len(rows), 'box', 'boxes')} {what} in {self.source.title}"
+        more["files"] = tuple(map(self.path, images[:MAX_FILES]))
+        more["figures"] = tuple(self.figure(image, hit) for image in images[:MAX_FIGURES])
+        return [problem_in(cases, severity, code, subject, *details, **more)]
 
     def about_images(
         self,
@@ -184,20 +174,10 @@ class Table:
         noun = "point cloud" if self.source.loading.point_columns else "image"
         cases = Cases(images, lambda row: self.case(row, None, f"{self.path(row)} {say(row)}."))
         share = f"{len(images):,} of {counted(len(self.files), noun)}"
-        return [
-            problem(
-                severity,
-                code,
-                f"{share} {what} in {self.source.title}",
-                *first_cases(cases),
-                *details,
-                cases=cases,
-                count=len(images),
-                files=tuple(map(self.path, images[:MAX_FILES])),
-                figures=tuple(map(self.figure, images[: MAX_FIGURES if shown else 0])),
-                **more,
-            )
-        ]
+        subject = f"{share} {what} in {self.source.title}"
+        more["files"] = tuple(map(self.path, images[:MAX_FILES]))
+        more["figures"] = tuple(map(self.figure, images[: MAX_FIGURES if shown else 0]))
+        return [problem_in(cases, severity, code, subject, *details, **more)]
 
 
 def lookup(values: np.ndarray, rows: np.ndarray, otherwise: Any) -> np.ndarray:

@@ -29,7 +29,7 @@ from mmguard.data.text import (
     read_text,
 )
 from mmguard.findings import Case, Code, Finding, Severity, counted
-from mmguard.report.problems import MAX_FILES, first_cases, problem
+from mmguard.report.problems import MAX_FILES, problem, problem_in
 
 MAX_XML_BYTES = 64 * 2**20
 MAX_LIST_BYTES = 2**30
@@ -115,15 +115,13 @@ def _read_list(source: Source) -> tuple[list[str], list[Finding]]:
             odd.append(Case(path, None, stem or None, said, path))
     if odd:
         problems.append(
-            problem(
+            problem_in(
+                odd,
                 Severity.ERROR,
                 Code.ANNOTATION_FORM,
                 f"{counted(len(odd), 'line')} of {path} with something other than a name",
-                *first_cases(odd),
                 "The loader adds '.xml' to each whole line, and fails.",
                 fix="Write one name per line, without file endings, spaces or empty lines.",
-                count=len(odd),
-                cases=odd,
                 files=(path,),
             )
         )
@@ -210,15 +208,10 @@ class _Reader:
                 fix = (
                     f"There is no folder {source.xml_root}. Set data_root and {source.root_option}."
                 )
-            yield problem(
-                Severity.ERROR,
-                code,
-                f"{counted(len(files), 'XML file')} of {source.ann_file} {what}",
-                *first_cases(cases),
-                fix=fix,
-                count=len(files),
-                cases=cases,
-                files=files[:MAX_FILES],
+            subject = f"{counted(len(files), 'XML file')} of {source.ann_file} {what}"
+            named = files[:MAX_FILES]
+            yield problem_in(
+                cases, Severity.ERROR, code, subject, fix=fix, count=len(files), files=named
             )
 
     def _salvage(self, item: ElementTree.Element, path: str, index: int) -> tuple[Any, ...]:

@@ -57,13 +57,6 @@ class Cause(NamedTuple):
     score: int = 0
 
 
-class Place(NamedTuple):
-    """Regular expressions for an exception, and for the frame that raised it."""
-
-    error: str
-    frame: str
-
-
 @dataclass(frozen=True, eq=False)
 class Entry:
     """A family of errors that mean the same."""
@@ -77,7 +70,7 @@ class Entry:
     rare_causes: tuple[Cause, ...]
     messages: tuple[str, ...]
     exceptions: tuple[str, ...]
-    raised_at: tuple[Place, ...]
+    raised_at: tuple[tuple[str, str], ...]  # patterns for an exception, and for its frame
     within: str
     tools: tuple[Tool, ...]
     role: Role
@@ -210,9 +203,9 @@ def _message(text: str) -> str:
     return text
 
 
-def _place(fields: object) -> Place:
+def _place(fields: object) -> tuple[str, str]:
     with _reading("raised_at", fields) as table:
-        place = Place(_regex(table.get("error", str, "")), _regex(table.get("frame", str, "")))
+        place = _regex(table.get("error", str, "")), _regex(table.get("frame", str, ""))
     if not any(place):
         raise CatalogueError("each of `raised_at` needs `error` or `frame`")
     return place

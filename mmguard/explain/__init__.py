@@ -6,25 +6,7 @@ come from its errors (``error_findings``) and its numbers (``loss_findings``). `
 gathers them, for ``text``, ``as_json`` and ``page``.
 """
 
-from __future__ import annotations
+from mmguard import _make_callable
+from mmguard.explain.explanation import explain
 
-import os
-import sys
-from types import ModuleType
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from mmguard.explain.explanation import Explanation
-
-
-class _CallablePackage(ModuleType):
-    """``mmguard.explain`` is both this package and the function that users call."""
-
-    def __call__(self, path: str | os.PathLike[str], *, verbose: bool = False) -> Explanation:
-        """Explain a log or a work folder. The result prints as the command does."""
-        from mmguard.explain.explanation import explain
-
-        return explain(path, verbose=verbose)
-
-
-sys.modules[__name__].__class__ = _CallablePackage
+_make_callable(__name__, explain)

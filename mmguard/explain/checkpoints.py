@@ -68,6 +68,16 @@ def list_checkpoints(folder: WorkDir, run: Run) -> list[Checkpoint]:
     return found
 
 
+def score_of(checkpoint: Checkpoint, run: Run) -> float | None:
+    """A run by iterations may validate up to a log interval after its last loss line."""
+    fitting = [one for one in run.scores if checkpoint.path.name.endswith(f"epoch_{one.epoch}.pth")]
+    if not fitting and checkpoint.step is not None:
+        slack = 1 if run.last.is_detectron2 else run.last.interval
+        gaps = [(checkpoint.step - run.step_of(one), one) for one in run.scores if one.after]
+        fitting = [one for gap, one in gaps if 0 <= gap < (1 if one.epoch else slack)]
+    return fitting[-1].score if fitting else None
+
+
 def _files(folder: Path, last: Start) -> Iterator[Path]:
     folders = [folder, folder / "checkpoints"]
     hooks = last.config.get("default_hooks")

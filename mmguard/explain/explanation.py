@@ -219,7 +219,7 @@ class FolderExplanation(Explanation):
 
 
 def explain(path: str | os.PathLike[str], *, verbose: bool = False) -> Explanation:
-    """Raise ``GuardError`` if nothing can be read."""
+    """The result prints as the command does. Raises ``GuardError`` if nothing can be read."""
     is_folder = os.path.isdir(path)
     result = FolderExplanation(read_work_dir(Path(path))) if is_folder else _explain_file(path)
     result.verbose = verbose

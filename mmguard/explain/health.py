@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from enum import Enum
+from itertools import takewhile
 from math import inf
 from typing import Iterator, NamedTuple, Sequence
 
@@ -107,13 +108,9 @@ def unhealthy_by_losses(run: Run, curve: LossCurve) -> Iterator[UnhealthySteps]:
 
 def unhealthy_by_nan(run: Run) -> Iterator[UnhealthySteps]:
     """The weights that gave the first NaN of the run's end were bad a step before, or earlier."""
-    first = None
-    for line in reversed(run.losses):
-        if line.is_finite:
-            break
-        first = line.step
-    if first is not None:
-        yield UnhealthySteps(first, inf, Harm.NAN)
+    lost = list(takewhile(lambda line: not line.is_finite, reversed(run.losses)))
+    if lost:
+        yield UnhealthySteps(lost[-1].step, inf, Harm.NAN)
 
 
 def unhealthy_by_hook(records: Sequence[FindingRecord]) -> Iterator[UnhealthySteps]:

@@ -36,7 +36,7 @@ class Launcher:
 
     def __init__(self, folder: Path, run: Run) -> None:
         self.run, self.folder = run, Path(os.path.abspath(folder))
-        self.config_file, self.config = _find_config(self.folder, run.last)
+        self.config_file, self.config = find_config(self.folder, run.last)
         self.generation = 0
         if "train_dataloader" in self.config:
             self.generation = 3
@@ -134,12 +134,11 @@ def path_word(path: Path | None) -> str:
     return shell_word(whole.relative_to(Path.cwd()) if is_short else whole)
 
 
-def _find_config(folder: Path, start: Start) -> tuple[Path | None, Mapping[str, Any]]:
+def find_config(folder: Path, start: Start) -> tuple[Path | None, Mapping[str, Any]]:
     """A later start may have overwritten the folder's copy. MMEngine also keeps one for each."""
     own = own_config(start)
     if not own:
         return None, {}
-    own = Path(os.path.abspath(own))
     files = [*sorted(folder.glob("*.py")), own]
     configs = {path: read_config(path) for path in files if os.access(path, os.R_OK)}
     dumps = {path: one for path, one in configs.items() if "model" in one and "_base_" not in one}

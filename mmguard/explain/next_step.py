@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import os
 import re
-from itertools import chain, count
 from pathlib import Path
-from typing import TYPE_CHECKING, Iterator, NamedTuple, Sequence
+from typing import TYPE_CHECKING, NamedTuple, Sequence
 
 from mmguard.config.tree import is_known
 from mmguard.config.write import as_python, as_source
+from mmguard.data.text import unused
 from mmguard.explain.checkpoints import Checkpoint
 from mmguard.explain.ending import UNFINISHED, Ending
 from mmguard.explain.launch import HOOK, Launcher, path_word
@@ -140,13 +140,13 @@ def _train(
     if resume and not launcher.resume_takes_a_file:
         lines = [*lines, f"load_from = {as_source(os.path.abspath(resume))}"]
     if lines:
-        lines = [f"_base_ = {as_source(str(config or 'CONFIG'))}", *lines]
+        lines = [f"_base_ = {as_source(os.path.abspath(config) if config else 'CONFIG')}", *lines]
         lines = [re.sub(r"\n *", " ", line) for line in lines]  # an indent would look like advice
-        names = chain(["go_on.py"], (f"go_on_{number}.py" for number in count(2)))
-        config = file = _unused(folder / name for name in names)
+        stem = unused(str(folder / "go_on"), lambda name: os.path.lexists(f"{name}.py"))
+        config = file = Path(f"{stem}.py")
     work_dir = folder
     if not resume and any(folder.glob("*.pth")):
-        work_dir = _unused(folder.with_name(f"{folder.name}_{number}") for number in count(2))
+        work_dir = Path(unused(str(folder)))
     return NextStep(advice, launcher.train(config, work_dir, resume, loads), file, lines)
 
 
@@ -214,7 +214,3 @@ def _rollback_line(start: Start, generation: int) -> str:
 
 def _is_hook(settings: object) -> bool:
     return isinstance(settings, dict) and str(settings.get("type")).endswith(HOOK)
-
-
-def _unused(paths: Iterator[Path]) -> Path:
-    return next(path for path in paths if not os.path.lexists(path))

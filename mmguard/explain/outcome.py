@@ -6,7 +6,7 @@ import re
 from math import inf, isnan
 from typing import Iterator
 
-from mmguard.explain.checkpoints import Checkpoint, inspect_checkpoint, list_checkpoints
+from mmguard.explain.checkpoints import Checkpoint, inspect_checkpoint, list_checkpoints, score_of
 from mmguard.explain.folder import WorkDir
 from mmguard.explain.launch import Launcher, path_word
 from mmguard.explain.run import Run
@@ -50,11 +50,11 @@ class Outcome:
         self.kept: Checkpoint | None = None
         self.kept_score = 0.0
         files = list_checkpoints(folder, run) if folder and run.last.trains and scored else []
-        scores = [(score, one) for one in files for score in self._scores_of(one, scored)]
-        for score, one in sorted(reversed(scores), key=lambda pair: -pair[0]):
+        scores = {one: score_of(one, run) or 0 for one in reversed(files)}
+        for one in sorted(filter(scores.get, scores), key=scores.__getitem__, reverse=True):
             is_good = good and good.path == one.path
             if is_good or (folder and not inspect_checkpoint(one, folder, run, ()).flaw):
-                self.kept, self.kept_score = one, score
+                self.kept, self.kept_score = one, scores[one]
                 break
         self._is_last_good = bool(good and self.kept and good.path == self.kept.path)
         self.audit = self._audit_command(self.kept or good)
@@ -149,16 +149,6 @@ class Outcome:
         name = f"{unit}_{number}.pth"
         names = [one for start in starts for one in start.best_saves if one.endswith(name)]
         return [*names, name] if any((unit, number) in one.saved for one in starts) else names
-
-    def _scores_of(self, checkpoint: Checkpoint, scored: list[Evaluation]) -> list[float]:
-        """A run by iterations may validate up to a log interval after its last loss line."""
-        run = self._run
-        fitting = [one for one in scored if checkpoint.path.name.endswith(f"epoch_{one.epoch}.pth")]
-        if not fitting and checkpoint.step is not None:
-            slack = 1 if run.last.is_detectron2 else run.last.interval
-            gaps = [(checkpoint.step - run.step_of(one), one) for one in scored if one.after]
-            fitting = [one for gap, one in gaps if 0 <= gap < (1 if one.epoch else slack)]
-        return [one.score or 0 for one in fitting[:1]]
 
     def _audit_command(self, checkpoint: Checkpoint | None) -> str:
         """Return one only if its files are there."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from math import isfinite
-from typing import Any, Callable, Iterator, Sequence, overload
+from typing import Any, Callable, Sequence
 
 from mmguard.findings import Case
 
@@ -17,18 +17,8 @@ class Cases(Sequence[Case]):
     def __len__(self) -> int:
         return len(self._keys)
 
-    def __iter__(self) -> Iterator[Case]:
-        return map(self._make, self._keys)
-
-    @overload
-    def __getitem__(self, index: int) -> Case: ...
-
-    @overload
-    def __getitem__(self, index: slice) -> Cases: ...
-
-    def __getitem__(self, index: int | slice) -> Case | Cases:
-        keys = self._keys[index]
-        return Cases(keys, self._make) if isinstance(index, slice) else self._make(keys)
+    def __getitem__(self, index: Any) -> Any:
+        return self._make(self._keys[index])
 
 
 def dump_case(case: Case) -> dict[str, object]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from itertools import islice
-from typing import Iterable, Sequence
+from typing import Any, Iterable, Sequence
 
 from mmguard.findings import (
     Action,
@@ -51,6 +51,14 @@ def problem(
         cases=cases,
         figures=figures,
     )
+
+
+def problem_in(
+    cases: Sequence[Case], severity: Severity, code: Code, subject: str, *details: str, **more: Any
+) -> Finding:
+    """Make a finding that counts its cases, and shows the first few."""
+    more.setdefault("count", len(cases))
+    return problem(severity, code, subject, *first_cases(cases), *details, cases=cases, **more)
 
 
 def advice_lines(finding: Finding) -> list[str]:

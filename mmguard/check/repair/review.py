@@ -13,7 +13,7 @@ from mmguard.check.repair.decisions import APPLIED
 from mmguard.check.repair.log import Repair
 from mmguard.data.source import Form, Source
 from mmguard.findings import Case, Code, Finding, GuardError, Severity, counted, listing
-from mmguard.report.problems import first_cases, problem
+from mmguard.report.problems import first_cases, problem_in
 from mmguard.report.text import indented, printable
 
 
@@ -75,15 +75,13 @@ class Review:
         if not self.unapplied:
             return []
         share = f"{len(self.unapplied):,} of {counted(len(self.accepted), 'accepted decision')}"
-        found = problem(
+        found = problem_in(
+            self.unapplied,
             Severity.WARNING,
             Code.LABEL_DECISION,
             f"{share} in {self.path} could not be applied",
-            *first_cases(self.unapplied),
             fix="If these labels are still wrong, correct them in your annotation tool, "
             "or audit the new config.",
-            cases=self.unapplied,
-            count=len(self.unapplied),
         )
         return [found]
 

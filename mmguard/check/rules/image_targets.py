@@ -21,7 +21,7 @@ from mmguard.diagnosis.isolation import sandbox
 from mmguard.findings import Action, Case, Code, Finding, Fix, Severity, counted, listing
 from mmguard.integrations.mmdet.adapter import DetectorAdapter
 from mmguard.integrations.mmdet.framework import Skipped
-from mmguard.report.problems import MAX_FILES, first_cases, problem
+from mmguard.report.problems import MAX_FILES, problem, problem_in
 from mmguard.targets.image_targets import (
     AS_INDICES,
     AS_ONE,
@@ -152,10 +152,7 @@ def _about(
     severity: Severity, code: Code, subject: str, cases: Sequence[Case], *details: str, **more: Any
 ) -> Finding:
     files = tuple(case.file for case in cases[:MAX_FILES])
-    lines = *first_cases(cases), *details
-    return problem(
-        severity, code, subject, *lines, count=len(cases), cases=cases, files=files, **more
-    )
+    return problem_in(cases, severity, code, subject, *details, files=files, **more)
 
 
 def _named(noun: str, values: Collection[int]) -> str:

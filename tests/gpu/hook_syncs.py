@@ -5,6 +5,10 @@ from mmengine.hooks import Hook
 
 from tests.conftest import ROOT
 from tests.gpu.syncs import sync_warnings
+from tests.support.common import GUARD
+
+# The checks of the set-up read the device when they conclude, which a short run would count.
+STEADY = dict(GUARD, checked_iterations=1, check_first=False)
 
 
 class WatchSyncs(Hook):

@@ -10,7 +10,7 @@ from mmdet.models.losses.focal_loss import py_sigmoid_focal_loss
 from mmdet.models.task_modules import BboxOverlaps2D
 
 import mmguard
-from tests.gpu.hook_syncs import WatchSyncs, count_syncs
+from tests.gpu.hook_syncs import STEADY, WatchSyncs, count_syncs
 from tests.gpu.processes import died_of_an_assert, python
 from tests.support import faults
 from tests.support.common import GUARD, At
@@ -51,10 +51,7 @@ def test_device_side_assert_is_prevented(model, fault, code, run, clean, tmp_pat
 
 @pytest.mark.parametrize("model", ["ssd", "yolox"])
 def test_two_host_syncs_an_iteration(model, run, clean):
-    assert (
-        count_syncs(run(voc(clean), [WatchSyncs(), dict(GUARD, checked_iterations=1)], model=model))
-        == 2 * 5
-    )
+    assert count_syncs(run(voc(clean), [WatchSyncs(), STEADY], model=model)) == 2 * 5
 
 
 def test_pinned_batches_carry_their_failures(run, data):

@@ -8,7 +8,7 @@ import torch
 pytest.importorskip("mmengine.runner")
 
 from mmguard import GuardError
-from tests.gpu.hook_syncs import WatchSyncs, count_syncs
+from tests.gpu.hook_syncs import STEADY, WatchSyncs, count_syncs
 from tests.support import faults
 from tests.support.common import ADAMW, GUARD, At
 from tests.support.records import differences, harm
@@ -93,6 +93,4 @@ def test_a_peak_close_to_the_capacity_earns_one_warning(plain):
 
 @pytest.mark.parametrize("settings", [{}, amp(64.0), amp(64.0, window=2)], ids=["32", "16", "16x2"])
 def test_two_host_syncs_an_iteration(settings, plain):
-    assert (
-        count_syncs(plain([WatchSyncs(), dict(GUARD, checked_iterations=1)], **settings)) == 2 * 5
-    )
+    assert count_syncs(plain([WatchSyncs(), STEADY], **settings)) == 2 * 5

@@ -10,7 +10,7 @@ from torch import nn
 
 from mmguard.diagnosis.accounts import Accounts
 from tests.check.helpers import HOOK, only_3x
-from tests.support import faults
+from tests.support import faults, forks
 from tests.support.amp import what_is_lacking
 from tests.support.common import SGD, V2, At
 from tests.support.detectors import tiny_ssd
@@ -103,6 +103,13 @@ def test_stages_of_a_stock_backbone_that_are_not_used(notes):
     model = tiny_ssd()
     model["backbone"].update(num_stages=3, strides=(1, 2, 2), dilations=(1, 1, 1))
     assert notes(model) == ""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["faster_rcnn", "tood", "detr"])
+def test_stock_heads_on_a_backbone_of_the_users(notes, name):
+    model = forks.with_backbone("FillingResNet", name)
+    assert notes(model, optimizer=dict(SGD, lr=1e-5)) == ""
 
 
 def test_layers_in_a_plain_list(notes):

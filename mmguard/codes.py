@@ -200,6 +200,7 @@ class Code(str, Enum):
     LOSS_UNUSED = "loss-unused"
     """A term of the model's loss dict trains nothing. MMDetection sums only the keys with `loss` in
     their name, and a term that was detached has no gradient. It is an error if no key is summed."""
+    CANNOT_LEARN = "cannot-learn"
     HOOK_OPTION = "hook-option"
     HOOKS_LOST = "hooks-lost"
     SETTING_UNUSED = "setting-unused"

@@ -23,6 +23,7 @@ def check(
     gpus: int | None = None,
     ignore: Collection[str] = (),
     quick: bool = False,
+    overfit: bool = False,
     strict: bool = False,
     verbose: bool = False,
     html: str | os.PathLike[str] | None = None,
@@ -47,6 +48,8 @@ def check(
         raise GuardError(
             "The fixed config inherits from your config, so give the path of its file."
         )
+    if overfit and (quick or fix):
+        raise GuardError("--overfit trains the model as it is. Use it without --quick and --fix.")
     if box_formats and not fix:
         raise GuardError("--box-format converts a copy of the annotations. Add --fix DIR.")
     if decisions is not None and not (decisions and fix):
@@ -73,7 +76,8 @@ def check(
             ignore=_as_list(ignore),
             gpus=gpus,
             strict=strict,
-            verbose=verbose,
+            verbose=verbose or overfit,
+            overfit=overfit,
             page=bool(html),
             box_formats=box_formats,
             decisions=str(decisions or ""),

@@ -50,6 +50,7 @@ class Request(NamedTuple):
     decisions: str = ""
     config: Config | None = None
     progress: ProgressCallback = no_progress
+    overfit: bool = False
 
 
 def check_config_file(request: Request) -> Result:
@@ -94,6 +95,7 @@ def open_project(framework: Framework, request: Request) -> Project:
         request.gpus,
         request.quick,
         request.progress,
+        request.overfit,
     )
 
 

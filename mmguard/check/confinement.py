@@ -11,8 +11,9 @@ import subprocess
 import sys
 import tempfile
 import traceback
+from contextlib import contextmanager
 from functools import partial
-from typing import Any, Callable, NoReturn
+from typing import Any, Callable, Iterator, NoReturn
 
 import cv2
 import torch
@@ -34,13 +35,25 @@ _WRITERS = (
 )
 
 
+class Refused(Skipped):
+    """The user's code would have had an effect outside the check."""
+
+
+@contextmanager
+def confined() -> Iterator[tuple[Patches, str]]:
+    """Give a temporary folder, and the patches that keep the enclosed code to it."""
+    with tempfile.TemporaryDirectory() as folder, Patches() as patches:
+        confine(patches, folder)
+        yield patches, folder
+
+
 def confine(patches: Patches, folder: str) -> None:
-    """Until ``patches`` closes, such an attempt raises ``Skipped``."""
+    """Until ``patches`` closes, such an attempt raises ``Refused``."""
 
     def allow(path: object) -> None:
         is_path = isinstance(path, (str, os.PathLike)) and path != os.devnull
         if is_path and not os.path.abspath(str(path)).startswith(folder):
-            raise Skipped(f"it would write to {path}")
+            raise Refused(f"it would write to {path}")
 
     def open_file(
         stock: Callable[..., object], file: object, mode: str = "r", *args: object, **kwargs: object
@@ -63,7 +76,7 @@ def confine(patches: Patches, folder: str) -> None:
         return stock(*args, **kwargs)
 
     def connect(*args: object) -> NoReturn:
-        raise Skipped("it would use the network")
+        raise Refused("it would use the network")
 
     patches.wrap(builtins, "open", open_file).wrap(io, "open", open_file)
     patches.wrap(os, "mkdir", make_folder).set(tempfile, "tempdir", folder)
@@ -78,5 +91,5 @@ def _start_program(stock: Callable[..., object], *args: object, **kwargs: object
     files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe()))
     caller = next(f for f in files if f != subprocess.__file__ and not f.startswith(OUR_FOLDER))
     if is_users_file(caller):
-        raise Skipped("it would start another program")
+        raise Refused("it would start another program")
     return stock(*args, **kwargs)

@@ -17,6 +17,7 @@ import numpy as np
 import torch
 
 from mmguard.check import pipelines
+from mmguard.check.confinement import confined
 from mmguard.check.pipelines import Draw
 from mmguard.check.project import Project
 from mmguard.config.tree import entries
@@ -109,7 +110,8 @@ class PerfectModel:
         predicted = [self._predict(shot, handicaps) for shot in self.shots]
         renumber, unseen = Handicap.ID_ZERO not in handicaps, Handicap.UNSEEN_IMAGES in handicaps
         try:
-            return dict(self.scorer.score(predicted, renumber, unseen))
+            with confined():
+                return dict(self.scorer.score(predicted, renumber, unseen))
         except Exception as error:
             raise MetricError from error
 

@@ -83,6 +83,7 @@ class Project:
         config: In plain dicts.
         checkpoint: Weights that the user wants to test.
         quick: Whether to open no image and run no batch.
+        overfit: Whether to train on a few images.
         reads_data: If False, there are no tables, and the checks see only the class lists.
         original: The user's own project, if this one tries a change to its config.
         shares_model: Whether the original's model stands for this one's.
@@ -101,6 +102,7 @@ class Project:
     gpus: int | None = None
     quick: bool = False
     progress: ProgressCallback = field(default=no_progress)
+    overfit: bool = False
     images: ImageFiles = field(default_factory=ImageFiles)
     reads_data: bool = True
     original: Project | None = None

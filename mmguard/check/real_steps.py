@@ -1,35 +1,36 @@
-"""Start the framework's own runner in a scratch folder, and let it take its first steps."""
+"""Start the framework's own runner in a scratch folder, and let it train a copy of the model."""
 
 from __future__ import annotations
 
-import copy
 import re
-import tempfile
 import traceback
-from contextlib import ExitStack, suppress
-from typing import Iterator
+from contextlib import suppress
+from typing import Any, Callable, Iterable, Iterator, Mapping, NamedTuple
 
 import torch
 from torch.utils.data import DataLoader
 
-from mmguard.check.confinement import confine
+from mmguard.check.checkpoints import is_on_this_machine
+from mmguard.check.confinement import Refused, confined
 from mmguard.check.failures import Failure, as_failure
 from mmguard.check.project import Project
-from mmguard.check.shortcuts import TiledConvolutions, normalise_random_layers
 from mmguard.config.dialects import Config
 from mmguard.config.tree import type_name
 from mmguard.diagnosis.accounts import Accounts
 from mmguard.diagnosis.isolation import sandbox
 from mmguard.findings import Code, Severity, listing
+from mmguard.integrations.mmdet.adapter import DetectorAdapter
 from mmguard.integrations.mmdet.datasets import copy_of
-from mmguard.integrations.mmdet.framework import ScratchRun, Skipped
+from mmguard.integrations.mmdet.framework import Skipped
 from mmguard.patches import Patches
 from mmguard.report.problems import problem
 
-_STEPS = 2  # some errors need what the first step has left behind
+_OF_A_CHECKPOINT = {Code.FILE_UNREADABLE, Code.CHECKPOINT_MISMATCH, Code.RESUME}
 _ONLY_REPORTS = re.compile("Logger|Checkpoint|Visuali|Profiler|Eval|Wandb|NanGuard")
 # The functions in an error's traceback, and the setting that they were working on.
 _SETTINGS = {
+    ("resume",): "resume",
+    ("load_checkpoint",): "load_from",
     ("build_train_loop", "build_dataloader"): "train_dataloader",
     ("build_val_loop", "build_dataloader"): "val_dataloader",
     ("build_train_loop",): "train_cfg",
@@ -46,66 +47,99 @@ _SETTINGS = {
     ("_load_for_val_loss",): "workflow",
     ("train_step",): "model",
     ("backward",): "model",
+    ("batches",): "model",  # the feed
     ("call_hook",): "custom_hooks",
 }
 
 
-class _Enough(BaseException):
+class Enough(BaseException):
     """Ends the runner's loop, past any ``except Exception`` of the user's."""
 
 
-def take_steps(project: Project, batch: object | None) -> Accounts | None:
-    """Train a copy of the model on a batch. Without one, only build the runner."""
+class Training(NamedTuple):
+    """A runner whose loop has begun. ``adapter`` has its model, and ``patches`` end with it."""
+
+    adapter: DetectorAdapter
+    optimizers: Iterable[torch.optim.Optimizer]
+    accounts: Accounts
+    patches: Patches
+
+
+# Stands in for the train dataloader, so that no worker starts. The run ends when it does.
+Feed = Callable[[Training], Iterator[object]]
+
+
+def train(project: Project, feed: Feed | None) -> None:
+    """Without a ``feed``, only build the runner. An error of the model is raised as it is."""
+    config = _config(project)
+    try:
+        _train(project, config, feed)
+    except Refused as refusal:
+        project.omit("the custom hooks", str(refusal))
+        _train(project, {**config, "custom_hooks": []}, feed)
+
+
+def _train(project: Project, config: Config, feed: Feed | None) -> None:
     splits = ["train", "val"] if project.has_dataset("val") else ["train"]
     datasets = {split: copy_of(project.dataset(split), lambda *_: None) for split in splits}
-    config, framework = _config(project), project.framework
-    with ExitStack() as stack:
-        folder = stack.enter_context(tempfile.TemporaryDirectory())
-        stack.enter_context(framework.isolated())
-        model = stack.enter_context(sandbox(project.adapter(), None)).model
-        patches = stack.enter_context(TiledConvolutions())
-        confine(patches, folder)
-        steps = _Steps(model, batch, patches)
+    accounts = None
+
+    def batches(loader: object) -> Iterator[object]:
+        nonlocal accounts
+        if feed and loader is run.loader:
+            accounts = Accounts(adapter.model, run.optimizers)
+            training = Training(adapter, run.optimizers, accounts, patches)
+            _keep_accounts(training)
+            yield from feed(training)
+        raise Enough
+
+    copied = sandbox(project.adapter(), None)
+    with project.framework.isolated(), copied as adapter, confined() as (patches, folder):
+        patches.set(DataLoader, "__iter__", batches)
+        config = {**config, "work_dir": folder}
         try:
-            run = framework.scratch_run({**config, "work_dir": folder}, model, datasets, patches)
-            if batch is not None:
-                steps.take(run)
+            run = project.framework.scratch_run(config, adapter.model, datasets, patches)
+            run.hooks[:] = [h for h in run.hooks if not _ONLY_REPORTS.search(str(type(h).__mro__))]
+            if feed:
+                with suppress(Enough):
+                    run.train()
         except Exception as error:
-            raise _failure(error, steps) from error
-        return steps.accounts
+            failure = _failure(project, error, adapter.model, accounts.terms if accounts else {})
+            if failure is None:
+                raise
+            raise failure from error
 
 
-class _Steps:
-    """Stands in for the train dataloader's iterator, so that no worker starts."""
+def _keep_accounts(training: Training) -> None:
+    def add_up(stock: Callable[..., Any], losses: Any, *args: Any, **kwargs: Any) -> Any:
+        total = None
+        try:
+            total = stock(losses, *args, **kwargs)
+            return total
+        finally:
+            if isinstance(losses, dict) and torch.is_grad_enabled():
+                training.accounts.see_losses(losses, total)
 
-    def __init__(self, model: torch.nn.Module, batch: object, patches: Patches) -> None:
-        self.model, self._batch, self._patches = model, batch, patches
-        self.accounts: Accounts | None = None
-        self._run: ScratchRun
-        patches.set(DataLoader, "__iter__", lambda loader: self._batches(loader))
+    def step(stock: Callable[..., object], *args: object, **kwargs: object) -> object:
+        result = stock(*args, **kwargs)  # which may call a closure that does the backward
+        training.accounts.see_gradients()
+        return result
 
-    def take(self, run: ScratchRun) -> None:
-        self._run = run
-        run.hooks[:] = [h for h in run.hooks if not _ONLY_REPORTS.search(str(type(h).__mro__))]
-        with suppress(_Enough):
-            run.train()
+    wrap_losses(training, add_up)
+    for optimizer in training.optimizers:
+        training.patches.wrap(optimizer, "step", step)
 
-    def _batches(self, loader: object) -> Iterator[object]:
-        if loader is self._run.loader:
-            accounts = self.accounts = Accounts(self.model, self._run.optimizers)
-            accounts.watch(self._patches)
-            for _ in range(_STEPS):
-                normalise_random_layers(self.model)
-                yield copy.deepcopy(self._batch)
-                accounts.see_values()
-                # A step from random weights may diverge, which says nothing of the real run.
-                for name, value in accounts.first_values.items():
-                    accounts.parameters[name].data = value.clone()
-        raise _Enough
+
+def wrap_losses(training: Training, wrapper: Callable[..., Any]) -> None:
+    """Wrap the method that adds up the model's loss dict."""
+    for name in ("parse_losses", "_parse_losses"):
+        if hasattr(training.adapter.model, name):
+            training.patches.wrap(training.adapter.model, name, wrapper)
 
 
 def _config(project: Project) -> Config:
-    config = dict(project.config)
+    """Leave out the guard, and what another check has found to fail or to be a download."""
+    config, original = dict(project.config), project.original or project
     if isinstance(config.get("custom_hooks"), (list, tuple)):
         config["custom_hooks"] = [
             hook
@@ -113,30 +147,36 @@ def _config(project: Project) -> Config:
             if not (isinstance(hook, dict) and type_name(hook) == "NanGuardHook")
         ]
     try:
-        (project.original or project).curve()
-    except Exception:  # the check of the schedule reports it
+        original.curve()
+    except Exception:
         config[project.dialect.scheduler_key] = None
-    return config
+    start = project.framework.starting_weights(config)
+    errors = {item.code for item in original.findings if item.severity is Severity.ERROR}
+    is_known_to_fail = errors & _OF_A_CHECKPOINT
+    if start and not is_known_to_fail and is_on_this_machine(project.framework, start.file):
+        return {**config, start.setting: start.file}
+    return {**config, **dict.fromkeys(project.dialect.weight_keys)}
 
 
-def _failure(error: Exception, steps: _Steps) -> Exception:
-    model, accounts = steps.model, steps.accounts
+def _failure(
+    project: Project, error: Exception, model: torch.nn.Module, terms: Mapping[str, object]
+) -> Exception | None:
     if isinstance(error, Skipped):
-        return error
+        return None
     if not any(value.requires_grad for value in model.parameters()):
         code, subject = Code.PARAMETER_UNTRAINED, "nothing is trainable"
         detail = "Every parameter has requires_grad=False, so the run fails at its start."
         fix = "Leave the parts that should learn unfrozen."
-    elif accounts and accounts.terms and not any("loss" in key for key in accounts.terms):
+    elif terms and not any("loss" in key for key in terms):
         code, subject = Code.LOSS_UNUSED, "no key of the model's losses has 'loss' in its name"
-        detail = f"Only such keys are summed. The keys are {listing(map(repr, accounts.terms), 8)}."
+        detail = f"Only such keys are summed. The keys are {listing(map(repr, terms), 8)}."
         fix = "Put 'loss' in the name of each term that should be trained, as in loss_cls."
     else:
         called = {frame.f_code.co_name for frame, _ in traceback.walk_tb(error.__traceback__)}
         key = next((key for names, key in _SETTINGS.items() if called.issuperset(names)), "")
         if key == "model":
-            subject = "a training step fails in the runner"
-            return as_failure(error, Code.STEP_ERROR, subject, key, model=model)
+            return None
+        key = project.dialect.no_resume[0] if key == "resume" else key
         subject = f"the run fails on {key}" if key else "the runner cannot be built"
         return as_failure(error, Code.BUILD_ERROR, subject, key or "runner", runs_model=True)
     return Failure(problem(Severity.ERROR, code, subject, detail, fix=fix), "", "model")

@@ -38,6 +38,7 @@ def add_command(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -
         help="leave out the findings with this code",
     )
     parser.add_argument("--quick", action="store_true", help="open no image and run no batch")
+    parser.add_argument("--overfit", action="store_true", help="test if it can learn two images")
     parser.add_argument("--strict", action="store_true", help="fail on warnings too")
     parser.add_argument("-v", "--verbose", action="store_true", help="also print what was measured")
     parser.add_argument(
@@ -95,7 +96,7 @@ def _folder(text: str) -> str:
 
 def _run(options: argparse.Namespace) -> int:
     run_on_the_cpu()
-    with progress_line() as progress:
+    with progress_line(logs=options.overfit) as progress:
         result = check(
             options.config,
             checkpoint=options.checkpoint,
@@ -103,6 +104,7 @@ def _run(options: argparse.Namespace) -> int:
             gpus=options.gpus,
             ignore=[code for group in options.ignore for code in group],
             quick=options.quick,
+            overfit=options.overfit,
             strict=options.strict,
             verbose=options.verbose,
             html=options.html,

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any, Iterable, Iterator, NamedTuple
+from typing import Any, Callable, Iterable, Iterator, NamedTuple
 
 import numpy as np
 import torch
@@ -15,12 +15,13 @@ from mmguard.boundary import ignoring_errors
 from mmguard.check import pipelines
 from mmguard.check.failures import Failure, as_failure
 from mmguard.check.project import Project, cached
-from mmguard.check.real_steps import take_steps
-from mmguard.check.runner import Needs, check
+from mmguard.check.real_steps import Enough, Training, train
+from mmguard.check.runner import ERRORS_FIRST, Needs, check
 from mmguard.check.shortcuts import TiledConvolutions, normalise_random_layers
 from mmguard.config.dialects import SPLITS
-from mmguard.config.tree import entries
+from mmguard.config.tree import entries, type_name
 from mmguard.diagnosis import nonfinite
+from mmguard.diagnosis.accounts import Accounts
 from mmguard.diagnosis.checker import OpChecker, OpError
 from mmguard.diagnosis.error_context import describe_overwritten
 from mmguard.diagnosis.evidence import FailedStep, SeenBatch, gather
@@ -42,6 +43,7 @@ from mmguard.targets.image_targets import stray_values
 from mmguard.targets.suspicions import INSTANCE_CODES, Experience
 
 _SPARE_TRIES = 6
+_STEPS = 2  # some errors need what the first step has left behind
 # Pixels of a batch of more than two. For each million, backward keeps 2 GB in a ResNet-50.
 _WITH_BACKWARD, _FORWARD_ONLY = 0.3e6, 7e6
 
@@ -55,15 +57,27 @@ class Batches(NamedTuple):
     loaded: int
 
 
-class Prediction(NamedTuple):
-    indices: list[int]
-    batch: Any
-    outputs: Any
+class Ran(NamedTuple):
+    """In training there are ``accounts``, and else the model's ``outputs`` for the last batch."""
+
+    given: Batches
+    outputs: Any = None
+    accounts: Accounts | None = None
 
 
-@check("a {} batch", Needs.SAMPLES, splits=SPLITS)
+class _NotFinite(Exception):
+    """A loss or a gradient of the step."""
+
+
+@check("the runner", Needs.SAMPLES, splits=["train"])
+def runner_builds(project: Project, split: str) -> Iterable[Finding]:
+    _build_runner(project)
+    return ()
+
+
+@check("a {} batch", Needs.SAMPLES, splits=SPLITS, after=[runner_builds])
 def batch_runs(project: Project, split: str) -> Iterable[Finding]:
-    return run_batch(project, split)[0]
+    return run_batch(project, split).given.findings
 
 
 @check("the pipeline of the last epochs", Needs.SAMPLES, splits=["train"], requires=batch_runs)
@@ -83,40 +97,102 @@ def later_pipeline(project: Project, split: str) -> Iterator[Finding]:
 
 
 @cached
-def run_batch(project: Project, split: str) -> tuple[list[Finding], Prediction | None]:
-    findings, batches, indices, loaded = first_batches(project, split)
-    if not batches:
-        return findings, None
-    adapter = project.adapter()
-    adapter.training = split == "train"
-    for batch in batches:
-        is_first = batch is batches[0]
-        try:
-            with _failing(adapter, split):
-                outputs = _step(project, split, adapter, batch, backward=is_first)
-        except Failure as failure:
-            may_differ = is_first and adapter.training and failure.finding.code is Code.STEP_ERROR
-            if may_differ and not project.original and _is_otherwise_in_the_runner(project, batch):
-                raise Skipped("mmguard cannot run this model outside its runner") from failure
-            raise
-    part = "" if len(indices) == loaded else f"{len(indices)} of "
-    project.note(f"Ran {part}{counted(loaded, f'{split} sample')} through the model.")
-    return findings, Prediction(indices, batch, outputs) if outputs else None
-
-
-def _is_otherwise_in_the_runner(project: Project, batch: object) -> bool:
-    """A model may need its hooks, or its own ``train_step``. The runner may also know the cause."""
-    try:
-        accounts = take_steps(project, batch)
-    except Failure as failure:
-        return failure.finding.code in (Code.LOSS_UNUSED, Code.PARAMETER_UNTRAINED)
-    except Skipped:
-        return False
-    return bool(accounts and accounts.updates)
+def _build_runner(project: Project) -> None:
+    train(project, None)
 
 
 @cached
-def first_batches(project: Project, split: str) -> Batches:
+def run_batch(project: Project, split: str) -> Ran:
+    given = _first_batches(project, split)
+    if not given.batches:
+        return Ran(given)
+    adapter = project.adapter()
+    adapter.model.train(adapter.training)  # some return None
+    normalise_random_layers(adapter.model)
+    if adapter.training:
+        try:
+            _build_runner(project.original or project)
+        except Failure:
+            project.omit("a training step", ERRORS_FIRST)
+            return Ran(given)
+    steps = _Steps(given.batches)
+    with _failing(adapter, split):
+        try:
+            with TiledConvolutions():
+                if adapter.training:
+                    train(project, steps.feed)
+                else:
+                    steps.predict(project, split)
+        except Exception as error:
+            if isinstance(error, (OpError, _NotFinite)) or nonfinite.check_error(error):
+                raise _diagnose(project, split, steps.latest) from error
+            if "modified by an inplace operation" in str(error) and not project.original:
+                vars(error)["forward_lines"] = _forward_lines(adapter, steps.latest)
+            raise
+    if steps.is_done:
+        part = "" if len(given.indices) == given.loaded else f"{len(given.indices)} of "
+        project.note(f"Ran {part}{counted(given.loaded, f'{split} sample')} through the model.")
+    return Ran(given, steps.outputs, steps.accounts)
+
+
+class _Steps:
+    """Gives batches to the model's own steps. ``latest`` is what a diagnosis can run again."""
+
+    def __init__(self, batches: list[Any]) -> None:
+        self._batches, self.latest = batches, SeenBatch(batches[0], RandomState.read())
+        self.outputs: Any = None
+        self.accounts: Accounts | None = None
+        self.is_done = False
+
+    def predict(self, project: Project, split: str) -> None:
+        loop = type_name(project.config.get(f"{split}_cfg") or {})
+        if loop not in ("", "ValLoop", "TestLoop"):
+            project.omit(loop, "mmguard runs only the model's step and the metric")
+        with sandbox(project.adapter(), None) as twin, OpChecker(twin.model), torch.no_grad():
+            batch = self._copy(self._batches[0])
+            self.outputs = project.framework.evaluation_step(twin.model, split, batch)
+        self.is_done = True
+
+    def feed(self, training: Training) -> Iterator[object]:
+        model, accounts, patches = training.adapter.model, training.accounts, training.patches
+        self.accounts = accounts
+
+        def train_step(stock: Callable[..., object], *args: object, **kwargs: object) -> object:
+            listener = AlarmListener()
+            with listener, OpChecker(model), torch.set_grad_enabled(not self.is_done):
+                try:
+                    return stock(*args, **kwargs)
+                finally:
+                    if read_alarms(listener.alarms):
+                        raise _NotFinite
+
+        def backward(stock: Callable[..., object], loss: Any, *args: Any, **kwargs: Any) -> None:
+            if not torch.isfinite(loss).all():
+                raise _NotFinite
+            if self.is_done:
+                raise Enough
+            stock(loss, *args, **kwargs)
+            gradients = ((n, p.grad) for n, p in model.named_parameters() if p.grad is not None)
+            if nonfinite.check_gradients(gradients):
+                raise _NotFinite
+
+        patches.wrap(model, "train_step", train_step).wrap(torch.Tensor, "backward", backward)
+        for _ in range(_STEPS):
+            normalise_random_layers(model)
+            yield self._copy(self._batches[0])
+            accounts.see_values()
+            # A step from random weights may diverge, which says nothing of the real run.
+            for name, value in accounts.first_values.items():
+                accounts.parameters[name].data = value.clone()
+        self.is_done = True
+        yield from map(self._copy, self._batches[1:])  # too large for backward
+
+    def _copy(self, batch: object) -> object:
+        self.latest = SeenBatch(batch, RandomState.read())
+        return copy.deepcopy(batch)
+
+
+def _first_batches(project: Project, split: str) -> Batches:
     dataset = project.sample_pool(split)
     if not len(dataset):
         raise Skipped("it is empty")
@@ -203,66 +279,41 @@ def _repair(project: Project, adapter: DetectorAdapter, batch: Any) -> Finding |
     if unfit is None:
         return None
     severity = Severity.ERROR if unfit.action is Action.STOP else Severity.WARNING
-    found = replace(unfit, subject=f"the dry run cannot use {unfit.subject}", severity=severity)
+    found = replace(unfit, subject=f"mmguard cannot train on {unfit.subject}", severity=severity)
     return found.at(splits=("train",))
 
 
-def _step(
-    project: Project, split: str, adapter: DetectorAdapter, batch: Any, backward: bool
-) -> Any:
-    """Return the predictions. Only a fault is run again in full, to be sure of it and trace it."""
-    state, listener = RandomState.read(), AlarmListener()
-    adapter.model.train(adapter.training)  # some return None
-    normalise_random_layers(adapter.model)
-    with sandbox(adapter, state) as twin, TiledConvolutions(), listener:
-        model = twin.model
-        try:
-            with OpChecker(model), torch.set_grad_enabled(adapter.training and backward):
-                if adapter.training:
-                    loss, terms = twin.losses(copy.deepcopy(batch))
-                else:
-                    return twin.predict(copy.deepcopy(batch))
-            is_sound = not (read_alarms(listener.alarms) or nonfinite.check_loss(loss, terms))
-            if is_sound and loss.requires_grad:
-                loss.sum().backward()
-                gradients = ((n, p.grad) for n, p in model.named_parameters() if p.grad is not None)
-                is_sound = not nonfinite.check_gradients(gradients)
-        except Exception as error:
-            if "modified by an inplace operation" in str(error) and not project.original:
-                with ignoring_errors(), torch.autograd.set_detect_anomaly(True):
-                    loss = twin.losses(copy.deepcopy(batch))[0]
-                    vars(error)["forward_lines"] = list(describe_overwritten(loss, model))
-            if not (isinstance(error, OpError) or nonfinite.check_error(error)):
-                raise
-            is_sound = False
-    if is_sound:
-        return None
+def _forward_lines(adapter: DetectorAdapter, seen: SeenBatch) -> list[str]:
+    tracing = torch.autograd.set_detect_anomaly(True)
+    with tracing, ignoring_errors(), sandbox(adapter, None) as twin, TiledConvolutions():
+        return list(describe_overwritten(twin.losses(copy.deepcopy(seen.batch))[0], twin.model))
+    return []
+
+
+def _diagnose(project: Project, split: str, seen: SeenBatch) -> Exception:
+    """Run a step with bad numbers again in full, to be sure of its fault and to trace it."""
+    adapter = project.adapter()
     subject = _subject(adapter)
     if project.original:
-        raise Failure(problem(Severity.ERROR, Code.LOSS_NONFINITE, subject), "", "model", (2,))
-    case = FailedStep(SeenBatch(batch, state), None, (), RunProgress())
+        return Failure(problem(Severity.ERROR, Code.LOSS_NONFINITE, subject), "", "model", (2,))
+    case = FailedStep(seen, None, (), RunProgress())
     evidence = gather(adapter, case)
     fault = evidence.first.fault
     if fault is None:
-        return None
+        return Skipped("a step had invalid numbers, but not when it was run again")
     if (fault.facts.operation, fault.facts.value) == ("one_hot", -1):
-        raise Skipped("its focal loss takes the label -1 only on a GPU")
+        return Skipped("its focal loss takes the label -1 only on a GPU")
     files = tuple(file for sample in evidence.samples for file in sample.files)
     mixed = mixes_images(project.dataset(split))
-    fault = explain(
-        adapter,
-        case,
-        evidence,
-        replace(fault, subject=subject).at(batch=files),
-        lambda: mixed,
-    )
+    fault = replace(fault, subject=subject).at(batch=files)
+    fault = explain(adapter, case, evidence, fault, lambda: mixed)
     found = replace(fault, details=fault.details + fault.evidence, severity=Severity.ERROR)
     module = fault.facts.module or (fault.facts.nan_origin or {}).get("module")
-    raise Failure(found.at(splits=(split,)), "", f"model.{module}", (2,))
+    return Failure(found.at(splits=(split,)), "", f"model.{module}", (2,))
 
 
 def _subject(adapter: DetectorAdapter) -> str:
-    return f"the dry run's {'training step' if adapter.training else 'prediction'} fails"
+    return f"a {'training step' if adapter.training else 'prediction'} fails"
 
 
 @contextmanager

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+import traceback
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Iterable, Iterator, Mapping, cast
@@ -11,6 +12,7 @@ from typing import Any, Iterable, Iterator, Mapping, cast
 import numpy as np
 
 from mmguard.check import pipelines
+from mmguard.check.confinement import confined
 from mmguard.check.failures import Failure, as_failure
 from mmguard.check.perfect_model import Handicap, MetricError, PerfectModel
 from mmguard.check.project import Annotations, Project
@@ -72,25 +74,22 @@ def metric_runs(project: Project, split: str) -> Iterable[Finding]:
     """The evaluator cannot be built, or would raise an error after inference. Or `save_best` names
     a key that the metric does not give.
     """
-    prediction = run_batch(project, split)[1]
-    if not prediction or _has_metric_error(project, split):
+    given, outputs, _ = run_batch(project, split)
+    if not outputs or _has_metric_error(project, split):
         return ()
+    scorer, key = project.scorer(split), project.metric_key(split)
+    if scorer.reason_to_skip():
+        raise Skipped(scorer.reason_to_skip())
     try:
-        scorer = project.scorer(split)
-    except Skipped:  # which best_score has said
-        return ()
-    try:
-        if not scorer.reason_to_skip():
-            scorer.score_outputs(*prediction)
+        with confined():
+            scorer.score_outputs(given.indices, given.batches[0], outputs)
     except Exception as error:
-        failure = as_failure(
-            error, Code.METRIC_ERROR, _FAILS, project.metric_key(split), split, _AFTER_INFERENCE
-        )
-        if isinstance(failure, Failure) and not scorer.is_stock:
-            doubt = "It was given only one batch, which your own metric may not expect."
-            details = (*failure.finding.details, doubt)
-            failure.finding = replace(failure.finding, severity=Severity.WARNING, details=details)
-        raise failure from error
+        # To take a batch is a metric's job. To sum up only one, of an untrained model, is not.
+        called = {frame.f_code.co_name for frame, _ in traceback.walk_tb(error.__traceback__)}
+        is_known = scorer.is_stock and scorer.has_all
+        if not (is_known or "process" in called or isinstance(error, (NameError, Skipped))):
+            raise Skipped(f"it cannot sum up a single batch ({quote(error)})") from error
+        raise as_failure(error, Code.METRIC_ERROR, _FAILS, key, split, _AFTER_INFERENCE) from error
     return ()
 
 
@@ -195,9 +194,9 @@ def _explain_score(perfect: PerfectModel, scores: Mapping[str, float]) -> Iterat
 
 
 def _failure(perfect: PerfectModel, error: Exception) -> Exception:
-    if not perfect.scorer.is_stock:
-        return Skipped(f"its metric does not take a sample of predictions ({quote(error)})")
     key, other = perfect.project.metric_key(perfect.split), _other_file(perfect)
+    if not (perfect.scorer.is_stock and (other or perfect.is_stock)):  # the real outputs decide
+        return Skipped(f"its metric does not take a sample of predictions ({quote(error)})")
     if other is None:
         return as_failure(error, Code.METRIC_ERROR, _FAILS, key, perfect.split, _AFTER_INFERENCE)
     details = f"It fails after inference, with {quote(error)}", *other.details
@@ -311,7 +310,7 @@ def _geometry(perfect: PerfectModel, share: float) -> Finding:
     names.sort(key=lambda name: (name in ("Normalize", "Pad"), name == "Resize"))
     second = "A second Resize overwrites the scale_factor of the first. Keep only one."
     suspected = dict.fromkeys(pipelines.steps_named(project, split, "Resize")[1:], second)
-    for name in names:
+    for name in names if perfect.is_stock else ():  # a head of the user's may undo it
         for path in pipelines.steps_named(project, split, name):
             suspected.setdefault(path, f"The head does not undo {name}. Remove it.")
     fixes = []

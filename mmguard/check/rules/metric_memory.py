@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from typing import Iterator
 
-from mmguard.check.failures import failing_as
 from mmguard.check.project import Project
-from mmguard.check.rules.dry_run import batch_runs, run_batch
+from mmguard.check.rules.dry_run import run_batch
 from mmguard.check.rules.metric import metric_runs
 from mmguard.check.runner import Needs, check
 from mmguard.findings import Code, Finding, Severity, counted
@@ -20,22 +19,18 @@ _MUCH = 8e9  # bytes
     Needs.SAMPLES,
     Code.METRIC_MEMORY,
     splits=["val", "test"],
-    after=[batch_runs],
-    requires=metric_runs,
+    after=[metric_runs],
 )
 def metric_memory(project: Project, split: str) -> Iterator[Finding]:
     """A metric of your own would keep more than 8 GB in its `results` by the end of a validation.
     The figure is projected from the model's predictions for one batch, on MMDetection 3.x. An
     untrained model may predict more or fewer objects than a trained one.
     """
-    prediction, key = run_batch(project, split)[1], project.metric_key(split)
-    if project.errors(split) or not (prediction and project.config.get(key)):
+    if project.errors(split) or not project.config.get(project.metric_key(split)):
         return
-    scorer, images = project.scorer(split), len(project.dataset(split))
-    with failing_as(Code.METRIC_ERROR, "the metric fails on the model's predictions", key, split):
-        kept = scorer.kept_bytes(prediction.batch, prediction.outputs)
-    for name, size in kept.items():
-        each = size / len(prediction.indices)
+    key, images = project.metric_key(split), len(project.dataset(split))
+    for name, size in project.scorer(split).kept.items():
+        each = size / len(run_batch(project, split).given.indices)
         if each * images > _MUCH:
             yield problem(
                 Severity.WARNING,

@@ -3,16 +3,13 @@
 from __future__ import annotations
 
 import re
-from contextlib import suppress
 from typing import Collection, Iterator
 
 import torch
 
-from mmguard.check.failures import Failure
 from mmguard.check.project import Project
-from mmguard.check.real_steps import take_steps
-from mmguard.check.rules.dry_run import batch_runs, first_batches, run_batch
-from mmguard.check.runner import ERRORS_FIRST, Needs, check
+from mmguard.check.rules.dry_run import batch_runs, run_batch
+from mmguard.check.runner import Needs, check
 from mmguard.diagnosis.accounts import Accounts
 from mmguard.diagnosis.stock_code import is_library_layer, is_users_own
 from mmguard.findings import Code, Finding, Severity, counted, listing
@@ -22,22 +19,13 @@ from mmguard.report.problems import problem
 _STATISTIC = re.compile(r"(?i)acc|mean|avg|num|ratio|rate|recall|scale|score|temp|weight|iou")
 
 
-@check("the optimizer's steps", Needs.SAMPLES, splits=["train"], after=[batch_runs])
-def run_starts(project: Project, split: str) -> Iterator[Finding]:
-    batch, has_errors = None, bool((project.original or project).errors(split))
-    with suppress(Failure, Skipped, IndexError):  # the check of the batch says why there is none
-        batch = None if has_errors else first_batches(project, split).batches[0]
-    try:
-        accounts = take_steps(project, batch)
-    except Failure as failure:
-        if failure.finding.code is Code.STEP_ERROR:
-            run_batch(project, split)  # which raises if the model cannot run here at all
-        raise
-    if has_errors and project.original:
-        return  # a trial of a fix for the runner's parts, which have been built
-    if not (accounts and accounts.updates):
-        reason = "there is no batch" if batch is None else "the first iterations take none"
-        raise Skipped(ERRORS_FIRST if has_errors else reason)
+@check("the optimizer's steps", Needs.SAMPLES, splits=["train"], requires=batch_runs)
+def everything_trains(project: Project, split: str) -> Iterator[Finding]:
+    accounts = run_batch(project, split).accounts
+    if accounts is None:  # the check of the batch says why
+        return
+    if not accounts.updates:
+        raise Skipped("the first iterations take none")
     project.note(
         f"Took {counted(accounts.updates, 'optimizer step')}. Of {len(accounts.parameters)} "
         f"parameters, {len(accounts.trainable)} are trainable, {len(accounts.with_gradient)} had a "

@@ -49,7 +49,7 @@ def weights_load(project: Project) -> Iterator[Finding]:
     For `init_cfg` and `load_from`, the message says how many tensors load, and with which `prefix`
     or setting more would load. It is an error if less than a tenth of the backbone loads, a warning
     if a part of the backbone is missing, and a note for a different head. `mmguard check` also
-    compares the weights with the file of an `init_cfg` after the model's own `init_weights`.
+    compares the weights with the file, after the model's own `init_weights` or the loader.
 
     In a test, the hook stops only if a head predicts with a layer that still has its initial random
     values. Otherwise it warns.
@@ -155,32 +155,18 @@ def _load(project: Project, weights: Weights, content: Mapping[str, Any]) -> Ite
         yield from check_stored(project, weights, content, split)
     if model is None or spoiled:
         return
-    if weights.is_init:
-        yield from _judge_init(project, weights, content)
-        return
-    project.shares_model = False  # a trial must leave the original's weights as they are
-    model = project.adapter().model
-    watch = LoadTracker(model)
-    watch.expect(content.get("state_dict", content))
-    try:
-        project.framework.load_weights(model, content)
-    except Exception as error:
-        subject = f"{weights.file} does not load"
-        yield problem(Severity.ERROR, Code.CHECKPOINT_MISMATCH, subject, quote(error))
-        return
-    shapes, missing, own = watch.wrong_shapes(), list(watch.missing()), weights_of(model)
-    if weights.exact:
-        project.note(f"Loaded {weights.file} into the model.")
-        yield from _check_exact(weights, shapes, missing, len(own))
-    else:
-        yield from judge_start(project, weights, content, {*shapes, *missing})
-
-
-def _judge_init(
-    project: Project, weights: Weights, content: Mapping[str, Any]
-) -> Iterator[Finding]:
-    """Compare the file with what the model's own ``init_weights`` has left."""
-    module = dict(project.adapter().model.named_modules()).get(weights.part)
+    if not weights.is_init:  # else the model's own init_weights has loaded them
+        project.shares_model = False  # a trial must leave the original's weights as they are
+        model = project.adapter().model
+        watch = LoadTracker(model)
+        watch.expect(content.get("state_dict", content))
+        try:
+            project.framework.load_weights(model, content)
+        except Exception as error:
+            subject = f"{weights.file} does not load"
+            yield problem(Severity.ERROR, Code.CHECKPOINT_MISMATCH, subject, quote(error))
+            return
+    module = dict(model.named_modules()).get(weights.part)
     if module is None:
         project.omit(weights.setting, "the model has no part of that name to compare")
         return
@@ -188,23 +174,36 @@ def _judge_init(
     fits = fitting(own, stored)
     differ = {n for n in fits if not torch.equal(own[n], stored[n].to(own[n].dtype))}
     kernels = {name for name in fits if own[name].dim() > 1}  # others may be equal by default
-    lost, kind = sorted(kernels & differ), type(module).__name__
-    if len(lost) <= _NOTHING * len(kernels):
+    if len(kernels & differ) > _NOTHING * len(kernels):
+        yield _unequal(weights, module, sorted(kernels & differ), kernels <= differ)
+    elif weights.is_init:
         unloaded = (set(own) - fits) | differ if differ else None
         yield from judge_start(project, weights, content, unloaded)
-        return
+    elif weights.exact:
+        found = list(_check_exact(weights, watch.wrong_shapes(), list(watch.missing()), len(own)))
+        if not found:
+            project.note(f"Loaded {weights.file} into the model.")
+        yield from found
+    else:
+        unloaded = {*watch.wrong_shapes(), *watch.missing(), *differ}
+        yield from judge_start(project, weights, content, unloaded)
+
+
+def _unequal(weights: Weights, module: torch.nn.Module, lost: list[str], is_all: bool) -> Finding:
+    kind, when = type(module).__name__, "init_weights" if weights.is_init else "loading"
     fix = f"Probably an init_weights of {kind} or of a module around it skips the loading, or "
     fix += "overwrites the weights afterwards. Have it call super().init_weights() last."
-    if not hasattr(module, "init_weights"):
+    if not weights.is_init:
+        fix = "Probably a _load_from_state_dict in the model skips or changes them."
+    elif not hasattr(module, "init_weights"):
         fix = f"{kind} has no init_weights. Derive it from BaseModule, and give that init_cfg."
     elif not getattr(module, "init_cfg", None) and "init_cfg" in weights.setting:
         fix = f"{kind} has not kept its init_cfg. Call super().__init__(init_cfg=init_cfg)."
-    is_all, where = len(lost) == len(kernels), weights.part or "the model"
-    yield problem(
+    where = weights.part or "the model"
+    return problem(
         Severity.ERROR if is_all else Severity.WARNING,
         Code.CHECKPOINT_MISMATCH,
-        f"{'no' if is_all else 'not every'} weight of {where} equals {weights.file} after "
-        "init_weights",
+        f"{'no' if is_all else 'not every'} weight of {where} equals {weights.file} after {when}",
         f"The file has tensors of the right name and shape, but {listing(lost, 3)} differ.",
         fix=fix,
         files=(weights.file,),

@@ -220,6 +220,10 @@ def _numbers(clues: Clues, near: bool = False) -> Iterator[Fix]:
 
 
 def _usual(clues: Clues) -> Iterator[Fix]:
+    start = clues.framework.starting_weights(clues.config)
+    if start and clues.scope.startswith("resume"):
+        changes = dict([("load_from", start.file), clues.framework.dialect.no_resume])
+        yield Fix("To start from its weights alone, use load_from without resuming.", changes)
     for path in clues.parts:  # of two lengths, one is inherited
         has_both = "max_iters" in str(value_at(clues.config, path))
         for key in ("max_epochs", "max_iters"):

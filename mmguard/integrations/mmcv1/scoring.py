@@ -69,13 +69,7 @@ class Scorer(BaseScorer):
         return self._evaluate([item.index for item in predictions], results, renumber, options)
 
     def score_outputs(self, indices: Sequence[int], batch: object, outputs: Any) -> Any:
-        from mmdet.core import encode_mask_results
-
-        def encoded(result: Any) -> Any:
-            is_pair = isinstance(result, tuple)
-            return (result[0], encode_mask_results(result[1])) if is_pair else result
-
-        return self._evaluate(indices, list(map(encoded, outputs)), False, dict(self._options))
+        return self._evaluate(indices, outputs, False, dict(self._options))
 
     def _evaluate(
         self, indices: Sequence[int], results: Any, renumber: bool, options: dict[str, Any]

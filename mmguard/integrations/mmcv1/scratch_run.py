@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import io
 import logging
 import time
 from functools import partial
 from importlib import import_module
 from typing import Any, Callable, Mapping
 
+import mmcv
 import torch
 from mmcv import Config
 from mmcv.parallel import MMDataParallel
@@ -56,8 +58,19 @@ def scratch_run(
     return runs[0]
 
 
+def evaluation_step(model: torch.nn.Module, split: str, batch: Any) -> Any:
+    """Use the loop of ``EvalHook`` and of tools/test.py, which also encodes the masks."""
+    inputs = {key: value for key, value in batch.items() if key not in ("return_loss", "rescale")}
+    loader = torch.utils.data.DataLoader([inputs], batch_size=None, collate_fn=lambda item: item)
+    with Patches().set(mmcv, "ProgressBar", partial(mmcv.ProgressBar, file=io.StringIO())):
+        return import_module("mmdet.apis").single_gpu_test(_OnCpu(model), loader)
+
+
 def _on_a_cpu(settings: Mapping[str, Any]) -> dict[str, Any]:
-    config = {"lr_config": None, "optimizer_config": {}, **plain(dict(settings))}
+    config: dict[str, Any] = dict(
+        lr_config=None, optimizer_config={}, load_from=None, resume_from=None
+    )
+    config.update(plain(dict(settings)))
     if "total_epochs" not in config:
         config.setdefault("runner", dict(type="EpochBasedRunner", max_epochs=1))
     stepping = config["optimizer_config"] or {}
@@ -65,7 +78,7 @@ def _on_a_cpu(settings: Mapping[str, Any]) -> dict[str, Any]:
         config["optimizer_config"] = dict(grad_clip=stepping.get("grad_clip"))
     config["data"] = {"samples_per_gpu": 2, "workers_per_gpu": 2} if _is_older() else {}
     config["data"].update({"val": {}, "test": {}, **plain(settings["data"])})
-    config.update(load_from=None, resume_from=None, auto_resume=False, workflow=[("train", 1)])
+    config.update(auto_resume=False, workflow=[("train", 1)])
     config.update(checkpoint_config=None, log_config=None, log_level="INFO")
     return dict(config, fp16=None, gpu_ids=[0], device="cpu", seed=0)
 
@@ -84,7 +97,7 @@ class _OnCpu(MMDataParallel):
         self.device_ids: list[int] = []
 
     def scatter(self, inputs: object, kwargs: object, device_ids: object) -> object:
-        return [unpack(inputs)], [kwargs]
+        return [unpack(inputs)], [unpack(kwargs)]
 
 
 def _load_for_val_loss(config: Config) -> None:

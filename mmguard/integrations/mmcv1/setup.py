@@ -12,7 +12,7 @@ from typing import Any, ContextManager, Iterator, Mapping, Sequence
 
 import torch
 from mmcv import Config, ConfigDict, DictAction, list_from_file, parallel
-from mmcv.runner import BaseRunner, CheckpointLoader, load_state_dict
+from mmcv.runner import BaseRunner, CheckpointLoader, checkpoint
 from mmcv.runner.checkpoint import get_external_models, get_torchvision_models
 
 from mmguard.config.dialects import MMDET2, Dialect
@@ -28,9 +28,11 @@ from mmguard.integrations.mmcv1.schedulers import configured_curve as configured
 from mmguard.integrations.mmcv1.schedulers import live_curve as live_curve
 from mmguard.integrations.mmcv1.schedulers import run_length as run_length
 from mmguard.integrations.mmcv1.scoring import Scorer
+from mmguard.integrations.mmcv1.scratch_run import evaluation_step as evaluation_step
 from mmguard.integrations.mmcv1.scratch_run import scratch_run as scratch_run
 from mmguard.integrations.mmdet import sources
 from mmguard.integrations.mmdet.framework import Weights
+from mmguard.patches import Patches
 
 _MIN_SIZE = 32  # which no setting changes
 config_class, scorer_class = Config, Scorer
@@ -165,16 +167,18 @@ def metainfo(sample: Any) -> Mapping[str, Any]:
     return dict((metas[0] if isinstance(metas, list) else metas).data)
 
 
+def as_test_batch(batch: Any) -> Any:
+    """Have the model predict on a training batch, in the coordinates of its boxes."""
+    return dict(img=[batch["img"]], img_metas=[batch["img_metas"]], return_loss=False)
+
+
 def box_tensors(batch: Any) -> list[torch.Tensor]:
     return list(batch["gt_bboxes"].data[0])
 
 
 def load_weights(model: torch.nn.Module, content: Mapping[str, Any]) -> None:
-    stored = content.get("state_dict", content)
-    bare = type(stored)((k[7:] if k.startswith("module.") else k, v) for k, v in stored.items())
-    if hasattr(stored, "_metadata"):
-        bare._metadata = stored._metadata
-    load_state_dict(model, bare)
+    with Patches().set(checkpoint, "_load_checkpoint", lambda *_, **__: content):
+        checkpoint.load_checkpoint(model, "")
 
 
 def build_dataset(settings: object, split: str) -> Any:

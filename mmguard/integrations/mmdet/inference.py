@@ -134,7 +134,7 @@ class Detector:
         batch = self._framework.collate(self.config, "val", samples)
         with torch.no_grad():
             outputs: Any = self._adapter.predict(batch)
-        return [Detections(_rows_of(one), scale) for one, scale in zip(outputs, scales)]
+        return [Detections(rows_of(one), scale) for one, scale in zip(outputs, scales)]
 
     def _find_parts(self) -> Iterator[_Part]:
         framework = self._framework
@@ -190,7 +190,7 @@ def _without(settings: dict[str, Any], keys: Sequence[str]) -> dict[str, Any]:
     return {key: value for key, value in settings.items() if key not in keys}
 
 
-def _rows_of(output: Any) -> np.ndarray:
+def rows_of(output: Any) -> np.ndarray:
     if hasattr(output, "pred_instances"):
         found = output.pred_instances
         columns = getattr(found.bboxes, "tensor", found.bboxes), found.scores, found.labels

@@ -40,13 +40,16 @@ class BaseScorer(ABC):
         has_own_file: Whether that is a setting of the metric's, and not the dataset's.
         reads_samples: Whether a metric takes its ground truth from the pipeline's output.
         is_stock: Whether the metric is known to work on a sample, and to have no side effects.
+        has_all: Whether ``score`` uses every metric.
         is_complete: Whether the latest result had all that the real evaluation will give.
+        kept: The bytes that each metric of the user's has kept of the real outputs, by its name.
     """
 
     dataset: Any
     coco: Any = None
     has_own_file = reads_samples = is_stock = False
-    is_complete = True
+    has_all = is_complete = True
+    kept: Mapping[str, int] = {}
 
     @classmethod
     @abstractmethod
@@ -85,10 +88,6 @@ class BaseScorer(ABC):
     @abstractmethod
     def score_outputs(self, indices: Sequence[int], batch: object, outputs: Any) -> Any:
         """Score what the model has really predicted."""
-
-    def kept_bytes(self, batch: object, outputs: Any) -> dict[str, int]:
-        """Have each metric of the user's process a batch. Return what it keeps, by its name."""
-        return {}
 
     def part_of(self, coco: Any, indices: Sequence[int], renumber: bool, unseen: bool) -> Any:
         """Return a copy of a pycocotools file with only these images."""

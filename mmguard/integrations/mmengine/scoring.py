@@ -7,8 +7,8 @@ import os
 import pickle
 import re
 import tempfile
-from contextlib import suppress
-from typing import Any, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any, Iterator, Sequence
 
 import torch
 from mmengine.config import ConfigDict
@@ -32,8 +32,7 @@ class Scorer(BaseScorer):
         scoring = [m for m in metrics if not getattr(m, "format_only", "Dump" in type(m).__name__)]
         stock = list(filter(_is_stock, scoring))
         self._metrics = stock or scoring
-        self._own = [metric for metric in scoring if not is_stock(type(metric))]
-        self._has_all = len(self._metrics) == len(scoring)
+        self._all, self.has_all = scoring, len(self._metrics) == len(scoring)
         files = [getattr(metric, "_coco_api", None) for metric in self._metrics]
         self.coco = next(filter(None, files), None)
         self.has_own_file = bool(self.coco)
@@ -68,54 +67,39 @@ class Scorer(BaseScorer):
                 instances["masks"] = copy.deepcopy(item.masks or [])
             samples.append(dict(item.sample["data_samples"].to_dict(), pred_instances=instances))
         indices = [item.index for item in predictions]
-        return self._evaluate(indices, {}, samples, renumber, unseen, lacks_masks)
+        self.is_complete = self.has_all and not lacks_masks
+        with self._evaluator(self._metrics, indices, renumber, unseen) as evaluator:
+            for metric in evaluator.metrics:
+                if lacks_masks and "segm" in getattr(metric, "metrics", ()):
+                    metric.metrics = [name for name in metric.metrics if name != "segm"]
+            evaluator.process(samples, {})
+            return evaluator.evaluate(len(samples))
 
     def score_outputs(self, indices: Sequence[int], batch: object, outputs: Any) -> Any:
-        samples = [item.to_dict() if hasattr(item, "to_dict") else item for item in outputs]
-        return self._evaluate(indices, batch, samples, False, False, False)
-
-    def kept_bytes(self, batch: object, outputs: Any) -> dict[str, int]:
-        samples = [item.to_dict() if hasattr(item, "to_dict") else item for item in outputs]
-        kept = {}
-        for original in self._own:
-            with tempfile.TemporaryDirectory() as folder:
-                metric = self._fresh(original, folder)
-                metric.process(batch, samples)
+        with self._evaluator(self._all, indices, False, False) as evaluator:
+            evaluator.process(data_samples=outputs, data_batch=batch)
             with suppress(pickle.PicklingError, AttributeError, TypeError):
-                kept[type(metric).__name__] = len(pickle.dumps(metric.results))
-        return kept
+                own = (metric for metric in evaluator.metrics if not is_stock(type(metric)))
+                self.kept = {type(m).__name__: len(pickle.dumps(m.results)) for m in own}
+            return evaluator.evaluate(len(indices))
 
-    def _fresh(self, original: Any, folder: str) -> Any:
-        metric = copy.copy(original)
-        metric.results, metric.collect_dir = [], None
-        metric.dataset_meta = metric.dataset_meta or getattr(self.dataset, "metainfo", None)
-        for name, value in vars(original).items():
-            if _OUTPUT.fullmatch(name) and value:
-                setattr(metric, name, os.path.join(folder, "results"))
-        return metric
-
-    def _evaluate(
-        self,
-        indices: Sequence[int],
-        batch: object,
-        samples: Sequence[object],
-        renumber: bool,
-        unseen: bool,
-        lacks_masks: bool,
-    ) -> dict[str, Any]:
-        results: dict[str, Any] = {}
-        self.is_complete = self._has_all and not lacks_masks
-        for original in self._metrics:
-            with tempfile.TemporaryDirectory() as folder:
-                metric = self._fresh(original, folder)
+    @contextmanager
+    def _evaluator(
+        self, metrics: Sequence[Any], indices: Sequence[int], renumber: bool, unseen: bool
+    ) -> Iterator[Evaluator]:
+        """Give one with copies of these metrics, which know only these images."""
+        with tempfile.TemporaryDirectory() as folder:
+            evaluator = Evaluator(list(map(copy.copy, metrics)))
+            for metric in evaluator.metrics:
+                metric.results, metric.collect_dir = [], None
+                metric.dataset_meta = metric.dataset_meta or getattr(self.dataset, "metainfo", None)
+                for name, value in vars(metric).items():
+                    if _OUTPUT.fullmatch(name) and value:
+                        setattr(metric, name, os.path.join(folder, "results"))
                 if getattr(metric, "_coco_api", None) is not None:
                     metric._coco_api = self.part_of(metric._coco_api, indices, renumber, unseen)
                     metric.img_ids = None
-                if lacks_masks and "segm" in getattr(metric, "metrics", ()):
-                    metric.metrics = [name for name in metric.metrics if name != "segm"]
-                metric.process(batch, samples)
-                results.update(metric.evaluate(len(samples)))
-        return results
+            yield evaluator
 
 
 def _is_stock(metric: object) -> bool:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import os
-from typing import Any, Mapping
+from functools import partial
+from typing import Any, Callable, Mapping
 
 import torch
 from mmengine.config import Config
@@ -40,9 +41,16 @@ def scratch_run(
     if runner._train_loop is None:
         raise Skipped("the config does not train")
     loader, _ = runner.train_dataloader, runner.val_loop  # these properties build the loops
+    if hasattr(runner.train_loop, "dataloader_iterator"):  # or it draws all the resumed batches
+        patches.wrap(runner.train_loop, "run", partial(_from_the_start, runner.train_loop))
     wrapper = runner.optim_wrapper = runner.build_optim_wrapper(runner.optim_wrapper)
     wrappers = wrapper.values() if isinstance(wrapper, OptimWrapperDict) else [wrapper]
     return ScratchRun(runner.train, loader, runner.hooks, [item.optimizer for item in wrappers])
+
+
+def _from_the_start(loop: Any, run: Callable[[], object]) -> object:
+    loop._iter = 0
+    return run()
 
 
 def _on_a_cpu(settings: Mapping[str, Any], datasets: Mapping[str, object]) -> dict[str, Any]:
@@ -57,7 +65,7 @@ def _on_a_cpu(settings: Mapping[str, Any], datasets: Mapping[str, object]) -> di
         if type_name(node) == "AmpOptimWrapper":  # which insists on a GPU
             for key in ("type", "loss_scale", "dtype", "use_fsdp"):
                 node.pop(key, None)
-    config.update(load_from=None, resume=False, launcher="none", compile=None, env_cfg={})
+    config.update(launcher="none", compile=None, env_cfg={})
     config.update(randomness=dict(seed=0), experiment_name=os.path.basename(config["work_dir"]))
     config.update(visualizer=dict(type="Visualizer"))  # it has no backend
     return config

@@ -192,6 +192,19 @@ def load_weights(model: torch.nn.Module, content: Mapping[str, Any]) -> None:
     _load_checkpoint_to_model(model, content)
 
 
+def evaluation_step(model: torch.nn.Module, split: str, batch: Any) -> Any:
+    outputs = getattr(model, f"{split}_step")(batch)
+    has_loss = hasattr(outputs[-1], "all_keys") and outputs[-1].keys() == ["loss"]
+    return outputs[:-1] if has_loss else outputs  # which the loop takes out
+
+
+def as_test_batch(batch: Any) -> Any:
+    """Have the model predict on a training batch, in the coordinates of its boxes."""
+    for sample in batch["data_samples"]:
+        sample.set_metainfo(dict(scale_factor=(1.0, 1.0), ori_shape=sample.img_shape))
+    return batch
+
+
 def box_tensors(batch: Any) -> list[torch.Tensor]:
     if isinstance(batch["data_samples"], dict):
         raise Skipped("its head assigns a whole batch at once")

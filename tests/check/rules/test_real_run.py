@@ -15,7 +15,7 @@ from torch import nn
 from mmguard.check.confinement import confine
 from mmguard.integrations.mmdet.framework import Skipped
 from mmguard.patches import Patches
-from tests.check.helpers import ERROR, WARNING, only_2x, only_3x
+from tests.check.helpers import ERROR, WARNING, fixed, only_2x, only_3x
 from tests.support.common import V2, Hook
 from tests.support.detectors import small_model, tiny_ssd
 
@@ -153,6 +153,80 @@ def test_a_checkpoint_that_a_new_torch_refuses(recipe, own, monkeypatch):
     assert "TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD=1" in recipe.check("--quick").text("file-unreadable")
 
 
+def test_a_load_from_that_the_model_does_not_take(recipe, own, monkeypatch):
+    recipe.config["load_from"] = str(recipe.checkpoint())
+    assert "backbone 4 of 4" in steps(recipe.check("--quick"))
+    monkeypatch.setattr(OwnBackbone, "_load_from_state_dict", lambda *_: None, raising=False)
+    assert recipe.check("--quick").found == []  # its layers still load
+    monkeypatch.setattr(nn.Conv2d, "_load_from_state_dict", lambda *_: None, raising=False)
+    result = recipe.check("--quick")
+    assert result.found == [(ERROR, MISMATCH)] and "after loading" in result.text(MISMATCH)
+    assert "Loaded" not in steps(result)
+
+
+@pytest.mark.parametrize("by_epoch", [True, False])
+def test_a_resume_with_another_optimizer(recipe, own, by_epoch):
+    file = str(recipe.launch().train().folder / "epoch_1.pth")
+    recipe.config.update(dict(resume_from=file) if V2 else dict(load_from=file, resume=True))
+    recipe.set_epochs(2)
+    if not by_epoch:
+        loop = dict(type="IterBasedRunner") if V2 else dict(by_epoch=False)
+        recipe.config["runner" if V2 else "train_cfg"] = dict(loop, max_iters=20)
+    result = recipe.check()
+    assert result.found == [] and "Took 2 optimizer steps" in steps(result)
+    key = "optimizer" if V2 else "optim_wrapper"
+    recipe.own = f"{key} = dict(paramwise_cfg=dict(bias_lr_mult=2))"
+    with pytest.raises(ValueError, match="parameter groups"):
+        recipe.launch().train()
+    fixed(recipe, (ERROR, "build-error"), says="load_from without resuming")
+
+
+@only_3x
+def test_bare_weights_that_an_ema_hook_cannot_load(recipe, own):
+    torch.save(torch.load(recipe.checkpoint())["state_dict"], recipe.root / "bare.pth")
+    recipe.config["load_from"] = str(recipe.root / "bare.pth")
+    assert recipe.check().found == []
+    recipe.hooks = [dict(type="EMAHook")]
+    with pytest.raises(KeyError, match="state_dict"):
+        recipe.launch().train()
+    assert "the run fails on load_from" in recipe.check().text("build-error")
+
+
+@only_3x
+def test_a_val_step_of_the_users(recipe, own, monkeypatch):
+    monkeypatch.setattr(DETECTOR, "val_step", lambda model, batch: batch["img"], raising=False)
+    assert "KeyError: 'img'" in recipe.check().text("step-error")
+
+
+@only_3x
+@pytest.mark.parametrize(
+    "process, compute, found, says",
+    [
+        (lambda s: s["pred_instances"]["scores"], len, [], ""),
+        (lambda s: s["pred_instances"]["score"], len, [(ERROR, "metric-error")], ""),
+        (lambda s: s["img_id"], lambda results: results[11], [], "cannot sum up a single batch"),
+        (lambda s: torch.save({}, s["img_path"]), len, [], "it would write to"),
+    ],
+    ids=["correct", "wrong key", "needs all images", "writes"],
+)
+def test_a_metric_of_the_users(all_experiments, recipe, own, process, compute, found, says):
+    from mmdet.registry import METRICS
+    from mmengine.evaluator import BaseMetric
+
+    @METRICS.register_module(force=True)
+    class OwnMetric(BaseMetric):
+        def process(self, batch, samples):
+            self.results += map(process, samples)
+
+        def compute_metrics(self, results):
+            return dict(value=compute(results))
+
+    recipe.config["val_evaluator"] = [recipe.settings()["val_evaluator"], dict(type="OwnMetric")]
+    before, result = recipe.image(0).read_bytes(), recipe.check()
+    assert result.found == found and says in steps(result)
+    assert recipe.image(0).read_bytes() == before
+
+
 def test_a_frozen_model_unless_a_hook_unfreezes_it(recipe, own, monkeypatch):
     monkeypatch.setattr(DETECTOR, "init_weights", lambda model: model.requires_grad_(False))
     result = recipe.check()
@@ -241,6 +315,7 @@ def test_a_hook_may_not_write_the_users_files(recipe, own):
     recipe.hooks = [dict(type="OwnHook", file=str(recipe.root / "best.pth"))]
     result = recipe.check()
     assert result.found == [] and "because it would write to" in steps(result)
+    assert "Took 2 optimizer steps" in steps(result)  # without the hook
     assert (recipe.root / "best.pth").read_text() == "trained"
 
 

@@ -209,6 +209,9 @@ class Code(str, Enum):
     VAL_IS_TRAIN = "val-is-train"
     METRIC_ERROR = "metric-error"
     METRIC_MEMORY = "metric-memory"
+    """A metric of your own would keep more than 8 GB in its `results` by the end of a validation.
+    The figure is projected from the model's predictions for one batch, on MMDetection 3.x. An
+    untrained model may predict more or fewer objects than a trained one."""
     METRIC_CEILING = "metric-ceiling"
     BOX_FILTERED = "box-filtered"
     BOX_MISALIGNED = "box-misaligned"

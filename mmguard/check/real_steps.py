@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 
 from mmguard.check.checkpoints import is_on_this_machine
 from mmguard.check.confinement import Refused, confined
-from mmguard.check.failures import Failure, as_failure
+from mmguard.check.failures import Failure, as_failure, reason_of
 from mmguard.check.project import Project
 from mmguard.config.dialects import Config
 from mmguard.config.tree import type_name
@@ -75,8 +75,13 @@ def train(project: Project, feed: Feed | None) -> None:
     try:
         _train(project, config, feed)
     except Refused as refusal:
+        if not config.get("custom_hooks"):
+            raise
+        try:
+            _train(project, {**config, "custom_hooks": []}, feed)
+        except Exception as error:  # the model may need its hooks
+            raise Skipped(f"{refusal}, and without custom_hooks {reason_of(error)}") from error
         project.omit("the custom hooks", str(refusal))
-        _train(project, {**config, "custom_hooks": []}, feed)
 
 
 def _train(project: Project, config: Config, feed: Feed | None) -> None:

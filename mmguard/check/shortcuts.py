@@ -21,8 +21,6 @@ class TiledConvolutions(Patches):
     The network then works as on a crop of the image: with its real weights, scales and gradients.
     """
 
-    was_used = False
-
     def __enter__(self) -> TiledConvolutions:
         self.wrap(functional, "conv2d", self._convolve)
         return self
@@ -36,7 +34,6 @@ class TiledConvolutions(Patches):
         height, width = ((size + 2 * pad - span - 1) // step + 1 for size, step, pad, span in axes)
         if height * width * weight.numel() < _LARGE or min(height, width) <= _TILE:
             return stock(*args)
-        self.was_used = True
         rows, columns = (_TILE * step + span for _, step, _, span in axes)
         tile = stock(inputs[..., :rows, :columns], *args[1:])[..., :_TILE, :_TILE]
         tile = tile.index_select(2, torch.arange(height) % _TILE)

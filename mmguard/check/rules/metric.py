@@ -7,7 +7,7 @@ import os
 import traceback
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Iterable, Iterator, Mapping, cast
+from typing import Any, Iterator, Mapping, cast
 
 import numpy as np
 
@@ -29,6 +29,7 @@ from mmguard.integrations.mmdet.scoring import headlines
 from mmguard.report.problems import problem
 
 _PERFECT, _WRONG, _LARGE_LOSS = 0.999, 0.98, 0.9  # scores
+_MUCH = 8e9  # bytes
 _EVALUATED = "val", "test"
 _FAILS = "the metric fails after inference"
 _AFTER_INFERENCE = (3,)  # the depth of a failure
@@ -70,13 +71,13 @@ def best_score(project: Project, split: str) -> Iterator[Finding]:
     after=[best_score],
     requires=batch_runs,
 )
-def metric_runs(project: Project, split: str) -> Iterable[Finding]:
+def metric_runs(project: Project, split: str) -> Iterator[Finding]:
     """The evaluator cannot be built, or would raise an error after inference. Or `save_best` names
     a key that the metric does not give.
     """
     given, outputs, _ = run_batch(project, split)
     if not outputs or _has_metric_error(project, split):
-        return ()
+        return
     scorer, key = project.scorer(split), project.metric_key(split)
     if scorer.reason_to_skip():
         raise Skipped(scorer.reason_to_skip())
@@ -87,10 +88,27 @@ def metric_runs(project: Project, split: str) -> Iterable[Finding]:
         # To take a batch is a metric's job. To sum up only one, of an untrained model, is not.
         called = {frame.f_code.co_name for frame, _ in traceback.walk_tb(error.__traceback__)}
         is_known = scorer.is_stock and scorer.has_all
-        if not (is_known or "process" in called or isinstance(error, (NameError, Skipped))):
-            raise Skipped(f"it cannot sum up a single batch ({quote(error)})") from error
-        raise as_failure(error, Code.METRIC_ERROR, _FAILS, key, split, _AFTER_INFERENCE) from error
-    return ()
+        if is_known or "process" in called or isinstance(error, (NameError, Skipped)):
+            failure = as_failure(error, Code.METRIC_ERROR, _FAILS, key, split, _AFTER_INFERENCE)
+            raise failure from error
+        project.omit(
+            f"the {split} score", f"its metric cannot sum up a single batch ({quote(error)})"
+        )
+    images = len(project.dataset(split))
+    for name, size in scorer.kept.items():
+        each = size / len(given.indices)
+        if each * images > _MUCH:
+            yield problem(
+                Severity.WARNING,
+                Code.METRIC_MEMORY,
+                f"{name} would keep about {each * images / 1e9:.0f} GB until the validation ends",
+                f"It kept {each / 1e6:.1f} MB for each image of one batch, and the {split} set "
+                f"has {counted(images, 'image')}.",
+                fix="In process(), keep only the numbers that the metric needs. Encode masks as "
+                "RLE, as CocoMetric does.",
+                splits=(split,),
+                settings=(key,),
+            )
 
 
 @check("the metric's file", Needs.ANNOTATIONS, Code.METRIC_FILE)

@@ -15,7 +15,8 @@ import torch
 from mmguard.check import pipelines
 from mmguard.check.project import Project
 from mmguard.check.real_steps import Training, train, wrap_losses
-from mmguard.check.rules.dry_run import batch_runs
+from mmguard.check.rules.assignment import boxes_reach_the_loss
+from mmguard.check.rules.dry_run import run_batch
 from mmguard.check.runner import ERRORS_FIRST, Needs, check
 from mmguard.check.shortcuts import normalise_random_layers
 from mmguard.config.tree import entries, type_name
@@ -25,6 +26,7 @@ from mmguard.integrations.mmdet.inference import rows_of
 from mmguard.integrations.mmdet.scoring import iou
 from mmguard.report.problems import problem
 
+_TITLE = "whether it can learn"
 STEPS, SECONDS = 300, 600
 _IMAGES, _WARMUP, _SCORED_EVERY, _MAX_NORM = 2, 30, 20, 35
 _LARGE, _CROP = 512, 320  # pixels a side
@@ -33,9 +35,7 @@ _FALLEN, _RUNAWAY = 0.1, 100  # times a term's highest value
 _HAS_A_FLOOR = re.compile("centerness|dfl")
 
 
-@check(
-    "whether it can learn", Needs.SAMPLES, Code.CANNOT_LEARN, splits=["train"], requires=batch_runs
-)
+@check(_TITLE, Needs.SAMPLES, Code.CANNOT_LEARN, splits=["train"], after=[boxes_reach_the_loss])
 def can_learn(project: Project, split: str) -> Iterator[Finding]:
     """With `--overfit`: the model cannot learn two images, and a loss term shows why. Its gradient
     is always 0, or it falls far below 0, or all terms fall while the predictions stay wrong. If
@@ -43,7 +43,7 @@ def can_learn(project: Project, split: str) -> Iterator[Finding]:
     """
     if not project.overfit:
         return
-    if project.errors(split):
+    if project.errors(split) or not run_batch(project, split).accounts:
         raise Skipped(ERRORS_FIRST)
     fit = _Fit(project, _batch(project))
     train(project.changed({project.dialect.scheduler_key: None, "momentum_config": None}), fit.feed)

@@ -409,7 +409,7 @@ def test_the_memory_that_a_metric_keeps(all_experiments, recipe, own, monkeypatc
 
     recipe.config["val_evaluator"] = [recipe.settings()["val_evaluator"], dict(type="KeepsArrays")]
     assert recipe.check().found == []
-    monkeypatch.setattr("mmguard.check.rules.metric_memory._MUCH", 1e7)
+    monkeypatch.setattr("mmguard.check.rules.metric._MUCH", 1e7)
     result = recipe.check()
     assert result.found == [(WARNING, "metric-memory")]
     assert "1.0 MB for each image" in result.text("metric-memory")

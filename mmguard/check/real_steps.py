@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 import traceback
 from contextlib import suppress
-from typing import Any, Callable, Iterable, Iterator, Mapping, NamedTuple
+from typing import Callable, Iterable, Iterator, Mapping, NamedTuple
 
 import torch
 from torch.utils.data import DataLoader
@@ -93,9 +93,8 @@ def _train(project: Project, config: Config, feed: Feed | None) -> None:
         nonlocal accounts
         if feed and loader is run.loader:
             accounts = Accounts(adapter.model, run.optimizers)
-            training = Training(adapter, run.optimizers, accounts, patches)
-            _keep_accounts(training)
-            yield from feed(training)
+            accounts.watch(patches)
+            yield from feed(Training(adapter, run.optimizers, accounts, patches))
         raise Enough
 
     copied = sandbox(project.adapter(), None)
@@ -113,33 +112,6 @@ def _train(project: Project, config: Config, feed: Feed | None) -> None:
             if failure is None:
                 raise
             raise failure from error
-
-
-def _keep_accounts(training: Training) -> None:
-    def add_up(stock: Callable[..., Any], losses: Any, *args: Any, **kwargs: Any) -> Any:
-        total = None
-        try:
-            total = stock(losses, *args, **kwargs)
-            return total
-        finally:
-            if isinstance(losses, dict) and torch.is_grad_enabled():
-                training.accounts.see_losses(losses, total)
-
-    def step(stock: Callable[..., object], *args: object, **kwargs: object) -> object:
-        result = stock(*args, **kwargs)  # which may call a closure that does the backward
-        training.accounts.see_gradients()
-        return result
-
-    wrap_losses(training, add_up)
-    for optimizer in training.optimizers:
-        training.patches.wrap(optimizer, "step", step)
-
-
-def wrap_losses(training: Training, wrapper: Callable[..., Any]) -> None:
-    """Wrap the method that adds up the model's loss dict."""
-    for name in ("parse_losses", "_parse_losses"):
-        if hasattr(training.adapter.model, name):
-            training.patches.wrap(training.adapter.model, name, wrapper)
 
 
 def _config(project: Project) -> Config:

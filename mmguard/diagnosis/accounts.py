@@ -61,7 +61,7 @@ class Accounts:
                 return total
             finally:
                 with optional():
-                    if args and isinstance(args[0], dict):
+                    if args and isinstance(args[0], dict) and torch.is_grad_enabled():
                         self.see_losses(args[0], total)
 
         def step(stock: Callable[..., object], *args: object, **kwargs: object) -> object:

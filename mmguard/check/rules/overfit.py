@@ -14,7 +14,7 @@ import torch
 
 from mmguard.check import pipelines
 from mmguard.check.project import Project
-from mmguard.check.real_steps import Training, train, wrap_losses
+from mmguard.check.real_steps import Training, train
 from mmguard.check.rules.assignment import boxes_reach_the_loss
 from mmguard.check.rules.dry_run import run_batch
 from mmguard.check.runner import ERRORS_FIRST, Needs, check
@@ -166,7 +166,8 @@ class _Fit:
             torch.nn.utils.clip_grad_norm_(model.parameters(), _MAX_NORM)
             return stock(*args, **kwargs)
 
-        wrap_losses(training, add_up)
+        name = "parse_losses" if hasattr(model, "parse_losses") else "_parse_losses"
+        patches.wrap(model, name, add_up)
         for optimizer in training.optimizers:
             patches.wrap(optimizer, "step", step)
         if hasattr(model, "data_preprocessor"):

@@ -32,6 +32,7 @@ _IMAGES, _WARMUP, _SCORED_EVERY, _MAX_NORM = 2, 30, 20, 35
 _LARGE, _CROP = 512, 320  # pixels a side
 _IOU, _FITS, _MISSES = 0.75, 0.8, 0.25  # the last two are shares of the objects
 _FALLEN, _RUNAWAY = 0.1, 100  # times a term's highest value
+_LOW = 0.3  # a tenth of a huge first loss is not yet a fit
 _HAS_A_FLOOR = re.compile("centerness|dfl")
 
 
@@ -65,7 +66,7 @@ def can_learn(project: Project, split: str) -> Iterator[Finding]:
         fix += "encode(), that each loss is lowest for the right answer, and model.test_cfg."
     else:
         limit = f"The limit is {STEPS} steps or {SECONDS} s"
-        still = f". These had not fallen to a tenth: {fit.describe(stuck)}" if stuck else ""
+        still = f". These had not fallen far: {fit.describe(stuck)}" if stuck else ""
         raise Skipped(f"--overfit could not tell: {result}. {limit}{still}")
     yield problem(Severity.ERROR, Code.CANNOT_LEARN, result, cause, fix=fix, splits=(split,))
 
@@ -131,7 +132,7 @@ class _Fit:
         """A term that was never positive has no scale, and counts as fallen."""
         values = self.history[key]
         peak = max(np.median(values[n : n + 10]) for n in range(0, len(values), 10))
-        return bool(peak < 0 or 0 <= np.median(values[-10:]) < _FALLEN * peak)
+        return bool(peak < 0 or 0 <= np.median(values[-10:]) < min(_FALLEN * peak, _LOW))
 
     def runaway(self) -> list[str]:
         terms = self.history.items()

@@ -44,6 +44,7 @@ def scratch_run(
     def build_runner(stock: Callable[..., Any], *args: object, **kwargs: object) -> object:
         runner = stock(*args, **kwargs)
         patches.wrap(runner, "run", hold)
+        patches.set(runner, "resume", partial(runner.resume, map_location="cpu"))
         return runner
 
     patches.wrap(train, "build_runner", build_runner).set(time, "sleep", lambda seconds: None)

@@ -100,7 +100,7 @@ def test_a_slow_start_is_no_fault(recipe, monkeypatch):
     recipe.config["model"], recipe.optimizer = small_model("detr"), dict(type="AdamW", lr=1e-4)
     result = recipe.check("--overfit")
     assert result.found == [] and "could not tell: after 20 steps" in steps(result)
-    assert "The limit is 20 steps or 600 s. These had not fallen to a tenth: loss" in steps(result)
+    assert "The limit is 20 steps or 600 s. These had not fallen far: loss" in steps(result)
 
 
 def test_large_mosaics_are_cropped(recipe, head, monkeypatch):

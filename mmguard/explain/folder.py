@@ -29,7 +29,7 @@ _HOOKS_FOLDER = "mmguard"
 _LOG = re.compile(
     r"(?:\.(?:log|out|err|log\.json)|^(?:log.*\.txt|(?:scalars|metrics)\.json))(?:\.gz)?$"
 )
-_MAY_BE_LOG = re.compile(r"\.(?:log|out|err|txt)\b|^scalars\.json")
+_MAY_BE_LOG = re.compile(r"\.(?:log|out|err|txt)\b(?!\.tfevents)|^scalars\.json")
 _SEARCHED = 200  # folders within one, as that may be a dataset
 _RANKS_APART = 60  # seconds by which the ranks' names for one run may differ
 _HISTORY = 1000  # iterations that an incident keeps

@@ -244,3 +244,9 @@ def test_a_missing_field_is_told_in_the_terms_of_its_format(message, file, sourc
     kind = "AttributeError" if "NoneType" in message else "KeyError"
     log = traceback(f"{kind}: {message}", (f"{SITE}/{file}", 9, "parse_data_info", source))
     assert causes(errors(log)[0]) == [cause]
+
+
+def test_masks_that_detectron2_takes_for_polygons():
+    message = "ValueError: Cannot create polygons: Expect a list of polygons per instance. Got"
+    frame = f"{SITE}/detectron2/structures/masks.py", 298, "process_polygons", "raise ValueError("
+    assert "INPUT.MASK_FORMAT" in errors(traceback(message, frame))[0].advice

@@ -145,6 +145,7 @@ def test_nothing_in_a_folder_is_left_out_in_silence(tmp_path, explain, report):
     log = write_log(tmp_path, SECOND, [1, 1, 1])
     shutil.copy(log, tmp_path / "its console.out")
     (tmp_path / "empty.err").touch()
+    (tmp_path / "events.out.tfevents.1.box").write_bytes(b"\x18\0")  # TensorBoard's
     (tmp_path / "pictures").mkdir()
     assert report(tmp_path)["unused"] == [] and "Also in" not in explain(tmp_path)[1]
 

@@ -61,8 +61,8 @@ def scratch_run(
 
 def evaluation_step(model: torch.nn.Module, split: str, batch: Any) -> Any:
     """Use the loop of ``EvalHook`` and of tools/test.py, which also encodes the masks."""
-    inputs = {key: value for key, value in batch.items() if key not in ("return_loss", "rescale")}
-    loader = torch.utils.data.DataLoader([inputs], batch_size=None, collate_fn=lambda item: item)
+    batches: Any = [{k: v for k, v in batch.items() if k not in ("return_loss", "rescale")}]
+    loader: Any = torch.utils.data.DataLoader(batches, batch_size=None, collate_fn=dict)
     with Patches().set(mmcv, "ProgressBar", partial(mmcv.ProgressBar, file=io.StringIO())):
         return import_module("mmdet.apis").single_gpu_test(_OnCpu(model), loader)
 

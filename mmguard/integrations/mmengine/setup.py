@@ -194,7 +194,8 @@ def load_weights(model: torch.nn.Module, content: Mapping[str, Any]) -> None:
 
 def evaluation_step(model: torch.nn.Module, split: str, batch: Any) -> Any:
     outputs = getattr(model, f"{split}_step")(batch)
-    has_loss = hasattr(outputs[-1], "all_keys") and outputs[-1].keys() == ["loss"]
+    last: Any = outputs[-1] if isinstance(outputs, list) and outputs else None
+    has_loss = hasattr(last, "all_keys") and last.keys() == ["loss"]
     return outputs[:-1] if has_loss else outputs  # which the loop takes out
 
 

@@ -20,6 +20,7 @@ _ADAPTERS = {
     "mmengine.hooks": "mmguard.integrations.mmengine",
     "mmcv.runner": "mmguard.integrations.mmcv1",
     "mmdet.models": "mmguard.integrations.mmdet.register",
+    "mmdet.evaluation": "mmguard.integrations.mmdet.fast_coco",
 }
 # Likewise for the switch. Each of these has a ``switch_on``.
 _SWITCHES = {

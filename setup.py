@@ -35,6 +35,7 @@ setup(
     extras_require={
         "mim": ["mmengine>=0.7.1,<1", "mmcv>=2.0.0,<2.2", "mmdet>=3.0.0,<4"],
         "charts": ["matplotlib>=3.3"],  # MMDetection brings it; it needs numpy
+        "fast": ['hotcoco>=1.3,<2; python_version >= "3.10"'],  # any numpy from 1.22 serves it
     },
     entry_points={"console_scripts": ["mmguard = mmguard.cli:main"]},
     cmdclass={"build_py": BuildWithStartupFile},

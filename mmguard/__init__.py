@@ -16,7 +16,9 @@ from mmguard.integrations import installed_generation
 
 __version__ = "0.2.0"
 __all__ = [
+    "FastCocoMetric",
     "GuardError",
+    "MergedGroupsConstructor",
     "NanGuardHook",
     "SafeAxisAlignedIoULoss",
     "SafeBboxOverlaps2D",
@@ -36,6 +38,7 @@ __all__ = [
 
 _CALLABLE_PACKAGES = "audit", "check", "explain"
 _MODULES = {
+    "FastCocoMetric": "integrations.mmdet.fast_coco",
     "TrainGuard": "integrations.pytorch.guard",
     "checked_ops": "diagnosis.checker",
     "detectron2_hook": "integrations.detectron2",
@@ -53,7 +56,8 @@ def __getattr__(name: str) -> Any:
         raise AttributeError(f"module 'mmguard' has no attribute {name!r}")
     if name in _CALLABLE_PACKAGES:
         return import_module(f"mmguard.{name}")
-    if name == "NanGuardHook":
+    is_refused = name == "FastCocoMetric" and installed_generation() == "mmcv1"
+    if is_refused or name in ("NanGuardHook", "MergedGroupsConstructor"):
         module = f"integrations.{installed_generation()}"
     else:
         module = _MODULES.get(name, "integrations.mmdet.register")

@@ -222,6 +222,9 @@ class Code(str, Enum):
     INPUT_MISMATCH = "input-mismatch"
     OBJECT_SCALE = "object-scale"
     LOADING_SLOW = "loading-slow"
+    SPEED_UP = "speed-up"
+    """A note: [one line in the config](speed.md#when-the-check-suggests-them) would save time, with
+    the same results. The check has timed the work with and without that line."""
     CHECKPOINT_CONFIG = "checkpoint-config"
     """The checkpoint was trained with a different normalisation, channel order, anchors or box
     coder, or with its classes in a different order. The weights load, but the results are wrong."""

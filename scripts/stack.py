@@ -38,7 +38,7 @@ STACKS = {
         pip="pytest pytest-xdist hypothesis ruff==0.14.* mypy==1.18.* huggingface_hub safetensors "
         "ftfy regex einops mat4py",
         pip_no_deps="mmdet3d==1.4.0 mmyolo==0.6.0 mmrotate==1.0.0rc1 e2cnn==0.2.3 "
-        "mmsegmentation==1.2.2 mmpretrain==1.2.0",
+        "mmsegmentation==1.2.2 mmpretrain==1.2.0 hotcoco==1.3.0",
     ),
     "mmdet2": Stack(
         conda="python=3.10 mmcv-full=1.7.1=cpu* pytorch=1.13.*=cpu* torchvision numpy<1.24 "

@@ -11,6 +11,7 @@ from mmguard.config.tree import type_name, value_at
 
 Config = Mapping[str, Any]
 SPLITS = "train", "val", "test"
+COCO_METRICS = "CocoMetric", "FastCocoMetric"
 
 
 class Schedule(NamedTuple):

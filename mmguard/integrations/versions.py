@@ -42,7 +42,7 @@ def refusing_class(name: str, line: str, module: str, registry: str) -> type:
     def refuse(self: object, *args: object, **kwargs: object) -> None:
         raise GuardError(line)
 
-    made = type(name, (), {"__init__": refuse, "__doc__": line})
+    made = type(name, (), {"__init__": refuse, "__doc__": line, "__module__": "mmguard"})
     # The arguments of register_module differ between old releases. This table does not.
     table = getattr(getattr(sys.modules.get(module), registry, None), "module_dict", {})
     table.setdefault(name, made)

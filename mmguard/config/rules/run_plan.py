@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Iterator
 
 from mmguard.config.dialects import Config
+from mmguard.config.dialects import COCO_METRICS
 from mmguard.config.rules.base import Settings, rule
 from mmguard.config.tree import type_name, value_at, walk
 from mmguard.findings import Code, Finding, Fix, Severity
@@ -60,7 +61,7 @@ def best_checkpoint(settings: Settings) -> Iterator[Finding]:
     metric = next((node for _, node in walk(settings.config.get("val_evaluator"))), {})
     kinds = metric.get("metric", "bbox")
     kind = kinds if isinstance(kinds, str) else next(iter(kinds), "")
-    is_classwise = type_name(metric) == "CocoMetric" and metric.get("classwise") is True
+    is_classwise = type_name(metric) in COCO_METRICS and metric.get("classwise") is True
     if value_at(settings.config, path) == "auto" and is_classwise and kind in ("bbox", "segm"):
         key = f"{metric.get('prefix') or 'coco'}/{kind}_mAP"
         yield problem(

@@ -15,4 +15,9 @@ else:
     import_module("mmcv.runner")
     NanGuardHook = refusing_class("NanGuardHook", too_old(), "mmcv.runner.hooks", "HOOKS")
 
-__all__ = ["NanGuardHook"]
+FastCocoMetric, MergedGroupsConstructor = (
+    refusing_class(name, f"{name} needs MMDetection 3.x.", "mmcv.runner", "OPTIMIZER_BUILDERS")
+    for name in ("FastCocoMetric", "MergedGroupsConstructor")
+)
+
+__all__ = ["FastCocoMetric", "MergedGroupsConstructor", "NanGuardHook"]

@@ -5,6 +5,7 @@ from __future__ import annotations
 from importlib import import_module
 
 import mmguard
+from mmguard.integrations import installed_generation
 from mmguard.integrations.versions import refusing_class, too_old_for_safe_ops
 
 _NAMES = [name for name in mmguard.__all__ if name.startswith("Safe")]
@@ -14,6 +15,10 @@ _REFUSING = {
     if too_old_for_safe_ops(name)
 }
 _SAFE_OPS = None if _REFUSING else import_module("mmguard.integrations.mmdet.safe_ops")
+if installed_generation() == "mmengine":  # it is in the root already; this adds ``mmdet.Name``
+    import_module("mmdet.registry").OPTIM_WRAPPER_CONSTRUCTORS.register_module(
+        module=mmguard.MergedGroupsConstructor, force=True
+    )
 
 
 def __getattr__(name: str) -> type:

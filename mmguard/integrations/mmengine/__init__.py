@@ -10,6 +10,7 @@ from mmguard.integrations.versions import refusing_class, too_old
 
 try:
     from mmguard.integrations.mmengine.hook import NanGuardHook
+    from mmguard.integrations.mmengine.merged_groups import MergedGroupsConstructor
 except ImportError:
     _line = too_old(generation="mmengine")
     if TYPE_CHECKING or not _line:
@@ -17,4 +18,4 @@ except ImportError:
     _refusing = refusing_class("NanGuardHook", _line, "mmengine.registry", "HOOKS")
     NanGuardHook = _refusing  # type: ignore[misc]
 
-__all__ = ["NanGuardHook"]
+__all__ = ["MergedGroupsConstructor", "NanGuardHook"]

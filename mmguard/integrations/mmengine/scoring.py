@@ -15,13 +15,13 @@ from mmengine.config import ConfigDict
 from mmengine.evaluator import Evaluator
 from mmengine.runner import Runner
 
-from mmguard.config.dialects import Config
+from mmguard.config.dialects import COCO_METRICS, Config
 from mmguard.config.tree import changed, entries
 from mmguard.integrations.mmdet.framework import Skipped
 from mmguard.integrations.mmdet.scoring import BaseScorer, Predicted
 from mmguard.integrations.mmdet.sources import is_stock
 
-_STOCK = {"CocoMetric", "VOCMetric"}
+_STOCK = {*COCO_METRICS, "VOCMetric"}
 _OUTPUT = re.compile(r"(outfile|pklfile|jsonfile|submission)_prefix|out_file_path|output_dir")
 
 
@@ -79,7 +79,7 @@ class Scorer(BaseScorer):
         with self._evaluator(self._all, indices, False, False) as evaluator:
             evaluator.process(data_samples=outputs, data_batch=batch)
             with suppress(pickle.PicklingError, AttributeError, TypeError):
-                own = (metric for metric in evaluator.metrics if not is_stock(type(metric)))
+                own = (m for m in evaluator.metrics if not (_is_stock(m) or is_stock(type(m))))
                 self.kept = {type(m).__name__: len(pickle.dumps(m.results)) for m in own}
             return evaluator.evaluate(len(indices))
 
@@ -103,4 +103,5 @@ class Scorer(BaseScorer):
 
 
 def _is_stock(metric: object) -> bool:
-    return type(metric).__name__ in _STOCK and type(metric).__module__.startswith("mmdet.")
+    kind = type(metric)
+    return kind.__name__ in _STOCK and kind.__module__.startswith(("mmdet.", "mmguard"))

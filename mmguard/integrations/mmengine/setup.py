@@ -22,7 +22,7 @@ from mmengine.runner.checkpoint import (
 )
 from mmengine.visualization import Visualizer
 
-from mmguard.config.dialects import MMDET3, Dialect
+from mmguard.config.dialects import COCO_METRICS, MMDET3, Dialect
 from mmguard.config.tree import plain, type_name, walk
 from mmguard.data.source import Filters, Form, Metric, Source
 from mmguard.integrations.mmdet import sources
@@ -126,7 +126,7 @@ def live_settings(dataset: object) -> dict[str, Any]:
 
 def metrics(config: Mapping[str, Any], split: str) -> Iterator[Metric]:
     for key_path, node in walk(config.get(f"{split}_evaluator"), f"{split}_evaluator"):
-        if type_name(node) == "CocoMetric":
+        if type_name(node) in COCO_METRICS:
             scores = bool(node.get("ann_file") and not node.get("format_only"))
             masks = scores and "segm" in node.get("metric", ())
             file, classwise = str(node.get("ann_file") or ""), scores and node.get("classwise")
@@ -151,14 +151,14 @@ def live_metric_images(runner: Runner) -> Mapping[Any, Any] | None:
     evaluator = getattr(runner._val_loop, "evaluator", None)
     if type(evaluator) is not Evaluator:  # another may give each metric a part of the images
         return None
-    files = [item._coco_api for item in evaluator.metrics if type(item).__name__ == "CocoMetric"]
+    files = [item._coco_api for item in evaluator.metrics if type(item).__name__ in COCO_METRICS]
     return files[0].imgs if files and files[0] is not None else None
 
 
 def live_validation(runner: Runner) -> Iterator[tuple[object, Metric]]:
     loop, found = runner._val_loop, Metric()
     for item in getattr(getattr(loop, "evaluator", None), "metrics", ()):
-        if type(item).__name__ == "CocoMetric":
+        if type(item).__name__ in COCO_METRICS:
             scores = item._coco_api is not None and not item.format_only
             masks, classwise = scores and "segm" in item.metrics, scores and item.classwise
             found = Metric(True, scores, masks, classwise=bool(classwise))

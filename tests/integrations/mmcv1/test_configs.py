@@ -3,6 +3,7 @@
 import pytest
 from mmcv import Config
 
+import mmguard
 from mmguard.findings import Position
 from mmguard.integrations.mmcv1.adapter import build_adapter
 from tests.conftest import ROOT
@@ -21,6 +22,13 @@ def test_config_trains_guarded(name, file, swaps, run):
     hooks = [At(2, faults.nan_pixel), *config["custom_hooks"]]
     guarded = run(hooks, model=shrink(config["model"]), images=range(4), epochs=5).train()
     assert guarded.codes == ["input-nonfinite"] and not guarded.poisoned
+
+
+def test_the_speed_ups_say_that_they_need_3x(run):
+    with pytest.raises(mmguard.GuardError, match=r"FastCocoMetric needs MMDetection 3\.x"):
+        mmguard.FastCocoMetric()
+    with pytest.raises(mmguard.GuardError, match=r"Constructor needs MMDetection 3\.x"):
+        run(optimizer=dict(SGD, constructor="MergedGroupsConstructor")).train()
 
 
 def test_bccd_poisons_stock_ssd_and_not_the_guarded_one(run, bccd):

@@ -19,6 +19,7 @@ def load(name):
     [
         ("retinanet_r50_guarded", [], 0),
         ("rtmdet_tiny_guarded", ["EMAHook", "PipelineSwitchHook"], 0),
+        ("rtmdet_tiny_fast", ["EMAHook", "PipelineSwitchHook"], 0),
         ("retinanet_r50_safe", [], 2),
         ("tood_r50_safe", [], 5),
         ("ssd300_safe", ["NumClassCheckHook", "CheckInvalidLossHook"], 1),

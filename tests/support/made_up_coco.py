@@ -19,7 +19,9 @@ def made_up(seed, images=6, classes=3, predictions=14, size=(160, 120), masks=Tr
         instances = []
         for number, ((x, y, r, b), label) in enumerate(zip(boxes.tolist(), labels.tolist())):
             crowd, shape = int(number > 0 and chance.random() < 0.1), [[x, y, r, y, r, b, x + 2, b]]
-            instances.append(dict(bbox=[x, y, r, b], bbox_label=label, ignore_flag=crowd, mask=shape))
+            instances.append(
+                dict(bbox=[x, y, r, b], bbox_label=label, ignore_flag=crowd, mask=shape)
+            )
             box = dict(bbox=[x, y, r - x, b - y], area=0.9 * (r - x) * (b - y), segmentation=shape)
             box.update(id=len(content["annotations"]) + 1, image_id=image, category_id=ids[label])
             content["annotations"].append(dict(box, iscrowd=crowd))

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from typing import Iterator
 
-from mmguard.config.dialects import Config
-from mmguard.config.dialects import COCO_METRICS
+from mmguard.config.dialects import COCO_METRICS, Config
 from mmguard.config.rules.base import Settings, rule
 from mmguard.config.tree import type_name, value_at, walk
 from mmguard.findings import Code, Finding, Fix, Severity

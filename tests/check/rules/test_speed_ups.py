@@ -55,7 +55,9 @@ def test_the_fast_metric_without_its_library(recipe, monkeypatch):
     monkeypatch.setitem(sys.modules, "hotcoco", None)
     recipe.own = FAST
     result = recipe.check()
-    assert result.found == [(ERROR, "metric-error")] and "pip install" in result.text("metric-error")
+    assert result.found == [(ERROR, "metric-error")] and "pip install" in result.text(
+        "metric-error"
+    )
 
 
 @pytest.mark.slow

@@ -15,7 +15,6 @@ from mmengine.logging import MMLogger
 from pycocotools.cocoeval import COCOeval
 
 import mmguard
-from mmguard.integrations.mmdet import fast_coco
 from tests.support.made_up_coco import made_up, score
 from tests.support.relatives import relative
 
@@ -32,7 +31,9 @@ def both(tmp_path, capsys, monkeypatch):
         file.write_text(json.dumps(content))
         metric = kind(**{"ann_file": str(file), "metric": ALL, **settings})
         capsys.readouterr()
-        spy = mock.patch.object(COCOeval, "summarize", autospec=True, side_effect=COCOeval.summarize)
+        spy = mock.patch.object(
+            COCOeval, "summarize", autospec=True, side_effect=COCOeval.summarize
+        )
         with spy as summarize, mock.patch.object(MMLogger, "handle") as log:
             scores = score(metric, content, copy.deepcopy(samples))
         said = [call[0][0].getMessage() for call in log.call_args_list]
@@ -44,7 +45,7 @@ def both(tmp_path, capsys, monkeypatch):
         stock = outcome(CocoMetric, content, samples, settings)
         fast = outcome(mmguard.FastCocoMetric, content, samples, settings)
         assert repr(fast[0]) == repr(stock[0])
-        assert stock[1] and any("leaves these" in line for line in fast[1]) == leaves
+        assert stock[1] and any("leaves this" in line for line in fast[1]) == leaves
         if not leaves:
             assert fast[1] == stock[1] and len(fast[2]) == len(stock[2])
         for ours, theirs in zip(fast[2], stock[2]):
@@ -114,13 +115,17 @@ def test_no_annotations(both):
     assert both(dict(content, annotations=[]), samples, leaves=True)["coco/bbox_mAP"] == -1
 
 
-@pytest.mark.parametrize("fault", ["same ids", "NaN"])
+@pytest.mark.parametrize("fault", ["NaN", "text", "same annotation", "same category"])
 def test_irregular_input_is_left_to_stock(both, fault):
     content, samples = made_up(0)
     if fault == "NaN":
         samples[0]["pred_instances"]["scores"][0] = float("nan")
-    else:
+    elif fault == "text":
+        content["annotations"][0]["iscrowd"] = "0"
+    elif fault == "same annotation":
         content["annotations"][-1]["id"] = content["annotations"][0]["id"]
+    else:
+        content["categories"].append(content["categories"][0])
     assert both(content, samples, leaves=True)
 
 
@@ -154,10 +159,12 @@ def test_it_writes_the_same_files(tmp_path, format_only):
 
 
 def test_masks_are_encoded_as_stock_does():
+    from mmguard.integrations.mmdet.hotcoco_eval import encoded
+
     chance = np.random.default_rng(0)
     for shape in ((1, 1), (1, 6), (6, 1), (4, 5), (40, 50)):
         masks = [chance.random(shape) < share for share in (0, 0.02, 0.2, 0.5, 0.9, 1) * 10]
-        assert list(map(fast_coco._encode, masks)) == encode_mask_results(masks)
+        assert list(map(encoded, masks)) == encode_mask_results(masks)
 
 
 def test_masks_of_another_type_are_left_to_stock(both):

@@ -146,8 +146,8 @@ def test_any_import_order_registers_the_safe_ops(first, installed):
 @pytest.mark.parametrize("first", ["mmengine.optim", "mmguard.integrations.mmdet.fast_coco"])
 def test_any_import_order_registers_the_speed_ups(first, installed):
     code = (
-        f"import {first}; from mmdet.registry import METRICS, OPTIM_WRAPPER_CONSTRUCTORS as MAKERS\n"
-        "print(METRICS.get('FastCocoMetric'), MAKERS.get('MergedGroupsConstructor'))"
+        f"import {first}; from mmdet.registry import METRICS, OPTIM_WRAPPER_CONSTRUCTORS as KINDS\n"
+        "print(METRICS.get('FastCocoMetric'), KINDS.get('MergedGroupsConstructor'))"
     )
     result = installed.python("-c", code)
     assert result.stdout.count("<class 'mmguard.") == 2 and "could not" not in result.stderr

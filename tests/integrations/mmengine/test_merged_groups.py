@@ -32,7 +32,11 @@ SCHEDULERS = {
     "mmdet.QuadraticWarmup": dict(end=4),
 }
 SCHEDULES = [
-    *(dict(more, type=name + kind) for name, more in SCHEDULERS.items() for kind in ("LR", "Momentum")),
+    *(
+        dict(more, type=name + kind)
+        for name, more in SCHEDULERS.items()
+        for kind in ("LR", "Momentum")
+    ),
     dict(type="OneCycleLR", eta_max=0.1, total_steps=8),
 ]
 

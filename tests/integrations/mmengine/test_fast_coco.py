@@ -112,7 +112,7 @@ def test_no_predictions(both):
 
 def test_no_annotations(both):
     content, samples = made_up(0)
-    assert both(dict(content, annotations=[]), samples, leaves=True)["coco/bbox_mAP"] == -1
+    assert both(dict(content, annotations=[]), samples)["coco/bbox_mAP"] == -1
 
 
 @pytest.mark.parametrize("fault", ["NaN", "text", "same annotation", "same category"])

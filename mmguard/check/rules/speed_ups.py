@@ -39,7 +39,8 @@ def merged_groups(project: Project, split: str) -> Iterator[Finding]:
     settings = project.config.get("optim_wrapper") or {}
     is_plain = type_name(settings.get("optimizer") or {}) in ("SGD", "Adam", "AdamW")
     can_try = is_plain and settings.get("paramwise_cfg") and "constructor" not in settings
-    if can_try and not (project.errors(split) or project.config.get("resume")):
+    has_errors = any(found.severity is Severity.ERROR for found in project.findings)
+    if can_try and not (has_errors or project.config.get("resume")):
         from mmguard.integrations.mmengine.merged_groups import idle_optimizer
 
         model = project.adapter().model

@@ -83,8 +83,8 @@ class Evaluation(COCOeval):
 
     def _run(self, truth: list[Any], found: list[Any], images: list[int]) -> Any:
         shared = dict(images=[dict(id=key) for key in images], categories=[])
-        files = (hotcoco.COCO(dict(shared, annotations=part)) for part in (truth, found))
-        run = hotcoco.COCOeval(*files, self.params.iouType)
+        gt, dt = (hotcoco.COCO(dict(shared, annotations=part)) for part in (truth, found))
+        run = hotcoco.COCOeval(gt, dt, self.params.iouType)
         for name in ("catIds", "maxDets", "iouThrs", "useCats"):
             setattr(run.params, name, getattr(self.params, name))
         run.evaluate()

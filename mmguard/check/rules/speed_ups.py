@@ -11,7 +11,7 @@ from typing import Callable, Iterator
 from mmguard.check.perfect_model import PerfectModel
 from mmguard.check.project import Project
 from mmguard.check.rules.metric import metric_runs
-from mmguard.check.rules.real_run import run_starts
+from mmguard.check.rules.real_run import everything_trains
 from mmguard.check.runner import Needs, check
 from mmguard.config.tree import type_name, value_at
 from mmguard.findings import Code, Finding, Fix, Severity
@@ -34,7 +34,7 @@ def faster_metric(project: Project, split: str) -> Iterator[Finding]:
         yield from _suggest(key, "FastCocoMetric", f"Scoring {len(stock.shots)} images", *times)
 
 
-@check("merged parameter groups", Needs.SAMPLES, splits=["train"], after=[run_starts])
+@check("merged parameter groups", Needs.SAMPLES, splits=["train"], after=[everything_trains])
 def merged_groups(project: Project, split: str) -> Iterator[Finding]:
     settings = project.config.get("optim_wrapper") or {}
     is_plain = type_name(settings.get("optimizer") or {}) in ("SGD", "Adam", "AdamW")

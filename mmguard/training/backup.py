@@ -41,7 +41,7 @@ class StepBackup:
         self._boundary = boundary
         self._parts: list[Any] = [buffers, plain_state]
         self._moving_weights = moving_weights
-        self._switches = _Switches(integration.model)
+        self._switches = _Switches(buffers)
         if self.has_weights:
             self._parts.append(self._switches)
         if not integration.unsupported_reason:
@@ -161,13 +161,15 @@ class StepBackup:
 class _Switches:
     """A step of the user's may freeze a part for a while, and a skip leaves before that ends."""
 
-    def __init__(self, model: torch.nn.Module) -> None:
-        self._model = model
+    def __init__(self, buffers: Buffers) -> None:
+        self._buffers = buffers  # which has the list of modules
         self._saved: list[tuple[object, str, bool]] = []
 
     def save(self) -> None:
-        self._saved = [(module, "training", module.training) for module in self._model.modules()]
-        self._saved += [(p, "requires_grad", p.requires_grad) for p in self._model.parameters()]
+        modules = self._buffers.modules
+        weights = (p for module in modules for p in module._parameters.values() if p is not None)
+        self._saved = [(module, "training", module.training) for module in modules]
+        self._saved += [(p, "requires_grad", p.requires_grad) for p in weights]
 
     def restore(self) -> None:
         for owner, name, value in self._saved:

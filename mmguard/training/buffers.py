@@ -22,7 +22,7 @@ class _Tables:
 
     def __init__(self, tables: list[Any]) -> None:
         # A plain dict's view is live, and quicker than an OrderedDict's.
-        self._views = [dict.values(table) for table in tables if isinstance(table, dict) and table]
+        self._views = [dict.values(table) for table in tables if isinstance(table, dict)]
         self._scripted = [table for table in tables if not isinstance(table, dict)]
         self._held = self._read()
 
@@ -44,6 +44,7 @@ class Buffers:
         excluded_buffers: Those that no forward pass touches, and that are too large to copy.
 
     Attributes:
+        modules: All of the model's, as of the latest ``save``.
         unbounded: Buffers that hold NaN or infinity on purpose, such as attention masks and
             placeholders: they got them outside a step, or with a new shape. They are restored like
             the others, but not checked.
@@ -81,8 +82,9 @@ class Buffers:
             for name, tensor in slots.items()
             if not _is_trained(tensor)
         ]
-        self._buffer_tables = _Tables([slots for _, slots in self._owners])
-        self._module_tables = _Tables([module._modules for _, module in modules])
+        self._buffer_tables = _Tables([slots for _, slots in self._owners if slots])
+        self.modules = [module for _, module in modules]
+        self._module_tables = _Tables([module._modules for module in self.modules])
         self._checked = dict(self.named())
         checked = set(map(id, self._checked.values()))
         kept = [t for _, name, t in self._slots if has_values(t) and name not in self._excluded]

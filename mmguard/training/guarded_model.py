@@ -56,7 +56,7 @@ class GuardedModel:
         checked = run.options.checked_iterations
         first_steps = _FIRST_STEPS if isinstance(checked, str) else min(checked or 1, _FIRST_STEPS)
         self.buffers = Buffers(model, run.integration.excluded_buffers)
-        self.plain_state = PlainState(model)
+        self.plain_state = PlainState(lambda: self.buffers.modules)
         self.moving_weights = MovingWeights(model, self._all_weights, first_steps)
         self.checks = StepChecks(model, self.buffers, run.boundary, self._could_use_bfloat16)
         self.memory = MemoryMonitor(model)

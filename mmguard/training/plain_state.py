@@ -8,14 +8,15 @@ from __future__ import annotations
 
 from argparse import Namespace
 from collections import Counter, OrderedDict, defaultdict, deque
-from itertools import chain
+from itertools import chain, compress
+from operator import is_not
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any, Callable, Collection, Iterable, NamedTuple
 
 import numpy as np
 import torch
 
-from mmguard.diagnosis.stock_code import is_library_layer, is_users_own
+from mmguard.diagnosis.stock_code import is_from, is_library_layer, is_users_own
 from mmguard.training.tensor_copies import TensorCopies, has_values
 
 _DICTS = dict, OrderedDict, defaultdict, Counter
@@ -31,38 +32,29 @@ _ABSENT = object()
 class PlainState:
     """It follows containers, and objects of the user's own classes, a few levels deep.
 
+    Some containers get new objects in every step, as the anchor heads' sampling results do. Those
+    have a scan of their own, so that the rest of the model need not be scanned again.
+
     Attributes:
         hidden_modules: Modules that are kept where ``model.modules()`` does not see them.
     """
 
-    def __init__(self, model: torch.nn.Module) -> None:
-        self._model = model
+    def __init__(self, list_modules: Callable[[], list[torch.nn.Module]]) -> None:
+        self._list_modules = list_modules  # the model itself comes first
         self._notes: list[_Note] = []
-        self.rescan()
-
-    def rescan(self) -> None:
-        modules = list(self._model.modules())
-        self.hidden_modules: list[torch.nn.Module] = []
-        self._seen = set(map(id, modules))
-        self._containers: list[Any] = []
-        self._arrays: list[np.ndarray] = []
-        self._tensors: list[torch.Tensor] = []
-        for module in modules:
-            if not is_library_layer(module):
-                self._containers.append(vars(module))
-                for name in vars(module).keys() - _TORCHS_OWN:
-                    self._visit(vars(module)[name], _DEPTH)
-        self._views = [c.values() if isinstance(c, dict) else c for c in self._containers]
-        self._held = list(chain(*self._views))
-        self._copies = TensorCopies(self._tensors)
-        self._saved: list[Any] = []
-        self._saved_arrays: list[np.ndarray] = []
+        self._scan_all(changing=())
 
     def save(self) -> None:
         while self._notes:
             self._notes.pop().take_back()
-        if self._has_new_parts() or not self._copies.save():
-            self.rescan()
+        if self._steady.has_new_parts() or self._modules != self._list_modules():
+            pairs = zip(self._containers, self._saved)
+            renewed = [now for now, saved in pairs if _has_new_parts(_items(saved), _items(now))]
+            self._scan_all(changing=set(map(id, renewed + self._changing.containers)))
+        elif self._changing.has_new_parts():
+            self._scan_changing()
+        if not self._copies.save():
+            self._scan_changing()
             self._copies.save()
         self._saved_arrays = []
         self._saved_arrays = [array.copy() for array in self._arrays]
@@ -84,23 +76,65 @@ class PlainState:
         for note in self._notes:
             note.lend()
 
-    def _has_new_parts(self) -> bool:
+    def _scan_all(self, changing: Collection[int]) -> None:
+        modules = self._modules = self._list_modules()
+        roots = [(vars(module), _DEPTH + 1) for module in modules if not is_library_layer(module)]
+        self._steady = _Scan(modules[0], roots, {id(m): m for m in modules}, changing)
+        self._scan_changing()
+
+    def _scan_changing(self) -> None:
+        steady, model = self._steady, self._modules[0]
+        changing = self._changing = _Scan(model, steady.left_out, dict(steady.seen))
+        self.hidden_modules = steady.hidden_modules + changing.hidden_modules
+        self._containers = steady.containers + changing.containers
+        self._arrays = steady.arrays + changing.arrays
+        self._copies = TensorCopies(steady.tensors + changing.tensors)
+        self._saved: list[Any] = []
+        self._saved_arrays: list[np.ndarray] = []
+
+
+class _Scan:
+    """What can be reached from some containers, each of which comes with the depth to go to.
+
+    Args:
+        seen: What needs no visit, by its id. It is kept alive, so that no id is used again.
+        leave_out: The ids of containers that are only listed, in ``left_out``.
+    """
+
+    def __init__(
+        self,
+        model: torch.nn.Module,
+        roots: Iterable[tuple[Any, int]],
+        seen: dict[int, object],
+        leave_out: Collection[int] = (),
+    ) -> None:
+        self._model = model
+        self._leave_out = leave_out
+        self.seen = seen
+        self.left_out: list[tuple[Any, int]] = []
+        self.hidden_modules: list[torch.nn.Module] = []
+        self.containers: list[Any] = []
+        self.arrays: list[np.ndarray] = []
+        self.tensors: list[torch.Tensor] = []
+        for container, depth in roots:
+            self._visit_container(container, depth)
+        self._views = list(map(_items, self.containers))
+        self._held = list(chain(*self._views))
+
+    def has_new_parts(self) -> bool:
         held, self._held = self._held, list(chain(*self._views))
-        if len(held) != len(self._held):
-            return True
-        new = [now for before, now in zip(held, self._held) if now is not before]
-        return any(type(value) not in _IMMUTABLE and not callable(value) for value in new)
+        return _has_new_parts(held, self._held)
 
     def _visit(self, value: Any, depth: int) -> None:
-        if type(value) in _IMMUTABLE or id(value) in self._seen or depth < 0:
+        if type(value) in _IMMUTABLE or id(value) in self.seen or depth < 0:
             return
-        self._seen.add(id(value))
+        self.seen[id(value)] = value
         if isinstance(value, torch.Tensor):
             if has_values(value) and not value.requires_grad:  # else a weight or an activation
-                self._tensors.append(value)
+                self.tensors.append(value)
         elif type(value) is np.ndarray:
             if value.flags.writeable and value.flags.owndata:
-                self._arrays.append(value)
+                self.arrays.append(value)
         elif isinstance(value, torch.nn.Module):
             self.hidden_modules.append(value)
         elif type(value) in (*_DICTS, *_COLLECTIONS, tuple):
@@ -109,11 +143,16 @@ class PlainState:
             self._visit_container(vars(value), depth)
 
     def _visit_container(self, container: Any, depth: int) -> None:
+        if id(container) in self._leave_out:
+            self.left_out.append((container, depth))
+            return
         if len(container) > _MOST_ITEMS:
             return
         if not isinstance(container, tuple):
-            self._containers.append(container)
-        for item in list(container.values() if isinstance(container, dict) else container):
+            self.containers.append(container)
+        if depth > _DEPTH:  # a module's attributes
+            container = [container[name] for name in container.keys() - _TORCHS_OWN]
+        for item in list(_items(container)):
             self._visit(item, depth - 1)
 
     def _is_helper(self, value: Any) -> bool:
@@ -155,6 +194,18 @@ class _Note(NamedTuple):
                 container[self.key] = self.before
 
 
+def _items(container: Any) -> Collection[Any]:
+    return container.values() if isinstance(container, dict) else container
+
+
+def _has_new_parts(before: Collection[Any], now: Collection[Any]) -> bool:
+    """The guard's own patches do not count."""
+    if len(before) != len(now):
+        return True
+    kinds = set(map(type, compress(now, map(is_not, before, now)))) - _IMMUTABLE
+    return not all(is_from(kind, "mmguard.patches") for kind in kinds)
+
+
 def _notes_in(container: Any, saved: Any) -> list[_Note]:
     if not isinstance(container, dict):
         return (
@@ -178,7 +229,7 @@ def _is_empty(value: Any) -> bool:
 def _is_activation(value: Any) -> bool:
     """Look also at the first item of a container, such as of a neck's outputs."""
     if type(value) in (*_DICTS, list, tuple):
-        value = next(iter(value.values() if isinstance(value, dict) else value), None)
+        value = next(iter(_items(value)), None)
     return isinstance(value, torch.Tensor) and value.grad_fn is not None
 
 

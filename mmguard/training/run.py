@@ -32,7 +32,7 @@ class GuardedRun(RunContext):
         self.recovery = Recovery(self)
         self.diagnosis = DiagnosisObserver(self, self.recovery.remedy)
         repeats = Repeats(self.options.silence)
-        self._observers = (
+        observers = (
             self.status,
             self.diagnosis,
             FixedScale(self),
@@ -42,8 +42,9 @@ class GuardedRun(RunContext):
             PositivesWatch(self),
         )
         self.handler = FindingHandler(
-            self, self.model, self.diagnosis, self.recovery, repeats, self._observers
+            self, self.model, self.diagnosis, self.recovery, repeats, observers
         )
+        self._observers = [(observer, observer.boundary()) for observer in observers]
         self.last_result: StepResult | None = None
         self.step_files: Sequence[str] = ()
         self.has_open_step = False
@@ -54,15 +55,15 @@ class GuardedRun(RunContext):
     def before_step(self, position: Position, batch: Any) -> None:
         self.reporter.position, self.steps_done, self.step_files = position, position.step - 1, ()
         self.reporter.forget_stop()
-        for observer in self._observers:
-            with observer.boundary():
+        for observer, boundary in self._observers:
+            with boundary:
                 observer.before_step(position, batch)
 
     def before_forward(self, batch: Any, samples: Sequence[Sample]) -> None:
         self.step_files = [file for sample in samples for file in sample.files]
         self.has_open_step = True
-        for observer in self._observers:
-            with observer.boundary():
+        for observer, boundary in self._observers:
+            with boundary:
                 observer.before_forward(batch, samples)
 
     @shielded
@@ -77,10 +78,10 @@ class GuardedRun(RunContext):
         counters.dropped += result.dropped
         counters.replaced += sum(finding.action is Action.REPLACE for finding in result.findings)
         counters.overflows += sum(update.overflowed for update in result.scaled_updates)
-        for observer in self._observers:
+        for observer, boundary in self._observers:
             if self.boundary.is_off:
                 return
-            with observer.boundary():
+            with boundary:
                 for finding in observer.after_step(result):
                     self.handler.act_on(finding, observer.is_agreed(result))
 

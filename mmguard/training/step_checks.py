@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from contextlib import ExitStack
 from operator import attrgetter
 from typing import Any, Callable, Mapping, NamedTuple, Sequence
 
@@ -63,13 +62,11 @@ class StepChecks:
         self._fence = BceFence(boundary)
         self._is_small = sum(map(_size, model.parameters())) < FEW_VALUES
 
-    def watch(self, stack: ExitStack, patches: Patches, checker: OpChecker | None) -> None:
-        """Follow the model's operations until ``stack`` closes."""
-        stack.enter_context(self._listener)
+    def watch(self, patches: Patches, checker: OpChecker | None) -> AlarmListener:
+        """Fence the model's operations until ``patches`` closes. Return what to enter meanwhile."""
         if self.needs_fence:
             self._fence.watch(patches, checker)
-        if checker:
-            stack.enter_context(checker)
+        return self._listener
 
     def read_loss(self, loss: torch.Tensor, terms: Mapping[str, Any]) -> LossReading:
         """``loss`` is the sum of ``terms``, so it speaks for each."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from operator import attrgetter
 from typing import Any, Collection, Iterable, Iterator
 
 import torch
@@ -11,6 +12,7 @@ from mmguard.old_torch.before_1_9 import is_lazy
 
 _LARGE = 16e6  # bytes of a tensor that is copied by itself
 _ON_THE_DEVICE = 256e6  # bytes, past which copies go to the host's memory
+_shape, _dimensions = attrgetter("shape"), attrgetter("ndim")
 
 
 class TensorCopies:
@@ -29,13 +31,14 @@ class TensorCopies:
                 groups.setdefault(kind, []).append(tensor)
         self._parts += map(_Group, groups.values())
 
-    @torch.no_grad()
     def save(self) -> bool:
         """Return False if a tensor has changed its shape, so that a new instance is needed."""
         if not all(part.fits() for part in self._parts):
             return False
-        for part in self._parts:
-            part.save()
+        if self._parts:
+            with torch.no_grad():
+                for part in self._parts:
+                    part.save()
         return True
 
     @torch.no_grad()
@@ -75,7 +78,7 @@ class _Group:
         self._copy: torch.Tensor | None = None
 
     def fits(self) -> bool:
-        return [tensor.shape for tensor in self._tensors] == self._shapes
+        return list(map(_shape, self._tensors)) == self._shapes
 
     def save(self) -> None:
         self._copy = None
@@ -89,7 +92,7 @@ class _Group:
 
     def digest(self) -> torch.Tensor:
         tensors, dimensions = self._tensors, len(self._shapes[0])
-        if dimensions < 2 and all(tensor.dim() == dimensions for tensor in tensors):
+        if dimensions < 2 and set(map(_dimensions, tensors)) == {dimensions}:
             return torch.cat(tensors) if dimensions else torch.stack(tensors)
         flat = _flatten_dense_tensors(tensors)
         return flat.clone() if len(tensors) == 1 else flat  # one tensor comes back as a view

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from contextlib import ExitStack
+from contextlib import nullcontext
 from dataclasses import replace
 from enum import Enum
 from typing import Any, Callable, Generator, Iterator, Mapping, Optional, Sequence
@@ -281,7 +281,8 @@ class StepTransaction:
                 self.hold.save(integration.step_owners(), integration.train_state().scalers)
 
     def _compare_loss_names(self, must_match: bool) -> None:
-        mismatch = unequal_keys(self._votes.loss_names, must_match)
+        names = self._votes.loss_names
+        mismatch = unequal_keys(names, must_match) if names else None
         if mismatch and must_match:
             self._run.stop_all(mismatch)
         elif mismatch:
@@ -302,11 +303,10 @@ class StepTransaction:
         """Run the framework's code. The failed graph, and the error that holds it, end here."""
         run = self._run
         try:
-            with ExitStack() as stack:
-                patches = stack.enter_context(run.recovery.capping_lr())
+            with run.recovery.capping_lr() as patches:
                 self._votes.watch_collectives(patches)
-                run.model.checks.watch(stack, patches, checker)
-                yield from part(batch.data) or ()
+                with run.model.checks.watch(patches, checker), checker or nullcontext():
+                    yield from part(batch.data) or ()
             if not (is_last and self.hold.is_on):
                 return None
             self._votes.end_forward()

@@ -28,10 +28,14 @@ _ALLOCATES = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_st
 
 
 class Count:
-    """Counts by name, while entered. Views and bare allocations launch nothing."""
+    """Counts by name, while entered. Views and bare allocations launch nothing.
+
+    ``queued`` is the number of operations since the last read.
+    """
 
     def __init__(self):
         self.operations, self.reads = Counter(), Counter()
+        self.queued = 0
 
     @property
     def totals(self):
@@ -50,6 +54,7 @@ class Count:
 
     def _read(self, name, stock, *args, **kwargs):
         self.reads[name] += 1
+        self.queued = 0
         return stock(*args, **kwargs)
 
 
@@ -63,8 +68,10 @@ class _Operations(TorchDispatchMode):
         returns = func._schema.returns
         is_view = any(r.alias_info is not None and not r.alias_info.is_write for r in returns)
         masks = name == "index" and any(i is not None and i.dtype == torch.bool for i in args[1])
-        if name in _WAITS or masks:
-            self.count.reads[name] += 1
         if not (is_view or name in _ALLOCATES or name == "_unsafe_view" or space == "profiler"):
             self.count.operations[name] += 1
+            self.count.queued += 1
+        if name in _WAITS or masks:
+            self.count.reads[name] += 1
+            self.count.queued = 0
         return func(*args, **kwargs or {})

@@ -1,11 +1,12 @@
 """As a stand-in for a GPU: the operations and the host reads that the hook adds to an iteration."""
 
+import sys
 from types import SimpleNamespace
 
 import pytest
 import torch
 
-from tests.support import faults
+from tests.support import faults, sabotage
 from tests.support.common import GUARD, V2, At
 from tests.support.counting import Count
 
@@ -64,6 +65,24 @@ def added(run):
 def test_a_healthy_iteration(settings, most, added):
     operations, reads = added(**settings)
     assert 0 < operations <= most and reads == 2
+
+
+@pytest.mark.parametrize("model", ["ssd", "faster_rcnn", "tood"])
+def test_the_calls_of_a_healthy_iteration(model, run):
+    """Anchor heads store new objects in each step, which must not cost a scan of every module."""
+    calls = []
+
+    def note(frame, event, arg):
+        code = frame.f_code
+        if event == "call" and code.co_filename.startswith(sabotage.PACKAGE):
+            calls.append(code.co_name)
+
+    def begin(runner, batch):
+        sys.setprofile(note)
+        return SimpleNamespace(remove=lambda: sys.setprofile(None))
+
+    assert run([GUARD, At(6, begin)], model=model, images=range(12)).train().codes == []
+    assert "read_gradients" in calls and len(calls) <= 750
 
 
 @has_amp

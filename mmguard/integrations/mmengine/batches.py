@@ -60,7 +60,7 @@ def _read_samples(inputs: Any, truths: Any, beside: dict[str, Any]) -> Iterator[
             sample.instances.append(_read_instances(truth, "", _image_size(sample.images), in_3d))
         if in_3d and hasattr(truth, "gt_instances_3d"):
             sample.instances.append(_read_instances(truth, "_3d", None, in_3d))
-        _read_image_targets(truth, sample)
+        _read_image_targets(truth, sample, truth)
         columns = {**by_kind, **beside}
         sample.other_fields = partial(_other_fields, truth, columns, index, len(truths))
         yield sample
@@ -71,28 +71,23 @@ def _are_views(inputs: Any, samples: int) -> bool:
     return len(inputs) != samples and all(len(view) == samples for view in inputs)
 
 
-def _read_image_targets(truth: Any, sample: Sample) -> None:
-    for path, owner, name in _fields(truth):
-        value, put = getattr(owner, name, None), partial(setattr, owner, name)
+def _read_image_targets(truth: Any, sample: Sample, element: Any, prefix: str = "") -> None:
+    """Go through the fields of ``element``. One with a property is listed under two names."""
+    for name in sorted(element._data_fields):
+        path = prefix + name
+        if name.startswith("_") or path in _BOXES:
+            continue
+        value = getattr(element, name, None)
+        if hasattr(value, "_data_fields"):
+            _read_image_targets(truth, sample, value, f"{path}.")
+            continue
         if path in ("gt_sem_seg.data", "gt_sem_seg.sem_seg"):
-            sample.semantic_mask = ImageTarget.of(value, put)
+            sample.semantic_mask = ImageTarget.of(value, partial(setattr, element, name))
             if sample.semantic_mask and getattr(truth, "seg_map_path", None):
                 sample.semantic_mask.file = str(truth.seg_map_path)
         elif path == "gt_label" and not hasattr(truth, "gt_score"):  # which takes its place
-            sample.labels = ImageTarget.of(value, put)
-        if path not in _BOXES:
-            sample.add_floats(path, value)
-
-
-def _fields(element: Any, prefix: str = "") -> Iterator[tuple[str, Any, str]]:
-    """Return each field's path, owner and name. One with a property is listed under two names."""
-    for name in sorted(element._data_fields):
-        if not name.startswith("_"):
-            value = getattr(element, name, None)
-            if hasattr(value, "_data_fields"):
-                yield from _fields(value, f"{prefix}{name}.")
-            else:
-                yield prefix + name, element, name
+            sample.labels = ImageTarget.of(value, partial(setattr, element, name))
+        sample.add_floats(path, value)
 
 
 def _other_fields(truth: Any, columns: dict[str, Any], index: int, size: int) -> dict[str, Field]:

@@ -107,6 +107,63 @@ def test_so_is_what_it_begins_to_change_after_a_warm_up(kind, loop):
     assert differences(guarded, loop(Stateful(kind), loss).by_hand(without(data, 7))) == []
 
 
+class Renewing(nn.Module):
+    """A hook gives it another ``part`` between steps. Its log may get a new list in each step."""
+
+    def __init__(self, has_log):
+        super().__init__()
+        self.has_log = has_log
+        self.first, self.log, self.slot, self.part = Stateful(), {}, nn.Identity(), None
+
+    def forward(self, images):
+        self.log["latest"] = [images.mean()] if self.has_log else None
+        return self.first(images) + (self.part(self)(images) if self.part else 0)
+
+
+class Leaf(nn.Module):
+    pass
+
+
+class Smoother(Average):
+    def __call__(self, images):
+        return move(self.value, images.mean()).sum()
+
+
+def frozen():
+    return Stateful().requires_grad_(False)
+
+
+# What the place holds at first, how to put a new part there, and how forward finds it.
+PARTS = {
+    "a swapped module": (frozen, lambda m: setattr(m, "slot", frozen()), lambda m: m.slot),
+    "a first submodule": (Leaf, lambda m: m.slot.add_module("a", frozen()), lambda m: m.slot.a),
+    "a callable helper": (Leaf, lambda m: setattr(m.slot, "a", Smoother()), lambda m: m.slot.a),
+    "a logged helper": (Leaf, lambda m: m.log.update(a=Smoother()), lambda m: m.log["a"]),
+}
+
+
+@pytest.mark.parametrize("kind", PARTS)
+@pytest.mark.parametrize("has_log", [True, False])
+def test_so_is_the_state_of_a_part_that_came_later(kind, has_log, loop):
+    make, put, find = PARTS[kind]
+
+    def renew(loop):
+        put(loop.model)
+        loop.model.part = find
+
+    def made():
+        model = Renewing(has_log)
+        model.slot = make()
+        return loop(model)
+
+    data, faults = images(9, nan_at=8), {5: renew, 7: renew}
+    guarded, clean = made().guarded(data, faults), made().by_hand(without(data, 8), faults)
+    assert guarded.codes == ["loss-nonfinite"] and guarded.results[-1].loss == clean.losses[-1]
+    careless = made().by_hand(data[:7], faults)
+    careless.loss_fn(data[7])
+    assert find(careless.model)(data[8][0]).isnan()
+
+
 def test_a_model_that_needs_all_its_boxes_loses_one_batch_to_a_drop(loop):
     def loss(model, batch):
         return model(torch.stack(batch[0])) * torch.stack([t["boxes"] for t in batch[1]]).mean()

@@ -47,7 +47,7 @@ class PlainState:
     def save(self) -> None:
         while self._notes:
             self._notes.pop().take_back()
-        if self._steady.has_new_parts() or self._modules != self._list_modules():
+        if self._steady.has_new_parts() or _has_new_parts(self._modules, self._list_modules()):
             pairs = zip(self._containers, self._saved)
             renewed = [now for now, saved in pairs if _has_new_parts(_items(saved), _items(now))]
             self._scan_all(changing=set(map(id, renewed + self._changing.containers)))

@@ -31,14 +31,13 @@ class TensorCopies:
                 groups.setdefault(kind, []).append(tensor)
         self._parts += map(_Group, groups.values())
 
+    @torch.no_grad()
     def save(self) -> bool:
         """Return False if a tensor has changed its shape, so that a new instance is needed."""
         if not all(part.fits() for part in self._parts):
             return False
-        if self._parts:
-            with torch.no_grad():
-                for part in self._parts:
-                    part.save()
+        for part in self._parts:
+            part.save()
         return True
 
     @torch.no_grad()

@@ -215,7 +215,8 @@ def measure(name: str, rounds: int, safe_ops: bool, with_peers: bool) -> Iterato
             runner.hooks[:] = base
             yield f"{name}: a stand-in for a GPU, {rounds} rounds"
             yield from stand_in_lines(own, checking, updates)
-            yield f"  the read of the loss waits for {operations_before_backward(runner, batch)} ops"
+            queued = operations_before_backward(runner, batch)
+            yield f"  the read of the loss waits for {queued} operations"
         else:
             yield f"{name}: {1000 * statistics.median(plain):.1f} ms an iteration, {rounds} rounds"
             for variant, values in times.items():

@@ -44,6 +44,22 @@ class PlainState:
         self._notes: list[_Note] = []
         self._scan_all(changing=())
 
+    def _scan_all(self, changing: Collection[int]) -> None:
+        modules = self._modules = self._list_modules()
+        roots = [(vars(module), _DEPTH + 1) for module in modules if not is_library_layer(module)]
+        self._steady = _Scan(modules[0], roots, {id(m): m for m in modules}, changing)
+        self._scan_changing()
+
+    def _scan_changing(self) -> None:
+        steady, model = self._steady, self._modules[0]
+        changing = self._changing = _Scan(model, steady.left_out, dict(steady.seen))
+        self.hidden_modules = steady.hidden_modules + changing.hidden_modules
+        self._containers = steady.containers + changing.containers
+        self._arrays = steady.arrays + changing.arrays
+        self._copies = TensorCopies(steady.tensors + changing.tensors)
+        self._saved: list[Any] = []
+        self._saved_arrays: list[np.ndarray] = []
+
     def save(self) -> None:
         while self._notes:
             self._notes.pop().take_back()
@@ -75,22 +91,6 @@ class PlainState:
         """Call this after ``restore``. Until the next step, hooks can read what forward left."""
         for note in self._notes:
             note.lend()
-
-    def _scan_all(self, changing: Collection[int]) -> None:
-        modules = self._modules = self._list_modules()
-        roots = [(vars(module), _DEPTH + 1) for module in modules if not is_library_layer(module)]
-        self._steady = _Scan(modules[0], roots, {id(m): m for m in modules}, changing)
-        self._scan_changing()
-
-    def _scan_changing(self) -> None:
-        steady, model = self._steady, self._modules[0]
-        changing = self._changing = _Scan(model, steady.left_out, dict(steady.seen))
-        self.hidden_modules = steady.hidden_modules + changing.hidden_modules
-        self._containers = steady.containers + changing.containers
-        self._arrays = steady.arrays + changing.arrays
-        self._copies = TensorCopies(steady.tensors + changing.tensors)
-        self._saved: list[Any] = []
-        self._saved_arrays: list[np.ndarray] = []
 
 
 class _Scan:

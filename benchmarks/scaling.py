@@ -3,16 +3,14 @@
 The ranks are threads of one process on one core, each with real connections on loopback. The store
 has a process of its own. Figures are CPU time, of the store and of all ranks together.
 
-The peer is the vote in the store, on which ranks fall back behind a firewall. A store that polls
-its sockets serves all that are ready in one pass. So the peer is timed at its best, with all ranks
-arriving at once, and at its worst, one by one. The heartbeats too come one by one: in training,
-with two votes a second, and in a wait with none, as for validation.
+Before torch 2.4, the store polls all its sockets, and serves those that are ready in one pass. So a
+vote is timed at its best, with all ranks arriving at once, and at its worst, one by one. The
+heartbeats too come one by one.
 """
 
 from __future__ import annotations
 
 import argparse
-import json
 import multiprocessing
 import os
 import resource
@@ -26,7 +24,7 @@ import torch
 from mmguard.distributed.ballots import Ballot
 from mmguard.distributed.coordinator import RankCoordinator
 from mmguard.distributed.store import Connections
-from mmguard.distributed.store_vote import StoreVote
+from mmguard.distributed.store_vote import VOTES, cast, result_key
 from tests.distributed.simulated import (
     connect_all,
     on_all,
@@ -51,17 +49,11 @@ def vote_at_once(ranks: Sequence[RankCoordinator], votes: int) -> None:
 
 
 def vote_one_by_one(connections: Sequence[Connections], turns: range) -> None:
-    ballot = json.dumps(BALLOT.dump())
     for turn in turns:
         for own in connections:  # a rank's wait is put off until all have voted
-            StoreVote(own.main, own.rank, own.size, lambda key: []).exchange(ballot, turn)
+            cast(own.main, own.rank, own.size, VOTES, turn, BALLOT.dump())
         for own in connections[:-1]:
-            own.main.read(f"result/{turn}")
-
-
-def beat(ranks: Sequence[RankCoordinator], seconds: int, is_training: bool) -> None:
-    for _ in range(seconds):
-        pass_a_second(ranks, is_training)
+            own.main.read(result_key(VOTES, turn))
 
 
 def measure(size: int, repeats: int, cores: set[int]) -> str:
@@ -82,27 +74,24 @@ def measure(size: int, repeats: int, cores: set[int]) -> str:
         work(*args)
         return [f"{1000 * (new - old) / count:.2f} ms" for old, new in zip(before, clocks())]
 
-    connections, few = connect_all(size, pipe.recv()), max(2, repeats // 10)
-    assert all(own.tree for own in connections)
+    connections = connect_all(size, pipe.recv())
+    assert not connections[0].lifeline_error, connections[0].lifeline_error
     ranks = without_threads(connections)
-    peers = without_threads([own._replace(tree=None) for own in connections])
-    tree = cost(vote_at_once, ranks, repeats, count=repeats)
-    best = cost(vote_at_once, peers, repeats, count=repeats)
-    worst = cost(vote_one_by_one, connections, range(repeats, repeats + few), count=few)
-    training, waiting = (cost(beat, ranks, 4, flag, count=4) for flag in (True, False))
+    best = cost(vote_at_once, ranks, repeats, count=repeats)
+    worst = cost(vote_one_by_one, connections, range(repeats, 2 * repeats), count=repeats)
+    beats = cost(pass_a_second, ranks, count=1)
     pipe.send(False)
     server.join()
     return (
-        f"{size} ranks. A vote: store {tree[0]}, ranks {tree[1]}. "
-        f"The peer: store {best[0]} to {worst[0]}, ranks {best[1]}. "
-        f"A second of heartbeats: store {training[0]} in training, {waiting[0]} in a wait."
+        f"{size} ranks. A vote: store {best[0]} to {worst[0]}, ranks {best[1]}. "
+        f"A second of heartbeats: store {beats[0]}."
     )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("ranks", nargs="*", type=int, default=[8, 64, 256])
-    parser.add_argument("--ballots", type=int, default=20000, help="of all ranks, for each figure")
+    parser.add_argument("ranks", nargs="*", type=int, default=[8, 32, 64, 128])
+    parser.add_argument("--ballots", type=int, default=2000, help="of all ranks, for each figure")
     options = parser.parse_args()
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))

@@ -2,20 +2,17 @@
 
 from __future__ import annotations
 
-import json
 import time
-from contextlib import contextmanager
-from typing import Any, Callable, Iterator, NoReturn
+from typing import Any, Callable
 
-from mmguard.boundary import is_from_signal
+from mmguard.boundary import ignoring_errors, is_from_signal
 from mmguard.distributed import rank_faults
-from mmguard.distributed.announcements import Announcements, longest_key
+from mmguard.distributed.announcements import publish_cause, read_cause
 from mmguard.distributed.ballots import Ballot, find_mismatch
 from mmguard.distributed.collective_log import CollectiveLog
 from mmguard.distributed.heartbeat import WOKEN, Heartbeat, RankStatus
 from mmguard.distributed.store import Connections
-from mmguard.distributed.store_vote import StoreVote
-from mmguard.distributed.tree_vote import LinkBroken
+from mmguard.distributed.store_vote import LOGS, VOTES, cast, result_key
 from mmguard.findings import Action, Code, Finding
 
 _WAIT_FOR_OTHERS = 5.0  # seconds for which a rank that ends waits for the others to log the cause
@@ -38,7 +35,7 @@ class RankCoordinator:
 
     Args:
         timeout: The seconds of silence after which a rank is lost.
-        announce: Logs the cause of the end, or a stall, if this rank's main thread is stuck.
+        announce: Logs a finding, also while this rank's main thread is stuck.
     """
 
     def __init__(
@@ -47,10 +44,10 @@ class RankCoordinator:
         self.rank, self.size = connections.rank, connections.size
         self.collectives = CollectiveLog(connections.device)
         self.status = RankStatus(self.collectives)
-        self._store, self._tree = connections.main, connections.tree
-        self._announcements = Announcements(self._store, self.size)
-        self._store_vote = StoreVote(self._store, self.rank, self.size, self._await)
+        self._store = connections.main
         self._heartbeat = Heartbeat(connections, self.status, timeout, announce)
+        if connections.lifeline_error and self.rank == 0:
+            announce(rank_faults.no_lifeline(connections.lifeline_error))
 
     def enter_step(self) -> None:
         self._check_cause()
@@ -59,29 +56,25 @@ class RankCoordinator:
     def say_busy(self, is_busy: bool) -> None:
         """Tell the others at once, because the work may block the next heartbeat."""
         if not self._heartbeat.cause:
-            with _unless_the_store_is_lost():  # the next vote will name that
+            with ignoring_errors():  # if the store is lost, the next vote names that
                 self._heartbeat.say_busy(is_busy)
 
     @property
     def exit_of_a_peer(self) -> Finding | None:
-        cause = self._heartbeat.cause or self._announcements.cause
+        cause = self._heartbeat.cause
         return cause if cause and rank_faults.is_exit(cause) else None
 
     def vote(self, ballot: Ballot) -> list[Ballot]:
-        """Return every rank's ballot. Raises ``PeerFailed`` instead of waiting in vain.
-
-        The first and the last are the same object only if all are alike.
-        """
+        """Return every rank's ballot. Raises ``PeerFailed`` instead of waiting in vain."""
         status = self.status
         status.voting = not ballot.failed
-        runs = self._ask(self._exchange, json.dumps(ballot.dump()))
+        dumped = self._ask(self._exchange, VOTES, status.round, ballot.dump())
         with status.lock:
             status.voting = False
             status.round += 1
+            status.halts += self.collectives.frozen
             self.collectives.clear()
-        if len(runs) == 1:
-            return [ballot] * self.size
-        return [each for count, text in runs for each in [Ballot.load(json.loads(text))] * count]
+        return [Ballot.load(each) for each in dumped] or [ballot] * self.size
 
     def drop_out(self) -> None:
         """Leave the forward pass, and bring all ranks to the same number of collectives."""
@@ -92,7 +85,7 @@ class RankCoordinator:
         """Return what another rank did, if ``error`` is only a consequence of that."""
         if not rank_faults.is_broken_link(error):
             return None
-        cause = self._heartbeat.find_cause(range(self.size))
+        cause = self._heartbeat.await_cause()
         return cause if cause and cause.action is Action.STOP else None
 
     def finish(self, step: int) -> None:
@@ -113,14 +106,14 @@ class RankCoordinator:
 
     def abandon(self, cause: Finding | None) -> None:
         """Tell the others why this rank fails, unless they know."""
-        with _unless_the_store_is_lost():
+        with ignoring_errors():  # the store may be lost
             self._disconnect(cause, self._heartbeat.wind_down)
             self._await_the_others(cause)
 
     def exit(self, error: BaseException) -> None:
         """Leave because the user asked for it. The others go on as they would without the guard."""
         cause = rank_faults.exited(self.rank, error)
-        with _unless_the_store_is_lost():
+        with ignoring_errors():  # the store may be lost
             self._disconnect(cause, self._heartbeat.stop)
             self._await_the_others(cause)
 
@@ -140,43 +133,40 @@ class RankCoordinator:
         """Publish the cause first. If this rank dies before that, the others notice it at once."""
         try:
             if cause is not None and not self._heartbeat.cause:
-                self._announcements.publish_cause(cause)
+                publish_cause(self._store, cause)
         finally:
             stop_watching()
-            if self._tree:
-                self._tree.close()
 
-    def _exchange(self, ballot: str) -> list[tuple[int, str]]:
-        if self._tree is None:
-            return self._store_vote.exchange(ballot, self.status.round)
-        try:
-            return self._tree.exchange(ballot, self._check_cause)
-        except LinkBroken as broken:
-            cause = self._heartbeat.find_cause([broken.peer] if broken.was_closed else [])
-            off = rank_faults.link_broken(self.rank, broken.peer, str(broken))
-        _raise_for(self._heartbeat.cause or self._announcements.publish_cause(cause or off))
+    def _exchange(self, topic: str, turn: int, value: object) -> Any:
+        result = cast(self._store, self.rank, self.size, topic, turn, value)
+        return self._await(result_key(topic, turn)) if result is None else result
 
     def _longest_log(self) -> Any:
-        turn = self.status.round
-        self._announcements.publish_halt(turn)
-        log = self.collectives.freeze()
-        if log is not None:
-            self._announcements.hand_in(turn, log)
-        return self._await(longest_key(turn))
+        """Have every rank freeze its log of collectives. This one's heartbeat may be first."""
+        self._store.write_number("halt", self.status.round + 1)
+        turn, log = self.status.halts, self.collectives.freeze()
+        if log is None:
+            logs = self._await(result_key(LOGS, turn))
+        else:
+            logs = self._exchange(LOGS, turn, log)
+        return max(logs, key=len, default=[])
 
     def _await(self, key: str) -> Any:
         self.status.awaited = key  # before the look at the cause, so that no wake-up is missed
         value = WOKEN if self._heartbeat.cause else self._store.read(key)
         self.status.awaited = None
-        if value == WOKEN:
+        if value == WOKEN:  # perhaps by another rank's heartbeat, which was the first to know
+            cause = self._heartbeat.cause or read_cause(self._store)
+            self._heartbeat.cause = cause or rank_faults.guard_off(self.rank)
             self._check_cause()
-            self._announcements.refresh()  # another rank's heartbeat was the first to know
-            _raise_for(self._announcements.cause or rank_faults.guard_off(self.rank))
         return value
 
     def _check_cause(self) -> None:
-        if self._heartbeat.cause:
-            _raise_for(self._heartbeat.cause)
+        cause = self._heartbeat.cause
+        if cause and cause.action is Action.STOP:
+            raise PeerFailed(cause)
+        if cause:
+            raise PeerGuardOff(" ".join([cause.subject, *cause.details]))
 
     def _ask(self, question: Callable[..., Any], *args: Any) -> Any:
         try:
@@ -184,19 +174,5 @@ class RankCoordinator:
         except RuntimeError as error:
             if is_from_signal(error):
                 raise
-            _raise_for(self._heartbeat.lose_store(str(error)))
-
-
-@contextmanager
-def _unless_the_store_is_lost() -> Iterator[None]:
-    try:
-        yield
-    except RuntimeError as error:
-        if is_from_signal(error):
-            raise
-
-
-def _raise_for(cause: Finding) -> NoReturn:
-    if cause.action is Action.STOP:
-        raise PeerFailed(cause)
-    raise PeerGuardOff(" ".join([cause.subject, *cause.details]))
+            self._heartbeat.lose_store(str(error))
+            self._check_cause()

@@ -5,9 +5,6 @@ process of a failed job may end. It never uses the store, because the store may 
 time in their own ticks, so a job that was suspended as a whole is not late when it wakes up.
 
 A launcher kills all ranks once one has ended. So none ends while any still works, as on a save.
-
-A vote proves that every rank is alive and has nothing to announce. So after a vote the listener
-pauses, for longer in a larger job. That keeps the total load on the store constant.
 """
 
 from __future__ import annotations
@@ -18,15 +15,15 @@ import threading
 import time
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Callable, Sequence
+from typing import Callable
 
-from mmguard.boundary import is_from_signal
 from mmguard.distributed import activity, rank_faults
-from mmguard.distributed.announcements import Announcements
+from mmguard.distributed.announcements import publish_cause, read_cause
 from mmguard.distributed.collective_log import CollectiveLog
 from mmguard.distributed.rank_faults import Beat
 from mmguard.distributed.store import Connections
 from mmguard.distributed.store_client import StoreClient
+from mmguard.distributed.store_vote import LOGS, cast
 from mmguard.findings import Action, Code, Finding
 
 WOKEN = "!"
@@ -37,11 +34,10 @@ _TICK = 0.2  # seconds
 _TICKS_PER_BEAT = 5
 _GRACE = 7.0  # seconds for which a rank must be stuck before its process is ended
 _BEAT_WAIT = 3.0  # seconds in which a live rank beats again
-_NEWS_WAIT = 1.0  # seconds in which a cause is usually published
+_CAUSE_WAIT = 8.0  # seconds in which the cause of a broken connection is published
+_KEEP_ALIVE = 30  # seconds between probes of the lifeline, so that no firewall forgets it
 _NOTICE = 1.0  # seconds for the main thread to notice a cause, before the listener tells it
 _LAST_REQUEST = 1.0  # seconds for the listener to come out of the store
-_RANKS_PER_STRIDE = 32  # all ranks together ask the store about as often as this many would
-_LONGEST_GAP = 10  # ticks between reads of the announcements; an ending rank waits longer
 _STALL_READERS = 8  # about so many ranks read all beats in each second of a stall
 _HEAD_START = 15.0  # seconds by which a stall is named before the process group times out
 
@@ -52,6 +48,7 @@ class RankStatus:
 
     collectives: CollectiveLog
     round: int = 0  # votes so far
+    halts: int = 0  # times so far that a rank has left the forward pass
     in_step: bool = False
     voting: bool = False  # at a vote, after a forward pass without a fault
     finishing: bool = False
@@ -78,7 +75,6 @@ class Heartbeat:
         self.store_is_lost = False
         self._rank, self._size = connections.rank, connections.size
         self._main_store, self._store = connections.main, connections.heartbeat
-        self._announcements = Announcements(self._store, self._size)
         self._lifeline = connections.lifeline
         self._status = status
         self._timeout = timeout
@@ -91,16 +87,13 @@ class Heartbeat:
         self._work_seen = 0  # grows while any rank of a failed job still works
         self._all_are_done = False
         self._ticks = 0
-        self._round = 0  # as of the last second
         self._back_at = 0  # the next rank's tick when it was last seen to be busy no more
         self._excused: object = None  # this rank's progress while it waited for a busy one
-        self._stride = 1 + self._size // _RANKS_PER_STRIDE
-        self._gap = min(self._stride, _LONGEST_GAP)
         self._stopped = threading.Event()
         self._departures = itertools.count()
         self._silence = _UnchangedFor()
         self._wait = _UnchangedFor()
-        self._since_vote = _UnchangedFor()
+        self._cut = _UnchangedFor()
         self._beat(self._own_beat())
         name = activity.THREAD_NAME
         self._listener = threading.Thread(target=self._listen, name=name, daemon=True)
@@ -110,14 +103,13 @@ class Heartbeat:
     def stop(self) -> None:
         """A thread that returns from torch while the interpreter exits aborts the process."""
         self._stopped.set()
-        self._lifeline.say_goodbye()
         if threading.current_thread() is not self._listener:
             self._listener.join(_LAST_REQUEST)
+        self._lifeline.close()
 
     def wind_down(self) -> None:
         """Stop watching, after an error. The threads stay until no rank works any more."""
         self._has_failed = True
-        self._lifeline.say_goodbye()
 
     def leave(self, store: StoreClient) -> int:
         """Count this rank, once, among those that have logged the cause. Return their number."""
@@ -127,35 +119,17 @@ class Heartbeat:
         """Call this on the main thread. The end is marked with a tick later than any beat's."""
         self._main_store.write_number(f"busy/{self._rank}", _BUSY if is_busy else self._ticks + 1)
 
-    def lose_store(self, reason: str) -> Finding:
+    def lose_store(self, reason: str) -> None:
         self.store_is_lost = True
         self.cause = self.cause or rank_faults.store_lost(reason)
-        return self.cause
 
-    def find_cause(self, suspects: Sequence[int]) -> Finding | None:
-        """After a broken connection, find the published cause or the silent suspects."""
-        try:
-            if self._await_cause(_NEWS_WAIT + self._gap * _TICK):
-                return self.cause
-            before = self._beats(self._main_store, suspects)
-            if self._await_cause(_BEAT_WAIT):
-                return self.cause
-            now = self._beats(self._main_store, suspects)
-        except RuntimeError as error:
-            if is_from_signal(error):
-                raise
-            return self.lose_store(str(error))
-        silent = {
-            rank: new for rank, old, new in zip(suspects, before, now) if new.tick == old.tick
-        }
-        return self.cause or (rank_faults.lost(silent, None) if silent else None)
-
-    def _await_cause(self, seconds: float) -> bool:
-        for _ in range(round(seconds / _TICK)):
+    def await_cause(self) -> Finding | None:
+        """After a broken connection, wait until a rank has published why."""
+        for _ in range(round(_CAUSE_WAIT / _TICK)):
             if self.cause:
                 break
             time.sleep(_TICK)
-        return self.cause is not None
+        return self.cause
 
     def _listen(self) -> None:
         try:
@@ -180,7 +154,7 @@ class Heartbeat:
     def _share_work(self) -> None:
         """Tell the others whether this rank still works, and learn whether any does."""
         done = itertools.count()
-        while not (self.store_is_lost or self._stopped.wait(_TICK * self._gap)):
+        while not (self.store_is_lost or self._stopped.wait(_TICK)):
             self._work_seen = self._store.add("working", int(self._is_working))
             if not (self._is_working or self._main.is_alive()):
                 self._all_are_done = self._store.add("done", int(next(done) == 0)) == self._size
@@ -193,19 +167,13 @@ class Heartbeat:
             raise
         except Exception as error:
             self.cause = rank_faults.guard_off(self._rank, error)
-            self._announcements.publish_cause(self.cause)
+            publish_cause(self._store, self.cause)
 
     def _poll(self) -> None:
         self._ticks += 1
-        if (self._since_vote.measure(self._status.round, 1) + 1) % self._gap == 0:
-            self._announcements.refresh()
         self._obey_halt()
         found = self._beat_and_check() if self._ticks % _TICKS_PER_BEAT == 0 else None
-        if self._lifeline.is_cut():
-            neighbour = (self._rank + 1) % self._size
-            last = Beat(*self._store.read(f"beat/{neighbour}"))
-            found = rank_faults.lost({neighbour: last}, None)
-        cause = self._announcements.publish_cause(found) if found else self._announcements.cause
+        cause = publish_cause(self._store, found) if found else read_cause(self._store)
         self.cause = self.cause or cause
 
     def _reap(self) -> None:
@@ -229,7 +197,7 @@ class Heartbeat:
                 waited < self._limit if is_saving else is_busy and waited < self._timeout
             )
             # A rank that has not failed itself begins to share its work only after the notice.
-            patience = _NOTICE + _BEAT_WAIT + self._gap * _TICK
+            patience = _NOTICE + _BEAT_WAIT + _TICK
             is_quiet = quiet.measure(self._work_seen, _TICK) > patience
             stuck_for = unmoved.measure((is_stuck, activity.whereabouts(self._main)), _TICK)
             if self._is_working or not (is_quiet or self._all_are_done):
@@ -252,24 +220,20 @@ class Heartbeat:
         return activity.waits_for_ranks(self._main, self._device)
 
     def _obey_halt(self) -> None:
-        halt, status = self._announcements.halt, self._status
+        """Hand in the log of collectives, if a rank that has left the forward pass asks for it."""
+        halt, status = self._store.read_number("halt") - 1, self._status
         with status.lock:
             log = status.collectives.freeze() if halt == status.round else None
         if log is not None:
-            self._announcements.hand_in(halt, log)
+            cast(self._store, self._rank, self._size, LOGS, status.halts, log)
 
     def _beat_and_check(self) -> Finding | None:
         """Write a heartbeat, and return a reason to end the job if there is one."""
         mine, neighbour = self._own_beat(), (self._rank + 1) % self._size
         period, turn = _TICK * _TICKS_PER_BEAT, self._ticks // _TICKS_PER_BEAT + self._rank
         waited = self._wait.measure((mine.progress, self._status.finishing), period)
-        has_voted, self._round = mine.round != self._round, mine.round
-        if not has_voted or turn % self._stride == 0:
-            self._beat(mine)
-        if has_voted:
-            self._silence = _UnchangedFor()
-            return None
-        theirs = Beat(*self._store.read(f"beat/{neighbour}"))
+        self._beat(mine)
+        theirs = self._beat_of(neighbour)
         lost = self._judge_silence(neighbour, theirs, period)
         if lost:
             return lost
@@ -285,6 +249,8 @@ class Heartbeat:
     def _judge_silence(self, rank: int, beat: Beat, period: float) -> Finding | None:
         """A metric or a save may hold the GIL for long, which also stops the heartbeat."""
         silence = self._silence.measure((beat.tick, self._back_at), period)
+        if self._has_died(silence, period):
+            return rank_faults.lost(rank, beat, None)
         if silence <= self._timeout:
             return None
         mark = self._store.read_number(f"busy/{rank}")
@@ -292,11 +258,24 @@ class Heartbeat:
             self._back_at = mark
             return None
         limit = self._limit if mark == _BUSY else self._timeout
-        return rank_faults.lost({rank: beat}, limit) if silence > limit else None
+        return rank_faults.lost(rank, beat, limit) if silence > limit else None
+
+    def _has_died(self, silence: float, period: float) -> bool:
+        """A closed lifeline alone is no proof, as a firewall may close it."""
+        if silence or self._ticks % round(_KEEP_ALIVE / _TICK) == 0:
+            self._lifeline.probe()
+        error = self._lifeline.error
+        closed_for = self._cut.measure(error, period)
+        if not error or self._store.read_number("left"):  # the ranks are leaving for a known cause
+            return False
+        if closed_for > 2 * _BEAT_WAIT and silence < _BEAT_WAIT:
+            self._lifeline.close()
+            self._announce(rank_faults.no_lifeline(f"Rank {self._rank}: {error}"))
+        return silence >= _BEAT_WAIT
 
     def _judge_wait(self, mine: Beat, waited: float) -> Finding | None:
         """Report a stall. The time is counted again from when no rank is busy any more."""
-        beats = self._beats(self._store, range(self._size))
+        beats = [self._beat_of(rank) for rank in range(self._size)]
         stall = rank_faults.stalled(beats, self._rank, waited, self._limit)
         suspects = stall.location.ranks[:_STALL_READERS] if stall else ()
         if any(beat.phase for beat in beats):
@@ -307,7 +286,7 @@ class Heartbeat:
             self._excused, self._wait, stall = None, _UnchangedFor(), None
         if stall and stall.action is Action.STOP:
             return stall
-        if stall and self._store.claim(f"stall/{mine.round}"):  # only one rank reports it
+        if stall and self._store.add(f"stall/{mine.round}", 1) == 1:  # only one rank reports it
             self._announce(stall)
         return None
 
@@ -320,8 +299,8 @@ class Heartbeat:
     def _beat(self, beat: Beat) -> None:
         self._store.write(f"beat/{self._rank}", beat)
 
-    def _beats(self, store: StoreClient, ranks: Sequence[int]) -> list[Beat]:
-        return [Beat(*store.read(f"beat/{rank}")) for rank in ranks]
+    def _beat_of(self, rank: int) -> Beat:
+        return Beat(*self._store.read(f"beat/{rank}"))
 
 
 class _UnchangedFor:

@@ -88,26 +88,31 @@ def guard_off(rank: int, error: Exception | None = None) -> Finding:
     return limited(f"the guard failed on rank {rank}", *details)
 
 
-def link_broken(rank: int, peer: int, reason: str) -> Finding:
-    subject = f"the guard's connection between ranks {min(rank, peer)} and {max(rank, peer)} broke"
-    return limited(subject, f"({reason})")
+def no_lifeline(reason: str) -> Finding:
+    return limited(
+        "cannot notice a killed rank before rank_timeout, as a connection between ranks failed",
+        reason.strip().partition("\n")[0],
+        "The ranks still skip together.",
+        fix="Set GLOO_SOCKET_IFNAME to the network interface between the machines, and let the "
+        "firewall pass connections between them.",
+    )
 
 
-def lost(silent: Mapping[int, Beat], seconds: float | None) -> Finding:
+def lost(rank: int, last: Beat, seconds: float | None) -> Finding:
     how = "The connection broke" if seconds is None else f"{seconds:g} s have passed (rank_timeout)"
     return Finding(
         Code.RANK_LOST,
         Action.STOP,
-        f"the lost connection to {name_ranks(silent)}",
+        f"the lost connection to rank {rank}",
         (
             f"{how}, with no sign of life and no Python error.",
-            *(f"At its last heartbeat, rank {r} was at {b.where}." for r, b in silent.items()),
+            f"At its last heartbeat, rank {rank} was at {last.where}.",
         ),
         advise(
             "The process was probably killed for lack of host memory (see dmesg), crashed in "
             "compiled code, or lost its machine."
         ),
-        Location(ranks=tuple(silent)),
+        Location(ranks=(rank,)),
     )
 
 

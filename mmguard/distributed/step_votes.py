@@ -106,13 +106,13 @@ class RankVotes(StepVotes):
 
     def agree(self, point: str, loss_names: Sequence[str] = (), holds: bool = False) -> bool:
         ballots = self._vote(point, keys=loss_names, holds=holds)
-        if any(ballot.failed for ballot in _distinct(ballots)):
+        if any(ballot.failed for ballot in ballots):
             self._is_outvoted = True
             raise SkipStep
         if loss_names:
-            are_alike = len(_distinct(ballots)) == 1
+            are_alike = all(ballot.keys == ballots[0].keys for ballot in ballots)
             self.loss_names = () if are_alike else [ballot.keys for ballot in ballots]
-        return any(ballot.holds for ballot in _distinct(ballots))
+        return any(ballot.holds for ballot in ballots)
 
     def leave(self, fault: Finding | None, is_own: bool) -> None:
         if not self._is_outvoted:
@@ -135,20 +135,14 @@ class RankVotes(StepVotes):
                 findings=found.findings, dropped=found.dropped, cost=found.cost
             )
         ballots = self._coordinator.vote(ballot)
-        distinct = _distinct(ballots)
         if not found.agreed:
-            cost = sum(ballot.cost for ballot in distinct) / len(distinct)
-            dropped = sum(ballot.dropped for ballot in distinct) * (len(ballots) // len(distinct))
+            cost = sum(ballot.cost for ballot in ballots) / len(ballots)
+            dropped = sum(ballot.dropped for ballot in ballots)
             found = StepFindings((), dropped, cost, agreed=True)
-        if any(ballot.findings or ballot.fault for ballot in distinct):
+        if any(ballot.findings or ballot.fault for ballot in ballots):
             found = found._replace(findings=(*found.findings, *gather_findings(ballots)))
         self.found = found
-        mismatch = find_mismatch(distinct)
+        mismatch = find_mismatch(ballots)
         if mismatch:
             self._stop(mismatch)
         return ballots
-
-
-def _distinct(ballots: list[Ballot]) -> list[Ballot]:
-    """Return one for all if they are alike, so that a healthy vote takes no loop over the ranks."""
-    return ballots[:1] if ballots[0] is ballots[-1] else ballots

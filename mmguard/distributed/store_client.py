@@ -16,6 +16,7 @@ from mmguard.old_torch.before_1_9 import DELETES_KEYS_QUICKLY
 from mmguard.old_torch.before_1_12 import IntegerTexts
 
 _WAITING = timedelta(days=20)  # the heartbeat ends a wait, not the store
+_INTERRUPTED = "Socket Timeout"  # what torch 2.1 raises if a signal arrives during a wait
 
 
 class StoreClient:
@@ -34,7 +35,12 @@ class StoreClient:
         self._texts.set(self._prefix + key, json.dumps(value))
 
     def read(self, key: str) -> Any:
-        return json.loads(self._texts.get(self._prefix + key))
+        while True:
+            try:
+                return json.loads(self._texts.get(self._prefix + key))
+            except RuntimeError as error:
+                if str(error) != _INTERRUPTED:
+                    raise
 
     def erase(self, key: str) -> None:
         if DELETES_KEYS_QUICKLY:
@@ -43,16 +49,8 @@ class StoreClient:
     def add(self, key: str, amount: int) -> int:
         return self._store.add(self._prefix + key, amount)
 
-    def claim(self, key: str) -> bool:
-        """Return whether this is the first claim to the key."""
-        return self.add(key, 1) == 1
-
     def write_number(self, key: str, number: int) -> None:
         self._store.set(self._prefix + key, str(number))
 
     def read_number(self, key: str) -> int:
         return self.add(key, 0)
-
-    def erase_number(self, key: str) -> None:
-        if DELETES_KEYS_QUICKLY:
-            self._store.delete_key(self._prefix + key)

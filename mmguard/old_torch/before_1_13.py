@@ -11,6 +11,7 @@ import inspect
 import os
 from importlib import import_module
 from typing import Any, Callable, Iterable
+from urllib.parse import urlparse
 
 import torch
 import torch.nn.functional as F
@@ -41,10 +42,13 @@ def is_capturing_a_graph() -> bool:
     return bool(is_capturing and torch.cuda.is_available() and is_capturing())
 
 
-def default_store() -> tuple[tuple[str, int], float]:
-    """Return the usual address and timeout of the job's store, where torch does not show them."""
+def default_store() -> tuple[str, int, float]:
+    """Return the host, port and usual timeout of the job's store, where torch hides them."""
     timeout = torch.distributed.constants.default_pg_timeout.total_seconds()
-    return (os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])), timeout
+    url = urlparse(torch.distributed.distributed_c10d._default_pg_init_method or "")
+    if url.hostname and url.port:  # tcp://, as in Detectron2's launch()
+        return url.hostname, url.port, timeout
+    return os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), timeout
 
 
 def torch_wraps(names: Iterable[str], wrapper_for: WrapperFor) -> list[Wrap]:

@@ -7,10 +7,9 @@ from unittest import mock
 
 import torch.distributed as dist
 
+from mmguard.distributed import store
 from mmguard.distributed.coordinator import RankCoordinator
 from mmguard.distributed.heartbeat import _TICKS_PER_BEAT, Heartbeat
-from mmguard.distributed.store import Group, join
-from mmguard.distributed.tree_vote import FAN_OUT
 from tests.support.ranks import free_port
 
 # Kept until the process ends: torch 1.9 can crash if a store is dropped while it has clients.
@@ -36,22 +35,24 @@ def on_all(work, items):
     return [future.exception() or future.result() for future in futures]
 
 
-def connect_all(size, address, fan_out=FAN_OUT, on_gather=lambda rank, values: None):
-    """Return each rank's ``Connections``. ``on_gather`` sees all that a rank learns of others."""
-    barrier, values = threading.Barrier(size, timeout=300), [None] * size
+def connect_all(size, address):
+    """Return each rank's ``Connections``."""
+    barrier, values, own = threading.Barrier(size, timeout=300), [None] * size, threading.local()
+
+    def gather(gathered, value):
+        values[own.rank] = value
+        barrier.wait()
+        gathered[:] = values
+        barrier.wait()
 
     def connect(rank):
-        def gather(own):
-            values[rank] = own
-            barrier.wait()
-            gathered = list(values)
-            on_gather(rank, gathered)
-            barrier.wait()
-            return gathered
+        own.rank = rank
+        return store.connect()
 
-        return join(Group(rank, size, gather, lambda: (address, 600)), fan_out)
-
-    return on_all(connect, range(size))
+    group = dict(get_rank=lambda: own.rank, get_world_size=lambda: size, all_gather_object=gather)
+    find_store = mock.patch.object(store, "_find_store", lambda: (*address, 600))
+    with mock.patch.multiple(dist, **group), find_store:
+        return on_all(connect, range(size))
 
 
 def without_threads(connections, timeout=300, announce=print):
@@ -60,16 +61,15 @@ def without_threads(connections, timeout=300, announce=print):
         return [RankCoordinator(own, timeout, announce) for own in connections]
 
 
-def pass_a_second(ranks, is_training=False):
-    """Do what the heartbeats do in a second, one rank at a time. Training is two votes in it."""
-    for tick in range(_TICKS_PER_BEAT):
+def pass_a_second(ranks):
+    """Do what the heartbeats do in a second, one rank at a time."""
+    for _ in range(_TICKS_PER_BEAT):
         for rank in ranks:
-            rank.status.round += is_training and tick in (0, 2)
             rank._heartbeat._poll()
 
 
 class Counted:
-    """Stands for a store or a socket, and notes each call as its name and its first argument."""
+    """Stands for a store, and notes each call as its name and its first argument."""
 
     def __init__(self, inner, calls):
         self._inner = inner

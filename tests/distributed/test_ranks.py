@@ -1,7 +1,6 @@
 """One rank meets a fault; all ranks skip it, and end as if the batch had never come."""
 
 import os
-import socket
 from typing import NamedTuple
 
 import pytest
@@ -9,7 +8,6 @@ import torch
 import torch.distributed as dist
 
 from mmguard.demo.drawn import CLASSES, add_box
-from mmguard.distributed import heartbeat, links, store
 from tests.support import faults
 from tests.support.common import GUARD, V2, At, image
 from tests.support.detectors import small_model
@@ -190,38 +188,21 @@ def test_a_healthy_run_is_untouched(tmp_path, clean):
     assert result.log == [] and not (tmp_path / "mmguard").exists()
 
 
-def compare_behind_a_firewall(*job):
-    store.dial = lambda address, name: None
+def compare_without_lifelines(*job):
+    os.environ["GLOO_SOCKET_IFNAME"] = "absent"
     return compare(*job)
 
 
 @pytest.mark.slow
 @pytest.mark.torch_new
-def test_ranks_that_cannot_connect_to_each_other_skip_together(tmp_path, clean):
+def test_ranks_that_cannot_connect_to_each_other_say_so_and_skip_together(tmp_path, clean):
     plan = [(1, 1, "early error"), (2, 0, "NaN")]
     job = clean, plan, dict(model="fcos", batches=3)
-    first, second = (o.value for o in launch(2, tmp_path, compare_behind_a_firewall, *job))
-    assert first.differences == second.differences == []
+    first, second = (o.value for o in launch(2, tmp_path, compare_without_lifelines, *job))
+    assert first.differences == second.differences == second.log == []
+    warning = first.findings.pop(0)
+    assert warning["code"] == "guard-limited" and "GLOO_SOCKET_IFNAME" in warning["message"]
     assert_told(first, plan, 2, clean)
-
-
-def lose_the_link(rank, folder, root):
-    def dial(address, name):
-        made.append(links.dial(address, name))
-        return made[-1]
-
-    made, store.dial, heartbeat._BEAT_WAIT = [], dial, 1.6
-    cut = At(2, lambda runner, batch: made[-1].shutdown(socket.SHUT_RDWR))
-    guarded = make_run(folder / "guarded", root, [cut] * rank + [GUARD]).train()
-    warnings = [r.getMessage() for r in guarded.records if "[guard-limited]" in r.getMessage()]
-    return differences(guarded, make_run(folder / "stock", root, []).train()), warnings
-
-
-@pytest.mark.slow
-def test_when_the_guards_link_breaks_all_train_on(tmp_path, clean):
-    for outcome in launch(2, tmp_path, lose_the_link, clean, patience=60):
-        unequal, (warning,) = outcome.value
-        assert unequal == [] and "connection between ranks 0 and 1 broke" in warning
 
 
 def train(rank, folder, root):

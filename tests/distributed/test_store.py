@@ -1,23 +1,26 @@
 """The store is used only by calls that leave the heap whole, and outlives a writer's death."""
 
 import ctypes
+import os
 import random
 import resource
 import signal
 import threading
 from datetime import timedelta
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 
 from mmguard.distributed import announcements
-from mmguard.distributed.announcements import Announcements
+from mmguard.distributed.announcements import publish_cause, read_cause
 from mmguard.distributed.rank_faults import guard_off
+from mmguard.distributed.store import connect
 from mmguard.distributed.store_client import StoreClient
 from mmguard.old_torch.before_1_12 import is_get_safe
 from tests.distributed.simulated import Counted, on_all, serve_store
-from tests.support.ranks import launch
+from tests.support.ranks import free_port, launch
 
 pytestmark = [pytest.mark.core, pytest.mark.mmdet2, pytest.mark.torch_new]
 TORCH = tuple(map(int, torch.__version__.split(".")[:2]))
@@ -143,33 +146,29 @@ def test_a_reader_that_is_overtaken_gets_a_whole_value(writes, client):
     assert reader.read("key") == (LONG[0] if writes == 1 else LONG[2])
 
 
-def test_of_many_causes_one_holds(client):
-    views = [Announcements(client(), 8) for _ in range(8)]
-    held = on_all(lambda rank: views[rank].publish_cause(guard_off(rank)), range(8))
-    onlooker = Announcements(client(), 8)
-    onlooker.refresh()
-    assert held == [onlooker.cause] * 8 and onlooker.cause in map(guard_off, range(8))
+def test_of_many_causes_one_holds(client, monkeypatch):
+    monkeypatch.setattr(announcements, "_LEASE", 60)  # none dies here, however busy the machine is
+    clients = [client() for _ in range(8)]
+    held = on_all(lambda rank: publish_cause(clients[rank], guard_off(rank)), range(8))
+    cause = read_cause(client())
+    assert held == [cause] * 8 and cause in map(guard_off, range(8))
 
 
 def test_a_cause_gets_out_wherever_an_earlier_writer_died(client, monkeypatch):
     monkeypatch.setattr(announcements, "_LEASE", 0.01)
     counted, calls = client("counted"), []
     counted._store = counted._texts._store = Counted(counted._store, calls)
-    Announcements(counted, 2).publish_cause(guard_off(0))
+    publish_cause(counted, guard_off(0))
+    last_write = max(at for at, (name, _) in enumerate(calls) if name == "set")
     winners = []
-    for at in (1, 2, 3, len(calls) - 2, len(calls) - 1):
+    for at in (1, 2, 3, last_write, last_write + 1):
         dying, second, onlooker = (client(f"{at}/") for _ in range(3))
         dying._store = dying._texts._store = Interrupted(dying._store, at, die)
         with pytest.raises(Died):
-            Announcements(dying, 2).publish_cause(guard_off(0))
+            publish_cause(dying, guard_off(0))
         dying.read_number("sync")
-        held, view = (
-            Announcements(second, 2).publish_cause(guard_off(1)),
-            Announcements(onlooker, 2),
-        )
-        view.refresh()
-        assert view.cause == held
-        winners.append(held)
+        winners.append(publish_cause(second, guard_off(1)))
+        assert read_cause(onlooker) == winners[-1]
     assert winners == [guard_off(1)] * 4 + [guard_off(0)]
 
 
@@ -180,3 +179,19 @@ def test_where_get_is_safe_a_value_takes_one_call(server):
     own.write("key", LONG)
     assert own.read("key") == LONG
     assert [name for name, _ in calls] == ["set_timeout", "set", "get"]
+
+
+def connect_as_on_torch_1_10(rank, folder, port):
+    """Up to 1.12, the default store hides its address. Detectron2 starts the group in this way."""
+    dist.destroy_process_group()
+    del os.environ["MASTER_ADDR"], os.environ["MASTER_PORT"]
+    dist.init_process_group("gloo", f"tcp://127.0.0.1:{port}", world_size=1, rank=0)
+    opaque = mock.Mock(spec=[], __class__=dist.PrefixStore)
+    dist.distributed_c10d._get_default_store = lambda: opaque
+    with mock.patch("mmguard.distributed.store.Lifeline"):  # one rank has no neighbour
+        return connect().main.add("key", 3)
+
+
+def test_the_store_is_found_without_master_addr(tmp_path):
+    (outcome,) = launch(1, tmp_path, connect_as_on_torch_1_10, free_port())
+    assert outcome.value == 3

@@ -248,7 +248,7 @@ class Heartbeat:
 
     def _judge_silence(self, rank: int, beat: Beat, period: float) -> Finding | None:
         """A metric or a save may hold the GIL for long, which also stops the heartbeat."""
-        silence = self._silence.measure((beat.tick, self._back_at), period)
+        silence = self._silence.measure((beat.tick, self._back_at, self._status.round), period)
         if self._has_died(silence, period):
             return rank_faults.lost(rank, beat, None)
         if silence <= self._timeout:
@@ -293,8 +293,9 @@ class Heartbeat:
     def _own_beat(self) -> Beat:
         status, where = self._status, activity.whereabouts(self._main)
         with status.lock:
+            voting = status.voting  # read first, as the log grows only until a vote begins
             progress = status.round, status.in_step, len(status.collectives.entries)
-            return Beat(self._ticks, *progress, status.voting, status.phase, where)
+            return Beat(self._ticks, *progress, voting, status.phase, where)
 
     def _beat(self, beat: Beat) -> None:
         self._store.write(f"beat/{self._rank}", beat)

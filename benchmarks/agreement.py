@@ -2,7 +2,8 @@
 
 An iteration holds two votes, and notes each collective of its forward pass in a log. The peer is
 the usual way to agree: an all-reduce of one flag on a gloo group of its own, which would be needed
-twice an iteration and before every one of those collectives. Figures are medians, on rank 0.
+twice an iteration and before every one of those collectives. Figures are medians of CPU time,
+summed over the ranks. That includes the threads of the store and of gloo.
 """
 
 from __future__ import annotations
@@ -47,10 +48,10 @@ def measure(rank: int, folder: Path, rounds: int) -> dict[str, float]:
     times: dict[str, list[float]] = {name: [] for name in works}
     for _ in range(rounds):
         for name, work in works.items():
-            start = time.perf_counter()
+            start = time.process_time()
             for _ in range(10):
                 work()
-            times[name].append((time.perf_counter() - start) / 10)
+            times[name].append((time.process_time() - start) / 10)
     coordinator.finish(0)
     return {name: 1000 * statistics.median(values) for name, values in times.items()}
 
@@ -62,7 +63,8 @@ def main() -> None:
     options = parser.parse_args()
     for size in options.ranks:
         with tempfile.TemporaryDirectory() as folder:
-            ms = launch(size, Path(folder), measure, options.rounds)[0].value
+            ranks = [own.value for own in launch(size, Path(folder), measure, options.rounds)]
+        ms = {name: sum(own[name] for own in ranks) for name in ranks[0]}
         ours, gated = 2 * ms["vote"] + ms["collectives"], (2 + SYNC_BN_LAYERS) * ms["peer"]
         vote = f"{ms['vote']:.3f} ms, {ms['vote'] / ms['peer']:.2f} of the peer's"
         print(

@@ -1,7 +1,7 @@
 """How the cost of agreeing grows with the ranks.
 
 The ranks are threads of one process on one core, each with real connections on loopback. The store
-has a process of its own. Figures are CPU time, of the store and of all ranks together.
+has a process of its own. Figures are the store's CPU time, as its one thread sets the limit.
 
 Before torch 2.4, the store polls all its sockets, and serves those that are ready in one pass. So a
 vote is timed at its best, with all ranks arriving at once, and at its worst, one by one. The
@@ -65,14 +65,14 @@ def measure(size: int, repeats: int, cores: set[int]) -> str:
     server.start()
     os.sched_setaffinity(0, {max(cores)})
 
-    def clocks() -> tuple[float, float]:
+    def clock() -> float:
         pipe.send(True)
-        return pipe.recv(), time.process_time()
+        return pipe.recv()
 
-    def cost(work: Callable[..., None], *args: Any, count: int) -> list[str]:
-        before = clocks()
+    def cost(work: Callable[..., None], *args: Any, count: int) -> str:
+        before = clock()
         work(*args)
-        return [f"{1000 * (new - old) / count:.2f} ms" for old, new in zip(before, clocks())]
+        return f"{1000 * (clock() - before) / count:.2f} ms"
 
     connections = connect_all(size, pipe.recv())
     assert not connections[0].lifeline_error, connections[0].lifeline_error
@@ -82,15 +82,12 @@ def measure(size: int, repeats: int, cores: set[int]) -> str:
     beats = cost(pass_a_second, ranks, count=1)
     pipe.send(False)
     server.join()
-    return (
-        f"{size} ranks. A vote: store {best[0]} to {worst[0]}, ranks {best[1]}. "
-        f"A second of heartbeats: store {beats[0]}."
-    )
+    return f"{size} ranks. A vote: {best} to {worst}. A second of heartbeats: {beats}."
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("ranks", nargs="*", type=int, default=[8, 32, 64, 128])
+    parser.add_argument("ranks", nargs="*", type=int, default=[8, 32, 64])
     parser.add_argument("--ballots", type=int, default=2000, help="of all ranks, for each figure")
     options = parser.parse_args()
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)

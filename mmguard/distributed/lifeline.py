@@ -10,7 +10,10 @@ from __future__ import annotations
 import ipaddress
 import os
 import socket
+import stat
+from contextlib import suppress
 from datetime import timedelta
+from functools import partial
 from typing import Any, Sequence
 
 import torch
@@ -29,10 +32,12 @@ class Lifeline:
 
     def connect(self, store: dist.Store, rank: int, size: int, address: str) -> None:
         """Link n joins rank n to the next. Even links come first, so no long queue forms."""
-        groups = {}
+        groups, before = {}, _open_sockets()
         for link in sorted({rank, (rank - 1) % size}, key=lambda link: (link % 2, link)):
             groups[link] = _pair(dist.PrefixStore(str(link), store), int(link != rank), address)
         self._to_next, self._to_previous = groups[rank], groups[(rank - 1) % size]
+        if hasattr(os, "register_at_fork"):  # Windows does not fork
+            os.register_at_fork(after_in_child=partial(_release, _open_sockets() - before))
 
     def probe(self) -> None:
         """Gloo refuses a receive on a closed connection. It keeps 70 bytes for any other."""
@@ -64,6 +69,27 @@ def reachable_address(rank: int, towards_store: Sequence[str]) -> str:
     remote = [address for address in towards_store if not ipaddress.ip_address(address).is_loopback]
     own = towards_store[rank]
     return address_towards(remote[0]) if remote and own not in remote else own
+
+
+def _open_sockets() -> set[tuple[int, int]]:
+    """Return the descriptor and inode of each socket of this process. Gloo does not tell its own."""
+    found = set()
+    for descriptor in map(int, os.listdir("/dev/fd") if os.path.isdir("/dev/fd") else []):
+        with suppress(OSError):  # it has been closed since
+            status = os.fstat(descriptor)
+            if stat.S_ISSOCK(status.st_mode):
+                found.add((descriptor, status.st_ino))
+    return found
+
+
+def _release(sockets: set[tuple[int, int]]) -> None:
+    """A dataloader's worker can outlive its rank, so it must not hold the connection open.
+
+    The descriptors stay taken, as the child's copy of gloo may still close them.
+    """
+    with open(os.devnull) as nothing:
+        for descriptor, _ in sockets & _open_sockets():
+            os.dup2(nothing.fileno(), descriptor)
 
 
 def _pair(store: dist.Store, rank: int, address: str) -> object:

@@ -1,5 +1,7 @@
 """A closed connection names a dead rank at once, and harms no rank that lives."""
 
+import os
+import signal
 import time
 
 import pytest
@@ -67,3 +69,24 @@ def make_a_group_after_the_guard(rank, folder):
 def test_the_users_groups_keep_their_numbers(tmp_path):
     outcomes = launch(2, tmp_path, make_a_group_after_the_guard)
     assert [outcome.value for outcome in outcomes] == [("", 0, 1, 2)] * 2
+
+
+def die_and_leave_a_child(rank, folder):
+    """The child stands for a dataloader's worker that hangs. It stays until rank 0 has finished."""
+    lifeline, finished = connect().lifeline, folder / "finished"
+    deadline = time.monotonic() + 30
+    if rank == 1:
+        if os.fork():
+            os.kill(os.getpid(), signal.SIGKILL)
+        while not finished.exists() and time.monotonic() < deadline + 10:
+            time.sleep(0.05)
+        os._exit(0)
+    while not lifeline.error and time.monotonic() < deadline:
+        time.sleep(0.05)
+        lifeline.probe()
+    finished.touch()
+    return bool(lifeline.error)
+
+
+def test_a_child_that_outlives_its_rank_does_not_hide_the_death(tmp_path):
+    assert launch(2, tmp_path, die_and_leave_a_child, wait_for=[0])[0].value is True

@@ -72,7 +72,7 @@ def reachable_address(rank: int, towards_store: Sequence[str]) -> str:
 
 
 def _open_sockets() -> set[tuple[int, int]]:
-    """Return the descriptor and inode of each socket of this process. Gloo does not tell its own."""
+    """Return the descriptor and inode of each open socket. Gloo does not say which are its own."""
     found = set()
     for descriptor in map(int, os.listdir("/dev/fd") if os.path.isdir("/dev/fd") else []):
         with suppress(OSError):  # it has been closed since

@@ -1,9 +1,10 @@
-"""The whole of ``mmguard check`` on full-size stock configs: its time, and its false alarms.
+"""The whole of ``mmguard check`` on stock configs: its time, and its false alarms.
 
 ``bccd`` times it on BCCD with RetinaNet-R50, beside the same command with ``--quick``. ``zoo`` runs
 it on the plainest config of each family that trains on COCO's instances, unchanged. The images are
 drawn, with as many boxes as COCO's have and of the same sizes: about 41% small and 24% large. The
-schedule is left to ``stock_configs``, which steps it at COCO's length.
+schedule is left to ``stock_configs``, which steps it at COCO's length. A config file can stand in
+place of a family. ``--shrink`` halves the images, and narrows a ResNet-50, an FPN and its heads.
 """
 
 from __future__ import annotations
@@ -28,6 +29,7 @@ from PIL import Image, ImageDraw
 
 from mmguard import GuardError
 from mmguard.check.api import check
+from mmguard.config.tree import entries, plain
 from mmguard.findings import Severity
 from tests.support.common import V2
 from tests.support.detectors import STOCK
@@ -35,6 +37,8 @@ from tests.support.projects import SETUP, voc_set
 
 IMAGES, WIDTH, HEIGHT = 48, 640, 480
 NAMES = CocoDataset.CLASSES if V2 else CocoDataset.METAINFO["classes"]
+SIZES = {"scale", "scales", "img_scale", "crop_size", "size", "border", "random_size_range", "input_size"}
+RESNET_50 = [256, 512, 1024, 2048]
 
 
 def draw_like_coco(root: Path, split: str, seed: int) -> None:
@@ -85,10 +89,36 @@ def plainest(family: Path) -> Path | None:
     return None
 
 
-def check_one(path: Path) -> tuple[bool, list[str]]:
+def halved(size):
+    if isinstance(size, (list, tuple)):
+        return type(size)(map(halved, size))
+    return size // 2 if isinstance(size, int) and abs(size) >= 300 else size
+
+
+def shrunk(path: Path) -> dict:
+    """Return the overrides of ``--shrink``."""
+    changes, config = {}, plain(dict(SETUP.read_config(str(path)).items()))
+    has_fpn = "'FPN'" in str(config) and "Attention" not in str(config)
+    for setting, key, value in entries(config):
+        if key in SIZES and halved(value) != value:
+            changes[setting] = halved(value)
+        elif key == "backbone" and (value.get("type"), value.get("depth")) == ("ResNet", 50):
+            changes[f"{setting}.base_channels"] = 8
+        elif has_fpn and key.endswith("_channels") and value == 256:
+            changes[setting] = 64
+        elif key == "in_channels" and any(name.endswith("base_channels") for name in changes):
+            if value == RESNET_50[-1]:
+                changes[setting] = value // 8
+            elif isinstance(value, list) and value == RESNET_50[-len(value) :]:
+                changes[setting] = [width // 8 for width in value]
+    return changes
+
+
+def check_one(path: Path, shrinks: bool) -> tuple[bool, list[str]]:
     began = time.process_time()
     try:
-        review = check(path, ignore=["lr-schedule", "class-empty"])
+        changes = shrunk(path) if shrinks else {}
+        review = check(path, cfg_options=changes, ignore=["lr-schedule", "class-empty"])
     except GuardError as error:
         return False, [str(error)]
     lines = [f"{time.process_time() - began:.0f} s"]
@@ -99,12 +129,12 @@ def check_one(path: Path) -> tuple[bool, list[str]]:
     lines += [
         s
         for s in review.steps
-        if "download" not in s and s.startswith(("Not", "The typical", "A p"))
+        if "download" not in s and s.startswith(("Not", "The typical", "A p", "Took"))
     ]
     return all(item.severity is Severity.NOTE for item in review.findings), lines
 
 
-def zoo(package: str, families: list[str]) -> None:
+def zoo(package: str, families: list[str], shrinks: bool) -> None:
     import mmdet.models  # noqa: F401  (once, for all the processes)
 
     for part in ("models", "datasets", "engine") if package != "mmdet" else ():
@@ -113,14 +143,15 @@ def zoo(package: str, families: list[str]) -> None:
     families = families or sorted({path.name for path in root.iterdir()} - {"_base_", "common"})
     for seed, split in enumerate(("train2017", "val2017")):
         draw_like_coco(Path("data/coco"), split, seed)
-    for path in filter(None, (plainest(root / family) for family in families)):
+    paths = (root / name if name.endswith(".py") else plainest(root / name) for name in families)
+    for path in filter(None, paths):
         with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
             try:
-                is_clean, lines = pool.submit(check_one, path).result()
+                is_clean, lines = pool.submit(check_one, path, shrinks).result()
             except BrokenProcessPool:
                 is_clean, lines = False, ["the process crashed"]
         passed.append(is_clean)
-        print(f"{path.relative_to(root)}:", "\n  ".join(lines), flush=True)
+        print(f"{path.name}:", "\n  ".join(lines), flush=True)
     print(f"{passed.count(False)} of {len(passed)} configs have an error or a warning")
 
 
@@ -153,6 +184,7 @@ def main() -> None:
     parser.add_argument("part", choices=["bccd", "zoo"])
     parser.add_argument("families", nargs="*", metavar="FAMILY")
     parser.add_argument("--package", default="mmdet", choices=["mmdet", "mmyolo"])
+    parser.add_argument("--shrink", action="store_true")
     options, data = parser.parse_args(), os.environ.get("MMGUARD_BCCD")
     if options.part == "bccd" and not data:
         parser.error("set MMGUARD_BCCD to BCCD's VOC folder")
@@ -161,7 +193,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)
         if options.part == "zoo":
-            zoo(options.package, options.families)
+            zoo(options.package, options.families, options.shrink)
         else:
             bccd(data)
 

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import ast
 import itertools
 import os
 import shlex
 import traceback
 from contextlib import contextmanager
 from dataclasses import replace
+from importlib import import_module
 from pathlib import Path
 from typing import Collection, Iterator, Mapping, NamedTuple, Sequence
 
 import torch
 
+from mmguard.boundary import ignoring_errors
 from mmguard.check.checkpoints import without_downloads
 from mmguard.check.page.overview import gather_overview
 from mmguard.check.project import Project
@@ -30,6 +33,7 @@ from mmguard.integrations.mmdet.classes import configured_hook
 from mmguard.integrations.mmdet.config_files import open_config
 from mmguard.integrations.mmdet.framework import Framework, installed_framework
 from mmguard.integrations.versions import require_framework
+from mmguard.patches import Patches
 
 _NOT_IF_QUICK = Needs.IMAGES, Needs.TARGETS, Needs.SAMPLES
 
@@ -71,7 +75,8 @@ def checking(request: Request) -> Iterator[Framework]:
         except ImportError as error:
             raise GuardError(f"a check needs MMDetection's environment: {error}") from error
         try:
-            with framework.isolated():
+            # Research code often calls cuda() on what it makes.
+            with framework.isolated(), Patches().set(torch.Tensor, "cuda", lambda x, *_, **__: x):
                 yield framework
         except (GuardError, OSError):
             raise
@@ -85,6 +90,7 @@ def checking(request: Request) -> Iterator[Framework]:
 
 def open_project(framework: Framework, request: Request) -> Project:
     file = request.file
+    _import_as_the_script_does()
     config, lineage = open_config(framework, file, request.overrides, request.config)
     config.setdefault("work_dir", os.path.join("work_dirs", Path(file).stem))
     return Project(
@@ -97,6 +103,22 @@ def open_project(framework: Framework, request: Request) -> Project:
         request.progress,
         request.overfit,
     )
+
+
+def _import_as_the_script_does() -> None:
+    """Many forks register their classes by an import in tools/train.py, not by custom_imports."""
+    names: list[str] = []
+    with ignoring_errors():
+        for node in ast.parse(Path("tools/train.py").read_bytes()).body:
+            if isinstance(node, ast.Import):
+                names += [alias.name for alias in node.names]
+            elif isinstance(node, ast.ImportFrom) and node.module:
+                names.append(node.module)
+    for name in names:
+        package = name.partition(".")[0]
+        if os.path.isdir(package) or os.path.isfile(f"{package}.py"):
+            with ignoring_errors():  # the config may not need it
+                import_module(name)
 
 
 def check_project(project: Project, request: Request) -> Result:

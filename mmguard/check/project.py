@@ -397,6 +397,9 @@ class Project:
     def _build_model(self) -> DetectorAdapter:
         if not self.builds_model:
             raise Skipped("--quick builds no model unless there are weights to load")
+        others = (v for key, v in self.config.items() if key not in self.dialect.known_keys)
+        if "model" not in self.config and any(isinstance(v, dict) and "type" in v for v in others):
+            raise Skipped("the config has no model, so only a script of your own can build one")
         self.progress("Building the model", 0, 0)
         torch.default_generator.manual_seed(20_171)  # the user's checkpoint may have begun with 0
         with failing_as(Code.BUILD_ERROR, "the model cannot be built", "model"):

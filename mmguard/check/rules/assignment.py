@@ -71,7 +71,7 @@ def _assign(project: Project) -> tuple[list[Matches], dict[str, list[int]]]:
                 raise
             except Exception as error:
                 raise Skipped(
-                    f"the model does not run on shared features ({quote(error)})"
+                    f"mmguard's shortcut does not fit this model ({quote(error)})"
                 ) from error
     return matches, widths
 

@@ -67,10 +67,10 @@ def input_scale(project: Project, split: str) -> Iterator[Finding]:
                 patches.wrap(watch.backbone if watch.norm is None else watch.norm, "forward", end)
                 watch.start(patches)
                 (adapter.losses if adapter.training else adapter.predict)(batch)
+            if not watch.images():  # as where a teacher predicts, and the whole model has run
+                raise Skipped("the model's first backbone gets no image")
         gains = watch.gains()
     images, files = watch.images(), Pixels.of(found.files) if found.files else None
-    if not images:
-        raise Skipped("no image reaches the backbone")
     project.note(f"In {split}, the network gets {Pixels.of(images)}.")
     gains = gains or [max(1, image.std()) for image in images if _from_torchvision(project)]
     cause = f"In the pipeline, {describe_gains(found.effects)}."

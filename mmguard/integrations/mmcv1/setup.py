@@ -8,6 +8,7 @@ import os
 import sys
 from contextlib import nullcontext
 from importlib import import_module
+from pathlib import Path
 from typing import Any, ContextManager, Iterator, Mapping, Sequence
 
 import torch
@@ -59,6 +60,9 @@ def merge_options(config: Config, options: Sequence[str]) -> Config:
 def activate(config: Config) -> Config:
     """Do what tools/train.py does to a config, in the releases that do."""
     tools = import_module("mmdet.utils")
+    if "${cfg_name}" in str(config):  # the scripts of SoftTeacher and its forks set these two
+        name = config.setdefault("cfg_name", Path(config.filename or "config").stem)
+        config.setdefault("work_dir", os.path.join("work_dirs", name))
     config = getattr(tools, "replace_cfg_vals", lambda config: config)(config)
     getattr(tools, "update_data_root", lambda config: None)(config)
     return config

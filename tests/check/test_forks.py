@@ -1,0 +1,55 @@
+"""What research forks do: their own tools/train.py imports their code, or builds their model."""
+
+import uuid
+
+import pytest
+import torch
+from mmdet.models import SingleStageDetector
+
+from tests.check.helpers import ERROR, only_2x
+from tests.support.common import V2
+
+EXPERIMENTS = "dry_run", "real_run"
+PACKAGE = """
+from mmdet.models import SingleStageDetector
+from {registry} import MODELS
+
+MODELS.register_module({name!r}, module=SingleStageDetector)
+"""
+
+
+@pytest.mark.parametrize("line", ["from {} import *", "import os, {}"])
+def test_classes_that_the_training_script_imports(recipe, monkeypatch, line):
+    name, script = f"fork_{uuid.uuid4().hex}", recipe.root / "tools/train.py"
+    registry = "mmdet.models.builder" if V2 else "mmdet.registry"
+    (recipe.root / f"{name}.py").write_text(PACKAGE.format(registry=registry, name=name))
+    (recipe.root / f"broken_{name}.py").write_text("import a_package_for_gpus")
+    recipe.config["model"]["type"] = name
+    monkeypatch.chdir(recipe.root)
+    script.parent.mkdir()
+    script.write_text(f"import broken_{name}\nraise SystemExit('the script itself has run')")
+    assert recipe.check().found == [(ERROR, "build-error")]
+    script.write_text(f"{script.read_text()}\n{line.format(name)}")
+    assert recipe.check().found == []
+
+
+def test_a_model_that_only_the_training_script_builds(recipe):
+    del recipe.config["model"]
+    assert recipe.check().found == [(ERROR, "build-error")]
+    recipe.own = "distiller = dict(type='DetectionDistiller')"
+    result = recipe.check()
+    assert result.found == [] and "the config has no model" in " ".join(result.report["steps"])
+
+
+@only_2x
+def test_the_name_of_the_config_as_a_variable(recipe):
+    recipe.own = "run = dict(name='${cfg_name}', folder='${work_dir}')"
+    assert recipe.check("--quick").found == []
+
+
+def test_a_model_that_calls_cuda_is_trained(recipe, monkeypatch):
+    stock, cuda = SingleStageDetector.extract_feat, torch.Tensor.cuda
+    monkeypatch.setattr(SingleStageDetector, "extract_feat", lambda self, x: stock(self, x.cuda()))
+    result = recipe.check()
+    assert result.found == [] and "Took 2 optimizer steps" in " ".join(result.report["steps"])
+    assert torch.Tensor.cuda is cuda

@@ -37,7 +37,16 @@ from tests.support.projects import SETUP, voc_set
 
 IMAGES, WIDTH, HEIGHT = 48, 640, 480
 NAMES = CocoDataset.CLASSES if V2 else CocoDataset.METAINFO["classes"]
-SIZES = {"scale", "scales", "img_scale", "crop_size", "size", "border", "random_size_range", "input_size"}
+SIZES = {
+    "scale",
+    "scales",
+    "img_scale",
+    "crop_size",
+    "size",
+    "border",
+    "random_size_range",
+    "input_size",
+}
 RESNET_50 = [256, 512, 1024, 2048]
 
 
@@ -98,7 +107,7 @@ def halved(size):
 def shrunk(path: Path) -> dict:
     """Return the overrides of ``--shrink``."""
     changes, config = {}, plain(dict(SETUP.read_config(str(path)).items()))
-    has_fpn = "'FPN'" in str(config) and "Attention" not in str(config)
+    has_fpn = "'FPN'" in str(config) and "num_heads" not in str(config)  # attention is 256 wide
     for setting, key, value in entries(config):
         if key in SIZES and halved(value) != value:
             changes[setting] = halved(value)

@@ -10,9 +10,10 @@ from typing import Iterator
 import torch
 
 from mmguard.boundary import ignoring_errors
-from mmguard.diagnosis.error_context import describe_call
+from mmguard.diagnosis.error_context import badly_called, describe_call
 from mmguard.diagnosis.isolation import CopyError
 from mmguard.diagnosis.sites import error_site, is_ours
+from mmguard.diagnosis.stock_code import is_users_addition
 from mmguard.errors import advice_for
 from mmguard.findings import Code, Finding, Severity, one_line, quote
 from mmguard.integrations.mmdet.framework import Skipped
@@ -20,6 +21,7 @@ from mmguard.report.problems import problem
 from mmguard.training.oom import is_out_of_memory
 
 _NEEDS_NETWORK = re.compile(r"it would download|huggingface\.co|[Oo]ffline mode")
+_LACKS_DATA = re.compile(r"missing \d.*'(gt_|proposals)")  # which the pipeline does not collect
 _NEEDS_GPU = re.compile(r"(?i)\bcuda\b|\bgpus?\b|\bcpu\b.*not (found|supported)|not.* (on|for) cpu")
 
 
@@ -28,7 +30,7 @@ class Failure(Exception):
 
     Attributes:
         text: The error's message.
-        scope: The key path of the part that failed.
+        scope: The key path of the part that failed. It is "" if the mistake is in the user's code.
         depth: How far it came. A change that gets further is a step towards the fix.
     """
 
@@ -69,8 +71,12 @@ def as_failure(
     is_inner = site.modules and type(site.modules[0]) is not type(model)  # it may be a copy
     module = site.module_name(model) if model and is_inner else ""
     context: list[str] = []
+    advice, place = advice_for(error), f"{scope}.{module}" if module else scope
     with ignoring_errors():  # it looks at objects of the user's
         context += describe_call(error)
+        kind, method = badly_called(error)
+        if kind and is_users_addition(getattr(kind, method)) and not _LACKS_DATA.search(str(error)):
+            advice, place = f"Change {kind.__name__}.{method} to take these arguments.", ""
     finding = problem(
         Severity.ERROR,
         code,
@@ -80,12 +86,12 @@ def as_failure(
         *site.describe(),
         *context,
         *vars(error).get("forward_lines", ()),
-        fix=advice_for(error),
+        fix=advice,
         splits=(split,) if split else (),
         settings=() if model else (scope,),
     )
     text = f"{quote(error)} {site.line or ''}"
-    return Failure(finding, text, f"{scope}.{module}" if module else scope, depth)
+    return Failure(finding, text, place, depth)
 
 
 @contextmanager

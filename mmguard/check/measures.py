@@ -56,7 +56,7 @@ class Effect:
         if after is None:
             self.boxes_in += 0 if before.boxes is None else _count(before.boxes)
             return
-        is_new = after.image is not before.image
+        is_new = after.image is not before.image and not np.array_equal(after.image, before.image)
         self.changes_image |= is_new
         self.precedes_boxes |= is_new and before.boxes is None
         if before.boxes is not None and after.boxes is not None:

@@ -59,6 +59,7 @@ class Drawn:
         loader: It loaded the first from ``record``.
         seconds: The CPU time of each kind of transform.
         masks_parted_by: That of the sample that is being drawn.
+        emptied_by: The transform that was called last, if it returned None.
     """
 
     draws: list[Draw] = field(default_factory=list)
@@ -68,6 +69,7 @@ class Drawn:
     areas: list[int] = field(default_factory=list)
     seconds: dict[str, float] = field(default_factory=lambda: defaultdict(float))
     masks_parted_by: str = ""
+    emptied_by: Any = None
     loader: Any = None
     record: Any = None
 
@@ -212,10 +214,12 @@ class _Watched:
             return given
         record, before, found = dict(given), Measure.of(given), self._found
         name, began = type(self._transform).__name__, time.process_time()
+        found.emptied_by = None
         result = self._transform(given)
         found.seconds[name] += time.process_time() - began
         if result is None:
             found.effects[name].add(before, None)
+            found.emptied_by = self._transform
         elif isinstance(result, dict) and is_image(result.get("img")):
             if before.image is None:
                 self._load(record, result)

@@ -18,6 +18,7 @@ from mmguard.config.dialects import Config
 from mmguard.config.tree import type_name
 from mmguard.diagnosis.accounts import Accounts
 from mmguard.diagnosis.isolation import sandbox
+from mmguard.diagnosis.stock_code import is_users_addition
 from mmguard.findings import Code, Severity, listing
 from mmguard.integrations.mmdet.adapter import DetectorAdapter
 from mmguard.integrations.mmdet.datasets import copy_of
@@ -77,11 +78,14 @@ def train(project: Project, feed: Feed | None) -> None:
     except Refused as refusal:
         if not config.get("custom_hooks"):
             raise
+        frames = (frame for frame, _ in traceback.walk_tb(refusal.__traceback__))
+        hooks = [f.f_locals.get("hook") for f in frames if f.f_code.co_name == "call_hook"]
+        reason = re.sub("^it", type(hooks[0]).__name__ if hooks else "it", str(refusal))
         try:
             _train(project, {**config, "custom_hooks": []}, feed)
         except Exception as error:  # the model may need its hooks
-            raise Skipped(f"{refusal}, and without custom_hooks {reason_of(error)}") from error
-        project.omit("the custom hooks", str(refusal))
+            raise Skipped(f"{reason}, and without custom_hooks {reason_of(error)}") from error
+        project.omit("the custom hooks", reason)
 
 
 def _train(project: Project, config: Config, feed: Feed | None) -> None:
@@ -103,6 +107,9 @@ def _train(project: Project, config: Config, feed: Feed | None) -> None:
         config = {**config, "work_dir": folder}
         try:
             run = project.framework.scratch_run(config, adapter.model, datasets, patches)
+            for kind in (type(hook) for hook in run.hooks if is_users_addition(hook)):
+                for name in filter(re.compile("(before|after)_val").match, vars(kind)):
+                    project.omit(f"{kind.__name__}.{name}", "no hook runs around validation")
             run.hooks[:] = [h for h in run.hooks if not _ONLY_REPORTS.search(str(type(h).__mro__))]
             if feed:
                 with suppress(Enough):

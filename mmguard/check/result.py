@@ -59,7 +59,8 @@ class Result:
         )
         if not (self.passed or self.count(Severity.ERROR)):
             return f"{counts}, which fails with --strict"
-        return counts or "no problems found"
+        is_partial = any(line.startswith("Not checked") for line in self.omitted)
+        return counts or f"no problems found{' in what was checked' if is_partial else ''}"
 
     def count(self, severity: Severity) -> int:
         return sum(item.severity is severity for item in self.findings)

@@ -7,6 +7,7 @@ from typing import Any, Callable, ContextManager, Iterable, Iterator, Mapping, S
 
 import torch
 
+from mmguard.diagnosis.stock_code import is_library_layer, is_users_own
 from mmguard.patches import Patches
 
 
@@ -21,7 +22,7 @@ class Accounts:
         trainable: The names of those that required a gradient in any step.
         with_gradient: The names of those that had a gradient in any step.
         changed: The names of those that any step has changed.
-        unregistered: The shapes of parameters that have a gradient, and are neither in the model
+        unregistered: The place of each parameter that has a gradient, and is neither in the model
             nor in an optimizer.
         terms: The tensors of each entry of the latest loss dict, without their graph.
         summed: The keys that backward reaches.
@@ -40,7 +41,7 @@ class Accounts:
         self.trainable: set[str] = set()
         self.with_gradient: set[str] = set()
         self.changed: set[str] = set()
-        self.unregistered: list[tuple[int, ...]] = []
+        self.unregistered: list[str] = []
         self.terms: dict[str, list[torch.Tensor]] = {}
         self.summed: set[str] = set()
         self.unsummed: set[str] = set()
@@ -50,6 +51,12 @@ class Accounts:
     def optimized(self) -> list[str]:
         held = self._held()
         return [name for name, value in self.parameters.items() if id(value) in held]
+
+    @property
+    def unreached(self) -> list[str]:
+        """Those in the user's modules that should learn, and have had no gradient or change."""
+        idle = self.trainable - self.with_gradient - self.changed  # a teacher's EMA changes
+        return [name for name in self.parameters if name in idle and _is_users(self._model, name)]
 
     def watch(
         self, patches: Patches, optional: Callable[[], ContextManager[None]] = nullcontext
@@ -87,7 +94,7 @@ class Accounts:
         known = {*map(id, self.parameters.values()), *self._held()}
         leaves = (getattr(node, "variable", None) for node in graph)
         strays = (p for p in leaves if isinstance(p, torch.nn.Parameter) and id(p) not in known)
-        self.unregistered = sorted(tuple(stray.shape) for stray in strays)
+        self.unregistered = [_holder(self._model, stray) for stray in strays]
 
     def see_gradients(self) -> None:
         """Call it at an optimizer's step, before the gradients are cleared."""
@@ -119,6 +126,22 @@ def graph_of(tensors: Iterable[torch.Tensor]) -> Iterator[Any]:
             if earlier is not None and earlier not in seen:
                 seen.add(earlier)
                 nodes.append(earlier)
+
+
+def _holder(model: torch.nn.Module, stray: torch.Tensor) -> str:
+    """Name the plain list of layers that has this parameter."""
+    for name, module in model.named_modules():
+        for key, value in vars(module).items():
+            for item in value if isinstance(value, (list, tuple)) else ():
+                if isinstance(item, torch.nn.Module) and any(p is stray for p in item.parameters()):
+                    return f"{name}.{key}".lstrip(".")
+    return f"a tensor {tuple(stray.shape)}"
+
+
+def _is_users(model: torch.nn.Module, parameter: str) -> bool:
+    """Return whether the nearest module around it that is more than a layer is the user's."""
+    around = [m for name, m in model.named_modules() if parameter.startswith(f"{name}.")]
+    return is_users_own([model, *(m for m in around if not is_library_layer(m))][-1])
 
 
 def _tensors(value: object) -> list[torch.Tensor]:

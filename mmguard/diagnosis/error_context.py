@@ -7,7 +7,6 @@ import os
 import re
 import traceback
 from contextlib import suppress
-from types import FrameType
 from typing import Any, Iterator
 
 import torch
@@ -26,9 +25,9 @@ _NOT_MODEL_CODE = os.path.dirname(torch.__file__) + os.sep, OUR_FOLDER
 
 def describe_call(error: Exception) -> Iterator[str]:
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-    call = _BAD_CALL.search(str(error)) if isinstance(error, TypeError) else None
-    if call and call[1] != "__init__":
-        yield from _signatures(frames[-1], call[1])
+    kind, name = badly_called(error)
+    if kind:
+        yield from _signatures(kind, name)
     entered = [frame.f_locals for frame in frames if frame.f_code.co_name == "_call_impl"]
     if entered[1:]:  # the first is the whole model
         yield _inputs(entered[-1])
@@ -53,19 +52,30 @@ def _outline(value: object) -> str:
     return repr(value) if isinstance(value, (int, float, type(None))) else type(value).__name__
 
 
-def _signatures(caller: FrameType, name: str) -> Iterator[str]:
-    """The function was never entered, so look for its object among the caller's variables."""
+def badly_called(error: Exception) -> tuple[type | None, str]:
+    """Return the user's class and its method, if that did not take its arguments.
+
+    The function was never entered, so look for its object among the caller's variables.
+    """
+    call = _BAD_CALL.search(str(error)) if isinstance(error, TypeError) else None
+    if not call or call[1] == "__init__":
+        return None, ""
+    name, (caller, _) = call[1], list(traceback.walk_tb(error.__traceback__))[-1]
     owner = caller.f_locals.get("self")
     parts = owner.children() if isinstance(owner, torch.nn.Module) and name != "forward" else ()
     kinds = {type(item) for item in (*caller.f_locals.values(), *parts) if is_users_own(item)}
     kinds = {kind for kind in kinds if inspect.isfunction(getattr(kind, name, None))}
-    if len(kinds) == 1:
-        bases = [base for base in kinds.pop().__mro__ if name in vars(base)]
-        for base, role in zip(bases, ("", ", which it overrides,")):
-            if base is not torch.nn.Module:
-                parameters = inspect.signature(getattr(base, name)).parameters.values()
-                bare = (str(item.replace(annotation=item.empty)) for item in parameters)
-                yield f"{base.__name__}.{name}{role} takes ({', '.join(bare)})."
+    kinds = {kind for kind in kinds if getattr(kind, name).__code__ is not caller.f_code}
+    return kinds.pop() if len(kinds) == 1 else None, name
+
+
+def _signatures(kind: type, name: str) -> Iterator[str]:
+    bases = [base for base in kind.__mro__ if name in vars(base)]
+    for base, role in zip(bases, ("", ", which it overrides,")):
+        if base is not torch.nn.Module:
+            parameters = inspect.signature(getattr(base, name)).parameters.values()
+            bare = (str(item.replace(annotation=item.empty)) for item in parameters)
+            yield f"{base.__name__}.{name}{role} takes ({', '.join(bare)})."
 
 
 def describe_overwritten(loss: torch.Tensor, model: torch.nn.Module) -> Iterator[str]:

@@ -66,6 +66,11 @@ def is_users_own(value: object) -> bool:
     return not _is_installed(getattr(defined, "__module__", None) or "builtins")
 
 
+def is_users_addition(value: object) -> bool:
+    """The same, without what is in a checkout of a framework, and so may be stock."""
+    return is_users_own(value) and not is_from(value, "mm")
+
+
 def _has_parts_of_the_users(module: torch.nn.Module) -> bool:
     parts = module, *vars(module).values(), *module._forward_pre_hooks.values()
     return any(map(is_users_own, parts))

@@ -123,7 +123,12 @@ def _errors_of(
     low_score = loss_findings.low_score(run, context)
     if low_score and not any(_explains_low_score(one) for one in found):
         found.append(_Problem(low_score))
-    return sorted(found, key=lambda one: run.order_of(one.finding))
+    found.sort(key=lambda one: run.order_of(one.finding))
+    # An empty validation ends no run, unless save_best then misses its key.
+    kinds = (one.first.kind for one in run.failures if one.first.raised and not one.survived)
+    if any(kind and not kind.has_cause("wrong-metric") for kind in kinds):
+        found.sort(key=lambda one: one.finding.code == "no-detections")
+    return found
 
 
 def _follows_divergence(failure: Failure) -> bool:

@@ -225,3 +225,11 @@ def test_detectron2_names_the_term_after_its_message():
     )
     log = "ERROR [06/08 11:20:45 d2.engine.train_loop]: Exception during training:\n" + crash * 2
     assert codes(log) == ["nan"] and "=27! In loss_dict, loss_cls is nan. (2 times)" in told(log)
+
+
+def test_an_empty_validation_comes_first_only_if_it_may_have_caused_the_crash():
+    start = header() + losses([2, 1.5]) + said("The testing results of the whole dataset is empty.")
+    call = (f"{SITE}/mmengine/runner/runner.py", 1841, "call_hook", "raise TypeError(f'{e}')")
+    wrong = "TypeError: Own.after_val_epoch() got an unexpected keyword argument 'metrics'"
+    assert codes(start + traceback(wrong, call)) == ["hook-signature", "no-detections"]
+    assert codes(start + traceback("KeyError: 'coco/bbox_mAP'", call))[0] == "no-detections"

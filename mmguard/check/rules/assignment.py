@@ -87,7 +87,8 @@ def feature_strides(project: Project, split: str) -> Iterator[Finding]:
         if not (head in widths and "backbone" in widths and hasattr(generator, "strides")):
             continue
         given = [np.ravel(stride)[0].item() for stride in generator.strides]
-        real = _real_strides(given, widths["backbone"][0], widths[head])
+        side, cells = widths["backbone"][0], widths[head]
+        real = _real_strides(given, side, cells)
         if real:
             places = (
                 (path, value)
@@ -96,13 +97,16 @@ def feature_strides(project: Project, split: str) -> Iterator[Finding]:
                 or (key == "strides" and path.startswith(f"model.{head}."))
             )
             changes = {path: real[: len(old)] for path, old in places if old[0] == given[0]}
+            fix = "Use the real strides, or change the backbone's out_indices or the neck's levels."
+            if given == sorted(given) and real != sorted(real):
+                fix, changes = "Give the head its feature maps in order, the largest first.", {}
             yield problem(
                 Severity.ERROR,
                 Code.FEATURE_STRIDES,
                 f"{head} has the strides {given}, but its feature maps have {real}",
                 "Its anchors or points are not where their features are.",
-                fix="Use the real strides, or change the backbone's out_indices or the neck's "
-                "levels.",
+                f"For an input that is {side} pixels wide, the maps have the widths {cells}.",
+                fix=fix,
                 fixes=[Fix(changes=changes)],
                 settings=tuple(changes),
                 splits=(split,),
@@ -115,9 +119,13 @@ def _real_strides(given: Sequence[float], side: int, cells: Sequence[int]) -> li
     # The smallest maps say little: SSD's last has one cell whatever the input.
     if not any(n >= 4 and not 0.7 < side / stride / n < 1.4 for stride, n in levels):
         return []
-    factors = [2.0 ** round(math.log2(side / n / stride)) if n >= 4 else 0 for stride, n in levels]
-    usual = next(filter(None, factors))
-    return [round(stride * (factor or usual)) for stride, factor in zip(given, factors)]
+    seen = [stride * 2.0 ** round(math.log2(side / n / stride)) for stride, n in levels]
+    usual = next(real / stride for real, (stride, n) in zip(seen, levels) if n >= 4)
+    # A small map is taken to be off by as much as the others, if its width allows that.
+    return [
+        round(stride * usual if n < 4 and abs(side / (stride * usual) - n) < 1 else real)
+        for real, (stride, n) in zip(seen, levels)
+    ]
 
 
 @check(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import time
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, Callable, Iterable, Iterator, NamedTuple
@@ -27,6 +28,7 @@ from mmguard.diagnosis.error_context import describe_overwritten
 from mmguard.diagnosis.evidence import FailedStep, SeenBatch, gather
 from mmguard.diagnosis.isolation import RandomState, sandbox
 from mmguard.diagnosis.reruns import Rerun, passes
+from mmguard.diagnosis.stock_code import is_users_addition
 from mmguard.diagnosis.verdict import explain
 from mmguard.errors import advice_for
 from mmguard.findings import Action, Code, Finding, Severity, counted
@@ -44,6 +46,7 @@ from mmguard.targets.suspicions import INSTANCE_CODES, Experience
 
 _SPARE_TRIES = 6
 _STEPS = 2  # some errors need what the first step has left behind
+_MOST_STEPS, _SECONDS = 16, 10  # while a parameter has had no gradient
 # Pixels of a batch of more than two. For each million, backward keeps 2 GB in a ResNet-50.
 _WITH_BACKWARD, _FORWARD_ONLY = 0.3e6, 7e6
 
@@ -177,7 +180,10 @@ class _Steps:
                 raise _NotFinite
 
         patches.wrap(model, "train_step", train_step).wrap(torch.Tensor, "backward", backward)
-        for _ in range(_STEPS):
+        began = time.monotonic()
+        for step in range(_MOST_STEPS):  # a model may skip blocks at random
+            if step >= _STEPS and not (accounts.unreached and time.monotonic() < began + _SECONDS):
+                break
             normalise_random_layers(model)
             yield self._copy(self._batches[0])
             accounts.see_values()
@@ -247,6 +253,7 @@ def _load_samples(
     )
     if samples and split == "train" and len(failures) < len(samples):
         return samples, [replace(found, severity=Severity.WARNING).at(splits=(split,))]
+    scope = project.key_of(split)
     if not samples:
         subject = f"{first.facts.transform or 'the pipeline'} fails on every sample that was tried"
         is_general = isinstance(cause, FileNotFoundError) or first.advice == FIX_THE_SAMPLE
@@ -255,8 +262,15 @@ def _load_samples(
         )
         found = replace(found, subject=subject, action=Action.NONE).with_advice(advice.rstrip())
         found = found.at(files=(), batch=())
+        emptier = pipelines.draw(project, split, [0]).emptied_by
+        if emptier is not None:
+            name = type(emptier).__name__
+            subject = f"{name} returns None, which discards the sample, so none comes through"
+            found = replace(found, subject=subject, details=found.details[:1])
+            if is_users_addition(emptier):
+                found, scope = found.with_advice(f"Have {name} end with 'return results'."), ""
     text = f"{' '.join(first.details[:1])} {type(cause).__name__}"
-    raise Failure(found.at(splits=(split,)), text, project.key_of(split), (0, len(samples)))
+    raise Failure(found.at(splits=(split,)), text, scope, (0, len(samples)))
 
 
 def _repair(project: Project, adapter: DetectorAdapter, batch: Any) -> Finding | None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+import re
 import traceback
 from dataclasses import replace
 from pathlib import Path
@@ -57,7 +58,7 @@ def best_score(project: Project, split: str) -> Iterator[Finding]:
     try:
         metrics = perfect.evaluate(list(Handicap))
         yield from _check_results(perfect, metrics)
-        yield from _explain_score(perfect, headlines(metrics))
+        yield from _explain_score(perfect, metrics)
     except MetricError as error:
         raise _failure(perfect, cast(Exception, error.__cause__)) from error
     project.scored.add(split)
@@ -152,6 +153,14 @@ def _has_metric_error(project: Project, split: str) -> bool:
     return bool(project.errors(split) & {Code.METRIC_FILE, Code.METRIC_ERROR})
 
 
+def save_best_by(path: str, key: str) -> Fix:
+    """The hook knows for only a few names whether higher is better."""
+    is_error = re.search(r"(?i)err|loss|dist|miss|mae|mape|mse", key)
+    rule, better = ("less", "lower") if is_error else ("greater", "higher")
+    advice = f"save_best also needs a rule. It is {rule!r} if a {better} {key} is better."
+    return Fix(advice, {path: key, f"{path.rpartition('.')[0]}.rule": rule})
+
+
 def _check_results(perfect: PerfectModel, metrics: Mapping[str, Any]) -> Iterator[Finding]:
     hooks = {key: perfect.project.config.get(key) for key in ("default_hooks", "evaluation")}
     has_all_keys = metrics and perfect.split == "val" and perfect.scorer.is_complete
@@ -160,12 +169,14 @@ def _check_results(perfect: PerfectModel, metrics: Mapping[str, Any]) -> Iterato
             names = [value] if isinstance(value, str) else value
             unknown = [name for name in names if name not in (*metrics, "auto")]
             if unknown:
+                first = next(iter(metrics))
+                fix = Fix(changes={path: first}) if "mAP" in first else save_best_by(path, first)
                 yield problem(
                     Severity.ERROR,
                     Code.METRIC_ERROR,
                     f"save_best names {unknown[0]!r}, which the metric does not give",
                     f"It gives {listing(metrics, 6)}. The run fails after its first validation.",
-                    fixes=[Fix(changes={path: next(iter(metrics))})],
+                    fixes=[fix],
                     settings=(path,),
                 )
     # mAP_50 is -1 if pycocotools does not find that threshold, as in a list or a tuple.
@@ -183,10 +194,12 @@ def _check_results(perfect: PerfectModel, metrics: Mapping[str, Any]) -> Iterato
             )
 
 
-def _explain_score(perfect: PerfectModel, scores: Mapping[str, float]) -> Iterator[Finding]:
+def _explain_score(perfect: PerfectModel, metrics: Mapping[str, Any]) -> Iterator[Finding]:
     """Try each handicap alone, to find what it costs."""
+    scores = headlines(metrics)
     if not scores:
-        raise Skipped("the metric gives no mAP")
+        values = listing(f"{key} {value}" for key, value in metrics.items()) or "no value"
+        raise Skipped(f"the metric gives no mAP (a perfect model gets {values})")
     name = min(scores, key=scores.__getitem__)
     images = counted(len(perfect.shots), f"{perfect.split} image")
     perfect.project.note(f"A perfect model scores {name} {scores[name]:.3f} on {images}.")

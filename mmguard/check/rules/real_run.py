@@ -5,13 +5,11 @@ from __future__ import annotations
 import re
 from typing import Collection, Iterator
 
-import torch
-
 from mmguard.check.project import Project
 from mmguard.check.rules.dry_run import batch_runs, run_batch
 from mmguard.check.runner import Needs, check
 from mmguard.diagnosis.accounts import Accounts
-from mmguard.diagnosis.stock_code import is_library_layer, is_users_own
+from mmguard.diagnosis.stock_code import is_users_own
 from mmguard.findings import Code, Finding, Severity, counted, listing
 from mmguard.integrations.mmdet.framework import Skipped
 from mmguard.report.problems import problem
@@ -37,29 +35,24 @@ def everything_trains(project: Project, split: str) -> Iterator[Finding]:
 
 def judge_accounts(project: Project, accounts: Accounts) -> Iterator[Finding]:
     model = project.adapter().model
-    yield from _parameters(accounts, model, "find_unused_parameters': True" in str(project.config))
+    yield from _parameters(accounts, "find_unused_parameters': True" in str(project.config))
     if any(map(is_users_own, model.modules())):
         yield from _loss_terms(accounts)
 
 
-def _parameters(accounts: Accounts, model: torch.nn.Module, is_meant: bool) -> Iterator[Finding]:
+def _parameters(accounts: Accounts, is_meant: bool) -> Iterator[Finding]:
     """``is_meant`` says that the config expects parameters without a gradient."""
     # On a batch without positives, a box loss is 0 or constant, and a head may skip a branch.
     is_idle = any(not any(part.any() for part in parts) for parts in accounts.terms.values())
-    unused = [
-        name
-        for name in accounts.parameters
-        if name in accounts.trainable and name not in accounts.with_gradient
-        if name not in accounts.changed and _is_users(model, name)  # a teacher's EMA changes
-        if not (is_meant or (is_idle and "head" in name))
-    ]
+    unused = [name for name in accounts.unreached if not (is_meant or (is_idle and "head" in name))]
     if unused:
         yield _untrained(
-            f"no gradient reaches {counted(len(unused), 'trainable parameter')}",
-            f"That is in {_modules(unused)}. Such weights never change, and on several GPUs the "
-            "run fails.",
-            "Check that forward calls each of these modules, and uses its result. If they are "
-            "unused on purpose, freeze them or set find_unused_parameters=True.",
+            f"no gradient reaches {counted(len(unused), 'trainable parameter')} in the first "
+            f"{counted(accounts.updates, 'step')}",
+            f"That is in {_modules(unused)}. They learn nothing unless a later step uses them. "
+            "On several GPUs, a step that leaves them out makes the run fail.",
+            "Check that forward uses each of them, and its result. If they are unused on purpose "
+            "or start later, set find_unused_parameters=True.",
         )
     left_out = sorted(accounts.with_gradient.difference(accounts.optimized, accounts.changed))
     if left_out:
@@ -71,8 +64,8 @@ def _parameters(accounts: Accounts, model: torch.nn.Module, is_meant: bool) -> I
     if accounts.unregistered:
         yield _untrained(
             f"the loss uses {counted(len(accounts.unregistered), 'parameter')} outside the model",
-            f"The shapes are {listing(map(str, accounts.unregistered))}. Such weights are neither "
-            "trained nor saved.",
+            f"That is in {listing(dict.fromkeys(sorted(accounts.unregistered)), 4)}. Such weights "
+            "are neither trained nor saved.",
             "Create layers in __init__, and keep them in nn.ModuleList, not in a list or a dict.",
         )
     if accounts.highest_lr > 0 and accounts.updates > 1 and not accounts.changed:
@@ -115,11 +108,5 @@ def _untrained(subject: str, detail: str, fix: str) -> Finding:
     return problem(Severity.WARNING, Code.PARAMETER_UNTRAINED, subject, detail, fix=fix)
 
 
-def _is_users(model: torch.nn.Module, parameter: str) -> bool:
-    """Return whether the nearest module around it that is more than a layer is the user's."""
-    around = [m for name, m in model.named_modules() if parameter.startswith(f"{name}.")]
-    return is_users_own([model, *(m for m in around if not is_library_layer(m))][-1])
-
-
 def _modules(parameters: Collection[str]) -> str:
-    return listing(dict.fromkeys(name.rpartition(".")[0] or name for name in parameters), 4)
+    return listing(dict.fromkeys(re.sub(r"\.(weight|bias)$", "", name) for name in parameters), 4)

@@ -318,7 +318,9 @@ def _remedy(
     holders = Counter(path[0] for path, _ in all_tensors(content) if path[1:])
     if holders and not stored and "state_dict" not in content:
         key = holders.most_common(1)[0][0]
-        return f"Its weights are under {key!r}, not 'state_dict'. Save only that dict.", []
+        prefix, count = _best_prefix(own, tensors_of(content[key]))
+        also = f", and take {prefix + '.'!r} off its keys" if prefix and count else ""
+        return f"Its weights are under {key!r}, not 'state_dict'. Save only that dict{also}.", []
     example = f" Its keys are like {next(iter(stored))!r}." if stored else ""
     return (
         "It is for a different architecture, "

@@ -9,6 +9,7 @@ from itertools import chain, permutations
 from typing import Any, Iterator
 
 from mmguard.check.rules.input_scale import IMAGENET
+from mmguard.check.rules.metric import save_best_by
 from mmguard.check.search import pipeline_suspects as pipelines
 from mmguard.check.search.clues import Clues
 from mmguard.check.search.pipeline_suspects import is_steps
@@ -27,6 +28,7 @@ def suspects(clues: Clues) -> Iterator[Fix]:
         _names,
         _arguments,
         _brackets,
+        _no_rule,
         _no_preprocessor,
         _classes,
         _single_values,
@@ -36,6 +38,12 @@ def suspects(clues: Clues) -> Iterator[Fix]:
     of_the_data = pipelines.missing_fields, pipelines.unwrapped_mixing, pipelines.wrong_evaluation
     rest = _unfed_parts, _overrides, _numbers, _usual, pipelines.each_transform, _swapped_parts
     return (fix for kind in (*pointed, *of_the_data, *rest) for fix in kind(clues) if fix.changes)
+
+
+def _no_rule(clues: Clues) -> Iterator[Fix]:
+    for path, key, value in clues.settings():
+        if key == "save_best" and isinstance(value, str) and "infer the rule" in clues.text:
+            yield save_best_by(path, value)
 
 
 def _names(clues: Clues) -> Iterator[Fix]:
@@ -144,7 +152,8 @@ def _overrides(clues: Clues) -> Iterator[Fix]:
         if is_steps(old) and is_steps(new):
             yield from pipelines.steps_taken_back(path, old, new)
         if not (isinstance(old, dict) and isinstance(new, dict)):
-            values = f": it is {new!r}, but the base has {old!r}" if len(f"{new}{old}") < 80 else ""
+            before = "does not set it" if old is ABSENT else f"has {old!r}"
+            values = f": it is {new!r}, but the base {before}" if len(f"{new}{old}") < 80 else ""
             yield Fix(f"The cause is your change to {path}{values}.", {path: old})
 
 

@@ -63,7 +63,7 @@ class Trials:
 
     def _explain(self, failure: Failure, outcome: Outcome) -> Finding:
         found = failure.finding
-        if found.config_fixes:  # its cause is known
+        if found.config_fixes or not failure.scope:  # its cause is known
             return self._confirm(found, outcome, {found.code})
         self._trials_left = _MOST_TRIALS
         fixes: list[Fix] = []

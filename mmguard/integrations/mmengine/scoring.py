@@ -66,6 +66,9 @@ class Scorer(BaseScorer):
             if item.model_has_masks and not lacks_masks:
                 instances["masks"] = copy.deepcopy(item.masks or [])
             samples.append(dict(item.sample["data_samples"].to_dict(), pred_instances=instances))
+            for part in samples[-1].values():  # a detector turns the true boxes into tensors
+                if isinstance(part, dict) and hasattr(part.get("bboxes"), "tensor"):
+                    part["bboxes"] = part["bboxes"].tensor
         indices = [item.index for item in predictions]
         self.is_complete = self.has_all and not lacks_masks
         with self._evaluator(self._metrics, indices, renumber, unseen) as evaluator:

@@ -2,19 +2,26 @@
 
 from __future__ import annotations
 
+import inspect
 import os
+import re
+from contextlib import suppress
 from functools import partial
+from itertools import product
+from types import SimpleNamespace
 from typing import Any, Callable, Mapping
 
 import torch
 from mmengine.config import Config
 from mmengine.evaluator import Evaluator
+from mmengine.hooks import Hook
 from mmengine.logging import MMLogger
 from mmengine.optim import OptimWrapperDict
 from mmengine.runner import Runner
 from mmengine.runner import runner as runner_module
 
 from mmguard.config.tree import plain, type_name, walk
+from mmguard.diagnosis.stock_code import is_users_own
 from mmguard.integrations.mmdet.framework import ScratchRun, Skipped
 from mmguard.patches import Patches
 
@@ -43,9 +50,22 @@ def scratch_run(
     loader, _ = runner.train_dataloader, runner.val_loop  # these properties build the loops
     if hasattr(runner.train_loop, "dataloader_iterator"):  # or it draws all the resumed batches
         patches.wrap(runner.train_loop, "run", partial(_from_the_start, runner.train_loop))
+    if not any(map(is_users_own, (runner.train_loop, runner.val_loop))):
+        _try_signatures(runner.hooks, "train|run|save|val" if runner.val_loop else "train|run|save")
     wrapper = runner.optim_wrapper = runner.build_optim_wrapper(runner.optim_wrapper)
     wrappers = wrapper.values() if isinstance(wrapper, OptimWrapperDict) else [wrapper]
     return ScratchRun(runner.train, loader, runner.hooks, [item.optimizer for item in wrappers])
+
+
+def _try_signatures(hooks: list[Hook], stages: str) -> None:
+    """A few steps reach few of a hook's methods. Make the calls that fail before they enter one."""
+    for hook, name in product(hooks, vars(Hook)):
+        if re.match(f"(before|after)_({stages})", name):
+            keywords = dict.fromkeys(list(inspect.signature(getattr(Hook, name)).parameters)[2:])
+            with suppress(TypeError):
+                inspect.signature(getattr(hook, name), follow_wrapped=False).bind(None, **keywords)
+                continue
+            Runner.call_hook(SimpleNamespace(_hooks=[hook]), name, **keywords)
 
 
 def _from_the_start(loop: Any, run: Callable[[], object]) -> object:

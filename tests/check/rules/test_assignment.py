@@ -115,7 +115,9 @@ def test_annotations_that_are_loaded_after_the_augmentation(recipe):
 
 def test_a_transform_that_moves_only_the_pixels(recipe):
     recipe.train["pipeline"].insert(2, dict(type=loaders.TurnOver.__name__))
-    fixed(recipe, (ERROR, "box-misaligned"), says="TurnOver moves the pixels but not the boxes")
+    says = "TurnOver moves the pixels but not the boxes"
+    result = fixed(recipe, (ERROR, "box-misaligned"), says=says)
+    assert "TurnOver changed the image, but not the boxes." in result.findings[0]["details"]
 
 
 @pytest.mark.slow
@@ -167,3 +169,13 @@ def test_strides_that_are_not_those_of_the_features(recipe, model):
     level = 1 - recipe.config["model"]["neck"].get("start_level", 0)
     recipe.own = f"model = dict(neck=dict(start_level={level}))"
     fixed(recipe, (ERROR, "feature-strides"), says="but its feature maps have [")
+
+
+def test_feature_maps_in_the_wrong_order(recipe, monkeypatch):
+    from mmdet.models import FPN
+
+    recipe.config["model"], stock = small_model("retinanet"), FPN.forward
+    monkeypatch.setattr(FPN, "forward", lambda neck, maps: stock(neck, maps)[::-1])
+    (finding,) = recipe.check().findings
+    assert finding["subject"].endswith("its feature maps have [128, 64, 32, 16, 8]")
+    assert "the largest first" in finding["fix"] and not finding["paste"]

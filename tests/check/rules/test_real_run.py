@@ -55,6 +55,9 @@ class OwnBackbone(BaseModule):
             x += 1
         if self.mistake == "list":
             x = self.listed[0](x)
+        if self.mistake == "skips at first":
+            self.calls = getattr(self, "calls", 0) + 1
+            return (self.block(x) if self.calls > 5 else x,)
         result = self.block(torch.cat([x, x], 1) if self.mistake == "channels" else x)
         return (x if self.mistake == "dropped" else result,)
 
@@ -76,6 +79,15 @@ class OwnHook(Hook):
 class OtherSignatureHook(Hook):
     def after_train_iter(self, runner, losses):
         pass
+
+
+@MODELS.register_module()
+class ShortLoss(nn.Module):
+    def __init__(self, **settings):
+        super().__init__()
+
+    def forward(self, predicted, target, weight):
+        return ((predicted - target).abs() * weight).mean()
 
 
 @CONSTRUCTORS.register_module()
@@ -244,6 +256,12 @@ def test_a_result_that_is_dropped(recipe, own):
     assert recipe.check().found == []
 
 
+def test_a_block_that_only_some_steps_use(recipe, own):
+    own["mistake"] = "skips at first"
+    result = recipe.check()
+    assert result.found == [] and "Took 6 optimizer steps" in steps(result)
+
+
 def test_stages_of_a_stock_backbone_that_are_not_used(recipe):
     model = recipe.config["model"] = tiny_ssd()
     model["backbone"].update(num_stages=3, strides=(1, 2, 2), dilations=(1, 1, 1))
@@ -263,7 +281,8 @@ def test_a_branch_of_a_head_that_waits_for_positives(recipe, own, monkeypatch):
 
 def test_layers_in_a_plain_list(recipe, own):
     own["mistake"] = "list"
-    assert "2 parameters outside the model" in recipe.check().text(UNTRAINED)
+    said = recipe.check().text(UNTRAINED)
+    assert "2 parameters outside the model" in said and "in backbone.listed." in said
 
 
 def test_a_constructor_that_leaves_parameters_out(recipe, own):
@@ -315,7 +334,7 @@ def test_a_hook_may_not_write_the_users_files(recipe, own):
     (recipe.root / "best.pth").write_text("trained")
     recipe.hooks = [dict(type="OwnHook", file=str(recipe.root / "best.pth"))]
     result = recipe.check()
-    assert result.found == [] and "because it would write to" in steps(result)
+    assert result.found == [] and "because OwnHook would write to" in steps(result)
     assert "Took 2 optimizer steps" in steps(result)  # without the hook
     assert (recipe.root / "best.pth").read_text() == "trained"
 
@@ -350,6 +369,62 @@ def test_a_hook_with_another_signature(recipe, own):
     said = recipe.check().text("build-error")
     assert "OtherSignatureHook.after_train_iter takes (self, runner, losses)." in said
     assert "Hook.after_train_iter, which it overrides, takes (self, runner" in said
+    assert "Change OtherSignatureHook.after_train_iter" in said and "tested" not in said
+
+
+@only_3x
+def test_a_hook_that_fails_only_after_validation(recipe, own, monkeypatch):
+    recipe.hooks = [dict(type="OwnHook")]
+    monkeypatch.setattr(OwnHook, "after_val_epoch", lambda hook, runner: None, raising=False)
+    with pytest.raises(TypeError, match="metrics"):
+        recipe.launch().train()
+    assert "unexpected keyword argument 'metrics'" in recipe.check().text("build-error")
+    monkeypatch.setattr(OwnHook, "after_val_epoch", lambda hook, runner, **given: 1 / 0)
+    status, text = recipe.run()[:2]
+    assert status == 0 and "Not checked: OwnHook.after_val_epoch" in text
+    assert text.rstrip().endswith("no problems found in what was checked")
+
+
+def test_a_loss_that_lacks_an_argument_is_not_replaced(recipe):
+    recipe.config["model"] = small_model("retinanet")
+    recipe.own = "model = dict(bbox_head=dict(loss_bbox=dict(type='ShortLoss')))"
+    (finding,) = recipe.check().findings
+    assert "Change ShortLoss.forward" in finding["fix"] and not finding["paste"]
+
+
+def test_weights_under_another_key_and_a_prefix(recipe, own):
+    weights, file = OwnBackbone().state_dict(), recipe.root / "start.pth"
+    own["init_cfg"] = dict(type="Pretrained", checkpoint=str(file))
+    torch.save(dict(model={f"encoder.{key}": value for key, value in weights.items()}), file)
+    assert "that dict, and take 'encoder.' off its keys" in recipe.check("--quick").text(MISMATCH)
+    torch.save(dict(model=weights), file)
+    assert "Save only that dict." in recipe.check("--quick").text(MISMATCH)
+
+
+@only_3x
+def test_save_best_on_an_error_that_the_users_metric_measures(all_experiments, recipe, own):
+    from mmdet.registry import METRICS
+    from mmengine.evaluator import BaseMetric
+
+    @METRICS.register_module(force=True)
+    class CountError(BaseMetric):
+        def process(self, batch, samples):
+            for sample in samples:
+                found, true = (sample[f"{side}_instances"]["bboxes"] for side in ("pred", "gt"))
+                assert torch.is_tensor(true)
+                self.results.append(abs(len(found) - len(true)))
+
+        def compute_metrics(self, results):
+            return dict(mae=float(np.mean(results)))
+
+    for name, code in ("mAP", "metric-error"), ("mae", "build-error"):
+        recipe.own = "val_evaluator = dict(_delete_=True, type='CountError')\n"
+        saving = dict(type="CheckpointHook", save_best=name)
+        recipe.own += f"default_hooks = dict(checkpoint={saving})"
+        result = recipe.check()
+        assert result.found == [(ERROR, code)] and "checkpoint.rule=less" in result.text(code)
+    assert "a perfect model gets mae 0.0" in steps(result)
+    assert recipe.follow(result).found == []
 
 
 def test_a_module_and_its_inputs(recipe, own):

@@ -224,7 +224,11 @@ def test_the_dry_run_names_a_transform(project):
 
 def test_the_dry_run_ends_where_a_pipeline_leaves_nothing(project):
     project.train["pipeline"] = [dict(type=loaders.Discard.__name__)]
-    assert "left nothing of 100 samples in a row" in project.check().text("pipeline-error")
+    result = project.check()
+    assert "left nothing of 100 samples in a row" in result.text("pipeline-error")
+    (finding,) = result.findings
+    assert finding["subject"].startswith("Discard returns None") and not finding["paste"]
+    assert "return results" in finding["fix"] and "built_datasets" not in str(finding)
 
 
 def test_the_dry_run_finds_a_model_that_does_not_run(project):

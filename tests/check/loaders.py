@@ -66,6 +66,12 @@ class Discard:
 
 
 @TRANSFORMS.register_module()
+class ToFractions:
+    def __call__(self, results):
+        return dict(results, img=results["img"].astype("float32") / 255)
+
+
+@TRANSFORMS.register_module()
 class Unchanged:
     def __call__(self, results):
         return results

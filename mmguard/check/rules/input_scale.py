@@ -139,7 +139,11 @@ def judge_inputs(
     subject, effect = fault
     found = _normalisers(project.config, project.dataset_keys)
     advice, fixes = _renormalised(found, files, project.config)
-    if files is None and seen.spread < _FLAT:
+    if files and seen.spread < _FLAT:
+        values = {f"{path}.{key}": node[key] for path, node in found.items() for key in IMAGENET}
+        less = {path: np.divide(value, 255).round(4).tolist() for path, value in values.items()}
+        fixes.append(Fix("The pipeline has scaled the pixels. Divide mean and std by 255.", less))
+    elif seen.spread < _FLAT:
         advice += " If they have 16 bits, the loader may cut them to 8: run mmguard check."
     is_certain = seen.reach > _RAW or (gain or 0) > 1 or any(map(_is_fractional, found.values()))
     yield problem(

@@ -117,7 +117,8 @@ def test_a_transform_that_moves_only_the_pixels(recipe):
     recipe.train["pipeline"].insert(2, dict(type=loaders.TurnOver.__name__))
     says = "TurnOver moves the pixels but not the boxes"
     result = fixed(recipe, (ERROR, "box-misaligned"), says=says)
-    assert "TurnOver changed the image, but not the boxes." in result.findings[0]["details"]
+    blame = result.findings[0]["details"][1]
+    assert "TurnOver" in blame and "Resize" not in blame  # whose scale is 1
 
 
 @pytest.mark.slow

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import torch
 
+from tests.check import loaders
 from tests.check.helpers import ERROR, HOOK, WARNING, fixed, only_2x, only_3x
 from tests.support.common import V2
 
@@ -40,6 +41,12 @@ def test_images_that_are_normalised_twice(recipe):
     for dataset in (recipe.train, recipe.val):
         dataset["pipeline"].insert(1, dict(type="Normalize", mean=[124] * 3, std=[58] * 3))
     fixed(recipe, (WARNING, "input-scale"), says="normalised twice")
+
+
+def test_a_transform_that_divides_by_255_as_well(recipe):
+    for dataset in (recipe.train, recipe.val):
+        dataset["pipeline"].insert(1, dict(type=loaders.ToFractions.__name__))
+    fixed(recipe, (WARNING, "input-scale"), says="Divide mean and std by 255")
 
 
 def test_files_of_16_bits(recipe):

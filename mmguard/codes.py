@@ -202,6 +202,7 @@ class Code(str, Enum):
     their name, and a term that was detached has no gradient. It is an error if no key is summed."""
     CANNOT_LEARN = "cannot-learn"
     HOOK_OPTION = "hook-option"
+    HOOK_UNUSED = "hook-unused"
     HOOKS_LOST = "hooks-lost"
     SETTING_UNUSED = "setting-unused"
     SYNC_BN = "sync-bn"

@@ -5,10 +5,11 @@ from __future__ import annotations
 import io
 import os
 import re
+import weakref
 from collections import Counter
-from contextlib import redirect_stderr, suppress
+from contextlib import contextmanager, redirect_stderr, suppress
 from pathlib import Path
-from typing import Any, Collection, Iterator, Mapping, NoReturn
+from typing import Any, Callable, Collection, Iterator, Mapping, NoReturn
 
 import torch
 
@@ -81,11 +82,39 @@ def arrived(own: Mapping[str, torch.Tensor], content: Any) -> float:
     """Return the share of the kernels that hold a stored one's values, under whichever name."""
 
     def mark(tensor: torch.Tensor) -> tuple[Any, ...]:
-        return (*tensor.shape, *tensor.detach().reshape(-1)[:4].float().tolist())
+        return (*tensor.shape, *tensor.detach().reshape(-1)[:4].half().tolist())
 
     marks = {mark(tensor) for _, tensor in all_tensors(content) if tensor.dim() > 1}
     kernels = [tensor for tensor in own.values() if tensor.dim() > 1]
     return sum(mark(tensor) in marks for tensor in kernels) / max(1, len(kernels))
+
+
+@contextmanager
+def noting_lost_weights(lost: list[str]) -> Iterator[None]:
+    """Add each file of a network that is read inside, and of which no new module holds a kernel.
+
+    That counts modules outside the model too, as a teacher often is.
+    """
+    contents: dict[str, Any] = {}
+    modules: list[weakref.ref[torch.nn.Module]] = []
+
+    def load(stock: Callable[..., Any], f: Any, *args: Any, **kwargs: Any) -> Any:
+        content = stock(f, *args, **kwargs)
+        named = ((".".join(map(str, path)), tensor) for path, tensor in all_tensors(content))
+        kernels = {key: value for key, value in named if key.endswith("weight") and value.dim() > 1}
+        if len(kernels) > 1 and isinstance(f, (str, Path)):
+            contents[str(f)] = kernels
+        return content
+
+    def create(stock: Callable[..., None], module: Any, *args: Any, **kwargs: Any) -> None:
+        stock(module, *args, **kwargs)
+        modules.append(weakref.ref(module))
+
+    with Patches().wrap(torch, "load", load).wrap(torch.nn.Module, "__init__", create):
+        yield
+    alive = [module for module in (found() for found in modules) if module is not None]
+    own = {str(id(value)): value for module in alive for value in module.parameters()}
+    lost += [file for file, kernels in contents.items() if not arrived(own, kernels)]
 
 
 def by_part(own: Collection[str], filled: Collection[str]) -> str:

@@ -10,7 +10,7 @@ from typing import Any, Callable, Collection, Iterable, Mapping, NamedTuple, Seq
 
 import torch
 
-from mmguard.check.checkpoints import is_on_this_machine
+from mmguard.check.checkpoints import is_on_this_machine, noting_lost_weights
 from mmguard.check.failures import Failure, failing_as
 from mmguard.config.dialects import Config, Dialect
 from mmguard.config.files import NO_FILE, ConfigFile
@@ -89,6 +89,7 @@ class Project:
         shares_model: Whether the original's model stands for this one's.
         findings: What the checks have found so far.
         init_error: What ``init_weights`` raised, if the model builds only without its files.
+        lost_weights: The files that the model has read while it was built, and does not hold.
         held_back: The splits with errors that would make their experiments meaningless.
         scored: The splits on which the metric has been tried.
         notes: What they have done and measured, a sentence each.
@@ -112,6 +113,7 @@ class Project:
     unchecked: dict[str, list[str]] = field(default_factory=dict, init=False)
     priors: int = field(default=0, init=False)
     init_error: Exception | None = field(default=None, init=False)
+    lost_weights: list[str] = field(default_factory=list, init=False)
     held_back: set[str] = field(default_factory=set, init=False)
     scored: set[str] = field(default_factory=set, init=False)
     cache: dict[tuple[object, tuple[Any, ...]], Any] = field(default_factory=dict, init=False)
@@ -407,7 +409,8 @@ class Project:
             named = () if self.checkpoint else configured_inits(self.model_config)
             files = {item.file for item in named if is_on_this_machine(self.framework, item.file)}
             try:
-                return self.framework.build_adapter(config, Position(1, 1, 1), files)
+                with noting_lost_weights(self.lost_weights):
+                    return self.framework.build_adapter(config, Position(1, 1, 1), files)
             except Exception as error:
                 if not files:
                     raise

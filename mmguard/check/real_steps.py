@@ -62,6 +62,7 @@ class Training(NamedTuple):
 
     adapter: DetectorAdapter
     optimizers: Iterable[torch.optim.Optimizer]
+    hooks: list[object]
     accounts: Accounts
     patches: Patches
 
@@ -98,7 +99,7 @@ def _train(project: Project, config: Config, feed: Feed | None) -> None:
         if feed and loader is run.loader:
             accounts = Accounts(adapter.model, run.optimizers)
             accounts.watch(patches)
-            yield from feed(Training(adapter, run.optimizers, accounts, patches))
+            yield from feed(Training(adapter, run.optimizers, run.hooks, accounts, patches))
         raise Enough
 
     copied = sandbox(project.adapter(), None)

@@ -66,6 +66,7 @@ class Ran(NamedTuple):
     given: Batches
     outputs: Any = None
     accounts: Accounts | None = None
+    hooks: Iterable[object] = ()
 
 
 class _NotFinite(Exception):
@@ -135,7 +136,7 @@ def run_batch(project: Project, split: str) -> Ran:
     if steps.is_done:
         part = "" if len(given.indices) == given.loaded else f"{len(given.indices)} of "
         project.note(f"Ran {part}{counted(given.loaded, f'{split} sample')} through the model.")
-    return Ran(given, steps.outputs, steps.accounts)
+    return Ran(given, steps.outputs, steps.accounts, steps.hooks)
 
 
 class _Steps:
@@ -145,6 +146,7 @@ class _Steps:
         self._batches, self.latest = batches, SeenBatch(batches[0], RandomState.read())
         self.outputs: Any = None
         self.accounts: Accounts | None = None
+        self.hooks: Iterable[object] = ()
         self.is_done = False
 
     def predict(self, project: Project, split: str) -> None:
@@ -158,7 +160,7 @@ class _Steps:
 
     def feed(self, training: Training) -> Iterator[object]:
         model, accounts, patches = training.adapter.model, training.accounts, training.patches
-        self.accounts = accounts
+        self.accounts, self.hooks = accounts, training.hooks
 
         def train_step(stock: Callable[..., object], *args: object, **kwargs: object) -> object:
             listener = AlarmListener()

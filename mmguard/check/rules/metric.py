@@ -76,7 +76,7 @@ def metric_runs(project: Project, split: str) -> Iterator[Finding]:
     """The evaluator cannot be built, or would raise an error after inference. Or `save_best` names
     a key that the metric does not give.
     """
-    given, outputs, _ = run_batch(project, split)
+    given, outputs, *_ = run_batch(project, split)
     if not outputs or _has_metric_error(project, split):
         return
     scorer, key = project.scorer(split), project.metric_key(split)

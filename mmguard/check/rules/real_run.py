@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
+import inspect
 import re
+import sys
+from difflib import get_close_matches
 from typing import Collection, Iterator
 
 from mmguard.check.project import Project
 from mmguard.check.rules.dry_run import batch_runs, run_batch
 from mmguard.check.runner import Needs, check
+from mmguard.config.tree import type_name
 from mmguard.diagnosis.accounts import Accounts
-from mmguard.diagnosis.stock_code import is_users_own
+from mmguard.diagnosis.stock_code import is_users_addition, is_users_own
 from mmguard.findings import Code, Finding, Severity, counted, listing
 from mmguard.integrations.mmdet.framework import Skipped
 from mmguard.report.problems import problem
 
+_STAGE = re.compile("(before|after)_")
 _STATISTIC = re.compile(r"(?i)acc|mean|avg|num|ratio|rate|recall|scale|score|temp|weight|iou")
 
 
@@ -31,6 +36,38 @@ def everything_trains(project: Project, split: str) -> Iterator[Finding]:
         "changed."
     )
     yield from judge_accounts(project, accounts)
+
+
+@check("the hooks", Needs.SAMPLES, Code.HOOK_UNUSED, splits=["train"], requires=batch_runs)
+def hooks_are_called(project: Project, split: str) -> Iterator[Finding]:
+    """A hook of yours has a method such as `after_iter` on 3.x, or `before_train` on 2.x, that is
+    no stage of this framework's `Hook`. The runner never calls it, and nothing says so.
+    """
+    loop = type_name(project.config.get("train_cfg") or {})
+    if loop not in ("", "EpochBasedTrainLoop", "IterBasedTrainLoop"):
+        return  # another loop may have other stages
+    for kind in map(type, filter(is_users_addition, run_batch(project, split).hooks)):
+        stages = {name for base in kind.__mro__[1:] for name in vars(base) if _STAGE.match(name)}
+        for name in filter(_STAGE.match, vars(kind)):
+            if name not in stages and not _may_call(kind, name):
+                likely = listing(get_close_matches(name, stages, 3, 0))
+                yield problem(
+                    Severity.WARNING,
+                    Code.HOOK_UNUSED,
+                    f"the runner never calls {kind.__name__}.{name}",
+                    f"This version's Hook has no such method. The closest are {likely}.",
+                    fix="Give it the name and the arguments of one of Hook's methods.",
+                    settings=("custom_hooks",),
+                )
+
+
+def _may_call(kind: type, name: str) -> bool:
+    """Return whether the class's own module may call a method of that name."""
+    try:
+        source = inspect.getsource(sys.modules[kind.__module__])
+    except (KeyError, OSError, TypeError):
+        return True
+    return bool(re.search(rf"[.'\"]{name}\b", source))
 
 
 def judge_accounts(project: Project, accounts: Accounts) -> Iterator[Finding]:

@@ -49,7 +49,8 @@ def weights_load(project: Project) -> Iterator[Finding]:
     For `init_cfg` and `load_from`, the message says how many tensors load, and with which `prefix`
     or setting more would load. It is an error if less than a tenth of the backbone loads, a warning
     if a part of the backbone is missing, and a note for a different head. `mmguard check` also
-    compares the weights with the file, after the model's own `init_weights` or the loader.
+    compares the weights with the file, after the model's own `init_weights` or the loader. It warns
+    if your own code reads a file of weights, and none of them is in the model afterwards.
 
     In a test, the hook stops only if a head predicts with a layer that still has its initial random
     values. Otherwise it warns.
@@ -89,6 +90,21 @@ def weights_load(project: Project) -> Iterator[Finding]:
                 yield _fails_to_load(project, weights, content, project.init_error)
         elif not (weights.is_init and (start or is_inner)):
             yield from _load(project, weights, content)
+    if not (start or tested):
+        named = {os.path.basename(weights.file) for weights in inits}
+        yield from (_lost(f) for f in project.lost_weights if os.path.basename(f) not in named)
+
+
+def _lost(file: str) -> Finding:
+    return problem(
+        Severity.WARNING,
+        Code.CHECKPOINT_MISMATCH,
+        f"the model's code reads {file}, but no layer has those weights after init_weights",
+        "With strict=False, load_state_dict skips all keys that do not match, without an error.",
+        fix="Compare the file's keys with the module's: look for 'state_dict' or a prefix. If they "
+        "match, an init_weights overwrites the weights, so load them at the end of it.",
+        files=(file,),
+    )
 
 
 def _fails_to_load(

@@ -76,6 +76,15 @@ class OwnHook(Hook):
 
 
 @HOOKS.register_module()
+class TwoStepHook(Hook):
+    def before_run(self, runner):
+        self.before_anything()
+
+    def before_anything(self):
+        pass
+
+
+@HOOKS.register_module()
 class OtherSignatureHook(Hook):
     def after_train_iter(self, runner, losses):
         pass
@@ -141,6 +150,27 @@ def test_weights_that_do_not_equal_the_file(recipe, own, mistake, says):
     result = recipe.check("--quick")
     assert result.found == [(ERROR, MISMATCH)] and says in result.text(MISMATCH)
     assert "Loaded" not in steps(result)
+
+
+@pytest.mark.parametrize("mistake", ["", "prefix", "overwrites", "teacher", "half"])
+def test_weights_that_the_users_code_loads(recipe, own, monkeypatch, mistake):
+    stored, file = OwnBackbone().state_dict(), recipe.root / "start.pth"
+    prefix = "module." if mistake == "prefix" else ""
+    torch.save({prefix + key: value for key, value in stored.items()}, file)
+    stock = OwnBackbone.__init__
+
+    def create(backbone, **settings):
+        stock(backbone, **settings)
+        if mistake == "teacher":
+            backbone.teachers = [nn.ModuleDict(dict(block=nn.Conv2d(4, 4, 1)))]
+        target = backbone.teachers[0] if mistake == "teacher" else backbone
+        target.load_state_dict(torch.load(file), strict=False)
+        if mistake == "half":
+            backbone.half().float()
+
+    monkeypatch.setattr(OwnBackbone, "__init__", create)
+    own["mistake"] = mistake
+    assert recipe.check().found == [(WARNING, MISMATCH)] * (mistake in ("prefix", "overwrites"))
 
 
 def test_a_file_that_the_loader_cannot_read(recipe, own, monkeypatch):
@@ -383,6 +413,21 @@ def test_a_hook_that_fails_only_after_validation(recipe, own, monkeypatch):
     status, text = recipe.run()[:2]
     assert status == 0 and "Not checked: OwnHook.after_val_epoch" in text
     assert text.rstrip().endswith("no problems found in what was checked")
+
+
+def test_a_hook_method_of_the_other_generation(recipe, own, monkeypatch):
+    recipe.hooks, calls = [dict(type="OwnHook")], []
+    name = "before_" + ("train" if V2 else "epoch")  # in parts, or this file might call it
+    monkeypatch.setattr(OwnHook, name, lambda hook, runner: calls.append(1), raising=False)
+    result = recipe.check()
+    assert result.found == [(WARNING, "hook-unused")] and not calls
+    assert f"OwnHook.{name}" in result.text("hook-unused")
+    assert "before_train_epoch" in result.text("hook-unused")
+
+
+def test_a_hook_that_calls_a_method_of_its_own(recipe, own):
+    recipe.hooks = [dict(type="TwoStepHook")]
+    assert recipe.check().found == []
 
 
 def test_a_loss_that_lacks_an_argument_is_not_replaced(recipe):

@@ -6,6 +6,7 @@ update their statistics in forward.
 
 from __future__ import annotations
 
+import math
 from itertools import chain
 from operator import is_
 from typing import Any, Collection, Iterator
@@ -22,13 +23,15 @@ class _Tables:
 
     def __init__(self, tables: list[Any]) -> None:
         # A plain dict's view is live, and quicker than an OrderedDict's.
-        self._views = [dict.values(table) for table in tables if isinstance(table, dict)]
+        self._views = [dict.values(t) for t in tables if isinstance(t, dict) and t]
+        self._empty = [table for table in tables if isinstance(table, dict) and not table]
         self._scripted = [table for table in tables if not isinstance(table, dict)]
         self._held = self._read()
 
     def are_unchanged(self) -> bool:
         held = self._read()
-        return len(held) == len(self._held) and all(map(is_, held, self._held))
+        is_same = len(held) == len(self._held) and all(map(is_, held, self._held))
+        return is_same and not any(self._empty)
 
     def _read(self) -> list[Any]:
         views = [table.values() for table in self._scripted]
@@ -54,9 +57,7 @@ class Buffers:
         self._model = model
         self._excluded = frozenset(excluded_buffers)
         self.unbounded = {name for name, b in model.named_buffers() if _has_placeholders(name, b)}
-        # Parameters that belong to no layer may be masks, or never used.
-        loose = (p for p in model.named_parameters() if not p[0].endswith(("weight", "bias")))
-        self._idle = set(nonfinite_names(loose))
+        self._idle = set(nonfinite_names(self._loose_parameters()))
         self._saves = 0
         self.rescan()
 
@@ -68,6 +69,8 @@ class Buffers:
         """
         buffers = (name for name, _ in self._model.named_buffers() if name not in self._excluded)
         names = {name for name in buffers if not is_norm_statistic(name)} | self._idle
+        loose = dict(self._loose_parameters())
+        names |= {name for name in nonfinite_names(loose.items()) if _is_mask(loose[name])}
         return names | {f"ema_{name.replace('.', '_')}" for name in names}
 
     def rescan(self) -> None:
@@ -82,8 +85,9 @@ class Buffers:
             for name, tensor in slots.items()
             if not _is_trained(tensor)
         ]
-        self._buffer_tables = _Tables([slots for _, slots in self._owners if slots])
         self.modules = [module for _, module in modules]
+        weights = (module._parameters for module in self.modules if not is_library_layer(module))
+        self._buffer_tables = _Tables([*(module._buffers for module in self.modules), *weights])
         self._module_tables = _Tables([module._modules for module in self.modules])
         self._checked = dict(self.named())
         checked = set(map(id, self._checked.values()))
@@ -92,7 +96,7 @@ class Buffers:
         self._other_copies = TensorCopies(t for t in kept if id(t) not in checked)
 
     def save(self) -> None:
-        # Modules may register their first buffer in their first forward pass.
+        # A first forward pass may freeze weights, or give lazy ones their values.
         is_known = self._saves > 1 and self._module_tables.are_unchanged()
         if not (is_known and self._buffer_tables.are_unchanged() and self._copy()):
             self._saves += 1
@@ -143,6 +147,10 @@ class Buffers:
                 self.unbounded.add(name)
                 self._saves = 0  # so that the next step forms its groups anew
 
+    def _loose_parameters(self) -> list[tuple[str, torch.nn.Parameter]]:
+        """Parameters that belong to no layer may be masks, or never used."""
+        return [p for p in self._model.named_parameters() if not p[0].endswith(("weight", "bias"))]
+
     def _copy(self) -> bool:
         return self._checked_copies.save() and self._other_copies.save()
 
@@ -151,6 +159,11 @@ def _has_frozen_state(module: torch.nn.Module) -> bool:
     """A frozen parameter outside a library's layer may be used as a buffer."""
     weights = (weight for weight in module._parameters.values() if weight is not None)
     return not is_library_layer(module) and not all(map(_is_trained, weights))
+
+
+def _is_mask(tensor: torch.Tensor) -> bool:
+    """Minus infinity beside finite values switches a branch of a softmax off."""
+    return bool((tensor < math.inf).all() and tensor.isfinite().any())
 
 
 def _is_trained(tensor: torch.Tensor | None) -> bool:

@@ -75,6 +75,11 @@ def _check(run: GuardedRun, position: Position, data: Any) -> CheckedBatch:
     integration = run.integration
     samples, findings = integration.read_batch(data), []
     report = report_on(integration, samples, run.model.experience)
+    if report.findings or report.suspicions:
+        space = integration.label_space
+        integration.follow_head()
+        if integration.label_space != space:
+            report = report_on(integration, samples, run.model.experience)
     if report.findings:
         findings = run.diagnosis.recorder.reserve_bad_data(report.findings)
     if report.has_repairs:

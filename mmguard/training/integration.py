@@ -36,6 +36,10 @@ class Integration(Trainable, Protocol):
     def accumulating(self) -> Sequence[Any]:
         """Return the optimizers that hold gradients of earlier batches. Called before a step."""
 
+    def follow_head(self) -> None:
+        """Read ``label_space`` again. A hook may have given the model more classes."""
+        return None
+
     def parts_off(self) -> Iterable[str]:
         """Name the parts of the guard that this framework's set-up rules out, with the reason."""
         return ()

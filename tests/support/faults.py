@@ -134,3 +134,15 @@ def set_pixels(value, where=(0, 5, 5)):
 nan_pixel = set_pixels(NAN)
 huge_pixel = set_pixels(-3.4e38)  # as depth maps and GeoTIFFs mark missing values
 blank_image = set_pixels(0, ...)
+
+
+def add_class(runner, batch):
+    """Give a RetinaNet one more class, as class-incremental training does."""
+    model = detector(runner)
+    head, name = (model.head, "cls_score") if D2 else (model.bbox_head, "retina_cls")
+    old, count = getattr(head, name), (model if D2 else head).num_classes
+    new = torch.nn.Conv2d(old.in_channels, old.out_channels // count * (count + 1), 3, padding=1)
+    torch.nn.init.constant_(new.weight, 0.01)
+    torch.nn.init.constant_(new.bias, -4.6)
+    setattr(head, name, new)
+    model.num_classes = head.num_classes = head.cls_out_channels = count + 1

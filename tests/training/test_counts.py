@@ -81,7 +81,8 @@ def test_the_calls_of_a_healthy_iteration(model, run):
         sys.setprofile(note)
         return SimpleNamespace(remove=lambda: sys.setprofile(None))
 
-    assert run([GUARD, At(6, begin)], model=model, images=range(12)).train().codes == []
+    later = At(23, begin)  # than the 20 iterations in which the hook accounts for parameters
+    assert run([GUARD, later], model=model, images=range(12), epochs=4).train().codes == []
     assert "read_gradients" in calls and len(calls) <= 750
 
 

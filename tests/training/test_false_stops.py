@@ -1,5 +1,8 @@
 """Legitimate set-ups next to a fault. Stock finishes each, and so does the guard."""
 
+import math
+from contextlib import nullcontext
+
 import pytest
 import torch
 
@@ -57,6 +60,17 @@ def test_buffers_and_unused_weights_that_are_not_finite_on_purpose(run):
     guarded = run([reset, dict(GUARD, check_first=False)], **settings).train()
     assert guarded.logged() == [] and (guarded.folder / "epoch_2.pth").exists()
     assert differences(guarded, run([reset], **settings).train()) == []
+
+
+@pytest.mark.parametrize("value", [-math.inf, math.inf, math.nan])
+def test_a_hook_that_masks_a_part_of_a_parameter(run, value):
+    def mask(runner, batch):
+        faults.detector(runner).gate = torch.nn.Parameter(torch.tensor([0.0, value]))
+
+    guarded = run([At(2, mask), GUARD], save_every=1)
+    with nullcontext() if value < 0 else pytest.raises(GuardError, match="first gate"):
+        guarded.train()
+    assert (guarded.folder / "epoch_1.pth").exists() == (value < 0)
 
 
 def test_a_buffer_that_every_step_fills_with_nan(run):

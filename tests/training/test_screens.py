@@ -71,6 +71,20 @@ def test_buffers_are_restored_however_they_changed():
         torch.testing.assert_close(dict(module._buffers), before, rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("kind", ["buffer", "parameter"])
+def test_state_that_a_hook_registers_later_is_restored(kind):
+    module = type("Own", (torch.nn.Module,), {})()
+    buffers = Buffers(module)
+    for _ in range(4):
+        buffers.save()
+    value = torch.nn.Parameter(torch.ones(2), False) if kind == "parameter" else torch.ones(2)
+    getattr(module, f"register_{kind}")("mean", value)
+    buffers.save()
+    module.mean.fill_(float("nan"))
+    buffers.restore()
+    assert module.mean.tolist() == [1, 1]
+
+
 @pytest.mark.parametrize("rows", [9, 300_000])
 @pytest.mark.parametrize("kind", ["plain", "sparse", "half"])
 def test_gradients_of_any_kind_and_size_are_judged_rightly(kind, rows):

@@ -106,6 +106,15 @@ def test_accumulation_averages_a_last_window_that_a_skip_shortened(run):
     torch.testing.assert_close(guarded.state, reference.state, rtol=0, atol=5e-4)
 
 
+def test_a_head_that_grows(run):
+    hooks = [At(2, faults.add_class), At(3, faults.set_label(len(CLASSES)))]
+    guarded = run([*hooks, GUARD], model="retinanet").train()
+    assert guarded.logged() == []
+    assert differences(guarded, run(hooks, model="retinanet").train()) == []
+    beyond = run([*hooks, At(4, faults.set_label(9)), GUARD], model="retinanet").train()
+    assert [(f["step"], f["code"]) for f in beyond.findings] == [(4, "label-range")]
+
+
 @pytest.mark.mmdet3d
 @pytest.mark.oldest
 @pytest.mark.parametrize(

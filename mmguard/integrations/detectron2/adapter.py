@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any, Collection, ContextManager, Mapping, Sequence
 
 import torch
@@ -35,6 +36,7 @@ class Detectron2Adapter(ModelAdapter):
         self.model = model
         self.iteration = 0
         self._config = config
+        self._has_given_count = num_classes is not None
         self._is_rgb = setting(config, "INPUT.FORMAT") == "RGB"
         count, path, key = _count_classes(model)
         key = key if count and setting(config, key) == count else ""
@@ -52,6 +54,11 @@ class Detectron2Adapter(ModelAdapter):
         self.takes_raw_pixels = isinstance(std, torch.Tensor) and bool((std == 1).all())
         if config is None:
             self.replay_needs = "the LazyConfig file that has its model"
+
+    def follow_head(self) -> None:
+        count, path, _ = _count_classes(self.model)
+        if not self._has_given_count and count != self.label_space.num_classes:
+            self.label_space = replace(self.label_space, num_classes=count, source=path)
 
     def read_batch(self, batch: object) -> Sequence[Sample]:
         return batches.read_batch(batch, self._is_rgb)

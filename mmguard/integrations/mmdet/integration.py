@@ -22,10 +22,8 @@ class DetectorIntegration(Integration):
     def __init__(self, guard: Guard, model_config: object) -> None:
         options = self._options = guard.options
         self.label_space = LabelSpace(options.num_classes, ignored=frozenset(options.ignore_labels))
-        with guard.boundary.optional("find out the classes", "Set NanGuardHook's num_classes."):
-            self.label_space = find_label_space(
-                self.model, model_config, self.dataset(), options.num_classes, options.ignore_labels
-            )
+        self._boundary, self._model_config = guard.boundary, model_config
+        self.follow_head()
         self._annotations: tuple[object, AnnotationIndex] | None = None  # after their dataset
         # After these, TOOD and its relatives switch their assigner.
         ends = (vars(module).get("initial_epoch") for module in self.model.modules())
@@ -37,6 +35,12 @@ class DetectorIntegration(Integration):
 
     def dataset(self) -> object:
         return getattr(self.loader(), "dataset", None)
+
+    def follow_head(self) -> None:
+        given = self._options.num_classes, self._options.ignore_labels
+        with self._boundary.optional("find out the classes", "Set NanGuardHook's num_classes."):
+            dataset = self.dataset()
+            self.label_space = find_label_space(self.model, self._model_config, dataset, *given)
 
     def annotations(self) -> AnnotationIndex:
         dataset = self.dataset()

@@ -5,6 +5,7 @@ import uuid
 import pytest
 import torch
 from mmdet.models import SingleStageDetector
+from PIL import Image
 
 from tests.check.helpers import ERROR, only_2x
 from tests.support.common import V2
@@ -53,3 +54,18 @@ def test_a_model_that_calls_cuda_is_trained(recipe, monkeypatch):
     result = recipe.check()
     assert result.found == [] and "Took 2 optimizer steps" in " ".join(result.report["steps"])
     assert torch.Tensor.cuda is cuda
+
+
+@only_2x
+@pytest.mark.parametrize("size, found", [((128, 160), []), ((192, 128), [(ERROR, "step-error")])])
+def test_a_batch_has_only_the_shapes_that_the_sampler_mixes(recipe, monkeypatch, size, found):
+    stock = SingleStageDetector.forward_train
+
+    def needs_one_size(self, img, img_metas, **truths):
+        assert len({meta["ori_shape"] for meta in img_metas}) == 1
+        return stock(self, img, img_metas, **truths)
+
+    monkeypatch.setattr(SingleStageDetector, "forward_train", needs_one_size)
+    Image.open(recipe.image(11)).resize(size).save(recipe.image(11))
+    recipe.content["images"][11].update(width=size[0], height=size[1])
+    assert recipe.check().found == found

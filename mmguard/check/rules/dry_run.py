@@ -6,7 +6,7 @@ import copy
 import time
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any, Callable, Iterable, Iterator, NamedTuple
+from typing import Any, Callable, Iterable, Iterator, NamedTuple, Sequence
 
 import numpy as np
 import torch
@@ -234,8 +234,9 @@ def _load_samples(
     """Take them from both ends, as a concatenation may need one of each part."""
     samples: dict[int, Any] = {}
     failures: list[tuple[Finding, Exception]] = []
-    for attempt in range(min(len(dataset), count + _SPARE_TRIES)):
-        index = (attempt // 2 if attempt % 2 == 0 else -1 - attempt // 2) % len(dataset)
+    indices = _batched_together(dataset, count) if split == "train" else range(len(dataset))
+    for attempt in range(min(len(indices), count + _SPARE_TRIES)):
+        index = indices[attempt // 2 if attempt % 2 == 0 else -1 - attempt // 2]
         try:
             with impatient(dataset):
                 samples[index] = dataset[index]
@@ -273,6 +274,16 @@ def _load_samples(
                 found, scope = found.with_advice(f"Have {name} end with 'return results'."), ""
     text = f"{' '.join(first.details[:1])} {type(cause).__name__}"
     raise Failure(found.at(splits=(split,)), text, scope, (0, len(samples)))
+
+
+def _batched_together(dataset: Any, count: int) -> Sequence[int]:
+    """The samplers of 2.x never put a wide and a tall image in one batch."""
+    groups = getattr(dataset, "flag", None)
+    if isinstance(groups, np.ndarray) and groups.shape == (len(dataset),):
+        largest = max(np.flatnonzero(groups), np.flatnonzero(groups == 0), key=len)
+        if len(largest) >= count:
+            return largest.tolist()
+    return range(len(dataset))
 
 
 def _repair(project: Project, adapter: DetectorAdapter, batch: Any) -> Finding | None:

@@ -90,10 +90,10 @@ def checking(request: Request) -> Iterator[Framework]:
 
 def open_project(framework: Framework, request: Request) -> Project:
     file = request.file
-    _import_as_the_script_does()
+    failed = _import_as_the_script_does()
     config, lineage = open_config(framework, file, request.overrides, request.config)
     config.setdefault("work_dir", os.path.join("work_dirs", Path(file).stem))
-    return Project(
+    project = Project(
         framework,
         config,
         lineage,
@@ -103,11 +103,15 @@ def open_project(framework: Framework, request: Request) -> Project:
         request.progress,
         request.overfit,
     )
+    for name, error in failed.items():
+        project.omit(name, f"tools/train.py cannot import it ({error})")
+    return project
 
 
-def _import_as_the_script_does() -> None:
-    """Many forks register their classes by an import in tools/train.py, not by custom_imports."""
+def _import_as_the_script_does() -> dict[str, str]:
+    """Many forks register their classes by an import in tools/train.py. Return those that fail."""
     names: list[str] = []
+    failed = {}
     with ignoring_errors():
         for node in ast.parse(Path("tools/train.py").read_bytes()).body:
             if isinstance(node, ast.Import):
@@ -117,8 +121,11 @@ def _import_as_the_script_does() -> None:
     for name in names:
         package = name.partition(".")[0]
         if os.path.isdir(package) or os.path.isfile(f"{package}.py"):
-            with ignoring_errors():  # the config may not need it
+            try:
                 import_module(name)
+            except Exception as error:  # the config may not need it
+                failed[name] = quote(error)
+    return failed
 
 
 def check_project(project: Project, request: Request) -> Result:

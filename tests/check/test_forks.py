@@ -29,7 +29,9 @@ def test_classes_that_the_training_script_imports(recipe, monkeypatch, line):
     monkeypatch.chdir(recipe.root)
     script.parent.mkdir()
     script.write_text(f"import broken_{name}\nraise SystemExit('the script itself has run')")
-    assert recipe.check().found == [(ERROR, "build-error")]
+    result = recipe.check()
+    assert result.found == [(ERROR, "build-error")]
+    assert "No module named 'a_package_for_gpus'" in " ".join(result.report["steps"])
     script.write_text(f"{script.read_text()}\n{line.format(name)}")
     assert recipe.check().found == []
 

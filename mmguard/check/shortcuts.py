@@ -54,7 +54,7 @@ def reuse_features(
 
     def forward(name: str, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         given = args[0] if len(args) == 1 and not kwargs else None
-        if name == "backbone" and isinstance(given, torch.Tensor) and given.dim() == 4:
+        if "backbone" in name and isinstance(given, torch.Tensor) and given.dim() == 4:
             sides = zip(canvas, given.shape[2:])
             canvas[:] = (own if own >= side else -(-side // 32) * 32 for side, own in sides)
             given = functional.pad(
@@ -73,6 +73,10 @@ def reuse_features(
     for name in ("backbone", "neck", "bbox_head", "rpn_head"):
         if isinstance(getattr(model, name, None), torch.nn.Module):
             patches.wrap(getattr(model, name), "forward", partial(forward, name))
+    # A teacher's maps must match the student's. It is often kept out of the model's children.
+    for name, part in [*vars(model).items(), *model.named_children()]:
+        if "teacher" in name and hasattr(model, "backbone") and hasattr(part, "backbone"):
+            patches.wrap(part.backbone, "forward", partial(forward, f"{name}.backbone"))
     return widths
 
 

@@ -9,6 +9,7 @@ from PIL import Image
 
 from tests.check.helpers import ERROR, only_2x
 from tests.support.common import V2
+from tests.support.detectors import small_model
 
 EXPERIMENTS = "dry_run", "real_run"
 PACKAGE = """
@@ -71,3 +72,14 @@ def test_a_batch_has_only_the_shapes_that_the_sampler_mixes(recipe, monkeypatch,
     Image.open(recipe.image(11)).resize(size).save(recipe.image(11))
     recipe.content["images"][11].update(width=size[0], height=size[1])
     assert recipe.check().found == found
+
+
+def test_the_boxes_of_a_student_are_assigned(all_experiments, recipe):
+    teacher = dict(model=small_model("gfl/gfl_r50_fpn_1x_coco.py"))
+    name = "ld_r18_gflv1_r101_fpn_coco_1x" if V2 else "ld_r18-gflv1-r101_fpn_1x_coco"
+    student = small_model(f"ld/{name}.py")
+    recipe.config["model"] = dict(student, teacher_config=teacher, teacher_ckpt=None)
+    Image.open(recipe.image(11)).resize((128, 160)).save(recipe.image(11))
+    recipe.content["images"][11].update(width=128, height=160)
+    result = recipe.check()
+    assert result.found == [] and "matched an anchor" in " ".join(result.report["steps"])

@@ -10,6 +10,7 @@ import sys
 
 import torch
 
+from mmguard.findings import Code
 from mmguard.targets.rules import POINT_CLOUD
 from mmguard.targets.suspicions import INSTANCE_CODES, Symptom
 
@@ -27,14 +28,20 @@ def is_fault_for(model: torch.nn.Module, symptom: Symptom) -> bool:
     """Return whether a detector's code alone shows that this is a fault."""
     if symptom.value == POINT_CLOUD:  # a sparse convolution may crash its process on it
         return has_layers_from(model, SPARSE_KERNELS)
-    return symptom.code in INSTANCE_CODES and reads_targets_as_stock(model)
+    if symptom.code not in INSTANCE_CODES:
+        return False
+    is_of_the_frame = symptom.code is Code.BOX_OUTSIDE  # a backbone may enlarge the image
+    named = model.named_modules()
+    return _are_stock(
+        [m for name, m in named if is_of_the_frame or not _SEES_ONLY_INPUTS.search(name)]
+    )
 
 
-def reads_targets_as_stock(model: torch.nn.Module) -> bool:
-    """Return whether only a framework's installed code sees the boxes and labels."""
-    readers = [part for name, part in model.named_modules() if not _SEES_ONLY_INPUTS.search(name)]
-    kinds = set(map(type, readers))
-    return all(map(_is_stock_class, kinds)) and not any(map(_has_parts_of_the_users, readers))
+def _are_stock(modules: list[torch.nn.Module]) -> bool:
+    """Return whether they run only a framework's installed code, with helpers such as assigners."""
+    helpers = {type(value) for module in modules for value in vars(module).values()}
+    kinds = {*map(type, modules), *(kind for kind in helpers if is_from(kind, "mm", "detectron2"))}
+    return all(map(_is_stock_class, kinds)) and not any(map(_has_parts_of_the_users, modules))
 
 
 def has_layers_from(model: torch.nn.Module, packages: str) -> bool:
@@ -77,10 +84,12 @@ def _has_parts_of_the_users(module: torch.nn.Module) -> bool:
 
 
 def _is_stock_class(kind: type) -> bool:
-    """The user may have replaced one of its methods."""
-    bases = (base for base in kind.__mro__ if not base.__module__.startswith("torch.nn."))
-    methods = (item for base in bases for item in vars(base).values() if inspect.isfunction(item))
-    return bool(_FRAMEWORKS.match(kind.__module__)) and not any(map(is_users_own, methods))
+    """The user may have replaced one of its methods, or a function of its Python module."""
+    bases = [base for base in kind.__mro__ if not base.__module__.startswith("torch.nn.")]
+    files = (sys.modules.get(base.__module__) for base in bases)
+    items = (item for owner in (*bases, *filter(None, files)) for item in vars(owner).values())
+    functions = filter(inspect.isfunction, items)
+    return bool(_FRAMEWORKS.match(kind.__module__)) and not any(map(is_users_own, functions))
 
 
 @functools.lru_cache(maxsize=None)

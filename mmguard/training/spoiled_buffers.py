@@ -13,8 +13,8 @@ _FIRST_STEPS = 3  # that the user's step may leave out, before that is worth a w
 _UNSEEN = "cannot check losses and gradients: the step does not go through the optimizer it knows"
 _ADVICE = "The step went on. Look for a division by 0 where the model updates that buffer."
 _OWN_SKIP_ADVICE = (
-    "Your step left this batch out, but its forward pass had already changed the buffers. Remove "
-    "your own test of the loss, and mmguard will skip such a batch and name the cause."
+    "The step made no update, but its forward pass had already changed the buffers. If your step "
+    "tests the loss, remove that test, and mmguard will skip such a batch and name the cause."
 )
 
 

@@ -49,7 +49,9 @@ class TensorCopies:
             if tensor.shape != value.shape or tensor.dtype != value.dtype:
                 tensor.data = value.to(tensor.device, copy=True)
             elif tensor.device != value.device or not torch.equal(tensor, value):
-                tensor.copy_(value)  # only then, as an expanded constant cannot be written to
+                # Only then, as an expanded constant cannot be written to. Through .data, as the
+                # graph of a step that goes on may hold the tensor.
+                (tensor if only is None else tensor.data).copy_(value)
 
     def saved(self) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
         """Return each tensor with its copy."""

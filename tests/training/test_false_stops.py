@@ -2,6 +2,7 @@
 
 import math
 from contextlib import nullcontext
+from importlib import import_module
 
 import pytest
 import torch
@@ -41,6 +42,41 @@ def test_an_infinity_that_it_does_not_fill_in_is_still_skipped(run):
     guarded = run([*hooks, GUARD], model=model).train()
     assert [(f["step"], f["action"]) for f in guarded.findings] == [(3, "skip")]
     assert not guarded.poisoned
+
+
+@pytest.mark.parametrize("place", ["method", "function"])
+def test_a_patch_that_maps_a_label(run, monkeypatch, place):
+    def fold(labels):
+        labels[labels == 7] = 1
+
+    def assign(assigner, *args, **kwargs):
+        result = stock(assigner, *args, **kwargs)
+        fold(args[-1] if V2 else result.labels)  # on 2.x, the head reads the given labels again
+        return result
+
+    def unmap(data, *args, **kwargs):
+        if data.dtype == torch.long:
+            fold(data)
+        return stock(data, *args, **kwargs)
+
+    if place == "method":
+        owner = import_module("mmdet.core" if V2 else "mmdet.models.task_modules").MaxIoUAssigner
+    else:
+        owner = import_module("mmdet.models.dense_heads.anchor_head")
+    patch = assign if place == "method" else unmap
+    stock = getattr(owner, patch.__name__)
+    monkeypatch.setattr(owner, patch.__name__, patch)
+    hooks = [At(3, faults.set_label(7))]
+    guarded = run([*hooks, dict(GUARD, check_first=False)], model="retinanet").train()
+    assert guarded.logged() == []
+    assert differences(guarded, run(hooks, model="retinanet").train()) == []
+
+
+def test_a_box_outside_the_image_is_left_to_a_backbone_that_may_enlarge_it(run):
+    hooks, model = [At(3, faults.set_box([200, 200, 230, 230]))], with_backbone("FillingResNet")
+    assert run([*hooks, GUARD]).train().codes == ["box-outside"]
+    guarded = run([*hooks, GUARD], model=model).train()
+    assert guarded.logged() == [] and differences(guarded, run(hooks, model=model).train()) == []
 
 
 def reset_minimum(runner, batch):

@@ -71,6 +71,16 @@ def test_buffers_are_restored_however_they_changed():
         torch.testing.assert_close(dict(module._buffers), before, rtol=0, atol=0)
 
 
+def test_backward_still_runs_after_spoiled_statistics_were_put_back():
+    norm = torch.nn.BatchNorm1d(2)
+    buffers = Buffers(norm)
+    buffers.save()
+    loss = norm(torch.full((3, 2), float("nan"))).sum()
+    buffers.restore_nonfinite()
+    loss.backward()
+    assert norm.running_mean.tolist() == [0, 0]
+
+
 @pytest.mark.parametrize("kind", ["buffer", "parameter"])
 def test_state_that_a_hook_registers_later_is_restored(kind):
     module = type("Own", (torch.nn.Module,), {})()

@@ -14,7 +14,6 @@ from mmguard.findings import Code
 from mmguard.integrations.pytorch import batches
 from mmguard.integrations.pytorch.losses import add_up
 from mmguard.integrations.pytorch.step import LossFn
-from mmguard.integrations.pytorch.torchvision_inputs import TorchvisionInputs
 from mmguard.old_torch import before_1_10
 from mmguard.old_torch.before_2_4 import autocast_dtypes
 from mmguard.patches import Patches
@@ -58,14 +57,13 @@ class PyTorchAdapter(ModelAdapter):
             num_classes, "TrainGuard's num_classes", ignored=frozenset(ignore_labels)
         )
         self._declared = batches.Declared(box_format, num_classes is not None)
-        self.is_torchvisions = is_from(model.forward, "torchvision.models.detection")
-        self.inputs = TorchvisionInputs(model)
+        self._is_torchvisions = is_from(model.forward, "torchvision.models.detection")
         self.label_space = self._given_space
         self.follow_head()
 
     def follow_head(self) -> None:
         """Read the class count of a torchvision detector, whose head the user may replace."""
-        if self._declared.has_num_classes or not self.is_torchvisions:
+        if self._declared.has_num_classes or not self._is_torchvisions:
             return
         for path in _CLASS_COUNTS:
             count: Any = self.model
@@ -77,11 +75,8 @@ class PyTorchAdapter(ModelAdapter):
 
     def is_declared_fault(self, symptom: Symptom) -> bool:
         """``loss_fn`` may convert anything, and may change the frame of the coordinates."""
-        if symptom.code is Code.LABEL_RANGE:
-            return self.inputs.arrives_unchanged("labels")
         is_of_a_box = symptom.code in BOX_CODES and symptom.code is not Code.BOX_OUTSIDE
-        is_known = self._declared.box_format is not None or self.inputs.arrives_unchanged("boxes")
-        return is_of_a_box and is_known
+        return is_of_a_box and self._declared.box_format is not None
 
     def read_batch(self, batch: object) -> Sequence[Sample]:
         return batches.read_batch(batch, self._declared)

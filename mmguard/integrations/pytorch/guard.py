@@ -216,11 +216,7 @@ class TrainGuard:
         transaction = StepTransaction(run, Position(None, number, number), batch)
 
         def step(batch: object) -> None:
-            with run.patches.scope() as patches:
-                is_compiled = "_orig_mod" in self._step.model._modules
-                if integration.is_torchvisions and not is_compiled:
-                    integration.inputs.watch(patches, batch)
-                outputs.append(plain(loss_fn, batch, transaction))
+            outputs.append(plain(loss_fn, batch, transaction))
 
         result = transaction.run(step)
         if result.skipped:

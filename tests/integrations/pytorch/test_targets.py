@@ -7,6 +7,7 @@ from torchvision.ops import box_convert
 from tests.support.loops import CLASSES, DETECTORS, NAN, batches, detect, detector, harm, without
 from tests.support.records import differences
 
+DECLARED = dict(box_format="xyxy", num_classes=CLASSES)
 FAULTS = {
     "box-degenerate": ("boxes", [9, 9, 9, 20]),
     "box-inverted": ("boxes", [30, 9, 9, 20]),
@@ -29,10 +30,33 @@ def test_a_bad_object_is_dropped_and_the_users_target_is_unchanged(model, code, 
     target.update({key: target[key][1:] for key in ("boxes", "labels", "masks")})
     reference, stock = loop(model).by_hand(clean), loop(model)
     assert harm(stock, data) or differences(stock, reference)
-    guarded = loop(model, max_incident_gb=0).guarded(data)
+    guarded = loop(model, max_incident_gb=0, **DECLARED).guarded(data)
     assert differences(guarded, reference) == []
     assert guarded.codes == [code] and guarded.findings[0]["files"] == ["5.jpg"]
     assert len(data[2][1][1]["boxes"]) == 2
+
+
+@pytest.mark.parametrize("code", ["box-inverted", "label-range"])
+def test_without_the_options_one_batch_is_skipped_before_drops_begin(code, loop):
+    data = [*planted(*FAULTS[code]), planted(*FAULTS[code])[2]]
+    assert harm(loop(), data)
+    guarded = loop().guarded(data)
+    assert guarded.codes == [code] and guarded.findings[0]["files"] == ["5.jpg"]
+    assert [result.skipped for result in guarded.results] == [False, False, True, False, False]
+
+
+@pytest.mark.parametrize("code", ["box-inverted", "label-range"])
+def test_a_rare_value_that_loss_fn_mends_is_left_to_it(code, loop):
+    def mend(target):
+        boxes = target["boxes"].view(-1, 2, 2).sort(1)[0].view(-1, 4)
+        return dict(target, boxes=boxes, labels=target["labels"].clamp(max=CLASSES - 1))
+
+    def loss(model, batch):
+        return detect(model, (batch[0], list(map(mend, batch[1]))))
+
+    data = [*batches(3), *planted(*FAULTS[code])]
+    guarded = loop(loss=loss).guarded(data)
+    assert guarded.logged() == [] and differences(guarded, loop(loss=loss).by_hand(data)) == []
 
 
 @pytest.mark.parametrize("model", DETECTORS)
@@ -149,7 +173,7 @@ def test_a_drop_leaves_the_images_own_fields_whole(loop):
     data, seen = planted(*FAULTS["box-degenerate"]), []
     for target in data[2][1]:
         target.update(img_size=torch.tensor([64, 96]), area=torch.ones(2))
-    assert loop(loss=loss).guarded(data[:3]).codes == ["box-degenerate"]
+    assert loop(loss=loss, **DECLARED).guarded(data[:3]).codes == ["box-degenerate"]
     assert seen[-1] == dict(boxes=1, labels=1, masks=1, area=1, img_size=2)
 
 
@@ -157,7 +181,7 @@ def test_a_field_that_may_be_the_images_or_the_boxes_costs_the_batch(loop):
     data = planted(*FAULTS["box-degenerate"])
     for target in data[2][1]:
         target.update(weather=torch.ones(2))
-    guarded = loop().guarded(data)
+    guarded = loop(**DECLARED).guarded(data)
     assert guarded.codes == ["box-degenerate"] and "weather" in guarded.logged()[0]
     assert differences(guarded, loop().by_hand(without(data, 3))) == []
 

@@ -89,6 +89,8 @@ def test_the_check_reads_htcs_masks(htc, tmp_path, capsys, monkeypatch):
         settings.update(data=dict(samples_per_gpu=2, train=dict(run.config.data.train)))
     else:
         settings.update(default_scope="mmdet", train_dataloader=run.runner._train_dataloader)
+        settings.update(train_cfg=dict(by_epoch=True, max_epochs=1))
+        settings.update(optim_wrapper=dict(optimizer=dict(type="SGD", lr=0.001)))
     config = tmp_path / "config.py"
     config.write_text("".join(f"{key} = {value!r}\n" for key, value in settings.items()))
     capsys.readouterr()

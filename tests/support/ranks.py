@@ -8,6 +8,7 @@ import socket
 import time
 from contextlib import suppress
 from datetime import timedelta
+from pathlib import Path
 from random import SystemRandom
 from typing import NamedTuple
 from unittest import mock
@@ -16,15 +17,17 @@ import torch
 
 # Python then aborts if its allocator is called without the GIL, instead of corrupting the heap.
 CHECKED_HEAP = {"PYTHONMALLOC": "debug"}
+_ROOT = str(Path(__file__).resolve().parents[2])
 _STOCK = multiprocessing.get_context("spawn" if torch.cuda.is_available() else "forkserver")
 
 
 class _Process(_STOCK.Process):
     def start(self):
         """The first start is also the fork server's. A benchmark keeps the usual allocator."""
-        with mock.patch.dict(
-            os.environ, CHECKED_HEAP if "PYTEST_CURRENT_TEST" in os.environ else {}
-        ):
+        heap = CHECKED_HEAP if "PYTEST_CURRENT_TEST" in os.environ else {}
+        # The server must find the tests' modules, also if a test has changed the folder.
+        path = os.pathsep.join(filter(None, [_ROOT, os.environ.get("PYTHONPATH")]))
+        with mock.patch.dict(os.environ, heap, PYTHONPATH=path):
             super().start()
 
 

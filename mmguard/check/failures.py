@@ -76,7 +76,7 @@ def as_failure(
         context += describe_call(error)
         kind, method = badly_called(error)
         if kind and is_users_addition(getattr(kind, method)) and not _LACKS_DATA.search(str(error)):
-            advice, place = f"Change {kind.__name__}.{method} to take these arguments.", ""
+            advice, place = f"Change {kind.__name__}.{method} to take the call's arguments.", ""
     finding = problem(
         Severity.ERROR,
         code,

@@ -48,6 +48,15 @@ class SizesDataset(CocoDataset):
 
 
 @DATASETS.register_module()
+class NoObjectsDataset(OwnCocoDataset):
+    def parse_data_info(self, raw):
+        return dict(super().parse_data_info(raw), instances=[])
+
+    def _parse_ann_info(self, image, annotations):
+        return super()._parse_ann_info(image, [])
+
+
+@DATASETS.register_module()
 class ShapesDataset(CocoDataset):
     CLASSES = ("disc", "square", "triangle")
     METAINFO = dict(classes=CLASSES)  # noqa: RUF012

@@ -27,6 +27,16 @@ def augmentation(project: Project, split: str) -> Iterator[Finding]:
     boxes and the masks.
     """
     found = pipelines.drawn(project, "train")
+    if _has_no_objects(project, found.draws):
+        yield problem(
+            Severity.WARNING,
+            Code.DATA_EMPTY,
+            f"none of {counted(len(found.draws), 'training sample')} has an object",
+            "The dataset's records have no box either. The model would learn only background.",
+            fix="Check how your dataset reads the boxes, and maps the class names to labels.",
+            splits=("train",),
+        )
+        return
     if all(item.boxes is None for item in found.draws):
         raise Skipped("the samples hold no plain boxes")
     empty = np.mean([item.boxes is None or not len(item.boxes) for item in found.draws])
@@ -50,6 +60,15 @@ def augmentation(project: Project, split: str) -> Iterator[Finding]:
                 settings=tuple(paths),
             )
     yield from list(_check_alignment(project)) or _check_masks(project)
+
+
+def _has_no_objects(project: Project, draws: list[Draw]) -> bool:
+    """A loader of the user's may leave the boxes to a transform, so look after the pipeline."""
+    tables = [part.table for part in project.annotations() if part.source.split == "train"]
+    if not (draws and project.class_counts() and all(t and not len(t.used) for t in tables)):
+        return False
+    views = project.framework.read_batch(project.collate("train", [item.sample for item in draws]))
+    return all(view.instances and not any(map(len, view.instances)) for view in views)
 
 
 def _check_masks(project: Project) -> Iterator[Finding]:

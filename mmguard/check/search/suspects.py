@@ -14,7 +14,8 @@ from mmguard.check.search import pipeline_suspects as pipelines
 from mmguard.check.search.clues import Clues
 from mmguard.check.search.pipeline_suspects import is_steps
 from mmguard.config.read import ABSENT
-from mmguard.config.tree import changed, differences, entries, type_name, value_at
+from mmguard.config.tree import changed, differences, entries, type_name, value_at, walk
+from mmguard.diagnosis.stock_code import is_users_addition
 from mmguard.findings import Fix, listing
 from mmguard.integrations.mmdet.classes import class_changes
 
@@ -37,7 +38,19 @@ def suspects(clues: Clues) -> Iterator[Fix]:
     )
     of_the_data = pipelines.missing_fields, pipelines.unwrapped_mixing, pipelines.wrong_evaluation
     rest = _unfed_parts, _overrides, _numbers, _usual, pipelines.each_transform, _swapped_parts
-    return (fix for kind in (*pointed, *of_the_data, *rest) for fix in kind(clues) if fix.changes)
+    fixes = (fix for kind in (*pointed, *of_the_data, *rest) for fix in kind(clues))
+    return (fix for fix in fixes if fix.changes and not _replaces_own_part(clues, fix))
+
+
+def _replaces_own_part(clues: Clues, fix: Fix) -> bool:
+    """The error would go with the user's neck or loss, but that is what they want to train."""
+    for path, new in fix.changes.items():
+        kept = {type_name(node) for _, node in walk(new)}
+        for _, node in walk(value_at(clues.config, path) if path.startswith("model.") else None):
+            kind = "type" in node and clues.framework.registered_class(node)
+            if kind and type_name(node) not in kept and is_users_addition(kind.__init__):
+                return True
+    return False
 
 
 def _no_rule(clues: Clues) -> Iterator[Fix]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import time
 from contextlib import suppress
 from dataclasses import replace
@@ -81,7 +82,8 @@ class Trials:
                 fixes = rest
         # A diagnosis has only guessed at what the trials have now shown.
         hint = "" if found.facts.blame else found.advice
-        advice = " ".join(dict.fromkeys(filter(None, [hint, *(fix.advice for fix in fixes)])))
+        said = " ".join(filter(None, [hint, *(fix.advice for fix in fixes)]))
+        advice = " ".join(dict.fromkeys(re.split(r"(?<=\.) ", said)))
         changes = _merged(fixes)
         if len(changes) < 5:
             found = found.at(settings=tuple(changes))

@@ -113,6 +113,14 @@ def test_annotations_that_are_loaded_after_the_augmentation(recipe):
     fixed(recipe, (ERROR, "box-misaligned"), says="Load the annotations before")
 
 
+def test_a_dataset_of_the_users_that_finds_no_object(recipe):
+    recipe.train.update(type=loaders.OwnCocoDataset.__name__)
+    assert recipe.check().found == []
+    recipe.train.update(type=loaders.NoObjectsDataset.__name__)
+    recipe.train.update(dict(filter_empty_gt=False) if V2 else dict(filter_cfg=None))
+    assert recipe.check().found == [(WARNING, "data-empty")]
+
+
 def test_a_transform_that_moves_only_the_pixels(recipe):
     recipe.train["pipeline"].insert(2, dict(type=loaders.TurnOver.__name__))
     says = "TurnOver moves the pixels but not the boxes"

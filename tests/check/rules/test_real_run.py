@@ -99,6 +99,12 @@ class ShortLoss(nn.Module):
         return ((predicted - target).abs() * weight).mean()
 
 
+@MODELS.register_module()
+class EagerLoss(nn.Module):
+    def __init__(self):
+        self.distance = nn.L1Loss()
+
+
 @CONSTRUCTORS.register_module()
 class HeadOnlyConstructor(
     CONSTRUCTORS.get(f"DefaultOptim{'izer' if V2 else 'Wrapper'}Constructor")
@@ -435,6 +441,13 @@ def test_a_loss_that_lacks_an_argument_is_not_replaced(recipe):
     recipe.own = "model = dict(bbox_head=dict(loss_bbox=dict(type='ShortLoss')))"
     (finding,) = recipe.check().findings
     assert "Change ShortLoss.forward" in finding["fix"] and not finding["paste"]
+
+
+def test_a_loss_without_its_base_constructor_is_not_replaced(recipe):
+    recipe.config["model"] = small_model("retinanet")
+    recipe.own = "model = dict(bbox_head=dict(loss_bbox=dict(_delete_=True, type='EagerLoss')))"
+    (finding,) = recipe.check().findings
+    assert "super().__init__()" in finding["fix"] and not finding["paste"]
 
 
 def test_weights_under_another_key_and_a_prefix(recipe, own):

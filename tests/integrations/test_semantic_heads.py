@@ -87,6 +87,7 @@ def test_the_check_reads_htcs_masks(htc, tmp_path, capsys, monkeypatch):
     settings = dict(model=detectors.small_model(HTC))
     if V2:
         settings.update(data=dict(samples_per_gpu=2, train=dict(run.config.data.train)))
+        settings.update(optimizer=dict(type="SGD", lr=0.001))
     else:
         settings.update(default_scope="mmdet", train_dataloader=run.runner._train_dataloader)
         settings.update(train_cfg=dict(by_epoch=True, max_epochs=1))

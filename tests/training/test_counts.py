@@ -38,7 +38,8 @@ def added(run):
     def count(hooks, **settings):
         counted = Count()
         hooks = [At(1, as_on_a_gpu), *hooks, counting(counted)]
-        assert run(hooks, images=range(8), **settings).train().codes == []
+        # It must not be the last iteration, after which the hook compares the parameters once.
+        assert run(hooks, images=range(12), **settings).train().codes == []
         assert counted.totals[0] > 500
         return counted
 

@@ -43,11 +43,6 @@ class _Pairs(NamedTuple):
     beside: Mapping[Any, Any]
 
 
-def targets_of(batch: Any) -> Sequence[Any]:
-    pairs = _pairs(batch)
-    return pairs.targets if pairs else ()
-
-
 def read_batch(batch: Any, declared: Declared) -> list[Sample]:
     """Return a view of each sample, or none if the batch is in another format."""
     pairs = _pairs(batch)

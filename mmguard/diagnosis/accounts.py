@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from contextlib import nullcontext
+from itertools import compress
 from typing import Any, Callable, ContextManager, Iterable, Iterator, Mapping, Sequence
 
 import torch
 
+from mmguard.diagnosis.nonfinite import read_all
 from mmguard.diagnosis.stock_code import is_library_layer, is_users_own
 from mmguard.patches import Patches
 
@@ -105,9 +107,15 @@ class Accounts:
         self.highest_lr = max([self.highest_lr, *rates])
 
     def see_values(self) -> None:
+        """This waits once for the device."""
+        differs = {}
         for name, value in self.parameters.items():
-            if not torch.equal(self._keep(value.detach()), self.first_values[name]):
+            now, first = self._keep(value.detach()), self.first_values[name]
+            if now.shape == first.shape:
+                differs[name] = (now != first).any()
+            else:
                 self.changed.add(name)
+        self.changed.update(compress(differs, read_all(list(differs.values()))))
 
     def _groups(self) -> list[dict[str, Any]]:
         return [group for optimizer in self._optimizers for group in optimizer.param_groups]

@@ -20,8 +20,11 @@ INSTALLED = re.compile(r".*[/\\](site|dist)-packages[/\\]")
 OUR_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _NOT_THE_USERS = os.path.dirname(os.__file__), OUR_FOLDER, "<frozen"
 _SEES_ONLY_INPUTS = re.compile(r"(^|[._])(backbone|neck)($|\.)")
-# Libraries of layers, which keep their state in buffers.
-_STATELESS = re.compile(r"torch\.nn\.|\w+\.cnn\.bricks\.")
+# Libraries of layers, which keep their state in buffers. The last two have the BatchNorm that
+# takes the place of SyncBN on one GPU.
+_STATELESS = re.compile(
+    r"torch\.nn\.|\w+\.cnn\.bricks\.|mmengine\.model\.utils$|mmcv\.cnn\.utils\.sync_bn$"
+)
 
 
 def is_fault_for(model: torch.nn.Module, symptom: Symptom) -> bool:

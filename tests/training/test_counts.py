@@ -1,14 +1,18 @@
 """As a stand-in for a GPU: the operations and the host reads that the hook adds to an iteration."""
 
 import sys
+from importlib import import_module
 from types import SimpleNamespace
 
 import pytest
 import torch
 
+from mmguard.diagnosis.accounts import Accounts
+from mmguard.diagnosis.stock_code import is_library_layer
 from tests.support import faults, sabotage
 from tests.support.common import GUARD, V2, At
 from tests.support.counting import Count
+from tests.support.detectors import small_model
 
 pytestmark = [pytest.mark.mmdet2, pytest.mark.torch_new]
 has_amp = pytest.mark.skipif(
@@ -68,6 +72,32 @@ def test_a_healthy_iteration(settings, most, added):
     assert 0 < operations <= most and reads == 2
 
 
+def test_comparing_all_parameters_with_their_first_values_takes_one_read():
+    model = torch.nn.Sequential(*(torch.nn.Linear(2, 2) for _ in range(9)))
+    accounts = Accounts(model, [])
+    model[1].weight.data[0, 0] += 1
+    model[2].bias.data[0] = float("nan")
+    model[3].bias.data = model[3].bias.data[:1]
+    with Count() as count:
+        accounts.see_values()
+    assert accounts.changed == {"1.weight", "2.bias", "3.bias"} and count.totals[1] == 1
+
+
+def test_the_layer_that_replaces_sync_bn_counts_as_a_librarys():
+    library = import_module("mmcv.cnn.utils" if V2 else "mmengine.model")
+    layer = library.revert_sync_batchnorm(torch.nn.SyncBatchNorm(2))
+    assert not type(layer).__module__.startswith("torch") and is_library_layer(layer)
+    assert not is_library_layer(type("Own", (type(layer),), {"__module__": __name__})(2))
+
+
+@pytest.mark.skipif(V2, reason="there, the training script replaces SyncBN, and not the runner")
+def test_sync_bn_on_one_device_costs_no_more_than_batch_norm(added):
+    model = small_model("faster_rcnn")
+    usual = added(model=model, clip=35)
+    model["backbone"]["norm_cfg"] = dict(type="SyncBN")
+    assert added(model=model, clip=35) == usual
+
+
 @pytest.mark.parametrize("model", ["ssd", "faster_rcnn", "tood"])
 def test_the_calls_of_a_healthy_iteration(model, run):
     """Anchor heads store new objects in each step, which must not cost a scan of every module."""
@@ -84,7 +114,7 @@ def test_the_calls_of_a_healthy_iteration(model, run):
 
     later = At(23, begin)  # than the 20 iterations in which the hook accounts for parameters
     assert run([GUARD, later], model=model, images=range(12), epochs=4).train().codes == []
-    assert "read_gradients" in calls and len(calls) <= 750
+    assert "read_gradients" in calls and len(calls) <= 650
 
 
 @has_amp

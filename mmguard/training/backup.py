@@ -36,9 +36,10 @@ class StepBackup:
         moving_weights: MovingWeights,
         boundary: ErrorBoundary,
     ) -> None:
-        self.has_weights = integration.has_custom_step() and not integration.unsupported_reason
+        is_custom, wrapper = integration.has_custom_step(), integration.wrapper()
+        self.has_weights = is_custom and not integration.unsupported_reason
         self._integration = integration
-        self._boundary = boundary
+        self._optional = boundary.optional(*UNDOING)
         self._parts: list[Any] = [buffers, plain_state]
         self._moving_weights = moving_weights
         self._switches = _Switches(buffers)
@@ -46,10 +47,9 @@ class StepBackup:
             self._parts.append(self._switches)
         if not integration.unsupported_reason:
             self._parts.append(moving_weights)
-        if is_ddp(integration.wrapper()):
-            self._parts.append(DdpState(integration.wrapper()))
+        if is_ddp(wrapper):
+            self._parts.append(DdpState(wrapper))
         # A step of the user's may accumulate gradients by a plan of its own.
-        is_custom = integration.has_custom_step()
         self._accumulating = integration.optimizers() if is_custom else integration.accumulating()
         self.losses: list[torch.Tensor] = []
         self._saved: list[Any] = []
@@ -61,7 +61,7 @@ class StepBackup:
         if self._saved:
             return
         for part in self._parts:
-            with self._optional():
+            with self._optional:
                 part.save()
                 self._saved.append(part)
         if self.has_weights:
@@ -75,7 +75,7 @@ class StepBackup:
         has put that back, so what it has left is kept.
         """
         was_changed = False
-        with self._optional():
+        with self._optional:
             was_changed = before.differ_from({id(p): values for p, values in self._weights})
             if has_ended:
                 self._switches.save()
@@ -85,13 +85,13 @@ class StepBackup:
 
     def _save_weights(self) -> None:
         self._weights = []
-        with self._optional():
+        with self._optional:
             weights = parameters_of(self._integration.optimizers())
             trained = [p for p in weights if p.requires_grad and not is_lazy(p)]
             self._weights = list(zip(trained, _copies(trained)))
 
     def after_forward(self) -> None:
-        with self._optional():
+        with self._optional:
             self._moving_weights.after_forward()
 
     def are_weights_unchanged(self) -> bool:
@@ -108,9 +108,11 @@ class StepBackup:
 
     def save_gradients(self) -> None:
         """Call this before each backward pass. Only the first call copies."""
-        if self._gradients is None:
-            self._gradients = []
-            with self._optional():
+        if self._gradients is not None:
+            return
+        self._gradients = []
+        if self._accumulating:
+            with self._optional:
                 waiting = parameters_of(self._accumulating)
                 copies = iter(_copies([p.grad for p in waiting if p.grad is not None]))
                 self._gradients = [(p, None if p.grad is None else next(copies)) for p in waiting]
@@ -125,7 +127,7 @@ class StepBackup:
         undo.append(self._drop_other_gradients)
         undo.append(lambda: self._integration.undo_step(stepped))
         for action in undo:
-            with self._optional():
+            with self._optional:
                 action()
 
     def _restore_weights(self, updated: set[int]) -> None:
@@ -153,9 +155,6 @@ class StepBackup:
             is_other = torch.is_tensor(leaf) and id(leaf) not in known and leaf.grad is not None
             if is_other and nonfinite_names([("", leaf.grad)]):
                 leaf.grad.detach().zero_()
-
-    def _optional(self) -> Any:
-        return self._boundary.optional(*UNDOING)
 
 
 class _Switches:

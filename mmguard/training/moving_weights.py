@@ -51,6 +51,8 @@ class MovingWeights:
 
     def after_forward(self) -> None:
         before, self._before = self._before, []
+        if not before:
+            return
         differs = read_all([_checksum(weight) != checksum for weight, checksum in before])
         if any(differs):
             self._moving += [weight for (weight, _), moved in zip(before, differs) if moved]

@@ -200,6 +200,8 @@ def _items(container: Any) -> Collection[Any]:
 
 def _has_new_parts(before: Collection[Any], now: Collection[Any]) -> bool:
     """The guard's own patches do not count."""
+    if before is now:
+        return False
     if len(before) != len(now):
         return True
     kinds = set(map(type, compress(now, map(is_not, before, now)))) - _IMMUTABLE

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import asdict, dataclass
-from typing import Any, Mapping, Sequence
+from typing import Any, ContextManager, Mapping, Sequence
 
 from mmguard.boundary import shielded
 from mmguard.distributed.rank_faults import is_broken_link
@@ -13,6 +13,7 @@ from mmguard.targets.samples import Sample
 from mmguard.training.context import RunContext
 from mmguard.training.guarded_model import GuardedModel
 from mmguard.training.handler import FindingHandler
+from mmguard.training.observers import Observer
 from mmguard.training.observers.diagnosis import DiagnosisObserver
 from mmguard.training.observers.positives import PositivesWatch
 from mmguard.training.observers.rank_status import RankStatus
@@ -44,7 +45,9 @@ class GuardedRun(RunContext):
         self.handler = FindingHandler(
             self, self.model, self.diagnosis, self.recovery, repeats, observers
         )
-        self._observers = [(observer, observer.boundary()) for observer in observers]
+        self._before_step = _that_define("before_step", observers)
+        self._before_forward = _that_define("before_forward", observers)
+        self._after_step = _that_define("after_step", observers)
         self.last_result: StepResult | None = None
         self.step_files: Sequence[str] = ()
         self.has_open_step = False
@@ -55,14 +58,14 @@ class GuardedRun(RunContext):
     def before_step(self, position: Position, batch: Any) -> None:
         self.reporter.position, self.steps_done, self.step_files = position, position.step - 1, ()
         self.reporter.forget_stop()
-        for observer, boundary in self._observers:
+        for observer, boundary in self._before_step:
             with boundary:
                 observer.before_step(position, batch)
 
     def before_forward(self, batch: Any, samples: Sequence[Sample]) -> None:
         self.step_files = [file for sample in samples for file in sample.files]
         self.has_open_step = True
-        for observer, boundary in self._observers:
+        for observer, boundary in self._before_forward:
             with boundary:
                 observer.before_forward(batch, samples)
 
@@ -76,9 +79,11 @@ class GuardedRun(RunContext):
         counters.iterations += 1
         counters.skipped += result.skipped
         counters.dropped += result.dropped
-        counters.replaced += sum(finding.action is Action.REPLACE for finding in result.findings)
-        counters.overflows += sum(update.overflowed for update in result.scaled_updates)
-        for observer, boundary in self._observers:
+        for finding in result.findings:
+            counters.replaced += finding.action is Action.REPLACE
+        for update in result.scaled_updates:
+            counters.overflows += update.overflowed
+        for observer, boundary in self._after_step:
             if self.boundary.is_off:
                 return
             with boundary:
@@ -121,3 +126,11 @@ class GuardedRun(RunContext):
             with self.boundary.optional("write the summary", "The findings are in the log."):
                 counters = asdict(state.counters)
                 self.reporter.log.summarise(counters, state.faults, ending, state.resumed_at)
+
+
+def _that_define(
+    method: str, observers: Sequence[Observer]
+) -> list[tuple[Observer, ContextManager[object]]]:
+    """Return the observers that have work to do in this method, each with its boundary."""
+    idle = getattr(Observer, method)
+    return [(one, one.boundary()) for one in observers if getattr(type(one), method) is not idle]

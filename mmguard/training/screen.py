@@ -27,8 +27,7 @@ def read_losses(total: torch.Tensor, terms: Mapping[str, Any]) -> tuple[float, d
         for name, value in terms.items()
         if isinstance(value, torch.Tensor) and not value.dim() and value.device == total.device
     }
-    with torch.no_grad():
-        value, *parts = torch.stack([total, *tensors.values()]).tolist()  # host sync
+    value, *parts = torch.stack([total, *tensors.values()]).tolist()  # host sync
     return value, {**numbers, **dict(zip(tensors, parts))}
 
 
@@ -65,7 +64,7 @@ def screen(
             vectors = iter([_real(torch.stack(torch._foreach_norm(gradients)))])
         unscaled = (vector / factor[0] if factor else vector for vector in vectors)
         squares = [vector.dot(vector) for vector in unscaled]
-        zeros = [vector.mul(0).sum() for vector in _joined(others, few_values)]
+        zeros = [vector.dot(torch.zeros_like(vector)) for vector in _joined(others, few_values)]
         read = torch.stack([*squares, *zeros, *factor])
     except RuntimeError as error:
         if is_from_signal(error):

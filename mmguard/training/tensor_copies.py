@@ -34,9 +34,9 @@ class TensorCopies:
     @torch.no_grad()
     def save(self) -> bool:
         """Return False if a tensor has changed its shape, so that a new instance is needed."""
-        if not all(part.fits() for part in self._parts):
-            return False
         for part in self._parts:
+            if not part.fits():
+                return False
             part.save()
         return True
 
@@ -83,7 +83,7 @@ class _Group:
 
     def save(self) -> None:
         self._copy = None
-        self._copy = self.digest()
+        self._copy = _join(self._tensors, len(self._shapes[0]))
 
     def saved(self) -> Iterable[tuple[torch.Tensor, torch.Tensor]]:
         if self._copy is None:
@@ -92,11 +92,8 @@ class _Group:
         return zip(self._tensors, map(torch.Tensor.view, values, self._shapes))
 
     def digest(self) -> torch.Tensor:
-        tensors, dimensions = self._tensors, len(self._shapes[0])
-        if dimensions < 2 and set(map(_dimensions, tensors)) == {dimensions}:
-            return torch.cat(tensors) if dimensions else torch.stack(tensors)
-        flat = _flatten_dense_tensors(tensors)
-        return flat.clone() if len(tensors) == 1 else flat  # one tensor comes back as a view
+        dimensions = set(map(_dimensions, self._tensors))
+        return _join(self._tensors, dimensions.pop() if len(dimensions) == 1 else None)
 
 
 class _Single:
@@ -118,6 +115,16 @@ class _Single:
 
     def digest(self) -> torch.Tensor:
         return self._tensor.sum().reshape(1)
+
+
+def _join(tensors: list[torch.Tensor], dimensions: int | None) -> torch.Tensor:
+    """Return a new vector of their values. That is quicker if all have 0 or 1 ``dimensions``."""
+    if dimensions == 0:
+        return torch.stack(tensors)
+    if dimensions == 1:
+        return torch.cat(tensors)
+    flat = _flatten_dense_tensors(tensors)
+    return flat.clone() if len(tensors) == 1 else flat  # one tensor comes back as a view
 
 
 def _size(tensor: torch.Tensor) -> int:

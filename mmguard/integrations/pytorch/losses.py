@@ -48,10 +48,12 @@ def _total(terms: dict[str, Any]) -> Any:
 def _is_total(name: str, term: object, others: list[Any]) -> bool:
     """By autograd's graph where that tells, since "loss" may also be one term among others."""
     trained = [other for other in others if _is_trained(other)]
+    if name not in _NAMES_OF_A_TOTAL and len(trained) < 2:
+        return False
     parts = _parts_of(term)
     covered = sum(other.grad_fn in parts for other in trained)
     if name not in _NAMES_OF_A_TOTAL:
-        return covered == len(trained) > 1
+        return covered == len(trained)
     if covered or name != "loss" or (_is_trained(term) and not trained):
         return True
     value, *values = (float(torch.as_tensor(item).detach()) for item in (term, *others))

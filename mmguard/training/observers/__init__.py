@@ -24,7 +24,7 @@ class Observer:
         self._run = run
 
     def boundary(self) -> ContextManager[object]:
-        """Return what encloses each call. It is asked for once."""
+        """Return what encloses each call. It is asked for before the first step."""
         return self._run.boundary.optional(self.task, STILL_GUARDED)
 
     def is_agreed(self, result: StepResult) -> bool:

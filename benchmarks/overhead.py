@@ -10,6 +10,7 @@ optimizer.
 Without a GPU, a full-size model is a stand-in for one. It has its config's optimizer and tiny
 images, and the optimizer gets one value of each weight. What is timed is then mostly the host's
 calls. Those after a wait of the hook's are "exposed": stock makes them while the GPU is still busy.
+With --clip, stock waits too, and only the calls that clip are exposed.
 The stand-in has no kernel launches and no device time, so a GPU's figures will differ.
 """
 
@@ -28,12 +29,13 @@ from pathlib import Path
 from typing import Any, Callable, Iterator
 
 import torch
-from mmengine.hooks import RuntimeInfoHook
+from mmengine.hooks import Hook, RuntimeInfoHook
 
+from benchmarks.bare_checks import BareChecks
 from benchmarks.timing import keep_freed_memory, ratios, seconds, summary
 from mmguard import NanGuardHook
 from mmguard.demo.drawn import draw_dataset
-from mmguard.patches import Patches
+from mmguard.patches import Patches, Wrap
 from mmguard.rollback.snapshot import Snapshot
 from mmguard.rollback.snapshot_store import PROBATION
 from mmguard.training.dataloader import _Active
@@ -87,8 +89,10 @@ def model_and_data(name: str, folder: Path, safe_ops: bool, stands_in: bool) -> 
     return dict(settings, model=model, dataset=voc(folder / "data", pipeline))
 
 
-def build(name: str, folder: Path, safe_ops: bool = False, stands_in: bool = False):
+def build(name: str, folder: Path, safe_ops: bool = False, stands_in: bool = False, **wrapper):
+    """``wrapper`` has further settings for the ``optim_wrapper`` of a full-size model."""
     settings = model_and_data(name, folder, safe_ops, stands_in)
+    settings.get("optim_wrapper", {}).update(wrapper)
     if torch.distributed.is_initialized():
         settings.update(launcher="pytorch")
         if not torch.cuda.is_available():
@@ -117,6 +121,31 @@ class StockWork:
         for owner, names in parts.items():
             for name in names:
                 patches.wrap(owner, name, partial(timed, self.seconds, name))
+
+
+class BareChecksHook(Hook):
+    def __init__(self, runner: Any) -> None:
+        self._checks = BareChecks(runner.model)
+        self._patches = Patches()
+        self._wraps = (
+            Wrap(runner.optim_wrapper, "backward", self._backward),
+            Wrap(runner.optim_wrapper, "step", self._step),
+        )
+
+    def before_train_iter(self, *args: Any, **kwargs: Any) -> None:
+        self._checks.before_forward()
+        self._patches.add(*self._wraps)
+
+    def after_train_iter(self, *args: Any, **kwargs: Any) -> None:
+        self._patches.close()
+
+    def _backward(self, stock: Callable[..., None], loss: torch.Tensor) -> None:
+        self._checks.before_backward(loss)
+        stock(loss)
+
+    def _step(self, stock: Callable[..., None], **kwargs: Any) -> None:
+        self._checks.before_update()
+        stock(**kwargs)
 
 
 def timed(total: Counter[str], name: str, stock: Callable[..., Any], *args: Any, **kwargs: Any):
@@ -173,20 +202,25 @@ def run_once(runner: Any, batches: list[Any]) -> None:
     runner.train_loop.run_iter(batches.pop())
 
 
-def measure(name: str, rounds: int, safe_ops: bool, with_peers: bool) -> Iterator[str]:
+def measure(
+    name: str, rounds: int, safe_ops: bool, with_peers: bool, wrapper: dict[str, Any]
+) -> Iterator[str]:
     several = torch.distributed.is_initialized()
     device = "cuda" if torch.cuda.is_available() else "cpu"
     times_parts = device == "cpu" and not several
     stands_in = times_parts and name in FULL_SIZE
     with tempfile.TemporaryDirectory() as folder, Patches() as patches:
-        runner = build(name, Path(folder), safe_ops, stands_in)
+        runner = build(name, Path(folder), safe_ops, stands_in, **wrapper)
         *base, guard = runner.hooks
         variants: dict[str, list[Any]] = {_STOCK: [], _HOOK: [guard]}
+        if times_parts and not stands_in:
+            variants["bare checks"] = [BareChecksHook(runner)]
         if with_peers and not stands_in:
             variants.update({"no hook again": [], **({} if several else peers(runner, name))})
         checks: Counter[str] = Counter()
         if stands_in:
             patches.wrap(StepTransaction, "before_update", partial(timed, checks, "gradients"))
+            patches.wrap(runner.optim_wrapper, "_clip_grad", partial(timed, checks, "clipping"))
             give_the_optimizer_one_value_each(runner, patches)
         parts = StockWork(runner, patches).seconds if times_parts else Counter()
         times: dict[str, list[float]] = {variant: [] for variant in variants}
@@ -207,7 +241,7 @@ def measure(name: str, rounds: int, safe_ops: bool, with_peers: bool) -> Iterato
                     times[variant].append(spent)
                     outside[variant].append(spent - sum(parts.values()))
                 if number >= 0 and variant == _HOOK:
-                    updates.append(parts["step"] + parts["zero_grad"])
+                    updates.append(checks["clipping"] or parts["step"] + parts["zero_grad"])
                     checking.append(checks["gradients"])
         plain = times.pop(_STOCK)
         own = [hook - stock for hook, stock in zip(outside[_HOOK], outside[_STOCK])]
@@ -223,7 +257,7 @@ def measure(name: str, rounds: int, safe_ops: bool, with_peers: bool) -> Iterato
                 yield f"  {variant:24}{summary(ratios(values, plain))}"
         if times_parts and not stands_in:
             shares = summary([1 + share for share in ratios(own, plain)])
-            yield f"  {'its own work':24}{shares}, {1000 * statistics.median(own):.2f} ms"
+            yield f"  {f'{_HOOK}, own work':24}{shares}, {1000 * statistics.median(own):.2f} ms"
         if with_peers and not (several or stands_in):
             state = guard._run.integration.train_state
             snapshots = [seconds(lambda: Snapshot(state()), 1, device) for _ in range(5)]
@@ -255,8 +289,15 @@ def main() -> None:
     parser.add_argument("--rounds", type=int)
     parser.add_argument("--ranks", type=int, default=1, help="gloo ranks on this machine")
     parser.add_argument("--safe-ops", action="store_true", help="use them in every variant")
-    parser.add_argument("--no-peers", action="store_true", help="time only the hook")
+    parser.add_argument("--no-peers", action="store_true", help="leave out the other guards")
+    parser.add_argument("--merged", action="store_true", help="merge a full-size model's groups")
+    parser.add_argument("--clip", action="store_true", help="clip a full-size model's gradients")
     options = parser.parse_args()
+    wrapper: dict[str, Any] = {}
+    if options.merged:
+        wrapper.update(constructor="MergedGroupsConstructor")
+    if options.clip:
+        wrapper.update(clip_grad=dict(max_norm=35))
     cuda = torch.cuda.is_available()
     if not cuda:
         torch.set_num_threads(1)
@@ -266,7 +307,7 @@ def main() -> None:
     )
     for name in options.models:
         rounds = options.rounds or (12 if name in FULL_SIZE else 150)
-        job = name, rounds, options.safe_ops, not options.no_peers
+        job = name, rounds, options.safe_ops, not options.no_peers, wrapper
         if options.ranks == 1:
             lines = list(measure(*job))
         else:

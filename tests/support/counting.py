@@ -30,12 +30,13 @@ _ALLOCATES = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_st
 class Count:
     """Counts by name, while entered. Views and bare allocations launch nothing.
 
-    ``queued`` is the number of operations since the last read.
+    ``queued`` is the number of operations since the last read. ``waited_for`` has that number for
+    each ``tolist`` and ``cpu``.
     """
 
     def __init__(self):
         self.operations, self.reads = Counter(), Counter()
-        self.queued = 0
+        self.queued, self.waited_for = 0, []
 
     @property
     def totals(self):
@@ -54,6 +55,7 @@ class Count:
 
     def _read(self, name, stock, *args, **kwargs):
         self.reads[name] += 1
+        self.waited_for.append(self.queued)
         self.queued = 0
         return stock(*args, **kwargs)
 

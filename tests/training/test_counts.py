@@ -72,6 +72,14 @@ def test_a_healthy_iteration(settings, most, added):
     assert 0 < operations <= most and reads == 2
 
 
+@pytest.mark.skipif(not V2, reason="only 2.x reads its losses before backward")
+def test_the_read_of_the_loss_shares_the_wait_of_stock(run):
+    counted = Count()
+    assert run([At(1, as_on_a_gpu), GUARD, counting(counted)]).train().codes == []
+    loss, gradients = counted.waited_for[-2:]
+    assert loss == 1 and gradients > 100
+
+
 def test_comparing_all_parameters_with_their_first_values_takes_one_read():
     model = torch.nn.Sequential(*(torch.nn.Linear(2, 2) for _ in range(9)))
     accounts = Accounts(model, [])

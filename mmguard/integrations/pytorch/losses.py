@@ -11,8 +11,9 @@ import torch
 from mmguard.findings import GuardError
 
 _NAMES_OF_A_TOTAL = "loss", "total", "total_loss", "loss_total", "losses"
-# The nodes of autograd's graph by which terms are weighted and added.
-_ARITHMETIC = "Add", "Sub", "Mul", "Div", "Sum", "Mean", "Stack", "Cat", "ToCopy", "Dot"
+# The nodes of autograd's graph by which terms are weighted and added, or only copied.
+_ARITHMETIC = "Add", "Sub", "Mul", "Div", "Sum", "Mean", "Stack", "Cat", "Dot"
+_COPIES = "ToCopy", "Clone", "View", "Squeeze", "Unsqueeze"
 
 
 def add_up(losses: Any) -> tuple[torch.Tensor, Mapping[str, Any]]:
@@ -41,8 +42,14 @@ def _total(terms: dict[str, Any]) -> Any:
         others = [other for key, other in terms.items() if key != name]
         if _is_total(name, term, others):
             only_logged = not _is_trained(term) and any(map(_is_trained, others))
-            return sum(others) if only_logged else term
-    return sum(terms.values())
+            return _sum({k: v for k, v in terms.items() if k != name}) if only_logged else term
+    return _sum(terms)
+
+
+def _sum(terms: dict[str, Any]) -> Any:
+    """Leave out metrics: what has no gradient, and is not named as a loss."""
+    losses = [t for name, t in terms.items() if _needs_gradient(t) or "loss" in str(name).lower()]
+    return sum(losses or terms.values())
 
 
 def _is_total(name: str, term: object, others: list[Any]) -> bool:
@@ -54,7 +61,9 @@ def _is_total(name: str, term: object, others: list[Any]) -> bool:
     covered = sum(other.grad_fn in parts for other in trained)
     if name not in _NAMES_OF_A_TOTAL:
         return covered == len(trained)
-    if covered or name != "loss" or (_is_trained(term) and not trained):
+    is_alone = _is_trained(term) and all(other is term for other in trained)
+    is_only_logged = bool(trained) and not _needs_gradient(term)
+    if covered or name != "loss" or is_alone or is_only_logged:
         return True
     value, *values = (float(torch.as_tensor(item).detach()) for item in (term, *others))
     return len(values) > 1 and math.isclose(value, sum(values), rel_tol=1e-5)
@@ -68,13 +77,17 @@ def _is_trained(term: object) -> bool:
     return isinstance(term, torch.Tensor) and term.grad_fn is not None
 
 
+def _needs_gradient(term: object) -> bool:
+    return isinstance(term, torch.Tensor) and term.requires_grad
+
+
 def _parts_of(term: Any) -> set[object]:
     """Return the nodes that a term was made from by weighting and adding."""
     parts: set[object] = set()
     waiting = [term.grad_fn] if _is_trained(term) else []
     while waiting:
         node = waiting.pop()
-        if type(node).__name__.startswith(_ARITHMETIC):
+        if type(node).__name__.startswith(_ARITHMETIC + _COPIES):
             earlier = {part for part, _ in node.next_functions if part is not None} - parts
             parts |= earlier
             waiting += earlier

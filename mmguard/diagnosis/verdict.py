@@ -153,7 +153,8 @@ def _weigh(
     )
     steep = origin and origin.operation == "exp"  # it magnifies small differences between images
     signs = list(signs_of_divergence(step.history) if overflows_half else _signs(evidence, step))
-    if step.progress.ever_stepped and (signs or (overflow and (good_fails or steep))):
+    has_diverged = signs or (overflow and (good_fails or steep))
+    if step.progress.ever_stepped and has_diverged and (good_fails or not _is_written(origin)):
         if good_fails:
             signs.insert(0, "A batch that passed before now fails too.")
         return _diverged(evidence, step, adapter.advice, remedy(), signs)
@@ -195,6 +196,11 @@ def _diverged(
         reasons.append(f"The inputs reach the network with a std of {spread:.3g}; 1 is usual.")
     cause = f"The weights diverged; no image is to blame. {why}".strip()
     return Verdict(Blame.WEIGHTS, cause, fix, reasons, trial=why or None, changes=changes)
+
+
+def _is_written(origin: NanOrigin | None) -> bool:
+    """Return whether the first NaN is a constant in the code, which no weights have computed."""
+    return bool(origin and origin.constant and origin.nan and origin.operation != GIVEN)
 
 
 def _is_input_scale(evidence: Evidence) -> bool:

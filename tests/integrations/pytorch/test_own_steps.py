@@ -264,6 +264,10 @@ def test_a_nan_loss_whose_gradients_are_finite_is_no_fault(window, loop):
     assert differences(guarded, stock.by_hand(images())) == []
 
 
+def with_copy(term, copy):
+    return dict(loss_a=term, loss=copy(term))
+
+
 TOTALS = {
     "beside its terms": lambda a, b: dict(loss=a + 2 * b, loss_a=a, loss_b=b),
     "under another name": lambda a, b: dict(a=a, b=b, objective=torch.stack([a, 2 * b]).sum()),
@@ -274,6 +278,18 @@ TOTALS = {
         loss=a + 2 * b, loss_dict=dict(a=a, b=b), logits=a.expand(3)
     ),
     "that is none, but a term": lambda a, b: dict(loss=a, loss_aux=2 * b),
+    "that is its only term": lambda a, b: dict.fromkeys(["loss_a", "loss"], a + 2 * b),
+    "that is a copy of its only term": lambda a, b: with_copy(a + 2 * b, torch.clone),
+    "that is a view of its only term": lambda a, b: with_copy((a + 2 * b)[None], torch.squeeze),
+    "that only logs its only term": lambda a, b: with_copy(a + 2 * b, torch.detach),
+    "that is none, but a term of equal value": lambda a, b: dict(
+        zip(["loss", "loss_aux"], ((a + 2 * b).expand(2) / 2).unbind())
+    ),
+    "that is none, but a shared placeholder": lambda a, b: dict(
+        dict.fromkeys(["loss", "loss_mask"], 0 * a), loss_cls=a + 2 * b
+    ),
+    "that is none, beside metrics": lambda a, b: dict(a=a, b=2 * b, acc=torch.tensor(NAN), n=50),
+    "that is logged beside a metric": lambda a, b: dict(a=a, b=2 * b, loss=1.0, acc=50.0),
 }
 
 
@@ -291,6 +307,32 @@ def test_a_total_is_counted_once(name, loop):
     stock = loop(loss=by_hand).by_hand(images(2))
     assert differences(guarded, stock) == []
     assert [result.loss for result in guarded.results] == stock.losses
+
+
+def test_a_loss_term_without_a_gradient_still_counts(loop):
+    def loss(model, batch):
+        return dict(a=forward(model, batch), loss_frozen=torch.tensor(5.0), acc=50.0)
+
+    (result,) = loop(loss=loss).guarded(images(1)).results
+    assert result.loss == pytest.approx(result.losses["a"] + 5) and result.losses["acc"] == 50
+
+
+@pytest.mark.parametrize("kind", ["constant", "computed"])
+def test_a_nan_after_a_rise_of_the_loss_is_blamed_on_the_weights_only_if_computed(kind, loop):
+    def loss(model, batch):
+        images, factor, fails = batch
+        value = model(images).square() + 1
+        if fails:
+            return value * NAN if kind == "constant" else (1e30 * value).exp() * 0
+        return value * factor
+
+    (pixels, *_), *_ = images(1)
+    batches = [(pixels, 0.01, False)] * 20 + [(pixels, 1, False)] * 2 + [(pixels, 1, True)]
+    steady = loop(loss=loss)
+    steady.optimizer.param_groups[0]["lr"] = 1e-8
+    (finding,) = steady.guarded(batches).findings
+    assert finding["action"] == "skip"
+    assert (finding["facts"]["blame"] == "weights") == (kind == "computed")
 
 
 def test_a_guard_whose_step_is_never_called_says_so(loop):

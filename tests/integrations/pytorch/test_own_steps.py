@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from mmguard import TrainGuard
+from mmguard.old_torch.before_1_13 import HAS_MODES
 from mmguard.training import tensor_copies
 from tests.support.loops import NAN, Loop, harm, nan_gradient, without
 from tests.support.records import differences
@@ -317,6 +318,7 @@ def test_a_loss_term_without_a_gradient_still_counts(loop):
     assert result.loss == pytest.approx(result.losses["a"] + 5) and result.losses["acc"] == 50
 
 
+@pytest.mark.skipif(not HAS_MODES, reason="tracing a NaN to its operation needs torch 1.13")
 @pytest.mark.parametrize("kind", ["constant", "computed"])
 def test_a_nan_after_a_rise_of_the_loss_is_blamed_on_the_weights_only_if_computed(kind, loop):
     def loss(model, batch):

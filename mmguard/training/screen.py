@@ -27,7 +27,8 @@ def read_losses(total: torch.Tensor, terms: Mapping[str, Any]) -> tuple[float, d
         for name, value in terms.items()
         if isinstance(value, torch.Tensor) and not value.dim() and value.device == total.device
     }
-    value, *parts = torch.stack([total, *tensors.values()]).tolist()  # host sync
+    with torch.no_grad():
+        value, *parts = torch.stack([total, *tensors.values()]).tolist()  # host sync
     return value, {**numbers, **dict(zip(tensors, parts))}
 
 

@@ -79,10 +79,8 @@ class GuardedRun(RunContext):
         counters.iterations += 1
         counters.skipped += result.skipped
         counters.dropped += result.dropped
-        for finding in result.findings:
-            counters.replaced += finding.action is Action.REPLACE
-        for update in result.scaled_updates:
-            counters.overflows += update.overflowed
+        counters.replaced += sum(finding.action is Action.REPLACE for finding in result.findings)
+        counters.overflows += sum(update.overflowed for update in result.scaled_updates)
         for observer, boundary in self._after_step:
             if self.boundary.is_off:
                 return

@@ -12,8 +12,8 @@ from mmguard.findings import GuardError
 
 _NAMES_OF_A_TOTAL = "loss", "total", "total_loss", "loss_total", "losses"
 # The nodes of autograd's graph by which terms are weighted and added, or only copied.
-_ARITHMETIC = "Add", "Sub", "Mul", "Div", "Sum", "Mean", "Stack", "Cat", "Dot"
 _COPIES = "ToCopy", "Clone", "View", "Squeeze", "Unsqueeze"
+_ARITHMETIC = "Add", "Sub", "Mul", "Div", "Sum", "Mean", "Stack", "Cat", "Dot", *_COPIES
 
 
 def add_up(losses: Any) -> tuple[torch.Tensor, Mapping[str, Any]]:
@@ -55,15 +55,12 @@ def _sum(terms: dict[str, Any]) -> Any:
 def _is_total(name: str, term: object, others: list[Any]) -> bool:
     """By autograd's graph where that tells, since "loss" may also be one term among others."""
     trained = [other for other in others if _is_trained(other)]
-    if name not in _NAMES_OF_A_TOTAL and len(trained) < 2:
-        return False
-    parts = _parts_of(term)
-    covered = sum(other.grad_fn in parts for other in trained)
     if name not in _NAMES_OF_A_TOTAL:
-        return covered == len(trained)
+        return len(trained) > 1 and _parts_of(term).issuperset(other.grad_fn for other in trained)
+    has_terms = not _parts_of(term).isdisjoint(other.grad_fn for other in trained)
     is_alone = _is_trained(term) and all(other is term for other in trained)
     is_only_logged = bool(trained) and not _needs_gradient(term)
-    if covered or name != "loss" or is_alone or is_only_logged:
+    if has_terms or name != "loss" or is_alone or is_only_logged:
         return True
     value, *values = (float(torch.as_tensor(item).detach()) for item in (term, *others))
     return len(values) > 1 and math.isclose(value, sum(values), rel_tol=1e-5)
@@ -87,7 +84,7 @@ def _parts_of(term: Any) -> set[object]:
     waiting = [term.grad_fn] if _is_trained(term) else []
     while waiting:
         node = waiting.pop()
-        if type(node).__name__.startswith(_ARITHMETIC + _COPIES):
+        if type(node).__name__.startswith(_ARITHMETIC):
             earlier = {part for part, _ in node.next_functions if part is not None} - parts
             parts |= earlier
             waiting += earlier

@@ -1,4 +1,4 @@
-"""A peer that shows how cheap any guard could be, if it is able to skip a step."""
+"""A peer for the guard: only the copies and the reads that a skip needs."""
 
 from __future__ import annotations
 

@@ -3,17 +3,23 @@
 from __future__ import annotations
 
 import math
+import re
 from numbers import Real
-from typing import Any, Mapping
+from typing import Any, Iterator, Mapping, Tuple
 
 import torch
 
 from mmguard.findings import GuardError
 
-_NAMES_OF_A_TOTAL = "loss", "total", "total_loss", "loss_total", "losses"
+# Such as "loss", "total_loss" and "train/loss", but not "total_cls_loss".
+_NAME_OF_A_TOTAL = re.compile(r"(loss(es)?|total|train|all|sum|[\W_])+", re.IGNORECASE)
 # The nodes of autograd's graph by which terms are weighted and added, or only copied.
 _COPIES = "ToCopy", "Clone", "View", "Squeeze", "Unsqueeze"
-_ARITHMETIC = "Add", "Sub", "Mul", "Div", "Sum", "Mean", "Stack", "Cat", "Dot", *_COPIES
+_WEIGHTING = "Mul", "Div", "Sum", "Mean", *_COPIES
+_ADDING = "AddBackward", "Sub", "Stack", "Cat", "Dot"
+
+# A tensor in that graph: the node that made it, and which of the node's results it is.
+Edge = Tuple[Any, int]
 
 
 def add_up(losses: Any) -> tuple[torch.Tensor, Mapping[str, Any]]:
@@ -38,32 +44,62 @@ def add_up(losses: Any) -> tuple[torch.Tensor, Mapping[str, Any]]:
 
 
 def _total(terms: dict[str, Any]) -> Any:
-    for name, term in terms.items():
-        others = [other for key, other in terms.items() if key != name]
-        if _is_total(name, term, others):
-            only_logged = not _is_trained(term) and any(map(_is_trained, others))
-            return _sum({k: v for k, v in terms.items() if k != name}) if only_logged else term
-    return _sum(terms)
+    named = [name for name in terms if _NAME_OF_A_TOTAL.fullmatch(str(name))]
+    for name in sorted(named, key=_says_total, reverse=True):
+        term, others = terms[name], {key: other for key, other in terms.items() if key != name}
+        if not _needs_gradient(term) and any(map(_needs_gradient, others.values())):
+            return _total(others)  # it is only logged
+        if _says_total(name) or _is_total(term, list(others.values())):
+            return term
+    origins = {name: _origin(term) for name, term in terms.items() if _is_trained(term)}
+    added = set()
+    for name, origin in origins.items():
+        names = _names_added_in(origin, origins, has_constants=len(origins) < len(terms))
+        if names and _value(terms[name]):  # else it is a placeholder
+            added.update(names)
+    rest = {name: term for name, term in terms.items() if name not in added}
+    if added:  # what has no gradient is in the total already, or only logged
+        rest = {name: term for name, term in rest.items() if _needs_gradient(term)}
+    # Leave out metrics: what has no gradient, and is not named as a loss.
+    losses = [t for name, t in rest.items() if _needs_gradient(t) or "loss" in str(name).lower()]
+    return sum(losses or rest.values())
 
 
-def _sum(terms: dict[str, Any]) -> Any:
-    """Leave out metrics: what has no gradient, and is not named as a loss."""
-    losses = [t for name, t in terms.items() if _needs_gradient(t) or "loss" in str(name).lower()]
-    return sum(losses or terms.values())
+def _says_total(name: str) -> bool:
+    return bool(re.search("total|losses", str(name), re.IGNORECASE))
 
 
-def _is_total(name: str, term: object, others: list[Any]) -> bool:
-    """By autograd's graph where that tells, since "loss" may also be one term among others."""
+def _is_total(term: Any, others: list[Any]) -> bool:
+    """Judge a name like "loss", which may also be that of one term among others."""
     trained = [other for other in others if _is_trained(other)]
-    if name not in _NAMES_OF_A_TOTAL:
-        return len(trained) > 1 and _parts_of(term).issuperset(other.grad_fn for other in trained)
-    has_terms = not _parts_of(term).isdisjoint(other.grad_fn for other in trained)
-    is_alone = _is_trained(term) and all(other is term for other in trained)
-    is_only_logged = bool(trained) and not _needs_gradient(term)
-    if has_terms or name != "loss" or is_alone or is_only_logged:
-        return True
-    value, *values = (float(torch.as_tensor(item).detach()) for item in (term, *others))
-    return len(values) > 1 and math.isclose(value, sum(values), rel_tol=1e-5)
+    if _is_trained(term):
+        origin = _origin(term)
+        parts = _parts_of(origin)
+        if _is_made_by(origin, _ADDING) and any(_origin(other) in parts for other in trained):
+            return True
+        if all(_edge(term) in _line_of(other) for other in trained):  # such as its square root
+            return True
+        # A placeholder, such as 0 * loss, shares its graph too. Only its value tells.
+        related = (t for t in trained if _origin(t) == origin or _edge(t) in parts)
+        if any(_value(other) and _value(term) for other in related):
+            return True
+    return len(others) > 1 and math.isclose(_value(term), sum(map(_value, others)), rel_tol=1e-5)
+
+
+def _names_added_in(origin: Edge, origins: dict[str, Edge], has_constants: bool) -> list[str]:
+    """Return the terms of which this one is a total or a subtotal, whatever its name."""
+    parts = _parts_of(origin)
+    added = {name: edge for name, edge in origins.items() if edge in parts}
+    if len(set(added.values())) == 1:
+        # The other terms may be constants in this batch, as for an image without objects.
+        is_sum = _is_made_by(origin, _ADDING) and has_constants
+        if not (is_sum and _sources_of(origin) == _sources_of(next(iter(added.values())))):
+            return []
+    return list(added)
+
+
+def _value(term: Any) -> float:
+    return float(torch.as_tensor(term).detach())
 
 
 def _is_scalar(term: object) -> bool:
@@ -78,14 +114,48 @@ def _needs_gradient(term: object) -> bool:
     return isinstance(term, torch.Tensor) and term.requires_grad
 
 
-def _parts_of(term: Any) -> set[object]:
-    """Return the nodes that a term was made from by weighting and adding."""
-    parts: set[object] = set()
-    waiting = [term.grad_fn] if _is_trained(term) else []
+def _edge(term: torch.Tensor) -> Edge:
+    return term.grad_fn, term.output_nr
+
+
+def _inputs_of(edge: Edge) -> list[Edge]:
+    return [earlier for earlier in edge[0].next_functions if earlier[0] is not None]
+
+
+def _is_made_by(edge: Edge, operations: tuple[str, ...]) -> bool:
+    return type(edge[0]).__name__.startswith(operations)
+
+
+def _line_of(term: torch.Tensor) -> Iterator[Edge]:
+    """Yield a term, and what it was made from, for as long as that is a single tensor."""
+    edges = [_edge(term)]
+    while len(edges) == 1:
+        yield edges[0]
+        edges = _inputs_of(edges[0])
+
+
+def _origin(term: torch.Tensor) -> Edge:
+    """Return what a term was before it was weighted, averaged or copied."""
+    for edge in _line_of(term):
+        if not _is_made_by(edge, _WEIGHTING):
+            break
+    return edge
+
+
+def _parts_of(edge: Edge) -> set[Edge]:
+    """Return all that a tensor was made from by weighting and adding."""
+    parts: set[Edge] = set()
+    waiting = [edge]
     while waiting:
-        node = waiting.pop()
-        if type(node).__name__.startswith(_ARITHMETIC):
-            earlier = {part for part, _ in node.next_functions if part is not None} - parts
+        edge = waiting.pop()
+        if _is_made_by(edge, _WEIGHTING + _ADDING):
+            earlier = set(_inputs_of(edge)) - parts
             parts |= earlier
             waiting += earlier
     return parts
+
+
+def _sources_of(edge: Edge) -> set[Edge]:
+    return {
+        part for part in {edge, *_parts_of(edge)} if not _is_made_by(part, _WEIGHTING + _ADDING)
+    }

@@ -21,11 +21,14 @@ _CHECKED_APART = {"img", "img_metas", "points", "gt_bboxes", "gt_labels"}
 
 def read_batch(batch: Any) -> list[Sample]:
     """Return a view of each sample. Raises TypeError for a layout that it does not know."""
-    if isinstance(batch, dict) and isinstance(batch.get("img_metas"), list):
-        return _read_test_batch(batch)
-    if not isinstance(batch, dict) or not _is_container(batch.get("img_metas")):
+    if not (isinstance(batch, dict) and "img_metas" in batch):
         found = list(batch) if isinstance(batch, dict) else type(batch).__name__
-        raise TypeError(f"expected a dict with a DataContainer 'img_metas', found {found}")
+        raise TypeError(f"expected a dict with the key 'img_metas', found {found}")
+    metas = batch["img_metas"]
+    if isinstance(metas, list) and not any(isinstance(meta, dict) for meta in metas):
+        return _read_test_batch(batch)
+    if not _is_container(metas):
+        raise TypeError(f"'img_metas' is a {type(metas).__name__}, and not a DataContainer")
     containers = {key: value.data for key, value in batch.items() if _is_container(value)}
     beside = {key: value for key, value in batch.items() if key not in containers}
     samples: list[Sample] = []

@@ -45,6 +45,8 @@ def test_a_drop_takes_the_row_out_of_every_field_of_that_object():
 def test_an_unknown_layout_is_refused():
     with pytest.raises(TypeError, match=r"found \['img'\]"):
         read_batch(dict(img=torch.zeros(1)))
+    with pytest.raises(TypeError, match="'img_metas' is a list, and not a DataContainer"):
+        read_batch(dict(img=torch.zeros(1, 3, 8, 8), img_metas=[dict(img_shape=(8, 8, 3))]))
 
 
 def test_mask_rcnn_trains_and_validates_without_a_word(run, coco, clean):

@@ -45,6 +45,7 @@ class Verdict(NamedTuple):
     evidence: Sequence[str] = ()
     blamed: Sequence[int] = ()  # indices in the batch
     is_unsafe_op: bool = False
+    ignores_weights: bool = False  # no weight went into the first bad value
     trial: str | None = None  # why the weights diverged
     changes: Mapping[str, float] = {}  # to the config, as ``fix`` says them
 
@@ -79,9 +80,14 @@ def explain(
             if names:
                 details.append(f"The model holds such values in {listing(names)}.")
         line = origin.site.line and origin.site.line.location
-        found = dict(operation=origin.operation, module=module, line=line)
-        unsafe = {"unsafe": True} if verdict.is_unsafe_op else {}
-        facts = replace(facts, nan_origin={**found, "backward": bool(origin.node), **unsafe})
+        found = dict(
+            operation=origin.operation, module=module, line=line, backward=bool(origin.node)
+        )
+        if verdict.is_unsafe_op:
+            found["unsafe"] = True
+        if verdict.ignores_weights:
+            found["without_weights"] = True
+        facts = replace(facts, nan_origin=found)
     elif verdict.blame not in (Blame.NOT_REPEATED, Blame.UNKNOWN) and verdict.cause:
         details = [verdict.cause, *symptoms]
     if verdict.blamed:
@@ -94,6 +100,12 @@ def explain(
     finding = replace(finding, details=tuple(details), evidence=(*figures, *_gaps(evidence)))
     fixes = (Fix(fix, verdict.changes),) if fix else ()
     return adapter.advice.complete(replace(finding, fixes=fixes, facts=facts))
+
+
+def has_own_fix(finding: Finding) -> bool:
+    """Return whether a diagnosis has found a fault that no other weights would remove."""
+    origin = finding.facts.nan_origin or {}
+    return bool(origin.get("unsafe") or origin.get("without_weights"))
 
 
 def _judge(
@@ -154,7 +166,8 @@ def _weigh(
     steep = origin and origin.operation == "exp"  # it magnifies small differences between images
     signs = list(signs_of_divergence(step.history) if overflows_half else _signs(evidence, step))
     has_diverged = signs or (overflow and (good_fails or steep))
-    if step.progress.ever_stepped and has_diverged and (good_fails or not _is_written(origin)):
+    ignores_weights = not good_fails and _ignores_weights(evidence)
+    if step.progress.ever_stepped and has_diverged and not ignores_weights:
         if good_fails:
             signs.insert(0, "A batch that passed before now fails too.")
         return _diverged(evidence, step, adapter.advice, remedy(), signs)
@@ -174,9 +187,13 @@ def _weigh(
     if evidence.other_random and not evidence.other_random.fault:
         cause = "A rare random draw is to blame: the step passes with other random numbers."
         return Verdict(Blame.CHANCE, cause, f"If this happens again, {_FIX_OPERATION}.")
-    if stands_out and not signs:
+    if stands_out and (ignores_weights or not signs):
         fix = f"Inspect that sample and its annotation. If they are right, {_FIX_OPERATION}."
         return _data(evidence, failing, fix)
+    if ignores_weights:
+        cause = "The weights are probably not to blame: the value came from the code or the data."
+        fix = "Check the numbers and targets that this line uses."
+        return Verdict(Blame.UNKNOWN, cause, fix, ignores_weights=True)
     if not evidence.alone:
         return Verdict(Blame.UNKNOWN, "The cause is unknown. The samples could not be run alone.")
     tried = f"{len(failing)} of {counted(len(evidence.alone), 'sample')} failed"
@@ -198,9 +215,14 @@ def _diverged(
     return Verdict(Blame.WEIGHTS, cause, fix, reasons, trial=why or None, changes=changes)
 
 
-def _is_written(origin: NanOrigin | None) -> bool:
-    """Return whether the first NaN is a constant in the code, which no weights have computed."""
-    return bool(origin and origin.constant and origin.nan and origin.operation != GIVEN)
+def _ignores_weights(evidence: Evidence) -> bool:
+    """Return whether the first bad value is a constant, or was computed without any weight."""
+    origin = evidence.first.origin
+    if origin is None:
+        return False
+    is_written = origin.constant and origin.nan and origin.operation != GIVEN
+    # Only an earlier batch that passes shows that a given tensor is not one of the model's own.
+    return is_written or (not origin.learned and evidence.good is not None)
 
 
 def _is_input_scale(evidence: Evidence) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Sequence
 
-from mmguard.diagnosis.verdict import Remedy
+from mmguard.diagnosis.verdict import Remedy, has_own_fix
 from mmguard.distributed.ballots import Ballot
 from mmguard.findings import Action, Finding, Fix, as_stop, counted
 from mmguard.patches import Patches
@@ -86,7 +86,7 @@ class Recovery:
         if lr is None:
             return _not_rolled_back(finding, "the ranks do not have the same snapshot")
         config_lr = self._config_lr(lr) if lr < present else None
-        if not _has_own_fix(finding):
+        if not has_own_fix(finding):
             is_blamed = lr < present and bool(cause.safe_lr or earlier)
             fix = self._fix_for(cause._replace(safe_lr=lr if is_blamed else None))
             advice = f"For the next run, {fix.advice[:1].lower()}{fix.advice[1:]}"
@@ -113,7 +113,7 @@ class Recovery:
         return min(ballot.figures[1] for ballot in ballots)
 
     def _with_hint(self, finding: Finding) -> Finding:
-        if self._run.options.rollback or _has_own_fix(finding):
+        if self._run.options.rollback or has_own_fix(finding):
             return finding
         return finding.with_advice(f"{finding.advice} {_HINT}".strip())
 
@@ -163,11 +163,6 @@ def _lr_after(cause: Cause, present: float, earlier: int) -> float:
     """A repeated collapse is evidence against the learning rate too."""
     first = present * cause.cut if cause.cut else cause.safe_lr or present
     return min(first, present * _FURTHER_CUT if earlier else present)
-
-
-def _has_own_fix(finding: Finding) -> bool:
-    """Return whether a diagnosis has found an unsafe operation, which no rollback repairs."""
-    return bool(finding.facts.nan_origin and finding.facts.nan_origin.get("unsafe"))
 
 
 def _not_rolled_back(finding: Finding, reason: str) -> Finding:

@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Callable, Iterable, Iterator, Sequence
 
 from mmguard.advice import Advice, RunProgress
+from mmguard.diagnosis.verdict import has_own_fix
 from mmguard.findings import (
     BEYOND_CHANCE,
     NUMERIC_CODES,
@@ -54,6 +55,11 @@ def explain_limit(
     evidence = [counts]
     diagnosed = [fault for fault in alike if fault.facts.blame in _CONCLUSIVE]
     diagnosed += [told] if told and numeric else []
+    in_each_batch: tuple[str, ...] = ()
+    if len({frozenset(fault.location.batch) for fault in alike}) >= BEYOND_CHANCE:
+        in_each_batch = _shared(fault.location.batch for fault in alike)
+    if progress.ever_stepped and not (diagnosed or in_each_batch):
+        diagnosed = [fault for fault in alike if has_own_fix(fault)]
     facts = Facts(codes={str(code): n for code, n in kinds})
     for own in (fault.facts for fault in (*alike, *diagnosed)):
         facts = Facts(
@@ -75,8 +81,7 @@ def explain_limit(
         evidence += [] if chosen is told else [*_shared_facts(alike), *chosen.evidence]
         diverged = chosen.facts.blame in (Blame.WEIGHTS, Blame.MODEL)
     elif numeric:
-        if len({frozenset(fault.location.batch) for fault in alike}) >= BEYOND_CHANCE:
-            files = _shared(fault.location.batch for fault in alike)
+        files = in_each_batch
         diverged = progress.ever_stepped and not files
         if len(ranks) == 1 and len(alike) >= _BEYOND_CHANCE_ON_ONE_RANK and not files:
             cause = "The other ranks have the same weights, so those are probably not the cause."

@@ -9,7 +9,7 @@ import pytest
 import torch
 from torch import nn
 
-from mmguard import TrainGuard
+from mmguard import GuardError, TrainGuard
 from mmguard.old_torch.before_1_13 import HAS_MODES
 from mmguard.training import tensor_copies
 from tests.support.loops import NAN, Loop, harm, nan_gradient, without
@@ -269,6 +269,20 @@ def with_copy(term, copy):
     return dict(loss_a=term, loss=copy(term))
 
 
+def with_constant(term):
+    zero = torch.tensor(0.0)
+    return dict(objective=term + 5 * zero, loss_a=term, loss_b=zero)
+
+
+def with_root(term):
+    return dict(loss=term, rmse=term.sqrt())
+
+
+def with_subtotal(a, b):
+    first, second = (2 * b).expand(2).div(2).unbind()
+    return dict(a=a, head=first + second, first=first, second=second)
+
+
 TOTALS = {
     "beside its terms": lambda a, b: dict(loss=a + 2 * b, loss_a=a, loss_b=b),
     "under another name": lambda a, b: dict(a=a, b=b, objective=torch.stack([a, 2 * b]).sum()),
@@ -290,6 +304,27 @@ TOTALS = {
         dict.fromkeys(["loss", "loss_mask"], 0 * a), loss_cls=a + 2 * b
     ),
     "that is none, beside metrics": lambda a, b: dict(a=a, b=2 * b, acc=torch.tensor(NAN), n=50),
+    "beside terms that are weighted again": lambda a, b: dict(objective=a + 2 * b, a=a, b=2 * b),
+    "beside one term that is weighted again": lambda a, b: dict(Loss=a + 2 * b, loss_b=2 * b),
+    "beside a term that is a constant": lambda a, b: with_constant(a + 2 * b),
+    "beside detached terms, under a logger's name": lambda a, b: {
+        "train/loss": a + 2 * b,
+        "loss_a": a.detach(),
+    },
+    "beside a metric that is made from it": lambda a, b: with_root(a + 2 * b),
+    "beside a count named total": lambda a, b: dict(total=50, loss=a + 2 * b, loss_a=a),
+    "beside a subtotal named loss": lambda a, b: dict(loss=a + b, a=a, total_loss=a + 2 * b),
+    "that leaves out a term in a warm-up": lambda a, b: dict(
+        dict.fromkeys(["loss", "loss_a"], a + 2 * b), loss_later=b.exp()
+    ),
+    "that is none, but a subtotal": lambda a, b: with_subtotal(a, b),
+    "that is none, but a term named total": lambda a, b: dict(total_cls_loss=a, total_box=2 * b),
+    "that is none, but a zero made from a term": lambda a, b: dict(loss=0 * a, a=a, b=2 * b),
+    "that is none, but a zero made from all terms": lambda a, b: dict(a=a, b=2 * b, c=0 * (a + b)),
+    "that is none, beside a zero made from it": lambda a, b: dict(loss=a, c=0 * a, b=2 * b),
+    "that is none, but a term that touches another": lambda a, b: dict(
+        a=a, b=2 * b + 0 * a, loss_mask=torch.tensor(0.0)
+    ),
     "that is logged beside a metric": lambda a, b: dict(a=a, b=2 * b, loss=1.0, acc=50.0),
 }
 
@@ -308,6 +343,23 @@ def test_a_total_is_counted_once(name, loop):
     stock = loop(loss=by_hand).by_hand(images(2))
     assert differences(guarded, stock) == []
     assert [result.loss for result in guarded.results] == stock.losses
+
+
+@pytest.mark.parametrize("kind", ["total", "product"])
+def test_a_term_that_shares_its_tensors_with_others(kind, loop):
+    def terms(model, batch):
+        features = model.conv(batch[0])
+        first, second = features[:, 0].square(), features[:, 1].abs()
+        if kind == "total":  # of sums, beside means for the log
+            return dict(loss=first.sum() + second.sum(), a=first.mean(), b=second.mean())
+        return dict(loss=(first * second).mean(), penalty=first.mean())
+
+    def by_hand(*given):
+        found = terms(*given)
+        return found["loss"] if kind == "total" else sum(found.values())
+
+    guarded, stock = loop(loss=terms).guarded(images(2)), loop(loss=by_hand).by_hand(images(2))
+    assert differences(guarded, stock) == []
 
 
 def test_a_loss_term_without_a_gradient_still_counts(loop):
@@ -335,6 +387,47 @@ def test_a_nan_after_a_rise_of_the_loss_is_blamed_on_the_weights_only_if_compute
     (finding,) = steady.guarded(batches).findings
     assert finding["action"] == "skip"
     assert (finding["facts"]["blame"] == "weights") == (kind == "computed")
+
+
+@pytest.mark.skipif(not HAS_MODES, reason="this torch cannot trace operations")
+@pytest.mark.parametrize("target", [NAN, 0.0])
+@pytest.mark.parametrize("rows, blame", [([1], "data"), ([0, 1, 2, 3], "unknown")])
+def test_a_bad_target_after_a_rise_of_the_loss_is_not_blamed_on_the_weights(
+    target, rows, blame, loop
+):
+    def loss(model, batch):
+        pixels = torch.stack([image for image, _ in batch])
+        sizes = torch.stack([labelled["size"] for _, labelled in batch])
+        return (model.conv(pixels).mean((1, 2, 3)) - sizes.log()).square().mean()
+
+    def batch(size, bad_rows=()):
+        sizes = [target if row in bad_rows else size for row in range(4)]
+        objects = dict(boxes=torch.tensor([[0.0, 0, 2, 2]]), labels=torch.tensor([1]))
+        return [(torch.ones(3, 4, 4), dict(objects, size=torch.tensor(size))) for size in sizes]
+
+    steady = loop(loss=loss)
+    steady.optimizer.param_groups[0]["lr"] = 1e-8
+    (finding,) = steady.guarded([batch(3.0)] * 20 + [batch(1e9)] * 2 + [batch(1e9, rows)]).findings
+    assert finding["facts"]["blame"] == blame and "learning rate" not in finding["message"]
+
+
+@pytest.mark.skipif(not HAS_MODES, reason="this torch cannot trace operations")
+@pytest.mark.parametrize(
+    "spoil, cause",
+    [
+        (lambda value: value * NAN, "The weights are probably not to blame"),
+        (lambda value: value / torch.zeros(()), "An operation is unsafe"),
+    ],
+)
+def test_a_stop_for_a_fault_in_the_code_does_not_advise_a_lower_rate(spoil, cause, loop):
+    def loss(model, batch):
+        value = model(batch[0])
+        return spoil(value) if batch[1] else value
+
+    batches = [(pixels, step >= 5) for step, (pixels,) in enumerate(images(20))]
+    with pytest.raises(GuardError, match=cause) as caught:
+        loop(loss=loss).guarded(batches)
+    assert caught.value.code == "skip-limit" and "learning rate" not in str(caught.value)
 
 
 def test_a_guard_whose_step_is_never_called_says_so(loop):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import re
+from itertools import islice
 from numbers import Real
 from typing import Any, Iterator, Mapping, Tuple
 
@@ -16,7 +17,9 @@ _NAME_OF_A_TOTAL = re.compile(r"(loss(es)?|total|train|all|sum|[\W_])+", re.IGNO
 # The nodes of autograd's graph by which terms are weighted and added, or only copied.
 _COPIES = "ToCopy", "Clone", "View", "Squeeze", "Unsqueeze"
 _WEIGHTING = "Mul", "Div", "Sum", "Mean", *_COPIES
-_ADDING = "AddBackward", "Sub", "Stack", "Cat", "Dot"
+_ADDING = "AddBackward", "Stack", "Cat", "Dot"
+_ARITHMETIC = _WEIGHTING + _ADDING
+_NEAR = 200  # tensors that are searched for the terms of a total, so as not to walk the model
 
 # A tensor in that graph: the node that made it, and which of the node's results it is.
 Edge = Tuple[Any, int]
@@ -51,10 +54,10 @@ def _total(terms: dict[str, Any]) -> Any:
             return _total(others)  # it is only logged
         if _says_total(name) or _is_total(term, list(others.values())):
             return term
-    origins = {name: _origin(term) for name, term in terms.items() if _is_trained(term)}
+    trained = {name: _unweighted(term) for name, term in terms.items() if _is_trained(term)}
     added = set()
-    for name, origin in origins.items():
-        names = _names_added_in(origin, origins, has_constants=len(origins) < len(terms))
+    for name in trained:
+        names = _names_added_in(terms[name], trained, has_constants=len(trained) < len(terms))
         if names and _value(terms[name]):  # else it is a placeholder
             added.update(names)
     rest = {name: term for name, term in terms.items() if name not in added}
@@ -73,29 +76,26 @@ def _is_total(term: Any, others: list[Any]) -> bool:
     """Judge a name like "loss", which may also be that of one term among others."""
     trained = [other for other in others if _is_trained(other)]
     if _is_trained(term):
-        origin = _origin(term)
-        parts = _parts_of(origin)
-        if _is_made_by(origin, _ADDING) and any(_origin(other) in parts for other in trained):
+        parts = _summands(term)
+        if any(_unweighted(other) in parts for other in trained):
             return True
         if all(_edge(term) in _line_of(other) for other in trained):  # such as its square root
             return True
-        # A placeholder, such as 0 * loss, shares its graph too. Only its value tells.
-        related = (t for t in trained if _origin(t) == origin or _edge(t) in parts)
-        if any(_value(other) and _value(term) for other in related):
+        # A placeholder, such as 0 * loss_cls, is computed from a term too. Only its value tells.
+        used = set(islice(_ancestors(_edge(term)), _NEAR))
+        if any(_edge(other) in used and _value(other) and _value(term) for other in trained):
             return True
     return len(others) > 1 and math.isclose(_value(term), sum(map(_value, others)), rel_tol=1e-5)
 
 
-def _names_added_in(origin: Edge, origins: dict[str, Edge], has_constants: bool) -> list[str]:
-    """Return the terms of which this one is a total or a subtotal, whatever its name."""
-    parts = _parts_of(origin)
-    added = {name: edge for name, edge in origins.items() if edge in parts}
-    if len(set(added.values())) == 1:
-        # The other terms may be constants in this batch, as for an image without objects.
-        is_sum = _is_made_by(origin, _ADDING) and has_constants
-        if not (is_sum and _sources_of(origin) == _sources_of(next(iter(added.values())))):
-            return []
-    return list(added)
+def _names_added_in(term: Any, trained: dict[str, Edge], has_constants: bool) -> list[str]:
+    """Return the terms of which this one is a weighted sum, whatever its name."""
+    parts = _summands(term)
+    added = {name: edge for name, edge in trained.items() if edge in parts}
+    edges = set(added.values())
+    # The other terms may be constants in this batch, as for an image without objects.
+    is_only_term = has_constants and any(_sources_of(_edge(term)) == _sources_of(e) for e in edges)
+    return list(added) if len(edges) > 1 or is_only_term else []
 
 
 def _value(term: Any) -> float:
@@ -134,28 +134,36 @@ def _line_of(term: torch.Tensor) -> Iterator[Edge]:
         edges = _inputs_of(edges[0])
 
 
-def _origin(term: torch.Tensor) -> Edge:
-    """Return what a term was before it was weighted, averaged or copied."""
+def _unweighted(term: torch.Tensor) -> Edge:
+    """Return the scalar before its weight, or the tensor of which it is the sum or the mean."""
+    is_reduced = False
     for edge in _line_of(term):
-        if not _is_made_by(edge, _WEIGHTING):
+        if is_reduced or not _is_made_by(edge, _WEIGHTING):
             break
+        is_reduced = _is_made_by(edge, ("Sum", "Mean"))
     return edge
 
 
-def _parts_of(edge: Edge) -> set[Edge]:
-    """Return all that a tensor was made from by weighting and adding."""
-    parts: set[Edge] = set()
-    waiting = [edge]
-    while waiting:
-        edge = waiting.pop()
-        if _is_made_by(edge, _WEIGHTING + _ADDING):
-            earlier = set(_inputs_of(edge)) - parts
-            parts |= earlier
-            waiting += earlier
-    return parts
+def _summands(term: torch.Tensor) -> set[Edge]:
+    """Return all that a sum was made from by weighting and adding. Other terms have none."""
+    for edge in _line_of(term):
+        if _is_made_by(edge, _ADDING):
+            return set(_ancestors(edge, _ARITHMETIC)) - {edge}
+        if not _is_made_by(edge, _WEIGHTING):
+            break
+    return set()
+
+
+def _ancestors(edge: Edge, through: tuple[str, ...] = ("",)) -> Iterator[Edge]:
+    """Yield a tensor and what it was made from by those operations, the nearest first."""
+    found, seen = [edge], {edge}
+    for edge in found:
+        yield edge
+        if _is_made_by(edge, through):
+            earlier = [each for each in _inputs_of(edge) if each not in seen]
+            seen.update(earlier)
+            found += earlier
 
 
 def _sources_of(edge: Edge) -> set[Edge]:
-    return {
-        part for part in {edge, *_parts_of(edge)} if not _is_made_by(part, _WEIGHTING + _ADDING)
-    }
+    return {each for each in _ancestors(edge, _ARITHMETIC) if not _is_made_by(each, _ARITHMETIC)}

@@ -124,7 +124,7 @@ class OperationTracer(DispatchMode):
             del results[1:]
         # BatchNorm updates its statistics without declaring so.
         changed = [*results, *floats(args[3:5] if "batch_norm" in name else ())]
-        scalars = [a for a in (*args, *kwargs.values()) if isinstance(a, float)]
+        scalars = [a for a in (*args, *kwargs.values()) if isinstance(a, (int, float))]
         given = {_storage(tensor) for tensor in floats(args)}
         for output in changed:
             key = _storage(output)

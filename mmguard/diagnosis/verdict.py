@@ -166,7 +166,7 @@ def _weigh(
     steep = origin and origin.operation == "exp"  # it magnifies small differences between images
     signs = list(signs_of_divergence(step.history) if overflows_half else _signs(evidence, step))
     has_diverged = signs or (overflow and (good_fails or steep))
-    ignores_weights = not good_fails and _ignores_weights(evidence)
+    ignores_weights = not good_fails and _ignores_weights(evidence, stands_out)
     if step.progress.ever_stepped and has_diverged and not ignores_weights:
         if good_fails:
             signs.insert(0, "A batch that passed before now fails too.")
@@ -215,14 +215,15 @@ def _diverged(
     return Verdict(Blame.WEIGHTS, cause, fix, reasons, trial=why or None, changes=changes)
 
 
-def _ignores_weights(evidence: Evidence) -> bool:
-    """Return whether the first bad value is a constant, or was computed without any weight."""
+def _ignores_weights(evidence: Evidence, sample_stands_out: bool) -> bool:
+    """Return whether the first bad value came from the code or the data alone."""
     origin = evidence.first.origin
     if origin is None:
         return False
-    is_written = origin.constant and origin.nan and origin.operation != GIVEN
-    # Only an earlier batch that passes shows that a given tensor is not one of the model's own.
-    return is_written or (not origin.learned and evidence.good is not None)
+    if origin.operation == GIVEN:  # if an earlier batch passes, it is not a tensor of the model's
+        return evidence.good is not None
+    # Weights can also act through an index or a count, as in an assigner, and that is not traced.
+    return (origin.constant and origin.nan) or (sample_stands_out and not origin.learned)
 
 
 def _is_input_scale(evidence: Evidence) -> bool:

@@ -11,12 +11,13 @@ from mmguard.boundary import ignoring_errors
 from mmguard.diagnosis.isolation import replaying
 from mmguard.diagnosis.nonfinite import check_state, nonfinite_names
 from mmguard.diagnosis.stock_code import is_from
-from mmguard.findings import Code, Finding
+from mmguard.findings import Code, Finding, limited, listing
 from mmguard.training.backup import parameters_of
 from mmguard.training.state import RunState
 from mmguard.training.step_checks import GradientReading
 
 _PERSISTENT = 2  # skips, after which a NaN may be a habit of the model's
+_LASTING = 100  # batches, after which a NaN loss is no longer put down to a batch without objects
 
 
 class Cleaning:
@@ -28,11 +29,12 @@ class Cleaning:
             stay in them while they accumulate.
         spoiled_in_a_row: Batches whose gradients had NaN while they waited for an update. The
             updates between them do not count, as those may have cleaned theirs.
+        nan_losses_in_a_row: Batches whose NaN loss was left for the gradients to judge.
     """
 
     def __init__(self) -> None:
         self.has_finite_loss = self.has_harmless_nan_loss = self.cleans_gradients = False
-        self.spoiled_in_a_row = 0
+        self.spoiled_in_a_row = self.nan_losses_in_a_row = 0
         self._cleaning_optimizers: dict[int, bool] = {}
 
     def is_done_by(self, optimizers: Sequence[Any]) -> bool:
@@ -61,6 +63,19 @@ class PendingNan:
     @property
     def is_first_finite_loss(self) -> bool:
         return not (self._cleaning.has_finite_loss or self.loss)
+
+    def count_loss(self) -> Finding | None:
+        """Return a warning if the loss stays NaN, as an L1 loss does on NaN targets."""
+        cleaning = self._cleaning
+        cleaning.nan_losses_in_a_row = cleaning.nan_losses_in_a_row + 1 if self.loss else 0
+        if not (self.loss and cleaning.nan_losses_in_a_row == _LASTING):
+            return None
+        terms = listing(self.loss.facts.terms or ["the loss"])
+        return limited(
+            f"cannot watch the loss: it was not finite in {_LASTING} batches in a row",
+            f"The model may be learning nothing from {terms}.",
+            fix="Look for NaN targets, or for the mean of an empty tensor.",
+        )
 
     def may_accumulate(self, is_own_step: bool) -> bool:
         """Return whether NaN may stay in gradients that wait for further batches."""

@@ -196,6 +196,9 @@ class StepTransaction:
                 fault = reading.fault
             else:
                 self.pending_nan.loss = reading.fault
+        warning = self.pending_nan.count_loss()
+        if warning:
+            run.reporter.report(warning)
         if reading and math.isfinite(reading.value):
             value = divisor * reading.value
             self._numbers = StepNumbers(value, reading.terms or {"total": value})

@@ -345,18 +345,39 @@ def test_a_total_is_counted_once(name, loop):
     assert [result.loss for result in guarded.results] == stock.losses
 
 
-@pytest.mark.parametrize("kind", ["total", "product"])
-def test_a_term_that_shares_its_tensors_with_others(kind, loop):
+def beside(x, y, name, combine):
+    a, b = x.mean(), y.mean()
+    return {"a": a, "b": b, name: combine(a, b)}
+
+
+# Each takes two tensors of losses. With True, "loss" is the total. Otherwise all are terms.
+SHARING = {
+    "sums beside means": (True, lambda x, y: dict(loss=x.sum() + y.sum(), a=x.mean(), b=y.mean())),
+    "geometric mean": (True, lambda x, y: beside(x, y, "loss", lambda a, b: (a * b).sqrt())),
+    "difference": (True, lambda x, y: beside(x, y, "loss", lambda a, b: a - 0.1 * b)),
+    "penalty": (False, lambda x, y: dict(loss=(x * y).mean(), penalty=x.mean())),
+    "foreground": (False, lambda x, y: dict(loss=x.mean(), fg=(x * (y > y.mean())).sum() / 9)),
+    "foreground of a sum": (
+        False,
+        lambda x, y: dict(loss=x.mean() + y.mean(), fg=(x * (y > y.mean())).sum() / 9),
+    ),
+    "confidence": (False, lambda x, y: dict(weighted=(x * y).mean(), a=x.mean(), b=y.mean())),
+    "margin": (False, lambda x, y: beside(x, y, "rank", lambda a, b: max(a - b + 9, 0))),
+    "ratio": (False, lambda x, y: beside(x, y, "ratio", torch.div)),
+}
+
+
+@pytest.mark.parametrize("name", SHARING)
+def test_a_term_that_shares_its_tensors_with_others(name, loop):
+    has_total, make = SHARING[name]
+
     def terms(model, batch):
         features = model.conv(batch[0])
-        first, second = features[:, 0].square(), features[:, 1].abs()
-        if kind == "total":  # of sums, beside means for the log
-            return dict(loss=first.sum() + second.sum(), a=first.mean(), b=second.mean())
-        return dict(loss=(first * second).mean(), penalty=first.mean())
+        return make(features[:, 0].square(), features[:, 1].abs())
 
     def by_hand(*given):
         found = terms(*given)
-        return found["loss"] if kind == "total" else sum(found.values())
+        return found["loss"] if has_total else sum(found.values())
 
     guarded, stock = loop(loss=terms).guarded(images(2)), loop(loss=by_hand).by_hand(images(2))
     assert differences(guarded, stock) == []
@@ -390,8 +411,9 @@ def test_a_nan_after_a_rise_of_the_loss_is_blamed_on_the_weights_only_if_compute
 
 
 @pytest.mark.skipif(not HAS_MODES, reason="this torch cannot trace operations")
-@pytest.mark.parametrize("target", [NAN, 0.0])
-@pytest.mark.parametrize("rows, blame", [([1], "data"), ([0, 1, 2, 3], "unknown")])
+@pytest.mark.parametrize(
+    "target, rows, blame", [(NAN, [1], "data"), (0.0, [1], "data"), (NAN, range(4), "unknown")]
+)
 def test_a_bad_target_after_a_rise_of_the_loss_is_not_blamed_on_the_weights(
     target, rows, blame, loop
 ):
@@ -417,6 +439,7 @@ def test_a_bad_target_after_a_rise_of_the_loss_is_not_blamed_on_the_weights(
     [
         (lambda value: value * NAN, "The weights are probably not to blame"),
         (lambda value: value / torch.zeros(()), "An operation is unsafe"),
+        (lambda value: value / 0, "An operation is unsafe"),
     ],
 )
 def test_a_stop_for_a_fault_in_the_code_does_not_advise_a_lower_rate(spoil, cause, loop):
@@ -428,6 +451,30 @@ def test_a_stop_for_a_fault_in_the_code_does_not_advise_a_lower_rate(spoil, caus
     with pytest.raises(GuardError, match=cause) as caught:
         loop(loss=loss).guarded(batches)
     assert caught.value.code == "skip-limit" and "learning rate" not in str(caught.value)
+
+
+def test_weights_that_act_only_through_a_count_are_not_ruled_out(loop):
+    def loss(model, batch):
+        errors = model.conv(20 * batch[0]).square().flatten()
+        positives = (errors < 1e3).nonzero()
+        return (errors * (torch.ones_like(errors) / len(positives))).sum()
+
+    diverging = loop(loss=loss)
+    with pytest.raises(GuardError, match="learning rate") as caught:
+        diverging.guarded(images(30))
+    assert "not to blame" not in str(caught.value)
+
+
+@pytest.mark.parametrize("finite_every, codes", [(999, ["guard-limited"]), (50, [])])
+def test_a_loss_that_stays_nan_under_finite_gradients_is_reported(finite_every, codes, loop):
+    def loss(model, batch):
+        features = model.conv(batch[0])
+        return dict(loss_box=features[: batch[1]].abs().mean(), loss_cls=features.square().mean())
+
+    batches = [(pixels, int(n % finite_every == 0)) for n, (pixels,) in enumerate(images(120))]
+    guarded = loop(loss=loss).guarded(batches)
+    assert guarded.codes == codes and not any(result.skipped for result in guarded.results)
+    assert all("nothing from loss_box" in finding["message"] for finding in guarded.findings)
 
 
 def test_a_guard_whose_step_is_never_called_says_so(loop):

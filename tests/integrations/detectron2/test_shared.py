@@ -1,6 +1,7 @@
 """The tests that both generations of MMDetection pass, with Detectron2's detectors."""
 
 import logging
+import re
 
 import pytest
 import torch
@@ -171,7 +172,8 @@ def test_a_collapse_is_suspected_or_confirmed_by_trials_that_leave_no_trace(run,
 
 def test_an_lr_that_is_too_high_is_rolled_back_and_named(run):
     settings = dict(model="faster_rcnn", optimizer=dict(type="SGD", lr=50.0), iterations=14)
-    assert "Loss became infinite or NaN" in harm(run([], **settings))
+    # Which of Detectron2's two checks meets the first NaN depends on the CPU's rounding.
+    assert re.search("Loss became infinite or NaN|Training has diverged", harm(run([], **settings)))
     guard = dict(GUARD, rollback=True, max_consecutive_skips=2)
     guarded = run([guard], **settings).train()
     taken = next(f for f in guarded.findings if f["action"] == "rollback")

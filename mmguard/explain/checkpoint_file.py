@@ -26,7 +26,7 @@ _SIZES = {"Long": 8, "Int": 4, "Short": 2, **{name: size for name, (size, _, _) 
 # Other buffers, such as masks and running minima, may rightly hold an infinity.
 _LEARNED = re.compile(r"(?:weight|bias|running_(?:mean|var)|momentum_buffer|exp_avg(?:_sq)?)$")
 _TENSOR_FUNCTIONS = "torch._utils _rebuild", "torch._tensor _rebuild", "torch Tensor"
-_NOT_FINITE = "has NaN or infinity in"
+NOT_FINITE = "has NaN or infinity in"
 _KEYS = {"epoch", "iter", "iterations", "time", "experiment_name"}
 
 
@@ -81,7 +81,7 @@ def _read_zip(file: IO[bytes], check_tensors: bool) -> Contents:
         for key, storage in storages.items():
             with archive.open(f"{index.filename[: -len('.pkl')]}/{key}") as data:
                 if not _is_finite(iter(lambda: data.read(_CHUNK), b""), storage):
-                    return contents._replace(flaw=f"{_NOT_FINITE} {storage.name}")
+                    return contents._replace(flaw=f"{NOT_FINITE} {storage.name}")
     return contents
 
 
@@ -98,7 +98,7 @@ def _read_old(file: IO[bytes], check_tensors: bool) -> Contents:
         size = int.from_bytes(_read_exactly(file, 8), "little") * _SIZES.get(storage.kind, 1)
         chunks = (_read_exactly(file, min(_CHUNK, size - at)) for at in range(0, size, _CHUNK))
         if not _is_finite(chunks, storage):
-            return contents._replace(flaw=f"{_NOT_FINITE} {storage.name}")
+            return contents._replace(flaw=f"{NOT_FINITE} {storage.name}")
     return contents
 
 

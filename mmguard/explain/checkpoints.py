@@ -7,7 +7,7 @@ from math import inf
 from pathlib import Path
 from typing import Iterator, NamedTuple, Sequence
 
-from mmguard.explain.checkpoint_file import Contents, read_checkpoint
+from mmguard.explain.checkpoint_file import NOT_FINITE, Contents, read_checkpoint
 from mmguard.explain.folder import WorkDir, time_of
 from mmguard.explain.health import UnhealthySteps
 from mmguard.explain.run import Run
@@ -44,6 +44,10 @@ class Checkpoints(NamedTuple):
     good: Checkpoint | None = None
     rejected: Sequence[Checkpoint] = ()
     latest: str = ""
+
+    @property
+    def end_in_nan(self) -> bool:
+        return any(checkpoint.flaw.startswith(NOT_FINITE) for checkpoint in self.rejected)
 
 
 def find_checkpoints(folder: WorkDir, run: Run, unhealthy: Sequence[UnhealthySteps]) -> Checkpoints:

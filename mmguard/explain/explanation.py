@@ -174,7 +174,9 @@ class FolderExplanation(Explanation):
 
     @property
     def passed(self) -> bool:
-        is_healthy = not (self.review.errors or self.harm or self.cause)
+        is_healthy = not (
+            self.review.errors or self.harm or self.cause or self.checkpoints.end_in_nan
+        )
         has_failed_later = any(start.has_failed for start in self.later)
         return self.ending.is_normal and is_healthy and not has_failed_later
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from math import isfinite
+from math import inf, isfinite
 from typing import NamedTuple, Sequence
 
 from mmguard.explain.start import LossLine
@@ -161,13 +161,19 @@ class LossCurve:
 
 
 def huge_losses(lines: Sequence[LossLine]) -> list[bool]:
-    """Say of each line whether its loss has exploded, compared with those before it."""
+    """Say of each line whether its loss has exploded, and has not yet come back from that."""
     is_huge: list[bool] = []
-    lowest, was_always_huge = 0.0, True
-    for line in lines:
+    lowest, was_always_huge, level = 0.0, True, inf
+    for index, line in enumerate(lines):
         total = line.total
         limit = max(_LARGE, _EXPLOSION * lowest) if lowest else _HUGE
-        is_huge.append(total >= (min(limit, _HUGE) if was_always_huge else limit))
+        if was_always_huge:
+            limit = min(limit, _HUGE)
+        elif is_huge[-1]:
+            limit = min(limit, _SPIKE * max(1, level))
+        elif total >= limit:
+            level = min(one.total for one in lines[max(0, index - _RECENT) : index])
+        is_huge.append(total >= limit)
         was_always_huge = was_always_huge and is_huge[-1]
         if total > 0 and (not lowest or total < lowest):
             lowest = total

@@ -147,6 +147,15 @@ def test_explosion_needs_no_patience():
     assert codes(losses([2.58, 4.7e13, 2.1])) == codes(losses([0.01, 20.0])) == []
 
 
+def test_an_explosion_lasts_until_the_loss_is_back_near_its_level():
+    def found(*totals):  # in too few iterations for a collapse
+        return codes(losses(totals, every=2))
+
+    assert found(8.5, 7.7, 1.9e4, 4.5e13, 560, 238) == found(0.5, 0.4, 1e9, 30) == ["explosion"]
+    assert found(8.5, 7.7, 1.9e4, 4.5e13, 560, 12) == []
+    assert found(4e6, 300, 250) == []  # it only began high
+
+
 def without_boxes(*values):
     rows = (dict(loss_cls=value, loss_bbox=0.0) for value in values)
     return "".join(loss_line(50 * n, terms) for n, terms in enumerate(rows, 1))

@@ -298,6 +298,13 @@ def test_the_printed_resume_goes_on_from_the_good_checkpoint(tmp_path, clean, mo
     assert after["passed"] and [start["resumed_at"] for start in after["starts"]] == [None, 6]
 
 
+@pytest.mark.parametrize("faults, status", [({}, 0), ({15: "statistics"}, 1)])
+def test_a_finished_run_fails_if_only_its_checkpoint_shows_nan(faults, status, tmp_path, clean):
+    job = Job(tmp_path, clean, epochs=3)
+    job.train(faults)
+    assert explain(job.folder)[0] == status
+
+
 def test_a_checkpoint_is_judged_by_its_weights_where_no_log_shows_the_fault(tmp_path, clean):
     job = Job(tmp_path, clean)
     job.train({15: "statistics", 21: "kill"})
